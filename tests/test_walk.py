@@ -1,9 +1,11 @@
 """From variables to allocations, on the simulated GPU."""
 
+import asyncio
 import collections
 import dataclasses
 import functools
 import gc
+import sys
 import threading
 import types
 import weakref
@@ -15,6 +17,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gpumagic
+from gpumagic._measure.heap import all_objects
 from gpumagic._measure.roots import ScriptNamespace
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.reset import run_reset
@@ -201,3 +204,15 @@ def test_each_byte_counts_once_and_a_forecast_is_what_deleting_frees(cp, arrays,
     (result,) = run_reset(this_machine(), ScriptNamespace(variables), Request(names)).gpus
     assert forecast.freed_bytes == result.freed_bytes == result.before_bytes - result.after_bytes
     assert forecast.still_held.live_bytes == this_pool().live_bytes
+
+
+def test_the_whole_heap_can_be_read_after_asyncio_has_recycled_an_iterator():
+    """Where Python has the fault, getting this wrong makes the collection loop for good."""
+    loop = asyncio.new_event_loop()
+    iter(loop.create_future())
+    loop.close()
+    objects = all_objects()
+    assert not any(one is sys.modules["_asyncio"] for one in objects)
+    gc.get_referents(*objects)
+    del objects
+    gc.collect()

@@ -6,7 +6,9 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import compress, filterfalse
+from operator import is_not
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -29,6 +31,11 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def all_objects() -> list[Any]:
+    """Without asyncio's C module. Before Python 3.12.5, asking for its referents corrupts the process."""
+    return list(filter(partial(is_not, sys.modules.get("_asyncio")), gc.get_objects()))
+
+
 def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:
     for cls in classes:
         yield cls
@@ -42,7 +49,7 @@ def tracked_instances(classes: Sequence[type], objects: list[Any]) -> list[Any]:
 
 def all_instances(classes: Sequence[type]) -> list[Any]:
     """Also finds instances that the collector does not track, through whatever refers to them."""
-    level = gc.get_objects() if classes else []
+    level = all_objects() if classes else []
     found = tracked_instances(classes, level)
     if any(not cls.__flags__ & _HAS_GC for cls in classes):
         while level := list(filterfalse(gc.is_tracked, gc.get_referents(*level))):

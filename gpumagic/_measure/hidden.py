@@ -11,7 +11,7 @@ from typing import Any
 from gpumagic._libraries.protocol import Span
 from gpumagic._measure.carried import Carried
 from gpumagic._measure.chains import Ancestry
-from gpumagic._measure.heap import MODULE, held_from_outside, program_roots, tracked_instances
+from gpumagic._measure.heap import MODULE, all_objects, held_from_outside, program_roots, tracked_instances
 from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import VARIABLE, Root, Roots
@@ -119,7 +119,7 @@ def holdings_by_root(roots: Sequence[Root], territory: Territory, spans: Sequenc
 
 def _search_unreached(survey: Survey, reached: set[int]) -> None:
     """What no root reaches is garbage, unless native code has a reference that Python cannot see."""
-    unreached = gc.get_objects()
+    unreached = all_objects()
     unreached = list(compress(unreached, map(not_, map(reached.__contains__, map(id, unreached)))))
     anchors = held_from_outside(unreached)
 
