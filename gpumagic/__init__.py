@@ -11,18 +11,31 @@ from gpumagic._errors import BudgetExceeded, GpuMagicError, Refused
 if _TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from gpumagic._api import history, measure, reset, snapshot
+    from gpumagic._api import history, measure, park, reset, resume, snapshot
     from gpumagic._ipython.widget.monitor import Monitor
 
 __version__ = "0.1.0"
-__all__ = ["BudgetExceeded", "GpuMagicError", "Monitor", "Refused", "history", "measure", "reset", "snapshot"]
+__all__ = [
+    "BudgetExceeded",
+    "GpuMagicError",
+    "Monitor",
+    "Refused",
+    "history",
+    "measure",
+    "park",
+    "reset",
+    "resume",
+    "snapshot",
+]
 
 # Imported on first use, so that the Jupyter server loads none of the measuring code.
 _HOMES = {
     "Monitor": "_ipython.widget.monitor",
     "history": "_api",
     "measure": "_api",
+    "park": "_api",
     "reset": "_api",
+    "resume": "_api",
     "snapshot": "_api",
 }
 

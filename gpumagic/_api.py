@@ -7,26 +7,33 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from gpumagic._errors import BadArgument, warn_on_fault
+from gpumagic._ipython.progress import progress_in
 from gpumagic._measure.inquiry import Inquiry, Options, budget_error
 from gpumagic._measure.ledger import snapshot_of, take_census
 from gpumagic._measure.roots import FunctionNamespace, Namespace, ScriptNamespace
 from gpumagic._measure.sites import Source
+from gpumagic._reclaim.parking.commands import run_park, run_resume
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.reset import run_reset
 from gpumagic._reclaim.selection import select_gpus
 from gpumagic._records.history import History
 from gpumagic._records.ledger import Snapshot
+from gpumagic._records.parking import ParkReport
 from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
 from gpumagic._setup.machine import this_machine
 from gpumagic._sizes import parse_size
 
 
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython.core.interactiveshell" in sys.modules else None
+
+
 def _namespace_of(caller: FrameType) -> Namespace:
-    shell = sys.modules["IPython"].get_ipython() if "IPython.core.interactiveshell" in sys.modules else None
-    if shell is None:
+    if (shell := _shell()) is None:
         return FunctionNamespace(caller, ScriptNamespace(caller.f_globals))
     from gpumagic._ipython.namespace import ShellNamespace
 
@@ -110,6 +117,9 @@ def reset(
     keep_outputs: bool = False,
     stack: bool = False,
     device: int | str | None = None,
+    compact: bool = False,
+    context: bool = False,
+    force: bool = False,
 ) -> ResetReport:
     """Give back all GPU memory that can safely go, and also delete the global variables that are named.
 
@@ -119,5 +129,27 @@ def reset(
         raise BadArgument('give variables by name, as in reset("model"); nothing was freed')
     machine = this_machine()
     uuids = None if device is None else select_gpus(machine, device)
-    request = Request(tuple(dict.fromkeys(names)), dry_run, keep_traceback, keep_outputs, stack, uuids)
-    return run_reset(machine, _namespace_of(sys._getframe(1)), request)
+    request = Request(
+        tuple(dict.fromkeys(names)), dry_run, keep_traceback, keep_outputs, stack, uuids, compact, context, force
+    )
+    with progress_in(_shell()) as progress:
+        return run_reset(machine, _namespace_of(sys._getframe(1)), request, progress)
+
+
+def park() -> ParkReport:
+    """Leave the GPU entirely, now, keeping all state in host RAM. Raises `Refused` where that cannot be done.
+
+    Until `resume`, any use of the GPU blocks. In IPython the next cell resumes by itself.
+    """
+    with progress_in(shell := _shell()) as progress:
+        if shell is None:
+            return run_park(this_machine(), _namespace_of(sys._getframe(1)), progress)
+        from gpumagic._ipython.extension import load
+
+        return load(shell).gate.park(progress)
+
+
+def resume() -> ParkReport:
+    """Come back to the GPU. Without room it raises `Refused`, stays parked, and can be called again."""
+    with progress_in(_shell()) as progress:
+        return run_resume(this_machine(), progress)

@@ -1,4 +1,7 @@
 import gc
+import os
+import shutil
+import subprocess
 import sys
 import tempfile
 import threading
@@ -41,9 +44,33 @@ def pytest_runtest_setup(item):
         pytest.skip("no NVIDIA GPU")
 
 
+@pytest.fixture(autouse=True)
+def _share_the_gpu(request):
+    """A test that fills the GPU waits until it is alone there."""
+    if not request.node.get_closest_marker("gpu") or os.name != "posix":
+        yield
+        return
+    import fcntl
+
+    with Path(tempfile.gettempdir(), f"gpumagic-tests-{os.getuid()}").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if request.node.get_closest_marker("whole_gpu") else fcntl.LOCK_SH)
+        yield
+
+
 @pytest.fixture(scope="session")
 def standin_libraries(tmp_path_factory):
     return standin.build(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture(scope="session")
+def load_library(tmp_path_factory):
+    """A cell that loads a small CUDA library as `native`."""
+    if not shutil.which("nvcc"):
+        pytest.skip("no nvcc")
+    library = tmp_path_factory.mktemp("native") / "libleaky.so"
+    source = Path(__file__).with_name("leaky.cu")
+    subprocess.run(["nvcc", "-shared", "-Xcompiler", "-fPIC", "-o", library, source], check=True)
+    return f"import ctypes; native = ctypes.CDLL({str(library)!r}); size = ctypes.c_size_t(64 * 2**20)"
 
 
 @pytest.fixture
@@ -103,6 +130,14 @@ def any_kernel(request, start_kernel):
 @pytest.fixture(params=["standin", REAL])
 def cupy_kernel(request, start_kernel):
     return _with_cp(start_kernel(request.param))
+
+
+@pytest.fixture(params=["standin", REAL])
+def moving_kernel(request, start_kernel):
+    """With `tests.contents`, which can fill and read arrays without running a kernel."""
+    kernel = _with_cp(start_kernel(request.param))
+    kernel.run(f"from tests.contents import *\n{'pretend_self_test()' if request.param == 'standin' else ''}")
+    return kernel
 
 
 @pytest.fixture

@@ -55,8 +55,17 @@ class Kernel:
         self.pid = self._manager.provisioner.pid
 
     def close(self):
-        self.client.stop_channels()
-        self._manager.shutdown_kernel(now=True)
+        if self._manager.has_kernel:
+            self.client.stop_channels()
+            self._manager.shutdown_kernel(now=True)
+
+    def interrupt(self):
+        self._manager.interrupt_kernel()
+
+    def exit_code_on_shutdown(self):
+        process = self._manager.provisioner.process
+        self.client.shutdown()
+        return process.wait(TIMEOUT)
 
     def process_bytes(self):
         return self._outside(self.pid)

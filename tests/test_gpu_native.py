@@ -1,22 +1,10 @@
 """--native, on a small CUDA library that the test builds."""
 
-import shutil
-import subprocess
-from pathlib import Path
-
 import pytest
 
 from tests.kernels import MIB
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")]
-
-
-@pytest.fixture(scope="session")
-def load_library(tmp_path_factory):
-    library = tmp_path_factory.mktemp("native") / "libleaky.so"
-    source = Path(__file__).with_name("leaky.cu")
-    subprocess.run(["nvcc", "-shared", "-Xcompiler", "-fPIC", "-o", library, source], check=True)
-    return f"import ctypes; native = ctypes.CDLL({str(library)!r}); size = ctypes.c_size_t(64 * 2**20)"
+pytestmark = pytest.mark.gpu
 
 
 def sites(kernel):

@@ -1,40 +1,24 @@
 """The gateway to the CUDA driver. It never calls cuInit: until the user's code has, there are no contexts."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 from uuid import UUID
 
 from gpumagic._device import cupti
-from gpumagic._device.protocols import CudaError, Extent, Stack
+from gpumagic._device.bindings import bindings, checked
+from gpumagic._device.checkpoint import ProcessCheckpoint
+from gpumagic._device.protocols import Checkpoint, CudaError, Extent, Stack
 from gpumagic._records.devices import Gpu
 
 _STACK_ALIGNMENT = 16
 
 
-def _checked(answer: tuple[Any, ...]) -> Any:
-    """The last value of a binding's answer, whose first is its status."""
-    if answer[0]:
-        raise CudaError(answer[0].name)
-    return answer[-1]
-
-
-@cache
-def _bindings() -> Any:
-    try:
-        from cuda.bindings import driver
-
-        # The first call loads the driver's library, and raises if there is none.
-        driver.cuDeviceGetCount()
-    except (ImportError, OSError, RuntimeError):
-        return None
-    return driver
-
-
 def device_of_address(address: int) -> int | None:
     """For the libraries whose arrays do not say where they are."""
-    if (cuda := _bindings()) is None:
+    if (cuda := bindings()) is None:
         return None
     status, ordinal = cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
     return None if status else int(ordinal)
@@ -47,10 +31,10 @@ class _Entered:
         self._cuda, self._ordinal = cuda, ordinal
 
     def __enter__(self) -> None:
-        context = _checked(self._cuda.cuDevicePrimaryCtxRetain(self._ordinal))
+        context = checked(self._cuda.cuDevicePrimaryCtxRetain(self._ordinal))
         if (answer := self._cuda.cuCtxPushCurrent(context))[0]:
             self._cuda.cuDevicePrimaryCtxRelease(self._ordinal)
-            _checked(answer)
+            checked(answer)
 
     def __exit__(self, *_: object) -> None:
         self._cuda.cuCtxPopCurrent()
@@ -66,7 +50,7 @@ class CudaDriver:
 
     @cached_property
     def _cuda(self) -> Any:
-        return _bindings()
+        return bindings()
 
     def contexts(self) -> Mapping[int, Gpu]:
         if self._cuda is None:
@@ -79,8 +63,8 @@ class CudaDriver:
         if ordinal not in self._identities:
             # Only the second version names a MIG instance. CUDA 13 dropped the first, and the suffix.
             get_uuid = getattr(self._cuda, "cuDeviceGetUuid_v2", self._cuda.cuDeviceGetUuid)
-            uuid = UUID(bytes=bytes(_checked(get_uuid(ordinal)).bytes))
-            name = _checked(self._cuda.cuDeviceGetName(128, ordinal)).partition(b"\0")[0].decode()
+            uuid = UUID(bytes=bytes(checked(get_uuid(ordinal)).bytes))
+            name = checked(self._cuda.cuDeviceGetName(128, ordinal)).partition(b"\0")[0].decode()
             self._identities[ordinal] = Gpu(None, f"GPU-{uuid}", name, cuda_index=ordinal)
         return self._identities[ordinal]
 
@@ -89,17 +73,17 @@ class CudaDriver:
 
     def stack(self, ordinal: int) -> Stack:
         with self.entered(ordinal):
-            limit = _checked(self._cuda.cuCtxGetLimit(self._cuda.CUlimit.CU_LIMIT_STACK_SIZE))
+            limit = checked(self._cuda.cuCtxGetLimit(self._cuda.CUlimit.CU_LIMIT_STACK_SIZE))
         if ordinal not in self._threads:
             read, names = self._cuda.cuDeviceGetAttribute, self._cuda.CUdevice_attribute
-            processors = _checked(read(names.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, ordinal))
-            each = _checked(read(names.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, ordinal))
+            processors = checked(read(names.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, ordinal))
+            each = checked(read(names.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, ordinal))
             self._threads[ordinal] = processors * each
         return Stack(limit, self._threads[ordinal])
 
     def set_stack_limit(self, ordinal: int, limit: int) -> None:
         with self.entered(ordinal):
-            _checked(self._cuda.cuCtxSetLimit(self._cuda.CUlimit.CU_LIMIT_STACK_SIZE, limit))
+            checked(self._cuda.cuCtxSetLimit(self._cuda.CUlimit.CU_LIMIT_STACK_SIZE, limit))
 
     def stack_needs(self, ordinal: int, modules: Iterable[int]) -> set[int]:
         cuda, needs = self._cuda, set()
@@ -108,17 +92,17 @@ class CudaDriver:
             for module in modules:
                 # Drivers before 550 cannot list a module's kernels, and the bindings then raise.
                 with suppress(CudaError, RuntimeError):
-                    count = _checked(cuda.cuModuleGetFunctionCount(module))
-                    for function in _checked(cuda.cuModuleEnumerateFunctions(count, module)):
+                    count = checked(cuda.cuModuleGetFunctionCount(module))
+                    for function in checked(cuda.cuModuleEnumerateFunctions(count, module)):
                         # Asking about a kernel that is not loaded would load it.
-                        if _checked(cuda.cuFuncIsLoaded(function)):
-                            size = _checked(cuda.cuFuncGetAttribute(local_size, function))
+                        if checked(cuda.cuFuncIsLoaded(function)):
+                            size = checked(cuda.cuFuncGetAttribute(local_size, function))
                             needs.add(size + -size % _STACK_ALIGNMENT)
         return needs
 
     def synchronize(self, ordinal: int) -> None:
         with self.entered(ordinal):
-            _checked(self._cuda.cuCtxSynchronize())
+            checked(self._cuda.cuCtxSynchronize())
 
     def extents(self, ordinal: int, addresses: Iterable[int]) -> list[Extent]:
         extents, end = [], 0
@@ -135,3 +119,6 @@ class CudaDriver:
         self, allocated: Callable[[int, int], None], freed: Callable[[int], None]
     ) -> AbstractContextManager[None]:
         return cupti.tracing(allocated, freed)
+
+    def checkpoint(self) -> Checkpoint:
+        return ProcessCheckpoint(os.getpid())

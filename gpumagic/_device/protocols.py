@@ -51,6 +51,21 @@ class Stack(NamedTuple):
         return max(0, self.limit - limit) * self.threads
 
 
+class Checkpoint(Protocol):
+    """Moves all of a process's GPU state to host RAM and back. Meanwhile its CUDA and NVML calls block."""
+
+    def obstacle(self) -> str:
+        """Why it cannot be done here, or nothing."""
+
+    def take(self) -> None:
+        """Raises `CudaError`, and leaves the process running."""
+
+    def is_taken(self) -> bool: ...
+
+    def restore(self) -> None:
+        """Raises `CudaError`. For want of room that is final, so make sure of room first."""
+
+
 class Driver(Protocol):
     """This process's CUDA contexts, by CUDA's own device numbers. It never creates one."""
 
@@ -77,3 +92,5 @@ class Driver(Protocol):
         self, allocated: Callable[[int, int], None], freed: Callable[[int], None]
     ) -> AbstractContextManager[None]:
         """Meanwhile, call back for each allocation (address, size) and free. Raises `Unavailable`."""
+
+    def checkpoint(self) -> Checkpoint: ...

@@ -4,6 +4,9 @@ from typing import Any
 
 from gpumagic._ipython.header import HeaderRewriter
 from gpumagic._ipython.magics import GpuMagics
+from gpumagic._ipython.output import plain_errors
+from gpumagic._ipython.parking.gate import Gate
+from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.repeat import RepeatRewriter
 from gpumagic._ipython.session import Session
 from gpumagic._measure.machine import Settings
@@ -16,27 +19,33 @@ def session_of(shell: Any) -> Session | None:
     return magics.session if magics else None
 
 
-def load(shell: Any) -> None:
-    if session_of(shell):
-        return
+def load(shell: Any) -> Session:
+    """Called other than through the extension manager, it leaves the user's own %load_ext nothing to complain of."""
+    if session := session_of(shell):
+        return session
     session = Session(shell)
     shell.register_magics(GpuMagics(shell, session))
     shell.input_transformers_cleanup.append(HeaderRewriter(shell))
-    shell.ast_transformers.append(RepeatRewriter())
+    shell.ast_transformers.extend([session.gate, RepeatRewriter()])
     for event in _EVENTS:
         shell.events.register(event, getattr(session, event))
+    return session
 
 
 def unload(shell: Any) -> None:
     if (session := session_of(shell)) is None:
         return
+    # Nothing would stop the next cell from blocking.
+    if session.machine.absence:
+        with plain_errors(), progress_in(shell) as progress:
+            session.gate.resume(progress)
     session.close()
     session.machine.settings = Settings()
     for event in _EVENTS:
         shell.events.unregister(event, getattr(session, event))
     transformers = shell.input_transformers_cleanup
     transformers[:] = [one for one in transformers if not isinstance(one, HeaderRewriter)]
-    shell.ast_transformers[:] = [one for one in shell.ast_transformers if not isinstance(one, RepeatRewriter)]
+    shell.ast_transformers[:] = [one for one in shell.ast_transformers if not isinstance(one, Gate | RepeatRewriter)]
     magics = shell.magics_manager.registry.pop(GpuMagics.__name__)
     shell.configurables.remove(magics)
     for kind, functions in magics.magics.items():

@@ -1,4 +1,4 @@
-"""Turns a %%gpumem cell into a plain cell whose first line starts the measuring.
+"""Turns a %%gpumem or %%gpupark cell into a plain cell whose first line calls the magic.
 
 Any way of running the body from inside a magic changes its errors, its `await` or its last expression.
 """
@@ -6,7 +6,7 @@ Any way of running the body from inside a magic changes its errors, its `await` 
 import re
 from typing import Any
 
-_HEADER = re.compile(r"%%gpumem(\s.*)?", re.DOTALL)
+_HEADER = re.compile(r"%%(gpumem|gpupark)(\s.*)?", re.DOTALL)
 
 
 class HeaderRewriter:
@@ -26,5 +26,5 @@ class HeaderRewriter:
         if len(body.splitlines()) == 1:
             with self._shell.builtin_trap:
                 body = self._shell.prefilter_manager.prefilter_lines(body) + "\n"
-        call = f"get_ipython().run_cell_magic('gpumem', {(header[1] or '').strip()!r}, None)\n"
+        call = f"get_ipython().run_cell_magic({header[1]!r}, {(header[2] or '').strip()!r}, None)\n"
         return [call, *["\n"] * blanks, *body.splitlines(keepends=True)]

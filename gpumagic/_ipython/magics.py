@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, magics_class, no_var_expand
 from traitlets import Bool, Float, Int, observe
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._ipython import parsers
 from gpumagic._ipython.output import plain_errors, show, without_traceback
+from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
 from gpumagic._ipython.tools import TOOLS
 from gpumagic._ipython.why import explain
@@ -42,7 +43,7 @@ def _documented_by(parser: parsers.Parser) -> Callable[[Function], Function]:
 
 @magics_class
 class GpuMagics(Magics):
-    """%%gpumem, %gpumem and %gpureset."""
+    """%%gpumem, %gpumem, %gpureset, %gpupark and %gpuresume."""
 
     top = Int(Settings.top, min=0, help="How many holders a report lists.").tag(config=True)
     walk_limit = Int(Settings.walk_limit, min=1, help="How many objects a search for holders may look at.").tag(
@@ -148,10 +149,33 @@ class GpuMagics(Magics):
     def gpureset(self, line: str) -> None:
         flags, session = parsers.RESET.parse(line), self.session
         names = tuple(dict.fromkeys(" ".join(flags.names).replace(",", " ").split()))
-        with plain_errors():
+        with plain_errors(), progress_in(session.shell) as progress:
             uuids = None if flags.device is None else select_gpus(session.machine, flags.device)
             request = Request(names, flags.dry_run, flags.keep_traceback, flags.keep_outputs, flags.stack, uuids)
-            report = run_reset(session.machine, session.namespace, request)
+            request = replace(request, compact=flags.compact, context=flags.context, force=flags.force)
+            report = run_reset(session.machine, session.namespace, request, progress)
         if cell := session.cells.current:
             cell.reported = not flags.dry_run
+        show(view(report))
+
+    @line_cell_magic
+    @_documented_by(parsers.PARK)
+    def gpupark(self, line: str, body: str | None = None) -> None:
+        from gpumagic._reclaim.parking.commands import check_parking
+
+        parsers.PARK.parse(line)
+        session = self.session
+        if not session.machine.absence:
+            with plain_errors():
+                check_parking(session.machine, session.namespace)
+        session.gate.park_after_cell()
+        if body:
+            session.shell.ex(session.shell.transform_cell(body))
+
+    @line_magic
+    @_documented_by(parsers.RESUME)
+    def gpuresume(self, line: str) -> None:
+        parsers.RESUME.parse(line)
+        with plain_errors(), progress_in(self.session.shell) as progress:
+            report = self.session.gate.resume(progress)
         show(view(report))

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from gpumagic._ipython.repeat import Progress, all_but_the_last
+from gpumagic._ipython.progress import ProgressLine
+from gpumagic._ipython.repeat import all_but_the_last
 from gpumagic._measure.inquiry import Inquiry, Options
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.repetition import Runs
@@ -29,7 +30,7 @@ class MeasuredCell:
     def __init__(
         self, shell: Any, machine: Machine, namespace: Namespace, flags: argparse.Namespace, source: Source
     ) -> None:
-        self.flags, self._progress = flags, Progress(shell)
+        self.flags, self._progress = flags, ProgressLine(shell)
         top = machine.settings.top_or_default(flags.top)
         self._runs = Runs(machine, namespace, flags.repeat) if flags.repeat else None
         self.inquiry = Inquiry(machine, namespace, Options(top, flags.lines, flags.native, flags.budget), source)

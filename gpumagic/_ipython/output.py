@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.display import display
@@ -18,9 +19,16 @@ def show(sections: Sequence[Section]) -> None:
 
 
 def without_traceback(error: GpuMagicError) -> GpuMagicError:
-    lines = [f"{type(error).__name__}: {error}"]
+    lines = [f"{type(error).__name__}: {error}".replace("`", "")]
     vars(error)["_render_traceback_"] = lambda: lines
     return error
+
+
+def fail_cell(shell: Any, result: Any, error: GpuMagicError) -> None:
+    """For a hook that runs after the cell, whose own exceptions fail nothing."""
+    if result.success:
+        result.error_in_exec, shell.last_execution_succeeded = error, False
+    shell.showtraceback((type(error), without_traceback(error).with_traceback(None), None))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from gpumagic._ipython.extension import load, session_of
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._ipython.session import Session
 from gpumagic._measure.ledger import take_census
+from gpumagic._measure.machine import unseen
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.reset import run_reset
 from gpumagic._records.ledger import Ledger, Row
@@ -101,10 +102,7 @@ def _ledgers(ledgers: Sequence[Ledger], no_gpu_reason: str, top: int) -> dict[st
 
 
 def _track(shell: Any) -> dict[str, Any]:
-    # Not through the extension manager, or the user's own %load_ext would say that it is loaded already.
-    load(shell)
-    session = session_of(shell)
-    assert session is not None
+    session = load(shell)
     if not any(isinstance(listener, _Publisher) for listener in session.listeners):
         _Publisher(session)
     census = take_census(session.machine, session.namespace)
@@ -155,4 +153,19 @@ def _reclaim(shell: Any, accepted: dict[str, Any]) -> dict[str, Any]:
     return done
 
 
-_ACTIONS: dict[str, Any] = {"track": _track, "untrack": _untrack, "preview": _preview, "reclaim": _reclaim}
+def _park(shell: Any) -> dict[str, Any]:
+    return load(shell).gate.park(unseen).to_dict()
+
+
+def _resume(shell: Any) -> dict[str, Any]:
+    return load(shell).gate.resume(unseen).to_dict()
+
+
+_ACTIONS: dict[str, Any] = {
+    "track": _track,
+    "untrack": _untrack,
+    "preview": _preview,
+    "reclaim": _reclaim,
+    "park": _park,
+    "resume": _resume,
+}

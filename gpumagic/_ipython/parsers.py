@@ -127,3 +127,20 @@ RESET.add_argument("--keep-traceback", action="store_true", help="spare the last
 RESET.add_argument("--keep-outputs", action="store_true", help="spare Out[n] and the underscores")
 RESET.add_argument("--stack", action="store_true", help="lower the stack limit even if you may have chosen it")
 RESET.add_argument("--device", metavar="N", help="one GPU only: nvidia-smi's number, cuda:N or a UUID")
+RESET.add_argument("--compact", action="store_true", help="also move small CuPy arrays out of the blocks they pin")
+RESET.add_argument("--context", action="store_true", help="also restart the CUDA context, keeping the CuPy arrays")
+RESET.add_argument("--force", action="store_true", help="with --context, accept a loss that a refusal named")
+
+PARK = Parser(
+    "%gpupark",
+    """Leave the GPU entirely at the end of this cell, keeping all state in host RAM. The next cell resumes.
+
+A cell that starts with %%gpupark does not resume, so it can run host-only code while the GPU has no room.""",
+)
+
+RESUME = Parser(
+    "%gpuresume",
+    """Bring a parked kernel back to the GPU now, if there is room.
+
+It also finishes a restart or a compaction whose arrays could not come back.""",
+)

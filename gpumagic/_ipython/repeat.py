@@ -3,17 +3,12 @@
 import ast
 import copy
 import re
-import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
-from IPython.display import display
-
 from gpumagic._errors import warn_on_fault
+from gpumagic._ipython.progress import ProgressLine
 from gpumagic._measure.repetition import Runs
-
-_SECONDS_BETWEEN_UPDATES = 0.2
 
 
 def _is_repeating_header(statement: ast.stmt) -> bool:
@@ -41,32 +36,7 @@ class RepeatRewriter(ast.NodeTransformer):
         return node
 
 
-class Progress:
-    def __init__(self, shell: Any) -> None:
-        self._can_update = hasattr(shell, "kernel")
-        self._handle: Any = None
-        self._shown_at = time.monotonic()
-        self._text = ""
-
-    def show(self, text: str) -> None:
-        if time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_UPDATES:
-            self._write(text)
-
-    def clear(self) -> None:
-        if self._text:
-            self._write("")
-
-    def _write(self, text: str) -> None:
-        if not self._can_update:
-            print(f"\r{text:{len(self._text)}}\r", end="", file=sys.stderr, flush=True)
-        elif self._handle:
-            self._handle.update({"text/plain": text}, raw=True)
-        else:
-            self._handle = display({"text/plain": text}, raw=True, display_id=True)
-        self._text, self._shown_at = text, time.monotonic()
-
-
-def all_but_the_last(runs: Runs, count: int, progress: Progress) -> Iterator[tuple[()]]:
+def all_but_the_last(runs: Runs, count: int, progress: ProgressLine) -> Iterator[tuple[()]]:
     for number in range(1, count):
         yield ()
         with warn_on_fault("measure a run"):

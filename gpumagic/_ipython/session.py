@@ -10,7 +10,8 @@ from gpumagic._errors import warn_on_fault
 from gpumagic._ipython.cells import Cell, Cells
 from gpumagic._ipython.measured_cell import MeasuredCell, source_of_running_cell
 from gpumagic._ipython.namespace import ShellNamespace
-from gpumagic._ipython.output import show, without_traceback
+from gpumagic._ipython.output import fail_cell, show
+from gpumagic._ipython.parking.gate import Gate
 from gpumagic._ipython.tracking import Tracker
 from gpumagic._libraries.protocol import Detail
 from gpumagic._measure.inquiry import budget_error
@@ -36,6 +37,7 @@ class Session:
         # While there are any, every cell is measured, and each is called with the cell, its result and its report.
         self.listeners: list[Callable[[Cell, Any, Report], None]] = []
         self._tracker = Tracker(self.machine, self.namespace, self._tracked)
+        self.gate = Gate(shell, self.machine, self.namespace, self.cells, self._data_moved)
         self._said_why_no_gpu = False
         # For `%gpumem why`: the addresses that each row of the last report had.
         self.last_rows: dict[str, frozenset[int]] = {}
@@ -52,9 +54,11 @@ class Session:
         """Also called after silent requests and widgets' callbacks."""
         if self.cells.current is None:
             self._tracker.something_ran = True
+        self.gate.after_request()
 
     def post_run_cell(self, result: Any) -> None:
         self.cells.end(result)
+        self.gate.after_request()
         if self.machine.settings.explain_oom and (error := getattr(result, "error_in_exec", None)) is not None:
             with warn_on_fault("explain the error"):
                 self._explain_failure(error)
@@ -68,6 +72,12 @@ class Session:
     def close(self) -> None:
         self.cells.end_all()
         self._tracker.stop()
+
+    def _data_moved(self) -> None:
+        """Inside a cell, its own report says so."""
+        if self.cells.current is None:
+            self._tracker.stop()
+            self.announce_reclaim()
 
     def _is_tracking(self) -> bool:
         return self.prints_lines or bool(self.listeners)
@@ -135,8 +145,7 @@ class Session:
             self._announce(cell, result, report)
             # The cell's own error matters more than its budget.
             if succeeded and (error := budget_error(report)):
-                result.error_in_exec, self.shell.last_execution_succeeded = error, False
-                self.shell.showtraceback((type(error), without_traceback(error), None))
+                fail_cell(self.shell, result, error)
 
         cell.at_end.append(finish)
         cell.measured = line

@@ -29,6 +29,7 @@ _ADVICE = "JAX never gives it back; set `XLA_PYTHON_CLIENT_PREALLOCATE=false` be
 class Adapter(Library):
     name = "JAX"
     platform = "gpu"
+    packages = ("jaxlib",)
 
     def __init__(self, jax: Any) -> None:
         self._bridge = sys.modules["jax._src.xla_bridge"]
@@ -83,11 +84,13 @@ class Adapter(Library):
         rounding = int(max(0, min(rest, room)))
         return Layout(blocks, (), rounding_bytes=rounding, unlisted_bytes=rest - rounding)
 
+    def has_used_gpu(self) -> bool:
+        return any(client.platform == self.platform for client in list(self._bridge._backends.values()))
+
     def _counters(self, ordinal: int) -> Counters:
         if not (statistics := self._statistics(ordinal)):
             # With its platform allocator JAX counts nothing, so all that it does has to be sampled.
-            is_running = any(client.platform == self.platform for client in list(self._bridge._backends.values()))
-            return Counters(allocations=None if is_running else 0)
+            return Counters(allocations=None if self.has_used_gpu() else 0)
         return Counters(statistics["bytes_in_use"], statistics["peak_bytes_in_use"], statistics["num_allocs"])
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:

@@ -31,6 +31,7 @@ def _number(pointer: Any) -> int:
 class Adapter(Library):
     name = "Numba"
     copy_method = ".copy_to_device()"
+    packages = ("numba", "numba_cuda", "llvmlite")
 
     def __init__(self, cuda: Any) -> None:
         self._driver, self._arrays = cuda.cudadrv.driver, cuda.cudadrv.devicearray
@@ -70,6 +71,10 @@ class Adapter(Library):
         queued = sum(int(size) for free, _, size in list(queue._cons) if "Host" not in free.__name__)
         blocks = {_number(one.device_pointer): one.size for one in live}
         return [Pool(self.name, self.name, ordinal, size + queued, size, queue.clear, lambda: Layout(blocks, ()))]
+
+    def has_used_gpu(self) -> bool:
+        devices = vars(self._driver.driver).get("devices", {}) if self.array_types else {}
+        return any(device.primary_context for device in devices.values())
 
     def _counters(self, ordinal: int) -> Counters:
         return Counters(allocations=0 if self._manager(ordinal) is None else None)

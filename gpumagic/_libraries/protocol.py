@@ -171,6 +171,7 @@ class Library(Protocol):
     handle_types: tuple[type, ...] = ()  # those of `array_types` that are usually just a part of an array
     graph_types: tuple[type, ...] = ()
     module_types: tuple[type, ...] = ()  # loaded CUDA modules, with the handle in `ptr`
+    packages: tuple[str, ...] = ()  # those whose native code calls CUDA only for this library
 
     def holder_role(self, holder: type) -> tuple[bool, str] | None:
         """Whether this class is the natural owner of its arrays, and its word for those with no role."""
@@ -199,6 +200,10 @@ class Library(Protocol):
 
     def release_pinned(self) -> None:
         return None
+
+    def has_used_gpu(self) -> bool:
+        """Whether it has handles into a context, which a restart would leave dangling."""
+        return True
 
     def is_capturing(self) -> bool:
         """Whether this thread is recording a CUDA graph on the current device."""

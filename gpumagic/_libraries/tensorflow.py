@@ -17,6 +17,7 @@ _NOTE = (
 class Adapter(Library):
     name = "TensorFlow"
     array_types = ()
+    packages = ("tensorflow",)
 
     def __init__(self, tensorflow: Any) -> None:
         self._config = tensorflow.config
@@ -31,6 +32,9 @@ class Adapter(Library):
     def is_running(self) -> bool:
         """Any question about devices would start TensorFlow, which then takes the whole GPU."""
         return bool((context := self._context.context_safe()) and context._initialized)
+
+    def has_used_gpu(self) -> bool:
+        return self.is_running() and bool(self._config.get_visible_devices("GPU"))
 
     def _figures(self, ordinal: int) -> list[Any]:
         """For each logical device that TensorFlow has made of this GPU."""

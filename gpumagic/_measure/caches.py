@@ -7,12 +7,19 @@ from typing import NamedTuple
 from gpumagic._libraries.protocol import Pool, Segment
 from gpumagic._measure.survey import Survey
 
+_LEAST_WASTE = 2 * 2**20  # the driver's page
+
+
+def is_worth_compacting(segment_bytes: int, live_bytes: int) -> bool:
+    return segment_bytes - live_bytes >= max(_LEAST_WASTE, live_bytes // 4)
+
 
 class Cache(NamedTuple):
     releasable_bytes: int
     stuck_bytes: int  # shares a segment with a live allocation
     graph_bytes: int
     pinned_by: list[int]  # the allocations in the segment with the most stuck bytes
+    movable_bytes: int = 0  # of the stuck bytes, what compacting would be worth
 
 
 def _within(addresses: list[int], start: int, size: int) -> list[int]:
@@ -51,4 +58,5 @@ def split_cache(survey: Survey, pool: Pool, without: Set[int] = frozenset()) -> 
     stuck = min(sum(waste.values()), free - graph)
     start, size = max(waste, key=waste.__getitem__, default=(0, 0))
     pinned_by = sorted(filter(range(start, start + size).__contains__, known))
-    return Cache(free - graph - stuck, stuck, graph, pinned_by)
+    movable = sum(left for (_, size), left in waste.items() if pool.splits and is_worth_compacting(size, size - left))
+    return Cache(free - graph - stuck, stuck, graph, pinned_by, movable)

@@ -89,7 +89,8 @@ def read_gauges_aside(machine: Machine) -> Gauges:
     """For a thread that runs beside the cell. Raises `Unavailable` while that is not safe."""
     if machine.tracing_natively:
         raise Unavailable("native allocations are being traced")
-    return read_gauges(machine, with_stack=False)
+    with machine.exclusive:
+        return read_gauges(machine, with_stack=False)
 
 
 def _from_outside(machine: Machine, gpu: Gpu) -> Gauge:

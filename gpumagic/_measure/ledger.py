@@ -84,7 +84,7 @@ def snapshot_of(machine: Machine, census: Census, top: int) -> Snapshot:
 def sticky_error_note(gauge: Gauge) -> str:
     return (
         f"CUDA has failed for good in this process ({gauge.fault}). Only a kernel restart helps; "
-        "save what you need from host memory first."
+        "save what you need from host memory first. Until then, `%gpureset --context` can hand the memory back."
     )
 
 

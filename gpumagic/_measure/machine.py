@@ -1,6 +1,9 @@
 """All that measuring and reclaiming work on, and the little that they remember."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from gpumagic._device.protocols import Driver, Sensors
 from gpumagic._errors import BadArgument
@@ -22,6 +25,23 @@ class Settings:
         return self.top if top is None else top
 
 
+Progress = Callable[[str], None]
+
+
+def unseen(text: str) -> None:
+    """The `Progress` of a task that no one watches."""
+
+
+class Absence(Protocol):
+    """The process's GPU data is in host RAM, and must come back before anything uses the GPU."""
+
+    def end(self, progress: Progress) -> None:
+        """Bring it back. If that raises, the absence goes on, and it can be tried again."""
+
+    def settle(self) -> bool:
+        """End the absence if something else has brought the data back, and say whether it has."""
+
+
 @dataclass
 class Machine:
     sensors: Sensors
@@ -36,6 +56,9 @@ class Machine:
     # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding
     # the GIL, would freeze the process, so meanwhile no other thread may read the pools.
     tracing_natively: bool = False
+    absence: Absence | None = None
+    # Held while data moves or a context goes, and by any thread that reads beside the cell.
+    exclusive: threading.RLock = field(default_factory=threading.RLock)
 
     def note_stack_limit(self, ordinal: int, limit: int) -> None:
         lower = [seen for seen in self.stack_limits.get(ordinal, ()) if seen < limit]

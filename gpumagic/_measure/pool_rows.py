@@ -6,7 +6,7 @@ from gpumagic._libraries.protocol import UNPOOLED_MANAGED, Pool
 from gpumagic._measure.caches import split_cache
 from gpumagic._measure.gauges import Gauge
 from gpumagic._measure.survey import Survey
-from gpumagic._records.ledger import Row
+from gpumagic._records.ledger import COMPACT_ADVICE, Row
 from gpumagic._render.sizes import format_size
 
 _GIVES_BACK = "`%gpureset` gives this back"
@@ -39,6 +39,8 @@ def pool_rows(survey: Survey, pool: Pool, unnamed: int, quick: bool) -> Iterator
         pins = dict.fromkeys(survey.owners[a].root.name for a in cache.pinned_by if a in survey.owners)
         detail = f"pinned by {', '.join(list(pins)[:3]) or 'live neighbours'}"
         advice = "the pool can reuse it, but not give it back"
+        if cache.movable_bytes and not pool.managed:
+            advice = COMPACT_ADVICE
         yield Row("cache", "stuck", f"{name} cache, stuck", cache.stuck_bytes, detail, advice, estimated)
 
 

@@ -26,6 +26,9 @@ class Request:
     keep_outputs: bool = False
     stack: bool = False
     uuids: Collection[str] | None = None  # None for every GPU
+    compact: bool = False
+    context: bool = False
+    force: bool = False
 
     def covers(self, gauge: Gauge) -> bool:
         return self.uuids is None or gauge.gpu.uuid in self.uuids
@@ -58,7 +61,7 @@ class Plan:
         return pool.release is not None and protected
 
     def names_of(self, kind: str) -> tuple[str, ...]:
-        return next((drop.names for drop in self.drops if drop.kind == kind), ())
+        return tuple(dict.fromkeys(name for drop in self.drops if drop.kind == kind for name in drop.names))
 
 
 def make_plan(survey: Survey, request: Request) -> Plan:

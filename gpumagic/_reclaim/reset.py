@@ -2,34 +2,57 @@
 
 import gc
 import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import TYPE_CHECKING
 
-from gpumagic._errors import BadArgument
-from gpumagic._measure.gauges import Gauge, Gauges, read_gauges, read_pools
+from gpumagic._errors import BadArgument, GpuMagicError
+from gpumagic._measure.gauges import read_gauges
 from gpumagic._measure.heap import collector_paused
 from gpumagic._measure.hidden import explained_survey
 from gpumagic._measure.ledger import Census, census_of, read_host, take_census
-from gpumagic._measure.machine import Machine
+from gpumagic._measure.machine import Machine, Progress, unseen
 from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Namespace
 from gpumagic._measure.survey import Survey
-from gpumagic._reclaim.forecast import cache_step, forecast, gpu_reset
+from gpumagic._reclaim.forecast import forecast, gpu_reset
+from gpumagic._reclaim.meter import Meter
 from gpumagic._reclaim.plan import Plan, Request, make_plan
-from gpumagic._reclaim.safety import libraries_with_graphs, require_working_cuda
-from gpumagic._records.reset import GpuReset, ResetReport, Step
+from gpumagic._reclaim.safety import failed_gauges, libraries_with_graphs, release_pools, require_working_cuda
+from gpumagic._records.ledger import Ledger
+from gpumagic._records.reset import GpuReset, ResetReport
+
+if TYPE_CHECKING:
+    from gpumagic._reclaim.moving.steps import Compacting, Restarting
 
 
-def run_reset(machine: Machine, namespace: Namespace, request: Request) -> ResetReport:
+def run_reset(machine: Machine, namespace: Namespace, request: Request, progress: Progress = unseen) -> ResetReport:
+    try:
+        return _run(machine, namespace, request, progress)
+    except (GpuMagicError, KeyboardInterrupt) as error:
+        # A kept error's frames would keep every array and kernel that the checks had in hand.
+        error.__context__ = None
+        raise error.with_traceback(None) from None
+
+
+def _run(machine: Machine, namespace: Namespace, request: Request, progress: Progress) -> ResetReport:
     started = time.perf_counter()
     _require_variables(namespace, request.names)
-    require_working_cuda(machine, wait=not request.dry_run)
+    if request.force and not request.context:
+        raise BadArgument("force only goes with context, where it accepts a loss that a refusal named")
+    if request.context and (failed := list(filter(request.covers, failed_gauges(machine, wait=True)))):
+        from gpumagic._reclaim.moving.wreck import clear_wreck
+
+        gpus = clear_wreck(machine, namespace, request, failed)
+        return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, time.perf_counter() - started)
+    require_working_cuda(machine, wait=request.compact or not request.dry_run)
     pinned = read_host(machine).pinned_bytes
+    moving = _moving(machine, namespace, request)
     if request.dry_run:
         plan, _, gpus = rehearse(machine, namespace, request)
+        if moving:
+            gpus = [moving.foresee(gpu, plan) for gpu in gpus]
+            plan.drops += moving.drops
     else:
-        plan, gpus = _perform(machine, namespace, request)
+        plan, gpus = _perform(machine, namespace, request, moving, progress)
     left = read_host(machine).pinned_bytes
     return ResetReport(
         dry_run=request.dry_run,
@@ -41,6 +64,15 @@ def run_reset(machine: Machine, namespace: Namespace, request: Request) -> Reset
         seconds=time.perf_counter() - started,
         no_gpu_reason=read_gauges(machine).no_gpu_reason,
     )
+
+
+def _moving(machine: Machine, namespace: Namespace, request: Request) -> "Restarting | Compacting | None":
+    if not (request.context or request.compact):
+        return None
+    from gpumagic._reclaim.moving.steps import Compacting, Restarting
+
+    # A restart leaves no block split.
+    return (Restarting if request.context else Compacting)(machine, namespace, request)
 
 
 def _require_variables(namespace: Namespace, names: tuple[str, ...]) -> None:
@@ -69,48 +101,21 @@ def _plan(machine: Machine, namespace: Namespace, request: Request) -> Plan:
         return make_plan(explained_survey(machine, namespace.roots(), whole_heap=False), request)
 
 
-def _cached_bytes(gauge: Gauge | None) -> dict[str, int]:
-    return {pool.name: pool.reserved_bytes - pool.live_bytes for pool in gauge.pools} if gauge else {}
-
-
-def _busy_bytes(gauge: Gauge | None) -> int:
-    """All that is not cache. What a step frees first lands in a cache, so this is what it lowers."""
-    if gauge is None:
-        return 0
-    return gauge.live_bytes + (0 if gauge.process_bytes is None else gauge.process_bytes - gauge.pooled_bytes)
-
-
-class _Meter:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
-        self.first = self._last = read_gauges(machine)
-        self.steps: dict[str, list[Step]] = defaultdict(list)
-
-    @contextmanager
-    def step(self, kind: str, name: str, detail: str = "") -> Iterator[None]:
-        yield
-        before, self._last = self._last, read_gauges(self._machine)
-        for gauge in before.gpus:
-            freed = _busy_bytes(gauge) - _busy_bytes(self._last.of(gauge.gpu))
-            self.steps[gauge.gpu.uuid].append(Step(kind, name, freed, detail))
-
-    def close(self, last: Gauges) -> None:
-        for gauge in self.first.gpus:
-            steps, left = self.steps[gauge.gpu.uuid], _cached_bytes(last.of(gauge.gpu))
-            cached = dict.fromkeys(left, 0) | _cached_bytes(gauge)
-            steps += [cache_step(name, size - left.get(name, 0)) for name, size in cached.items()]
-            rest = _busy_bytes(self._last.of(gauge.gpu)) - _busy_bytes(last.of(gauge.gpu))
-            steps.append(Step("outside", "outside the pools", rest))
-
-
-def _perform(machine: Machine, namespace: Namespace, request: Request) -> tuple[Plan, list[GpuReset]]:
+def _perform(
+    machine: Machine,
+    namespace: Namespace,
+    request: Request,
+    moving: "Restarting | Compacting | None",
+    progress: Progress,
+) -> tuple[Plan, list[GpuReset]]:
     # The walk may come upon pools that the user made, which the first reading has to include.
     Survey(machine, namespace.roots())
-    meter = _Meter(machine)
+    meter = Meter(machine)
     # Collecting first keeps old garbage out of the figures of the steps that follow.
     with meter.step("garbage", "garbage"):
         gc.collect()
     plan = _plan(machine, namespace, request)
+    plan.drops += moving.drops if moving else ()
     for drop in plan.drops:
         with meter.step(drop.kind, drop.title, drop.detail):
             namespace.drop(drop.kind, drop.names)
@@ -125,28 +130,29 @@ def _perform(machine: Machine, namespace: Namespace, request: Request) -> tuple[
     if request.uuids is None and not plan.graphs:
         for library in machine.libraries():
             library.release_pinned()
+    if moving:
+        moving.perform(meter, progress)
     census = take_census(machine, namespace)
     meter.close(census.gauges)
     gpus = []
-    for ledger in census.ledgers:
-        if before := meter.first.of(ledger.gpu):
-            result = gpu_reset(plan, before.process_bytes, meter.steps[ledger.gpu.uuid], ledger)
-            # PyTorch cannot empty its cache on one GPU alone, so another one may have changed too.
-            if request.covers(before) or result.freed_bytes:
-                gpus.append(result)
+    ledgers = {ledger.gpu.uuid: ledger for ledger in census.ledgers}
+    for before in meter.first.gpus:
+        ledger = ledgers.get(before.gpu.uuid) or Ledger(before.gpu, 0, 0, ())
+        result = gpu_reset(plan, before.process_bytes, meter.steps[before.gpu.uuid], ledger)
+        # PyTorch cannot empty its cache on one GPU alone, so another one may have changed too.
+        if request.covers(before) or result.freed_bytes:
+            gpus.append(moving.amend(result) if moving else result)
     return plan, gpus
 
 
-def _release(machine: Machine, plan: Plan, meter: _Meter, ordinal: int) -> None:
+def _release(machine: Machine, plan: Plan, meter: Meter, ordinal: int) -> None:
     with machine.driver.entered(ordinal):
         for library in () if plan.graphs else machine.libraries():
             for cache in library.caches(ordinal):
                 with meter.step(cache.kind, cache.name):
                     cache.clear()
-        with meter.step("outside", "the pools' own overhead"):
-            for pool in read_pools(machine, ordinal):
-                if pool.release and plan.may_release(pool):
-                    pool.release()
+    with meter.step("outside", "the pools' own overhead"):
+        release_pools(machine, ordinal, plan.may_release)
     if ordinal in plan.stack_limits:
         with meter.step("stack", "per-thread stack"):
             machine.driver.set_stack_limit(ordinal, plan.stack_limits[ordinal])

@@ -1,32 +1,44 @@
 """The checks that come before anything is freed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
+from gpumagic._device import host
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, CudaError, Stack
 from gpumagic._errors import Refused
-from gpumagic._measure.gauges import read_gauges
+from gpumagic._libraries.protocol import Pool
+from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
 from gpumagic._measure.heap import all_instances
 from gpumagic._measure.ledger import sticky_error_note
 from gpumagic._measure.machine import Machine
+from gpumagic._render.sizes import format_size
+
+_HOST_RAM_MARGIN = 256 * 2**20
 
 
 def require_working_cuda(machine: Machine, *, wait: bool) -> None:
+    for gauge in failed_gauges(machine, wait=wait):
+        raise Refused(sticky_error_note(gauge))
+
+
+def failed_gauges(machine: Machine, *, wait: bool) -> Iterator[Gauge]:
     """With `wait`, let queued work finish first, which also brings out any error that it causes."""
+    if machine.absence:
+        raise Refused("This process's GPU data is in host RAM. `%gpuresume` or `gpumagic.resume()` brings it back.")
     for gauge in read_gauges(machine).gpus:
         if (ordinal := gauge.gpu.cuda_index) is None:
             continue
         if not gauge.fault:
             with machine.driver.entered(ordinal):
                 if any(library.is_capturing() for library in machine.libraries()):
-                    raise Refused("A CUDA graph is being captured, and a reset would spoil it. End the capture first.")
+                    raise Refused("A CUDA graph is being captured, and this would spoil it. End the capture first.")
             try:
                 if wait:
                     machine.driver.synchronize(ordinal)
             except CudaError as error:
                 gauge = replace(gauge, fault=str(error))
         if gauge.fault:
-            raise Refused(sticky_error_note(gauge))
+            yield gauge
 
 
 def libraries_with_graphs(machine: Machine, going: Collection[int] = ()) -> set[str]:
@@ -48,3 +60,18 @@ def safe_stack_limit(machine: Machine, ordinal: int, stack: Stack, code: Iterabl
     limit = max([*chosen, DEFAULT_STACK_LIMIT])
     # A kernel may have raised the user's limit further before we first saw it.
     return stack.limit if limit == DEFAULT_STACK_LIMIT and any("SetLimit" in cell for cell in code) else limit
+
+
+def lack_of_host_ram(size: int) -> str:
+    """What is wrong, or nothing."""
+    needed, available = size + _HOST_RAM_MARGIN, host.available_bytes()
+    if not size or needed <= available:
+        return ""
+    return f"it needs {format_size(needed)} of host RAM, and this process can have {format_size(available)} more"
+
+
+def release_pools(machine: Machine, ordinal: int, allowed: Callable[[Pool], bool] = lambda _: True) -> None:
+    with machine.driver.entered(ordinal):
+        for pool in read_pools(machine, ordinal):
+            if pool.release and allowed(pool):
+                pool.release()

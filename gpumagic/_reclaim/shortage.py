@@ -11,7 +11,7 @@ from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.replaced import Replaced, replaced_values
 from gpumagic._reclaim.reset import rehearse
 from gpumagic._records.explanations import OutOfMemory
-from gpumagic._records.ledger import Ledger
+from gpumagic._records.ledger import COMPACT_ADVICE, Ledger
 from gpumagic._render.sizes import format_list, format_size
 
 _LONGEST_CAUSE_CHAIN = 8
@@ -79,6 +79,8 @@ def _causes(shortage: Shortage, ledger: Ledger, replaced: Iterable[Replaced]) ->
         remedy = "; delete those, then `%gpureset`"
         if shortage.library == "PyTorch":
             remedy += ". `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` avoids it"
+        elif any(row.advice == COMPACT_ADVICE for row in stuck):
+            remedy = "; `%gpureset --compact` moves those"
         pinned = max(stuck, key=lambda row: row.size_bytes or 0).detail
         causes.append(f"Fragmentation: {format_size(cached)} is free, but in blocks that are {pinned}{remedy}.")
     for row in ledger.rows:

@@ -8,6 +8,7 @@ from gpumagic._records.devices import DeviceMemory, Gpu, Host, OtherProcess
 
 Part = Literal["variable", "hidden", "unnamed", "cache", "outside"]
 LIVE_PARTS: tuple[Part, ...] = ("variable", "hidden", "unnamed")
+COMPACT_ADVICE = "`%gpureset --compact` moves what pins it"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import Gpu
-from gpumagic._records.ledger import Ledger
+from gpumagic._records.ledger import Item, Ledger
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,19 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class Restart:
+    """What a restart of the context carried over, and what it did not."""
+
+    kept_bytes: int
+    native_bytes: int  # allocations outside every pool, which are gone
+    native_count: int
+    lost_random_state: bool
+    copy_seconds: float = 0.0
+    forced_libraries: tuple[str, ...] = ()  # those that may have dangling handles now
+    cuda_lost: bool = False  # after a sticky error nothing is kept, and CUDA cannot be used again
+
+
+@dataclass(frozen=True)
 class GpuReset:
     """One GPU. The steps add up to `freed_bytes`."""
 
@@ -33,6 +46,8 @@ class GpuReset:
     steps: tuple[Step, ...]
     skipped: tuple[Skipped, ...]
     still_held: Ledger
+    moved: tuple[Item, ...] = ()  # by the holder's name
+    restart: Restart | None = None
 
 
 @dataclass(frozen=True, repr=False)

@@ -26,6 +26,7 @@ class ProcessStatus:
     stopped: bool
     orphaned: bool
     end_command: str | None  # for a stopped or orphaned process of this user's
+    parked_bytes: int | None = None  # what a parked process of this user's will take back; it holds nothing now
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 """The view of a reset."""
 
-from gpumagic._records.ledger import Ledger
+from collections.abc import Iterator
+
+from gpumagic._records.ledger import COMPACT_ADVICE, Row
 from gpumagic._records.reset import GpuReset, ResetReport, Step
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.sizes import format_list, format_size
 from gpumagic._render.view import Line, Section, view
 
 _PARTS = {"variable": "variable", "cache": "cache", "stack": "outside", "outside": "outside"}
+_PARTS |= {"context": "outside", "native": "outside"}
 _STILL_HELD = 5
 
 
@@ -19,10 +22,42 @@ def _line(step: Step, dry_run: bool) -> Line:
     return Line(format_size(step.freed_bytes), step.name, step.detail, advice, _PARTS.get(step.kind, "hidden"))
 
 
-def _still_held(ledger: Ledger, dry_run: bool) -> Section:
+def _next_step(row: Row, tried: GpuReset) -> str:
+    if row.advice == COMPACT_ADVICE and not any(one.kind == "compact" for one in tried.skipped):
+        return row.advice
+    return "`%gpupark` frees all" if row.kind == "outside" else ""
+
+
+def _losses(gpu: GpuReset, dry_run: bool) -> Iterator[str]:
+    if gpu.moved:
+        names = format_list([f"{item.path} ({format_size(item.size_bytes)})" for item in gpu.moved], most=10)
+        yield f"{'Would move' if dry_run else 'Moved'} {names}. Raw addresses taken from these before are void."
+    if (restart := gpu.restart) is None:
+        return
+    if restart.cuda_lost:
+        yield "This kernel cannot use CUDA again. Save what you need from host memory, then restart it."
+        return
+    kept = f"{format_size(restart.kept_bytes)} of CuPy arrays"
+    if dry_run:
+        yield f"The context can be restarted, keeping {kept}. Loaded kernels go too, and are not counted above."
+    elif restart.kept_bytes:
+        yield f"Restarted the context, and the self-test passed. {kept} kept their values, but not their raw addresses."
+    else:
+        yield "Restarted the context. There were no arrays to keep."
+    if restart.lost_random_state:
+        yield "CuPy's global random state does not survive a restart; call `cupy.random.seed` again."
+    if restart.forced_libraries:
+        yield f"What {format_list(restart.forced_libraries)} kept on the GPU does not survive; do not use it again."
+
+
+def _still_held(tried: GpuReset, dry_run: bool) -> Section:
+    ledger = tried.still_held
     rows = sorted(ledger.rows, key=lambda row: -abs(row.size_bytes or 0))
     shown = _STILL_HELD if len(rows) > _STILL_HELD + 1 else len(rows)
-    lines = [Line(format_size(row.size_bytes), row.name, row.detail, "", row.part) for row in rows[:shown]]
+    lines = [
+        Line(format_size(row.size_bytes), row.name, row.detail, _next_step(row, tried), row.part)
+        for row in rows[:shown]
+    ]
     if rest := rows[shown:]:
         size = format_size(sum(row.size_bytes or 0 for row in rest))
         lines.append(Line(size, f"{len(rest):,} more", "", "`%gpumem` lists them", "variable"))
@@ -39,14 +74,15 @@ def _section(gpu: GpuReset, report: ResetReport) -> Section:
     facts = [f"{format_size(gpu.before_bytes)} → {format_size(gpu.after_bytes)}"] if known else []
     facts += [] if report.dry_run else [f"{report.seconds:.1f} s"]
     lines = [_line(step, report.dry_run) for step in sorted(gpu.steps, key=lambda step: -step.freed_bytes)]
-    return Section(title, facts, lines=lines, notes=[f"Skipped {one.name}: {one.reason}." for one in gpu.skipped])
+    notes = [*_losses(gpu, report.dry_run), *(f"Skipped {one.name}: {one.reason}." for one in gpu.skipped)]
+    return Section(title, facts, lines=lines, notes=notes)
 
 
 @view.register
 def _(report: ResetReport) -> list[Section]:
     sections = []
     for gpu in report.gpus:
-        sections += [_section(gpu, report), _still_held(gpu.still_held, report.dry_run)]
+        sections += [_section(gpu, report), *[_still_held(gpu, report.dry_run)] * bool(gpu.still_held.rows)]
     # What went without freeing anything has no line above, but the user must still hear of it.
     shown = {step.kind for gpu in report.gpus for step in gpu.steps}
     gone = [*(() if "output" in shown else report.dropped_outputs)]

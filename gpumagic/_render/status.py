@@ -39,6 +39,8 @@ def _activity(kernel: KernelStatus) -> str:
 def _line(process: ProcessStatus, kernels: Mapping[str | None, KernelStatus]) -> Line:
     name, details = process.name or "unknown", [f"PID {process.pid}"]
     details += ["STOPPED"] * process.stopped + ["ORPHANED"] * process.orphaned
+    if process.parked_bytes is not None:
+        details.append(f"{format_size(process.parked_bytes)} to take back")
     if kernel := kernels.get(process.kernel_id):
         name = format_list(kernel.notebooks) or f"kernel {kernel.id[:8]}"
         details.append(_activity(kernel))
@@ -47,7 +49,8 @@ def _line(process: ProcessStatus, kernels: Mapping[str | None, KernelStatus]) ->
     elif not (kernel and kernel.id in process.command):
         details.append(_short(process.command))
     advice = f"end it with `{process.end_command}`" if process.end_command else ""
-    return Line(format_size(process.size_bytes), name, ", ".join(details), advice)
+    size = format_size(process.size_bytes) if process.parked_bytes is None else "parked"
+    return Line(size, name, ", ".join(details), advice)
 
 
 def _notes(gpu: GpuStatus) -> Iterator[str]:

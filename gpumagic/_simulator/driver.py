@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, Extent, Stack, Unavailable
+from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, Checkpoint, Extent, Stack, Unavailable
 from gpumagic._errors import GpuMagicError
 from gpumagic._records.devices import Gpu
 from gpumagic._simulator import folder
@@ -23,6 +23,7 @@ class SimulatedDriver:
         self._sizes: dict[int, int] = {}
         self._next_address = 2**40
         self._stack: Stack | None = None  # None until there is a context
+        self._is_parked = False
 
     def malloc(self, size: int) -> int | None:
         if self._stack is None:
@@ -43,7 +44,7 @@ class SimulatedDriver:
         stack = self._stack.reserved_above() if self._stack else 0
         self._shared.mkdir(parents=True, exist_ok=True)
         draft = self._shared / f"{os.getpid()}.draft"
-        draft.write_text(str(_CONTEXT_BYTES + stack + sum(self._sizes.values())))
+        draft.write_text(str(0 if self._is_parked else _CONTEXT_BYTES + stack + sum(self._sizes.values())))
         draft.replace(draft.with_suffix(".bytes"))
 
     def contexts(self) -> Mapping[int, Gpu]:
@@ -75,6 +76,23 @@ class SimulatedDriver:
         self, allocated: Callable[[int, int], None], freed: Callable[[int], None]
     ) -> AbstractContextManager[None]:
         raise Unavailable("the simulated GPU runs no native code")
+
+    def checkpoint(self) -> Checkpoint:
+        return self
+
+    def obstacle(self) -> str:
+        return "" if os.name == "posix" else "the driver can only do this on Linux"
+
+    def take(self) -> None:
+        self._is_parked = True
+        self._publish()
+
+    def is_taken(self) -> bool:
+        return self._is_parked
+
+    def restore(self) -> None:
+        self._is_parked = False
+        self._publish()
 
 
 @cache

@@ -29,7 +29,7 @@ class SimulatedSensors:
             with suppress(OSError, ValueError, psutil.Error):
                 if psutil.Process(int(file.stem)).status() != psutil.STATUS_ZOMBIE:
                     sizes[int(file.stem)] = int(file.read_text())
-        return sizes
+        return {pid: size for pid, size in sizes.items() if size}
 
     def memory(self, gpu: Gpu) -> DeviceMemory:
         used = sum(self.processes(gpu).values())

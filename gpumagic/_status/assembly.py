@@ -3,12 +3,13 @@
 import socket
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from gpumagic._device.processes import ProcessFacts, end_command
 from gpumagic._records.status import GpuStatus, KernelStatus, ProcessStatus, Status
-from gpumagic._status.reading import Reading
+from gpumagic._status.reading import GpuReading, Reading
 
 
 class Kernels(NamedTuple):
@@ -23,19 +24,20 @@ def idle_seconds(execution_state: str, last_activity: datetime | None) -> float 
 
 
 def assemble(reading: Reading, kernels: Kernels) -> Status:
-    def processes(sizes: Mapping[int, int | None]) -> tuple[ProcessStatus, ...]:
+    def processes(gpu: GpuReading) -> tuple[ProcessStatus, ...] | None:
+        sizes = {**(gpu.sizes or {}), **dict.fromkeys(gpu.parked, 0)}
         largest_first = sorted(sizes, key=lambda pid: (-(sizes[pid] or 0), pid))
-        return tuple(_process(pid, sizes[pid], reading.processes.get(pid), kernels) for pid in largest_first)
+        listed = [_process(pid, sizes[pid], reading.processes.get(pid), kernels) for pid in largest_first]
+        return (
+            None if gpu.sizes is None else tuple(replace(one, parked_bytes=gpu.parked.get(one.pid)) for one in listed)
+        )
 
     return Status(
         hostname=socket.gethostname(),
         age_seconds=round(time.monotonic() - reading.taken_at, 3),
         driver_version=reading.driver_version,
         no_gpu_reason=reading.no_gpu_reason,
-        gpus=tuple(
-            GpuStatus(gpu, gpu.label, memory, vitals, None if sizes is None else processes(sizes))
-            for gpu, memory, vitals, sizes in reading.gpus
-        ),
+        gpus=tuple(GpuStatus(one.gpu, one.gpu.label, one.memory, one.vitals, processes(one)) for one in reading.gpus),
         kernels=tuple(kernels.statuses),
     )
 

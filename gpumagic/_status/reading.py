@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpumagic._device.parked import Sizes, parked_processes
 from gpumagic._device.processes import ProcessFacts
 from gpumagic._device.protocols import Sensors, Unavailable
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
@@ -19,6 +20,7 @@ class GpuReading(NamedTuple):
     memory: DeviceMemory | None
     vitals: Vitals
     sizes: Mapping[int, int | None] | None  # by PID
+    parked: Mapping[int, int]  # likewise
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Reader:
     """Any of its calls into the driver can hang, so read on a daemon thread."""
 
     def __init__(self, sensors: Sensors) -> None:
-        self._sensors, self._identities = sensors, Identities()
+        self._sensors, self._identities, self._parked_identities = sensors, Identities(), Identities()
         self._driver_version: str | None = None
         self._no_gpu_reason, self._retry_at = "", 0.0
 
@@ -48,10 +50,18 @@ class Reader:
         if not (cards := self._cards(now)):
             return Reading(now, self._no_gpu_reason)
         self._driver_version = self._driver_version or sensors.driver_version()
-        gpus = [GpuReading(gpu, sensors.memory(gpu), sensors.vitals(gpu), sensors.processes(gpu)) for gpu in cards]
+        parked = parked_processes()
+        gpus = [self._read_gpu(gpu, parked) for gpu in cards]
         pids = {pid for gpu in gpus for pid in gpu.sizes or ()}
         processes = self._identities.of(pids, known_local=sensors.lists_local_pids)
+        processes |= self._parked_identities.of(parked, known_local=True)
         return Reading(now, "", self._driver_version, gpus, processes)
+
+    def _read_gpu(self, gpu: Gpu, parked: Mapping[int, Sizes]) -> GpuReading:
+        sensors = self._sensors
+        sizes = sensors.processes(gpu)
+        away = {pid: own[gpu.uuid] for pid, own in parked.items() if gpu.uuid in own and not (sizes or {}).get(pid)}
+        return GpuReading(gpu, sensors.memory(gpu), sensors.vitals(gpu), sizes, away)
 
     def _cards(self, now: float) -> Sequence[Gpu]:
         # A start that fails is slow: NVML first tries to load the kernel module.

@@ -20,7 +20,7 @@ def build(folder):
 class StandIn:
     def __init__(self, libraries, folder):
         self.folder = folder
-        for name in ("usage", "fail", "hang"):
+        for name in ("usage", "fail", "hang", "parked"):
             (folder / name).mkdir(parents=True)
         self.environment = {"STANDIN_NVIDIA": str(folder), "LD_LIBRARY_PATH": str(libraries)}
         self.set_gpus(1)

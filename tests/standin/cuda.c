@@ -1,5 +1,5 @@
 /* Stands in for libcuda.so.1 under the real cuda-bindings, and for the runtime calls under the real CuPy pool.
- * Device memory is host memory that is never touched. No kernel can run. */
+ * Device memory is host memory. No kernel can run. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -12,6 +12,12 @@ static u64 used[MAX_GPUS], stack_limit[MAX_GPUS];
 static struct { u64 address, size; int device, managed; } block[MAX_BLOCKS];
 static __thread int stack[16], depth;
 #define CURRENT stack[depth]
+
+/* The checkpoint state is a file, so that another process can restore this one. */
+enum { RUNNING, LOCKED, CHECKPOINTED, UNSUPPORTED_LIMIT = 215, ILLEGAL_STATE = 401 };
+static void wait_until_running(void) {
+    while (checkpoint_state(getpid()) != RUNNING) usleep(10000);
+}
 
 /* CUDA_VISIBLE_DEVICES here lists lines of the gpus file. */
 static void initialize(void) {
@@ -33,6 +39,7 @@ static int publish(int device) {
 }
 
 static void open_context(int device) {
+    wait_until_running();
     initialize();
     if (!active[device]) active[device] = 1, stack_limit[device] = 1024, publish(device);
 }
@@ -43,17 +50,18 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, u64 flag
     return 0;
 }
 
-int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
+int cuInit(unsigned flags) { initialize(); return 0; }
+int cuDriverGetVersion(int *version) { u64 set = 13000; read_number(".", "cuda_version", &set); *version = set; return 0; }
 int cuDeviceGetCount(int *answer) { *answer = count; return count < 0 ? NOT_INITIALIZED : 0; }
 int cuDeviceGetName(char *name, int size, int device) { strcpy(name, gpus[rows[device]].name); return 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = attribute == 16 ? 132 : 2048; return 0; }
-int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) { *is_active = active[device]; return 0; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) { *flags = 0; *is_active = active[device]; return 0; }
 int cuDevicePrimaryCtxRetain(u64 *context, int device) { open_context(device); *context = device + 1; return 0; }
 int cuDevicePrimaryCtxRelease(int device) { return 0; }
 int cuCtxPushCurrent(u64 context) { stack[++depth] = context - 1; return 0; }
 int cuCtxPopCurrent(u64 *context) { *context = stack[depth--] + 1; return 0; }
-int cuCtxSynchronize(void) { MAY_FAIL(); return 0; }
-int cuCtxGetLimit(u64 *value, int limit) { MAY_FAIL(); *value = stack_limit[CURRENT]; return 0; }
+int cuCtxSynchronize(void) { wait_until_running(); MAY_FAIL(); return 0; }
+int cuCtxGetLimit(u64 *value, int limit) { MAY_FAIL(); *value = stack_limit[CURRENT]; return limit ? UNSUPPORTED_LIMIT : 0; }
 int cuCtxSetLimit(int limit, u64 value) { MAY_FAIL(); stack_limit[CURRENT] = value; return publish(CURRENT); }
 
 int cuDeviceGetUuid(unsigned char *bytes, int device) {
@@ -68,6 +76,50 @@ int cuMemGetAddressRange(u64 *base, u64 *size, u64 address) {
     return NOT_FOUND;
 }
 
+int cuPointerGetAttribute(void *value, int attribute, u64 address) { return INVALID_VALUE; }
+int cuMemHostAlloc(void **address, u64 size, unsigned flags) { *address = malloc(size); return 0; }
+int cuMemFreeHost(void *address) { free(address); return 0; }
+int cuMemcpyDtoH(void *to, void *from, u64 size) { MAY_FAIL(); memcpy(to, from, size); return 0; }
+int cuMemcpyHtoD(void *to, void *from, u64 size) { MAY_FAIL(); memcpy(to, from, size); return 0; }
+
+int cuDevicePrimaryCtxReset(int device) {
+    char name[64], path[PATH];
+    MAY_FAIL();
+    for (int n = blocks - 1; n >= 0; n--)
+        if (block[n].device == device) munmap((void *)block[n].address, block[n].size), block[n] = block[--blocks];
+    active[device] = used[device] = 0;
+    snprintf(name, sizeof name, "%d.%d", rows[device], getpid());
+    return unlink(state_path(path, "usage", name)), 0;
+}
+
+static int change_state(int pid, int from, int to, const char *old_folder, const char *new_folder) {
+    char name[64], old_path[PATH], new_path[PATH];
+    if (checkpoint_state(pid) != from) return ILLEGAL_STATE;
+    for (int row = 0; old_folder && row < MAX_GPUS; row++) {
+        snprintf(name, sizeof name, "%d.%d", row, pid);
+        rename(state_path(old_path, old_folder, name), state_path(new_path, new_folder, name));
+    }
+    snprintf(name, sizeof name, "%d", pid);
+    FILE *file = fopen(state_path(old_path, "parked", "draft"), "w");
+    fprintf(file, "%d", to);
+    fclose(file);
+    return rename(old_path, state_path(new_path, "parked", name));
+}
+
+int cuCheckpointProcessGetState(int pid, int *state) { MAY_FAIL(); *state = checkpoint_state(pid); return 0; }
+int cuCheckpointProcessLock(int pid, void *_) { MAY_FAIL(); return change_state(pid, RUNNING, LOCKED, NULL, NULL); }
+int cuCheckpointProcessUnlock(int pid, void *_) { MAY_FAIL(); return change_state(pid, LOCKED, RUNNING, NULL, NULL); }
+
+int cuCheckpointProcessCheckpoint(int pid, void *_) {
+    MAY_FAIL();
+    return change_state(pid, LOCKED, CHECKPOINTED, "usage", "parked");
+}
+
+int cuCheckpointProcessRestore(int pid, void *_) {
+    MAY_FAIL();
+    return change_state(pid, CHECKPOINTED, LOCKED, "parked", "usage");
+}
+
 /* What follows has the signatures of CuPy's own wrappers, which raise Python exceptions. */
 extern void PyErr_SetObject(void *type, void *value);
 extern void *PyLong_FromLong(long value);
@@ -79,7 +131,7 @@ static u64 allocate(u64 size, int managed) {
         PyErr_SetObject(runtime_error, PyLong_FromLong(2));
         return 0;
     }
-    u64 address = (u64)mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    u64 address = (u64)mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     block[blocks].address = address, block[blocks].size = size;
     block[blocks].device = CURRENT, block[blocks++].managed = managed;
     used[CURRENT] += managed ? 0 : size;
@@ -101,6 +153,7 @@ int runtime_getDeviceCount(void) { initialize(); return count; }
 void *runtime_setDevice(int device) { open_context(CURRENT = device); return none(); }
 
 void *runtime_free(u64 address) {
+    wait_until_running();
     for (int n = 0; n < blocks; n++)
         if (block[n].address == address) {
             munmap((void *)address, block[n].size);

@@ -13,3 +13,6 @@ for _name in ("malloc", "mallocManaged", "free", "hostAlloc", "freeHost", "getDe
     _python.PyCapsule_SetPointer(runtime.__pyx_capi__[_name], ctypes.cast(_stub, ctypes.c_void_p))
 
 runtime.getDevice, runtime.getDeviceCount = _standin.runtime_getDevice, _standin.runtime_getDeviceCount
+runtime.memGetInfo = lambda: _standin.runtime_setDevice(runtime.getDevice())
+_standin.runtime_malloc.argtypes, _standin.runtime_malloc.restype = [ctypes.c_uint64], ctypes.c_uint64
+runtime.malloc = _standin.runtime_malloc

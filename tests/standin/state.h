@@ -4,6 +4,8 @@
  *   usage/ROW.PID     what a process holds on the GPU of that line
  *   fail/FUNCTION     an error code for that function to return
  *   hang/FUNCTION     the function waits for as long as this file is there
+ *   parked/PID        the checkpoint state of a process, beside its usage while it is parked
+ *   cuda_version      what the driver supports, as 13000
  *   pid_offset        added to each listed PID, as where a container is shown the host's
  *   process_bytes     listed in place of each process's figure
  */
@@ -40,8 +42,17 @@ static int load_gpus(void) {
     return count;
 }
 
+static int checkpoint_state(int pid) {
+    char name[16];
+    u64 state = 0;
+    snprintf(name, sizeof name, "%d", pid);
+    read_number("parked", name, &state);
+    return state;
+}
+
+/* NVML hangs in a parked process. */
 #define MAY_FAIL() do { \
     u64 code; \
-    while (read_number("hang", __func__, &code)) usleep(10000); \
+    while (read_number("hang", __func__, &code) || (__func__[0] == 'n' && checkpoint_state(getpid()))) usleep(10000); \
     if (read_number("fail", __func__, &code)) return code; \
 } while (0)

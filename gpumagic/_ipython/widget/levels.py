@@ -11,6 +11,11 @@ from gpumagic._records.levels import Level, Levels
 
 def read_levels(machine: Machine) -> Levels:
     """The GPUs that this process uses, or all of them while it uses none."""
+    with machine.exclusive:
+        return _read_levels(machine)
+
+
+def _read_levels(machine: Machine) -> Levels:
     gauges, sensors = read_gauges_aside(machine), machine.sensors
     if gauges.no_gpu_reason:
         return Levels((), gauges.no_gpu_reason)

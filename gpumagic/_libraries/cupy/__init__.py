@@ -35,6 +35,7 @@ def _have_no_other_references(parts: list[Any]) -> bool:
 
 class Adapter(Library):
     name = NAME
+    packages = ("cupy", "cupyx", "cupy_backends", "cuda.bindings", "cuda.core")
 
     def __init__(self, cupy: Any) -> None:
         self._cupy, cuda = cupy, cupy.cuda

@@ -9,7 +9,7 @@ from typing import Any
 from gpumagic._libraries.protocol import UNPOOLED, UNPOOLED_MANAGED, Pool
 
 NAME = "CuPy"
-_MANAGED, _ASYNC = "CuPy managed", "CuPy async"
+_MANAGED, ASYNC = "CuPy managed", "CuPy async"
 
 
 def _release(pools: Iterable[weakref.ref[Any]]) -> None:
@@ -64,7 +64,7 @@ class Pools:
             return UNPOOLED if reference() is None else self._remember(reference, memory.device_id)
         if cls is self._cuda.MemoryAsync:
             self._uses_async = True
-            return _ASYNC
+            return ASYNC
         if cls is self._cuda.ManagedMemory:
             return UNPOOLED_MANAGED
         return UNPOOLED if cls is self._cuda.Memory else None
@@ -102,7 +102,7 @@ class Pools:
             runtime.deviceSynchronize()
             runtime.memPoolTrimTo(handle, 0)
 
-        return Pool(_ASYNC, NAME, ordinal, reserved, live, trim, turnover=self.turnover)
+        return Pool(ASYNC, NAME, ordinal, reserved, live, trim, turnover=self.turnover)
 
     def live_bytes(self, ordinal: int) -> int:
         return sum(pool.live_bytes for pool in self.read(ordinal))

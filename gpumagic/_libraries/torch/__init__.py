@@ -43,6 +43,7 @@ class Adapter(Library):
     name = NAME
     copy_method = ".clone()"
     arrays_have_attributes = True
+    packages = ("torch", "triton", "torchvision", "torchaudio")
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -58,7 +59,7 @@ class Adapter(Library):
     def devices_of(self, tensors: Sequence[Any]) -> list[int]:
         """CUDA's number for each tensor's device, or -1."""
         # Tensors of other accelerators have device numbers too.
-        return list(map(self._tensor.get_device, tensors)) if self._uses_cuda() else [-1] * len(tensors)
+        return list(map(self._tensor.get_device, tensors)) if self.has_used_gpu() else [-1] * len(tensors)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         # A model has thousands of tensors, so each step is one loop in C.
@@ -158,20 +159,20 @@ class Adapter(Library):
         limit = parse_size(allowed[1]) if allowed else None
         return shortage_in(NAME, message)._replace(limit_bytes=limit, limit_name="set_per_process_memory_fraction")
 
-    def _uses_cuda(self) -> bool:
+    def has_used_gpu(self) -> bool:
         # Some of the allocator's functions crash the process until this is true.
         return bool(self._torch.cuda.is_initialized())
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
-        return [read_pool(self._torch, ordinal)] if self._uses_cuda() else ()
+        return [read_pool(self._torch, ordinal)] if self.has_used_gpu() else ()
 
     def caches(self, ordinal: int) -> Sequence[Cache]:
-        if not self._uses_cuda():
+        if not self.has_used_gpu():
             return ()
         return [Cache("workspaces", "cuBLAS workspaces", self._torch._C._cuda_clearCublasWorkspaces)]
 
     def pinned_bytes(self) -> int | None:
-        if not self._uses_cuda():
+        if not self.has_used_gpu():
             return 0
         if not hasattr(self._torch.cuda, "host_memory_stats_as_nested_dict"):
             return None
@@ -180,11 +181,11 @@ class Adapter(Library):
         return int((statistics.get("reserved_bytes") or statistics["allocated_bytes"])["current"])
 
     def release_pinned(self) -> None:
-        if self._uses_cuda() and hasattr(self._torch._C, "_host_emptyCache"):
+        if self.has_used_gpu() and hasattr(self._torch._C, "_host_emptyCache"):
             self._torch._C._host_emptyCache()
 
     def is_capturing(self) -> bool:
-        return self._uses_cuda() and bool(self._torch.cuda.is_current_stream_capturing())
+        return self.has_used_gpu() and bool(self._torch.cuda.is_current_stream_capturing())
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
         return CounterWatch(self._torch, self._history, ordinals, detail, locate)

@@ -1,0 +1,61 @@
+"""The driver's checkpoint calls."""
+
+import platform
+import sys
+
+from gpumagic._device.bindings import bindings, checked
+from gpumagic._device.mappings import read_mappings
+from gpumagic._device.protocols import CudaError
+
+_FIRST_CUDA_VERSION = 12080  # which came with driver 570
+_SHARED_WITH_OTHERS = ("/dev/shm/cuda.shm.", "/dev/shm/nccl-")
+_LOCK_PATIENCE_MS = 10_000
+
+
+class ProcessCheckpoint:
+    """`Checkpoint` for real cards. Another process than the target can restore it, after cuInit."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._cuda = pid, bindings()
+
+    def obstacle(self) -> str:
+        if sys.platform != "linux" or "microsoft" in platform.release().lower():
+            return "the driver can only do this on Linux, and not under WSL2"
+        if checked(self._cuda.cuDriverGetVersion()) < _FIRST_CUDA_VERSION:
+            return "it needs NVIDIA driver 570 or later"
+        try:
+            self._state()
+        except (CudaError, RuntimeError, AttributeError) as error:
+            return f"the driver or cuda-bindings cannot checkpoint here ({error})"
+        mappings = read_mappings()
+        if any(one.path.startswith(_SHARED_WITH_OTHERS) for one in mappings):
+            return "it shares GPU memory with other processes (CUDA IPC or NCCL), which the driver cannot save"
+        if any(self._is_managed(one.start) for one in mappings if one.path == "/dev/nvidia-uvm"):
+            return "it has managed memory, which the driver cannot save"
+        return ""
+
+    def _is_managed(self, address: int) -> bool:
+        attribute = self._cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED
+        return bool(self._cuda.cuPointerGetAttribute(attribute, address)[-1])
+
+    def _state(self) -> str:
+        return str(checked(self._cuda.cuCheckpointProcessGetState(self._pid)).name).removeprefix("CU_PROCESS_STATE_")
+
+    def take(self) -> None:
+        arguments = self._cuda.CUcheckpointLockArgs()
+        arguments.timeoutMs = _LOCK_PATIENCE_MS
+        checked(self._cuda.cuCheckpointProcessLock(self._pid, arguments))
+        try:
+            checked(self._cuda.cuCheckpointProcessCheckpoint(self._pid, None))
+        except CudaError:
+            self._cuda.cuCheckpointProcessUnlock(self._pid, None)
+            raise
+
+    def is_taken(self) -> bool:
+        return self._state() != "RUNNING"
+
+    def restore(self) -> None:
+        if self._state() not in ("LOCKED", "RUNNING"):
+            checked(self._cuda.cuCheckpointProcessRestore(self._pid, None))
+        if self.is_taken():
+            checked(self._cuda.cuCheckpointProcessUnlock(self._pid, None))

@@ -1,0 +1,1 @@
+"""Keeps a parked kernel usable, and brings it back for the next cell."""

@@ -1,0 +1,133 @@
+"""Decides what a parked kernel does with each cell, and parks at the end of one."""
+
+import ast
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from IPython.core.error import InputRejected
+
+from gpumagic import _errors
+from gpumagic._errors import GpuMagicError
+from gpumagic._ipython.cells import Cells
+from gpumagic._ipython.output import fail_cell, show, without_traceback
+from gpumagic._ipython.parking.shields import PARKED, Shields
+from gpumagic._ipython.progress import progress_in
+from gpumagic._measure.machine import Machine, Progress
+from gpumagic._measure.roots import Namespace
+from gpumagic._records.parking import ParkReport
+from gpumagic._render.view import Section, view
+
+_LEADING_COMMENTS = re.compile(r"(?:\s*#.*\n)*\s*")
+# These need no GPU, or see to it themselves before any other line runs.
+_RUNS_WHILE_PARKED = re.compile(
+    r"%%gpupark\b|%gpuresume\b|(%gpupark\b.*|(gpumagic\.)?resume\(\)|(exit|quit)(\(\))?)\s*\Z"
+)
+_WAY_OUT = "The cell did not run. Run it again later, or start a cell with `%%gpupark` to run host-only code now."
+
+
+class Refused(InputRejected, _errors.Refused):
+    """IPython runs a cell whatever its event hooks raise, but not if a transformer raises this."""
+
+
+class Gate(ast.NodeTransformer):
+    def __init__(
+        self, shell: Any, machine: Machine, namespace: Namespace, cells: Cells, moved: Callable[[], None]
+    ) -> None:
+        self._shell, self._machine, self._namespace, self._cells, self._moved = shell, machine, namespace, cells, moved
+        self._shields: ExitStack | None = None
+        self._refusal = PARKED  # of the request that is running; empty if it may
+        self._is_interrupted = False
+
+    def park(self, progress: Progress) -> ParkReport:
+        from gpumagic._reclaim.parking.commands import run_park
+
+        try:
+            return run_park(self._machine, self._namespace, progress)
+        finally:
+            self._refusal = "" if self._cells.current else PARKED
+            self.follow()
+
+    def resume(self, progress: Progress) -> ParkReport:
+        from gpumagic._reclaim.parking.commands import run_resume
+
+        try:
+            return run_resume(self._machine, progress)
+        finally:
+            self.follow()
+
+    def follow(self) -> None:
+        """Raise or lower the shields, whoever has moved the data."""
+        if self._machine.absence and not self._shields:
+            self._shields = ExitStack()
+            for shield in Shields(self._shell, self._machine).all():
+                self._shields.enter_context(shield)
+            # First, since another extension's hook may use the GPU.
+            self._shell.events.callbacks["pre_run_cell"].insert(0, self._admit)
+        elif self._shields and not self._machine.absence:
+            self._shields.close()
+            self._shields = None
+            self._shell.events.unregister("pre_run_cell", self._admit)
+        else:
+            return
+        self._moved()
+
+    def after_request(self) -> None:
+        if self._cells.current is None:
+            self._refusal = PARKED
+        self.follow()
+
+    def _admit(self, info: Any) -> None:
+        if self._cells.current:
+            return
+        code = _LEADING_COMMENTS.sub("", info.raw_cell, count=1)
+        if _RUNS_WHILE_PARKED.match(code):
+            self._refusal = ""
+        # What stays out of the history is a tool's request, such as a variable inspector's.
+        elif info.store_history:
+            try:
+                with progress_in(self._shell) as progress:
+                    show(view(self.resume(progress)))
+            except GpuMagicError as error:
+                self._refusal = f"{error}\n{_WAY_OUT}"
+            except KeyboardInterrupt:
+                self._refusal = "Interrupted while resuming. Nothing is lost, and the cell did not run."
+                self._is_interrupted = True
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        interrupted, self._is_interrupted = self._is_interrupted, False
+        if interrupted or (self._machine.absence and self._refusal):
+            raise without_traceback(Refused(self._refusal))
+        return node
+
+    def park_after_cell(self) -> None:
+        # Last, since another extension's hook may use the GPU.
+        if self._park_now not in self._shell.events.callbacks["post_run_cell"]:
+            self._shell.events.register("post_run_cell", self._park_now)
+
+    def _park_now(self, result: Any) -> None:
+        if self._cells.current:
+            return
+        self._shell.events.unregister("post_run_cell", self._park_now)
+        if self._machine.absence:
+            self._stay_parked()
+        elif result is not None and not isinstance(result.error_in_exec, KeyboardInterrupt):
+            self._park_or_fail(result)
+
+    def _park_or_fail(self, result: Any) -> None:
+        try:
+            with progress_in(self._shell) as progress:
+                show(view(self.park(progress)))
+        except GpuMagicError as error:
+            fail_cell(self._shell, result, error)
+        except KeyboardInterrupt:
+            state = "is parked" if self._machine.absence else "was not parked"
+            show([Section(notes=[f"Interrupted. Nothing is lost, and the kernel {state}."])])
+
+    def _stay_parked(self) -> None:
+        note = "Still parked."
+        if self._machine.absence and self._machine.absence.settle():
+            note = "Resumed, because the cell did not answer the interrupt. GPU code blocks while the kernel is parked."
+            self.follow()
+        show([Section(notes=[note])])

@@ -1,0 +1,1 @@
+"""A small program that looks after a parked process from outside."""

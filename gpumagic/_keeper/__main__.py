@@ -1,0 +1,24 @@
+"""Takes a task, and the bytes that the parent process needs on each GPU."""
+
+import json
+import os
+import sys
+
+from gpumagic._keeper.room import lack_of_room
+from gpumagic._keeper.watch import watch
+from gpumagic._setup.sensors import open_sensors
+
+
+def main(task: str, needs: str) -> None:
+    sensors, sizes = open_sensors(), json.loads(needs)
+    if task == "room":
+        print(lack_of_room(sensors, sizes))
+    elif not sizes.keys() <= {gpu.uuid for gpu in sensors.gpus() if sensors.memory(gpu)}:
+        sys.exit("it cannot see how full the GPUs are")
+    elif task == "watch":
+        watch(sensors, sizes, os.getppid())
+    else:
+        print("ready")
+
+
+main(*sys.argv[1:])

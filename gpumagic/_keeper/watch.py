@@ -1,0 +1,46 @@
+"""Frees a parked process whose user ran GPU code by mistake. No interrupt ends a blocked CUDA call."""
+
+import os
+import select
+import signal
+import sys
+
+from gpumagic._device.bindings import bindings, checked
+from gpumagic._device.checkpoint import ProcessCheckpoint
+from gpumagic._device.parked import Sizes, one_at_a_time
+from gpumagic._device.protocols import Sensors
+from gpumagic._keeper.room import lack_of_room
+
+_PATIENCE_SECONDS = 3
+
+
+def watch(sensors: Sensors, sizes: Sizes, parent: int) -> None:
+    """Jupyter and terminals interrupt a whole process group, so this process hears of it too."""
+    interrupts: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+    print("ready", flush=True)
+    while os.getppid() == parent:
+        if not interrupts:
+            _hears(0.25)
+            continue
+        interrupts.clear()
+        while _is_stuck(parent):
+            with one_at_a_time():
+                if not lack_of_room(sensors, sizes):
+                    checked(bindings().cuInit(0))
+                    ProcessCheckpoint(parent).restore()
+                    return
+
+
+def _is_stuck(parent: int) -> bool:
+    """The parent answers this signal from Python, which only a main thread that is running can do."""
+    os.kill(parent, signal.SIGURG)
+    return not _hears(_PATIENCE_SECONDS)
+
+
+def _hears(seconds: float) -> bool:
+    if not select.select([sys.stdin], [], [], seconds)[0]:
+        return False
+    if not os.read(sys.stdin.fileno(), 1024):
+        sys.exit()
+    return True

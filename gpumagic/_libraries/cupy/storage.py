@@ -1,0 +1,101 @@
+"""Moves the memory from under CuPy's arrays. Arrays share `MemoryPointer`s, and re-pointing those moves every view."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+_KINDS = {
+    "ManagedMemory": "managed memory",
+    "SystemMemory": "system memory",
+    "UnownedMemory": "memory that CuPy does not own",
+    "DLPackMemory": "memory imported through DLPack",
+}
+
+
+@dataclass
+class Block:
+    """One allocation. Only its pointers keep it alive."""
+
+    ordinal: int
+    address: int
+    size: int
+    pointers: list[Any]
+    offsets: list[int]
+    pool: weakref.ref[Any] | None
+    is_async: bool
+    stream: Any = None  # whose part of the pool it came from, if not the current stream's
+
+
+class Storage:
+    def __init__(self, cupy: Any) -> None:
+        self._cuda = cuda = cupy.cuda
+        self.array, self.pointer, self.memory = cupy.ndarray, cuda.MemoryPointer, cuda.BaseMemory
+        self.pool, self._pooled = cuda.memory.SingleDeviceMemoryPool, cuda.memory.PooledMemory
+        self.whole_pool = cuda.MemoryPool
+        self.pointer_of = cupy.ndarray.data.__get__
+
+    def can_repoint(self) -> bool:
+        first, second = (self._cuda.UnownedMemory(address, 64, None, 0) for address in (1024, 2048))
+        pointer = self.pointer(first, 0)
+        self.pointer.__init__(pointer, second, 8)
+        return pointer.mem is second and pointer.ptr == 2056
+
+    def why_fixed(self, memory: Any) -> str:
+        """What kind of memory this is if it cannot be made again, or nothing."""
+        kind = memory.identity if type(memory) is self._pooled else type(memory).__name__
+        if kind == "Memory" or type(memory) is self._cuda.MemoryAsync:
+            return ""
+        return _KINDS.get(kind, "memory from a custom allocator")
+
+    def pool_of(self, memory: Any) -> Any:
+        return memory.pool() if type(memory) is self._pooled and memory.ptr else None
+
+    def blocks(self, pointers: Iterable[Any]) -> list[Block]:
+        """In the order of their addresses."""
+        groups = defaultdict(list)
+        for pointer in pointers:
+            if (memory := pointer.mem) is not None and memory.ptr and not self.why_fixed(memory):
+                groups[id(memory)].append(pointer)
+        return sorted(map(self._block, groups.values()), key=lambda block: block.address)
+
+    def _block(self, pointers: list[Any]) -> Block:
+        memory = pointers[0].mem
+        offsets = [pointer.ptr - memory.ptr for pointer in pointers]
+        pool = memory.pool if type(memory) is self._pooled else None
+        is_async = type(memory) is self._cuda.MemoryAsync
+        return Block(memory.device_id, memory.ptr, memory.size, pointers, offsets, pool, is_async)
+
+    def detach(self, block: Block) -> None:
+        """Frees its memory. The device must be current."""
+        nothing = self._cuda.Memory(0)
+        for pointer in block.pointers:
+            self.pointer.__init__(pointer, nothing, 0)
+
+    def find_streams(self, blocks: Sequence[Block], streams: Sequence[Any]) -> None:
+        """Call it when these blocks, all there were in one segment, have just been detached.
+
+        A pool reuses freed memory at once for the stream that it was allocated on, which is safe only for that one.
+        Nothing says which it was, but releasing each stream's part shows it.
+        """
+        pool: Any = blocks[0].pool and blocks[0].pool()
+        for stream in streams if pool is not None else ():
+            before = pool.total_bytes()
+            pool.free_all_blocks(stream)
+            if pool.total_bytes() < before:
+                for block in blocks:
+                    block.stream = stream
+
+    def allocate(self, block: Block) -> Any:
+        """New memory of the block's kind. The device must be current."""
+        pool: Any = block.pool and block.pool()
+        with block.stream or nullcontext():
+            if block.is_async:
+                return self._cuda.malloc_async(block.size).mem
+            return self._cuda.Memory(block.size) if pool is None else pool.malloc(block.size).mem
+
+    def attach(self, block: Block, memory: Any) -> None:
+        for pointer, offset in zip(block.pointers, block.offsets, strict=True):
+            self.pointer.__init__(pointer, memory, offset)

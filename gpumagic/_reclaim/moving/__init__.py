@@ -1,0 +1,1 @@
+"""Moves CuPy's arrays through host RAM: to restart the context, or to compact the pool."""

@@ -1,0 +1,141 @@
+"""Moves the small arrays that pin large blocks of CuPy's pool."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gpumagic._device.protocols import Extent
+from gpumagic._errors import Refused
+from gpumagic._libraries.cupy.pools import NAME
+from gpumagic._libraries.cupy.state import State
+from gpumagic._libraries.cupy.storage import Block, Storage
+from gpumagic._measure.caches import is_worth_compacting
+from gpumagic._measure.heap import all_instances, collector_paused
+from gpumagic._measure.hidden import explained_survey
+from gpumagic._measure.machine import Machine, Progress
+from gpumagic._measure.roots import Namespace
+from gpumagic._measure.walk import inspect
+from gpumagic._reclaim.moving.scan import Scan
+from gpumagic._reclaim.moving.trip import Trip
+from gpumagic._reclaim.moving.verdict import expected_internals, introduce_pools, scan_cupy
+from gpumagic._reclaim.safety import lack_of_host_ram, release_pools
+from gpumagic._records.ledger import Item
+from gpumagic._records.reset import Skipped
+from gpumagic._render.sizes import format_size
+
+
+@dataclass
+class Compaction:
+    """For one device."""
+
+    groups: list[list[Block]] = field(default_factory=list)  # the blocks of each segment that is to go
+    streams: list[Any] = field(default_factory=list)
+    freed_bytes: int = 0
+    moved: tuple[Item, ...] = ()
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+def plan_compaction(
+    machine: Machine, namespace: Namespace, cupy: Any, ordinal: int, going: frozenset[int] = frozenset()
+) -> Compaction:
+    """Raises `Refused`. `going` has the addresses that the steps before it will have freed."""
+    with collector_paused():
+        with expected_internals(cupy, "compacting"):
+            storage, state = Storage(cupy), State(cupy)
+            scan = scan_cupy(storage, state)
+            introduce_pools(machine, scan, storage)
+            blocks = storage.blocks(scan.find([storage.pointer]))
+            blocks = [one for one in blocks if one.ordinal == ordinal and one.pool and one.address not in going]
+            fixed = dict(_fixed_addresses(scan, storage, state))
+            streams = [one for one in state.streams(scan.find) if one.device_id in (ordinal, -1)]
+            plan = Compaction(streams=[state.default_stream(), *streams] if streams else [])
+        segments = [one for one in _segments(machine, ordinal, blocks) if _is_worthwhile(*one)]
+        if segments:
+            _choose(plan, machine, namespace, segments, fixed)
+    if lack := lack_of_host_ram(sum(block.size for group in plan.groups for block in group)):
+        raise Refused(f"Cannot compact: {lack}.")
+    return plan
+
+
+def _segments(machine: Machine, ordinal: int, blocks: Sequence[Block]) -> Iterator[tuple[Extent, list[Block]]]:
+    addresses = [block.address for block in blocks]
+    for extent in machine.driver.extents(ordinal, addresses):
+        yield extent, list(blocks[bisect_left(addresses, extent.address) : bisect_left(addresses, sum(extent))])
+
+
+def _is_worthwhile(extent: Extent, blocks: Sequence[Block]) -> bool:
+    return is_worth_compacting(extent.size, sum(block.size for block in blocks))
+
+
+def _fixed_addresses(scan: Scan, storage: Storage, state: State) -> Iterator[tuple[int, str]]:
+    """The addresses in CuPy's memory that something other than its arrays knows, and what that is."""
+    arrays, pointers = scan.find([storage.array]), scan.find([storage.pointer])
+    users, pointed_at = Counter(id(storage.pointer_of(one)) for one in arrays), Counter(id(p.mem) for p in pointers)
+    for pointer in pointers:
+        if scan.references[id(pointer)] > users[id(pointer)] or id(pointer) in scan.unseen:
+            yield pointer.ptr, "something other than an array holds its pointer"
+    for memory in scan.find([storage.memory]):
+        if storage.why_fixed(memory):
+            yield memory.ptr, "another array was made from its address"
+        elif scan.references[id(memory)] > pointed_at[id(memory)] or id(memory) in scan.unseen:
+            yield memory.ptr, "something other than an array holds its memory"
+    for holders, reason in (
+        (scan.held_by_compiled_code(arrays), "it was exported, as through DLPack"),
+        (filter(lambda array: array is not None, state.address_holders(scan.find)), "a texture reads it"),
+    ):
+        yield from ((pointer.ptr, reason) for pointer in map(storage.pointer_of, holders) if pointer is not None)
+
+
+def _choose(
+    plan: Compaction,
+    machine: Machine,
+    namespace: Namespace,
+    segments: Sequence[tuple[Extent, list[Block]]],
+    fixed: dict[int, str],
+) -> None:
+    fixed = {**dict(_borrowed_addresses(machine)), **fixed}
+    survey = explained_survey(machine, namespace.roots(), whole_heap=True)
+    known, moved = sorted(fixed), Counter[str]()
+
+    def name_of(address: int) -> str:
+        owner = survey.owners.get(survey.allocations.start_of(address) or address)
+        return owner.root.name if owner else "an array with no name"
+
+    for extent, blocks in segments:
+        waste = extent.size - sum(block.size for block in blocks)
+        pinned = (
+            known[at]
+            for one in blocks
+            for at in range(bisect_left(known, one.address), bisect_right(known, one.address + one.size - 1))
+        )
+        if (address := next(pinned, None)) is not None:
+            reason = f"{fixed[address]}, so it still pins {format_size(waste)}"
+            plan.skipped.append(Skipped("compact", f"moving {name_of(address)}", reason))
+            continue
+        plan.groups.append(blocks)
+        plan.freed_bytes += waste
+        for block in blocks:
+            moved[name_of(block.address)] += block.size
+    plan.moved = tuple(Item(name, size) for name, size in moved.most_common())
+
+
+def _borrowed_addresses(machine: Machine) -> Iterator[tuple[int, str]]:
+    for library in machine.libraries():
+        if library.name != NAME and library.array_types:
+            spans = inspect(library, all_instances(library.array_types), thorough=False).spans
+            yield from ((span.address, f"a {library.name} array shares it") for span in spans)
+
+
+def compact(machine: Machine, cupy: Any, ordinal: int, plan: Compaction, progress: Progress) -> None:
+    if not plan.groups:
+        return
+    storage, real = Storage(cupy), replace(machine)
+    blocks = [block for group in plan.groups for block in group]
+    with Trip(machine, storage, ordinal, blocks, lambda: None).away(progress), real.driver.entered(ordinal):
+        for group in plan.groups:
+            for block in group:
+                storage.detach(block)
+            storage.find_streams(group, plan.streams)
+        release_pools(real, ordinal)

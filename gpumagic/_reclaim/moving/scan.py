@@ -1,0 +1,90 @@
+"""One look at the whole heap, for the instances of some classes and the references to them."""
+
+import gc
+import sys
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import filterfalse
+from traceback import walk_stack
+from types import FrameType
+from typing import Any
+
+from gpumagic._measure.heap import all_objects, tracked_instances
+from gpumagic._measure.roots import frame_locals
+
+
+def _running_frames() -> Iterator[FrameType]:
+    tops = sys._current_frames() | {threading.get_ident(): sys._getframe(1)}
+    for top in tops.values():
+        for frame, _ in walk_stack(top):
+            if not str(frame.f_globals.get("__name__")).startswith("gpumagic."):
+                yield frame
+
+
+def _ids_of_locals() -> Iterator[int]:
+    """The collector does not see a running function's variables, apart from those in cells."""
+    for frame in _running_frames():
+        cells = {*frame.f_code.co_cellvars, *frame.f_code.co_freevars}
+        yield from (id(value) for name, value in frame_locals(frame).items() if name not in cells)
+
+
+def _search(classes: Sequence[type]) -> tuple[dict[int, Any], Counter[int]]:
+    level = all_objects()
+    tracked, references = tracked_instances(classes, level), []
+    # What the collector does not track can hold more of the same.
+    while level := gc.get_referents(*level):
+        references += tracked_instances(classes, level)
+        level = list(filterfalse(gc.is_tracked, level))
+    return {id(one): one for one in (*tracked, *references)}, Counter(map(id, references))
+
+
+class Scan:
+    """It keeps what it found alive, so it must go before anything is freed. Make it with the collector paused."""
+
+    def __init__(self, classes: Sequence[type]) -> None:
+        objects, self.references = _search(classes)
+        self.references.update(filter(objects.__contains__, _ids_of_locals()))
+        # The new list stands for an object that nothing else refers to.
+        objects[0] = []
+        *counts, unreferenced = map(sys.getrefcount, objects.values())
+        del objects[0]
+        # By id, how many references each has that Python cannot see, such as a DLPack capsule's.
+        self.unseen = {
+            key: more
+            for key, count in zip(objects, counts, strict=True)
+            if (more := count - unreferenced - self.references[key]) > 0
+        }
+        self._by_class: dict[type, list[Any]] = defaultdict(list)
+        for one in objects.values():
+            self._by_class[type(one)].append(one)
+
+    def find(self, classes: Sequence[type]) -> list[Any]:
+        return [one for cls, group in self._by_class.items() if issubclass(cls, tuple(classes)) for one in group]
+
+    def held_by_compiled_code(self, arrays: Sequence[Any]) -> list[Any]:
+        suspects = [array for array in arrays if id(array) in self.unseen]
+        if not suspects:
+            return []
+        # NumPy's arrays of objects hide their references too, but use no address.
+        ndarray, items = sys.modules["numpy"].ndarray, Counter[int]()
+        for host in _search([ndarray])[0].values():
+            if ndarray.dtype.__get__(host).kind == "O" and ndarray.base.__get__(host) is None:
+                items.update(filter(self.unseen.__contains__, map(id, ndarray.flat.__get__(host))))
+        return [array for array in suspects if self.unseen[id(array)] > items[id(array)]]
+
+    def freed_with(self, caches: Sequence[Any]) -> set[int]:
+        """The ids of what has no holder but these caches."""
+        left, entered = self.references.copy(), set(map(id, caches))
+        level = gc.get_referents(*{id(cache): cache for cache in caches}.values())
+        while level:
+            left.subtract(filter(self.references.__contains__, map(id, level)))
+            going = {id(one): one for one in level if id(one) not in entered and self._goes(one, left)}
+            entered.update(going)
+            level = gc.get_referents(*going.values())
+        return entered
+
+    def _goes(self, one: object, left: Counter[int]) -> bool:
+        if id(one) in self.references:
+            return left[id(one)] <= 0 and id(one) not in self.unseen
+        return type(one) in (tuple, list, dict, set) or type(one).__name__ in ("_Node", "_LinkedList")

@@ -1,0 +1,145 @@
+"""What --context and --compact add to a reset: the checks before it, and the step after it."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from gpumagic._device import context
+from gpumagic._errors import Refused
+from gpumagic._libraries.cupy.pools import NAME
+from gpumagic._libraries.cupy.state import State
+from gpumagic._measure.gauges import read_gauges
+from gpumagic._measure.machine import Machine, Progress
+from gpumagic._measure.roots import VARIABLE, Namespace
+from gpumagic._reclaim.meter import Meter
+from gpumagic._reclaim.moving.compact import Compaction, compact, plan_compaction
+from gpumagic._reclaim.moving.restart import restart_context
+from gpumagic._reclaim.moving.verdict import judge
+from gpumagic._reclaim.plan import Drop, Plan, Request
+from gpumagic._reclaim.safety import libraries_with_graphs
+from gpumagic._records.reset import GpuReset, Restart, Step
+
+
+def _cupy(machine: Machine) -> Any:
+    return sys.modules["cupy"] if any(library.name == NAME for library in machine.libraries()) else None
+
+
+def _ordinals(machine: Machine, request: Request) -> list[int]:
+    gauges = filter(request.covers, read_gauges(machine).gpus)
+    return [gauge.gpu.cuda_index for gauge in gauges if gauge.gpu.cuda_index is not None]
+
+
+def _with_step(gpu: GpuReset, step: Step) -> GpuReset:
+    after = None if gpu.after_bytes is None else gpu.after_bytes - step.freed_bytes
+    steps = (*gpu.steps, step) if step.freed_bytes else gpu.steps
+    return replace(gpu, steps=steps, freed_bytes=gpu.freed_bytes + step.freed_bytes, after_bytes=after)
+
+
+def _less_cache(gpu: GpuReset, size: int) -> GpuReset:
+    """A forecast has one row for all the cache that stays."""
+    rows = [
+        replace(row, size_bytes=(row.size_bytes or 0) - size) if row.part == "cache" else row
+        for row in gpu.still_held.rows
+    ]
+    gpu = _with_step(gpu, Step("cache", "stuck CuPy cache", size))
+    ledger = replace(
+        gpu.still_held, process_bytes=gpu.after_bytes, rows=tuple(row for row in rows if row.size_bytes != 0)
+    )
+    return replace(gpu, still_held=ledger)
+
+
+class Restarting:
+    """Making it raises `Refused`."""
+
+    def __init__(self, machine: Machine, namespace: Namespace, request: Request) -> None:
+        self._machine, self._cupy, self._ordinals = machine, _cupy(machine), _ordinals(machine, request)
+        self._results: dict[int | None, Restart] = {}
+        leftovers, self._forced = (
+            judge(machine, namespace, request, self._cupy, self._ordinals) if self._ordinals else ([], [])
+        )
+        self.drops = [
+            Drop(kind, tuple(name for other, name in leftovers if other == kind), frozenset())
+            for kind in dict(leftovers)
+        ]
+
+    def perform(self, meter: Meter, progress: Progress) -> None:
+        for ordinal in self._ordinals:
+            with meter.step("context", "CUDA context and loaded kernels"):
+                self._results[ordinal] = restart_context(self._machine, self._cupy, ordinal, progress)
+
+    def amend(self, gpu: GpuReset) -> GpuReset:
+        if (restart := self._results.get(gpu.gpu.cuda_index)) is None:
+            return gpu
+        steps = [step for step in gpu.steps if step.kind != "context"]
+        freed = gpu.freed_bytes - sum(step.freed_bytes for step in steps)
+        native = restart.native_bytes if gpu.before_bytes is not None else 0
+        what = "loaded kernels and library state" if gpu.after_bytes else "CUDA context and loaded kernels"
+        steps += [_native_step(restart, native), Step("context", what, freed - native)]
+        restart = replace(restart, forced_libraries=tuple(self._forced))
+        return replace(
+            gpu, steps=tuple(step for step in steps if step.freed_bytes or step in gpu.steps), restart=restart
+        )
+
+    def foresee(self, gpu: GpuReset, plan: Plan) -> GpuReset:
+        """It leaves out the loaded kernels and the context itself, which cannot be told apart beforehand."""
+        if (ordinal := gpu.gpu.cuda_index) not in self._ordinals or ordinal is None:
+            return gpu
+        with self._machine.driver.entered(ordinal):
+            everything = context.plain_allocations(ordinal)
+        pools = (pool for gauge in read_gauges(self._machine).gpus for pool in gauge.pools if pool.ordinal == ordinal)
+        native = max(0, sum(size for _, size in everything) - sum(pool.reserved_bytes for pool in pools if pool.splits))
+        has_random_state = bool(self._cupy) and ordinal in State(self._cupy).random_states()
+        restart = Restart(gpu.still_held.live_bytes, native, 0, has_random_state, 0.0, tuple(self._forced))
+        gpu = _less_cache(gpu, sum(row.size_bytes or 0 for row in gpu.still_held.rows if row.part == "cache"))
+        gpu = _with_step(gpu, Step("native", "native allocations and library workspaces", native))
+        rows = [
+            replace(r, size_bytes=r.size_bytes and r.size_bytes - native) if r.kind == "outside" else r
+            for r in gpu.still_held.rows
+        ]
+        return replace(
+            gpu, restart=restart, still_held=replace(gpu.still_held, process_bytes=gpu.after_bytes, rows=tuple(rows))
+        )
+
+
+def _native_step(restart: Restart, size: int) -> Step:
+    return Step(
+        "native", "native allocations", size, f"{restart.native_count:,} outside any pool; their addresses are void"
+    )
+
+
+class Compacting:
+    """Making it raises `Refused`."""
+
+    drops: Sequence[Drop] = ()
+
+    def __init__(self, machine: Machine, namespace: Namespace, request: Request) -> None:
+        self._machine, self._namespace, self._cupy = machine, namespace, _cupy(machine)
+        self._ordinals = _ordinals(machine, request) if self._cupy else []
+        self._results: dict[int | None, Compaction] = {}
+        named = {id(r.values[0]) for r in namespace.roots().entries if r.kind == VARIABLE and r.name in request.names}
+        if self._ordinals and libraries_with_graphs(machine, going=named):
+            raise Refused("A live CUDA graph replays raw addresses, so no array can move. Delete the graph first.")
+        for ordinal in () if request.dry_run else self._ordinals:
+            plan_compaction(machine, namespace, self._cupy, ordinal)
+
+    def perform(self, meter: Meter, progress: Progress) -> None:
+        for ordinal in self._ordinals:
+            plan = plan_compaction(self._machine, self._namespace, self._cupy, ordinal)
+            with meter.step("outside", "the pools' own overhead"):
+                compact(self._machine, self._cupy, ordinal, plan, progress)
+            self._results[ordinal] = plan
+
+    def amend(self, gpu: GpuReset) -> GpuReset:
+        plan = self._results.get(gpu.gpu.cuda_index)
+        return replace(gpu, moved=plan.moved, skipped=(*gpu.skipped, *plan.skipped)) if plan else gpu
+
+    def foresee(self, gpu: GpuReset, plan: Plan) -> GpuReset:
+        if (ordinal := gpu.gpu.cuda_index) not in self._ordinals or ordinal is None:
+            return gpu
+        going = frozenset().union(*(drop.frees for drop in plan.drops))
+        self._results[ordinal] = compaction = plan_compaction(
+            self._machine, self._namespace, self._cupy, ordinal, going
+        )
+        stuck = sum(row.size_bytes or 0 for row in gpu.still_held.rows if row.part == "cache")
+        return self.amend(_less_cache(gpu, min(stuck, compaction.freed_bytes)))

@@ -1,0 +1,161 @@
+"""Decides whether the context can be restarted, without touching anything."""
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpumagic._device.native_libraries import libraries_using_cuda
+from gpumagic._errors import Refused
+from gpumagic._libraries.cupy.pools import ASYNC, NAME
+from gpumagic._libraries.cupy.state import State
+from gpumagic._libraries.cupy.storage import Block, Storage
+from gpumagic._measure.gauges import read_pools
+from gpumagic._measure.heap import collector_paused
+from gpumagic._measure.machine import Machine
+from gpumagic._measure.roots import Namespace
+from gpumagic._reclaim.moving.scan import Scan
+from gpumagic._reclaim.moving.suspects import find_holders, find_suspects
+from gpumagic._reclaim.plan import Request
+from gpumagic._reclaim.safety import lack_of_host_ram
+from gpumagic._render.sizes import format_list, format_size
+
+_KNOWN_VERSIONS = ("13.", "14.")
+# These make CUDA handles as soon as they are used, and show no sign of it.
+_OTHER_LIBRARIES = {
+    "pycuda.driver": "PyCUDA",
+    "warp": "Warp",
+    "taichi": "Taichi",
+    "tensorrt": "TensorRT",
+    "nvidia.dali": "DALI",
+    "cuquantum": "cuQuantum",
+    "nvmath": "nvmath",
+}
+_KERNELS_THREADS = ("ipykernel", "IPython", "gpumagic", "pydevd", "_pydev", "debugpy")
+_PARK = "`%gpupark` frees all of the GPU and keeps everything."
+_DELETE = "Delete these, as with `%gpureset --context NAME`, and make them again afterwards."
+_MOST_LISTED = 6
+
+
+class Verdict(NamedTuple):
+    leftovers: list[tuple[str, str]]  # the kinds and names of the outputs and traceback that have to go first
+    overridden: list[str]  # the native libraries that --force accepted
+
+
+def refuse(obstacles: Sequence[str], advice: str = _PARK) -> Refused:
+    unique = list(dict.fromkeys(obstacles))
+    more = [f"and {len(unique) - _MOST_LISTED:,} more"] * (len(unique) > _MOST_LISTED)
+    lines = "".join(f"\n  - {one}" for one in (*unique[:_MOST_LISTED], *more))
+    return Refused(f"The context cannot be restarted safely, so nothing was touched:{lines}\n{advice}")
+
+
+@contextmanager
+def expected_internals(cupy: Any, task: str) -> Iterator[None]:
+    try:
+        if not (cupy.__version__.startswith(_KNOWN_VERSIONS) and Storage(cupy).can_repoint()):
+            raise ValueError("only versions 13 and 14 are known")
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Refused(
+            f"CuPy {cupy.__version__} is not built as expected ({error}), so {task} is not safe. {_PARK}"
+        ) from None
+
+
+def scan_cupy(storage: Storage, state: State) -> Scan:
+    return Scan([storage.array, storage.pointer, storage.memory, storage.pool, storage.whole_pool, *state.classes])
+
+
+def introduce_pools(machine: Machine, scan: Scan, storage: Storage) -> None:
+    """The adapter reads and releases only the pools that it has met."""
+    for library in machine.libraries():
+        if library.name == NAME:
+            library.inspect(scan.find([storage.whole_pool]), False)
+
+
+def judge(machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]) -> Verdict:
+    """Raises `Refused`. `cupy` is None where it is not in use."""
+    others = [library.name for library in machine.libraries() if library.name != NAME and library.has_used_gpu()]
+    others += [name for module, name in _OTHER_LIBRARIES.items() if module in sys.modules]
+    if others:
+        raise refuse([f"{name} has used the GPU, and would crash afterwards" for name in others])
+    if machine.tracing_natively:
+        raise refuse(["native allocations are being traced"], "Run it outside the measured cell.")
+    leftovers = []
+    if cupy is not None:
+        with collector_paused(), expected_internals(cupy, "a restart"):
+            leftovers = _judge_cupy(machine, namespace, request, cupy, ordinals)
+    unknown = _unknown_libraries(machine)
+    if unknown and not request.force:
+        raise refuse(
+            [f"{name} may use CUDA, and would be left with dangling handles and addresses" for name in unknown],
+            f"Add `--force` if it keeps nothing on the GPU that it will use again. {_PARK}",
+        )
+    return Verdict(leftovers, unknown)
+
+
+def _unknown_libraries(machine: Machine) -> list[str]:
+    if sys.platform != "linux":
+        return ["a native library (they cannot be listed on this platform)"]
+    packages = ["cuda.bindings", *(package for library in machine.libraries() for package in library.packages)]
+    modules = filter(None, map(sys.modules.get, packages))
+    folders = [Path(folder).resolve() for module in modules for folder in vars(module).get("__path__", ())]
+    return [path.name for path in libraries_using_cuda(folders)]
+
+
+def _judge_cupy(
+    machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]
+) -> list[tuple[str, str]]:
+    storage, state = Storage(cupy), State(cupy)
+    scan = scan_cupy(storage, state)
+    if not state.sees_all(scan.find):
+        raise refuse(["`gc.freeze()` hides CuPy's objects"], "Call `gc.unfreeze()`, then try again.")
+    obstacles = [
+        f"CuPy has used {name}, whose handles it keeps for good" for name in state.extensions_in_use(scan.find)
+    ]
+    if state.is_used_by_other_threads(scan.find):
+        obstacles.append(f"another thread has used CuPy{_users_threads()}; let it end")
+    if any(map(state.has_chosen_stream, ordinals)):
+        obstacles.append("the current stream is not the default one; call `cupy.cuda.Stream.null.use()`")
+    introduce_pools(machine, scan, storage)
+    blocks = [block for block in storage.blocks(scan.find([storage.pointer])) if block.ordinal in ordinals]
+    caches, leftovers, advice = [*state.caches(scan.find), state.random_states()], [], _PARK
+    if suspects := find_suspects(scan, storage, state, caches, ordinals):
+        holders = find_holders(machine, namespace.roots(), request, suspects, caches)
+        obstacles += holders.obstacles
+        leftovers = [(root.kind, root.name) for root in holders.leftovers]
+        if holders.obstacles:
+            advice = f"{_DELETE} {_PARK}"
+    obstacles = obstacles or list(_unowned_bytes(machine, scan, storage, blocks, ordinals))
+    if not obstacles and (lack := lack_of_host_ram(sum(block.size for block in blocks))):
+        obstacles, advice = [lack], "Delete some arrays first."
+    if obstacles:
+        raise refuse(obstacles, advice)
+    return leftovers
+
+
+def _users_threads() -> str:
+    def is_users(thread: threading.Thread) -> bool:
+        origins = (type(thread).__module__, str(getattr(vars(thread).get("_target"), "__module__", "")))
+        return thread is not threading.current_thread() and not any(one.startswith(_KERNELS_THREADS) for one in origins)
+
+    names = [thread.name for thread in threading.enumerate() if is_users(thread)]
+    return f" ({'one of ' * (len(names) > 1)}{format_list(names)})" if names else ""
+
+
+def _unowned_bytes(
+    machine: Machine, scan: Scan, storage: Storage, blocks: Sequence[Block], ordinals: Collection[int]
+) -> Iterator[str]:
+    found = Counter[int]()
+    for memory in scan.find([storage.memory]):
+        found[id(storage.pool_of(memory))] += memory.size
+    missing = sum(pool.used_bytes() - found[id(pool)] for pool in scan.find([storage.pool]))
+    for ordinal in ordinals:
+        live = sum(pool.live_bytes for pool in read_pools(machine, ordinal) if pool.name == ASYNC)
+        # The driver rounds each size up.
+        known = sum(block.size + -block.size % 512 for block in blocks if block.is_async and block.ordinal == ordinal)
+        missing += max(0, live - known)
+    if missing > 0:
+        yield f"{format_size(missing)} of CuPy's pools is in use by something that was not found"

@@ -1,0 +1,43 @@
+"""Hands the memory of a context that has had a sticky error back to the GPU's other users."""
+
+from collections.abc import Sequence
+
+from gpumagic._device import context
+from gpumagic._errors import Refused
+from gpumagic._measure.difference import unused
+from gpumagic._measure.gauges import Gauge, read_gauges
+from gpumagic._measure.ledger import take_census
+from gpumagic._measure.machine import Machine
+from gpumagic._measure.roots import Namespace
+from gpumagic._reclaim.plan import Request
+from gpumagic._records.ledger import LIVE_PARTS
+from gpumagic._records.reset import GpuReset, Restart, Step
+from gpumagic._render.sizes import format_list, format_size
+
+
+def clear_wreck(machine: Machine, namespace: Namespace, request: Request, failed: Sequence[Gauge]) -> list[GpuReset]:
+    faults = {gauge.gpu.uuid: gauge.fault for gauge in failed}
+    ledgers = [one for one in take_census(machine, namespace, quick=True).ledgers if one.gpu.uuid in faults]
+    holders = {one.gpu.uuid: [row.name for row in one.rows if row.part in LIVE_PARTS] for one in ledgers}
+    if not request.force:
+        names = [name for names in holders.values() for name in names]
+        lost = f"What it held ({format_list(names, most=10)}) cannot be read any more, and this" if names else "This"
+        size = sum(ledger.process_bytes or ledger.live_bytes for ledger in ledgers)
+        raise Refused(
+            f"CUDA has failed for good in this process ({failed[0].fault}). {lost} kernel cannot use CUDA again. "
+            f"`%gpureset --context --force` gives its {format_size(size)} back to the GPU's other users; "
+            "host variables stay."
+        )
+    with machine.exclusive:
+        for ledger in () if request.dry_run else ledgers:
+            context.destroy(ledger.gpu.cuda_index or 0)
+    gauges, results = read_gauges(machine), []
+    for ledger in ledgers:
+        after = 0 if request.dry_run or (gauge := gauges.of(ledger.gpu)) is None else gauge.process_bytes or 0
+        freed = (ledger.process_bytes or ledger.live_bytes) - after
+        step = Step("context", "the failed context", freed, format_list(holders[ledger.gpu.uuid]))
+        restart = Restart(0, 0, 0, lost_random_state=False, cuda_lost=True)
+        results.append(
+            GpuReset(ledger.gpu, ledger.process_bytes, after, freed, (step,), (), unused(ledger), (), restart)
+        )
+    return results

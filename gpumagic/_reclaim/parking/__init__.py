@@ -1,0 +1,1 @@
+"""Takes the whole process off the GPU and back, through the driver's checkpoint."""

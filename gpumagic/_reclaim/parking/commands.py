@@ -1,0 +1,79 @@
+"""Parking and resuming, with the checks that come first."""
+
+import time
+
+from gpumagic._errors import Refused
+from gpumagic._measure.gauges import Gauges, read_gauges
+from gpumagic._measure.ledger import take_census
+from gpumagic._measure.machine import Machine, Progress
+from gpumagic._measure.roots import Namespace
+from gpumagic._reclaim.parking.parked import Parked
+from gpumagic._reclaim.plan import Plan
+from gpumagic._reclaim.safety import lack_of_host_ram, libraries_with_graphs, release_pools, require_working_cuda
+from gpumagic._records.ledger import Ledger
+from gpumagic._records.parking import GpuParking, ParkReport
+
+_NOTHING_TO_PARK = "this process is not using a GPU, so there is nothing to park"
+
+
+def check_parking(machine: Machine, namespace: Namespace) -> None:
+    """Raises `Refused`, and touches nothing."""
+    require_working_cuda(machine, wait=True)
+    if not (ledgers := take_census(machine, namespace, quick=True).ledgers):
+        return
+    if machine.tracing_natively:
+        _refuse("native allocations are being traced; park outside the measured block")
+    _refuse(machine.driver.checkpoint().obstacle())
+    for ledger in ledgers:
+        if ledger.process_bytes is None or ledger.memory is None:
+            _refuse(f"the driver gives no memory figures for {ledger.gpu.label}, so room could not be made sure of")
+        if any(row.kind == "managed" for row in ledger.rows):
+            _refuse("it has managed memory, which the driver cannot save; delete it, then run `%gpureset`")
+    _refuse(lack_of_host_ram(sum(map(_without_caches, ledgers))))
+
+
+def _refuse(obstacle: str) -> None:
+    if obstacle:
+        raise Refused(f"Cannot park this kernel: {obstacle}.")
+
+
+def _without_caches(ledger: Ledger) -> int:
+    return sum(row.size_bytes or 0 for row in ledger.rows if row.kind != "cache")
+
+
+def _release_caches(machine: Machine) -> None:
+    """They would take host RAM now, and room on the way back."""
+    plan = Plan(libraries_with_graphs(machine))
+    for ordinal in machine.driver.contexts():
+        release_pools(machine, ordinal, plan.may_release)
+
+
+def _sizes(gauges: Gauges) -> dict[str, int]:
+    return {gauge.gpu.uuid: gauge.process_bytes or 0 for gauge in gauges.gpus}
+
+
+def run_park(machine: Machine, namespace: Namespace, progress: Progress) -> ParkReport:
+    started = time.perf_counter()
+    if isinstance(machine.absence, Parked) and not machine.absence.settle():
+        return ParkReport(True, (), machine.absence.size, 0.0)
+    check_parking(machine, namespace)
+    if not (before := read_gauges(machine)).gpus:
+        return ParkReport(False, (), 0, 0.0, before.no_gpu_reason or _NOTHING_TO_PARK)
+    _release_caches(machine)
+    parked = Parked(machine, _sizes(read_gauges(machine)))
+    # Some caches cannot be released.
+    _refuse(lack_of_host_ram(parked.size))
+    parked.begin(progress)
+    gpus = tuple(GpuParking(gauge.gpu, gauge.process_bytes, 0) for gauge in before.gpus)
+    return ParkReport(True, gpus, parked.size, time.perf_counter() - started)
+
+
+def run_resume(machine: Machine, progress: Progress) -> ParkReport:
+    """It also finishes a restart or a compaction whose arrays could not come back."""
+    started = time.perf_counter()
+    with machine.exclusive:
+        if (absence := machine.absence) is None:
+            return ParkReport(False, (), 0, 0.0)
+        absence.end(progress)
+    gpus = tuple(GpuParking(gauge.gpu, 0, gauge.process_bytes) for gauge in read_gauges(machine).gpus)
+    return ParkReport(False, gpus, 0, time.perf_counter() - started)

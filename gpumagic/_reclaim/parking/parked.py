@@ -1,0 +1,110 @@
+"""A parked process, from the checkpoint to the restore."""
+
+import atexit
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+
+from gpumagic._device import parked
+from gpumagic._device.processes import resident_bytes
+from gpumagic._device.protocols import CudaError
+from gpumagic._errors import GpuMagicError, Refused
+from gpumagic._measure.machine import Machine, Progress
+from gpumagic._reclaim.absence import begin_absence
+from gpumagic._reclaim.interrupts import interrupts_deferred
+from gpumagic._reclaim.parking.keeper import Watcher, lack_of_room
+from gpumagic._reclaim.parking.stillness import Stillness
+from gpumagic._render.sizes import format_size
+
+_REASON = "this kernel is parked, and `%gpuresume` brings it back"
+_SECONDS_BETWEEN_UPDATES = 0.1
+
+
+def _in_background(call: Callable[[], None], meanwhile: Callable[[], None]) -> None:
+    """The driver does it all in one call, and says nothing until the end."""
+    with ThreadPoolExecutor(1, "gpumagic checkpoint") as pool:
+        done = pool.submit(call)
+        while not wait([done], _SECONDS_BETWEEN_UPDATES).done:
+            meanwhile()
+        done.result()
+
+
+class Parked:
+    """An `Absence` in which the driver keeps the data."""
+
+    def __init__(self, machine: Machine, sizes: parked.Sizes) -> None:
+        self._machine, self._checkpoint, self._pid = machine, machine.driver.checkpoint(), os.getpid()
+        self._sizes, self.size = sizes, sum(sizes.values())
+        self._guards = ExitStack()
+        self._loss = ""
+
+    def begin(self, progress: Progress) -> None:
+        start = resident_bytes()
+
+        def show() -> None:
+            copied = min(self.size, max(0, resident_bytes() - start))
+            progress(f"Parking: {format_size(copied)} of {format_size(self.size)} is in host RAM")
+
+        with self._machine.exclusive:
+            try:
+                self._guards.callback(Watcher(self._sizes).close)
+                self._guards.callback(parked.withdraw)
+                parked.announce(self._sizes)
+                with interrupts_deferred():
+                    self._stillness = Stillness()
+                    self._guards.callback(self._stillness.end)
+                    self._guards.callback(atexit.unregister, atexit.register(self._at_exit))
+                    self._guards.callback(begin_absence(self._machine, self, _REASON))
+                    _in_background(self._checkpoint.take, show)
+            except OSError as error:
+                raise Refused(f"Cannot park: the process that checks for room on resuming failed ({error}).") from None
+            except CudaError as error:
+                raise GpuMagicError(f"The driver could not park this kernel ({error}).") from None
+            finally:
+                self.settle()
+
+    def settle(self) -> bool:
+        if self._checkpoint.is_taken():
+            return False
+        with interrupts_deferred():
+            self._guards.close()
+        return True
+
+    def end(self, progress: Progress) -> None:
+        if self.settle():
+            return
+        if self._loss:
+            raise GpuMagicError(self._loss)
+        progress("Resuming: making sure of room on the GPU")
+        with parked.one_at_a_time():
+            if problem := lack_of_room(self._sizes):
+                raise Refused(f"This kernel stays parked, with its data safe. {problem}")
+            with interrupts_deferred():
+                try:
+                    self._restore(progress)
+                finally:
+                    self.settle()
+
+    def _restore(self, progress: Progress) -> None:
+        started = time.perf_counter()
+
+        def show() -> None:
+            progress(f"Resuming: {format_size(self.size)} is on its way back ({time.perf_counter() - started:.0f} s)")
+
+        try:
+            _in_background(self._checkpoint.restore, show)
+        except CudaError as error:
+            if "OUT_OF_MEMORY" not in str(error):
+                raise GpuMagicError(f"The driver could not resume this kernel ({error}). It stays parked.") from None
+            self._loss = (
+                "Another process took the room during the restore, and the driver cannot try twice. "
+                "This kernel's GPU data is lost; save what is in host RAM, then restart it."
+            )
+            raise GpuMagicError(self._loss) from None
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self._stillness.outlast_the_interpreter()
+            parked.withdraw()

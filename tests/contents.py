@@ -1,0 +1,65 @@
+"""For use inside a kernel: arrays with known contents, and faults to inject."""
+
+import ctypes
+import hashlib
+import os
+import pkgutil
+import signal
+from unittest import mock
+
+import cupy
+import numpy
+from cuda.bindings import driver
+
+__all__ = ["Native", "digest", "filled", "inject", "pretend_self_test"]
+
+
+def filled(size, seed=0):
+    array, values = cupy.empty(size, "u1"), numpy.random.default_rng(seed).integers(0, 256, size, "u1")
+    assert not driver.cuMemcpyHtoD(array.data.ptr, values.ctypes.data, size)[0]
+    return array
+
+
+def digest(*arrays):
+    """Of contiguous arrays."""
+    total = hashlib.sha256()
+    for array in arrays:
+        values = numpy.empty(array.nbytes, "u1")
+        assert not driver.cuMemcpyDtoH(values.ctypes.data, array.data.ptr, array.nbytes)[0]
+        total.update(values)
+    return total.hexdigest()
+
+
+class Native:
+    """A reference that only compiled code could see."""
+
+    def __init__(self, value):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+        self._address = id(value)
+
+    def __del__(self):
+        ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(self._address))
+
+
+def pretend_self_test():
+    """The stand-in driver cannot run one."""
+    mock.patch("gpumagic._libraries.cupy.state.State.passes_self_test", return_value=True).start()
+
+
+def inject(target, fault, after=0):
+    """Make one call of a function meet a fault, once `after` calls have passed."""
+    original, calls = pkgutil.resolve_name(target), []
+
+    def faulty(*arguments):
+        calls.append(None)
+        if len(calls) == after + 1:
+            patch.stop()
+            if fault == "signal":
+                os.kill(os.getpid(), signal.SIGINT)
+            else:
+                raise {"error": RuntimeError("injected"), "interrupt": KeyboardInterrupt()}[fault]
+        return original(*arguments)
+
+    patch = mock.patch(target, faulty)
+    patch.start()
+    return calls

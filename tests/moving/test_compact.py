@@ -1,0 +1,120 @@
+import pytest
+
+from tests.kernels import MIB
+
+PINNED = """
+    big = cp.empty(1024 * MIB, "u1")
+    del big
+    idx = filled(8000)
+    part = idx[100:]
+"""
+
+
+def test_a_small_array_is_moved_out_of_the_block_that_it_pins(moving_kernel):
+    kernel = moving_kernel
+    kernel.run(PINNED)
+    before = kernel.value("digest(idx, part)")
+    assert "--compact" in kernel.rows()["CuPy cache, stuck"]["advice"]
+    assert kernel.reset() == 0
+    assert "%gpureset --compact" in kernel.shown
+    assert kernel.reset("--compact") == pytest.approx(1023, abs=1)
+    assert "Moved idx (8 KiB). Raw addresses" in kernel.shown
+    assert "--compact" not in kernel.shown
+    assert kernel.value("digest(idx, part)") == before
+
+
+def test_arrays_that_pin_nothing_stay(moving_kernel):
+    kernel = moving_kernel
+    kernel.run("whole = filled(64 * MIB)")
+    kernel.run(PINNED)
+    address = kernel.value("whole.data.ptr")
+    kernel.run("%gpureset --compact")
+    assert kernel.value("whole.data.ptr") == address
+
+
+def test_what_something_else_refers_to_is_skipped(moving_kernel):
+    kernel = moving_kernel
+    kernel.run(PINNED)
+    address = kernel.value("idx.data.ptr")
+    for holder, reason in {
+        "idx.data": "holds its pointer",
+        "idx.data.mem": "holds its memory",
+        "Native(part)": "exported",
+        "cp.cuda.UnownedMemory(part.data.ptr, 8, None, 0)": "made from its address",
+    }.items():
+        kernel.run(f"other = {holder}")
+        assert kernel.reset("--compact") == 0
+        assert "Skipped moving idx" in kernel.shown
+        assert reason in kernel.shown
+        assert kernel.value("idx.data.ptr") == address
+    assert kernel.reset("--compact other") >= 1022
+
+
+@pytest.mark.parametrize("fault", ["error", "interrupt", "signal"])
+def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
+    kernel = moving_kernel
+    copy, storage = "gpumagic._device.transfer.HostCopy", "gpumagic._libraries.cupy.storage.Storage"
+    for target in (
+        f"{copy}._to_host",
+        f"{storage}.detach",
+        f"{storage}.allocate",
+        f"{copy}._to_device",
+        f"{storage}.attach",
+    ):
+        kernel.run(f"idx = part = None\n%gpureset\nif 1:{PINNED}calls = inject({target!r}, {fault!r})")
+        before = kernel.value("digest(idx, part)")
+        assert kernel.attempt("%gpureset --compact").status == "error"
+        kernel.run("%gpuresume")
+        assert kernel.value("[digest(idx, part), len(calls)]") == [before, 1]
+
+
+@pytest.mark.gpu
+def test_a_graph_is_refused(gpu_kernel):
+    kernel = gpu_kernel
+    kernel.run("""
+        cp.empty(1024 * MIB, "u1")
+        idx = cp.arange(1000)
+        idx += 0
+        with (stream := cp.cuda.Stream(non_blocking=True)):
+            stream.begin_capture()
+            idx += 1
+            graph = stream.end_capture()
+    """)
+    outcome = kernel.attempt("%gpureset --compact")
+    assert (outcome.error, "graph" in outcome.text) == ("Refused", True)
+    kernel.run("graph.launch(); assert int(idx[0]) == 1")
+    before = kernel.process_bytes()
+    kernel.run("%gpureset --compact graph")
+    assert before - kernel.process_bytes() >= 1022 * MIB
+
+
+@pytest.mark.gpu
+def test_queued_work_finishes_and_the_array_keeps_its_stream(gpu_kernel):
+    gpu_kernel.run("""
+        import gpumagic
+        spin = cp.RawKernel(
+            'extern "C" __global__ void spin(long* x) { for (long t = clock64(); clock64() - t < 1e9;); *x = 7; }',
+            "spin",
+        )
+        with (stream := cp.cuda.Stream(non_blocking=True)):
+            cp.empty(256 * MIB, "u1")
+            x = cp.zeros(1, "i8")
+            spin((1,), (1,), (x,))
+        assert gpumagic.reset(compact=True).gpus[0].moved[0].path == "x"
+        assert x.tolist() == [7]
+        del x
+        pool = cp.get_default_memory_pool()
+        pool.free_all_blocks(stream)
+        assert pool.total_bytes() == 0
+    """)
+
+
+@pytest.mark.gpu
+def test_memory_shared_with_other_libraries_stays(gpu_kernel):
+    kernel = gpu_kernel
+    kernel.run("import torch, numba.cuda; cp.empty(256 * MIB, 'u1'); idx = cp.arange(1000)")
+    address = kernel.value("idx.data.ptr")
+    for share in ("torch.from_dlpack(idx)", "torch.as_tensor(idx, device='cuda')", "numba.cuda.as_cuda_array(idx)"):
+        kernel.run(f"other = {share}")
+        assert "Skipped moving" in kernel.run("%gpureset --compact").text
+        assert kernel.value("[idx.data.ptr, int(other[5])]") == [address, 5]

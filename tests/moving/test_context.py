@@ -1,0 +1,271 @@
+"""Restarting the context, as far as it can be shown without running a kernel."""
+
+import pytest
+
+from gpumagic._device import host
+from gpumagic._libraries.cupy.state import has_variables
+from tests.kernels import MIB
+
+ARRAYS = """
+    a = filled(24 * MIB, 1)
+    alias, view, rows = a, a[1000:5000], a.reshape(24, MIB)[3:5]
+    class Box: pass
+    box = Box()
+    box.parts = {"small": [filled(7 + n, n) for n in range(5)], "empty": cp.empty(0)}
+    tail = filled(MIB, 2)[-8:]
+    def state(): return [digest(a, view, rows, tail, *box.parts["small"]), view.data.ptr - a.data.ptr, id(a)]
+"""
+
+
+def test_arrays_keep_values_and_identity_while_native_memory_goes(moving_kernel):
+    kernel = moving_kernel
+    kernel.run(ARRAYS)
+    kernel.run("leaks = [cp.cuda.runtime.malloc(64 * MIB) for _ in range(8)]")
+    before, held = kernel.value("state()"), kernel.process_bytes()
+    assert "can be restarted" in kernel.run("%gpureset --context --dry-run").text
+    assert kernel.process_bytes() == held
+    text = kernel.run("%gpureset --context").text
+    assert round((held - kernel.process_bytes()) / MIB) == pytest.approx(512, abs=2), text
+    assert "self-test passed" in text
+    assert kernel.value("state()") == before
+    assert kernel.value("alias is a and view.base is a")
+    assert kernel.mib("a") == 24
+
+
+def test_nothing_to_keep_leaves_the_gpu(moving_kernel):
+    kernel = moving_kernel
+    kernel.run("import gpumagic\n%gpumem on\na = filled(MIB)")
+    held = kernel.process_bytes()
+    kernel.run("report = gpumagic.reset('a', context=True)")
+    assert kernel.process_bytes() == 0
+    (gpu,) = kernel.value("report.to_dict()")["gpus"]
+    assert (gpu["after_bytes"], sum(step["freed_bytes"] for step in gpu["steps"])) == (0, held)
+    kernel.run("%gpureset --context")
+    assert kernel.process_bytes() == 0
+    kernel.run("b = filled(8 * MIB)")
+    assert kernel.mib("b") == 8
+
+
+def test_other_pools_bare_pointers_and_locals_are_carried(moving_kernel):
+    moving_kernel.run("""
+        import gpumagic, numpy
+        own = cp.cuda.MemoryPool()
+        def work():
+            with cp.cuda.using_allocator(own.malloc): pooled = filled(MIB, 1)
+            with cp.cuda.using_allocator(cp.cuda.memory._malloc): unpooled = filled(MIB, 2)
+            objects = numpy.empty(1, object)
+            objects[0] = filled(100, 3)
+            pointer = filled(512, 4).data + 16
+            parts = lambda: digest(pooled, unpooled, objects[0], cp.ndarray(8, "u1", pointer), local)
+            local = filled(99, 5)
+            plain = filled(5, 6)
+            before = parts(), digest(plain)
+            gpumagic.reset(context=True)
+            assert (parts(), digest(plain)) == before and own.used_bytes() == MIB
+        work()
+    """)
+
+
+OBSTACLES = {
+    "bare memory": ("m = cp.cuda.Memory(1024)", "m is a bare Memory", "del m"),
+    "unowned": (
+        "u = cp.ndarray(8, 'u1', cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(a.data.ptr, 8, None, 0), 0))",
+        "u is memory that CuPy does not own",
+        "del u",
+    ),
+    "exported": ("export = Native(tail)", "tail is an array that was exported", "del export"),
+    "pinned": ("import cupyx; host = cupyx.empty_pinned(1000)", "pinned host memory", "del host"),
+    "thread": (
+        "from concurrent import futures; pool = futures.ThreadPoolExecutor(1, 'my'); pool.submit(cp.empty, 1).result()",
+        "another thread has used CuPy (my_0)",
+        "pool.shutdown()",
+    ),
+    "lost pool bytes": ("lost = Native(cp.cuda.alloc(MIB).mem)", "1 MiB of CuPy's pools is in use by some", "del lost"),
+    "frozen": ("import gc; gc.freeze()", "gc.freeze()", "gc.unfreeze()"),
+    "host RAM": (
+        "from unittest import mock\n"
+        "ram = mock.patch('gpumagic._device.host.available_bytes', lambda: MIB); ram.start();",
+        "of host RAM, and this process can have 1 MiB more",
+        "ram.stop();",
+    ),
+    "version": (
+        "known, cp.__version__ = cp.__version__, '99.0.0'",
+        "CuPy 99.0.0 is not built as expected",
+        "cp.__version__ = known",
+    ),
+    "internals": (
+        "known = cp._core.raw._get_raw_module; del cp._core.raw._get_raw_module",
+        "is not built as expected",
+        "cp._core.raw._get_raw_module = known",
+    ),
+    "another library": (
+        "import sys; sys.modules['pycuda.driver'] = sys",
+        "PyCUDA has used the GPU",
+        "del sys.modules['pycuda.driver']",
+    ),
+}
+
+
+def check_refusal(kernel, make, words, remove):
+    """It must name the obstacle and touch nothing, even with --force, and pass once that has gone."""
+    kernel.run(f"{make}\nspare = cp.empty(MIB, 'u1'); cp.empty(64 * MIB, 'u1');")
+    before = [kernel.value("[state(), a.data.ptr]"), kernel.process_bytes()]
+    for flags in ("--dry-run", "spare", "--force"):
+        outcome = kernel.attempt(f"%gpureset --context {flags}")
+        assert (outcome.error, words in outcome.text) == ("Refused", True), outcome.text
+    assert [kernel.value("[state(), a.data.ptr]"), kernel.process_bytes()] == before
+    kernel.run(remove)
+    kernel.run("%gpureset --context spare")
+    assert kernel.value("state()") == before[0][0]
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_refusals(moving_kernel, name):
+    moving_kernel.run(ARRAYS)
+    check_refusal(moving_kernel, *OBSTACLES[name])
+
+
+def test_an_obstacle_that_goes_with_the_reset_is_none(moving_kernel):
+    kernel = moving_kernel
+    kernel.run(ARRAYS)
+    kernel.run("def unowned(): return cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(a.data.ptr, 8, None, 0), 0)")
+    kernel.run("import gc; gc.disable(); named = [unowned()]; cycle = [unowned()]; cycle.append(cycle); del cycle")
+    kernel.run("[unowned()]")
+    assert "is memory that CuPy" in kernel.attempt("%gpureset --context --keep-outputs named").text
+    kernel.attempt("def fail(local): 1 / 0\nfail(unowned())")
+    assert "Out[" in kernel.run("%gpureset --context --dry-run named").text
+    assert "Restarted" in kernel.run("%gpureset --context named").text
+
+
+def test_a_kept_refusal_holds_nothing(moving_kernel):
+    moving_kernel.run("""
+        import gpumagic, weakref
+        m, a = cp.cuda.Memory(8), filled(MIB)
+        try: gpumagic.reset(context=True)
+        except gpumagic.Refused as error: kept = error
+        reference = weakref.ref(a)
+        del m, a
+        assert reference() is None and kept
+        gpumagic.reset(context=True);
+    """)
+    assert moving_kernel.process_bytes() == 0
+
+
+STEPS = [
+    ("_libraries.cupy.state.State.forget", 0),
+    ("_device.transfer.HostCopy._to_host", 3),
+    ("_libraries.cupy.storage.Storage.detach", 2),
+    ("_reclaim.moving.restart.release_pools", 0),
+    ("_device.context.destroy", 0),
+    ("_device.context.apply_settings", 0),
+    ("_libraries.cupy.storage.Storage.allocate", 2),
+    ("_device.transfer.HostCopy._to_device", 3),
+    ("_libraries.cupy.storage.Storage.attach", 2),
+    ("_libraries.cupy.state.State.passes_self_test", 0),
+]
+
+
+@pytest.mark.parametrize("fault", ["error", "interrupt", "signal"])
+def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
+    kernel = moving_kernel
+    kernel.run(ARRAYS)
+    before, stranded = kernel.value("state()"), 0
+    for target, after in STEPS:
+        kernel.run(f"calls = inject('gpumagic.{target}', {fault!r}, {after})")
+        outcome = kernel.attempt("%gpureset --context")
+        assert outcome.status == "error", target
+        if "safe in host RAM" in outcome.text:
+            stranded += 1
+            assert "%gpuresume" in outcome.text
+            assert "Resumed" in kernel.run("%gpuresume" if stranded % 2 else "pass").text
+        assert kernel.value("[state(), len(calls)]") == [before, after + 1], target
+    assert stranded == (0 if fault == "signal" else 4)
+    kernel.run("%gpureset --context")
+    assert kernel.value("state()") == before
+
+
+@pytest.fixture
+def standin_kernel(start_kernel, nvidia):
+    nvidia.set_gpus(2)
+    kernel = start_kernel("standin")
+    kernel.run(f"{kernel.import_cp}\nfrom tests.contents import *\npretend_self_test()\nMIB = 2**20")
+    return kernel
+
+
+def test_managed_memory_is_refused(standin_kernel):
+    standin_kernel.run(ARRAYS)
+    make = "with cp.cuda.using_allocator(cp.cuda.MemoryPool(cp.cuda.malloc_managed).malloc): m = cp.empty(9)"
+    check_refusal(standin_kernel, make, "m is managed memory", "del m")
+
+
+def test_two_gpus(standin_kernel, nvidia):
+    kernel = standin_kernel
+    kernel.run("""
+        arrays = []
+        for n in (0, 1):
+            with cp.cuda.Device(n):
+                arrays.append(filled(MIB, n))
+                cp.cuda.runtime.malloc(64 * MIB)
+    """)
+    before = kernel.value("digest(*arrays)")
+
+    def held():
+        return [nvidia.process_bytes(kernel.pid, row) // MIB for row in (0, 1)]
+
+    kernel.run("%gpureset --context --device 1")
+    assert held() == [565, 501]
+    kernel.run("%gpureset --context")
+    assert held() == [501, 501]
+    assert kernel.value("[digest(*arrays), [one.data.device_id for one in arrays]]") == [before, [0, 1]]
+
+
+def test_force_needs_context(shell):
+    assert "force only goes with context" in shell.run("%gpureset --force")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/job/step",
+            {
+                "job/memory.max": 900,
+                "job/memory.current": 500,
+                "job/memory.stat": "inactive_file 100",
+                "job/step/memory.max": "max",
+            },
+        ),
+        (
+            "5:cpu:/\n4:memory:/docker/1",
+            {
+                "memory/memory.limit_in_bytes": 900,
+                "memory/memory.usage_in_bytes": 500,
+                "memory/memory.stat": "total_inactive_file 100",
+            },
+        ),
+    ],
+)
+def test_the_cgroup_limits_host_ram(tmp_path, monkeypatch, membership, files):
+    for name, value in {**files, "self": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    assert host.available_bytes() == 500
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("__device__ int counter;", True),
+        ("static __device__ volatile float x = 1;", True),
+        ("__constant__ __align__(16) float table[8];", True),
+        ("__device__ const float* cursor;", True),
+        ("__device__ std::array<int, 2>\n pair;", True),
+        ("__device__ const float table[2] = {1, 2};", False),
+        ("__device__ float twice(float x) { return 2 * x; }", False),
+        ("// __device__ int old;\n__host__ __device__ A& operator=(A other);", False),
+    ],
+)
+def test_device_globals_are_seen_in_source(code, expected):
+    assert has_variables(code) == expected

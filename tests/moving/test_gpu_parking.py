@@ -1,0 +1,71 @@
+"""Parking on a real GPU."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.moving.test_gpu_context import check_rounds
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.timeout(600)
+def test_twenty_parkings(gpu_kernel):
+    check_rounds(gpu_kernel, "%gpupark", 20)
+
+
+@pytest.mark.parametrize("allocator", ["expandable_segments:False", "expandable_segments:True"])
+def test_every_library_goes_on(start_kernel, allocator):
+    kernel = start_kernel("real", {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTORCH_CUDA_ALLOC_CONF": allocator})
+    kernel.run("""
+        import cupy as cp, jax, torch
+        a, j = cp.arange(2**27), jax.numpy.arange(9)
+        model, x = torch.nn.Linear(512, 512).cuda(), torch.randn(64, 512).pin_memory()
+        model(x.cuda()).square().sum().backward()
+        expected, model.weight.grad = model.weight.grad.cpu(), None
+        loss = model(x.cuda()).square().sum()
+        counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph): counter += 1
+        stream, random = cp.cuda.Stream(), cp.random.RandomState(1)
+    """)
+    assert "is in host RAM" in kernel.run("%%gpumem --lines\nimport gpumagic; gpumagic.park();").text
+    assert kernel.process_bytes() == 0
+    kernel.run("""
+        loss.backward(); graph.replay()
+        assert torch.equal(model.weight.grad.cpu(), expected) and counter.item() == 1
+        with stream: assert int(a.sum()) == 2**26 * (2**27 - 1) and random.rand(2).size == 2
+        assert int((j + 1).sum()) == 45
+        %gpupark
+    """)
+    assert kernel.process_bytes() == 0
+    assert kernel.exit_code_on_shutdown() == 0
+
+
+def test_memory_shared_with_another_process_is_refused(torch_kernel):
+    torch_kernel.run("t = torch.ones(4, device='cuda'); handle = t.untyped_storage()._share_cuda_()")
+    assert "CUDA IPC" in torch_kernel.attempt("%gpupark").text
+    assert torch_kernel.value("t.sum().item()") == 4
+
+
+FILL = """
+import cupy
+held = cupy.cuda.Memory(cupy.cuda.runtime.memGetInfo()[0] - 2**30)
+print("full", flush=True)
+input()
+"""
+
+
+@pytest.mark.whole_gpu
+@pytest.mark.timeout(900)
+def test_resuming_while_another_process_fills_the_gpu_then_leaves(gpu_kernel):
+    kernel = gpu_kernel
+    kernel.run("a = cp.arange(2**27)\n%gpupark")
+    with subprocess.Popen([sys.executable, "-c", FILL], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        assert other.stdout.readline() == b"full\n"
+        outcome = kernel.attempt("ran = True")
+        assert (outcome.error, f"PID {other.pid}" in outcome.text) == ("Refused", True), outcome.text
+        assert kernel.run("%%gpupark\n'ran' in globals()").result == "False"
+        assert kernel.process_bytes() == 0
+        other.communicate(b"\n")
+    kernel.run("assert int(a.sum()) == 2**26 * (2**27 - 1)")

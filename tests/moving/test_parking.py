@@ -1,0 +1,231 @@
+"""Parking. On the stand-in, as on a real GPU, any CUDA or NVML call in a parked process blocks."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from tests.kernels import MIB, kernel_environment
+
+
+def ask_panel(kernel, action):
+    code = f"__import__('gpumagic._ipython.panel', fromlist='*').answer(get_ipython(), 1, {action!r}, {{}})"
+    return kernel.value(code)
+
+
+def test_the_magic_parks_at_the_end_of_its_cell_and_the_next_resumes(any_kernel):
+    kernel = any_kernel
+    text = kernel.run("%gpupark\na = cp.empty(64 * MIB, 'u1')\ncp.empty(256 * MIB, 'u1');").text
+    assert kernel.process_bytes() == 0
+    assert "Parked" in text
+    assert "GPU data is lost" in text
+    assert "Still parked" in kernel.run("%gpupark").text
+    assert "Resumed" in kernel.run("b = cp.empty(MIB, 'u1')").text
+    rows = kernel.rows()
+    assert (rows["a"]["size_bytes"], rows["b"]["size_bytes"]) == (64 * MIB, MIB)
+    assert "not parked" in kernel.run("%gpuresume").text
+    assert kernel.value("[__import__('psutil').Process().children(), 'user_expressions' in vars(get_ipython())]") == [
+        [],
+        False,
+    ]
+
+
+def test_without_a_context_there_is_nothing_to_park(any_kernel):
+    assert "nothing to park" in any_kernel.run("%gpupark").text
+    assert any_kernel.process_bytes() == 0
+
+
+def test_nothing_in_the_background_freezes_or_resumes_it(moving_kernel):
+    kernel, client = moving_kernel, moving_kernel.client
+    kernel.run("""
+        import gc, gpumagic
+        %gpumem on
+        monitor = gpumagic.Monitor(interval=0.05)
+        a, loose = filled(MIB), cp.cuda.Memory(MIB)
+        class Touchy:
+            value = property(lambda self: digest(a) and cp.cuda.Memory(8))
+            def __repr__(self): return str(self.value)
+        touchy = Touchy()
+    """)
+    before = kernel.value("digest(a)")
+    ask_panel(kernel, "track")
+    kernel.attempt("def fail(local): 1 / 0\nfail(cp.cuda.Memory(MIB))")
+    kernel.run("gc.disable(); cycle = [cp.cuda.Memory(MIB)]; cycle.append(cycle); del cycle\n%gpupark")
+    assert client.complete("touchy.value.", reply=True, timeout=20)["content"]["matches"] == []
+    assert client.complete("tou", reply=True, timeout=20)["content"]["matches"] == ["touchy"]
+    assert "parked" in client.inspect("touchy", reply=True, timeout=20)["content"]["data"]["text/plain"]
+    for options in ({"silent": True}, {"store_history": False}):
+        assert (
+            client.execute("repr(touchy)", reply=True, timeout=20, stop_on_error=False, **options)["content"]["status"]
+            == "error"
+        )
+    reply = client.execute("", silent=True, user_expressions={"x": "touchy"}, reply=True, timeout=20)
+    assert reply["content"]["user_expressions"]["x"]["ename"] == "Refused"
+    assert "parked" in ask_panel(kernel, "track")["value"]["no_gpu_reason"]
+    assert "host RAM" in ask_panel(kernel, "preview")["error"]
+    outcome = kernel.run("%%gpupark\ndel loose\ngc.collect()\n%gpumem\n6 * 7")
+    assert (outcome.result, "this kernel is parked" in outcome.text) == ("42", True)
+    assert kernel.attempt("%%gpupark\n1 / 0").error == "ZeroDivisionError"
+    assert kernel.process_bytes() == 0
+    assert not ask_panel(kernel, "resume")["value"]["parked"]
+    assert kernel.value("digest(a)") == before
+    assert ask_panel(kernel, "park")["value"]["parked"]
+    assert kernel.process_bytes() == 0
+    assert kernel.exit_code_on_shutdown() == 0
+
+
+def test_an_interrupt_frees_gpu_code_that_was_run_while_parked(moving_kernel):
+    kernel = moving_kernel
+    kernel.run("a = filled(MIB)\n%gpupark")
+    assert kernel.attempt("%%gpupark\nimport time; print('go', flush=True); time.sleep(60)", "go").status == "error"
+    assert kernel.process_bytes() == 0
+    timer = threading.Timer(2, kernel.interrupt)
+    timer.start()
+    outcome = kernel.attempt("%%gpupark\nb = cp.cuda.Memory(MIB)\ntime.sleep(1)")
+    assert (outcome.error, "Resumed, because" in outcome.text) == ("KeyboardInterrupt", True)
+    assert kernel.mib("a") == 1
+
+
+@pytest.mark.parametrize("step", ["take", "restore"])
+def test_a_fault_or_an_interrupt_loses_nothing(moving_kernel, step):
+    kernel = moving_kernel
+    kernel.run("a = filled(MIB)")
+    before = kernel.value("digest(a)")
+    for fault in ("error", "interrupt", "signal"):
+        kernel.run(f"calls = inject('gpumagic._device.checkpoint.ProcessCheckpoint.{step}', {fault!r})")
+        texts = kernel.attempt("%gpupark").text + kernel.attempt("%gpuresume").text
+        assert "injected" in texts or "Interrupt" in texts
+        kernel.run("pass")
+        assert kernel.value("[digest(a), len(calls)]") == [before, 1]
+
+
+SCRIPT = """
+{import_cp}
+import gpumagic, sys
+a, loose = cp.empty(2**20), cp.cuda.Memory(8)
+with gpumagic.measure() as measured:
+    report = gpumagic.park()
+assert report.parked and report.gpus[0].before_bytes == -measured.report.gpus[0].delta_bytes
+assert gpumagic.park().gpus == () and "parked" in gpumagic.snapshot().no_gpu_reason
+assert gpumagic.resume().gpus[0].after_bytes == report.host_bytes
+unclosed = open(sys.argv[1], "w")
+gpumagic.park()
+unclosed.write("saved")
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("kind", ["standin", pytest.param("real", marks=pytest.mark.gpu)])
+def test_a_script_parks_resumes_and_exits_while_parked(kind, nvidia, tmp_path):
+    code = SCRIPT.format(import_cp="import tests.standin.cupy_stubs; " * (kind == "standin") + "import cupy as cp")
+    environment = kernel_environment(nvidia.environment if kind == "standin" else {})
+    done = subprocess.run(
+        [sys.executable, "-c", code, tmp_path / "out"], env=environment, capture_output=True, timeout=60
+    )
+    assert (done.returncode, done.stderr) == (3, b"")
+    assert (tmp_path / "out").read_text() == "saved"
+
+
+@pytest.fixture
+def kernel(start_kernel):
+    kernel = start_kernel("standin")
+    kernel.run(f"{kernel.import_cp}\na = cp.empty(2**30, 'u1')")
+    return kernel
+
+
+def test_without_room_it_stays_parked_and_can_be_tried_again(kernel, nvidia):
+    kernel.run("%gpupark")
+    # It would fit, but not with a margin.
+    nvidia.add_process((16 * 1024 - 600 - 1524 - 100) * MIB)
+    outcome = kernel.attempt("ran = True")
+    assert (outcome.error, "did not run" in outcome.text, "python" in outcome.text) == ("Refused", True, True), (
+        outcome.text
+    )
+    assert kernel.attempt("%gpuresume\nran = True").error == "Refused"
+    assert kernel.attempt("%%gpupark\n%unload_ext gpumagic").error == "Refused"
+    assert kernel.run("%%gpupark\n'ran' in globals()").result == "False"
+    assert kernel.process_bytes() == 0
+    nvidia.add_process(0)
+    assert kernel.mib("a") == 1024
+
+
+def test_room_that_is_not_steady_is_not_trusted(kernel, nvidia):
+    kernel.run("%gpupark")
+    done = threading.Event()
+
+    def churn():
+        while not done.wait(0.07):
+            nvidia.add_process(int(time.monotonic() * 8) % 2 * 8 * 2**30)
+
+    threading.Thread(target=churn).start()
+    try:
+        assert "not steady" in kernel.attempt("%gpuresume").text
+    finally:
+        done.set()
+
+
+def test_the_drivers_failures(kernel, nvidia):
+    for call in ("Lock", "Checkpoint"):
+        nvidia.fail(f"cuCheckpointProcess{call}", 304)
+        assert "could not park" in kernel.attempt("%gpupark").text
+        (nvidia.folder / f"fail/cuCheckpointProcess{call}").unlink()
+        assert kernel.mib("a") == 1024
+    kernel.run("%gpupark")
+    nvidia.fail("cuCheckpointProcessUnlock", 304)
+    assert "stays parked" in kernel.attempt("pass").text
+    (nvidia.folder / "fail/cuCheckpointProcessUnlock").unlink()
+    kernel.run("pass\n%gpupark")
+    nvidia.fail("cuCheckpointProcessRestore", 2)
+    assert all("GPU data is lost" in kernel.attempt(code).text for code in ("pass", "%gpuresume"))
+    assert kernel.run("%%gpupark\n1 + 1").result == "2"
+
+
+def test_refusals(kernel, nvidia):
+    def check(words):
+        outcome = kernel.attempt("%gpupark")
+        assert (outcome.error, words in outcome.text) == ("Refused", True), outcome.text
+        assert kernel.process_bytes() > 1024 * MIB
+
+    for name, value, words in (
+        ("cuda_version", 12040, "driver 570"),
+        ("fail/cuCheckpointProcessGetState", 801, "NOT_SUPPORTED"),
+        ("process_bytes", 0, "no memory figures"),
+    ):
+        nvidia.write(name, value)
+        check(words)
+        (nvidia.folder / name).unlink()
+    for target, value, words in (
+        ("platform.release", "lambda: '6.6-microsoft-standard-WSL2'", "WSL2"),
+        ("gpumagic._device.host.available_bytes", "lambda: 2**30", "host RAM"),
+        ("sys.executable", "'/bin/false'", "checks for room"),
+    ):
+        kernel.run(f"from unittest import mock; patch = mock.patch({target!r}, {value}); patch.start();")
+        check(words)
+        kernel.run("patch.stop();")
+    kernel.run("m = cp.cuda.malloc_managed(2**20)")
+    check("managed memory")
+    assert "Parked" in kernel.run("del m\n%gpupark").text
+
+
+def test_ps_shows_it_until_it_resumes_or_dies(kernel, nvidia):
+    def ps(*flags):
+        command = [sys.executable, "-m", "gpumagic", "ps", *flags]
+        return subprocess.run(
+            command, env=kernel_environment(nvidia.environment), capture_output=True, text=True
+        ).stdout
+
+    def listed():
+        processes = json.loads(ps("--json"))["gpus"][0]["processes"]
+        return [(one["size_bytes"], one["parked_bytes"]) for one in processes if one["pid"] == kernel.pid]
+
+    kernel.run("%gpupark")
+    assert listed() == [(0, 1524 * MIB)]
+    assert "1.49 GiB to take back" in ps()
+    kernel.run("pass")
+    assert listed() == [(1524 * MIB, None)]
+    kernel.run("%gpupark")
+    kernel.close()
+    assert listed() == []
