@@ -5,10 +5,13 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
+from gpumagic._dask.clients import checked_client
+from gpumagic._dask.flags import check_measure, check_reset
 from gpumagic._errors import BadArgument, warn_on_fault
 from gpumagic._ipython.progress import progress_in
 from gpumagic._measure.inquiry import Inquiry, Options, budget_error
@@ -19,6 +22,7 @@ from gpumagic._reclaim.parking.commands import run_park, run_resume
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.reset import run_reset
 from gpumagic._reclaim.selection import select_gpus
+from gpumagic._records.cluster import ClusterReport, ClusterReset, ClusterSnapshot
 from gpumagic._records.history import History
 from gpumagic._records.ledger import Snapshot
 from gpumagic._records.parking import ParkReport
@@ -26,6 +30,13 @@ from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
 from gpumagic._setup.machine import this_machine
 from gpumagic._sizes import parse_size
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    from gpumagic._dask.cluster import Cluster
+
+AnyReport = TypeVar("AnyReport", Report, ClusterReport)
 
 
 def _shell() -> Any:
@@ -40,10 +51,17 @@ def _namespace_of(caller: FrameType) -> Namespace:
     return FunctionNamespace(caller, ShellNamespace(shell))
 
 
-class Measured:
+def _cluster_of(client: object, caller: FrameType) -> "Cluster":
+    checked = checked_client(client, "client")
+    from gpumagic._dask.cluster import Cluster
+
+    return Cluster(checked, _namespace_of(caller), this_machine().settings)
+
+
+class Measured(Generic[AnyReport]):
     """What `measure` yields. `report` is None until the block has ended."""
 
-    report: Report | None = None
+    report: AnyReport | None = None
 
     def __repr__(self) -> str:
         return "<no report yet>" if self.report is None else repr(self.report)
@@ -64,9 +82,22 @@ def _source_at(caller: FrameType) -> Source:
     return Source(code.co_filename, code.co_name, linecache.getlines(code.co_filename, caller.f_globals), line, line)
 
 
+@overload
 def measure(
-    *, top: int | None = None, lines: bool = False, native: bool = False, budget: int | str | None = None
-) -> AbstractContextManager[Measured]:
+    *, top: int | None = ..., lines: bool = ..., native: bool = ..., budget: int | str | None = ..., client: None = ...
+) -> AbstractContextManager[Measured[Report]]: ...
+@overload
+def measure(
+    *, top: int | None = ..., budget: int | str | None = ..., client: "Client"
+) -> AbstractContextManager[Measured[ClusterReport]]: ...
+def measure(
+    *,
+    top: int | None = None,
+    lines: bool = False,
+    native: bool = False,
+    budget: int | str | None = None,
+    client: "Client | None" = None,
+) -> AbstractContextManager[Measured[Report]] | AbstractContextManager[Measured[ClusterReport]]:
     """Measure what a block of code does to GPU memory. Blocks can nest.
 
     >>> with gpumagic.measure(budget="2GiB") as measured:
@@ -75,15 +106,19 @@ def measure(
 
     The keywords mirror the flags of ``%%gpumem``. A block that raises still gets its report.
     One that does not, but peaks above `budget`, raises `BudgetExceeded` at its end.
+    With a Dask `client`, its workers are measured instead of this process.
     """
     caller = sys._getframe(1)
     options = Options(this_machine().settings.top_or_default(top), lines, native, _checked_budget(budget))
+    if client is not None:
+        check_measure(lines=lines, native=native)
+        return _measuring_cluster(_cluster_of(client, caller), options)
     return _measuring(_namespace_of(caller), options, _source_at(caller))
 
 
 @contextmanager
-def _measuring(namespace: Namespace, options: Options, source: Source) -> Iterator[Measured]:
-    machine, measured, inquiry = this_machine(), Measured(), None
+def _measuring(namespace: Namespace, options: Options, source: Source) -> Iterator[Measured[Report]]:
+    machine, measured, inquiry = this_machine(), Measured[Report](), None
     with warn_on_fault("start measuring"):
         inquiry = Inquiry(machine, namespace, options, source)
     try:
@@ -98,18 +133,52 @@ def _measuring(namespace: Namespace, options: Options, source: Source) -> Iterat
         raise error
 
 
+@contextmanager
+def _measuring_cluster(cluster: "Cluster", options: Options) -> Iterator[Measured[ClusterReport]]:
+    measured, measurement = Measured[ClusterReport](), None
+    with warn_on_fault("start measuring"):
+        measurement = cluster.measure(options.top, options.budget)
+    try:
+        yield measured
+    finally:
+        with warn_on_fault("finish measuring"):
+            measured.report = measurement.finish() if measurement else None
+    if measurement and (error := measurement.budget_error()):
+        raise error
+
+
 def history() -> History:
     """The cells and `measure` blocks measured so far. `pandas.DataFrame(gpumagic.history())` loads them."""
     return this_machine().log.read()
 
 
-def snapshot(*, top: int | None = None) -> Snapshot:
-    """What holds GPU memory now. `top` is how many holders the text and HTML forms list."""
+@overload
+def snapshot(*, top: int | None = ..., client: None = ...) -> Snapshot: ...
+@overload
+def snapshot(*, top: int | None = ..., client: "Client") -> ClusterSnapshot: ...
+def snapshot(*, top: int | None = None, client: "Client | None" = None) -> Snapshot | ClusterSnapshot:
+    """What holds GPU memory now, here or on a Dask `client`'s workers. `top` is how many holders are listed."""
     machine = this_machine()
     top = machine.settings.top_or_default(top)
+    if client is not None:
+        return _cluster_of(client, sys._getframe(1)).snapshot(top)
     return snapshot_of(machine, take_census(machine, _namespace_of(sys._getframe(1))), top)
 
 
+@overload
+def reset(
+    *names: str,
+    dry_run: bool = ...,
+    keep_traceback: bool = ...,
+    keep_outputs: bool = ...,
+    stack: bool = ...,
+    device: int | str | None = ...,
+    client: None = ...,
+) -> ResetReport: ...
+@overload
+def reset(
+    *, dry_run: bool = ..., stack: bool = ..., device: int | str | None = ..., client: "Client"
+) -> ClusterReset: ...
 def reset(
     *names: str,
     dry_run: bool = False,
@@ -120,20 +189,24 @@ def reset(
     compact: bool = False,
     context: bool = False,
     force: bool = False,
-) -> ResetReport:
+    client: "Client | None" = None,
+) -> ResetReport | ClusterReset:
     """Give back all GPU memory that can safely go, and also delete the global variables that are named.
 
     The keywords mirror the flags of ``%gpureset``. Raises `Refused` where no reset is safe.
+    With a Dask `client`, its workers are reset instead of this process, and keep every task result.
     """
     if not all(isinstance(name, str) for name in names):
         raise BadArgument('give variables by name, as in reset("model"); nothing was freed')
     machine = this_machine()
+    request = Request(tuple(dict.fromkeys(names)), dry_run, keep_traceback, keep_outputs, stack)
+    request = replace(request, compact=compact, context=context, force=force)
+    if client is not None:
+        check_reset(request)
+        return _cluster_of(client, sys._getframe(1)).reset(request, device)
     uuids = None if device is None else select_gpus(machine, device)
-    request = Request(
-        tuple(dict.fromkeys(names)), dry_run, keep_traceback, keep_outputs, stack, uuids, compact, context, force
-    )
     with progress_in(_shell()) as progress:
-        return run_reset(machine, _namespace_of(sys._getframe(1)), request, progress)
+        return run_reset(machine, _namespace_of(sys._getframe(1)), replace(request, uuids=uuids), progress)
 
 
 def park() -> ParkReport:

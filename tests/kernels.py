@@ -45,7 +45,7 @@ class Outcome:
 class Kernel:
     def __init__(self, folder, environment, outside):
         """`outside` gives a process's GPU memory without asking the kernel."""
-        self._outside = outside
+        self.outside = outside
         self._manager = kernel_manager()
         self._manager.ip = str(folder / "k") if self._manager.transport == "ipc" else self._manager.ip
         self._manager.start_kernel(cwd=folder, env=kernel_environment({"IPYTHONDIR": str(folder), **environment}))
@@ -68,7 +68,7 @@ class Kernel:
         return process.wait(TIMEOUT)
 
     def process_bytes(self):
-        return self._outside(self.pid)
+        return self.outside(self.pid)
 
     def attempt(self, code, interrupt_on=None, typed=None):
         outcome = Outcome()

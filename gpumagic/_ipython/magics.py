@@ -11,6 +11,7 @@ from traitlets import Bool, Float, Int, observe
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._ipython import parsers
+from gpumagic._ipython.cluster import ClusterCell, show_reset, show_snapshot, wants_cluster
 from gpumagic._ipython.output import plain_errors, show, without_traceback
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
@@ -73,7 +74,9 @@ class GpuMagics(Magics):
         if cell and cell.measured not in (None, line):
             parsers.CELL.error("a cell takes one %%gpumem, with all of its flags")
         # Under %%timeit the same header runs many times.
-        if cell and cell.measured is None:
+        if cell and cell.measured is None and wants_cluster(flags):
+            ClusterCell(self.session, flags).follow(cell, line)
+        elif cell and cell.measured is None:
             with warn_on_fault("start measuring"):
                 return self.session.measure_running_cell(cell, line, flags)
         return None
@@ -87,8 +90,9 @@ class GpuMagics(Magics):
         whole = shell.compile(ast.Module(list(statements), []), name, "exec")
         last = statements.pop().value if statements and isinstance(statements[-1], ast.Expr) else None
         names, measured, succeeded = (shell.user_global_ns, shell.user_ns), None, False
+        on_cluster = ClusterCell(session, flags) if wants_cluster(flags) else None
         with warn_on_fault("start measuring"):
-            measured = session.start(flags, Source(name, "<module>", code.splitlines()))
+            measured = None if on_cluster else session.start(flags, Source(name, "<module>", code.splitlines()))
         try:
             for () in (measured and measured.earlier_runs()) or ():
                 exec(whole, *names)
@@ -96,10 +100,10 @@ class GpuMagics(Magics):
             value = last and eval(shell.compile(ast.Expression(last), name, "eval"), *names)
             succeeded = True
         finally:
-            report = None
+            report, error = None, on_cluster.finish() if on_cluster else None
             with warn_on_fault("finish measuring"):
                 report = measured and session.finish(measured, body, None, succeeded)
-        if report and (error := budget_error(report)):
+        if error := budget_error(report) if report else error:
             raise without_traceback(error)
         return value
 
@@ -112,6 +116,9 @@ class GpuMagics(Magics):
         flags, session = parsers.LINE.parse(question[1] if question else line), self.session
         top = session.machine.settings.top_or_default(flags.top)
         result: Result
+        if wants_cluster(flags):
+            show_snapshot(session, flags)
+            return
         if flags.action in ("on", "off"):
             self._switch_tracking(flags)
             return
@@ -149,11 +156,14 @@ class GpuMagics(Magics):
     def gpureset(self, line: str) -> None:
         flags, session = parsers.RESET.parse(line), self.session
         names = tuple(dict.fromkeys(" ".join(flags.names).replace(",", " ").split()))
+        request = Request(names, flags.dry_run, flags.keep_traceback, flags.keep_outputs, flags.stack)
+        request = replace(request, compact=flags.compact, context=flags.context, force=flags.force)
+        if wants_cluster(flags):
+            show_reset(session, flags, request)
+            return
         with plain_errors(), progress_in(session.shell) as progress:
             uuids = None if flags.device is None else select_gpus(session.machine, flags.device)
-            request = Request(names, flags.dry_run, flags.keep_traceback, flags.keep_outputs, flags.stack, uuids)
-            request = replace(request, compact=flags.compact, context=flags.context, force=flags.force)
-            report = run_reset(session.machine, session.namespace, request, progress)
+            report = run_reset(session.machine, session.namespace, replace(request, uuids=uuids), progress)
         if cell := session.cells.current:
             cell.reported = not flags.dry_run
         show(view(report))

@@ -82,6 +82,11 @@ def _add_output_flags(parser: Parser) -> None:
     parser.add_argument("-q", dest="quiet", action="store_true", help="print nothing")
 
 
+def _add_cluster_flags(parser: Parser) -> None:
+    parser.add_argument("--dask", action="store_true", help="on the workers of the default Dask client instead")
+    parser.add_argument("--client", type=_variable, metavar="NAME", help="the same for the Dask client in NAME")
+
+
 CELL = Parser(
     "%%gpumem",
     """Run this cell, then report what it did to GPU memory: before, after, peak, and what grew or shrank.
@@ -93,6 +98,7 @@ CELL.add_argument("--lines", action="store_true", help="show kept and peak bytes
 CELL.add_argument("--native", action="store_true", help="also trace allocations made outside any pool")
 CELL.add_argument("--repeat", type=_runs, metavar="N", help="run the cell N times, and say whether it leaks")
 CELL.add_argument("--budget", type=_size, metavar="SIZE", help="fail the cell if memory in use peaks above SIZE")
+_add_cluster_flags(CELL)
 
 LINE = Parser(
     "%gpumem",
@@ -113,6 +119,7 @@ LINE.add_argument(
     help=argparse.SUPPRESS,
 )
 _add_output_flags(LINE)
+_add_cluster_flags(LINE)
 
 RESET = Parser(
     "%gpureset",
@@ -130,6 +137,7 @@ RESET.add_argument("--device", metavar="N", help="one GPU only: nvidia-smi's num
 RESET.add_argument("--compact", action="store_true", help="also move small CuPy arrays out of the blocks they pin")
 RESET.add_argument("--context", action="store_true", help="also restart the CUDA context, keeping the CuPy arrays")
 RESET.add_argument("--force", action="store_true", help="with --context, accept a loss that a refusal named")
+_add_cluster_flags(RESET)
 
 PARK = Parser(
     "%gpupark",

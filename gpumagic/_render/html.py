@@ -5,9 +5,11 @@ the bar is decoration, and text takes its colour from the theme.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from html import escape
 
 from gpumagic._render.sizes import format_size
+from gpumagic._render.text import write as write_text
 from gpumagic._render.view import Column, Grid, Line, Section
 
 # Mid tones that show on both a light and a dark ground, and stay apart for colour-blind readers.
@@ -104,11 +106,20 @@ def _grid(grid: Grid) -> str:
     return f'<table style="{_TABLE}">{row("th", grid.headings)}{"".join(row("td", one) for one in grid.rows)}</table>'
 
 
+def _folded(section: Section) -> str:
+    # As text, since a table of hundreds of rows, each cell with its style, would bloat the notebook.
+    body = escape(write_text([replace(section, title="")]))
+    style = "margin:0;max-height:400px;overflow:auto;white-space:pre;background:none"
+    summary = f'<summary style="cursor:pointer">{escape(section.title)}</summary>'
+    return f'<details>{summary}<pre style="{style}">{body}</pre></details>'
+
+
 def _section(section: Section) -> str:
     title = [f"<b>{escape(section.title)}</b>"] if section.title else []
     heading = " · ".join([*title, *map(_with_code, section.facts)])
     notes = "".join(f'<div style="margin-top:2px">{_with_code(note)}</div>' for note in section.notes)
     body = _bar(section.bar) + _chart(section.chart) + (_grid(section.grid) if section.grid else "")
+    body += _folded(section.folded) if section.folded else ""
     return f'<div style="margin:0 0 5px"><div>{heading}</div>{body}{_table(section.lines)}{notes}</div>'
 
 

@@ -40,6 +40,7 @@ class Section:
     notes: Sequence[str] = ()
     chart: Sequence[Column] = ()
     grid: Grid | None = None
+    folded: "Section | None" = None  # only HTML has it, and opens it by its title
 
 
 @singledispatch

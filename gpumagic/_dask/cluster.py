@@ -1,0 +1,158 @@
+"""A snapshot, a measurement and a reset of all the workers that a client has."""
+
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+from uuid import uuid4
+
+from distributed import Client
+
+from gpumagic._dask.holders import merge_changes, merge_rows, merge_steps
+from gpumagic._dask.messages import Answer, Question, Verb, about_a_worker
+from gpumagic._dask.owners import Ownership, find_owners
+from gpumagic._dask.totals import Reading, by_host, find_standout, list_workers, readings_of, total_of
+from gpumagic._dask.transport import LEFT, Member, Transport
+from gpumagic._errors import BadArgument, BudgetExceeded
+from gpumagic._measure.machine import Settings
+from gpumagic._measure.roots import VARIABLE, Namespace
+from gpumagic._reclaim.plan import Request
+from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot
+from gpumagic._records.traces import BudgetCheck
+from gpumagic._render.sizes import format_list, format_size
+
+_BUSY = "what running tasks use, and hidden holders such as FFT plans, stay unnamed until the tasks are done."
+
+
+class Cluster:
+    """For one request of the user's."""
+
+    def __init__(self, client: Client, namespace: Namespace, settings: Settings) -> None:
+        self._client, self._namespace, self._settings = client, namespace, settings
+        self._transport, self._token = Transport(client), uuid4().hex
+
+    def ask(self, verb: Verb, but: Collection[Member] = (), **more: Any) -> tuple[dict[Member, Answer], Ownership]:
+        ownership = find_owners(self._client, self._namespace.roots(), self._settings.walk_limit)
+        question = Question(verb, self._token, self._client.id, self._settings, ownership.owners, **more)
+        return self._transport.ask(question, but), ownership
+
+    def abandon(self, members: Collection[Member] | None = None) -> None:
+        self._transport.tell(Question("abandon", self._token, self._client.id, self._settings), members)
+
+    def measure(self, top: int, budget: int | None) -> "ClusterMeasurement":
+        return ClusterMeasurement(self, top, budget)
+
+    def snapshot(self, top: int) -> ClusterSnapshot:
+        answers, ownership = self.ask("snapshot")
+        workers = list_workers(answers)
+        readings = list(readings_of(workers))
+        rows, notes = _rows(readings, answers, ownership), _notes(readings, ownership)
+        return ClusterSnapshot(
+            workers, by_host(readings), total_of(readings), rows, find_standout(readings), notes, top
+        )
+
+    def reset(self, request: Request, device: int | str | None) -> ClusterReset:
+        started = time.perf_counter()
+        code = tuple(cell for cell in self._namespace.roots().code if "SetLimit" in cell)
+        answers, ownership = self.ask("reset", request=request, device=device, code=code)
+        elsewhere = [member for member, answer in answers.items() if answer.unknown_device]
+        if elsewhere and len(elsewhere) == len(answers):
+            raise BadArgument(f"on {elsewhere[0].host}, {answers[elsewhere[0]].reason}. No other worker has it either")
+        workers = list_workers(answers | dict.fromkeys(elsewhere, Answer("ok", "has no such GPU, and was left alone")))
+        readings = list(readings_of(workers))
+        steps, skipped = merge_steps(workers)
+        return ClusterReset(
+            dry_run=request.dry_run,
+            workers=workers,
+            hosts=by_host(readings),
+            usage=total_of(readings),
+            freed_bytes=sum(step.freed_bytes for step in steps),
+            steps=steps,
+            skipped=skipped,
+            still_held=_rows(readings, answers, ownership),
+            seconds=time.perf_counter() - started,
+            top=self._settings.top,
+        )
+
+
+class ClusterMeasurement:
+    """It starts when it is made."""
+
+    def __init__(self, cluster: Cluster, top: int, budget: int | None) -> None:
+        self._cluster, self._top, self._budget = cluster, top, budget
+        self._highest: Reading | None = None
+        try:
+            self._first_answers, self._first_ownership = cluster.ask("start")
+        except BaseException:
+            cluster.abandon()
+            raise
+        self._started = time.perf_counter()
+
+    def finish(self) -> ClusterReport:
+        seconds = time.perf_counter() - self._started
+        answers, ownership = self._last_answers()
+        workers = list_workers(answers)
+        readings = list(readings_of(workers))
+        earlier = ((one.name, gpu.before) for one in workers if one.result for gpu in one.result.gpus)
+        before = merge_rows(earlier, self._first_answers.values(), self._first_ownership)
+        self._highest, budget = max(readings, key=lambda one: one.usage.peak_live_bytes or 0, default=None), None
+        if self._budget is not None:
+            exact = all(one.usage.peak_live_method == "exact" for one in readings)
+            budget = BudgetCheck(
+                self._budget, bool(self.budget_error()), exact and all(one.state in COUNTED for one in workers)
+            )
+        return ClusterReport(
+            workers=workers,
+            hosts=by_host(readings),
+            usage=total_of(readings),
+            changes=merge_changes(workers, before, _rows(readings, answers, ownership)),
+            seconds=seconds,
+            standout=find_standout(readings),
+            budget=budget,
+            notes=_notes(readings, ownership),
+            top=self._top,
+        )
+
+    def budget_error(self) -> BudgetExceeded | None:
+        """Once it has finished."""
+        if self._budget is None or self._highest is None:
+            return None
+        worker, ledger, usage = self._highest
+        if (peak := usage.peak_live_bytes or 0) <= self._budget:
+            return None
+        return BudgetExceeded(
+            f"memory in use by worker {worker.name} on {ledger.gpu.label} of {worker.host} peaked at "
+            f"{format_size(peak)}, {format_size(peak - self._budget)} above the budget of {format_size(self._budget)}"
+        )
+
+    def _last_answers(self) -> tuple[dict[Member, Answer], Ownership]:
+        # A worker that could not start has nothing to add, and must not make the user wait twice.
+        unstarted = {member: answer for member, answer in self._first_answers.items() if answer.state != "ok"}
+        try:
+            answers, ownership = self._cluster.ask("finish", but=unstarted)
+        except BaseException:
+            self._cluster.abandon()
+            raise
+        answers |= unstarted
+        for member, first in self._first_answers.items():
+            if answers.get(member, LEFT).state == "left":
+                answers[member] = Answer("left", "died or left during the cell", pid=first.pid)
+        if silent := [member for member, answer in answers.items() if answer.state == "timed_out"]:
+            self._cluster.abandon(silent)
+        return answers, ownership
+
+
+def _rows(readings: Iterable[Reading], answers: Mapping[Any, Answer], ownership: Ownership) -> tuple[ClusterRow, ...]:
+    return merge_rows(((one.worker.name, one.ledger) for one in readings), answers.values(), ownership)
+
+
+def _notes(readings: Sequence[Reading], ownership: Ownership) -> tuple[str, ...]:
+    remarks: dict[str, dict[str, None]] = {}
+    for worker, ledger, _ in readings:
+        for note in ledger.notes:
+            remarks.setdefault(about_a_worker(note), {})[worker.name] = None
+        if worker.running_tasks and any(row.part == "unnamed" for row in ledger.rows):
+            remarks.setdefault(_BUSY, {})[worker.name] = None
+    notes = [f"Worker{'s' * (len(names) > 1)} {format_list(list(names))}: {note}" for note, names in remarks.items()]
+    if waiting := [owner.name for owner in ownership.pending if owner.kind == VARIABLE]:
+        notes.append(f"Not all computed yet: {format_list(waiting)}. To count all of it, `distributed.wait` first.")
+    return tuple(notes)

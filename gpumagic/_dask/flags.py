@@ -1,0 +1,19 @@
+"""Refuses, before anything runs, what has no meaning on a cluster."""
+
+from gpumagic._errors import BadArgument
+from gpumagic._reclaim.plan import Request
+
+
+def check_measure(*, lines: bool, native: bool, repeat: bool = False) -> None:
+    if lines or native:
+        flag = "--lines" if lines else "--native"
+        raise BadArgument(f"{flag} does not work on a Dask cluster, since the workers run tasks and not these lines")
+    if repeat:
+        raise BadArgument("--repeat does not work on a Dask cluster, which answers a repeated task from its memory")
+
+
+def check_reset(request: Request) -> None:
+    if request.names:
+        raise BadArgument(
+            f"a reset of a Dask cluster never drops task results, so it takes no names; `del {request.names[0]}` first"
+        )

@@ -1,0 +1,148 @@
+"""Merges the workers' rows into one for each holder."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from gpumagic._dask.messages import TASK, Answer, Owner
+from gpumagic._dask.owners import Ownership
+from gpumagic._measure.holder_rows import RowKey
+from gpumagic._measure.roots import OUTPUT, TRACEBACK
+from gpumagic._records.cluster import ClusterChange, ClusterRow, ClusterSkipped, Worker
+from gpumagic._records.ledger import Item, Ledger, Row
+from gpumagic._records.report import Report, Status
+from gpumagic._records.reset import ResetReport, Step
+from gpumagic._render.sizes import format_list
+
+_ITEMS, _MENTIONS = 8, 5
+_PART_ORDER = {"variable": 0, "hidden": 0, "unnamed": 1, "cache": 2, "outside": 3}
+_COMMAND = re.compile(r"`(%[^`]*)`")
+_WORK_ON_WORKERS = ("%gpureset", "%gpureset --stack")
+
+
+def for_cluster(advice: str) -> str:
+    """A worker words its advice for a notebook's own process, where more commands apply."""
+    clauses = [one for one in advice.split("; ") if all(c in _WORK_ON_WORKERS for c in _COMMAND.findall(one))]
+    return "; ".join(clauses).replace("`%gpureset", "`%gpureset --dask")
+
+
+def _items(sizes: Mapping[str, int]) -> tuple[Item, ...]:
+    parts = sorted(sizes.items(), key=lambda part: -abs(part[1]))
+    items = [Item(f"worker {name}", size) for name, size in parts[:_ITEMS]]
+    if rest := parts[_ITEMS:]:
+        items.append(Item(f"{len(rest):,} more", sum(size for _, size in rest)))
+    return tuple(items)
+
+
+def _told(row: Row, prefixes: Sequence[str]) -> tuple[str, str]:
+    """The detail and the advice, given the largest worker's row."""
+    if not prefixes or row.advice:
+        return row.detail, for_cluster(row.advice)
+    if row.kind == TASK:
+        return "task results that no variable holds", "they go when no task or client needs them"
+    advice = ""
+    if row.kind == OUTPUT and (number := re.fullmatch(r"Out\[(\d+)\]", row.name)):
+        advice = f"`%xdel _{number[1]}` lets them go"
+    elif row.kind == TRACEBACK:
+        advice = "they go with the next error"
+    return f"results of {format_list(prefixes)}", advice
+
+
+def merge_rows(
+    ledgers: Iterable[tuple[str, Ledger]], answers: Iterable[Answer], ownership: Ownership
+) -> tuple[ClusterRow, ...]:
+    """Each ledger comes with its worker's name."""
+    groups: dict[RowKey, list[tuple[str, Row]]] = defaultdict(list)
+    for worker, ledger in ledgers:
+        for row in ledger.rows:
+            groups[row.kind, row.name].append((worker, row))
+    prefixes: dict[RowKey, set[str]] = defaultdict(set)
+    for answer in answers:
+        for key, found in answer.prefixes.items():
+            prefixes[key] |= found
+    merged = [
+        _merge(parts, sorted(prefixes[key]), ownership.sharers.get(Owner(*key), ())) for key, parts in groups.items()
+    ]
+    return tuple(sorted(merged, key=lambda row: (_PART_ORDER[row.part], row.kind == "outside", -(row.size_bytes or 0))))
+
+
+def _merge(parts: Sequence[tuple[str, Row]], prefixes: Sequence[str], sharers: Sequence[str]) -> ClusterRow:
+    rows = [row for _, row in parts]
+    largest = max(rows, key=lambda row: row.size_bytes or 0)
+    sizes: Counter[str] = Counter()
+    for worker, row in parts:
+        sizes[worker] += row.size_bytes or 0
+    is_known = all(row.size_bytes is not None for row in rows)
+    others = dict.fromkeys([*sharers, *(name for row in rows for name in row.also_held_by)])
+    return ClusterRow(
+        largest.part,
+        largest.kind,
+        largest.name,
+        sizes.total() if is_known else None,
+        *_told(largest, prefixes),
+        estimated=any(row.estimated for row in rows),
+        also_held_by=tuple(others)[:_MENTIONS],
+        items=_items(sizes) if is_known else (),
+        prefixes=tuple(prefixes),
+    )
+
+
+def merge_changes(
+    workers: Sequence[Worker[Report]], before: Sequence[ClusterRow], after: Sequence[ClusterRow]
+) -> tuple[ClusterChange, ...]:
+    statuses: dict[RowKey, set[Status]] = defaultdict(set)
+    heirs: dict[RowKey, str] = {}
+    for worker in workers:
+        for change in (change for gpu in (worker.result.gpus if worker.result else ()) for change in gpu.changes):
+            statuses[change.kind, change.name].add(change.status)
+            if change.status == "moved":
+                heirs[change.kind, change.name] = change.detail
+    old, new = ({(row.kind, row.name): row for row in rows} for rows in (before, after))
+    changes = [
+        change
+        for key, seen in statuses.items()
+        for change in _change(old.get(key), new.get(key), seen, heirs.get(key, ""))
+    ]
+    return tuple(sorted(changes, key=lambda change: -abs(change.delta_bytes)))
+
+
+def _change(old: ClusterRow | None, new: ClusterRow | None, seen: set[Status], heir: str) -> Iterator[ClusterChange]:
+    was, now = ((row.size_bytes or 0) if row else 0 for row in (old, new))
+    row = new or (old and replace(old, detail=heir, advice="", also_held_by=(), items=()))
+    status: Status
+    # Results that only went from one worker to another are no change.
+    if row is None or (was == now and "replaced" not in seen):
+        return
+    if not was or not now:
+        status = "new" if now else "moved" if heir else "freed"
+    else:
+        status = "replaced" if was == now or seen == {"replaced"} else "grown" if now > was else "shrunk"
+    yield ClusterChange(
+        part=row.part,
+        kind=row.kind,
+        name=row.name,
+        status=status,
+        before_bytes=was,
+        after_bytes=now,
+        delta_bytes=now - was,
+        detail=row.detail,
+        advice=row.advice if now >= was else "",
+        estimated=row.estimated,
+        also_held_by=row.also_held_by,
+        items=row.items,
+        prefixes=row.prefixes,
+    )
+
+
+def merge_steps(workers: Sequence[Worker[ResetReport]]) -> tuple[tuple[Step, ...], tuple[ClusterSkipped, ...]]:
+    freed: Counter[RowKey] = Counter()
+    skipped: dict[tuple[str, str, str], dict[str, None]] = defaultdict(dict)
+    for worker in workers:
+        for gpu in worker.result.gpus if worker.result else ():
+            for step in gpu.steps:
+                freed[step.kind, step.name] += step.freed_bytes
+            for one in gpu.skipped:
+                skipped[one.kind, one.name, for_cluster(one.reason)][worker.name] = None
+    steps = (Step(*key, size, "" if size > 0 else "keeps this for reuse") for key, size in freed.most_common() if size)
+    return tuple(steps), tuple(ClusterSkipped(*key, tuple(names)) for key, names in skipped.items())

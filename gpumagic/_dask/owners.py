@@ -1,0 +1,53 @@
+"""Which of the notebook's names keep which task results alive."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from distributed import Client, Future
+from distributed.core import Server
+from distributed.deploy.cluster import Cluster
+
+from gpumagic._dask.finder import Finder
+from gpumagic._dask.messages import Owner
+from gpumagic._measure.heap import collector_paused
+from gpumagic._measure.roots import VARIABLE, Roots
+from gpumagic._measure.walk import Reach, Walker
+
+
+@dataclass(frozen=True)
+class Ownership:
+    """It holds keys and names, and no future."""
+
+    owners: Mapping[Hashable, Owner]
+    sharers: Mapping[Owner, tuple[str, ...]]  # the other names that hold some of an owner's results
+    pending: tuple[Owner, ...]  # those whose results are not all computed yet
+
+
+def _is_on_cluster(future: "Future[object]", client: Client) -> bool:
+    # Equal computations have equal keys, on any cluster.
+    scheduler = future.client and future.client.scheduler
+    return bool(scheduler and client.scheduler and scheduler.address == client.scheduler.address)
+
+
+def find_owners(client: Client, roots: Roots, limit: int) -> Ownership:
+    finder = Finder((Future,), walls=(Client, Cluster, Server))
+    walker = Walker([finder], Reach.DATA, limit, [*roots.bookkeeping, *roots.hosts])
+    claims = []
+    with collector_paused():
+        for root in roots.entries:
+            territory = walker.walk(root.values)
+            if futures := [span.array for span in territory.spans if _is_on_cluster(span.array, client)]:
+                # A lazy collection holds the futures of the persisted one that it is built on, and more besides.
+                rank = (root.kind != VARIABLE, len(territory.seen))
+                claims.append((rank, Owner(root.kind, root.name), futures))
+    owners: dict[Hashable, Owner] = {}
+    holders: dict[Owner, dict[str, None]] = defaultdict(dict)
+    pending: dict[Owner, None] = {}
+    for _, claimant, futures in sorted(claims, key=lambda claim: claim[0]):
+        for future in futures:
+            owner = owners.setdefault(future.key, claimant)
+            holders[owner][claimant.name] = None
+            if future.status in ("pending", "lost"):
+                pending[owner] = None
+    return Ownership(owners, {owner: tuple(names)[1:] for owner, names in holders.items()}, tuple(pending))

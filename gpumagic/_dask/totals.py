@@ -1,0 +1,125 @@
+"""Arranges the workers' answers by host and GPU, and adds them up."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import median_low
+from typing import Any, NamedTuple
+
+from gpumagic._dask.messages import Answer
+from gpumagic._dask.transport import Member
+from gpumagic._records.cluster import ClusterGpu, ClusterHost, Share, Standout, Usage, Worker
+from gpumagic._records.ledger import LIVE_PARTS, Ledger
+from gpumagic._records.report import GpuReport
+from gpumagic._records.reset import GpuReset
+
+_STANDS_OUT_RATIO, _STANDS_OUT_BYTES = 1.25, 16 * 2**20
+
+
+class Reading(NamedTuple):
+    """One worker on one GPU."""
+
+    worker: Worker[Any]
+    ledger: Ledger
+    usage: Usage
+
+
+def _naturally(text: str) -> list[Any]:
+    """Puts worker 9 before worker 10."""
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d{1,30})", text))]
+
+
+def list_workers(answers: Mapping[Member, Answer]) -> tuple[Worker[Any], ...]:
+    """Only the first worker of each process keeps the result, which covers them all."""
+    workers: list[Worker[Any]] = []
+    firsts: dict[str, Member] = {}
+    for member in sorted(answers, key=lambda m: (_naturally(m.host), _naturally(m.name), answers[m].state != "left")):
+        one = answers[member]
+        worker = Worker(member.name, member.address, member.host, one.state, one.reason, one.pid)
+        if one.result is None or (first := firsts.setdefault(one.process, member)) is member:
+            workers.append(replace(worker, running_tasks=one.running_tasks, result=one.result))
+        else:
+            workers.append(replace(worker, state="shared", reason=f"counted with {first.name}, in the same process"))
+    return tuple(workers)
+
+
+def _usage_of(ledger: Ledger) -> Usage:
+    cache = sum(row.size_bytes or 0 for row in ledger.rows if row.part == "cache")
+    return Usage(ledger.process_bytes, ledger.live_bytes, cache)
+
+
+def readings_of(workers: Iterable[Worker[Any]]) -> Iterator[Reading]:
+    for worker in workers:
+        gpus: Sequence[Ledger | GpuReport | GpuReset] = worker.result.gpus if worker.result else ()
+        for gpu in gpus:
+            if isinstance(gpu, GpuReport):
+                usage = replace(
+                    _usage_of(gpu.after),
+                    delta_bytes=gpu.delta_bytes,
+                    peak_live_bytes=gpu.peak_live_bytes,
+                    peak_live_method=gpu.peak_live_method,
+                )
+                yield Reading(worker, gpu.after, usage)
+            elif isinstance(gpu, GpuReset):
+                yield Reading(worker, gpu.still_held, replace(_usage_of(gpu.still_held), freed_bytes=gpu.freed_bytes))
+            else:
+                yield Reading(worker, gpu, _usage_of(gpu))
+
+
+def total_of(readings: Sequence[Reading]) -> Usage:
+    return Usage.total([reading.usage for reading in readings])
+
+
+def _gpu(readings: Sequence[Reading], freed_meanwhile: bool) -> ClusterGpu:
+    ledgers = [reading.ledger for reading in readings]
+    pids = {reading.worker.pid for reading in readings}
+    lists = [ledger.other_processes for ledger in ledgers if ledger.other_processes is not None]
+    others = tuple(one for one in lists[0] if one.pid not in pids) if lists else None
+    # Each worker read the card at its own moment. In a reset, the last of them saw the most room.
+    memories = [ledger.memory for ledger in ledgers if ledger.memory]
+    memory = (max if freed_meanwhile else min)(memories, key=lambda one: one.free_bytes, default=None)
+    shares = tuple(Share(reading.worker.name, reading.usage) for reading in readings)
+    # CUDA's number differs from worker to worker, and under dask-cuda is 0 for all.
+    gpu = ledgers[0].gpu if ledgers[0].gpu.index is None else replace(ledgers[0].gpu, cuda_index=None)
+    return ClusterGpu(gpu, total_of(readings), shares, memory, others)
+
+
+def by_host(readings: Iterable[Reading]) -> tuple[ClusterHost, ...]:
+    # By UUID alone, since containers on one machine share its cards under addresses of their own.
+    by_gpu: dict[str, list[Reading]] = defaultdict(list)
+    for reading in readings:
+        by_gpu[reading.ledger.gpu.uuid].append(reading)
+    hosts: dict[str, list[ClusterGpu]] = defaultdict(list)
+    for sharing in by_gpu.values():
+        hosts[sharing[0].worker.host].append(_gpu(sharing, sharing[0].usage.freed_bytes is not None))
+    for gpus in hosts.values():
+        gpus.sort(key=lambda one: (one.gpu.index or 0, one.gpu.mig_index or 0))
+    return tuple(
+        ClusterHost(host, Usage.total([one.usage for one in gpus]), tuple(gpus)) for host, gpus in hosts.items()
+    )
+
+
+def _size_of(usage: Usage) -> int:
+    if usage.peak_live_bytes is not None:
+        return usage.peak_live_bytes
+    return usage.live_bytes + usage.cache_bytes if usage.process_bytes is None else usage.process_bytes
+
+
+def find_standout(readings: Sequence[Reading]) -> Standout | None:
+    sizes: Counter[str] = Counter()
+    rows: dict[str, Counter[str]] = defaultdict(Counter)
+    for worker, ledger, usage in readings:
+        sizes[worker.name] += _size_of(usage)
+        for row in ledger.rows:
+            if usage.peak_live_bytes is None or row.part in LIVE_PARTS:
+                rows[worker.name][row.name] += row.size_bytes or 0
+    if len(sizes) < 2:
+        return None
+    (name, size), *others = sizes.most_common()
+    median = median_low(size for _, size in others)
+    if size < max(median * _STANDS_OUT_RATIO, median + _STANDS_OUT_BYTES):
+        return None
+    excess = {row: own - median_low(rows[other][row] for other, _ in others) for row, own in rows[name].items()}
+    holder = max(excess, key=excess.__getitem__, default="")
+    return Standout(name, size, median, holder if excess.get(holder, 0) * 2 > size - median else "")

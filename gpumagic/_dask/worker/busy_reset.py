@@ -1,0 +1,89 @@
+"""The part of a reset that is safe beside a running task: collecting garbage, and emptying the pools' caches."""
+
+import gc
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpumagic._dask.finder import Finder
+from gpumagic._errors import Refused
+from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
+from gpumagic._measure.heap import collector_paused, program_roots
+from gpumagic._measure.ledger import sticky_error_note, take_census
+from gpumagic._measure.machine import Machine
+from gpumagic._measure.roots import Namespace
+from gpumagic._measure.walk import Reach, Walker
+from gpumagic._reclaim.forecast import cache_step
+from gpumagic._reclaim.plan import Request
+from gpumagic._records.ledger import Ledger
+from gpumagic._records.reset import GpuReset, ResetReport, Skipped, Step
+
+_IN_USE = Skipped(
+    "busy", "FFT plans, workspaces and the stack", "a running task may be using them; reset again when it is done"
+)
+_GRAPHS = Skipped("cache", "the caches", "a live CUDA graph may use this memory; delete the graph first")
+
+
+def reset_beside_tasks(machine: Machine, namespace: Namespace, request: Request) -> ResetReport:
+    started, gauges = time.perf_counter(), read_gauges(machine)
+    for gauge in gauges.gpus:
+        if gauge.fault:
+            raise Refused(sticky_error_note(gauge))
+    covered = {gauge.gpu.uuid: gauge for gauge in gauges.gpus if request.covers(gauge)}
+    spared = bool(covered) and _may_have_graphs(machine, namespace)
+    steps: dict[str, list[Step]] = {}
+    if not (request.dry_run or spared):
+        gc.collect()
+        steps = {uuid: list(_release(machine, gauge)) for uuid, gauge in covered.items()}
+    gpus = []
+    for ledger in take_census(machine, namespace, quick=True).ledgers:
+        if before := covered.get(ledger.gpu.uuid):
+            done = list(_forecast(before, ledger)) if request.dry_run and not spared else steps.get(ledger.gpu.uuid, [])
+            freed = sum(step.freed_bytes for step in done)
+            if request.dry_run:
+                ledger = _without(ledger, done, freed)
+            skipped = (_IN_USE, _GRAPHS) if spared else (_IN_USE,)
+            gpus.append(
+                GpuReset(ledger.gpu, before.process_bytes, ledger.process_bytes, freed, tuple(done), skipped, ledger)
+            )
+    seconds = time.perf_counter() - started
+    return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, seconds, gauges.no_gpu_reason)
+
+
+def _may_have_graphs(machine: Machine, namespace: Namespace) -> bool:
+    """By following references, since listing the heap can break a running task."""
+    if not (graph_types := tuple(cls for library in machine.libraries() for cls in library.graph_types)):
+        return False
+    walker = Walker([Finder(graph_types)], Reach.MODULES, machine.settings.walk_limit * 20)
+    with collector_paused():
+        roots = [*namespace.roots().entries, *program_roots(())]
+        territory = walker.walk([value for root in roots for value in root.values])
+        # The walk passes over what the collector does not track, and a graph may be such an object.
+        reached = (child for level in territory.levels for child in gc.get_referents(*level))
+        return walker.ran_out or bool(territory.spans) or any(map(walker.library_of, reached))
+
+
+def _release(machine: Machine, gauge: Gauge) -> Iterator[Step]:
+    if (ordinal := gauge.gpu.cuda_index) is None:
+        return
+    for pool in read_pools(machine, ordinal):
+        if pool.release:
+            with machine.driver.entered(ordinal):
+                pool.release()
+            # The task goes on allocating, so only the pool's size just before and after tells what went.
+            left = sum(one.reserved_bytes for one in read_pools(machine, ordinal) if one.name == pool.name)
+            if left < pool.reserved_bytes:
+                yield cache_step(pool.name, pool.reserved_bytes - left)
+
+
+def _forecast(gauge: Gauge, ledger: Ledger) -> Iterator[Step]:
+    cached = {row.name: row.size_bytes or 0 for row in ledger.rows if row.kind == "cache"}
+    for pool in gauge.pools:
+        if pool.release and (size := cached.get(cache_step(pool.name, 0).name)):
+            yield cache_step(pool.name, size)
+
+
+def _without(ledger: Ledger, steps: list[Step], freed: int) -> Ledger:
+    gone = {(step.kind, step.name) for step in steps}
+    rows = tuple(row for row in ledger.rows if (row.kind, row.name) not in gone)
+    return replace(ledger, process_bytes=ledger.process_bytes and ledger.process_bytes - freed, rows=rows)

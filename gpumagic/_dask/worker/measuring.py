@@ -1,0 +1,58 @@
+"""Measures a worker's process for as long as a cell runs elsewhere."""
+
+import asyncio
+from contextlib import suppress
+
+from distributed import Worker
+from distributed.worker import WORKER_ANY_RUNNING
+
+from gpumagic._dask.worker.results import WorkerNamespace
+from gpumagic._libraries.protocol import Detail
+from gpumagic._measure.difference import changes, unused
+from gpumagic._measure.ledger import read_host, take_census
+from gpumagic._measure.machine import Machine
+from gpumagic._measure.measurement import Measurement
+from gpumagic._records.report import GpuReport, Report
+
+_FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 2, 60
+
+
+class WorkerMeasurement(Measurement):
+    """Its peak is exact, but each of its censuses is a quick one if tasks are running at that moment."""
+
+    def __init__(self, machine: Machine, namespace: WorkerNamespace) -> None:
+        self.namespace = namespace
+        super().__init__(machine, namespace, Detail.EXACT)
+
+    @property
+    def _quick(self) -> bool:
+        return self.namespace.is_busy
+
+    @_quick.setter
+    def _quick(self, _: bool) -> None:
+        pass
+
+
+def report_since_joining(machine: Machine, namespace: WorkerNamespace) -> Report:
+    """A worker that joined during the cell had nothing before it, and nobody watched its peak."""
+    census, host, gpus = take_census(machine, namespace, quick=namespace.is_busy), read_host(machine), []
+    for now in census.ledgers:
+        found = changes(unused(now), now, {}, census.addresses[now.gpu.uuid], allocated=True)
+        size = now.process_bytes
+        gpus.append(
+            GpuReport(now.gpu, unused(now), now, size, tuple(found), now.live_bytes, "sampled", size, "sampled")
+        )
+    return Report(tuple(gpus), host, host, 0, census.gauges.no_gpu_reason, machine.settings.top)
+
+
+async def until_client_is_gone(worker: Worker, client_id: str) -> None:
+    """A kernel that dies mid-cell never asks for its report."""
+    seconds = _FIRST_CHECK_SECONDS
+    while worker.status in WORKER_ANY_RUNNING:
+        await asyncio.sleep(seconds)
+        seconds = min(2 * seconds, _LONGEST_CHECK_SECONDS)
+        with suppress(OSError, RuntimeError):
+            events = await worker.scheduler.events(topic=client_id)
+            actions = [event.get("action") for _, event in events if isinstance(event, dict)]
+            if [action for action in actions if action in ("add-client", "remove-client")][-1:] == ["remove-client"]:
+                return

@@ -1,0 +1,71 @@
+"""A worker's task results, as the roots of its ledger."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from dask.utils import key_split
+from distributed import Worker
+
+from gpumagic._dask.messages import TASK, Owner, Question
+from gpumagic._errors import Refused
+from gpumagic._libraries.protocol import Cache
+from gpumagic._measure.holder_rows import RowKey
+from gpumagic._measure.roots import Root, Roots
+
+
+def _dicts_within(stores: Iterable[object]) -> Iterator[dict[Any, Any]]:
+    """The plain dicts that a store is built on.
+
+    Asking a store for a result would unspill it, or mark it as just used. Dask's SpillBuffer and dask-cuda's
+    DeviceHostFile and ProxifyHostFile all are mappings made of mappings, with what is in memory in a plain dict.
+    """
+    pending, seen = list(stores), set()
+    while pending:
+        store = pending.pop()
+        if id(store) in seen or not issubclass(type(store), Mapping):
+            continue
+        seen.add(id(store))
+        if isinstance(store, dict):
+            yield store
+        else:
+            pending += getattr(store, "__dict__", {}).values()
+
+
+def held_results(worker: Worker) -> Iterator[dict[Hashable, object]]:
+    """Copies of those dicts, less the store's own sizes and file names."""
+    tasks = worker.state.tasks
+    for store in _dicts_within([worker.data, worker.state.actors]):
+        entries = list(dict.items(store))
+        yield {key: value for key, value in entries if key in tasks and type(value) not in (int, float, bool, str)}
+
+
+class WorkerNamespace:
+    """Of all the workers in this process. Nothing in it can be deleted."""
+
+    def __init__(self, workers: Sequence[Worker], question: Question) -> None:
+        self.workers, self.question = workers, question
+        self.is_busy = True  # until its task threads have been seen idle
+        self.caches: Sequence[Cache] = ()  # those threads'
+        self.prefixes: dict[RowKey, frozenset[str]] = {}
+
+    def roots(self) -> Roots:
+        entries = [root for worker in self.workers for store in held_results(worker) for root in self._group(store)]
+        self.prefixes = {}
+        for root in entries:
+            self.prefixes[root.kind, root.name] = self.prefixes.get((root.kind, root.name), frozenset()) | {root.detail}
+        entries += [Root(one.name, one.contents, one.kind, advice="`%gpureset` gives this back") for one in self.caches]
+        return Roots(entries, hosts=self.workers, code=self.question.code)
+
+    def _group(self, store: Mapping[Hashable, object]) -> list[Root]:
+        groups: dict[tuple[Owner, str], dict[Hashable, object]] = defaultdict(dict)
+        for key, value in store.items():
+            prefix = key_split(key)
+            groups[self.question.owners.get(key) or Owner(TASK, prefix), prefix][key] = value
+        return [Root(owner.name, (results,), owner.kind, prefix) for (owner, prefix), results in groups.items()]
+
+    def can_delete(self, name: str) -> bool:
+        return False
+
+    def drop(self, kind: str, names: Collection[str]) -> None:
+        raise Refused("task results are never dropped")

@@ -1,0 +1,164 @@
+"""The views of a Dask cluster's snapshot, report and reset."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpumagic._records.cluster import COUNTED, ClusterHost, ClusterReport, ClusterReset, ClusterSnapshot, Standout
+from gpumagic._records.ledger import Row
+from gpumagic._records.report import Change
+from gpumagic._render.ledger import line_of, top_lines
+from gpumagic._render.sizes import format_delta, format_size
+from gpumagic._render.view import Line, Section, view
+from gpumagic._render.workers import (
+    CACHE,
+    CHANGE,
+    IN_USE,
+    PEAK,
+    PROCESS,
+    Figure,
+    WorkerTable,
+    cluster_facts,
+    format_peak,
+    name_workers,
+)
+
+_TITLE = "Dask cluster"
+_NO_WORKERS = Section(_TITLE, ["no workers"])
+_PARTS = ("variable", "hidden", "unnamed", "cache", "outside")
+_STEP_PARTS = {"cache": "cache", "stack": "outside", "outside": "outside"}
+_STILL_HELD = 5
+
+
+def _bar(rows: Sequence[Row]) -> list[tuple[str, int]]:
+    sizes = Counter(dict.fromkeys(_PARTS, 0))
+    for row in rows:
+        sizes[row.part] += row.size_bytes or 0
+    return list(sizes.items())
+
+
+def _row_lines(rows: Sequence[Row], top: int) -> list[Line]:
+    def total(rest: Sequence[Row]) -> str:
+        return format_size(sum(row.size_bytes or 0 for row in rest))
+
+    return list(top_lines(rows, top, lambda row: line_of(row, format_size(row.size_bytes)), total))
+
+
+def _change_line(change: Change) -> Line:
+    status: str = change.status if change.part in ("variable", "hidden") and change.status != "moved" else ""
+    if status in ("grown", "shrunk"):
+        status += f" to {format_size(change.after_bytes)}"
+    return line_of(change, format_delta(change.delta_bytes), status)
+
+
+def _standout_notes(standout: Standout | None, verb: str) -> list[str]:
+    if standout is None:
+        return []
+    who = name_workers([standout.worker]).removeprefix("worker ")
+    cause = f" Most of the difference is {standout.holder}." if standout.holder else ""
+    sizes = f"{verb} {format_size(standout.size_bytes)}, and the others' median is {format_size(standout.median_bytes)}"
+    return [f"Worker {who} stands out: it {sizes}.{cause}"]
+
+
+@view.register
+def _(snapshot: ClusterSnapshot) -> list[Section]:
+    if not snapshot.workers:
+        return [_NO_WORKERS]
+    hosts, usage, standout = snapshot.hosts, snapshot.usage, snapshot.standout
+    facts = cluster_facts(hosts, snapshot.workers)
+    facts += [f"workers hold {PROCESS.write(usage)}", f"in use {IN_USE.write(usage)}"] if hosts else []
+    table = WorkerTable(
+        hosts,
+        snapshot.workers,
+        (PROCESS, IN_USE, CACHE) if hosts else (),
+        lambda one: one.process_bytes or one.live_bytes,
+        standout.worker if standout else None,
+    )
+    notes = [*_standout_notes(standout, "holds"), *snapshot.notes]
+    return [
+        Section(_TITLE, facts, _bar(snapshot.rows)),
+        *table.sections(snapshot.top),
+        Section("Held by" * bool(hosts), lines=_row_lines(snapshot.rows, snapshot.top), notes=notes),
+    ]
+
+
+def _budget_notes(report: ClusterReport) -> list[str]:
+    if report.budget is None:
+        return []
+    budget = f"budget of {format_size(report.budget.budget_bytes)} for each worker"
+    if report.budget.exceeded:
+        return [f"Over the {budget}."]
+    if missing := [worker.name for worker in report.workers if worker.state not in COUNTED]:
+        return [f"The {budget} was not checked on {name_workers(missing)}."]
+    if all(worker.result.no_gpu_reason for worker in report.workers if worker.result):
+        return [f"The {budget} was not checked, since there are no GPU figures."]
+    return [
+        f"Within the {budget}" + ("." if report.budget.exact else ", by sampling: a brief peak may have been missed.")
+    ]
+
+
+def _peak_notes(hosts: Sequence[ClusterHost]) -> list[str]:
+    methods = [share.usage.peak_live_method for host in hosts for gpu in host.gpus for share in gpu.shares]
+    return ["A peak marked ~ is sampled, and may be too low."] if "sampled" in methods else []
+
+
+@view.register
+def _(report: ClusterReport) -> list[Section]:
+    if not report.workers:
+        return [replace(_NO_WORKERS, notes=_budget_notes(report))]
+    hosts, usage, standout = report.hosts, report.usage, report.standout
+    facts = cluster_facts(hosts, report.workers)
+    if hosts:
+        change = "" if usage.delta_bytes is None else f" ({format_delta(usage.delta_bytes)})"
+        facts += [f"workers hold {PROCESS.write(usage)}{change}", f"peak in use {format_peak(usage)}"]
+    table = WorkerTable(
+        hosts,
+        report.workers,
+        (PROCESS, CHANGE, IN_USE, PEAK) if hosts else (),
+        lambda one: one.peak_live_bytes or 0,
+        standout.worker if standout else None,
+    )
+    rows = [row for one in report.workers if one.result for gpu in one.result.gpus for row in gpu.after.rows]
+    changes: Sequence[Change] = report.changes
+    lines = top_lines(changes, report.top, _change_line, lambda rest: format_delta(sum(c.delta_bytes for c in rest)))
+    notes = [*_standout_notes(standout, "peaked at"), *_peak_notes(hosts), *report.notes, *_budget_notes(report)]
+    return [
+        Section(_TITLE, facts, _bar(rows)),
+        *table.sections(report.top),
+        Section("Changed" * bool(changes), lines=list(lines), notes=notes),
+    ]
+
+
+def _still_held(report: ClusterReset) -> Section:
+    rows = sorted(report.still_held, key=lambda row: -abs(row.size_bytes or 0))
+    shown = _STILL_HELD if len(rows) > _STILL_HELD + 1 else len(rows)
+    lines = [Line(format_size(row.size_bytes), row.name, row.detail, "", row.part) for row in rows[:shown]]
+    if rest := rows[shown:]:
+        size = format_size(sum(row.size_bytes or 0 for row in rest))
+        lines.append(Line(size, f"{len(rest):,} more", "", "`%gpumem --dask` lists them", "variable"))
+    return Section("Would stay" if report.dry_run else "Still held", lines=lines)
+
+
+@view.register
+def _(report: ClusterReset) -> list[Section]:
+    if not report.workers:
+        return [_NO_WORKERS]
+    hosts, size = report.hosts, format_size(report.freed_bytes) if report.freed_bytes else "nothing"
+    facts = cluster_facts(hosts, report.workers)
+    if report.dry_run:
+        title = f"%gpureset --dask would give back {'about ' * bool(report.freed_bytes)}{size}"
+    else:
+        title, facts = f"%gpureset --dask gave back {size}", [*facts, f"{report.seconds:.1f} s"]
+    steps = [
+        Line(format_size(step.freed_bytes), step.name, step.detail, part=_STEP_PARTS.get(step.kind, "hidden"))
+        for step in report.steps
+    ]
+    skipped = [f"Skipped {one.name} on {name_workers(one.workers)}: {one.reason}." for one in report.skipped]
+    freed = Figure("would go" if report.dry_run else "given back", lambda one: format_size(one.freed_bytes))
+    figures = (freed, PROCESS._replace(heading="process after"), IN_USE) if hosts else ()
+    table = WorkerTable(hosts, report.workers, figures, lambda one: one.freed_bytes or 0, can_list_all=False)
+    return [
+        Section(title, facts, lines=steps, notes=skipped),
+        *table.sections(report.top),
+        *([_still_held(report)] if hosts else []),
+    ]

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.clusters import ENVIRONMENT, Notebook
+
+
+@pytest.fixture
+def start_notebook(start_kernel):
+    """Closing the kernel ends its whole process group, and so the workers."""
+    return lambda kind="simulated", **options: Notebook(start_kernel(kind, ENVIRONMENT), **options)
+
+
+@pytest.fixture
+def notebook(start_notebook):
+    return start_notebook()
+
+
+@pytest.fixture(params=["simulated", "standin"])
+def any_notebook(request, start_notebook):
+    return start_notebook(request.param)
