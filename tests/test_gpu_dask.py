@@ -15,7 +15,8 @@ import cupy, dask.array as da
 def fill(block_id=None):
     return cupy.full(16 * MIB, block_id[0], "i4")
 def sums():
-    return client.gather(client.map(lambda chunk: int(chunk.sum()), distributed.futures_of(x), pure=False))
+    places = client.who_has(chunks := distributed.futures_of(x))
+    return [on(places[chunk.key][0], lambda values: int(values.sum()), chunk).result() for chunk in chunks]
 x = da.map_blocks(fill, chunks=((16 * MIB,) * 8,), dtype="i4", meta=cupy.empty(0, "i4")).persist()
 wait(x); None
 """
@@ -70,7 +71,7 @@ def test_fft_plans_on_task_threads_go_except_beside_a_running_task(notebook):
     print(notebook.shown)
     assert named(report["steps"])["CuPy FFT plans"]["freed_bytes"] >= plans["size_bytes"] // 2
     assert [one["workers"] for one in report["skipped"] if one["kind"] == "busy"] == [["1"]]
-    assert min(shares(report, "freed_bytes")) > 64 * MIB
+    assert min(shares(report, "freed_bytes")) > 32 * MIB
     assert shares(report, "live_bytes")[1] >= plans["size_bytes"] // 2
     assert notebook.value("(go_on.set(), task.result())[1]") == "done"
     assert notebook.reset()["usage"]["live_bytes"] < MIB

@@ -46,7 +46,7 @@ def _told(row: Row, prefixes: Sequence[str]) -> tuple[str, str]:
         advice = f"`%xdel _{number[1]}` lets them go"
     elif row.kind == TRACEBACK:
         advice = "they go with the next error"
-    return f"results of {format_list(prefixes)}", advice
+    return f"results of {format_list(prefixes)} tasks", advice
 
 
 def merge_rows(

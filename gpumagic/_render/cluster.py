@@ -19,6 +19,7 @@ from gpumagic._render.workers import (
     Figure,
     WorkerTable,
     cluster_facts,
+    format_figure,
     format_peak,
     name_workers,
 )
@@ -154,7 +155,7 @@ def _(report: ClusterReset) -> list[Section]:
         for step in report.steps
     ]
     skipped = [f"Skipped {one.name} on {name_workers(one.workers)}: {one.reason}." for one in report.skipped]
-    freed = Figure("would go" if report.dry_run else "given back", lambda one: format_size(one.freed_bytes))
+    freed = Figure("would go" if report.dry_run else "given back", lambda one: format_figure(one.freed_bytes))
     figures = (freed, PROCESS._replace(heading="process after"), IN_USE) if hosts else ()
     table = WorkerTable(hosts, report.workers, figures, lambda one: one.freed_bytes or 0, can_list_all=False)
     return [

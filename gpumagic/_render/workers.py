@@ -17,13 +17,17 @@ class Figure(NamedTuple):
     write: Callable[[Usage], str]
 
 
+def format_figure(size: int | None) -> str:
+    return "0" if size == 0 else format_size(size)
+
+
 def format_peak(usage: Usage) -> str:
-    return {"sum": "≤ ", "sampled": "~"}.get(usage.peak_live_method or "", "") + format_size(usage.peak_live_bytes)
+    return {"sum": "≤ ", "sampled": "~"}.get(usage.peak_live_method or "", "") + format_figure(usage.peak_live_bytes)
 
 
 PROCESS = Figure("process", lambda usage: format_size(usage.process_bytes))
-IN_USE = Figure("in use", lambda usage: format_size(usage.live_bytes))
-CACHE = Figure("cache", lambda usage: format_size(usage.cache_bytes))
+IN_USE = Figure("in use", lambda usage: format_figure(usage.live_bytes))
+CACHE = Figure("cache", lambda usage: format_figure(usage.cache_bytes))
 CHANGE = Figure("change", lambda usage: "unknown" if usage.delta_bytes is None else format_delta(usage.delta_bytes))
 PEAK = Figure("peak in use", format_peak)
 

@@ -90,3 +90,20 @@ def test_a_worker_whose_cuda_has_failed_is_refused(nvidia, start_notebook):
     assert states(notebook.reset()) == ["ok", "refused"]
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in notebook.shown
     assert notebook.process_bytes() == before
+
+
+def test_a_computation_survives_being_looked_at_and_reset_all_along(start_notebook):
+    notebook = start_notebook("standin", threads_per_worker=2)
+    notebook.run("""
+        def work(number):
+            kept = mib(1 + number % 3)
+            return sum(len(tuple(n for n in range(2000))) for _ in range(20)) + number
+        on(0, waste, 1); on(1, waste, 1)
+        futures, seen = client.map(work, range(600)), set()
+        while not seen or not all(future.done() for future in futures):
+            with gpumagic.measure(client=client) as measured:
+                results = [gpumagic.reset(client=client), gpumagic.snapshot(client=client)]
+            seen |= {(one.state, one.reason) for result in (*results, measured.report) for one in result.workers}
+    """)
+    assert notebook.value("list(seen)") == [["ok", ""]]
+    assert notebook.value("client.gather(futures)") == [40_000 + number for number in range(600)]
