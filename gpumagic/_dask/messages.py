@@ -1,5 +1,6 @@
 """What passes between the client and a worker. Both have the same version of gpumagic."""
 
+import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -16,7 +17,7 @@ Verb = Literal["snapshot", "start", "finish", "abandon", "reset"]
 
 def about_a_worker(text: str) -> str:
     """For a note or an error that was written for a notebook's own process."""
-    return text.replace("a kernel restart", "a restart of the worker")
+    return re.sub(r"Only a kernel restart helps.*", "Only `client.restart_workers` helps.", text)
 
 
 class Owner(NamedTuple):

@@ -88,7 +88,7 @@ def test_a_worker_whose_cuda_has_failed_is_refused(nvidia, start_notebook):
     before = notebook.process_bytes()
     nvidia.fail("cuCtxSynchronize", 700)
     assert states(notebook.reset()) == ["ok", "refused"]
-    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in notebook.shown
+    assert "(CUDA_ERROR_ILLEGAL_ADDRESS). Only client.restart_workers helps.\n" in notebook.shown
     assert notebook.process_bytes() == before
 
 
