@@ -161,6 +161,8 @@ def cp(tmp_path, monkeypatch):
     from gpumagic._simulator.pool import this_pool
 
     monkeypatch.setenv("GPUMAGIC_SIMULATE", str(tmp_path / "gpu"))
+    # An earlier test may have made the real one.
+    this_machine.cache_clear()
     finders = list(sys.meta_path)
     yield arrays
     assert not this_pool().listeners

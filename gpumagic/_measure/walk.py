@@ -10,7 +10,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import chain, compress, islice
+from itertools import chain, compress, islice, repeat
+from operator import is_not
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -215,9 +216,11 @@ class Walker:
 
     def _children_of(self, parents: list[Any]) -> list[Any]:
         # What the collector does not track can hold no tracked array, but it can hold a NumPy array of them.
-        if self._reach is Reach.USER_CODE:
-            return gc.get_referents(*parents)
-        return list(filter(gc.is_tracked, gc.get_referents(*parents)))
+        children = gc.get_referents(*parents)
+        if self._reach in (Reach.DATA, Reach.MODULES):
+            return list(filter(gc.is_tracked, children))
+        # Strings are half of what is left, and this is the cheapest way to be rid of them.
+        return list(compress(children, map(is_not, map(type, children), repeat(str))))
 
     def _worth_walking(self, members: list[Any], sizes: list[int], territory: Territory, probing: bool) -> list[Any]:
         # Many containers of middling length are as slow as one large one.

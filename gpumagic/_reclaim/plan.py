@@ -155,7 +155,7 @@ def _freed_without(survey: Survey, going: set[tuple[str, str]], addresses: set[i
     addresses = {a for a in addresses if not any(id(h.root.values) in stays for h in survey.holders_of([a]))}
     if not addresses:
         return addresses
-    walker = survey.walker(Reach.MODULES)
+    walker = survey.walker(Reach.EVERYTHING)
     # The last error is a global of the sys module, and must not count as a reason to keep itself.
     errors = [root for root in survey.roots.entries if root.kind == TRACEBACK and (root.kind, root.name) in going]
     walker.close(id(value) for root in errors for value in root.values)

@@ -1,8 +1,11 @@
 """What %gpureset does with IPython's own references."""
 
 import sys
+import types
 
 import pytest
+
+import gpumagic
 
 FAIL = "def train():\n    acts = mib(64)\n    1 / 0\ntrain()"
 
@@ -139,6 +142,33 @@ def test_an_output_that_something_hidden_shares_stays_and_says_why(shell, holder
     shell.run("del a")
     assert "Skipped Out[2]: something else holds its memory too" in shell.run("%gpureset")
     assert "both keep and Out[2] go" in shell.run("%gpumem why Out[2]")
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        "library.Kind.kept = a",
+        "exec('def wrap(x): return lambda: x', vars(library)); library.f = library.wrap(a)",
+        "exec('def f(x=None): pass', vars(library)); library.f.__defaults__ = (a,)",
+        "library.table = {'cells': numpy.empty(1, object)}; library.table['cells'][0] = a",
+        "table = {'cells': numpy.empty(1, object)}; table['cells'][0] = a",
+    ],
+    ids=["class attribute", "closure", "default argument", "a module's object array", "a nested object array"],
+)
+def test_an_output_and_a_traceback_stay_if_anything_else_has_their_array(shell, monkeypatch, holder):
+    library = types.ModuleType("library")
+    library.Kind = type("Kind", (), {"__module__": "library"})
+    monkeypatch.setitem(sys.modules, "library", library)
+    shell.run(f"import library, numpy\na = mib(8); {holder}; a")
+    shell.run("def fail(x): 1 / 0\nfail(a)")
+    shell.run("del a")
+    report = gpumagic.reset()
+    assert (report.dropped_outputs, report.dropped_traceback) == ((), False)
+    assert 2 in shell.user_ns["Out"]
+    assert sys.last_traceback
+    vars(library).clear()
+    shell.run("table = None")
+    assert "gave back 8 MiB" in shell.run("%gpureset")
 
 
 def test_a_spared_output_is_named_as_the_holder(shell):
