@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 from gpumagic._dask.clients import checked_client
 from gpumagic._dask.flags import check_measure, check_reset
 from gpumagic._errors import BadArgument, warn_on_fault
+from gpumagic._interrupts import interrupts_held
 from gpumagic._ipython.progress import progress_in
 from gpumagic._measure.inquiry import Inquiry, Options, budget_error
 from gpumagic._measure.ledger import snapshot_of, take_census
@@ -119,16 +120,20 @@ def measure(
 @contextmanager
 def _measuring(namespace: Namespace, options: Options, source: Source) -> Iterator[Measured[Report]]:
     machine, measured, inquiry = this_machine(), Measured[Report](), None
-    with warn_on_fault("start measuring"):
-        inquiry = Inquiry(machine, namespace, options, source)
     try:
+        with interrupts_held(), warn_on_fault("start measuring"):
+            inquiry = Inquiry(machine, namespace, options, source)
         yield measured
     finally:
         if inquiry:
-            with warn_on_fault("finish measuring"):
-                measured.report = inquiry.finish()
-                place = f"{source.function}, {Path(source.filename).name}:{source.first_line}"
-                machine.log.add(measured.report, place, None, machine.settings.history_length)
+            try:
+                with interrupts_held(), warn_on_fault("finish measuring"):
+                    measured.report = inquiry.finish()
+                    place = f"{source.function}, {Path(source.filename).name}:{source.first_line}"
+                    machine.log.add(measured.report, place, None, machine.settings.history_length)
+            finally:
+                # An interrupt can come before it is held.
+                inquiry.abandon()
     if measured.report and (error := budget_error(measured.report)):
         raise error
 
@@ -173,6 +178,9 @@ def reset(
     keep_outputs: bool = ...,
     stack: bool = ...,
     device: int | str | None = ...,
+    compact: bool = ...,
+    context: bool = ...,
+    force: bool = ...,
     client: None = ...,
 ) -> ResetReport: ...
 @overload

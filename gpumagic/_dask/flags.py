@@ -1,6 +1,6 @@
 """Refuses, before anything runs, what has no meaning on a cluster."""
 
-from gpumagic._errors import BadArgument
+from gpumagic._errors import BadArgument, Refused
 from gpumagic._reclaim.plan import Request
 
 
@@ -16,4 +16,10 @@ def check_reset(request: Request) -> None:
     if request.names:
         raise BadArgument(
             f"a reset of a Dask cluster never drops task results, so it takes no names; `del {request.names[0]}` first"
+        )
+    if request.context or request.compact or request.force:
+        flag = "--context" if request.context else "--compact" if request.compact else "--force"
+        raise Refused(
+            f"{flag} does not work on a Dask cluster, whose workers use the GPU from many threads; nothing was freed. "
+            "`client.restart()` gives each worker a new context, and drops all task results"
         )

@@ -1,100 +1,162 @@
-"""The gateway to NVML."""
+"""The gateway to NVML. Any one call can fail, hang or answer nonsense, and then costs only its own figure."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
 
-import pynvml
-
+from gpumagic._device.deputy import Deputy
 from gpumagic._device.protocols import Unavailable
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 
+NO_ANSWER = "the NVIDIA driver does not answer; see whether `nvidia-smi` does"
+_NONSENSE = "the NVIDIA driver gave an impossible figure; see what `nvidia-smi` says"
+# By NVML's error code. A figure that the platform does not have is no fault.
 _REASONS = {
-    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver was found (a container needs `--gpus all`)",
-    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded; see what `nvidia-smi` says",
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "the NVIDIA driver was updated; reboot to load it",
-    pynvml.NVML_ERROR_NO_PERMISSION: "this user may not read the NVIDIA devices; check `ls -l /dev/nvidia*`",
+    3: "",
+    4: "this user may not read the NVIDIA devices; check `ls -l /dev/nvidia*`",
+    9: "the NVIDIA driver is not loaded; see what `nvidia-smi` says",
+    12: "no NVIDIA driver was found (a container needs `--gpus all`)",
+    15: "the driver has lost this GPU, which needs a reset or a reboot; save what you need from host memory first",
+    18: "the NVIDIA driver was updated; reboot to load it",
 }
+_PATIENCE_SECONDS = 2.0
+# Without persistence mode, waking eight cards takes several seconds.
+_WAKING_SECONDS = 10.0
+_MOST_DEVICES, _MOST_BYTES, _MOST_CELSIUS, _MOST_MILLIWATTS = 256, 2**46, 200, 10**8
 
 
-def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+class _Answer(NamedTuple):
+    value: Any = None
+    trouble: str = ""
+
+
+def _call(pynvml: Any, name: str, *arguments: object) -> _Answer:
     try:
-        return query(*arguments)
-    except pynvml.NVMLError:
-        return None
+        return _Answer(getattr(pynvml, name)(*arguments))
+    except pynvml.NVMLError as error:
+        return _Answer(None, _REASONS.get(error.value, f"NVML answered '{error}'; see what `nvidia-smi` says"))
+    except (ValueError, IndexError, MemoryError):
+        # The bindings decode text and size their buffers by what the driver says.
+        return _Answer(None, _NONSENSE)
+
+
+def _at_most(most: int, figure: int | None) -> int | None:
+    return figure if figure is not None and 0 <= figure <= most else None
 
 
 def _watts(milliwatts: int | None) -> float | None:
-    return None if milliwatts is None else milliwatts / 1000
+    return None if milliwatts is None or milliwatts > _MOST_MILLIWATTS else milliwatts / 1000
 
 
 class Nvml:
-    """`Sensors` for real cards. NVML starts at the first question."""
+    """`Sensors` for real cards. NVML starts at the first question. With a `deputy`, no question waits for long."""
 
     lists_local_pids = False
 
-    def __init__(self) -> None:
+    def __init__(self, deputy: Deputy | None = None) -> None:
+        self._deputy = deputy
+        self._pynvml: Any = None
         self._gpus: Sequence[Gpu] = ()
         self._handles: dict[str, Any] = {}
         self._cards: dict[str, Any] = {}
+        self._totals: dict[str, int] = {}
+        self._troubles: dict[tuple[str, str], str] = {}  # by UUID and figure
+
+    def _ask(self, name: str, *arguments: object, patience: float | None = None) -> _Answer:
+        self._pynvml = self._pynvml or import_module("pynvml")
+        call: Callable[[], _Answer] = partial(_call, self._pynvml, name, *arguments)
+        try:
+            return self._deputy.call(call, patience or _PATIENCE_SECONDS) if self._deputy else call()
+        except TimeoutError:
+            return _Answer(None, NO_ANSWER)
+
+    def _ask_at_start(self, name: str, *arguments: object, is_vital: bool = False) -> Any:
+        value, trouble = self._ask(name, *arguments, patience=_WAKING_SECONDS)
+        # What is found at the start is kept, so a hang must not pass for a missing card.
+        if trouble == NO_ANSWER or (trouble and is_vital):
+            raise Unavailable(trouble)
+        return value
 
     def gpus(self) -> Sequence[Gpu]:
         if not self._gpus:
             try:
-                pynvml.nvmlInit()
-                count = pynvml.nvmlDeviceGetCount()
-            except pynvml.NVMLError as error:
-                reason = _REASONS.get(error.value, f"NVML answered '{error}'; see what `nvidia-smi` says")
-                raise Unavailable(reason) from None
+                self._ask_at_start("nvmlInit", is_vital=True)
+            except (ImportError, AttributeError, OSError) as error:
+                problem = f"{type(error).__name__}: {error}"
+                raise Unavailable(f"NVML's bindings failed ({problem}); `gpumagic doctor` checks them") from None
+            if (count := self._ask_at_start("nvmlDeviceGetCount", is_vital=True) or 0) > _MOST_DEVICES:
+                raise Unavailable(_NONSENSE)
             self._gpus = [gpu for index in range(count) for gpu in self._discover(index)]
         if not self._gpus:
             raise Unavailable("the NVIDIA driver lists no GPU; see what `nvidia-smi` says")
         return self._gpus
 
     def _discover(self, index: int) -> Iterator[Gpu]:
-        card = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
-        if card is None:
+        ask = self._ask_at_start
+        if not (card := ask("nvmlDeviceGetHandleByIndex", index)):
             return
         handles: dict[int | None, Any] = {}
-        mode = _ask(pynvml.nvmlDeviceGetMigMode, card)
-        if mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-            for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0):
-                if (instance := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot)) is not None:
+        mode = ask("nvmlDeviceGetMigMode", card)
+        if mode and mode[0] == self._pynvml.NVML_DEVICE_MIG_ENABLE:
+            for slot in range(_at_most(_MOST_DEVICES, ask("nvmlDeviceGetMaxMigDeviceCount", card)) or 0):
+                if instance := ask("nvmlDeviceGetMigDeviceHandleByIndex", card, slot):
                     handles[slot] = instance
         for mig_index, handle in (handles or {None: card}).items():
-            if uuid := _ask(pynvml.nvmlDeviceGetUUID, handle):
+            if uuid := ask("nvmlDeviceGetUUID", handle):
                 self._handles[uuid], self._cards[uuid] = handle, card
-                yield Gpu(index, uuid, _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU", mig_index)
+                gpu = Gpu(index, uuid, ask("nvmlDeviceGetName", handle) or "NVIDIA GPU", mig_index)
+                # For the total, which no process's figure can exceed.
+                self.memory(gpu)
+                yield gpu
 
     def memory(self, gpu: Gpu) -> DeviceMemory | None:
         if (handle := self._handles.get(gpu.uuid)) is None:
             return None
         # The first version counts the driver's own reserve as used, which nvidia-smi does not.
-        query = pynvml.nvmlDeviceGetMemoryInfo
-        memory = _ask(query, handle, pynvml.nvmlMemory_v2) or _ask(query, handle)
-        if memory is None or not memory.total or max(memory.used, memory.free) > memory.total:
+        memory, trouble = self._ask("nvmlDeviceGetMemoryInfo", handle, self._pynvml.nvmlMemory_v2)
+        if memory is None:
+            memory, trouble = self._ask("nvmlDeviceGetMemoryInfo", handle)
+        if memory is not None and not max(memory.used, memory.free) <= memory.total <= _MOST_BYTES:
+            memory, trouble = None, _NONSENSE
+        self._troubles[gpu.uuid, "memory"] = trouble
+        if memory is None or not memory.total:
             return None
+        self._totals[gpu.uuid] = memory.total
         return DeviceMemory(memory.total, memory.used, memory.free)
 
     def processes(self, gpu: Gpu) -> Mapping[int, int | None] | None:
         if (handle := self._handles.get(gpu.uuid)) is None:
             return None
-        listed = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+        listed, trouble = self._ask("nvmlDeviceGetComputeRunningProcesses", handle)
+        most = self._totals.get(gpu.uuid, _MOST_BYTES)
+        if any((process.usedGpuMemory or 0) > most for process in listed or ()):
+            trouble = _NONSENSE
+        self._troubles[gpu.uuid, "processes"] = trouble
         if listed is None:
             return None
         # A context is never free, so zero is some drivers' way to say "unknown" in a container.
-        return {process.pid: process.usedGpuMemory or None for process in listed}
+        return {process.pid: _at_most(most, process.usedGpuMemory) or None for process in listed}
+
+    def trouble(self, gpu: Gpu) -> str:
+        return self._troubles.get((gpu.uuid, "processes")) or self._troubles.get((gpu.uuid, "memory"), "")
 
     def vitals(self, gpu: Gpu) -> Vitals:
         if (card := self._cards.get(gpu.uuid)) is None:
             return Vitals()
-        rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, self._handles[gpu.uuid])
+        rates = self._ask("nvmlDeviceGetUtilizationRates", self._handles[gpu.uuid]).value
+        celsius = self._ask("nvmlDeviceGetTemperature", card, self._pynvml.NVML_TEMPERATURE_GPU).value
         return Vitals(
-            utilization_percent=None if rates is None else rates.gpu,
-            temperature_celsius=_ask(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU),
-            power_watts=_watts(_ask(pynvml.nvmlDeviceGetPowerUsage, card)),
-            power_limit_watts=_watts(_ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, card)),
+            utilization_percent=None if rates is None else _at_most(100, rates.gpu),
+            temperature_celsius=_at_most(_MOST_CELSIUS, celsius),
+            power_watts=_watts(self._ask("nvmlDeviceGetPowerUsage", card).value),
+            power_limit_watts=_watts(self._ask("nvmlDeviceGetEnforcedPowerLimit", card).value),
         )
 
     def driver_version(self) -> str | None:
-        version: str | None = _ask(pynvml.nvmlSystemGetDriverVersion)
+        version: str | None = self._ask("nvmlSystemGetDriverVersion").value
         return version
+
+    def close(self) -> None:
+        if self._deputy:
+            self._deputy.close()

@@ -35,6 +35,13 @@ class Sensors(Protocol):
 
     def driver_version(self) -> str | None: ...
 
+    def trouble(self, gpu: Gpu) -> str:
+        """Why the last reading of memory or processes failed, unless the platform simply has no such figure."""
+        return ""
+
+    def close(self) -> None:
+        """End any thread. A later question starts it again."""
+
 
 class Extent(NamedTuple):
     address: int

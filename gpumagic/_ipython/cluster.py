@@ -7,7 +7,7 @@ from gpumagic._dask.clients import checked_client, default_client
 from gpumagic._dask.flags import check_measure, check_reset
 from gpumagic._errors import BadArgument, warn_on_fault
 from gpumagic._ipython.cells import Cell
-from gpumagic._ipython.output import plain_errors, show, without_traceback
+from gpumagic._ipython.output import fail_cell, plain_errors, show
 from gpumagic._ipython.session import Session
 from gpumagic._reclaim.plan import Request
 from gpumagic._render.view import view
@@ -17,10 +17,6 @@ if TYPE_CHECKING:
 
     from gpumagic._dask.cluster import Cluster
     from gpumagic._errors import BudgetExceeded
-
-
-def wants_cluster(flags: Namespace) -> bool:
-    return bool(flags.dask or flags.client)
 
 
 def _client(session: Session, flags: Namespace) -> "Client":
@@ -79,16 +75,13 @@ class ClusterCell:
         return None
 
     def follow(self, cell: Cell, line: str) -> None:
-        shell = self._session.shell
-
         def finish(result: Any) -> None:
             error = self.finish()
             # The panel has not been told what the cell did to this kernel.
             self._session.announce_reclaim()
             # The cell's own error matters more than its budget.
             if error and result is not None and result.success:
-                result.error_in_exec, shell.last_execution_succeeded = error, False
-                shell.showtraceback((type(error), without_traceback(error), None))
+                fail_cell(self._session.shell, result, error)
 
         cell.at_end.append(finish)
         cell.measured = line

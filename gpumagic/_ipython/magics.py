@@ -1,33 +1,23 @@
-"""The magics only parse, call and display."""
+"""The magics only parse, call and display. Each imports what it calls, to keep %load_ext quick."""
 
-import ast
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, magics_class, no_var_expand
 from traitlets import Bool, Float, Int, observe
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._ipython import parsers
-from gpumagic._ipython.cluster import ClusterCell, show_reset, show_snapshot, wants_cluster
-from gpumagic._ipython.output import plain_errors, show, without_traceback
+from gpumagic._ipython.output import plain_errors, show, view
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
 from gpumagic._ipython.tools import TOOLS
-from gpumagic._ipython.why import explain
-from gpumagic._measure.gauges import read_gauges
-from gpumagic._measure.inquiry import budget_error
-from gpumagic._measure.ledger import snapshot_of, take_census
 from gpumagic._measure.machine import Settings
-from gpumagic._measure.sites import Source
-from gpumagic._reclaim.plan import Request
-from gpumagic._reclaim.reset import run_reset
-from gpumagic._reclaim.selection import select_gpus
-from gpumagic._records.base import Result
-from gpumagic._render.ledger import no_gpu_section
-from gpumagic._render.view import Section, view
+
+if TYPE_CHECKING:
+    from gpumagic._records.base import Result
 
 _WHY = re.compile(r"((?:\S+\s+)*?why(?:\s+(?:-q|-o\s+\w+))*)\s+(\S.*?)\s*", re.IGNORECASE)
 
@@ -69,54 +59,36 @@ class GpuMagics(Magics):
     def measure_cell(self, line: str, body: str | None) -> object:
         flags, cell = parsers.CELL.parse(line), self.session.cells.current
         if body is not None:
-            return self._measure_code(flags, body)
+            from gpumagic._ipython.given_code import measure_code
+
+            return measure_code(self.session, flags, body)
         # Called by a rewritten header: the body follows as plain code.
         if cell and cell.measured not in (None, line):
             parsers.CELL.error("a cell takes one %%gpumem, with all of its flags")
         # Under %%timeit the same header runs many times.
-        if cell and cell.measured is None and wants_cluster(flags):
+        if cell and cell.measured is None and parsers.wants_cluster(flags):
+            from gpumagic._ipython.cluster import ClusterCell
+
             ClusterCell(self.session, flags).follow(cell, line)
         elif cell and cell.measured is None:
             with warn_on_fault("start measuring"):
                 return self.session.measure_running_cell(cell, line, flags)
         return None
 
-    def _measure_code(self, flags: Any, body: str) -> object:
-        """For `run_cell_magic`, which is what an exported notebook calls."""
-        session, shell = self.session, self.session.shell
-        code = shell.transform_cell(body)
-        name = shell.compile.cache(code)
-        statements = shell.transform_ast(shell.compile.ast_parse(code, name)).body
-        whole = shell.compile(ast.Module(list(statements), []), name, "exec")
-        last = statements.pop().value if statements and isinstance(statements[-1], ast.Expr) else None
-        names, measured, succeeded = (shell.user_global_ns, shell.user_ns), None, False
-        on_cluster = ClusterCell(session, flags) if wants_cluster(flags) else None
-        with warn_on_fault("start measuring"):
-            measured = None if on_cluster else session.start(flags, Source(name, "<module>", code.splitlines()))
-        try:
-            for () in (measured and measured.earlier_runs()) or ():
-                exec(whole, *names)
-            exec(shell.compile(ast.Module(statements, []), name, "exec"), *names)
-            value = last and eval(shell.compile(ast.Expression(last), name, "eval"), *names)
-            succeeded = True
-        finally:
-            report, error = None, on_cluster.finish() if on_cluster else None
-            with warn_on_fault("finish measuring"):
-                report = measured and session.finish(measured, body, None, succeeded)
-        if error := budget_error(report) if report else error:
-            raise without_traceback(error)
-        return value
-
     @no_var_expand
     @line_magic
     @_documented_by(parsers.LINE)
     def gpumem(self, line: str) -> None:
+        from gpumagic._measure.ledger import snapshot_of, take_census
+
         # What follows "why" is Python, and must reach eval as it was typed.
         question = _WHY.fullmatch(line)
         flags, session = parsers.LINE.parse(question[1] if question else line), self.session
         top = session.machine.settings.top_or_default(flags.top)
         result: Result
-        if wants_cluster(flags):
+        if parsers.wants_cluster(flags):
+            from gpumagic._ipython.cluster import show_snapshot
+
             show_snapshot(session, flags)
             return
         if flags.action in ("on", "off"):
@@ -126,6 +98,8 @@ class GpuMagics(Magics):
             TOOLS[flags.action](flags)
             return
         if flags.action == "why":
+            from gpumagic._ipython.why import explain
+
             if not question:
                 parsers.LINE.error("say what to explain, as in '%gpumem why model'")
             with plain_errors():
@@ -143,6 +117,10 @@ class GpuMagics(Magics):
             show(view(result))
 
     def _switch_tracking(self, flags: Any) -> None:
+        from gpumagic._measure.gauges import read_gauges
+        from gpumagic._render.ledger import no_gpu_section
+        from gpumagic._render.view import Section
+
         if flags.store or flags.top is not None:
             parsers.LINE.error(f"'{flags.action}' has no result for -o or --top")
         self.session.prints_lines = flags.action == "on"
@@ -154,11 +132,17 @@ class GpuMagics(Magics):
     @line_magic
     @_documented_by(parsers.RESET)
     def gpureset(self, line: str) -> None:
+        from gpumagic._reclaim.plan import Request
+        from gpumagic._reclaim.reset import run_reset
+        from gpumagic._reclaim.selection import select_gpus
+
         flags, session = parsers.RESET.parse(line), self.session
         names = tuple(dict.fromkeys(" ".join(flags.names).replace(",", " ").split()))
         request = Request(names, flags.dry_run, flags.keep_traceback, flags.keep_outputs, flags.stack)
         request = replace(request, compact=flags.compact, context=flags.context, force=flags.force)
-        if wants_cluster(flags):
+        if parsers.wants_cluster(flags):
+            from gpumagic._ipython.cluster import show_reset
+
             show_reset(session, flags, request)
             return
         with plain_errors(), progress_in(session.shell) as progress:

@@ -2,29 +2,40 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from traceback import clear_frames
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.display import display
 
 from gpumagic._errors import BadArgument, GpuMagicError
-from gpumagic._render import html, text
-from gpumagic._render.view import Section
+
+if TYPE_CHECKING:
+    from gpumagic._render.view import Section
 
 
-def show(sections: Sequence[Section]) -> None:
+def view(record: object) -> Sequence["Section"]:
+    """The renderers are imported late, to keep %load_ext quick."""
+    from gpumagic._render.view import view
+
+    return view(record)
+
+
+def show(sections: Sequence["Section"]) -> None:
     """Displayed and not returned, so that it takes no place in Out."""
+    from gpumagic._render import html, text
+
     if sections:
         display({"text/plain": text.write(sections), "text/html": html.write(sections)}, raw=True)
 
 
-def without_traceback(error: GpuMagicError) -> GpuMagicError:
+def without_traceback(error: BaseException) -> BaseException:
     lines = [f"{type(error).__name__}: {error}".replace("`", "")]
     vars(error)["_render_traceback_"] = lambda: lines
     return error
 
 
-def fail_cell(shell: Any, result: Any, error: GpuMagicError) -> None:
+def fail_cell(shell: Any, result: Any, error: BaseException) -> None:
     """For a hook that runs after the cell, whose own exceptions fail nothing."""
     if result.success:
         result.error_in_exec, shell.last_execution_succeeded = error, False
@@ -36,8 +47,13 @@ def plain_errors() -> Iterator[None]:
     """The message says it all. Our frames would be noise, and would keep the user's objects alive."""
     try:
         yield
+    except KeyboardInterrupt as error:
+        clear_frames(error.__traceback__)
+        raise
     except BadArgument as error:
+        clear_frames(error.__traceback__)
         error.__traceback__ = None
         raise UsageError(str(error)) from None
     except GpuMagicError as error:
+        clear_frames(error.__traceback__)
         raise without_traceback(error).with_traceback(None) from None

@@ -4,7 +4,6 @@ import argparse
 import keyword
 import re
 import shlex
-from difflib import get_close_matches
 from functools import partial
 from typing import NoReturn
 
@@ -36,6 +35,8 @@ class Parser(argparse.ArgumentParser):
         if {"-h", "--help"} & set(unknown):
             raise UsageError(self.format_help())
         if unknown:
+            from difflib import get_close_matches
+
             near = get_close_matches(unknown[0], self._option_string_actions, n=1)
             self.error(
                 f"unrecognized arguments: {' '.join(unknown)}" + "".join(f" (did you mean {one}?)" for one in near)
@@ -152,3 +153,7 @@ RESUME = Parser(
 
 It also finishes a restart or a compaction whose arrays could not come back.""",
 )
+
+
+def wants_cluster(flags: argparse.Namespace) -> bool:
+    return bool(flags.dask or flags.client)

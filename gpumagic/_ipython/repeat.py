@@ -4,11 +4,13 @@ import ast
 import copy
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpumagic._errors import warn_on_fault
-from gpumagic._ipython.progress import ProgressLine
-from gpumagic._measure.repetition import Runs
+
+if TYPE_CHECKING:
+    from gpumagic._ipython.progress import ProgressLine
+    from gpumagic._measure.repetition import Runs
 
 
 def _is_repeating_header(statement: ast.stmt) -> bool:
@@ -36,7 +38,7 @@ class RepeatRewriter(ast.NodeTransformer):
         return node
 
 
-def all_but_the_last(runs: Runs, count: int, progress: ProgressLine) -> Iterator[tuple[()]]:
+def all_but_the_last(runs: "Runs", count: int, progress: "ProgressLine") -> Iterator[tuple[()]]:
     for number in range(1, count):
         yield ()
         with warn_on_fault("measure a run"):

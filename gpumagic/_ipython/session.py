@@ -1,28 +1,32 @@
-"""What the extension keeps for one shell, and what it does around each cell."""
+"""What the extension keeps for one shell, and what it does around each cell.
+
+What measures and renders is imported where it is first needed, to keep %load_ext quick.
+"""
+
+from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpumagic._device.protocols import CudaError
 from gpumagic._errors import warn_on_fault
+from gpumagic._interrupts import holds_interrupts
 from gpumagic._ipython.cells import Cell, Cells
-from gpumagic._ipython.measured_cell import MeasuredCell, source_of_running_cell
+from gpumagic._ipython.interrupted import after_cell, before_cell
 from gpumagic._ipython.namespace import ShellNamespace
-from gpumagic._ipython.output import fail_cell, show
+from gpumagic._ipython.output import fail_cell, show, view
 from gpumagic._ipython.parking.gate import Gate
 from gpumagic._ipython.tracking import Tracker
-from gpumagic._libraries.protocol import Detail
-from gpumagic._measure.inquiry import budget_error
-from gpumagic._measure.ledger import Census
-from gpumagic._measure.measurement import Measurement
-from gpumagic._measure.sites import Source
-from gpumagic._reclaim.shortage import diagnose, find_shortage
-from gpumagic._records.report import Report
-from gpumagic._render.report import host_only, one_line
-from gpumagic._render.view import view
 from gpumagic._setup.machine import this_machine
+
+if TYPE_CHECKING:
+    from gpumagic._ipython.measured_cell import MeasuredCell
+    from gpumagic._measure.ledger import Census
+    from gpumagic._measure.measurement import Measurement
+    from gpumagic._measure.sites import Source
+    from gpumagic._records.report import Report
 
 
 def _has_new_variables(report: Report) -> bool:
@@ -42,6 +46,7 @@ class Session:
         # For `%gpumem why`: the addresses that each row of the last report had.
         self.last_rows: dict[str, frozenset[int]] = {}
 
+    @before_cell
     def pre_run_cell(self, info: Any) -> None:
         cell = self.cells.begin(info.raw_cell, getattr(info, "cell_id", None))
         with warn_on_fault("start measuring"):
@@ -56,6 +61,7 @@ class Session:
             self._tracker.something_ran = True
         self.gate.after_request()
 
+    @after_cell
     def post_run_cell(self, result: Any) -> None:
         self.cells.end(result)
         self.gate.after_request()
@@ -69,9 +75,13 @@ class Session:
         if not (self._is_tracking() or self.cells.current):
             self._tracker.stop()
 
+    @holds_interrupts
     def close(self) -> None:
-        self.cells.end_all()
-        self._tracker.stop()
+        try:
+            self.cells.end_all()
+        finally:
+            self._tracker.stop()
+            self.machine.sensors.close()
 
     def _data_moved(self) -> None:
         """Inside a cell, its own report says so."""
@@ -89,6 +99,10 @@ class Session:
                 self.machine.note_stack_limit(ordinal, self.machine.driver.stack(ordinal).limit)
 
     def _explain_failure(self, error: BaseException) -> None:
+        if not self.machine.libraries():
+            return
+        from gpumagic._reclaim.shortage import diagnose, find_shortage
+
         if shortage := find_shortage(self.machine, error):
             show(view(diagnose(self.machine, self.namespace, error, shortage)))
 
@@ -100,6 +114,8 @@ class Session:
         if measurement.after is not measurement.before:
             self.remember(measurement.before, measurement.after)
             if self.prints_lines and (not cell.reported or _has_new_variables(report)):
+                from gpumagic._render.report import one_line
+
                 show(one_line(report))
         self._record(report, cell.source, result)
         self._announce(cell, result, report)
@@ -118,13 +134,19 @@ class Session:
         self._tracker.something_ran = True
         if self.listeners:
             with warn_on_fault("pass a report on"):
-                report = Measurement(self.machine, self.namespace, Detail.CHEAP).finish(self.machine.settings.top)
+                from gpumagic._measure.measurement import report_of_now
+
+                report = report_of_now(self.machine, self.namespace)
                 self._announce(Cell("", None, outermost=True), None, report)
 
     def start(self, flags: argparse.Namespace, source: Source) -> MeasuredCell:
+        from gpumagic._ipython.measured_cell import MeasuredCell
+
         return MeasuredCell(self.shell, self.machine, self.namespace, flags, source)
 
     def finish(self, measured: MeasuredCell, source: str, result: Any, succeeded: bool) -> Report:
+        from gpumagic._render.report import host_only
+
         report, measurement = measured.finish(succeeded), measured.inquiry.measurement
         self.remember(measurement.before, measurement.after)
         self._record(report, source, result)
@@ -135,8 +157,12 @@ class Session:
             self._said_why_no_gpu |= bool(report.no_gpu_reason)
         return report
 
+    @holds_interrupts
     def measure_running_cell(self, cell: Cell, line: str, flags: argparse.Namespace) -> Iterator[tuple[()]] | None:
         """With --repeat, returns what the loop of earlier runs goes over."""
+        from gpumagic._ipython.measured_cell import source_of_running_cell
+        from gpumagic._measure.inquiry import budget_error
+
         measured = self.start(flags, source_of_running_cell(self.shell, cell.source))
 
         def finish(result: Any) -> None:

@@ -3,8 +3,7 @@
 from argparse import Namespace
 
 from gpumagic._ipython import parsers
-from gpumagic._ipython.output import plain_errors, show
-from gpumagic._render.view import view
+from gpumagic._ipython.output import plain_errors, show, view
 
 
 def _watch(flags: Namespace) -> None:

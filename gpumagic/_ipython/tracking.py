@@ -1,17 +1,21 @@
 """Measures every cell, cheaply. One measurement runs on over all the cells that leave GPU memory alone."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._libraries.protocol import Detail
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.measurement import Measurement
-from gpumagic._measure.sampler import Sampler
-from gpumagic._records.report import Report
+
+if TYPE_CHECKING:
+    from gpumagic._measure.measurement import Measurement
+    from gpumagic._measure.sampler import Sampler
+    from gpumagic._records.report import Report
 
 
 class Tracker:
@@ -36,10 +40,10 @@ class Tracker:
             cell.at_end.append(partial(self._finish, cell))
 
     def stop(self) -> None:
-        self._abandon()
         sampler, self._sampler = self._sampler, None
         if sampler:
             sampler.finish()
+        self._abandon()
 
     def _abandon(self) -> None:
         measurement, self._measurement = self._measurement, None
@@ -68,6 +72,10 @@ class Tracker:
         return [name for name, one in measurement.before.carried.items() if touched.isdisjoint({name, *one.sharers})]
 
     def _restart(self, previous: Measurement | None) -> None:
+        # Late, to keep %load_ext quick.
+        from gpumagic._measure.measurement import Measurement
+        from gpumagic._measure.sampler import Sampler
+
         self._abandon()
         # Each sample takes the GIL from the cell, which is too dear where every cell pays for it.
         self._sampler = self._sampler or Sampler(self._machine, slowness=10)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from gpumagic._records.ledger import Part
+if TYPE_CHECKING:
+    from gpumagic._records.ledger import Part
 
 
 class Span(NamedTuple):
@@ -66,7 +67,7 @@ class Layout(NamedTuple):
 class Remainder(NamedTuple):
     """The row for a pool's live bytes that no array accounts for, where more is known than "unnamed"."""
 
-    part: Part
+    part: "Part"
     kind: str
     name: str
     detail: str

@@ -22,7 +22,8 @@ def changes(before: Ledger, after: Ledger, old: Addresses, new: Addresses, alloc
     for key, row in {**old_rows, **new_rows}.items():
         was, now = (_size(rows.get(key)) for rows in (old_rows, new_rows))
         held, holds = old.get(key, _NOWHERE), new.get(key, _NOWHERE)
-        if row.size_bytes is None or (was == now and (held is holds or held == holds)):
+        is_unknown = None in (row.size_bytes, old_rows.get(key, row).size_bytes)
+        if is_unknown or (was == now and (held is holds or held == holds)):
             continue
         status = _status(was, now, held, holds)
         if not now:

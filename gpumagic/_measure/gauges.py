@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpumagic._device.protocols import CudaError, Stack, Unavailable
+from gpumagic._interrupts import holds_interrupts
 from gpumagic._libraries.protocol import Pool
 from gpumagic._measure.machine import Machine
 from gpumagic._records.devices import Gpu
@@ -20,6 +21,7 @@ class Gauge:
     stack: Stack | None = None
     fault: str = ""  # the name of a sticky CUDA error
     processes: Mapping[int, int | None] | None = field(default=None, compare=False)
+    trouble: str = field(default="", compare=False)  # why NVML gave no figure, where that is a fault
 
     @property
     def live_bytes(self) -> int:
@@ -49,6 +51,7 @@ def read_pools(machine: Machine, ordinal: int) -> list[Pool]:
         return [pool for library in machine.libraries() for pool in library.pools(ordinal)]
 
 
+@holds_interrupts
 def read_gauges(machine: Machine, *, with_stack: bool = True) -> Gauges:
     """A gauge for each GPU that this process uses."""
     cards: Sequence[Gpu] = ()
@@ -69,6 +72,7 @@ def read_gauges(machine: Machine, *, with_stack: bool = True) -> Gauges:
         # CUDA spells a MIG instance's UUID with the prefix of a whole card's.
         card = next((gpu for gpu in cards if gpu.uuid[4:] == identity.uuid[4:]), identity)
         gauge = _from_outside(machine, replace(card, cuda_index=ordinal))
+        gauge.trouble = gauge.trouble or reason
         if with_stack:
             try:
                 gauge.stack = machine.driver.stack(ordinal)
@@ -77,6 +81,8 @@ def read_gauges(machine: Machine, *, with_stack: bool = True) -> Gauges:
                 gauge.fault = str(error)
         try:
             gauge.pools = read_pools(machine, ordinal)
+        except CudaError as error:
+            gauge.fault = str(error)
         except RuntimeError:
             # An async pool is the driver's, and stops answering after a sticky error.
             if not gauge.fault:
@@ -95,4 +101,4 @@ def read_gauges_aside(machine: Machine) -> Gauges:
 
 def _from_outside(machine: Machine, gpu: Gpu) -> Gauge:
     processes = machine.sensors.processes(gpu)
-    return Gauge(gpu, (processes or {}).get(os.getpid()), processes=processes)
+    return Gauge(gpu, (processes or {}).get(os.getpid()), processes=processes, trouble=machine.sensors.trouble(gpu))

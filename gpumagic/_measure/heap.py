@@ -1,6 +1,7 @@
 """Looks at the whole Python heap. All of this is too slow for an ordinary cell."""
 
 import gc
+import os
 import sys
 import threading
 from collections import Counter
@@ -9,26 +10,47 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import compress, filterfalse
 from operator import is_not
+from traceback import clear_frames
 from types import FrameType, ModuleType
 from typing import Any
 
+from gpumagic._interrupts import interrupts_held
 from gpumagic._measure.roots import Root, frame_locals
 
 MODULE, THREAD = "module", "thread"
 _names_of = vars(ModuleType)["__dict__"].__get__
 _HAS_GC = 1 << 14
+_pauses: set[object] = set()
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """A walk makes enough objects to start a collection, which would change what it is looking at."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with interrupts_held():
+        if was_enabled := gc.isenabled():
+            _pauses.add(pause := object())
+            gc.disable()
+        try:
+            yield
+        except KeyboardInterrupt as error:
+            # The shell keeps the traceback, and with it all that the walk had reached.
+            clear_frames(error.__traceback__)
+            raise
+        finally:
+            if was_enabled:
+                gc.enable()
+                _pauses.discard(pause)
+
+
+def _resume_collector() -> None:
+    """If another thread forked, the pause never ends in the child."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume_collector)
 
 
 def all_objects() -> list[Any]:

@@ -1,11 +1,16 @@
 """Keeps a few numbers about each measured cell."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from gpumagic._records.history import CellRecord, History
-from gpumagic._records.report import Report
+# The records are imported late, to keep %load_ext quick.
+if TYPE_CHECKING:
+    from gpumagic._records.history import CellRecord, History
+    from gpumagic._records.report import Report
 
 _LONGEST_SOURCE = 60
 
@@ -21,6 +26,8 @@ class Log:
         self._entries: deque[tuple[Hashable, CellRecord]] = deque()
 
     def add(self, report: Report, source: str, execution_count: int | None, length: int) -> None:
+        from gpumagic._records.history import CellRecord
+
         run = (execution_count, _first_line(source), report.seconds, report.host_after.resident_bytes)
         records = [
             CellRecord(
@@ -41,6 +48,8 @@ class Log:
             self._entries.popleft()
 
     def read(self) -> History:
+        from gpumagic._records.history import History
+
         streaks: dict[Hashable, int] = {}
         cells = []
         for code, record in list(self._entries):

@@ -51,6 +51,12 @@ class Inquiry:
                 self._native.stop()
             raise
 
+    def abandon(self) -> None:
+        """Take out every hook. It does nothing once `finish` has."""
+        if self._native:
+            self._native.stop()
+        self.measurement.abandon()
+
     def finish(self) -> Report:
         options = self._options
         try:

@@ -96,13 +96,17 @@ def _ledger(survey: Survey, gauge: Gauge, rows: list[Row], unnamed: Mapping[Pool
     notes = [sticky_error_note(gauge)] if gauge.fault else []
     notes += [pool.note for pool in gauge.pools if pool.note]
     memory = survey.machine.sensors.memory(gauge.gpu)
-    if gauge.process_bytes is None:
+    if trouble := gauge.trouble or survey.machine.sensors.trouble(gauge.gpu):
+        notes.append(f"Some figures are unknown: {trouble}.")
+    if gauge.process_bytes is None and not trouble:
         notes.append(
             "The driver gives no figure for this process, as happens under WSL2, on Windows and in containers "
             "with a driver before 565. The rows come from the libraries' own counters."
         )
-    if memory is None:
+    if memory is None and not trouble:
         notes.append("The driver does not say how full this GPU is, as happens with unified memory.")
+    if (rows[-1].size_bytes or 0) < 0:
+        notes.append("The driver counts less than the pools hold, so its figure is wrong or memory has just moved.")
     if survey.ran_out and any(row.part == "unnamed" for row in rows):
         notes.append(
             f"The search for holders stopped at its limit of {survey.machine.settings.walk_limit:,} objects. "

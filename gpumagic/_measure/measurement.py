@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from gpumagic._device.processes import resident_bytes
+from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Detail, Locator
 from gpumagic._measure.difference import changes, unused
 from gpumagic._measure.gauges import read_gauges, read_pools
@@ -53,6 +54,12 @@ class Measurement:
 
     def is_still(self) -> bool:
         """Whether nothing was allocated or freed since the start."""
+        try:
+            return self._counters_are_still()
+        except CudaError:
+            return False
+
+    def _counters_are_still(self) -> bool:
         machine, then = self._machine, self.before.gauges
         contexts = machine.driver.contexts() if then.gpus and not any(gauge.fault for gauge in then.gpus) else {}
         if contexts and len(contexts) == len(then.gpus):
@@ -122,6 +129,13 @@ class Measurement:
             peak_process_bytes=process,
             peak_process_method="sampled",
         )
+
+
+def report_of_now(machine: Machine, namespace: Namespace) -> Report:
+    """As of a cell that did nothing."""
+    census, host = take_census(machine, namespace, quick=True), read_host(machine)
+    gpus = tuple(map(_no_change, census.ledgers))
+    return Report(gpus, host, host, 0.0, census.gauges.no_gpu_reason, machine.settings.top)
 
 
 def _no_change(ledger: Ledger) -> GpuReport:

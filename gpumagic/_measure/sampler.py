@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from gpumagic._measure.gauges import read_gauges_aside
 from gpumagic._measure.machine import Machine
@@ -14,7 +15,9 @@ class Sampler(threading.Thread):
     def __init__(self, machine: Machine, slowness: int = 1) -> None:
         super().__init__(name="gpumagic sampler", daemon=True)
         self._machine, self._slowness = machine, slowness
-        self._done, self.is_wanted = threading.Event(), False
+        self.is_wanted = False
+        # Not an Event, whose own lock a forked child may inherit as held.
+        self._done: SimpleQueue[None] = SimpleQueue()
         self.forget()
         self.start()
 
@@ -23,7 +26,7 @@ class Sampler(threading.Thread):
         self.live_bytes: Counter[str] = Counter()
 
     def run(self) -> None:
-        while not self._done.wait(self._machine.settings.sample_interval * self._slowness):
+        while not self._is_done(self._machine.settings.sample_interval * self._slowness):
             # Taken first, so that a reading which straddles `forget` is forgotten too.
             process, live = self.process_bytes, self.live_bytes
             # A reading can fail while the cell changes what is being read. The next one may not.
@@ -33,6 +36,13 @@ class Sampler(threading.Thread):
                     process[uuid] = max(process[uuid], gauge.process_bytes or 0)
                     live[uuid] = max(live[uuid], gauge.live_bytes)
 
+    def _is_done(self, seconds: float) -> bool:
+        try:
+            self._done.get(timeout=seconds)
+        except Empty:
+            return False
+        return True
+
     def finish(self) -> None:
-        self._done.set()
+        self._done.put(None)
         self.join(timeout=1)

@@ -63,7 +63,7 @@ def host_only(report: Report) -> list[Section]:
 
 
 def one_line(report: Report) -> list[Section]:
-    """Nothing, unless GPU memory changed."""
+    """Nothing, unless GPU memory changed or the driver has stopped giving figures."""
     sections = []
     for gpu in report.gpus:
         if changes := [change for change in gpu.changes if change.delta_bytes]:
@@ -71,4 +71,6 @@ def one_line(report: Report) -> list[Section]:
             told = [f"{change.name} {format_delta(change.delta_bytes)}" for change in changes[:_IN_ONE_LINE]]
             told += [f"{rest} more"] if (rest := len(changes) - len(told)) else []
             sections.append(Section(gpu.gpu.label, [_total(gpu), ", ".join(told), _peak(gpu)]))
+        if gpu.before.process_bytes and gpu.after.process_bytes is None:
+            sections.append(Section(notes=gpu.after.notes))
     return sections

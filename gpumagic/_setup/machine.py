@@ -16,4 +16,4 @@ def this_machine() -> Machine:
         from gpumagic._simulator.library import SimulatedLibraries
 
         return Machine(open_sensors(), this_driver(), SimulatedLibraries())
-    return Machine(open_sensors(), CudaDriver(), ImportedLibraries())
+    return Machine(open_sensors(bounded=True), CudaDriver(), ImportedLibraries())

@@ -2,6 +2,7 @@
 
 import time
 
+from gpumagic._setup.sensors import open_sensors
 from gpumagic._status.background import in_background
 from gpumagic._status.reading import NO_ANSWER, Reader, Reading
 
@@ -20,7 +21,4 @@ def read_once() -> Reading:
 
 
 def _read() -> Reading:
-    # Broken bindings fail on import.
-    from gpumagic._setup.sensors import open_sensors
-
     return Reader(open_sensors()).read()

@@ -1,13 +1,15 @@
 """The view from outside, for code that must never load the CUDA driver or an array library."""
 
 from gpumagic import _simulator
+from gpumagic._device.deputy import Deputy
 from gpumagic._device.nvml import Nvml
 from gpumagic._device.protocols import Sensors
 
 
-def open_sensors() -> Sensors:
+def open_sensors(*, bounded: bool = False) -> Sensors:
+    """`bounded` is for a caller that has no thread of its own to lose to a hanging driver."""
     if folder := _simulator.folder():
         from gpumagic._simulator.sensors import SimulatedSensors
 
         return SimulatedSensors(folder)
-    return Nvml()
+    return Nvml(Deputy() if bounded else None)

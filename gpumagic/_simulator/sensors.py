@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from gpumagic._device.protocols import Sensors
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 
 GPU = Gpu(0, "GPU-00000000-0000-0000-0000-000000000000", "Demo card", simulated=True)
@@ -14,7 +15,7 @@ TOTAL_BYTES = 4 * 2**30
 _IDLE_AFTER_SECONDS = 2
 
 
-class SimulatedSensors:
+class SimulatedSensors(Sensors):
     lists_local_pids = True
 
     def __init__(self, folder: Path) -> None:
