@@ -1,9 +1,11 @@
 """Starts real kernels and times cells from the outside, as a notebook would see them."""
 
+import ast
+import os
 import platform
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
@@ -27,9 +29,18 @@ def seconds(client: Any, source: str) -> float:
     return time.perf_counter() - started
 
 
+def value(client: Any, expression: str) -> Any:
+    """Evaluated outside any cell. It must give a literal."""
+    reply = client.execute_interactive("", silent=True, user_expressions={"value": expression}, timeout=120)
+    answer = reply["content"]["user_expressions"]["value"]
+    if answer["status"] != "ok":
+        raise RuntimeError("\n".join(answer["traceback"]))
+    return ast.literal_eval(answer["data"]["text/plain"])
+
+
 @contextmanager
-def kernel(*cells: str) -> Iterator[Any]:
-    manager, client = start_new_kernel(stderr=subprocess.DEVNULL)
+def kernel(*cells: str, environment: Mapping[str, str] = {}) -> Iterator[Any]:
+    manager, client = start_new_kernel(stderr=subprocess.DEVNULL, env={**os.environ, **environment})
     try:
         for source in cells:
             seconds(client, source)

@@ -2,14 +2,15 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import compress
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from itertools import compress, filterfalse, repeat
+from operator import attrgetter, eq, not_
+from typing import Any
 
 from gpumagic._libraries.protocol import UNPOOLED, Layout, Pool, Span
 
 PoolKey = tuple[int, str]  # CUDA's number for the device, and the pool's name
-address_of = attrgetter("address")
+address_of, _ordinal_of, _size_of, _pool_of = map(attrgetter, ("address", "ordinal", "size", "pool"))
 
 
 class Allocations:
@@ -22,34 +23,46 @@ class Allocations:
         carried: Iterable[Mapping[PoolKey, Mapping[int, int]]] = (),
     ) -> None:
         self.sizes: dict[int, int] = {}
-        self.by_pool: dict[PoolKey, set[int]] = defaultdict(set)
-        for span in filter(attrgetter("pool"), spans):
-            if span.address not in self.sizes:
-                self._add(span, span.pool or UNPOOLED)
+        self._blocks: dict[PoolKey, dict[int, int]] = {}
+        self.by_pool: dict[PoolKey, Set[int]] = defaultdict(frozenset)
+        self._starts: list[int] = []
+        self._totals: dict[PoolKey, int] = {}
+        names = list(map(_pool_of, spans))
+        loose = [] if all(names) else list(compress(spans, map(not_, names)))
+        for name in filter(None, dict.fromkeys(names)):
+            pooled = _those_with(spans, names, name)
+            for ordinal in dict.fromkeys(ordinals := list(map(_ordinal_of, pooled))):
+                whole = _those_with(pooled, ordinals, ordinal)
+                sizes = zip(map(address_of, whole), map(_size_of, whole), strict=True)
+                self._add_blocks((ordinal, name), dict(sizes))
         listed = [(key, layout.blocks) for key, layout in layouts.items()]
         for key, blocks in [*listed, *(one for sizes in carried for one in sizes.items() if one[0] not in layouts)]:
-            # JAX also lists the arrays that it has borrowed from another library.
-            taken = {address: self.sizes[address] for address in self.sizes.keys() & blocks.keys()}
-            self.by_pool[key].update(blocks.keys() - taken.keys() if taken else blocks)
-            self.sizes.update(blocks)
-            self.sizes.update(taken)
-        self._starts: list[int] = []
-        if strangers := set(map(address_of, spans)) - self.sizes.keys():
-            self._starts = sorted(self.sizes)
-            borrowed = compress(spans, map(strangers.__contains__, map(address_of, spans)))
-            room = {k: pool.live_bytes - self.size_of(self.by_pool[k]) for k, pool in pools.items() if k not in layouts}
+            self._add_blocks(key, blocks)
+        borrowed = list(compress(loose, map(not_, map(self.sizes.__contains__, map(address_of, loose)))))
+        self._has_borrowers = bool(borrowed)
+        if borrowed:
+            room = {key: pool.live_bytes - self.bytes_in(key) for key, pool in pools.items() if key not in layouts}
             # Memory whose own array is out of sight belongs to a pool that cannot list its blocks, or to none.
             for span in _merged(span for span in borrowed if self.start_of(span.address) is None):
                 fitting = [pools[key] for key, size in room.items() if key[0] == span.ordinal and size >= span.size]
                 own = [pool for pool in fitting if pool.library == library_name(span)]
-                self._add(span, name := (own or fitting)[0].name if fitting else UNPOOLED)
+                name = (own or fitting)[0].name if fitting else UNPOOLED
+                self._add_blocks((span.ordinal, name), {span.address: span.size})
                 if fitting:
                     room[span.ordinal, name] -= span.size
-            self._starts = []
 
-    def _add(self, span: Span, pool: str) -> None:
-        self.sizes[span.address] = span.size
-        self.by_pool[span.ordinal, pool].add(span.address)
+    def _add_blocks(self, key: PoolKey, blocks: Mapping[int, int]) -> None:
+        # Arrays share blocks, and JAX also lists the arrays that it has borrowed from another library.
+        if not self.sizes.keys().isdisjoint(blocks.keys()):
+            blocks = {address: size for address, size in blocks.items() if address not in self.sizes}
+        self.sizes.update(blocks)
+        self._blocks.setdefault(key, {}).update(blocks)
+        self.by_pool[key] = self._blocks[key].keys()
+        self._totals[key] = self.bytes_in(key) + sum(blocks.values())
+        self._starts = []
+
+    def bytes_in(self, key: PoolKey) -> int:
+        return self._totals.get(key, 0)
 
     def start_of(self, address: int) -> int | None:
         self._starts = self._starts or sorted(self.sizes)
@@ -60,15 +73,29 @@ class Allocations:
     def place(self, spans: Iterable[Span]) -> list[int]:
         """For each span, the allocation that it lies in, or its own address if it lies in none."""
         addresses = list(map(address_of, spans))
-        if strangers := set(addresses) - self.sizes.keys():
-            return [self.start_of(address) or address if address in strangers else address for address in addresses]
-        return addresses
+        if all(map(self.sizes.__contains__, addresses)):
+            return addresses
+        return [address if address in self.sizes else self.start_of(address) or address for address in addresses]
+
+    def place_known(self, spans: Iterable[Span]) -> list[int]:
+        """The same, quicker, for some of the spans that these allocations were worked out from."""
+        return self.place(spans) if self._has_borrowers else list(map(address_of, spans))
 
     def size_of(self, addresses: Iterable[int]) -> int:
         return sum(map(self.sizes.__getitem__, addresses))
 
+    def those_on(self, ordinal: int, addresses: frozenset[int]) -> frozenset[int]:
+        for (device, _), blocks in self._blocks.items():
+            if device != ordinal and blocks:
+                addresses = frozenset(filterfalse(blocks.__contains__, addresses))
+        return addresses
+
     def on_device(self, ordinal: int | None) -> set[int]:
         return set().union(*(addresses for (device, _), addresses in self.by_pool.items() if device == ordinal))
+
+
+def _those_with(spans: Sequence[Span], values: list[Any], value: object) -> Sequence[Span]:
+    return spans if values.count(value) == len(spans) else list(compress(spans, map(eq, values, repeat(value))))
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:

@@ -1,9 +1,12 @@
 """How much of a pool's free memory can go back to the driver."""
 
 from bisect import bisect_left
-from collections.abc import Sequence, Set
+from collections.abc import Set
+from itertools import compress, count, islice
+from operator import add, ne
 from typing import NamedTuple
 
+from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Pool, Segment
 from gpumagic._measure.survey import Survey
 
@@ -22,16 +25,22 @@ class Cache(NamedTuple):
     movable_bytes: int = 0  # of the stuck bytes, what compacting would be worth
 
 
-def _within(addresses: list[int], start: int, size: int) -> list[int]:
-    return addresses[bisect_left(addresses, start) : bisect_left(addresses, start + size)]
+def _segments_with_gaps(survey: Survey, pool: Pool, live: list[int]) -> list[Segment]:
+    """For a pool that cannot list its segments. Only an allocation beside a gap is worth asking the driver about."""
+    if not (live and pool.splits):
+        return []
+    sizes = list(map(survey.allocations.sizes.__getitem__, live))
+    gaps = list(compress(count(), map(ne, map(add, live, sizes), islice(live, 1, None))))
+    beside = {live[0], live[-1], *(live[index + step] for index in gaps for step in (0, 1))}
+    try:
+        extents = survey.machine.driver.extents(pool.ordinal, beside)
+    except CudaError:
+        return []
+    return [Segment(*extent, sum(sizes[_within(live, *extent)])) for extent in extents]
 
 
-def _segments(survey: Survey, pool: Pool, known: Set[int]) -> Sequence[Segment]:
-    if layout := survey.layouts.get((pool.ordinal, pool.name)):
-        return layout.segments
-    live = sorted(known)
-    extents = survey.machine.driver.extents(pool.ordinal, live) if pool.splits else []
-    return [Segment(*extent, survey.allocations.size_of(_within(live, *extent))) for extent in extents]
+def _within(addresses: list[int], start: int, size: int) -> slice:
+    return slice(bisect_left(addresses, start), bisect_left(addresses, start + size))
 
 
 def _less(survey: Survey, segment: Segment, gone: list[int]) -> Segment:
@@ -45,18 +54,19 @@ def _less(survey: Survey, segment: Segment, gone: list[int]) -> Segment:
 def split_cache(survey: Survey, pool: Pool, without: Set[int] = frozenset()) -> Cache:
     """Divide a pool's free bytes, as they are or as they would be once some allocations had gone."""
     known = survey.allocations.by_pool[pool.ordinal, pool.name]
-    gone = sorted(known & without)
+    gone = sorted(filter(known.__contains__, without))
     free = pool.reserved_bytes - pool.live_bytes + survey.allocations.size_of(gone)
     layout = survey.layouts.get((pool.ordinal, pool.name))
     graph = layout.graph_bytes if layout else 0
     if free <= graph:
         return Cache(0, 0, free, [])
-    segments = _segments(survey, pool, known)
-    if gone:
-        segments = [_less(survey, segment, gone) for segment in segments]
+    live = sorted(known - without if gone else known)
+    if layout:
+        segments = [_less(survey, segment, gone) for segment in layout.segments] if gone else layout.segments
+    else:
+        segments = _segments_with_gaps(survey, pool, live)
     waste = {(start, size): size - used for start, size, used in segments if 0 < used < size}
     stuck = min(sum(waste.values()), free - graph)
     start, size = max(waste, key=waste.__getitem__, default=(0, 0))
-    pinned_by = sorted(filter(range(start, start + size).__contains__, known))
     movable = sum(left for (_, size), left in waste.items() if pool.splits and is_worth_compacting(size, size - left))
-    return Cache(free - graph - stuck, stuck, graph, pinned_by, movable)
+    return Cache(free - graph - stuck, stuck, graph, live[_within(live, start, size)], movable)

@@ -25,6 +25,6 @@ class Carried:
 def carry(allocations: Allocations, value_id: int, rows: Sequence[tuple[int, Row, frozenset[int]]]) -> Carried:
     """`rows` has the device, the row and its addresses for each GPU."""
     held = frozenset().union(*(addresses for _, _, addresses in rows))
-    pools = {key: addresses & held for key, addresses in allocations.by_pool.items()}
+    pools = {key: list(filter(known.__contains__, held)) for key, known in allocations.by_pool.items()}
     sizes = {key: {address: allocations.sizes[address] for address in part} for key, part in pools.items() if part}
     return Carried(value_id, {ordinal: (row, addresses) for ordinal, row, addresses in rows}, sizes)

@@ -21,9 +21,10 @@ def _parents_in(level: list[Any], orphans: set[int]) -> Iterator[tuple[int, Any]
             if not orphans:
                 return
             chunk = level[start : start + _CHUNK]
-            if not orphans.isdisjoint(map(id, children_of(*chunk))):
+            if len(chunk) == 1 or not orphans.isdisjoint(map(id, children_of(*chunk))):
                 for parent in chunk:
-                    for key in orphans.intersection(map(id, children_of(parent))):
+                    children = reversed(children_of(parent))
+                    for key in islice(filter(orphans.__contains__, map(id, children)), len(orphans)):
                         orphans.remove(key)
                         yield key, parent
 
@@ -36,7 +37,8 @@ class Ancestry:
         self._parents: dict[int, Any] = {}
         wanted = set(map(id, targets))
         for depth in range(len(territory.levels) - 1, 0, -1):
-            here = wanted.intersection(map(id, territory.levels[depth]))
+            # This stops at the last of them, which for a list of equal arrays is near the start.
+            here = set(islice(filter(wanted.__contains__, map(id, territory.levels[depth])), len(wanted)))
             found = {key: self.links[key].parent for key in here & self.links.keys()}
             found.update(_parents_in(territory.levels[depth - 1], here - found.keys()))
             self._parents.update(found)

@@ -2,9 +2,10 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress
-from operator import attrgetter
+from collections.abc import Iterator, Mapping, Sequence, Set
+from functools import partial
+from itertools import compress, groupby, islice, repeat
+from operator import attrgetter, eq, ge, sub
 
 from gpumagic._libraries.protocol import AUTOGRAD_GRAPH, WEIGHTS, Link, Span
 from gpumagic._measure.chains import Ancestry
@@ -17,6 +18,7 @@ from gpumagic._render.sizes import format_size
 
 _ITEMS, _MENTIONS = 8, 5
 _WASTE_WORTH_TELLING = 2**20
+_BLOCK = 512  # pools round up to this, which is not a view's doing
 
 RowKey = tuple[str, str]  # kind and name
 
@@ -36,21 +38,26 @@ def holder_rows(survey: Survey, ordinal: int, with_paths: bool) -> Iterator[tupl
     for holding in survey.holdings:
         if holding.owned:
             groups[holding.root.kind, holding.root.name].append(holding)
-    referrers, here = _referrers(survey), survey.allocations.on_device(ordinal)
+    referrers = _referrers(survey)
     for holdings in groups.values():
-        if addresses := frozenset().union(*(holding.owned for holding in holdings)) & here:
+        if addresses := survey.allocations.those_on(ordinal, frozenset().union(*(one.owned for one in holdings))):
             yield _RowWriter(survey, holdings, addresses).row(referrers, with_paths), addresses
     yield from (carried.rows[ordinal] for carried in survey.carried.values() if ordinal in carried.rows)
 
 
 class _RowWriter:
     def __init__(self, survey: Survey, holdings: Sequence[Holding], addresses: frozenset[int]) -> None:
-        self._survey, self._first, self._root, self._addresses = survey, holdings[0], holdings[0].root, addresses
-        self._sizes, self._size = survey.allocations.sizes, survey.allocations.size_of(addresses)
+        self._survey, self._first, self._root = survey, holdings[0], holdings[0].root
         self._spans: dict[int, Span] = {}
-        for holding in holdings:
-            mine = holding.owned & addresses
-            self._spans.update(compress(holding.nearest.items(), map(mine.__contains__, holding.nearest)))
+        if len(holdings) == 1 and len(addresses) == len(self._first.nearest):
+            self._spans = self._first.nearest
+        else:
+            for holding in holdings:
+                mine = holding.owned & addresses
+                self._spans.update(compress(holding.nearest.items(), map(mine.__contains__, holding.nearest)))
+        self._sizes = survey.allocations.sizes
+        self._sizes_in_order = list(map(self._sizes.__getitem__, self._spans))
+        self._size = sum(self._sizes_in_order)
 
     def row(self, referrers: dict[int, list[Holding]], with_paths: bool) -> Row:
         root = self._root
@@ -78,9 +85,9 @@ class _RowWriter:
     def _describe(self) -> tuple[str, str]:
         survey, root, value = self._survey, self._root, self._root.values[0]
         kinds = list(map(attrgetter("role"), self._spans.values()))
-        roles = {
-            role: survey.allocations.size_of(compress(self._spans, map(role.__eq__, kinds))) for role in set(kinds)
-        }
+        roles = dict.fromkeys(kinds, self._size)
+        if len(roles) > 1:
+            roles = {role: sum(compress(self._sizes_in_order, map(eq, kinds, repeat(role)))) for role in roles}
         example = next(iter(self._spans.values())).array
         library = survey.library_of(example)
         count = len(self._first.nearest)
@@ -111,8 +118,10 @@ class _RowWriter:
     def _waste_of_views(self) -> tuple[int, int]:
         waste = visible = 0
         survey = self._survey
-        if sum(map(attrgetter("visible"), self._spans.values())) * 2 < self._size:
-            for address in self._addresses:
+        shown_by = partial(map, attrgetter("visible"), self._spans.values())
+        if self._size > len(self._spans) * _BLOCK and sum(shown_by()) * 2 < self._size:
+            unseen = map(sub, self._sizes_in_order, shown_by())
+            for address in compress(self._spans, map(ge, unseen, repeat(_BLOCK))):
                 shown = sum(holding.visible[address] for holding in survey.holders_of([address]))
                 if shown * 2 < self._sizes[address]:
                     waste += self._sizes[address] - shown
@@ -129,8 +138,20 @@ class _RowWriter:
         others = names[0] if len(names) == 1 else f"{len(names)} other names"
         return f"; {format_size(size)} more is counted under {others}" if size * 100 >= self._size else ""
 
+    def _shared(self) -> Set[int]:
+        return self._spans.keys() & self._survey.shared.keys()
+
+    def _largest(self) -> list[int]:
+        sizes, places = self._sizes_in_order, []
+        for size, equals in groupby(heapq.nlargest(_ITEMS, sizes)):
+            place = -1
+            for _ in equals:
+                places.append(place := sizes.index(size, place + 1))
+        addresses = list(islice(self._spans, max(places) + 1))
+        return [addresses[place] for place in places]
+
     def _other_holders(self, referrers: dict[int, list[Holding]]) -> tuple[str, ...]:
-        found = {id(one): one for one in self._survey.holders_of(sorted(self._addresses & self._survey.shared.keys()))}
+        found = {id(one): one for one in self._survey.holders_of(sorted(self._shared()))}
         pending = [self._first, *found.values()]
         while pending and len(found) <= _MENTIONS:
             root = pending.pop().root
@@ -142,7 +163,7 @@ class _RowWriter:
         return tuple(name for name in names if name != self._root.name)[:_MENTIONS]
 
     def _items(self) -> list[Item]:
-        owners, largest = self._survey.owners, heapq.nlargest(_ITEMS, self._spans, key=self._sizes.__getitem__)
+        owners, largest = self._survey.owners, self._largest()
         paths: dict[int, str] = {}
         for holding in {id(owners[address]): owners[address] for address in largest}.values():
             addresses = [address for address in largest if owners[address] is holding]

@@ -13,7 +13,8 @@ from gpumagic._measure.heap import MODULE, THREAD
 from gpumagic._measure.paths import FRAME_ATTRIBUTES, frame_of, local_name, spell
 from gpumagic._measure.roots import VARIABLE, Root
 
-GARBAGE = Root("garbage", (), "garbage", "unreachable, but in a reference cycle", "`%gpureset` gives this back")
+GIVES_BACK = "`%gpureset` gives this back"
+GARBAGE = Root("garbage", (), "garbage", "unreachable, but in a reference cycle", GIVES_BACK)
 NATIVE = Root(
     "native references",
     (),

@@ -1,12 +1,13 @@
 """Spells a chain of references as Python, without running any code of the objects on it."""
 
 import gc
-import inspect
+import itertools
 import reprlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import compress, count, islice, pairwise, repeat
+from operator import is_
 from types import (
     AsyncGeneratorType,
     CellType,
@@ -44,7 +45,10 @@ def type_name(value: object) -> str:
 def _is_literal(key: Any) -> bool:
     if type(key) is tuple:
         return len(key) < 10 and all(type(part) is not tuple and _is_literal(part) for part in key)
-    return any(type(key) is cls for cls in (str, int, float, bool, bytes, type(None)))
+    if type(key) is int:
+        # Python refuses to write out a very long one.
+        return key.bit_length() <= 256
+    return any(type(key) is cls for cls in (str, float, bool, bytes, type(None)))
 
 
 def _attribute_dict(value: object) -> Any:
@@ -85,20 +89,33 @@ def local_name(frame: FrameType, child: object) -> str | None:
     return next((name for name, held in frame_locals(frame).items() if held is value), None)
 
 
+def _read(items_of: Callable[[Any], Iterable[Any]], container: object) -> Iterator[Any]:
+    """It first looks at the container when it is used, so no other thread can change that in between."""
+    return itertools.chain.from_iterable(map(items_of, [container]))
+
+
+def _where(child: object, items: Iterable[Any], places: Iterable[Any]) -> list[Any]:
+    """The first place that has the child, if any has."""
+    return list(islice(compress(places, map(is_, items, repeat(child))), 1))
+
+
+def _fields_of(cls: type) -> tuple[str, ...]:
+    fields = next((names["_fields"] for names in map(_dict_of, _mro_of(cls)) if "_fields" in names), None)
+    return fields if type(fields) is tuple and all(type(name) is str for name in fields) else ()
+
+
 def _item_step(parent: Any, child: object) -> str | None:
     cls = type(parent)
     if issubclass(cls, dict):
-        for key, value in list(dict.items(parent)):
-            if value is child:
-                return f"[{reprlib.repr(key)}]" if _is_literal(key) else f"[<{type_name(key)}>]"
-            if key is child:
-                return ".<key>"
+        for key in _where(child, _read(dict.values, parent), _read(dict.keys, parent)):
+            return f"[{reprlib.repr(key)}]" if _is_literal(key) else f"[<{type_name(key)}>]"
+        if _where(child, _read(dict.keys, parent), count()):
+            return ".<key>"
     for base in (list, tuple, deque):
         if issubclass(cls, base):
-            with suppress(ValueError):
-                index = list(map(id, base.__iter__(parent))).index(id(child))
-                fields = inspect.getattr_static(cls, "_fields", None) if base is tuple else None
-                return f".{fields[index]}" if type(fields) is tuple and index < len(fields) else f"[{index}]"
+            for index in _where(child, _read(base.__iter__, parent), count()):
+                fields = _fields_of(cls) if base is tuple else ()
+                return f".{fields[index]}" if index < len(fields) else f"[{index}]"
     return ".<member>" if issubclass(cls, set | frozenset) else None
 
 

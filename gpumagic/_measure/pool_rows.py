@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from gpumagic._libraries.protocol import UNPOOLED_MANAGED, Pool
 from gpumagic._measure.caches import split_cache
 from gpumagic._measure.gauges import Gauge
+from gpumagic._measure.holders import GIVES_BACK
 from gpumagic._measure.survey import Survey
 from gpumagic._records.ledger import COMPACT_ADVICE, Row
 from gpumagic._render.sizes import format_size
 
-_GIVES_BACK = "`%gpureset` gives this back"
+_PINS_TO_NAME = 1000
 
 
 def pool_rows(survey: Survey, pool: Pool, unnamed: int, quick: bool) -> Iterator[Row]:
@@ -19,7 +20,7 @@ def pool_rows(survey: Survey, pool: Pool, unnamed: int, quick: bool) -> Iterator
         yield Row("hidden", "rounding", f"{name} block rounding", layout.rounding_bytes, detail, estimated=True)
     if size := survey.allocations.size_of(survey.workspaces(pool)):
         detail = "PyTorch makes them again when needed"
-        yield Row("hidden", "workspaces", "cuBLAS workspaces", size, detail, _GIVES_BACK, estimated=True)
+        yield Row("hidden", "workspaces", "cuBLAS workspaces", size, detail, GIVES_BACK, estimated=True)
     if unnamed and (told := pool.remainder):
         yield Row(told.part, told.kind, told.name, unnamed, told.detail, told.advice, estimated=told.part == "cache")
     elif unnamed:
@@ -33,10 +34,10 @@ def pool_rows(survey: Survey, pool: Pool, unnamed: int, quick: bool) -> Iterator
     estimated = unnamed > 0 and pool.splits
     if cache.releasable_bytes:
         detail = f"{format_size(pool.live_bytes)} of the pool is in use" if pool.advice else ""
-        advice = pool.advice or _GIVES_BACK
+        advice = pool.advice or GIVES_BACK
         yield Row("cache", "cache", f"{name} cache", cache.releasable_bytes, detail, advice, estimated)
     if cache.stuck_bytes:
-        pins = dict.fromkeys(survey.owners[a].root.name for a in cache.pinned_by if a in survey.owners)
+        pins = dict.fromkeys(survey.owners[a].root.name for a in cache.pinned_by[:_PINS_TO_NAME] if a in survey.owners)
         detail = f"pinned by {', '.join(list(pins)[:3]) or 'live neighbours'}"
         advice = "the pool can reuse it, but not give it back"
         if cache.movable_bytes and not pool.managed:
@@ -47,7 +48,7 @@ def pool_rows(survey: Survey, pool: Pool, unnamed: int, quick: bool) -> Iterator
 def outside_rows(survey: Survey, gauge: Gauge, counted: int) -> Iterator[Row]:
     managed = sum(pool.reserved_bytes for pool in gauge.pools if pool.managed)
     if (ordinal := gauge.gpu.cuda_index) is not None:
-        managed += survey.allocations.size_of(survey.allocations.by_pool[ordinal, UNPOOLED_MANAGED])
+        managed += survey.allocations.bytes_in((ordinal, UNPOOLED_MANAGED))
     if managed:
         detail = "counted above, but left out of the driver's figure"
         yield Row("outside", "managed", "managed memory", -managed, detail)
@@ -56,6 +57,6 @@ def outside_rows(survey: Survey, gauge: Gauge, counted: int) -> Iterator[Row]:
         stack = stack if rest is None else max(0, min(stack, rest))
         rest = None if rest is None else rest - stack
         detail = f"{format_size(gauge.stack.limit)} for each of {gauge.stack.threads:,} threads"
-        advice = "`%gpureset` gives this back if a kernel raised it"
+        advice = f"{GIVES_BACK} if a kernel raised it"
         yield Row("outside", "stack", "per-thread stack", stack, detail, advice, estimated=True)
     yield Row("outside", "outside", "outside the pools", rest, "CUDA context, loaded kernels, native allocations")

@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter
 
+from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Layout, Library, Pool, Span
 from gpumagic._measure.allocations import Allocations, PoolKey
 from gpumagic._measure.carried import WORTH_CARRYING, Carried
 from gpumagic._measure.chains import Ancestry
 from gpumagic._measure.gauges import read_gauges
-from gpumagic._measure.holders import is_telling, name_holder
+from gpumagic._measure.holders import GIVES_BACK, is_telling, name_holder
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root, Roots
 from gpumagic._measure.walk import Reach, Territory, Walker
@@ -26,8 +28,25 @@ class Holding:
     spans: Sequence[Span]
     stage: int  # a later, costlier search only names what the earlier ones left
     nearest: dict[int, Span] = field(default_factory=dict)
-    visible: dict[int, int] = field(default_factory=dict)
     owned: set[int] = field(default_factory=set)
+    _places: Sequence[int] = ()  # for each span, its allocation
+    _visible: Mapping[int, int] | None = None
+
+    def place(self, addresses: Sequence[int]) -> None:
+        self._places, self._visible = addresses, None
+        self.nearest = dict(zip(addresses, self.spans, strict=True))
+        self.owned = set(self.nearest)
+        if len(self.owned) < len(addresses):
+            self.nearest.update(zip(reversed(addresses), reversed(self.spans), strict=True))
+
+    @property
+    def visible(self) -> Mapping[int, int]:
+        """How many bytes of each allocation its arrays show."""
+        if self._visible is None:
+            self._visible = visible = Counter[int]()
+            for address, span in zip(self._places, self.spans, strict=True):
+                visible[address] += span.visible
+        return self._visible
 
 
 def named_by_largest(root: Root, territory: Territory, spans: Sequence[Span]) -> Root:
@@ -59,11 +78,13 @@ class Survey:
 
     def _cache_roots(self) -> Iterator[Root]:
         for ordinal in self.machine.driver.contexts() if self.libraries else ():
-            with self.machine.driver.entered(ordinal):
+            caches = []
+            # The gauges say what is wrong with a GPU that does not answer.
+            with suppress(CudaError), self.machine.driver.entered(ordinal):
                 caches = [cache for library in self.libraries for cache in library.caches(ordinal)]
             for cache in caches:
                 if cache.contents:
-                    yield Root(cache.name, cache.contents, cache.kind, advice="`%gpureset` gives this back")
+                    yield Root(cache.name, cache.contents, cache.kind, advice=GIVES_BACK)
 
     def walker(self, reach: Reach, *, stop_at_variables: bool = True) -> Walker:
         roots, limit = self.roots, self.machine.settings.walk_limit
@@ -115,13 +136,14 @@ class Survey:
         self.allocations = Allocations(self.pools, self.layouts, spans, self._library_name, carried)
         self.owners: dict[int, Holding] = {}
         self.shared: dict[int, list[Holding]] = {}  # the owner first
+        self._unheld: dict[PoolKey, int] = {}
         for holding in self.holdings:
-            self._place(holding)
-            if common := holding.owned & self.owners.keys():
+            holding.place(self.allocations.place_known(holding.spans))
+            if common := self.owners.keys() & holding.nearest.keys():
                 holding.owned -= common
                 for address in common:
                     self.shared.setdefault(address, [self.owners[address]]).append(holding)
-            self.owners.update(dict.fromkeys(holding.owned, holding))
+            self.owners.update(dict.fromkeys(holding.owned if common else holding.nearest, holding))
         natural = {id(one): self.role_of(one.root.values[0])[0] for one in self.holdings} if self.shared else {}
         for address, holders in self.shared.items():
             holders[0].owned.remove(address)
@@ -146,17 +168,6 @@ class Survey:
         library = self.library_of(span.array)
         return library.name if library else ""
 
-    def _place(self, holding: Holding) -> None:
-        addresses = self.allocations.place(holding.spans)
-        holding.nearest = dict(zip(addresses, holding.spans, strict=True))
-        holding.visible = dict(zip(addresses, map(attrgetter("visible"), holding.spans), strict=True))
-        holding.owned = set(addresses)
-        if len(holding.owned) < len(addresses):
-            holding.nearest.update(zip(reversed(addresses), reversed(holding.spans), strict=True))
-            holding.visible = Counter()
-            for address, span in zip(addresses, holding.spans, strict=True):
-                holding.visible[address] += span.visible
-
     def holders_of(self, addresses: Iterable[int]) -> Iterator[Holding]:
         for address in addresses:
             yield from self.shared.get(address) or ([self.owners[address]] if address in self.owners else [])
@@ -178,8 +189,10 @@ class Survey:
 
     def unnamed_bytes(self, pool: Pool) -> int:
         """The live bytes that have no holder and do not look like a workspace."""
-        known = self.allocations.by_pool[pool.ordinal, pool.name]
-        if layout := self.layouts.get((pool.ordinal, pool.name)):
-            unheld = self.allocations.size_of(known.difference(self.owners) - self.workspaces(pool))
-            return unheld + layout.unlisted_bytes
-        return pool.live_bytes - self.allocations.size_of(known)
+        key = pool.ordinal, pool.name
+        if not (layout := self.layouts.get(key)):
+            return pool.live_bytes - self.allocations.bytes_in(key)
+        if key not in self._unheld:
+            unheld = set(filterfalse(self.owners.__contains__, self.allocations.by_pool[key])) - self.workspaces(pool)
+            self._unheld[key] = self.allocations.size_of(unheld)
+        return self._unheld[key] + layout.unlisted_bytes

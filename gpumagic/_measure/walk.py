@@ -15,6 +15,7 @@ from operator import is_not
 from types import FunctionType, ModuleType
 from typing import Any
 
+from gpumagic._interrupts import allow_interrupt
 from gpumagic._libraries.protocol import BASE, Findings, Library, Link, Span
 
 
@@ -34,8 +35,10 @@ _flags_of, _module_of, _mro_of = (vars(type)[name].__get__ for name in ("__flags
 
 _LARGE = 5_000  # a container this long is sampled before it is walked
 _SAMPLE = 8
+_COST_PER_ARRAY = 3  # in its container, when it is visited, and for its key or its gradient
 _PATIENCE = 30_000  # how much a quick walk may spend on one root before it has found an array
 _LEVEL_COST = 100  # a level takes about as long as this many objects
+_BARREN_LEVELS = 100  # how much deeper a quick walk goes after the last array that it found
 
 
 @dataclass
@@ -49,10 +52,20 @@ class Territory:
     borders: set[int] = field(default_factory=set)  # other variables' values, where the walk stopped
     cost: int = 0
     allowance: int = 0
+    exempt: int = 0  # the part of the cost that went on containers of arrays, which the limit does not count
+    is_promising: bool = False  # a sample has shown arrays ahead
 
 
 def _base_of(container: object) -> Any:
     return next(base for base in _BASES if issubclass(type(container), base))
+
+
+def _sample_of(container: Any) -> list[Any]:
+    base = _base_of(container)
+    # The iterator is made within the one call that uses it, so no other thread can change the container between.
+    items = chain.from_iterable(map(dict.values if base is dict else base.__iter__, [container]))
+    sample = list(islice(items, _SAMPLE))
+    return sample + list.__getitem__(container, slice(-_SAMPLE, None)) if base is list else sample
 
 
 def _is_users(cls: type) -> bool:
@@ -133,27 +146,36 @@ class Walker:
             for example in dict(zip(map(id, map(type, objects)), objects, strict=True)).values():
                 self._code_of(example)
             return self._group(objects)
-        return {code: list(compress(objects, codes.translate(_MASKS[code]))) for code in set(codes) if code}
+        present = [code for code in range(_PLAIN, _FIRST_LIBRARY + len(self._libraries)) if code in codes]
+        if len(present) == 1 and _SKIP not in codes:
+            return {present[0]: objects}
+        return {code: list(compress(objects, codes.translate(_MASKS[code]))) for code in present}
 
     def walk(self, values: Sequence[object], *, until: Collection[int] = (), probing: bool = False) -> Territory:
         """Walk from these values. With `until`, stop early once the objects with those ids are seen."""
         territory, objects, wanted = Territory(), list(values), set(until)
         # One huge root must leave something for the roots after it.
         territory.allowance = max(self._budget // 2, self._least_allowance)
+        barren_levels = 0
         while objects:
+            allow_interrupt()
+            found = len(territory.spans)
             children, links = self._visit(objects, territory, probing)
+            barren_levels = 0 if len(territory.spans) > found else barren_levels + 1
             for link in links:
                 if id(link.child) not in territory.seen:
                     territory.links.setdefault(id(link.child), link)
             wanted -= territory.seen & wanted
-            objects = [link.child for link in links] + ([] if until and not wanted else children)
+            objects = [] if until and not wanted else children
+            objects[:0] = [link.child for link in links]
             territory.cost += _LEVEL_COST + len(objects)
-            if self._reach is Reach.DATA and territory.cost > _PATIENCE and not territory.spans:
+            is_barren = territory.cost > _PATIENCE and not (territory.spans or territory.is_promising)
+            if self._reach is Reach.DATA and (is_barren or barren_levels > _BARREN_LEVELS):
                 break
             if objects and territory.cost > territory.allowance:
                 self.ran_out = True
                 break
-        self._budget -= territory.cost - _LEVEL_COST
+        self._budget -= max(0, territory.cost - territory.exempt - _LEVEL_COST)
         if not (probing or territory.spans or territory.borders or objects):
             self._closed |= territory.seen
         return territory
@@ -177,20 +199,22 @@ class Walker:
         return children, links
 
     def _unseen(self, objects: list[Any], territory: Territory) -> list[Any]:
-        fresh = dict(zip(map(id, objects), objects, strict=True))
-        stops = (fresh.keys() & territory.seen) | (fresh.keys() & self._closed)
+        fresh = set(ids := list(map(id, objects)))
+        stops = (fresh & territory.seen) | (fresh & self._closed)
         if territory.levels:
-            borders = (fresh.keys() & self._borders) - territory.seen
+            borders = (fresh & self._borders) - territory.seen
             territory.borders |= borders
             stops |= borders
-        for key in stops:
-            del fresh[key]
-        territory.seen.update(fresh)
-        return list(fresh.values())
+        fresh -= stops
+        if len(fresh) < len(objects):
+            objects = list(dict(compress(zip(ids, objects, strict=True), map(fresh.__contains__, ids))).values())
+        smaller, territory.seen = sorted((fresh, territory.seen), key=len)
+        territory.seen |= smaller
+        return objects
 
     def _inspect(self, library: Library, arrays: list[Any], territory: Territory) -> list[Link]:
         spans, links = inspect(library, arrays, thorough=self._reach is not Reach.DATA)
-        if territory.links.keys().isdisjoint(map(id, arrays)):
+        if not territory.links or territory.links.keys().isdisjoint(map(id, arrays)):
             territory.spans += spans
             return links
         for span in spans:
@@ -217,6 +241,9 @@ class Walker:
     def _children_of(self, parents: list[Any]) -> list[Any]:
         # What the collector does not track can hold no tracked array, but it can hold a NumPy array of them.
         children = gc.get_referents(*parents)
+        # A list gives its items last first, and the first are the ones to name.
+        if len(children) > _LARGE and len(parents) == 1 and issubclass(type(parents[0]), list | tuple):
+            children.reverse()
         if self._reach in (Reach.DATA, Reach.MODULES):
             return list(filter(gc.is_tracked, children))
         # Strings are half of what is left, and this is the cheapest way to be rid of them.
@@ -229,8 +256,15 @@ class Walker:
             return []
         chosen, room = [], territory.allowance - territory.cost
         for member, size in zip(members, sizes, strict=True):
-            if size > _LARGE and self._reach is Reach.DATA and (probing or not self._sample_has_arrays(member)):
-                continue
+            if size > _LARGE and not probing and self._is_all_arrays(member):
+                exempt = size * _COST_PER_ARRAY
+                territory.exempt += exempt
+                territory.allowance += exempt
+                territory.is_promising, room = True, room + exempt
+            elif size > _LARGE and self._reach is Reach.DATA:
+                if probing or not self._sample_has_arrays(member):
+                    continue
+                territory.is_promising = True
             if size > room:
                 self.ran_out = True
                 continue
@@ -241,12 +275,11 @@ class Walker:
         return chosen
 
     def _sample_has_arrays(self, container: Any) -> bool:
-        base = _base_of(container)
-        sample = list(islice(dict.values(container) if base is dict else base.__iter__(container), _SAMPLE))
-        if base is list:
-            sample += list.__getitem__(container, slice(-_SAMPLE, None))
-        probe = self.walk(sample, probing=True)
+        probe = self.walk(_sample_of(container), probing=True)
         return bool(probe.spans or probe.borders)
+
+    def _is_all_arrays(self, container: Any) -> bool:
+        return all(map(self.library_of, _sample_of(container)))
 
     def _items_of_object_arrays(self, arrays: list[Any], territory: Territory) -> Iterable[Link]:
         """NumPy does not tell the collector what its arrays of objects hold."""

@@ -51,6 +51,9 @@ class Adapter(Library):
         # Through the base class, so that a subclass's properties stay unread.
         data, nbytes, base = ndarray.data.__get__, ndarray.nbytes.__get__, ndarray.base.__get__
         pool_of = self._pools.name_for
+        if (spans := self._spans_of_one_pool(arrays)) is not None:
+            bases = zip(arrays, map(base, arrays), strict=True) if thorough else ()
+            return Findings(spans, [Link(array, ".base", whole, BASE) for array, whole in bases if whole is not None])
         spans, links = [], []
         for array in arrays:
             cls = type(array)
@@ -74,6 +77,19 @@ class Adapter(Library):
             if address := memory.ptr:
                 spans.append(Span(array, memory.device_id, address, memory.size, visible, pool_of(memory)))
         return Findings(spans, links)
+
+    def _spans_of_one_pool(self, arrays: Sequence[Any]) -> list[Span] | None:
+        """The usual case, plain arrays that all come from one pool, needs less done for each."""
+        ndarray, pooled, new = self._cupy.ndarray, self._cupy.cuda.memory.PooledMemory, tuple.__new__
+        if not arrays or type(arrays[0]) is not ndarray or type(first := arrays[0].data.mem) is not pooled:
+            return None
+        pool, ordinal, name = first.pool, first.device_id, self._pools.name_for(first)
+        spans = [
+            new(Span, (array, ordinal, memory.ptr, memory.size, array.nbytes, name, ""))
+            for array in arrays
+            if type(array) is ndarray and type(memory := array.data.mem) is pooled and memory.pool is pool
+        ]
+        return spans if len(spans) == len(arrays) else None
 
     def describe(self, array: Any) -> str:
         ndarray = self._cupy.ndarray
