@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 from textwrap import dedent
 
@@ -71,7 +72,8 @@ class Kernel:
         return self.outside(self.pid)
 
     def attempt(self, code, interrupt_on=None, typed=None):
-        outcome = Outcome()
+        """`typed` is the answer to every prompt, or a list with one for each."""
+        outcome, answers = Outcome(), iter(typed) if isinstance(typed, list) else repeat(typed)
 
         def collect(message):
             kind, content = message["msg_type"], message["content"]
@@ -93,7 +95,7 @@ class Kernel:
             timeout=TIMEOUT,
             stop_on_error=False,
             allow_stdin=typed is not None,
-            stdin_hook=lambda _: self.client.input(typed),
+            stdin_hook=lambda _: self.client.input(next(answers)),
         )["content"]
         outcome.status, outcome.error = reply["status"], reply.get("ename", "")
         return outcome

@@ -155,6 +155,11 @@ def test_why_skips_the_heap_only_when_the_counts_add_up(cupy_kernel):
         assert "all of a, box and json.kept go" in cupy_kernel.run("%gpumem why a").text
 
 
+def test_why_sees_a_module_that_holds_the_base_of_a_view(cupy_kernel):
+    cupy_kernel.run("import json; json.kept = cp.empty(8 * MIB, 'u1'); head = json.kept[:4]")
+    assert "only if both head and json.kept go" in cupy_kernel.run("%gpumem why head").text
+
+
 def test_lines_say_when_they_missed_another_threads_allocations(cupy_kernel):
     cell = "import threading; t = threading.Thread(target=lambda: cp.empty(MIB)); t.start(); t.join()"
     assert cupy_kernel.measure(cell, "--lines")["lines"] is None

@@ -152,15 +152,29 @@ def test_arrays_behind_large_host_data_are_found(mib):
     deep = mib(4)
     for _ in range(2_000):
         deep = [deep]
-    assert sizes({"numbers": numbers, "deep": deep}, quick=True) == {"numbers": 2, "deep": 4}
+    assert sizes({"numbers": numbers, "deep": deep}) == {"numbers": 2, "deep": 4}
+    assert sizes({"numbers": numbers[40_000:60_000]}, quick=True) == {"numbers": 2, "unnamed in simulated": 4}
 
 
-def test_past_the_limit_the_totals_stay_right(mib):
+def test_a_container_of_arrays_does_not_count_against_the_limit(mib):
+    this_machine().settings.walk_limit = 1_000
+    whole = mib(6)
+    variables = {"views": [*(whole[n : n + 1] for n in range(6_000)), mib(2)]}
+    assert sizes(variables, quick=True) == {"views": 8}
+
+
+def test_a_pools_rounding_is_not_taken_for_a_view(cp, monkeypatch):
+    monkeypatch.setattr("gpumagic._measure.holder_rows._WASTE_WORTH_TELLING", 0)
+    assert not holders({"scalars": [cp.empty(1) for _ in range(8)]})["scalars"].advice
+
+
+@pytest.mark.parametrize(("quick", "limit"), [(False, "10,000"), (True, "1,000")])
+def test_past_the_limit_the_totals_stay_right(mib, quick, limit):
     this_machine().settings.walk_limit = 10_000
     variables = {"numbers": [*[1.5] * 50_000, mib(2), *[1.5] * 50_000], "plain": mib(4)}
-    ledger = ledger_of(variables, quick=True)
+    ledger = ledger_of(variables, quick)
     assert [(row.part, row.size_bytes >> 20) for row in ledger.rows[:2]] == [("variable", 4), ("unnamed", 2)]
-    assert "limit of 10,000 objects" in ledger.notes[0]
+    assert f"limit of {limit} objects" in ledger.notes[0]
 
 
 def test_a_container_that_another_thread_changes(mib):

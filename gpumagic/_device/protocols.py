@@ -41,6 +41,7 @@ class Sensors(Protocol):
 
     def close(self) -> None:
         """End any thread. A later question starts it again."""
+        return
 
 
 class Extent(NamedTuple):

@@ -74,8 +74,14 @@ class ShellNamespace:
 
     def bindings(self, names: Collection[str]) -> dict[str, int]:
         """Differs between two calls if one of the names was deleted or bound to something else."""
-        bound = {name: id(self._shell.user_ns.get(name)) for name in names}
-        return bound | {_TRACEBACK_NAME: id(getattr(sys, "last_value", None))} if _TRACEBACK_NAME in bound else bound
+        return {name: id(self._value_of(name)) for name in names}
+
+    def _value_of(self, name: str) -> object:
+        if name == _TRACEBACK_NAME:
+            return getattr(sys, "last_value", None)
+        if name.startswith("Out[") and (number := name[4:-1]).isdecimal():
+            return self._shell.history_manager.output_hist.get(int(number))
+        return self._shell.user_ns.get(name)
 
     def can_delete(self, name: str) -> bool:
         return name in self._variables()
@@ -95,7 +101,7 @@ class ShellNamespace:
     def _drop_outputs(self, ids: set[int]) -> None:
         shell = self._shell
         outputs = shell.history_manager.output_hist
-        for number in [number for number, value in outputs.items() if id(value) in ids]:
+        for number in [number for number, value in list(outputs.items()) if id(value) in ids]:
             del outputs[number]
         for name, value in list(shell.user_ns_hidden.items()):
             if _is_output_name(name) and id(value) in ids:

@@ -5,8 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from gpumagic._errors import BadArgument
+from gpumagic._measure.heap import collector_paused
+from gpumagic._measure.hidden import explained_survey
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import Namespace
+from gpumagic._measure.survey import Survey
 from gpumagic._measure.why import Subject, explain_memory, explain_row, memory_of
 from gpumagic._records.explanations import Explanation
 
@@ -22,17 +25,28 @@ def explain(
         problem = "it is no row of the last report"
     except Exception as error:
         memory, problem = None, f"{type(error).__name__}: {error}"
+    with collector_paused():
+        survey = explained_survey(machine, namespace.roots(), whole_heap=True)
+        explanation = _answer(survey, namespace, name, memory, last_rows)
+    if explanation is None:
+        raise BadArgument(f"{subject!r} is neither an expression that works nor a row of a report ({problem})")
+    return explanation
+
+
+def _answer(
+    survey: Survey, namespace: Namespace, name: str, memory: Subject | None, last_rows: Mapping[str, frozenset[int]]
+) -> Explanation | None:
     if memory and any(memory):
-        explanation = explain_memory(machine, namespace, subject, memory)
+        explanation = explain_memory(survey, namespace, name, memory)
         note = "Only the expression's own result held some, and that has gone again."
         return explanation if explanation.size_bytes else replace(explanation, notes=(note,))
-    row = explain_row(machine, namespace, name)
+    row = explain_row(survey, name)
     if isinstance(row, Explanation):
         return row
     if row or memory:
-        return explain_memory(machine, namespace, name, Subject(row or frozenset()))
+        return explain_memory(survey, namespace, name, Subject(row or frozenset()))
     if name not in last_rows:
-        raise BadArgument(f"{subject!r} is neither an expression that works nor a row of a report ({problem})")
-    explanation = explain_memory(machine, namespace, name, Subject(last_rows[name]))
+        return None
+    explanation = explain_memory(survey, namespace, name, Subject(last_rows[name]))
     note = "This follows the addresses that it had in the last report; a newer array may have taken them."
     return replace(explanation, notes=(*explanation.notes, note if explanation.size_bytes else "It has been freed."))

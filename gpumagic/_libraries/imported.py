@@ -10,6 +10,7 @@ from typing import Any
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._libraries.protocol import Libraries, Library
+from gpumagic._libraries.tolerance import tolerant
 
 # The module whose presence shows that a library is in use, and the name of its adapter in this package.
 ADAPTERS = {
@@ -20,13 +21,14 @@ ADAPTERS = {
     "rmm": "rmm",
     "tensorflow": "tensorflow",
 }
+_name_of, _names_of = vars(type)["__name__"].__get__, vars(ModuleType)["__dict__"].__get__
 
 
 def _is_ready(module: object) -> bool:
     # A mock or a lazy loader's placeholder has no file yet, and asking one for it would import it.
-    if not issubclass(type(module), ModuleType) or type(module).__name__ == "_LazyModule":
+    if not issubclass(type(module), ModuleType) or _name_of(type(module)) == "_LazyModule":
         return False
-    names = vars(module)
+    names = _names_of(module)
     return bool(names.get("__file__")) and not getattr(names.get("__spec__"), "_initializing", False)
 
 
@@ -68,7 +70,7 @@ class ImportedLibraries(Libraries):
     def _adopt(self, name: str) -> Library | None:
         adapter = None
         with warn_on_fault(f"read this version of {name}"):
-            adapter = import_module(f"{__package__}.{ADAPTERS[name]}").Adapter(sys.modules[name])
+            adapter = tolerant(import_module(f"{__package__}.{ADAPTERS[name]}").Adapter(sys.modules[name]))
         return self._adapters.setdefault(name, adapter)
 
     @contextmanager

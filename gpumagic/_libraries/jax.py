@@ -98,7 +98,7 @@ class Adapter(Library):
 
     def shortage(self, error: BaseException) -> Shortage | None:
         message = message_of(error)
-        if not (isinstance(error, self._error | ValueError) and message.startswith("RESOURCE_EXHAUSTED")):
+        if not (issubclass(type(error), self._error | ValueError) and message.startswith("RESOURCE_EXHAUSTED")):
             return None
         shortage = shortage_in(self.name, message)
         statistics = self._statistics(shortage.ordinal or 0) or {}

@@ -7,10 +7,11 @@ from gpumagic._sizes import parse_size
 
 _ASKED = re.compile(r"allocat(?:e|ing) ([\d,]{1,26}(?:\.\d{1,6})? ?(?:bytes|[KMGTPE]iB|B))")
 _DEVICE = re.compile(r"(?:GPU|on device) (\d{1,3})\b")
+_arguments_of = vars(BaseException)["args"].__get__
 
 
 def message_of(error: BaseException) -> str:
-    return " ".join(argument[:2000] for argument in error.args if type(argument) is str)
+    return " ".join(argument[:2000] for argument in _arguments_of(error) if type(argument) is str)
 
 
 def shortage_in(library: str, message: str) -> Shortage:

@@ -84,7 +84,7 @@ class Pool:
     reserved_bytes: int
     live_bytes: int
     release: Callable[[], None] | None = field(default=None, compare=False)
-    layout: Callable[[], Layout] | None = field(default=None, compare=False)
+    layout: Callable[[], Layout | None] | None = field(default=None, compare=False)
     turnover: int = field(default=0, compare=False)  # moves if anything is allocated while it is watched
     splits: bool = False  # it cuts the driver's allocations up, so a live piece pins its neighbours
     managed: bool = False
@@ -149,8 +149,8 @@ class Activity(NamedTuple):
 
 
 class Watch(Protocol):
-    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
-        """For the devices that have a context now, less those where nothing was allocated or freed."""
+    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity] | None:
+        """For the devices that have a context now, less those where nothing was allocated or freed. None if unknown."""
 
 
 class Library(Protocol):
@@ -167,6 +167,7 @@ class Library(Protocol):
     def pools(self, ordinal: int) -> Sequence[Pool]:
         """Read the counters, cheaply and from any thread. The device has a context, which is current."""
 
+    unreadable: frozenset[str] = frozenset()  # the members that have failed with this version of the library
     copy_method: str = ".copy()"
     arrays_have_attributes: bool = False  # whether the walk should look inside them too
     handle_types: tuple[type, ...] = ()  # those of `array_types` that are usually just a part of an array

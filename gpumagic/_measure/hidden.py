@@ -20,6 +20,7 @@ from gpumagic._measure.walk import Reach, Territory, Walker, inspect
 
 _NEGLIGIBLE, _NEVER_NEGLIGIBLE = 2**16, 2**23
 _USUAL_WORKSPACES = 2  # the cell's thread's and autograd's
+HASTY_SHARE = 10
 
 
 def _is_unexplained(survey: Survey) -> bool:
@@ -38,15 +39,18 @@ def _has_doubtful_workspaces(survey: Survey, workspaces: set[int]) -> bool:
 
 
 def explained_survey(
-    machine: Machine, roots: Roots, *, whole_heap: bool, carried: Mapping[str, Carried] = {}
+    machine: Machine, roots: Roots, *, whole_heap: bool, carried: Mapping[str, Carried] = {}, hasty: bool = False
 ) -> Survey:
+    """A `hasty` one, which every cell may have to wait for, looks through little of the large host data."""
     survey = Survey(machine, roots, carried)
     if survey.is_stale:
         return survey
     workspaces = {address for pool in survey.pools.values() for address in survey.workspaces(pool)}
     doubtful = whole_heap and _has_doubtful_workspaces(survey, workspaces)
     if doubtful or _is_unexplained(survey):
-        _search_user_code(survey)
+        _search_user_code(survey, skimmer := survey.walker(Reach.USER_CODE, skims=True))
+        if skimmer.passed_over and (doubtful or _is_unexplained(survey)):
+            _search_user_code(survey, survey.walker(Reach.USER_CODE, share=HASTY_SHARE if hasty else 1))
     if whole_heap and (doubtful or _is_unexplained(survey)):
         _search_heap(survey)
         machine.known_workspaces = workspaces - survey.owners.keys()
@@ -58,13 +62,15 @@ def _unowned(survey: Survey, spans: Sequence[Span]) -> list[Span]:
     return [span for span, address in places if address not in survey.owners]
 
 
-def _search_user_code(survey: Survey) -> None:
-    for holding in survey.walk_roots(survey.walker(Reach.USER_CODE), stage=1):
+def _search_user_code(survey: Survey, walker: Walker) -> None:
+    count = len(survey.holdings)
+    for holding in survey.walk_roots(walker, stage=1):
         if spans := _unowned(survey, holding.spans):
             if holding.root.kind == VARIABLE:
                 holding.root = named_by_largest(holding.root, holding.territory, spans)
             survey.holdings.append(replace(holding, spans=spans))
-    survey.settle()
+    if len(survey.holdings) > count:
+        survey.settle()
 
 
 def spans_of_arrays(survey: Survey, objects: list[Any]) -> list[Span]:

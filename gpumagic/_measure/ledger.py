@@ -9,7 +9,7 @@ from gpumagic._measure.allocations import PoolKey
 from gpumagic._measure.carried import Carried, carry
 from gpumagic._measure.gauges import Gauge, Gauges
 from gpumagic._measure.heap import collector_paused
-from gpumagic._measure.hidden import explained_survey
+from gpumagic._measure.hidden import HASTY_SHARE, explained_survey
 from gpumagic._measure.holder_rows import RowKey, holder_rows
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.pool_rows import outside_rows, pool_rows
@@ -35,7 +35,7 @@ class Census:
 def take_census(machine: Machine, namespace: Namespace, *, quick: bool = False) -> Census:
     """A quick census leaves out access paths and the search of the whole heap."""
     with collector_paused():
-        return census_of(explained_survey(machine, namespace.roots(), whole_heap=not quick), quick=quick)
+        return census_of(explained_survey(machine, namespace.roots(), whole_heap=not quick, hasty=quick), quick=quick)
 
 
 def update_census(machine: Machine, namespace: Namespace, old: Census, untouched: Collection[str]) -> Census:
@@ -47,7 +47,7 @@ def update_census(machine: Machine, namespace: Namespace, old: Census, untouched
 
 
 def _census_with(machine: Machine, namespace: Namespace, carried: Mapping[str, Carried], old: Census) -> Census | None:
-    survey = explained_survey(machine, namespace.roots(), whole_heap=False, carried=carried)
+    survey = explained_survey(machine, namespace.roots(), whole_heap=False, carried=carried, hasty=True)
     census = None if survey.is_stale else census_of(survey, quick=True)
     return census if census and census.unnamed == old.unnamed else None
 
@@ -108,8 +108,9 @@ def _ledger(survey: Survey, gauge: Gauge, rows: list[Row], unnamed: Mapping[Pool
     if (rows[-1].size_bytes or 0) < 0:
         notes.append("The driver counts less than the pools hold, so its figure is wrong or memory has just moved.")
     if survey.ran_out and any(row.part == "unnamed" for row in rows):
+        limit = max(1, survey.machine.settings.walk_limit // (HASTY_SHARE if quick else 1))
         notes.append(
-            f"The search for holders stopped at its limit of {survey.machine.settings.walk_limit:,} objects. "
+            f"The search for holders stopped at its limit of {limit:,} objects. "
             "The totals are right; to name more, raise `%config GpuMagics.walk_limit`."
         )
     live = sum(row.size_bytes or 0 for row in rows if row.part in LIVE_PARTS)

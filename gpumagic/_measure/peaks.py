@@ -1,7 +1,7 @@
 """The highest that memory rose between two ledgers."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import accumulate
 from typing import NamedTuple
@@ -38,7 +38,13 @@ class PeakWatch:
         self._activities: dict[str, Mapping[int, Activity]] = {}
 
         def finish(name: str, watch: Watch) -> None:
-            self._activities[name] = watch.stop(machine.driver.contexts().keys())
+            ordinals: Collection[int] = ()
+            try:
+                ordinals = machine.driver.contexts().keys()
+            finally:
+                # Its hooks have to come out even if the driver has failed.
+                if (activities := watch.stop(ordinals)) is not None:
+                    self._activities[name] = activities
 
         with ExitStack() as stack:
 

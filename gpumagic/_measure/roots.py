@@ -2,9 +2,10 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 VARIABLE, OUTPUT, TRACEBACK = "variable", "output", "traceback"
@@ -38,6 +39,10 @@ class Namespace(Protocol):
         """Let go of these roots."""
 
 
+def _may_be_traced(frame: FrameType) -> bool:
+    return frame.f_trace is not None or type(threading.getprofile() or sys.getprofile()) in (FunctionType, MethodType)
+
+
 def frame_locals(frame: FrameType) -> dict[str, Any]:
     """A copy of a function's local variables that leaves no other reference to them behind."""
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
@@ -46,7 +51,8 @@ def frame_locals(frame: FrameType) -> dict[str, Any]:
     variables = dict(view)
     # Before Python 3.13 the frame keeps this dict, and with it values that the function later deletes.
     # The three references are the frame's, `view` and the argument; a fourth is the user's `locals()`.
-    if type(view) is dict and sys.getrefcount(view) == 3:
+    # A debugger or profiler that has stopped in the frame writes the dict back, so there it must stay whole.
+    if type(view) is dict and sys.getrefcount(view) == 3 and not _may_be_traced(frame):
         code = frame.f_code
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             view.pop(name, None)

@@ -64,16 +64,17 @@ class Survey:
         entries = [*(root for root in roots.entries if root.name not in self.carried), *self._cache_roots()]
         self.roots = replace(roots, entries=entries, hosts=[*roots.hosts, *(root.values[0] for root in self._unwalked)])
         self.holdings: list[Holding] = []
+        self.owners: dict[int, Holding] = {}
+        self.shared: dict[int, list[Holding]] = {}  # the owner first
         self.ran_out = False
         self.large: dict[str, int] = {}  # the variables that took long to walk, with their values' ids
-        self._walker = self.walker(Reach.DATA)
+        self._walker = self.walker(Reach.DATA, skims=True)
         self.holdings += self.walk_roots(self._walker, stage=0)
         # Read after the walk, which may have come upon pools that the user made.
         self.gauges = read_gauges(machine)
         self.pools = {(pool.ordinal, pool.name): pool for gauge in self.gauges.gpus for pool in gauge.pools}
-        self.layouts: dict[PoolKey, Layout] = {
-            key: pool.layout() for key, pool in self.pools.items() if pool.layout and pool.reserved_bytes
-        }
+        layouts = {key: pool.layout() for key, pool in self.pools.items() if pool.layout and pool.reserved_bytes}
+        self.layouts: dict[PoolKey, Layout] = {key: layout for key, layout in layouts.items() if layout}
         self.settle()
 
     def _cache_roots(self) -> Iterator[Root]:
@@ -86,13 +87,23 @@ class Survey:
                 if cache.contents:
                     yield Root(cache.name, cache.contents, cache.kind, advice=GIVES_BACK)
 
-    def walker(self, reach: Reach, *, stop_at_variables: bool = True) -> Walker:
-        roots, limit = self.roots, self.machine.settings.walk_limit
+    def walker(self, reach: Reach, *, stop_at_variables: bool = True, skims: bool = False, share: int = 1) -> Walker:
+        """It gets one `share`-th of the limit."""
+        roots, limit = self.roots, max(1, self.machine.settings.walk_limit // share)
         if reach in (Reach.MODULES, Reach.EVERYTHING):
             # PyTorch's own code alone is a million references.
             return Walker(self.libraries, reach, limit * 20, roots.bookkeeping)
         variables = [root.values[0] for root in roots.entries if root.kind == VARIABLE and stop_at_variables]
-        return Walker(self.libraries, reach, limit, [*roots.bookkeeping, *roots.hosts], variables)
+        return Walker(self.libraries, reach, limit, [*roots.bookkeeping, *roots.hosts], variables, skims=skims)
+
+    def let_go(self) -> None:
+        """Keep only the allocations, so that the reference counts of the user's objects can be read."""
+        self.roots, self.holdings, self.owners, self.shared = Roots(()), [], {}, {}
+        self._walker = self.walker(Reach.DATA)
+
+    def take_up(self, roots: Roots) -> None:
+        """After `let_go`, for more walks."""
+        self.roots = replace(roots, entries=[*roots.entries, *self._cache_roots()])
 
     def walk_roots(self, walker: Walker, stage: int) -> list[Holding]:
         """Walk each root as far as the next variable, which is the nearer name for all beyond it."""
@@ -134,8 +145,7 @@ class Survey:
         spans = list(chain.from_iterable(holding.spans for holding in self.holdings))
         carried = [one.sizes for one in self.carried.values()]
         self.allocations = Allocations(self.pools, self.layouts, spans, self._library_name, carried)
-        self.owners: dict[int, Holding] = {}
-        self.shared: dict[int, list[Holding]] = {}  # the owner first
+        self.owners, self.shared = {}, {}
         self._unheld: dict[PoolKey, int] = {}
         for holding in self.holdings:
             holding.place(self.allocations.place_known(holding.spans))

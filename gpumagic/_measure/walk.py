@@ -20,8 +20,8 @@ from gpumagic._libraries.protocol import BASE, Findings, Library, Link, Span
 
 
 class Reach(Enum):
-    DATA = auto()  # containers and attributes, passing over large host data
-    USER_CODE = auto()  # also all host data, closures, the user's classes and autograd graphs
+    DATA = auto()  # containers and attributes
+    USER_CODE = auto()  # also NumPy's object arrays, closures, the user's classes and autograd graphs
     MODULES = auto()  # for a walk from every module: their data, but only the user's functions and classes
     EVERYTHING = auto()  # also the other functions and classes, which are most of the heap
 
@@ -32,6 +32,7 @@ _BASES: tuple[Any, ...] = (dict, list, tuple, set, frozenset, deque)
 _CONTAINER_IDS = set(map(id, (*_BASES, OrderedDict, defaultdict)))
 _HAS_GC = 1 << 14
 _flags_of, _module_of, _mro_of = (vars(type)[name].__get__ for name in ("__flags__", "__module__", "__mro__"))
+_names_of = vars(ModuleType)["__dict__"].__get__
 
 _LARGE = 5_000  # a container this long is sampled before it is walked
 _SAMPLE = 8
@@ -68,9 +69,20 @@ def _sample_of(container: Any) -> list[Any]:
     return sample + list.__getitem__(container, slice(-_SAMPLE, None)) if base is list else sample
 
 
+def _numpys_array_type() -> Any:
+    """Something that no class derives from, unless the real NumPy has been imported."""
+    numpy = sys.modules.get("numpy")
+    found = _names_of(numpy).get("ndarray") if issubclass(type(numpy), ModuleType) else None
+    return found if type(found) is type else ()
+
+
+def _is_main(module: object) -> bool:
+    return type(module) is str and module == "__main__"
+
+
 def _is_users(cls: type) -> bool:
     try:
-        return type(module := _module_of(cls)) is str and module == "__main__"
+        return _is_main(_module_of(cls))
     except AttributeError:
         return False
 
@@ -96,9 +108,12 @@ class Walker:
         limit: int,
         barriers: Iterable[object] = (),
         borders: Iterable[object] = (),
+        *,
+        skims: bool = False,
     ) -> None:
+        """One that `skims` passes over large host data."""
         self._libraries, self._reach, self._budget = libraries, reach, limit
-        self._ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
+        self._skims, self._ndarray = skims, _numpys_array_type()
         # By id, since hashing a class would call its metaclass.
         self._codes: dict[int, int] = {}
         self._array_codes = {
@@ -109,7 +124,7 @@ class Walker:
         self._closed = set(map(id, barriers))
         self._borders = {id(value) for value in borders if _SKIP < self._code_of(value) < _FIRST_LIBRARY}
         self._least_allowance = limit // 100
-        self.ran_out = False
+        self.ran_out = self.passed_over = False
 
     def library_of(self, value: object) -> Library | None:
         code = self._code_of(value)
@@ -170,7 +185,8 @@ class Walker:
             objects[:0] = [link.child for link in links]
             territory.cost += _LEVEL_COST + len(objects)
             is_barren = territory.cost > _PATIENCE and not (territory.spans or territory.is_promising)
-            if self._reach is Reach.DATA and (is_barren or barren_levels > _BARREN_LEVELS):
+            if self._skims and objects and (is_barren or barren_levels > _BARREN_LEVELS):
+                self.passed_over = True
                 break
             if objects and territory.cost > territory.allowance:
                 self.ran_out = True
@@ -233,7 +249,7 @@ class Walker:
         elif self._reach is not Reach.EVERYTHING and code == _CLASS:
             members = list(filter(_is_users, members))
         elif self._reach is Reach.MODULES and code == _FUNCTION:
-            members = [function for function in members if function.__module__ == "__main__"]
+            members = [function for function in members if _is_main(function.__module__)]
         elif self._reach is Reach.USER_CODE and code == _FUNCTION:
             self._closed.update(id(names) for f in members for names in (f.__globals__, f.__builtins__))
         return self._children_of(members)
@@ -251,8 +267,9 @@ class Walker:
 
     def _worth_walking(self, members: list[Any], sizes: list[int], territory: Territory, probing: bool) -> list[Any]:
         # Many containers of middling length are as slow as one large one.
-        is_bulk = self._reach is Reach.DATA and not territory.spans and sum(sizes) > _PATIENCE and max(sizes) <= _LARGE
+        is_bulk = self._skims and not territory.spans and sum(sizes) > _PATIENCE and max(sizes) <= _LARGE
         if is_bulk and (probing or not self.walk([members[0], members[-1]], probing=True).spans):
+            self.passed_over = True
             return []
         chosen, room = [], territory.allowance - territory.cost
         for member, size in zip(members, sizes, strict=True):
@@ -261,8 +278,9 @@ class Walker:
                 territory.exempt += exempt
                 territory.allowance += exempt
                 territory.is_promising, room = True, room + exempt
-            elif size > _LARGE and self._reach is Reach.DATA:
+            elif size > _LARGE and self._skims:
                 if probing or not self._sample_has_arrays(member):
+                    self.passed_over = True
                     continue
                 territory.is_promising = True
             if size > room:
@@ -287,11 +305,15 @@ class Walker:
         for array in arrays:
             if not ndarray.dtype.__get__(array).hasobject:
                 continue
-            if (size := ndarray.size.__get__(array)) > territory.allowance - territory.cost:
+            if (size := ndarray.size.__get__(array)) > _LARGE and self._skims:
+                self.passed_over = True
+                continue
+            if size > territory.allowance - territory.cost:
                 self.ran_out = True
                 continue
             territory.cost += size
-            items = ndarray.tolist(ndarray.flat.__get__(array).copy())
+            # As a plain array, since a copy of a subclass would call its `__array_finalize__`.
+            items = ndarray.view(array, ndarray).ravel().tolist()
             held = compress(enumerate(items), map(gc.is_tracked, items))
             links.append([Link(array, f".flat[{index}]", item) for index, item in held])
         return chain.from_iterable(links)

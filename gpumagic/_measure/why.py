@@ -3,29 +3,22 @@
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain as concatenate
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from gpumagic._libraries.protocol import AUTOGRAD_GRAPH, Span
 from gpumagic._measure.chains import Ancestry, all_chains
-from gpumagic._measure.heap import (
-    MODULE,
-    THREAD,
-    collector_paused,
-    held_from_outside,
-    program_roots,
-    tracked_instances,
-)
-from gpumagic._measure.hidden import explained_survey, holdings_by_root, spans_of_arrays
+from gpumagic._measure.heap import MODULE, collector_paused, held_from_outside, program_roots, tracked_instances
+from gpumagic._measure.hidden import holdings_by_root, spans_of_arrays
 from gpumagic._measure.holder_rows import path_along
 from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._measure.ledger import census_of
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import TRACEBACK, VARIABLE, Namespace, Root
 from gpumagic._measure.survey import Survey
-from gpumagic._measure.walk import Reach, Territory, inspect
+from gpumagic._measure.walk import Reach, Territory, Walker, inspect
 from gpumagic._records.explanations import Chain, Condition, Explanation
 
 _CHAINS_PER_ROOT, _CHAINS_FROM_MODULES = 4, 20
@@ -33,7 +26,7 @@ _CHAINS_PER_ROOT, _CHAINS_FROM_MODULES = 4, 20
 
 @dataclass
 class _Findings:
-    """It refers to no array or holder, so that their reference counts can be read once the survey has gone."""
+    """It refers to no array or holder, so that their reference counts can be read once the survey lets go."""
 
     sizes: dict[int, int]
     chains: list[Chain] = field(default_factory=list)
@@ -53,9 +46,7 @@ class _Findings:
             detail, advice = "saved for backward", "keep `.item()` or `.detach()` instead"
         if len(addresses) > 1:
             detail = "; ".join(filter(None, [f"and {len(addresses) - 1:,} more", detail]))
-        path = path_along(
-            survey, root if root.kind == MODULE and named.kind != THREAD else named, chain, territory.links
-        )
+        path = path_along(survey, named, chain, territory.links)
         found = Chain(named.name, named.kind, path, sum(map(self.sizes.__getitem__, addresses)), detail, advice)
         if all((one.root, one.path) != (found.root, found.path) for one in self.chains):
             self.chains.append(found)
@@ -71,16 +62,18 @@ class Subject(NamedTuple):
 
 def memory_of(machine: Machine, namespace: Namespace, value: object) -> Subject:
     with collector_paused():
-        survey = Survey(machine, replace(namespace.roots(), entries=[]))
+        roots, limit = namespace.roots(), machine.settings.walk_limit
         start = vars(value) if type(value) is ModuleType else value
-        walks = (survey.walker(reach).walk([start]) for reach in (Reach.DATA, Reach.USER_CODE))
-        return Subject(*({span.address for span in territory.spans} for territory in walks))
+        walkers = (
+            Walker(machine.libraries(), reach, limit, [*roots.bookkeeping, *roots.hosts], skims=reach is Reach.DATA)
+            for reach in (Reach.DATA, Reach.USER_CODE)
+        )
+        return Subject(*({span.address for span in walker.walk([start]).spans} for walker in walkers))
 
 
-def explain_row(machine: Machine, namespace: Namespace, name: str) -> Explanation | frozenset[int] | None:
+def explain_row(survey: Survey, name: str) -> Explanation | frozenset[int] | None:
     """The allocations in a row of the ledger, or all that there is to say of a row that has none."""
-    with collector_paused():
-        census = census_of(explained_survey(machine, namespace.roots(), whole_heap=True), quick=True)
+    census = census_of(survey, quick=True)
     wanted = name.casefold()
     rows = [held for rows in census.addresses.values() for key, held in rows.items() if key[1].casefold() == wanted]
     if rows:
@@ -91,14 +84,15 @@ def explain_row(machine: Machine, namespace: Namespace, name: str) -> Explanatio
     return None
 
 
-def explain_memory(machine: Machine, namespace: Namespace, name: str, subject: Subject) -> Explanation:
-    with collector_paused():
-        findings, objects = _search_users_roots(machine, namespace, subject)
-        for reach in (Reach.MODULES, Reach.EVERYTHING):
-            if not findings.sizes or _nothing_else_refers(machine, namespace, findings, objects):
-                break
-            objects = _search_program(machine, namespace, reach, findings, objects)
-        del objects
+def explain_memory(survey: Survey, namespace: Namespace, name: str, subject: Subject) -> Explanation:
+    """The survey must be explained, with the collector still paused. This uses it up."""
+    findings, objects = _search_users_roots(survey, subject)
+    for reach in (Reach.MODULES, Reach.EVERYTHING):
+        survey.let_go()
+        if not findings.sizes or _nothing_else_refers(survey.machine, namespace, findings, objects):
+            break
+        survey.take_up(namespace.roots())
+        objects = _search_program(survey, reach, findings, objects)
     sizes: Counter[tuple[str, ...]] = Counter()
     for address, size in findings.sizes.items():
         sizes[tuple(findings.roots[address])] += size
@@ -116,8 +110,7 @@ def _on_target(survey: Survey, spans: Sequence[Span], target: Set[int]) -> dict[
     return found
 
 
-def _search_users_roots(machine: Machine, namespace: Namespace, subject: Subject) -> tuple[_Findings, list[Any]]:
-    survey = explained_survey(machine, namespace.roots(), whole_heap=True)
+def _search_users_roots(survey: Survey, subject: Subject) -> tuple[_Findings, list[Any]]:
     known = survey.allocations
     target, indirect = (known.sizes.keys() & map(known.start_of, addresses) for addresses in subject)
     target |= {address for address in indirect if address not in survey.owners or survey.owners[address].stage}
@@ -132,7 +125,6 @@ def _search_users_roots(machine: Machine, namespace: Namespace, subject: Subject
             largest = held[max(held, key=known.sizes.__getitem__)]
             for chain in all_chains(territory, [span.array for span in largest], _CHAINS_PER_ROOT):
                 findings.add(survey, root, chain, territory, held.keys())
-            findings.arrays.update(id(span.array) for spans in held.values() for span in spans)
             objects.update((id(one), one) for one in concatenate.from_iterable(territory.levels))
             for key, link in territory.links.items():
                 findings.linked[id(link.parent)].add(key)
@@ -142,6 +134,9 @@ def _search_users_roots(machine: Machine, namespace: Namespace, subject: Subject
             (chain,) = all_chains(holding.territory, [array], 1)
             findings.add(survey, holding.root, chain, holding.territory, held_here)
     if target:
+        # With the bases of views, which have no span in a walk, but which something else may hold.
+        reached = _on_target(survey, spans_of_arrays(survey, list(objects.values())), target)
+        findings.arrays.update(id(span.array) for spans in reached.values() for span in spans)
         findings.has_strays = _has_strays(survey, target, objects)
         # Spelling the paths has made Python move some attributes into dicts that the walk did not see.
         objects.update((id(one), one) for one in gc.get_referents(*objects.values()) if type(one) is dict)
@@ -181,11 +176,8 @@ def _nothing_else_refers(machine: Machine, namespace: Namespace, findings: _Find
     return reached.isdisjoint(findings.arrays)
 
 
-def _search_program(
-    machine: Machine, namespace: Namespace, reach: Reach, findings: _Findings, objects: list[Any]
-) -> list[Any]:
+def _search_program(survey: Survey, reach: Reach, findings: _Findings, objects: list[Any]) -> list[Any]:
     """Returns `objects`, with those on the chains that it found."""
-    survey = explained_survey(machine, namespace.roots(), whole_heap=False)
     roots, walker = program_roots(survey.roots.bookkeeping), survey.walker(reach)
     # The sys module holds the last error, and the libraries their caches. Those have chains already.
     known = (root for root in survey.roots.entries if root.kind == TRACEBACK or root.kind == "fft_plans")

@@ -3,7 +3,9 @@
 import gc
 import sys
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from gpumagic._libraries.cupy.pools import NAME, Pools
@@ -24,6 +26,7 @@ from gpumagic._libraries.protocol import (
 )
 
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED")
+_mro_of, _dict_of = (vars(type)[name].__get__ for name in ("__mro__", "__dict__"))
 
 
 def _have_no_other_references(parts: list[Any]) -> bool:
@@ -31,6 +34,18 @@ def _have_no_other_references(parts: list[Any]) -> bool:
     entries = Counter(map(id, parts))
     counts = list(map(sys.getrefcount, parts))
     return all(count == 2 * entries[key] + 1 for key, count in zip(map(id, parts), counts, strict=True))
+
+
+def _attributes_of(array: Any, ndarray: type) -> Iterator[Link]:
+    """Those of a subclass's instance, read without any property of the subclass."""
+    cupys = set(map(id, ndarray.__mro__))
+    for cls in _mro_of(type(array)):
+        for name, descriptor in () if id(cls) in cupys else list(_dict_of(cls).items()):
+            if type(descriptor) is MemberDescriptorType or (
+                name == "__dict__" and type(descriptor) is GetSetDescriptorType
+            ):
+                with suppress(AttributeError):
+                    yield Link(array, f".{name}", descriptor.__get__(array))
 
 
 class Adapter(Library):
@@ -64,8 +79,7 @@ class Adapter(Library):
                 if thorough and (whole := base(array)) is not None:
                     links.append(Link(array, ".base", whole, BASE))
                 if cls is not ndarray:
-                    attributes = object.__getattribute__(array, "__dict__")
-                    links.extend(Link(array, f".{name}", value) for name, value in list(attributes.items()))
+                    links += _attributes_of(array, ndarray)
             elif issubclass(cls, self._pool_types):
                 self._pools.add(array)
                 continue
@@ -80,7 +94,7 @@ class Adapter(Library):
 
     def _spans_of_one_pool(self, arrays: Sequence[Any]) -> list[Span] | None:
         """The usual case, plain arrays that all come from one pool, needs less done for each."""
-        ndarray, pooled, new = self._cupy.ndarray, self._cupy.cuda.memory.PooledMemory, tuple.__new__
+        ndarray, pooled, new = self._cupy.ndarray, self._pools.memory_type, tuple.__new__
         if not arrays or type(arrays[0]) is not ndarray or type(first := arrays[0].data.mem) is not pooled:
             return None
         pool, ordinal, name = first.pool, first.device_id, self._pools.name_for(first)
@@ -112,11 +126,11 @@ class Adapter(Library):
 
     def shortage(self, error: BaseException) -> Shortage | None:
         message = message_of(error)
-        if isinstance(error, self._cupy.cuda.memory.OutOfMemoryError):
+        if issubclass(type(error), self._cupy.cuda.memory.OutOfMemoryError):
             limit = vars(error).get("_limit") or None
             return shortage_in(NAME, message)._replace(limit_bytes=limit, limit_name="set_limit")
-        is_ours = type(error).__module__.startswith("cupy")
-        return Shortage(NAME) if is_ours and any(words in message for words in _NO_MEMORY) else None
+        is_shortage = any(words in message for words in _NO_MEMORY)
+        return Shortage(NAME) if is_shortage and str(type(error).__module__).startswith("cupy") else None
 
     def caches(self, ordinal: int) -> Sequence[Cache]:
         plans = self._cupy.fft.config.get_plan_cache()

@@ -4,12 +4,18 @@ import gc
 import weakref
 from collections.abc import Iterable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from gpumagic._libraries.protocol import UNPOOLED, UNPOOLED_MANAGED, Pool
 
 NAME = "CuPy"
 _MANAGED, ASYNC = "CuPy managed", "CuPy async"
+
+
+def is_wrapper(allocator: object) -> bool:
+    """Whether it is one of ours."""
+    return type(allocator) is FunctionType and "gpumagic_wraps" in vars(allocator)
 
 
 def _release(pools: Iterable[weakref.ref[Any]]) -> None:
@@ -26,6 +32,7 @@ class Pools:
 
     def __init__(self, cupy: Any) -> None:
         self._cupy, self._cuda = cupy, cupy.cuda
+        self.memory_type, self._part_type = cupy.cuda.memory.PooledMemory, cupy.cuda.memory.SingleDeviceMemoryPool
         self._known: dict[weakref.ref[Any], tuple[int, str]] = {}
         self._uses_async = False
         self.turnover = 0
@@ -33,7 +40,7 @@ class Pools:
     def allocator_pool(self) -> Any:
         """The pool behind the current allocator, or None if it has no pool of CuPy's."""
         allocator = self._cuda.get_allocator()
-        while type(allocator).__name__ == "function" and "gpumagic_wraps" in vars(allocator):
+        while is_wrapper(allocator):
             allocator = allocator.gpumagic_wraps
         self._uses_async |= allocator is self._cuda.malloc_async
         pool_types = (self._cuda.MemoryPool, self._cuda.MemoryAsyncPool)
@@ -47,7 +54,7 @@ class Pools:
         for parts in gc.get_referents(pool):
             if isinstance(parts, tuple | dict):
                 for ordinal, part in list(parts.items() if isinstance(parts, dict) else enumerate(parts)):
-                    if type(part) is self._cuda.memory.SingleDeviceMemoryPool:
+                    if type(part) is self._part_type:
                         self._remember(weakref.ref(part), ordinal)
 
     def _remember(self, reference: weakref.ref[Any], ordinal: int) -> str:
@@ -59,7 +66,7 @@ class Pools:
     def name_for(self, memory: Any) -> str | None:
         """The pool that a piece of memory is an allocation of."""
         cls = type(memory)
-        if cls is self._cuda.memory.PooledMemory:
+        if cls is self.memory_type:
             reference = memory.pool
             return UNPOOLED if reference() is None else self._remember(reference, memory.device_id)
         if cls is self._cuda.MemoryAsync:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any, Self
 
-from gpumagic._libraries.cupy.pools import Pools
+from gpumagic._libraries.cupy.pools import Pools, is_wrapper
 from gpumagic._libraries.frames import stack_from
 from gpumagic._libraries.protocol import MAX_EVENTS, Activity, Detail, Event, Locator
 
@@ -19,9 +19,16 @@ _SMALL, _CHEAP_PATIENCE = 2**20, 1_000
 
 def _step_aside(cuda: Any, allocate: Any) -> None:
     """Put the allocator back, unless something else has wrapped the wrapper since."""
-    if getattr(cuda.get_allocator(), "gpumagic_wraps", None) is allocate:
+    if is_wrapper(current := cuda.get_allocator()) and current.gpumagic_wraps is allocate:
         with suppress(ValueError):  # inside `using_allocator`
             cuda.set_allocator(allocate)
+
+
+def _without_stopped(allocator: Any) -> Any:
+    """A wrapper outlives its watch if the user saves and restores it, or if watches stop out of order."""
+    while is_wrapper(allocator) and allocator.gpumagic_has_stopped:
+        allocator = allocator.gpumagic_wraps
+    return allocator
 
 
 def _recording_hook(cupy: Any, events: dict[int, list[Event]], locate: Locator | None) -> Any:
@@ -58,7 +65,8 @@ class AllocatorWatch:
         self._cuda, self._pools = cupy.cuda, pools
         self._before = {ordinal: pools.read(ordinal) for ordinal in ordinals}
         self._rises: dict[int, int] = defaultdict(int)
-        self._wrapper = self._wrap(self._cuda.get_allocator(), pools.allocator_pool(), cupy.__version__, detail)
+        allocator = _without_stopped(self._cuda.get_allocator())
+        self._wrapper = self._wrap(allocator, pools.allocator_pool(), cupy.__version__, detail)
         self._cuda.set_allocator(self._wrapper)
         self._events: dict[int, list[Event]] = defaultdict(list)
         self._hook = _recording_hook(cupy, self._events, locate) if detail is Detail.EVENTS else None
@@ -98,16 +106,18 @@ class AllocatorWatch:
             return pointer
 
         # Other libraries find the current pool through `__self__`.
-        vars(malloc).update(gpumagic_wraps=allocate, __self__=pool)
+        vars(malloc).update(gpumagic_wraps=allocate, gpumagic_has_stopped=False, __self__=pool)
         return malloc
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
         if self._hook and self._hook.name in self._cuda.memory_hook.get_memory_hooks():
             self._hook.__exit__()
         # If the cell chose another allocator, that one stays, and we have missed its allocations.
-        intact = self._cuda.get_allocator() is self._wrapper
-        if intact:
-            self._cuda.set_allocator(self._wrapper.gpumagic_wraps)
+        intact = _without_stopped(current := self._cuda.get_allocator()) is self._wrapper
+        self._wrapper.gpumagic_has_stopped = True
+        if (allocator := _without_stopped(current)) is not current:
+            with suppress(ValueError):  # inside `using_allocator`
+                self._cuda.set_allocator(allocator)
         activities = {}
         for ordinal in ordinals:
             before, after = self._before.get(ordinal, []), self._pools.read(ordinal)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import compress, repeat
 from typing import Any
 
@@ -52,7 +53,9 @@ class Adapter(Library):
         self._plain_types = {id(torch.Tensor), id(torch.nn.Parameter)}
         self._graphs = GraphReader(torch)
         self._history = History(torch)
-        self.array_types = (torch.Tensor, torch.UntypedStorage, torch._C._autograd.SavedTensor)
+        self._without_overrides = torch._C.DisableTorchFunction
+        self._without_modes = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
+        self.array_types = (torch.Tensor, torch.UntypedStorage, *self._graphs.saved_types)
         self.handle_types = (torch.UntypedStorage,)
         self.graph_types = (torch.cuda.CUDAGraph,)
 
@@ -63,10 +66,10 @@ class Adapter(Library):
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         # A model has thousands of tensors, so each step is one loop in C.
-        torch, base = self._torch, self._tensor
+        base = self._tensor
         tensors = list(compress(arrays, map(issubclass, map(type, arrays), repeat(base))))
         spans = list(self._storage_spans(arrays)) if len(tensors) < len(arrays) else []
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with self._without_overrides(), self._without_modes():
             links = list(self._graphs.links(tensors, arrays)) if thorough else []
             if min(ordinals := self.devices_of(tensors), default=0) < 0:
                 tensors = [tensor for tensor, ordinal in zip(tensors, ordinals, strict=True) if ordinal >= 0]
@@ -118,7 +121,7 @@ class Adapter(Library):
     def describe(self, array: Any) -> str:
         if not issubclass(type(array), self._tensor):
             return "torch storage"
-        with self._torch._C.DisableTorchFunction():
+        with self._without_overrides():
             dtype = str(self._tensor.dtype.__get__(array)).removeprefix("torch.")
             if self._tensor.is_nested.__get__(array):
                 return f"torch {dtype} nested"
@@ -137,13 +140,13 @@ class Adapter(Library):
         if self._torch.__version__ < "2.10":
             return ()
         tensors = compress(objects, map(issubclass, map(type, objects), repeat(self._tensor)))
-        with self._torch._C.DisableTorchFunction():
+        with self._without_overrides():
             return [(id(tensor), 1) for tensor in tensors if self._tensor._use_count(tensor) > 1]
 
     def are_all_users(self, arrays: Sequence[Any]) -> bool:
         if not all(issubclass(type(array), self._tensor) for array in arrays):
             return False
-        with self._torch._C.DisableTorchFunction():
+        with self._without_overrides():
             storages = list(map(self._tensor.untyped_storage, arrays))
         # The storage's Python object is one more user.
         users = Counter(storage._cdata for storage in storages)
@@ -151,8 +154,8 @@ class Adapter(Library):
 
     def shortage(self, error: BaseException) -> Shortage | None:
         message = message_of(error)
-        if not isinstance(error, RuntimeError) or not (
-            isinstance(error, self._torch.cuda.OutOfMemoryError) or message.startswith(_NO_MEMORY)
+        if not issubclass(type(error), RuntimeError) or not (
+            issubclass(type(error), self._torch.cuda.OutOfMemoryError) or message.startswith(_NO_MEMORY)
         ):
             return None
         allowed = _ALLOWED.search(message)

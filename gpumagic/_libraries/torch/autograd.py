@@ -12,15 +12,17 @@ _RAW = "_raw_saved_"
 class GraphReader:
     def __init__(self, torch: Any) -> None:
         self._tensor = torch.Tensor.__base__
-        self._custom = torch._C._FunctionBase
-        self._saved = torch._C._autograd.SavedTensor
+        # Without these, what only they lead to stays unnamed.
+        self._custom: Any = getattr(torch._C, "_FunctionBase", ())
+        saved = getattr(getattr(torch._C, "_autograd", None), "SavedTensor", None)
+        self.saved_types: tuple[type, ...] = (saved,) if saved else ()
         self._fields: dict[type, list[str]] = {}
 
     def links(self, tensors: Sequence[Any], others: Sequence[Any]) -> Iterator[Link]:
         """From each tensor to all that its graph keeps. Tensors that share nodes list them once."""
         # Activation checkpointing keeps its inputs as saved tensors of its own.
         for saved in others if len(others) > len(tensors) else ():
-            if type(saved) is self._saved:
+            if issubclass(type(saved), self.saved_types):
                 yield from (Link(saved, ".data", kept, AUTOGRAD_GRAPH) for kept in _packed_in(saved))
         # The nodes are kept, since PyTorch makes their Python objects on demand and ids would be reused.
         seen: dict[int, Any] = {}
@@ -35,7 +37,7 @@ class GraphReader:
                 if (node := pending.pop()) is None or id(node) in seen:
                     continue
                 seen[id(node)] = node
-                with suppress(RuntimeError):
+                with suppress(RuntimeError, AttributeError):
                     base = self._custom if issubclass(type(node), self._custom) else type(node)
                     pending.extend(following for following, _ in base.next_functions.__get__(node))
                     for name, kept in self._kept_by(node, base):

@@ -4,9 +4,11 @@ The counters give the peak when the cell set a new record. Otherwise it takes th
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
+from gpumagic._errors import warn_on_fault
 from gpumagic._libraries.protocol import MAX_EVENTS, Activity, Detail, Event, Locator
 from gpumagic._libraries.torch.allocator import is_native, statistics
 
@@ -23,22 +25,45 @@ class History:
         self._borrowers = 0
         self._switches: dict[str, Any] = {}
         self._with_stacks = False
+        self.at_start: list[Callable[[], None]] = []
+        self._awaits_start = False
+
+    def call_at_start(self, borrow: Callable[[], None]) -> None:
+        """PyTorch keeps each call that it is given until CUDA starts, which may be never. So it gets only one."""
+        if not self._awaits_start:
+            self._torch.cuda._lazy_call(self._started)
+            self._awaits_start = True
+        self.at_start.append(borrow)
+
+    def _started(self) -> None:
+        while self.at_start:
+            # An error here would keep PyTorch from starting.
+            with warn_on_fault("watch PyTorch"):
+                self.at_start.pop(0)()
+
+    @property
+    def can_be_borrowed(self) -> bool:
+        memory = self._torch.cuda.memory
+        has_names = all(hasattr(memory, name) for name in ("_record_memory_history", "_snapshot"))
+        return has_names and hasattr(self._torch._C, _SWITCHES[0]) and is_native(self._torch)
 
     @property
     def is_ours(self) -> bool:
         return bool(self._switches)
 
     def borrow(self, with_stacks: bool) -> None:
-        self._borrowers += 1
         is_on = getattr(self._torch._C, "_cuda_isHistoryEnabled", lambda: True)
-        if not self.is_ours and is_on():
-            return
+        if self.is_ours or not is_on():
+            self._switch_on(with_stacks)
+        self._borrowers += 1
+
+    def _switch_on(self, with_stacks: bool) -> None:
         self._with_stacks = with_stacks or (self.is_ours and self._with_stacks)
         self._restore_switches()
         context = "alloc" if self._with_stacks else None
         # Each allocation and its free take three entries.
         self._torch.cuda.memory._record_memory_history("all", context, "python", MAX_EVENTS * 3 // 2)
-        for name in _SWITCHES:
+        for name in filter(partial(hasattr, self._torch._C), _SWITCHES):
             self._switches[name] = getattr(self._torch._C, name)
             setattr(self._torch._C, name, self._giving_way(self._switches[name]))
 
@@ -88,11 +113,11 @@ class CounterWatch:
         self, torch: Any, history: History, ordinals: Collection[int], detail: Detail, locate: Locator | None
     ) -> None:
         self._torch, self._history, self._detail, self._locate = torch, history, detail, locate
-        self._borrowed = self._stopped = False
+        self._borrowed = False
         self._before: dict[int, Mapping[str, int]] = {}
         if not torch.cuda.is_initialized():
             if detail is Detail.EVENTS:
-                torch.cuda._lazy_call(self._borrow)
+                history.call_at_start(self._borrow)
             return
         self._before = {ordinal: _counters(torch, ordinal) for ordinal in ordinals}
         below_record = any(counters["peak"] > counters["current"] for counters in self._before.values())
@@ -100,12 +125,13 @@ class CounterWatch:
             self._borrow()
 
     def _borrow(self) -> None:
-        if not self._stopped and is_native(self._torch):
-            self._borrowed = True
+        if self._history.can_be_borrowed:
             self._history.borrow(with_stacks=self._locate is not None)
+            self._borrowed = True
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
-        self._stopped = True
+        if self._borrow in self._history.at_start:
+            self._history.at_start.remove(self._borrow)
         try:
             return self._activities(ordinals) if self._torch.cuda.is_initialized() else {}
         finally:
