@@ -6,7 +6,8 @@ An interrupt that is held is delivered when the block ends, or sooner where long
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
@@ -21,6 +22,7 @@ class _Holder:
     def __init__(self) -> None:
         self.handler: Any = None  # the real one, while interrupts are held
         self.is_pending = False
+        self.is_firm = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self.is_pending = True
@@ -38,7 +40,7 @@ class _Holder:
 
     def after_fork(self) -> None:
         """If another thread forked, the block that holds interrupts never ends in the child."""
-        self.is_pending = False
+        self.is_pending = self.is_firm = False
         self.release()
 
 
@@ -47,7 +49,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_holder.after_fork)
 
 
-def _gets_signals() -> bool:
+def gets_signals() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
@@ -57,13 +59,30 @@ class interrupts_held:
     _is_outermost = False
 
     def __enter__(self) -> None:
-        if not _holder.handler and _gets_signals() and callable(signal.getsignal(signal.SIGINT)):
+        if not _holder.handler and gets_signals() and callable(signal.getsignal(signal.SIGINT)):
             _holder.handler = signal.signal(signal.SIGINT, _holder)
             self._is_outermost = True
 
     def __exit__(self, *_: object) -> None:
         if self._is_outermost:
             _holder.release()
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """For a step that moves data. Nothing lets an interrupt through, and an error is raised in place of one."""
+    if _holder.is_firm or not gets_signals():
+        yield
+        return
+    with interrupts_held():
+        _holder.is_firm = True
+        try:
+            yield
+        except Exception:
+            _holder.is_pending = False
+            raise
+        finally:
+            _holder.is_firm = False
 
 
 def holds_interrupts(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
@@ -76,7 +95,7 @@ def holds_interrupts(function: Callable[Arguments, Value]) -> Callable[Arguments
 
 
 def is_interrupt_held() -> bool:
-    return _holder.is_pending and _gets_signals()
+    return _holder.is_pending and not _holder.is_firm and gets_signals()
 
 
 def allow_interrupt() -> None:

@@ -10,7 +10,7 @@ from traitlets import Bool, Float, Int, observe
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._ipython import parsers
-from gpumagic._ipython.output import plain_errors, show, view
+from gpumagic._ipython.output import plain_errors, say, show, view
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
 from gpumagic._ipython.tools import TOOLS
@@ -119,15 +119,15 @@ class GpuMagics(Magics):
     def _switch_tracking(self, flags: Any) -> None:
         from gpumagic._measure.gauges import read_gauges
         from gpumagic._render.ledger import no_gpu_section
-        from gpumagic._render.view import Section
 
         if flags.store or flags.top is not None:
             parsers.LINE.error(f"'{flags.action}' has no result for -o or --top")
         self.session.prints_lines = flags.action == "on"
         if self.session.prints_lines and not flags.quiet:
-            reason = read_gauges(self.session.machine).no_gpu_reason
-            note = "Each cell that changes GPU memory now gets one line; `%gpumem off` ends that."
-            show([no_gpu_section(reason) if reason else Section(notes=[note])])
+            if reason := read_gauges(self.session.machine).no_gpu_reason:
+                show([no_gpu_section(reason)])
+            else:
+                say("Each cell that changes GPU memory now gets one line; `%gpumem off` ends that.")
 
     @line_magic
     @_documented_by(parsers.RESET)

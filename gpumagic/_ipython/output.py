@@ -29,6 +29,12 @@ def show(sections: Sequence["Section"]) -> None:
         display({"text/plain": text.write(sections), "text/html": html.write(sections)}, raw=True)
 
 
+def say(note: str) -> None:
+    from gpumagic._render.view import Section
+
+    show([Section(notes=[note])])
+
+
 def without_traceback(error: BaseException) -> BaseException:
     lines = [f"{type(error).__name__}: {error}".replace("`", "")]
     vars(error)["_render_traceback_"] = lambda: lines

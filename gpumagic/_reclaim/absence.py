@@ -22,6 +22,9 @@ class _Nothing(Libraries):
     def memory(self, gpu: Gpu) -> None:
         return None
 
+    def close(self) -> None:
+        return
+
     def contexts(self) -> Mapping[int, Gpu]:
         return {}
 

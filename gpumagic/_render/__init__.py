@@ -1,6 +1,18 @@
 """Records to text and HTML. Each record has one view, which both forms are written from."""
 
-from gpumagic._render import cluster, diagnosis, explanations, history, html, ledger, parking, report, reset, status, text  # noqa: F401 (the views register themselves)
+from gpumagic._render import (  # noqa: F401 (the views register themselves)
+    cluster,
+    diagnosis,
+    explanations,
+    history,
+    html,
+    ledger,
+    parking,
+    report,
+    reset,
+    status,
+    text,
+)
 from gpumagic._render.view import view
 
 

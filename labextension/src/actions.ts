@@ -4,7 +4,7 @@ import { Dialog, showDialog, showErrorMessage } from '@jupyterlab/apputils';
 import { formatSize } from './format';
 import type { Notebooks } from './kernel/notebooks';
 import { messageOf } from './kernel/request';
-import type { Holder } from './server/holders';
+import { type Holder, parkedSize } from './server/holders';
 import type { Monitor } from './server/monitor';
 
 /** What the panel does to the rest of the application. */
@@ -26,8 +26,9 @@ export class Actions {
     }
   }
 
-  async shutDown(kernelId: string, { name, size }: Holder): Promise<void> {
-    const held = size === null ? '' : ` It holds ${formatSize(size)} of GPU memory.`;
+  async shutDown(kernelId: string, { name, size, processes }: Holder): Promise<void> {
+    const holds = size === null ? '' : ` It holds ${formatSize(size)} of GPU memory.`;
+    const held = parkedSize(processes) === null ? holds : ' It is parked, so this frees only host RAM.';
     const { button } = await showDialog({
       title: 'Shut down kernel?',
       body: `All variables of ${name} will be lost.${held}`,

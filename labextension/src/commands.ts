@@ -9,11 +9,13 @@ export const Command = {
   refresh: 'gpumagic:refresh',
   untrack: 'gpumagic:untrack',
   reclaim: 'gpumagic:reclaim',
+  park: 'gpumagic:park',
+  resume: 'gpumagic:resume',
 } as const;
 
 export function addCommands(
   { commands }: JupyterFrontEnd,
-  { notebooks, reclaims }: Models,
+  { notebooks, reclaims, parkings }: Models,
   show: (section?: 'notebook') => void,
 ): void {
   const isTracked = () => notebooks.active?.isOn === true;
@@ -41,16 +43,21 @@ export function addCommands(
     isEnabled: isTracked,
     execute: () => notebooks.setTracked(false),
   });
-  commands.addCommand(Command.reclaim, {
-    label: 'Reclaim GPU Memory…',
-    isEnabled: () => notebooks.activeKernelId !== null,
-    execute: () => {
-      if (notebooks.activeKernelId !== null) {
-        show('notebook');
-        reclaims.preview(notebooks.activeKernelId, 'notebook');
-      }
-    },
-  });
+
+  const addKernelCommand = (id: string, label: string, run: (kernelId: string) => unknown) =>
+    commands.addCommand(id, {
+      label,
+      isEnabled: () => notebooks.activeKernelId !== null,
+      execute: () => {
+        if (notebooks.activeKernelId !== null) {
+          show('notebook');
+          void run(notebooks.activeKernelId);
+        }
+      },
+    });
+  addKernelCommand(Command.reclaim, 'Reclaim GPU Memory…', id => reclaims.preview(id, 'notebook'));
+  addKernelCommand(Command.park, 'Park This Notebook…', id => parkings.propose(id, 'notebook'));
+  addKernelCommand(Command.resume, 'Resume This Notebook', id => parkings.move(id, 'notebook', 'resume'));
 
   let wasTracked = false;
   notebooks.changed.connect(() => {

@@ -8,7 +8,9 @@ import { IStatusBar } from '@jupyterlab/statusbar';
 
 import { Actions } from './actions';
 import { addCommands, Command } from './commands';
+import { Connector } from './kernel/connection';
 import { Notebooks } from './kernel/notebooks';
+import { Parkings } from './kernel/parkings';
 import { Reclaims } from './kernel/reclaims';
 import { GpuPanel } from './panel';
 import { Monitor } from './server/monitor';
@@ -32,9 +34,12 @@ async function activate(
   settings.changed.connect(() => monitor.configure(current()));
 
   const notebooks = new Notebooks(tracker, state);
-  const reclaims = new Reclaims(app.serviceManager.kernels, notebooks);
+  const connector = new Connector(app.serviceManager.kernels, notebooks);
+  const reclaims = new Reclaims(connector, notebooks);
+  const parkings = new Parkings(connector, notebooks);
   reclaims.freed.connect(() => monitor.refresh());
-  const models = { monitor, notebooks, reclaims, actions: new Actions(app, monitor, notebooks) };
+  parkings.moved.connect(() => monitor.refresh());
+  const models = { monitor, notebooks, reclaims, parkings, actions: new Actions(app, monitor, notebooks) };
 
   const show = (section?: 'notebook') => {
     // Notebook 7 takes activating a panel that is showing as a wish to close it.

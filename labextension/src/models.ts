@@ -1,5 +1,6 @@
 import type { Actions } from './actions';
 import type { Notebooks } from './kernel/notebooks';
+import type { Parkings } from './kernel/parkings';
 import type { Reclaims } from './kernel/reclaims';
 import type { Monitor } from './server/monitor';
 
@@ -8,5 +9,6 @@ export interface Models {
   monitor: Monitor;
   notebooks: Notebooks;
   reclaims: Reclaims;
+  parkings: Parkings;
   actions: Actions;
 }

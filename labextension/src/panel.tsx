@@ -32,12 +32,13 @@ export class GpuPanel extends SidePanel {
     this.addClass('gm-Panel');
     this.content.node.setAttribute('aria-label', 'GPU side panel');
 
-    const { monitor, notebooks, reclaims } = models;
+    const { monitor, notebooks, reclaims, parkings } = models;
+    const everything = [monitor, notebooks, reclaims, parkings];
     this.addSection('GPU memory', new LiveView([monitor, notebooks], () => <GpuSection {...models} />));
-    this.addSection('Who holds it', new LiveView([monitor, notebooks, reclaims], () => <HolderSection {...models} />));
+    this.addSection('Who holds it', new LiveView(everything, () => <HolderSection {...models} />));
     this.notebookSection = this.addSection(
       'This notebook',
-      new LiveView([notebooks, reclaims], () => <NotebookSection {...models} />),
+      new LiveView(everything, () => <NotebookSection {...models} />),
     );
     for (const id of [Command.refresh, Command.untrack]) {
       this.notebookSection.toolbar.addItem(id, new CommandToolbarButton({ commands, id, label: '' }));

@@ -229,3 +229,45 @@ def test_tracking_and_reclaim_by_keyboard(lab):
     lab.page.keyboard.press("Escape")
     expect(lab.reclaim_box).to_have_count(0)
     expect(opener).to_be_focused()
+
+
+def test_park_and_resume(lab):
+    lab.open("work.ipynb", f"{SETUP}\nkeep = mib(100)", "more = mib(50)", "%gpupark")
+    lab.run(0)
+    lab.track()
+    box, row, before = lab.panel.get_by_role("group", name="Park"), lab.holder("work.ipynb"), used_mib(lab)
+
+    lab.click("Park…")
+    expect(box).to_contain_text("the GPU data is lost")
+    lab.click("Cancel")
+    lab.click("Park work.ipynb")
+    lab.click("Park")
+    expect(row).to_contain_text(f"{before} MiB in host RAM")
+    expect(lab.panel.get_by_text("This notebook is parked")).to_be_visible()
+    lab.command("gpumagic:refresh")
+    lab.page.wait_for_timeout(1000)
+    assert used_mib(lab) == 0
+
+    lab.click("Resume")
+    expect(lab.row("keep")).to_have_text("100 MiB")
+    expect(row).not_to_contain_text("parked")
+    assert used_mib(lab) == before
+
+    lab.run(2)
+    expect(row).to_contain_text("parked")
+    lab.run(1)
+    expect(lab.row("more")).to_have_text("50 MiB")
+
+
+def test_a_resume_without_room_says_who_has_it(lab):
+    closed, other = lab.server.open("closed.ipynb"), lab.server.open("other.ipynb")
+    lab.server.run(closed, f"{SETUP}\nkeep = mib(1024)")
+    lab.click("Park closed.ipynb")
+    lab.click("Park")
+    expect(lab.holder("closed.ipynb")).to_contain_text("parked")
+    lab.server.run(other, f"{SETUP}\nfill = mib(3000)")
+    lab.click("Resume closed.ipynb")
+    expect(lab.panel.get_by_role("group", name="Park")).to_contain_text("stays parked, with its data safe")
+    lab.server.run(other, "del fill\n%load_ext gpumagic\n%gpureset")
+    lab.click("Resume closed.ipynb")
+    expect(lab.holder("closed.ipynb").locator(".gm-Size").first).to_have_text("1.2 GiB")

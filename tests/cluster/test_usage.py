@@ -57,6 +57,8 @@ def test_without_a_client_nothing_runs(shell, magic, flags, cause):
         ("%%gpumem --dask --native\nran = True", "--native does not work on a Dask cluster"),
         ("%%gpumem --dask --repeat 3\nran = True", "--repeat does not work on a Dask cluster"),
         ("%%gpumem --client cluster\nran = True", "`.get_client()` gives one"),
+        ("%gpureset --dask --context", "--context does not work on a Dask cluster"),
+        ("%gpureset --dask --compact", "--compact does not work on a Dask cluster"),
         ("%gpureset --dask kept", "never drops task results, so it takes no names; `del kept` first"),
         *((f"%gpumem --dask {action}", "this kernel only") for action in ("why kept", "on", "history", "watch")),
     ],

@@ -11,13 +11,12 @@ from IPython.core.error import InputRejected
 from gpumagic import _errors
 from gpumagic._errors import GpuMagicError
 from gpumagic._ipython.cells import Cells
-from gpumagic._ipython.output import fail_cell, show, without_traceback
+from gpumagic._ipython.output import fail_cell, say, show, view, without_traceback
 from gpumagic._ipython.parking.shields import PARKED, Shields
 from gpumagic._ipython.progress import progress_in
 from gpumagic._measure.machine import Machine, Progress
 from gpumagic._measure.roots import Namespace
 from gpumagic._records.parking import ParkReport
-from gpumagic._render.view import Section, view
 
 _LEADING_COMMENTS = re.compile(r"(?:\s*#.*\n)*\s*")
 # These need no GPU, or see to it themselves before any other line runs.
@@ -123,11 +122,11 @@ class Gate(ast.NodeTransformer):
             fail_cell(self._shell, result, error)
         except KeyboardInterrupt:
             state = "is parked" if self._machine.absence else "was not parked"
-            show([Section(notes=[f"Interrupted. Nothing is lost, and the kernel {state}."])])
+            say(f"Interrupted. Nothing is lost, and the kernel {state}.")
 
     def _stay_parked(self) -> None:
         note = "Still parked."
         if self._machine.absence and self._machine.absence.settle():
             note = "Resumed, because the cell did not answer the interrupt. GPU code blocks while the kernel is parked."
             self.follow()
-        show([Section(notes=[note])])
+        say(note)

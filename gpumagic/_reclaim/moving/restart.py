@@ -8,12 +8,12 @@ from typing import Any
 
 from gpumagic._device import context
 from gpumagic._errors import GpuMagicError
+from gpumagic._interrupts import uninterrupted
 from gpumagic._libraries.cupy.state import State, Tuning
 from gpumagic._libraries.cupy.storage import Block, Storage
 from gpumagic._measure.gauges import read_pools
-from gpumagic._measure.heap import collector_paused, tracked_instances
+from gpumagic._measure.heap import all_objects, collector_paused, tracked_instances
 from gpumagic._measure.machine import Machine, Progress
-from gpumagic._reclaim.interrupts import interrupts_deferred
 from gpumagic._reclaim.moving.suspects import find_suspects
 from gpumagic._reclaim.moving.trip import Trip
 from gpumagic._reclaim.moving.verdict import scan_cupy
@@ -22,7 +22,7 @@ from gpumagic._records.reset import Restart
 
 
 def _instances(classes: Sequence[type]) -> list[Any]:
-    return tracked_instances(classes, gc.get_objects())
+    return tracked_instances(classes, all_objects())
 
 
 class _Library:
@@ -86,7 +86,7 @@ def restart_context(machine: Machine, cupy: Any, ordinal: int, progress: Progres
         finally:
             # Kernels are forgotten on all devices at once, and whether or not the restart follows.
             for device in machine.driver.contexts() if library else ():
-                with interrupts_deferred(), suppress(RuntimeError), machine.driver.entered(device):
+                with uninterrupted(), suppress(RuntimeError), machine.driver.entered(device):
                     assert library
                     library.retune(device)
 
@@ -96,7 +96,7 @@ def _restart(machine: Machine, library: _Library | None, ordinal: int, progress:
     with driver.entered(ordinal):
         settings = context.read_settings(ordinal)
     if library:
-        with interrupts_deferred():
+        with uninterrupted():
             library.forget()
     blocks = library.blocks(ordinal) if library else []
     is_needed = bool(blocks)
@@ -122,7 +122,7 @@ def _restart(machine: Machine, library: _Library | None, ordinal: int, progress:
     if library:
         _test(real, library, ordinal)
     if not is_needed:
-        with interrupts_deferred():
+        with uninterrupted():
             if library:
                 library.forget()
                 _empty_pools(real, ordinal)

@@ -8,10 +8,10 @@ from dataclasses import replace
 from gpumagic._device.protocols import Extent
 from gpumagic._device.transfer import HostCopy
 from gpumagic._errors import GpuMagicError
+from gpumagic._interrupts import allow_interrupt, uninterrupted
 from gpumagic._libraries.cupy.storage import Block, Storage
 from gpumagic._measure.machine import Machine, Progress
 from gpumagic._reclaim.absence import begin_absence
-from gpumagic._reclaim.interrupts import interrupts_deferred
 from gpumagic._reclaim.safety import release_pools
 from gpumagic._render.sizes import format_size
 
@@ -51,7 +51,8 @@ class Trip:
                 raise GpuMagicError(
                     f"Copying to host RAM failed ({_cause(error)}). The arrays are untouched."
                 ) from None
-            with interrupts_deferred():
+            allow_interrupt()
+            with uninterrupted():
                 self._end_absence = begin_absence(self._machine, self, _REASON)
                 try:
                     yield
@@ -69,7 +70,7 @@ class Trip:
         return False
 
     def end(self, progress: Progress) -> None:
-        with interrupts_deferred():
+        with uninterrupted():
             try:
                 self._copy_back(progress)
                 problem = ""
@@ -88,7 +89,11 @@ class Trip:
                 self._end_absence()
 
     def _report(self, progress: Progress, task: str) -> Callable[[int], None]:
-        return lambda done: progress(f"{task}: {format_size(done)} of {format_size(self.size)}")
+        def report(done: int) -> None:
+            allow_interrupt()
+            progress(f"{task}: {format_size(done)} of {format_size(self.size)}")
+
+        return report
 
     def _copy_out(self, progress: Progress) -> None:
         if self._blocks:

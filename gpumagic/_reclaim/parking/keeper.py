@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpumagic._device.parked import Sizes
-from gpumagic._reclaim.interrupts import on_main_thread
+from gpumagic._interrupts import gets_signals
 
 _PATIENCE_SECONDS = 30
 
@@ -44,13 +44,13 @@ class Watcher:
 
     def __init__(self, sizes: Sizes) -> None:
         """Raises `OSError` if no keeper can read the GPUs here, in which case the process could never resume."""
-        self._process = _launch("watch" if on_main_thread() else "check", sizes)
+        self._process = _launch("watch" if gets_signals() else "check", sizes)
         self._handler: Any = None
         try:
             assert self._process.stdout
             if not self._process.stdout.readline():
                 raise OSError(_last_line(self._process.communicate()[1]))
-            if on_main_thread():
+            if gets_signals():
                 self._handler = signal.signal(signal.SIGURG, self._answer)
         except BaseException:
             self.close()
@@ -64,5 +64,5 @@ class Watcher:
     def close(self) -> None:
         with self._process:
             self._process.kill()
-        if self._handler is not None and on_main_thread():
+        if self._handler is not None and gets_signals():
             signal.signal(signal.SIGURG, self._handler)

@@ -11,9 +11,9 @@ from gpumagic._device import parked
 from gpumagic._device.processes import resident_bytes
 from gpumagic._device.protocols import CudaError
 from gpumagic._errors import GpuMagicError, Refused
+from gpumagic._interrupts import uninterrupted
 from gpumagic._measure.machine import Machine, Progress
 from gpumagic._reclaim.absence import begin_absence
-from gpumagic._reclaim.interrupts import interrupts_deferred
 from gpumagic._reclaim.parking.keeper import Watcher, lack_of_room
 from gpumagic._reclaim.parking.stillness import Stillness
 from gpumagic._render.sizes import format_size
@@ -52,7 +52,7 @@ class Parked:
                 self._guards.callback(Watcher(self._sizes).close)
                 self._guards.callback(parked.withdraw)
                 parked.announce(self._sizes)
-                with interrupts_deferred():
+                with uninterrupted():
                     self._stillness = Stillness()
                     self._guards.callback(self._stillness.end)
                     self._guards.callback(atexit.unregister, atexit.register(self._at_exit))
@@ -68,7 +68,7 @@ class Parked:
     def settle(self) -> bool:
         if self._checkpoint.is_taken():
             return False
-        with interrupts_deferred():
+        with uninterrupted():
             self._guards.close()
         return True
 
@@ -81,7 +81,7 @@ class Parked:
         with parked.one_at_a_time():
             if problem := lack_of_room(self._sizes):
                 raise Refused(f"This kernel stays parked, with its data safe. {problem}")
-            with interrupts_deferred():
+            with uninterrupted():
                 try:
                     self._restore(progress)
                 finally:

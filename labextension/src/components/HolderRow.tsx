@@ -4,8 +4,9 @@ import React from 'react';
 
 import { formatDuration, formatSize, joinFacts } from '../format';
 import type { Models } from '../models';
-import type { Holder, PlacedProcess } from '../server/holders';
+import { type Holder, parkedSize, type PlacedProcess } from '../server/holders';
 import type { KernelStatus } from '../server/records';
+import { ParkBox } from './ParkBox';
 import { ReclaimBox } from './ReclaimBox';
 
 function activityOf({ execution_state, idle_seconds }: KernelStatus): string {
@@ -43,7 +44,26 @@ interface Props extends Models {
   namesGpus: boolean;
 }
 
-export function HolderRow({ holder, namesGpus, notebooks, reclaims, actions }: Props) {
+function KernelButtons(props: Props & { kernelId: string; isParked: boolean }) {
+  const { holder, kernelId, isParked, reclaims, parkings, actions } = props;
+  const button = (text: string, label: string, onClick: () => unknown) => (
+    <Button minimal small aria-label={`${label} ${holder.name}`} onClick={() => void onClick()}>
+      {text}
+    </Button>
+  );
+  return (
+    <div className="gm-Line gm-KernelButtons">
+      {!isParked && button('Reclaim…', 'Reclaim from', () => reclaims.preview(kernelId, 'holders'))}
+      {isParked
+        ? button('Resume', 'Resume', () => parkings.move(kernelId, 'holders', 'resume'))
+        : button('Park…', 'Park', () => parkings.propose(kernelId, 'holders'))}
+      {button('Shut down…', 'Shut down', () => actions.shutDown(kernelId, holder))}
+    </div>
+  );
+}
+
+export function HolderRow(props: Props) {
+  const { holder, namesGpus, notebooks, reclaims, parkings, actions } = props;
   const { kernel, name, processes } = holder;
   const [first] = processes;
   const path = kernel?.notebooks[0];
@@ -51,9 +71,11 @@ export function HolderRow({ holder, namesGpus, notebooks, reclaims, actions }: P
   const only = processes.length === 1 ? first : undefined;
   const isFamily = processes.some(process => process.pid !== first?.pid);
   const troubled = new Map(processes.filter(one => one.stopped || one.orphaned).map(one => [one.pid, one]));
+  const parked = parkedSize(processes);
+  const away = parked !== null && `${formatSize(parked)} in host RAM`;
   const facts = kernel
-    ? joinFacts(activityOf(kernel), namesGpus && only?.gpuLabel)
-    : joinFacts(namesGpus && only?.gpuLabel, first && `PID ${first.pid}`, first?.user, first?.command);
+    ? joinFacts(away, activityOf(kernel), namesGpus && only?.gpuLabel)
+    : joinFacts(away, namesGpus && only?.gpuLabel, first && `PID ${first.pid}`, first?.user, first?.command);
 
   return (
     <li className="gm-Holder">
@@ -73,26 +95,7 @@ export function HolderRow({ holder, namesGpus, notebooks, reclaims, actions }: P
           <span className="gm-Name gm-Detail" title={facts}>
             {facts}
           </span>
-          {kernel && (
-            <>
-              <Button
-                minimal
-                small
-                aria-label={`Reclaim from ${name}`}
-                onClick={() => reclaims.preview(kernel.id, 'holders')}
-              >
-                Reclaim…
-              </Button>
-              <Button
-                minimal
-                small
-                aria-label={`Shut down ${name}`}
-                onClick={() => void actions.shutDown(kernel.id, holder)}
-              >
-                Shut down…
-              </Button>
-            </>
-          )}
+          {parked !== null && <span className="gm-Flag gm-mod-parked">parked</span>}
         </div>
         {!only &&
           processes.map(process => (
@@ -106,8 +109,10 @@ export function HolderRow({ holder, namesGpus, notebooks, reclaims, actions }: P
         {[...troubled.values()].map(process => (
           <Trouble key={process.pid} process={process} />
         ))}
+        {kernel && <KernelButtons {...props} kernelId={kernel.id} isParked={parked !== null} />}
       </div>
       {kernel && <ReclaimBox reclaims={reclaims} kernelId={kernel.id} place="holders" owner={name} />}
+      {kernel && <ParkBox parkings={parkings} kernelId={kernel.id} place="holders" owner={name} />}
     </li>
   );
 }

@@ -5,11 +5,23 @@ import React, { useRef } from 'react';
 import { asSentence } from '../format';
 import type { Tracking } from '../kernel/tracking';
 import type { Models } from '../models';
+import { isParked } from '../server/holders';
 import { LedgerView } from './LedgerView';
 import { Notice } from './Notice';
+import { ParkBox } from './ParkBox';
 import { Prose } from './Prose';
 import { RecentCells } from './RecentCells';
 import { ReclaimBox } from './ReclaimBox';
+
+const PARKED = 'This notebook is parked, with its GPU data in host RAM. Running a cell resumes it.';
+
+function button(text: string, onClick: () => unknown) {
+  return (
+    <Button className="jp-mod-styled gm-mod-outlined" onClick={() => void onClick()}>
+      {text}
+    </Button>
+  );
+}
 
 function hintFor({ kernel, isOn, isQueued, isBehind, snapshot }: Tracking): string | null {
   if (!kernel) {
@@ -33,14 +45,15 @@ function hintFor({ kernel, isOn, isQueued, isBehind, snapshot }: Tracking): stri
   return snapshot.ledgers.length === 0 ? 'Tracking is on. This notebook holds no GPU memory yet.' : null;
 }
 
-export function NotebookSection({ notebooks, reclaims, actions }: Models) {
+export function NotebookSection({ monitor, notebooks, reclaims, parkings, actions }: Models) {
   const heading = useRef<HTMLDivElement>(null);
   const tracking = notebooks.active;
   if (!tracking) {
     return <p className="gm-Hint">Open a notebook to see what holds its GPU memory.</p>;
   }
   const { kernel, session, snapshot, error, isOn } = tracking;
-  const hint = error === null ? hintFor(tracking) : null;
+  const parked = kernel !== null && isParked(monitor.status, kernel.id);
+  const hint = parked ? PARKED : error === null ? hintFor(tracking) : null;
   const track = () => {
     // The button is about to go, and the keyboard's place would go with it.
     heading.current?.focus();
@@ -52,20 +65,21 @@ export function NotebookSection({ notebooks, reclaims, actions }: Models) {
         <span className="gm-Name" title={session.path}>
           {PathExt.basename(session.path)}
         </span>
-        {kernel && (
-          <Button className="jp-mod-styled gm-mod-outlined" onClick={() => reclaims.preview(kernel.id, 'notebook')}>
-            Reclaim…
-          </Button>
-        )}
+        {kernel && !parked && button('Reclaim…', () => reclaims.preview(kernel.id, 'notebook'))}
+        {kernel &&
+          (parked
+            ? button('Resume', () => parkings.move(kernel.id, 'notebook', 'resume'))
+            : button('Park…', () => parkings.propose(kernel.id, 'notebook')))}
       </div>
       {kernel && <ReclaimBox key={kernel.id} reclaims={reclaims} kernelId={kernel.id} place="notebook" />}
+      {kernel && <ParkBox key={`park ${kernel.id}`} parkings={parkings} kernelId={kernel.id} place="notebook" />}
       {error !== null && <Notice title="This notebook cannot be tracked" text={asSentence(error)} />}
       {hint !== null && (
         <p className="gm-Hint" role="status">
           <Prose text={hint} />
         </p>
       )}
-      {kernel && (!isOn || error !== null) && (
+      {kernel && !parked && (!isOn || error !== null) && (
         <div className="gm-Invitation">
           <Button className="jp-mod-styled jp-mod-accept" onClick={track}>
             {isOn ? 'Try again' : 'Track this notebook'}

@@ -1,8 +1,9 @@
-import { Button } from '@jupyterlab/ui-components';
-import React, { useEffect, useRef } from 'react';
+import React from 'react';
 
 import { asSentence } from '../format';
-import type { Place, Reclaim, Reclaims } from '../kernel/reclaims';
+import type { Place } from '../kernel/connection';
+import type { Reclaim, Reclaims } from '../kernel/reclaims';
+import { ActionBox } from './ActionBox';
 import { Prose } from './Prose';
 import { ResetSummary } from './ResetSummary';
 
@@ -36,75 +37,28 @@ interface Props {
   reclaims: Reclaims;
   kernelId: string;
   place: Place;
-  /** Whose memory it is, where the row that says so can scroll out of sight. */
   owner?: string;
 }
 
-function OpenBox({ reclaim, reclaims, kernelId, owner }: Props & { reclaim: Reclaim }) {
-  const box = useRef<HTMLDivElement>(null);
-  useEffect(() => {
-    const opener = document.activeElement;
-    const node = box.current;
-    // Focus is never taken from a cell, and goes back to where it came from.
-    if (node?.closest('.gm-Panel')?.contains(opener)) {
-      node.focus();
-    }
-    return () => {
-      if (opener instanceof HTMLElement && document.activeElement === document.body) {
-        opener.focus();
-      }
-    };
-  }, []);
-  useEffect(() => {
-    box.current?.scrollIntoView({ block: 'nearest' });
-  }, [reclaim]);
-
-  const confirm = () => {
-    box.current?.focus();
-    reclaims.confirm(kernelId);
-  };
-  const onKeyDown = (event: React.KeyboardEvent) => {
-    if (event.key === 'Escape' && reclaim.stage !== 'reclaiming') {
-      reclaims.dismiss(kernelId);
-    }
-  };
+export function ReclaimBox({ reclaims, kernelId, place, owner }: Props) {
+  const reclaim = reclaims.of(kernelId, place);
+  if (!reclaim) {
+    return null;
+  }
   const canConfirm = reclaim.stage === 'confirming' && reclaim.reset.gpus.some(gpu => gpu.steps.length > 0);
+  const dismiss = {
+    label: canConfirm || reclaim.stage === 'previewing' ? 'Cancel' : 'Close',
+    run: () => reclaims.dismiss(kernelId),
+  };
   return (
-    // eslint-disable-next-line jsx-a11y/no-noninteractive-element-interactions -- Escape bubbles up from the buttons
-    <div
-      ref={box}
-      className={`gm-Reclaim gm-mod-${reclaim.stage}`}
-      role="group"
-      aria-label="Reclaim"
-      tabIndex={-1}
-      onKeyDown={onKeyDown}
+    <ActionBox
+      label="Reclaim"
+      state={reclaim}
+      owner={owner}
+      dismiss={reclaim.stage === 'reclaiming' ? null : dismiss}
+      confirm={canConfirm ? () => reclaims.confirm(kernelId) : null}
     >
-      {owner !== undefined && (
-        <div className="gm-Name gm-Detail" title={owner}>
-          {owner}
-        </div>
-      )}
-      <div aria-live="polite">
-        <Progress reclaim={reclaim} />
-      </div>
-      {reclaim.stage !== 'reclaiming' && (
-        <div className="gm-Buttons">
-          <Button className="jp-mod-styled jp-mod-reject" onClick={() => reclaims.dismiss(kernelId)}>
-            {canConfirm || reclaim.stage === 'previewing' ? 'Cancel' : 'Close'}
-          </Button>
-          {canConfirm && (
-            <Button className="jp-mod-styled jp-mod-accept" onClick={confirm}>
-              Reclaim
-            </Button>
-          )}
-        </div>
-      )}
-    </div>
+      <Progress reclaim={reclaim} />
+    </ActionBox>
   );
-}
-
-/** In the panel and not in a dialog, since a busy kernel may answer much later, while the user is typing. */
-export function ReclaimBox(props: Props) {
-  const reclaim = props.reclaims.of(props.kernelId, props.place);
-  return reclaim && <OpenBox {...props} reclaim={reclaim} />;
 }

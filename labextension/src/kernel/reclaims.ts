@@ -1,12 +1,9 @@
-import type { Kernel } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
 
+import type { Connector, Place } from './connection';
 import type { Notebooks } from './notebooks';
 import type { Reset } from './records';
 import { ask, messageOf } from './request';
-
-/** The section in which a reclaim was begun, and so is shown. */
-export type Place = 'holders' | 'notebook';
 
 type Stage =
   | { stage: 'previewing' | 'reclaiming'; isQueued: boolean }
@@ -24,7 +21,7 @@ export class Reclaims {
   private readonly reclaims = new Map<string, Reclaim>();
 
   constructor(
-    private readonly kernels: Kernel.IManager,
+    private readonly connector: Connector,
     private readonly notebooks: Notebooks,
   ) {
     // What was freed before a cell says nothing about now.
@@ -72,7 +69,7 @@ export class Reclaims {
     show({ stage, isQueued: false });
     const onQueued = (isQueued: boolean) => show({ stage, isQueued });
     try {
-      const reset = await this.withKernel(kernelId, kernel =>
+      const reset = await this.connector.run(kernelId, kernel =>
         accepted
           ? ask(kernel, 'reclaim', { arguments: { accepted: accepted.losses }, onQueued })
           : ask(kernel, 'preview', { onQueued }),
@@ -86,24 +83,6 @@ export class Reclaims {
       }
     } catch (error) {
       show({ stage: 'failed', error: messageOf(error) });
-    }
-  }
-
-  private async withKernel(id: string, task: (kernel: Kernel.IKernelConnection) => Promise<Reset>): Promise<Reset> {
-    // Only a notebook's own connection hears of a restart, which must end the wait.
-    const open = this.notebooks.using(id)[0]?.kernel;
-    if (open) {
-      return task(open);
-    }
-    const model = await this.kernels.findById(id);
-    if (!model) {
-      throw new Error('This kernel is no longer running.');
-    }
-    const kernel = this.kernels.connectTo({ model, handleComms: false });
-    try {
-      return await task(kernel);
-    } finally {
-      kernel.dispose();
     }
   }
 }

@@ -68,9 +68,15 @@ export interface Reset {
   no_gpu_reason: string;
 }
 
+export interface ParkReport {
+  no_gpu_reason: string;
+}
+
 export interface Answers {
   track: Snapshot;
   untrack: null;
   preview: Reset;
   reclaim: Reset;
+  park: ParkReport;
+  resume: ParkReport;
 }

@@ -36,3 +36,14 @@ export function holdersOf(status: Status): Holder[] {
   }
   return [...holders.values()].sort((a, b) => (b.size ?? 0) - (a.size ?? 0));
 }
+
+/** What these processes keep in host RAM, or null if none is parked. */
+export function parkedSize(processes: ProcessStatus[]): number | null {
+  const sizes = processes.flatMap(process => process.parked_bytes ?? []);
+  return sizes.length > 0 ? sizes.reduce((sum, size) => sum + size) : null;
+}
+
+export function isParked(status: Status | null, kernelId: string): boolean {
+  const processes = status?.gpus.flatMap(gpu => gpu.processes ?? []) ?? [];
+  return parkedSize(processes.filter(process => process.kernel_id === kernelId)) !== null;
+}

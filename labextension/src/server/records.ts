@@ -41,6 +41,7 @@ export interface ProcessStatus {
   stopped: boolean;
   orphaned: boolean;
   end_command: string | null;
+  parked_bytes: number | null;
 }
 
 export interface KernelStatus {
