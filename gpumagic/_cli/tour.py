@@ -1,5 +1,6 @@
 """The user's copy of the tour notebook."""
 
+import json
 from pathlib import Path
 
 from gpumagic._errors import GpuMagicError
@@ -14,12 +15,21 @@ def name_of_copy(simulated: bool) -> str:
     return "gpumagic-tour-simulated.ipynb" if simulated else "gpumagic-tour.ipynb"
 
 
+def _without_outputs(text: str) -> str:
+    """They are from another GPU, and would give the tour away."""
+    notebook = json.loads(text)
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            cell.update(outputs=[], execution_count=None)
+    return json.dumps(notebook, indent=1)
+
+
 def copy_tour(folder: Path, simulated: bool) -> str:
     """Never overwrites an earlier copy. Returns what to tell the user."""
     source = next((place for place in _PLACES if place.exists()), None)
     if source is None:
         raise GpuMagicError("the tour notebook is missing from this install; install gpumagic again")
-    text = source.read_text(encoding="utf-8")
+    text = _without_outputs(source.read_text(encoding="utf-8"))
     if simulated:
         text = text.replace("import cupy as cp", _SIMULATED_IMPORT)
     copy = folder / name_of_copy(simulated)

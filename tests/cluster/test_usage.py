@@ -57,8 +57,6 @@ def test_without_a_client_nothing_runs(shell, magic, flags, cause):
         ("%%gpumem --dask --native\nran = True", "--native does not work on a Dask cluster"),
         ("%%gpumem --dask --repeat 3\nran = True", "--repeat does not work on a Dask cluster"),
         ("%%gpumem --client cluster\nran = True", "`.get_client()` gives one"),
-        ("%gpureset --dask --context", "--context does not work on a Dask cluster"),
-        ("%gpureset --dask --compact", "--compact does not work on a Dask cluster"),
         ("%gpureset --dask kept", "never drops task results, so it takes no names; `del kept` first"),
         *((f"%gpumem --dask {action}", "this kernel only") for action in ("why kept", "on", "history", "watch")),
     ],
@@ -70,6 +68,13 @@ def test_flags_that_mean_nothing_on_a_cluster_are_refused(shell, client, cell, c
     assert cause in printed
     assert "ran" not in shell.user_ns
     assert "kept" in shell.user_ns
+
+
+@pytest.mark.parametrize("flag", ["context", "compact"])
+def test_moving_arrays_is_refused(shell, client, flag):
+    assert f"Refused: --{flag} does not work on a Dask cluster" in shell.run(f"%gpureset --dask --{flag}")
+    with pytest.raises(gpumagic.Refused):
+        gpumagic.reset(client=client, **{flag: True})
 
 
 def test_the_functions_refuse_the_same(cp, client):
