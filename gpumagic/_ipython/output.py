@@ -54,7 +54,9 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as error:
-        clear_frames(error.__traceback__)
+        # Even a cleared frame keeps its function's closure.
+        if error.__traceback__ and (caller := error.__traceback__.tb_next):
+            caller.tb_next = None
         raise
     except BadArgument as error:
         clear_frames(error.__traceback__)

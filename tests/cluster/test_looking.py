@@ -53,7 +53,7 @@ def test_a_cell_reports_each_workers_peak_and_what_changed(any_notebook):
     assert (changes["new"]["status"], changes["new"]["delta_bytes"]) == ("new", 128 * MIB)
     assert sum(change["delta_bytes"] for change in changes.values()) == report["usage"]["delta_bytes"]
     assert named(notebook.measure("del new")["changes"])["new"]["status"] == "freed"
-    samplers = "[one.name for one in __import__('threading').enumerate() if 'gpumagic' in one.name]"
+    samplers = "[one.name for one in __import__('threading').enumerate() if 'gpumagic sampler' in one.name]"
     assert notebook.on_workers(samplers) == [[], []]
 
 

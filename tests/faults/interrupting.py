@@ -50,7 +50,8 @@ def interrupt_everywhere(work, library_state, stride):
     before = process_state(), library_state()
     for step in steps:
         was_sent, outcome = interrupt(work, step)
-        assert was_sent == isinstance(outcome, KeyboardInterrupt), step
+        # Python drops an interrupt that lands in a finaliser, and CuPy reports frees from one.
+        assert was_sent == isinstance(outcome, KeyboardInterrupt) or step[1].endswith("free_postprocess"), step
         assert (process_state(), library_state()) == before, step
         count += was_sent
     return count

@@ -1,6 +1,7 @@
 """An interrupt at any point of measuring stops the work, and leaves nothing of ours in place."""
 
 import gc
+import signal
 import weakref
 
 import pytest
@@ -16,6 +17,14 @@ def work():
     with gpumagic.measure(lines=True):
         make()
 """
+
+
+@pytest.fixture(autouse=True)
+def _hear_interrupts():
+    """A job that a shell runs in the background starts with them ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 def test_a_measured_block(cupy_kernel):

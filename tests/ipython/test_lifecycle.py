@@ -57,7 +57,7 @@ def test_reset_of_the_namespace(shell, tracking):
     shell.run("mib(4)")
     shown = shell.run("%reset -f out" if tracking == "on" else "%%gpumem\n%reset -f out")
     # IPython leaves the latest output in `_`.
-    assert re.search(r"Out\[2\] -4 MiB|-4 MiB  Out\[2\]", shown)
+    assert re.search(r"Out\[3\] -4 MiB|-4 MiB  Out\[3\]", shown)
     shown = shell.run("%reset -f" if tracking == "on" else "%%gpumem\n%reset -f")
     assert re.search("a -8 MiB|-8 MiB  a", shown)
     assert "gave back 12 MiB" in shell.run("%gpureset")

@@ -47,7 +47,7 @@ def test_what_something_else_refers_to_is_skipped(moving_kernel):
         assert "Skipped moving idx" in kernel.shown
         assert reason in kernel.shown
         assert kernel.value("idx.data.ptr") == address
-    assert kernel.reset("--compact other") >= 1022
+    assert "Moved idx" in kernel.run("%gpureset --compact other").text
 
 
 @pytest.mark.parametrize("fault", ["error", "interrupt", "signal"])

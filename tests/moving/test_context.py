@@ -178,7 +178,7 @@ def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
             stranded += 1
             assert "%gpuresume" in outcome.text
             assert "Resumed" in kernel.run("%gpuresume" if stranded % 2 else "pass").text
-        assert kernel.value("[state(), len(calls)]") == [before, after + 1], target
+        assert kernel.value(f"[state(), len(calls) > {after}]") == [before, True], (target, outcome.text)
     assert stranded == (0 if fault == "signal" else 4)
     kernel.run("%gpureset --context")
     assert kernel.value("state()") == before

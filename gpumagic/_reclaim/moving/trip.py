@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from traceback import clear_frames
 
 from gpumagic._device.protocols import Extent
 from gpumagic._device.transfer import HostCopy
@@ -76,6 +77,7 @@ class Trip:
                 problem = ""
             except BaseException as error:
                 problem = _cause(error)
+                clear_frames(error.__traceback__)
             if problem:
                 # What was allocated for them may be what another process needs in order to finish.
                 with suppress(Exception):
