@@ -35,7 +35,7 @@ def test_a_persisted_array_agrees_with_nvml(notebook):
     assert states(report) == ["ok", "ok"]
     assert named(report["changes"])["x"]["delta_bytes"] == 512 * MIB
     assert shares(report, "process_bytes") == notebook.process_bytes()
-    assert shares(report, "peak_live_method") == ["exact", "exact"]
+    assert sum(shares(report, "peak_live_bytes")) == 512 * MIB
     snapshot, outside = notebook.snapshot(), notebook.process_bytes()
     print(notebook.shown)
     rows = named(snapshot["rows"])

@@ -203,9 +203,9 @@ class Library(Protocol):
     def release_pinned(self) -> None:
         return None
 
-    def has_used_gpu(self) -> bool:
-        """Whether it has handles into a context, which a restart would leave dangling."""
-        return True
+    def has_used_gpu(self) -> bool | None:
+        """Whether it has handles into a context, which a restart would leave dangling. None if it gives no sign."""
+        return None
 
     def is_capturing(self) -> bool:
         """Whether this thread is recording a CUDA graph on the current device."""

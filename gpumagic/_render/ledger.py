@@ -62,7 +62,11 @@ def notes_of(ledger: Ledger) -> list[str]:
 
 
 def no_gpu_section(reason: str) -> Section:
-    return Section(notes=[f"No GPU figures: {reason}." if reason else "This process is not using a GPU."])
+    return Section(
+        notes=[
+            f"No GPU figures: {reason}." if reason else "This process is not using a GPU. `gpumagic ps` shows who is."
+        ]
+    )
 
 
 def host_section(host: Host, before: Host | None = None) -> Section:

@@ -100,7 +100,7 @@ OBSTACLES = {
     ),
     "another library": (
         "import sys; sys.modules['pycuda.driver'] = sys",
-        "PyCUDA has used the GPU",
+        "PyCUDA is imported and may have used the GPU",
         "del sys.modules['pycuda.driver']",
     ),
 }
@@ -130,6 +130,7 @@ def test_an_obstacle_that_goes_with_the_reset_is_none(moving_kernel):
     kernel.run(ARRAYS)
     kernel.run("def unowned(): return cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(a.data.ptr, 8, None, 0), 0)")
     kernel.run("import gc; gc.disable(); named = [unowned()]; cycle = [unowned()]; cycle.append(cycle); del cycle")
+    kernel.run("cycle = [cp.cuda.Memory(8)]; cycle.append(cycle); del cycle")
     kernel.run("[unowned()]")
     assert "is memory that CuPy" in kernel.attempt("%gpureset --context --keep-outputs named").text
     kernel.attempt("def fail(local): 1 / 0\nfail(unowned())")

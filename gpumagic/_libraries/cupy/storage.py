@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from gpumagic._libraries.cupy.state import Finder
+
 _KINDS = {
     "ManagedMemory": "managed memory",
     "SystemMemory": "system memory",
@@ -32,9 +34,10 @@ class Block:
 class Storage:
     def __init__(self, cupy: Any) -> None:
         self._cuda = cuda = cupy.cuda
-        self.array, self.pointer, self.memory = cupy.ndarray, cuda.MemoryPointer, cuda.BaseMemory
+        self.array, self.pointer, self._memory = cupy.ndarray, cuda.MemoryPointer, cuda.BaseMemory
         self.pool, self._pooled = cuda.memory.SingleDeviceMemoryPool, cuda.memory.PooledMemory
-        self.whole_pool = cuda.MemoryPool
+        self.whole_pool, self._chunk = cuda.MemoryPool, cuda.memory._Chunk
+        self.classes = [self.array, self.pointer, self._memory, self.pool, self.whole_pool, self._chunk]
         self.pointer_of = cupy.ndarray.data.__get__
 
     def can_repoint(self) -> bool:
@@ -42,6 +45,11 @@ class Storage:
         pointer = self.pointer(first, 0)
         self.pointer.__init__(pointer, second, 8)
         return pointer.mem is second and pointer.ptr == 2056
+
+    def memories(self, find: Finder) -> list[Any]:
+        """Without the pools' own segments, which CuPy 13 lets the collector see."""
+        segments = {id(chunk.mem) for chunk in find([self._chunk])}
+        return [memory for memory in find([self._memory]) if id(memory) not in segments]
 
     def why_fixed(self, memory: Any) -> str:
         """What kind of memory this is if it cannot be made again, or nothing."""

@@ -76,7 +76,7 @@ def _fixed_addresses(scan: Scan, storage: Storage, state: State) -> Iterator[tup
     for pointer in pointers:
         if scan.references[id(pointer)] > users[id(pointer)] or id(pointer) in scan.unseen:
             yield pointer.ptr, "something other than an array holds its pointer"
-    for memory in scan.find([storage.memory]):
+    for memory in storage.memories(scan.find):
         if storage.why_fixed(memory):
             yield memory.ptr, "another array was made from its address"
         elif scan.references[id(memory)] > pointed_at[id(memory)] or id(memory) in scan.unseen:

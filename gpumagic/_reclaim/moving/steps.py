@@ -71,7 +71,7 @@ class Restarting:
     def amend(self, gpu: GpuReset) -> GpuReset:
         if (restart := self._results.get(gpu.gpu.cuda_index)) is None:
             return gpu
-        steps = [step for step in gpu.steps if step.kind != "context"]
+        steps = [step for step in gpu.steps if step.kind not in ("context", "outside")]
         freed = gpu.freed_bytes - sum(step.freed_bytes for step in steps)
         native = restart.native_bytes if gpu.before_bytes is not None else 0
         what = "loaded kernels and library state" if gpu.after_bytes else "CUDA context and loaded kernels"

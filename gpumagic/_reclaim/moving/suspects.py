@@ -15,6 +15,7 @@ from gpumagic._measure.walk import Reach, Walker
 from gpumagic._reclaim.moving.scan import Scan
 from gpumagic._reclaim.plan import Request
 
+NAMELESS = "something that has no name"
 _LIMIT_FACTOR = 20  # as for any search from the modules
 
 
@@ -41,7 +42,7 @@ def _memory_suspects(scan: Scan, storage: Storage, ordinals: Collection[int]) ->
     arrays, pointers = scan.find([storage.array]), scan.find([storage.pointer])
     pointed_at = Counter(id(pointer.mem) for pointer in pointers)
     fixed = {}
-    for memory in scan.find([storage.memory]):
+    for memory in storage.memories(scan.find):
         if memory.ptr and memory.device_id in ordinals:
             if kind := storage.why_fixed(memory):
                 fixed[id(memory)] = Suspect(kind, [memory])
@@ -87,7 +88,7 @@ def find_holders(
             chain = ancestry.chain(witness)
             obstacles.append(f"`{spell(names.get(id(chain[0]), '…'), chain, territory.links)}` is {suspect.kind}")
         elif suspect.is_certain or walker.ran_out:
-            obstacles.append(f"something that has no name holds {suspect.kind}")
+            obstacles.append(f"{NAMELESS} holds {suspect.kind}")
         else:
             unheld.update(map(id, suspect.witnesses))
 

@@ -1,5 +1,6 @@
 """Decides whether the context can be restarted, without touching anything."""
 
+import gc
 import sys
 import threading
 from collections import Counter
@@ -18,7 +19,7 @@ from gpumagic._measure.heap import collector_paused
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.moving.scan import Scan
-from gpumagic._reclaim.moving.suspects import find_holders, find_suspects
+from gpumagic._reclaim.moving.suspects import NAMELESS, find_holders, find_suspects
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.safety import lack_of_host_ram
 from gpumagic._render.sizes import format_list, format_size
@@ -45,6 +46,12 @@ class Verdict(NamedTuple):
     overridden: list[str]  # the native libraries that --force accepted
 
 
+class _Findings(NamedTuple):
+    obstacles: list[str]
+    advice: str
+    leftovers: list[tuple[str, str]]
+
+
 def refuse(obstacles: Sequence[str], advice: str = _PARK) -> Refused:
     unique = list(dict.fromkeys(obstacles))
     more = [f"and {len(unique) - _MOST_LISTED:,} more"] * (len(unique) > _MOST_LISTED)
@@ -65,7 +72,7 @@ def expected_internals(cupy: Any, task: str) -> Iterator[None]:
 
 
 def scan_cupy(storage: Storage, state: State) -> Scan:
-    return Scan([storage.array, storage.pointer, storage.memory, storage.pool, storage.whole_pool, *state.classes])
+    return Scan([*storage.classes, *state.classes])
 
 
 def introduce_pools(machine: Machine, scan: Scan, storage: Storage) -> None:
@@ -77,16 +84,11 @@ def introduce_pools(machine: Machine, scan: Scan, storage: Storage) -> None:
 
 def judge(machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]) -> Verdict:
     """Raises `Refused`. `cupy` is None where it is not in use."""
-    others = [library.name for library in machine.libraries() if library.name != NAME and library.has_used_gpu()]
-    others += [name for module, name in _OTHER_LIBRARIES.items() if module in sys.modules]
-    if others:
-        raise refuse([f"{name} has used the GPU, and would crash afterwards" for name in others])
+    if others := list(_other_libraries(machine)):
+        raise refuse(others)
     if machine.tracing_natively:
         raise refuse(["native allocations are being traced"], "Run it outside the measured cell.")
-    leftovers = []
-    if cupy is not None:
-        with collector_paused(), expected_internals(cupy, "a restart"):
-            leftovers = _judge_cupy(machine, namespace, request, cupy, ordinals)
+    leftovers = [] if cupy is None else _judge_cupy(machine, namespace, request, cupy, ordinals)
     unknown = _unknown_libraries(machine)
     if unknown and not request.force:
         raise refuse(
@@ -94,6 +96,14 @@ def judge(machine: Machine, namespace: Namespace, request: Request, cupy: Any, o
             f"Add `--force` if it keeps nothing on the GPU that it will use again. {_PARK}",
         )
     return Verdict(leftovers, unknown)
+
+
+def _other_libraries(machine: Machine) -> Iterator[str]:
+    uses = {library.name: library.has_used_gpu() for library in machine.libraries() if library.name != NAME}
+    uses |= {name: None for module, name in _OTHER_LIBRARIES.items() if module in sys.modules}
+    for name, has_used in uses.items():
+        if has_used is not False:
+            yield f"{name} {'has' if has_used else 'is imported and may have'} used the GPU, and would crash afterwards"
 
 
 def _unknown_libraries(machine: Machine) -> list[str]:
@@ -108,10 +118,26 @@ def _unknown_libraries(machine: Machine) -> list[str]:
 def _judge_cupy(
     machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]
 ) -> list[tuple[str, str]]:
+    def look() -> _Findings:
+        with collector_paused(), expected_internals(cupy, "a restart"):
+            return _examine_cupy(machine, namespace, request, cupy, ordinals)
+
+    findings = look()
+    # What has no name may be garbage, which only collecting it can show.
+    if any(one.startswith(NAMELESS) for one in findings.obstacles) and gc.collect():
+        findings = look()
+    if findings.obstacles:
+        raise refuse(findings.obstacles, findings.advice)
+    return findings.leftovers
+
+
+def _examine_cupy(
+    machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]
+) -> _Findings:
     storage, state = Storage(cupy), State(cupy)
     scan = scan_cupy(storage, state)
     if not state.sees_all(scan.find):
-        raise refuse(["`gc.freeze()` hides CuPy's objects"], "Call `gc.unfreeze()`, then try again.")
+        return _Findings(["`gc.freeze()` hides CuPy's objects"], "Call `gc.unfreeze()`, then try again.", [])
     obstacles = [
         f"CuPy has used {name}, whose handles it keeps for good" for name in state.extensions_in_use(scan.find)
     ]
@@ -126,14 +152,12 @@ def _judge_cupy(
         holders = find_holders(machine, namespace.roots(), request, suspects, caches)
         obstacles += holders.obstacles
         leftovers = [(root.kind, root.name) for root in holders.leftovers]
-        if holders.obstacles:
+        if not all(one.startswith(NAMELESS) for one in holders.obstacles):
             advice = f"{_DELETE} {_PARK}"
     obstacles = obstacles or list(_unowned_bytes(machine, scan, storage, blocks, ordinals))
     if not obstacles and (lack := lack_of_host_ram(sum(block.size for block in blocks))):
         obstacles, advice = [lack], "Delete some arrays first."
-    if obstacles:
-        raise refuse(obstacles, advice)
-    return leftovers
+    return _Findings(obstacles, advice, leftovers)
 
 
 def _users_threads() -> str:
@@ -149,7 +173,7 @@ def _unowned_bytes(
     machine: Machine, scan: Scan, storage: Storage, blocks: Sequence[Block], ordinals: Collection[int]
 ) -> Iterator[str]:
     found = Counter[int]()
-    for memory in scan.find([storage.memory]):
+    for memory in storage.memories(scan.find):
         found[id(storage.pool_of(memory))] += memory.size
     missing = sum(pool.used_bytes() - found[id(pool)] for pool in scan.find([storage.pool]))
     for ordinal in ordinals:
