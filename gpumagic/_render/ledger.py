@@ -62,11 +62,8 @@ def notes_of(ledger: Ledger) -> list[str]:
 
 
 def no_gpu_section(reason: str) -> Section:
-    return Section(
-        notes=[
-            f"No GPU figures: {reason}." if reason else "This process is not using a GPU. `gpumagic ps` shows who is."
-        ]
-    )
+    unused = "This process is not using a GPU. `gpumagic ps` shows who is."
+    return Section(notes=[f"No GPU figures: {reason}." if reason else unused])
 
 
 def host_section(host: Host, before: Host | None = None) -> Section:

@@ -47,7 +47,7 @@ def _losses(gpu: GpuReset, dry_run: bool) -> Iterator[str]:
     if restart.lost_random_state:
         yield "CuPy's global random state does not survive a restart; call `cupy.random.seed` again."
     if restart.forced_libraries:
-        yield f"What {format_list(restart.forced_libraries)} kept on the GPU is gone, so any handle or address from it is void."
+        yield f"What {format_list(restart.forced_libraries)} kept on the GPU is gone, and its old handles are void."
 
 
 def _still_held(tried: GpuReset, dry_run: bool) -> Section:

@@ -233,7 +233,9 @@ def test_ps_shows_it_until_it_resumes_or_dies(kernel, nvidia):
 
 def test_parking_inside_a_measured_cell(moving_kernel):
     moving_kernel.run("import gpumagic; a = filled(MIB)")
-    assert "this kernel is parked" not in moving_kernel.run("%%gpumem --lines\ngpumagic.park(); gpumagic.resume();").text
+    assert (
+        "this kernel is parked" not in moving_kernel.run("%%gpumem --lines\ngpumagic.park(); gpumagic.resume();").text
+    )
     moving_kernel.run("%%gpumem --lines\ngpumagic.park();")
     assert moving_kernel.process_bytes() == 0
     assert moving_kernel.mib("a") == 1
