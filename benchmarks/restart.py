@@ -1,10 +1,8 @@
 """How long a restart and a parking take with 1 GiB of arrays, beside the machine's own transfer rates."""
 
-import ast
 from statistics import median
-from typing import Any
 
-from benchmarks.timing import describe_machine, kernel, seconds
+from benchmarks.timing import describe_machine, kernel, seconds, value
 
 ROUNDS = 7
 SET_UP = """
@@ -23,11 +21,6 @@ def rates(host):
 HOSTS = {"fresh ordinary": "numpy.empty(2**30, 'u1')", "pinned": "cupyx.empty_pinned(2**30, 'u1')"}
 
 
-def _value(client: Any, expression: str) -> Any:
-    reply = client.execute_interactive("", silent=True, user_expressions={"value": expression}, timeout=120)
-    return ast.literal_eval(reply["content"]["user_expressions"]["value"]["data"]["text/plain"])
-
-
 def _line(name: str, times: list[float]) -> None:
     print(f"{name}: first {times[0]:.2f} s, median {median(times):.2f} s, most {max(times):.2f} s")
 
@@ -39,14 +32,14 @@ def main() -> None:
         for _ in range(ROUNDS):
             seconds(client, "arrays[0] += 1; arrays[1].sum();")
             restarts.append(seconds(client, "report = gpumagic.reset(context=True)"))
-            copies.append(_value(client, "report.gpus[0].restart.copy_seconds"))
+            copies.append(value(client, "report.gpus[0].restart.copy_seconds"))
         _line("restart, as a whole cell", restarts)
         _line("  of that, the copies out and back", copies)
         trips = [(seconds(client, "%gpupark"), seconds(client, "%gpuresume")) for _ in range(3)]
         _line("park", [out for out, _ in trips])
         _line("resume", [back for _, back in trips])
         for name, host in HOSTS.items():
-            out, back = _value(client, f"rates({host})")
+            out, back = value(client, f"rates({host})")
             print(f"one copy with {name} memory: {out:.1f} GiB/s out, {back:.1f} GiB/s back")
 
 

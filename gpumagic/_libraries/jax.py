@@ -30,6 +30,8 @@ class Adapter(Library):
     name = "JAX"
     platform = "gpu"
     packages = ("jaxlib",)
+    # XLA calls cuStreamQuery every few seconds, and the checkpoint's lock does not hold that call back.
+    polls_the_gpu = True
 
     def __init__(self, jax: Any) -> None:
         self._bridge = sys.modules["jax._src.xla_bridge"]

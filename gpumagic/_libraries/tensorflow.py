@@ -18,6 +18,7 @@ class Adapter(Library):
     name = "TensorFlow"
     array_types = ()
     packages = ("tensorflow",)
+    polls_the_gpu = True  # it is built on the same runtime as JAX
 
     def __init__(self, tensorflow: Any) -> None:
         self._config = tensorflow.config

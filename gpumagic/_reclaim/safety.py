@@ -50,6 +50,11 @@ def libraries_with_graphs(machine: Machine, going: Collection[int] = ()) -> set[
     }
 
 
+def polling_libraries(machine: Machine) -> list[str]:
+    """Those with which the process cannot be parked."""
+    return [library.name for library in machine.libraries() if library.polls_the_gpu and library.has_used_gpu()]
+
+
 def safe_stack_limit(machine: Machine, ordinal: int, stack: Stack, code: Iterable[str]) -> int:
     """The latest limit that no loaded kernel explains, and that the user may therefore have chosen."""
     if stack.limit <= DEFAULT_STACK_LIMIT:

@@ -109,7 +109,7 @@ def test_another_library_is_an_obstacle_once_it_has_used_the_gpu(kernel, name):
     kernel.run(use)
     outcome = kernel.attempt("%gpureset --context --force")
     assert re.search(f"{name} .* used the GPU", outcome.text)
-    assert "%gpupark" in outcome.text
+    assert ("%gpupark" in outcome.text) == (name != "JAX")
     assert kernel.value(read) == 4
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -17,10 +18,10 @@ def test_twenty_parkings(gpu_kernel):
 
 @pytest.mark.parametrize("allocator", ["expandable_segments:False", "expandable_segments:True"])
 def test_every_library_goes_on(start_kernel, allocator):
-    kernel = start_kernel("real", {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTORCH_CUDA_ALLOC_CONF": allocator})
+    kernel = start_kernel("real", {"PYTORCH_CUDA_ALLOC_CONF": allocator})
     kernel.run("""
-        import cupy as cp, jax, torch
-        a, j = cp.arange(2**27), jax.numpy.arange(9)
+        import cupy as cp, jax, numba.cuda, torch
+        a, n = cp.arange(2**27), numba.cuda.to_device(torch.arange(9).numpy())
         model, x = torch.nn.Linear(512, 512).cuda(), torch.randn(64, 512).pin_memory()
         model(x.cuda()).square().sum().backward()
         expected, model.weight.grad = model.weight.grad.cpu(), None
@@ -31,15 +32,25 @@ def test_every_library_goes_on(start_kernel, allocator):
     """)
     assert "is in host RAM" in kernel.run("%%gpumem --lines\nimport gpumagic; gpumagic.park();").text
     assert kernel.process_bytes() == 0
+    # Long enough for a library's own thread to wake.
+    time.sleep(11)
     kernel.run("""
         loss.backward(); graph.replay()
         assert torch.equal(model.weight.grad.cpu(), expected) and counter.item() == 1
         with stream: assert int(a.sum()) == 2**26 * (2**27 - 1) and random.rand(2).size == 2
-        assert int((j + 1).sum()) == 45
+        assert n.copy_to_host().sum() == 36
         %gpupark
     """)
     assert kernel.process_bytes() == 0
     assert kernel.exit_code_on_shutdown() == 0
+
+
+def test_jax_is_refused(start_kernel):
+    kernel = start_kernel("real", {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+    kernel.run("import jax; j = jax.numpy.arange(9)")
+    outcome = kernel.attempt("%gpupark")
+    assert (outcome.error, "JAX polls the GPU" in outcome.text) == ("Refused", True), outcome.text
+    assert kernel.value("int(j.sum())") == 36
 
 
 def test_memory_shared_with_another_process_is_refused(torch_kernel):

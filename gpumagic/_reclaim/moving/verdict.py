@@ -21,7 +21,7 @@ from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.moving.scan import Scan
 from gpumagic._reclaim.moving.suspects import NAMELESS, find_holders, find_suspects
 from gpumagic._reclaim.plan import Request
-from gpumagic._reclaim.safety import lack_of_host_ram
+from gpumagic._reclaim.safety import lack_of_host_ram, polling_libraries
 from gpumagic._render.sizes import format_list, format_size
 
 _KNOWN_VERSIONS = ("13.", "14.")
@@ -85,7 +85,7 @@ def introduce_pools(machine: Machine, scan: Scan, storage: Storage) -> None:
 def judge(machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]) -> Verdict:
     """Raises `Refused`. `cupy` is None where it is not in use."""
     if others := list(_other_libraries(machine)):
-        raise refuse(others)
+        raise refuse(others, "Only a kernel restart frees all of the GPU." if polling_libraries(machine) else _PARK)
     if machine.tracing_natively:
         raise refuse(["native allocations are being traced"], "Run it outside the measured cell.")
     leftovers = [] if cupy is None else _judge_cupy(machine, namespace, request, cupy, ordinals)

@@ -9,7 +9,13 @@ from gpumagic._measure.machine import Machine, Progress
 from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.parking.parked import Parked
 from gpumagic._reclaim.plan import Plan
-from gpumagic._reclaim.safety import lack_of_host_ram, libraries_with_graphs, release_pools, require_working_cuda
+from gpumagic._reclaim.safety import (
+    lack_of_host_ram,
+    libraries_with_graphs,
+    polling_libraries,
+    release_pools,
+    require_working_cuda,
+)
 from gpumagic._records.ledger import Ledger
 from gpumagic._records.parking import GpuParking, ParkReport
 
@@ -23,6 +29,8 @@ def check_parking(machine: Machine, namespace: Namespace) -> None:
         return
     if machine.tracing_natively:
         _refuse("native allocations are being traced; park outside the measured block")
+    for name in polling_libraries(machine):
+        _refuse(f"{name} polls the GPU from a thread of its own, which would crash it. Only a kernel restart frees all")
     _refuse(machine.driver.checkpoint().obstacle())
     for ledger in ledgers:
         if ledger.process_bytes is None or ledger.memory is None:
