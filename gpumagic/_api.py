@@ -220,7 +220,7 @@ def reset(
 def park() -> ParkReport:
     """Leave the GPU entirely, now, keeping all state in host RAM. Raises `Refused` where that cannot be done.
 
-    Until `resume`, any use of the GPU blocks. In IPython the next cell resumes by itself.
+    Until `resume`, any use of the GPU blocks or fails. In IPython the next cell resumes by itself.
     """
     with progress_in(shell := _shell()) as progress:
         if shell is None:

@@ -11,6 +11,7 @@ from gpumagic._device import cupti
 from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.checkpoint import ProcessCheckpoint
 from gpumagic._device.protocols import Checkpoint, CudaError, Extent, Stack
+from gpumagic._device.waits import waits_forbidden
 from gpumagic._records.devices import Gpu
 
 _STACK_ALIGNMENT = 16
@@ -122,3 +123,7 @@ class CudaDriver:
 
     def checkpoint(self) -> Checkpoint:
         return ProcessCheckpoint(os.getpid())
+
+    def ready_for_checkpoint(self) -> AbstractContextManager[None]:
+        cupti.detach()
+        return waits_forbidden([self.entered(ordinal) for ordinal in self.contexts()])

@@ -102,3 +102,6 @@ class Driver(Protocol):
         """Meanwhile, call back for each allocation (address, size) and free. Raises `Unavailable`."""
 
     def checkpoint(self) -> Checkpoint: ...
+
+    def ready_for_checkpoint(self) -> AbstractContextManager[None]:
+        """Entered while the GPU is idle, and left after the restore. Meanwhile, calls that wait for the GPU fail."""

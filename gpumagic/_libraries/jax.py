@@ -30,7 +30,7 @@ class Adapter(Library):
     name = "JAX"
     platform = "gpu"
     packages = ("jaxlib",)
-    # XLA calls cuStreamQuery every few seconds, and the checkpoint's lock does not hold that call back.
+    # XLA calls cuStreamQuery every few seconds, and closes the stream for good if that fails.
     polls_the_gpu = True
 
     def __init__(self, jax: Any) -> None:

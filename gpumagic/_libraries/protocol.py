@@ -174,7 +174,7 @@ class Library(Protocol):
     graph_types: tuple[type, ...] = ()
     module_types: tuple[type, ...] = ()  # loaded CUDA modules, with the handle in `ptr`
     packages: tuple[str, ...] = ()  # those whose native code calls CUDA only for this library
-    polls_the_gpu: bool = False  # from a thread of its own, which would crash a parked process
+    polls_the_gpu: bool = False  # from a thread of its own, so it does not survive parking
 
     def holder_role(self, holder: type) -> tuple[bool, str] | None:
         """Whether this class is the natural owner of its arrays, and its word for those with no role."""

@@ -80,6 +80,9 @@ class SimulatedDriver:
     def checkpoint(self) -> Checkpoint:
         return self
 
+    def ready_for_checkpoint(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def obstacle(self) -> str:
         return "" if os.name == "posix" else "the driver can only do this on Linux"
 

@@ -45,6 +45,45 @@ def test_every_library_goes_on(start_kernel, allocator):
     assert kernel.exit_code_on_shutdown() == 0
 
 
+WAITS = {
+    "cupy": (
+        "import cupy as cp; a, stream, event = cp.arange(9), cp.cuda.Stream(), cp.cuda.Event()",
+        "cp.cuda.Device().synchronize() cp.cuda.Stream.null.synchronize() stream.synchronize() stream.done",
+    ),
+    "torch": (
+        "import torch; a, stream, event = torch.arange(9).cuda(), torch.cuda.Stream(), torch.cuda.Event()",
+        "torch.cuda.synchronize() torch.cuda.current_stream().synchronize() stream.query() event.query()",
+    ),
+}
+
+
+@pytest.mark.parametrize("library", WAITS)
+def test_no_way_of_waiting_for_the_gpu_crashes_it(start_kernel, library):
+    kernel, (setup, waits) = start_kernel("real"), WAITS[library]
+    waits = [*waits.split(), "event.synchronize()"]
+    kernel.run(f"{setup}; event.record()\nfrom concurrent.futures import ThreadPoolExecutor\n%gpupark")
+    for wait in waits:
+        for code in (wait, f"ThreadPoolExecutor().submit(lambda: {wait}).result()"):
+            text = kernel.attempt(f"%%gpupark\n{code}").text
+            assert "An ordinary cell resumes first" in text, text
+    kernel.run("\n".join([*waits, "assert int(a.sum()) == 36"]))
+
+
+def test_it_parks_after_native_tracing_but_not_after_a_profiler(torch_kernel):
+    kernel = torch_kernel
+    kernel.run("t = torch.arange(9).cuda()")
+    for _ in range(2):
+        kernel.measure("import cupy; loose = cupy.cuda.Memory(64 * MIB)", "--native")
+        assert "1 allocation" in kernel.shown
+        assert "Parked" in kernel.run("%gpupark").text
+        assert kernel.run("t.sum().item()").result == "36"
+    kernel.run("with torch.profiler.profile() as profile: t.sum().item()")
+    assert kernel.value("sum(event.device_type.name == 'CUDA' for event in profile.events())") > 0
+    outcome = kernel.attempt("%gpupark")
+    assert (outcome.error, "torch.profiler" in outcome.text) == ("Refused", True), outcome.text
+    assert kernel.run("torch.cuda.synchronize(); t.sum().item()").result == "36"
+
+
 def test_jax_is_refused(start_kernel):
     kernel = start_kernel("real", {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
     kernel.run("import jax; j = jax.numpy.arange(9)")

@@ -1,4 +1,4 @@
-"""Parking. On the stand-in, as on a real GPU, any CUDA or NVML call in a parked process blocks."""
+"""Parking. On the stand-in, as on a real GPU, a CUDA or NVML call in a parked process blocks, or crashes it."""
 
 import json
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 
 from tests.kernels import MIB, kernel_environment
@@ -79,14 +80,32 @@ def test_nothing_in_the_background_freezes_or_resumes_it(moving_kernel):
 
 def test_an_interrupt_frees_gpu_code_that_was_run_while_parked(moving_kernel):
     kernel = moving_kernel
-    kernel.run("a = filled(MIB)\n%gpupark")
+    kernel.run("from cuda.bindings import driver; a = filled(MIB)\n%gpupark")
     assert kernel.attempt("%%gpupark\nimport time; print('go', flush=True); time.sleep(60)", "go").status == "error"
     assert kernel.process_bytes() == 0
     timer = threading.Timer(2, kernel.interrupt)
     timer.start()
-    outcome = kernel.attempt("%%gpupark\nb = cp.cuda.Memory(MIB)\ntime.sleep(1)")
+    outcome = kernel.attempt("%%gpupark\ndriver.cuStreamCreate(0)\ntime.sleep(1)")
     assert (outcome.error, "Resumed, because" in outcome.text) == ("KeyboardInterrupt", True)
     assert kernel.mib("a") == 1
+
+
+def test_waiting_for_the_gpu_while_parked_is_an_error_and_no_crash(moving_kernel):
+    kernel = moving_kernel
+    kernel.run("from gpumagic._device.bindings import bindings, checked; a = filled(MIB); before = digest(a)")
+    wait = "checked(bindings().cuCtxSynchronize())"
+    kernel.run("%gpupark")
+    outcome = kernel.attempt(f"%%gpupark\n{wait}")
+    assert (outcome.error, "An ordinary cell resumes first" in outcome.text) == ("CudaError", True), outcome.text
+    kernel.run(f"{wait}; assert digest(a) == before")
+
+
+def test_a_helper_that_is_ended_leaves_no_zombie_for_the_shutdown_to_wait_for(moving_kernel):
+    moving_kernel.run("a = filled(MIB)\n%gpupark")
+    (helper,) = psutil.Process(moving_kernel.pid).children()
+    helper.terminate()
+    helper.wait(20)
+    assert moving_kernel.mib("a") == 1
 
 
 @pytest.mark.parametrize("step", ["take", "restore"])
@@ -168,10 +187,10 @@ def test_room_that_is_not_steady_is_not_trusted(kernel, nvidia):
 
 
 def test_the_drivers_failures(kernel, nvidia):
-    for call in ("Lock", "Checkpoint"):
-        nvidia.fail(f"cuCheckpointProcess{call}", 304)
+    for call in ("cuStreamCreate", "cuStreamBeginCapture", "cuCheckpointProcessLock", "cuCheckpointProcessCheckpoint"):
+        nvidia.fail(call, 304)
         assert "could not park" in kernel.attempt("%gpupark").text
-        (nvidia.folder / f"fail/cuCheckpointProcess{call}").unlink()
+        (nvidia.folder / "fail" / call).unlink()
         assert kernel.mib("a") == 1024
     kernel.run("%gpupark")
     nvidia.fail("cuCheckpointProcessUnlock", 304)
@@ -192,6 +211,7 @@ def test_refusals(kernel, nvidia):
     for name, value, words in (
         ("cuda_version", 12040, "driver 570"),
         ("fail/cuCheckpointProcessGetState", 801, "NOT_SUPPORTED"),
+        ("fail/cuCheckpointProcessLock", 801, "profiler"),
         ("process_bytes", 0, "no memory figures"),
     ):
         nvidia.write(name, value)

@@ -14,7 +14,7 @@ static __thread int stack[16], depth;
 #define CURRENT stack[depth]
 
 /* The checkpoint state is a file, so that another process can restore this one. */
-enum { RUNNING, LOCKED, CHECKPOINTED, UNSUPPORTED_LIMIT = 215, ILLEGAL_STATE = 401 };
+enum { RUNNING, LOCKED, CHECKPOINTED, UNSUPPORTED_LIMIT = 215, ILLEGAL_STATE = 401, CAPTURE_UNSUPPORTED = 900 };
 static void wait_until_running(void) {
     while (checkpoint_state(getpid()) != RUNNING) usleep(10000);
 }
@@ -60,9 +60,22 @@ int cuDevicePrimaryCtxRetain(u64 *context, int device) { open_context(device); *
 int cuDevicePrimaryCtxRelease(int device) { return 0; }
 int cuCtxPushCurrent(u64 context) { stack[++depth] = context - 1; return 0; }
 int cuCtxPopCurrent(u64 *context) { *context = stack[depth--] + 1; return 0; }
-int cuCtxSynchronize(void) { wait_until_running(); MAY_FAIL(); return 0; }
 int cuCtxGetLimit(u64 *value, int limit) { MAY_FAIL(); *value = stack_limit[CURRENT]; return limit ? UNSUPPORTED_LIMIT : 0; }
 int cuCtxSetLimit(int limit, u64 value) { MAY_FAIL(); stack_limit[CURRENT] = value; return publish(CURRENT); }
+
+static int captures;
+int cuStreamCreate(u64 *stream, unsigned flags) { wait_until_running(); MAY_FAIL(); *stream = 16; return 0; }
+int cuStreamBeginCapture(u64 stream, int mode) { MAY_FAIL(); captures++; return 0; }
+int cuStreamEndCapture(u64 stream, u64 *graph) { wait_until_running(); captures--; *graph = 16; return 0; }
+int cuGraphDestroy(u64 graph) { return 0; }
+int cuStreamDestroy(u64 stream) { return 0; }
+
+int cuCtxSynchronize(void) {
+    if (captures) return CAPTURE_UNSUPPORTED;
+    if (checkpoint_state(getpid()) == CHECKPOINTED) abort();
+    MAY_FAIL();
+    return 0;
+}
 
 int cuDeviceGetUuid(unsigned char *bytes, int device) {
     for (char *digits = gpus[rows[device]].uuid + 4; *digits; digits += 2)

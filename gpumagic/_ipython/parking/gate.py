@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
+from traceback import format_exception_only
 from typing import Any
 
 from IPython.core.error import InputRejected
@@ -23,6 +24,7 @@ _LEADING_COMMENTS = re.compile(r"(?:\s*#.*\n)*\s*")
 _RUNS_WHILE_PARKED = re.compile(
     r"%%gpupark\b|%gpuresume\b|(%gpupark\b.*|(gpumagic\.)?resume\(\)|(exit|quit)(\(\))?)\s*\Z"
 )
+_FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
 _WAY_OUT = "The cell did not run. Run it again later, or start a cell with `%%gpupark` to run host-only code now."
 
 
@@ -110,7 +112,7 @@ class Gate(ast.NodeTransformer):
             return
         self._shell.events.unregister("post_run_cell", self._park_now)
         if self._machine.absence:
-            self._stay_parked()
+            self._stay_parked(result and result.error_in_exec)
         elif result is not None and not isinstance(result.error_in_exec, KeyboardInterrupt):
             self._park_or_fail(result)
 
@@ -124,8 +126,10 @@ class Gate(ast.NodeTransformer):
             state = "is parked" if self._machine.absence else "was not parked"
             say(f"Interrupted. Nothing is lost, and the kernel {state}.")
 
-    def _stay_parked(self) -> None:
+    def _stay_parked(self, error: BaseException | None) -> None:
         note = "Still parked."
+        if error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
+            note += " That error is what waiting for the GPU gives meanwhile. An ordinary cell resumes first."
         if self._machine.absence and self._machine.absence.settle():
             note = "Resumed, because the cell did not answer the interrupt. GPU code blocks while the kernel is parked."
             self.follow()

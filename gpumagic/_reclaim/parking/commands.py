@@ -30,7 +30,7 @@ def check_parking(machine: Machine, namespace: Namespace) -> None:
     if machine.tracing_natively:
         _refuse("native allocations are being traced; park outside the measured block")
     for name in polling_libraries(machine):
-        _refuse(f"{name} polls the GPU from a thread of its own, which would crash it. Only a kernel restart frees all")
+        _refuse(f"{name} polls the GPU from its own thread, and would not survive. Only a kernel restart frees all")
     _refuse(machine.driver.checkpoint().obstacle())
     for ledger in ledgers:
         if ledger.process_bytes is None or ledger.memory is None:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from threading import Thread
 from typing import Any
 
 from gpumagic._device.parked import Sizes
@@ -45,6 +46,9 @@ class Watcher:
     def __init__(self, sizes: Sizes) -> None:
         """Raises `OSError` if no keeper can read the GPUs here, in which case the process could never resume."""
         self._process = _launch("watch" if gets_signals() else "check", sizes)
+        # At shutdown ipykernel ends its children and waits for them to go, which a zombie never does.
+        self._reaper = Thread(target=self._process.wait, name="gpumagic reaper", daemon=True)
+        self._reaper.start()
         self._handler: Any = None
         try:
             assert self._process.stdout
@@ -64,5 +68,6 @@ class Watcher:
     def close(self) -> None:
         with self._process:
             self._process.kill()
+        self._reaper.join()
         if self._handler is not None and gets_signals():
             signal.signal(signal.SIGURG, self._handler)

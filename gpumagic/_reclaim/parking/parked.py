@@ -19,6 +19,10 @@ from gpumagic._reclaim.parking.stillness import Stillness
 from gpumagic._render.sizes import format_size
 
 _REASON = "this kernel is parked, and `%gpuresume` brings it back"
+_UNSUPPORTED = (
+    "Cannot park this kernel: the driver says that it is not supported, as it does once torch.profiler or another "
+    "profiler has run in a process. `%gpureset` still works."
+)
 _SECONDS_BETWEEN_UPDATES = 0.1
 
 
@@ -56,11 +60,15 @@ class Parked:
                     self._stillness = Stillness()
                     self._guards.callback(self._stillness.end)
                     self._guards.callback(atexit.unregister, atexit.register(self._at_exit))
+                    driver = self._machine.driver
                     self._guards.callback(begin_absence(self._machine, self, _REASON))
+                    self._guards.enter_context(driver.ready_for_checkpoint())
                     _in_background(self._checkpoint.take, show)
             except OSError as error:
                 raise Refused(f"Cannot park: the process that checks for room on resuming failed ({error}).") from None
             except CudaError as error:
+                if "NOT_SUPPORTED" in str(error):
+                    raise Refused(_UNSUPPORTED) from None
                 raise GpuMagicError(f"The driver could not park this kernel ({error}).") from None
             finally:
                 self.settle()
