@@ -124,6 +124,5 @@ class CudaDriver:
     def checkpoint(self) -> Checkpoint:
         return ProcessCheckpoint(os.getpid())
 
-    def ready_for_checkpoint(self) -> AbstractContextManager[None]:
-        cupti.detach()
+    def waits_forbidden(self) -> AbstractContextManager[None]:
         return waits_forbidden([self.entered(ordinal) for ordinal in self.contexts()])

@@ -63,7 +63,7 @@ class Checkpoint(Protocol):
     """Moves all of a process's GPU state to host RAM and back. Meanwhile its CUDA and NVML calls block."""
 
     def obstacle(self) -> str:
-        """Why it cannot be done here, or nothing."""
+        """Why it cannot be done here, or nothing. Ask while the GPU is idle."""
 
     def take(self) -> None:
         """Raises `CudaError`, and leaves the process running."""
@@ -103,5 +103,5 @@ class Driver(Protocol):
 
     def checkpoint(self) -> Checkpoint: ...
 
-    def ready_for_checkpoint(self) -> AbstractContextManager[None]:
-        """Entered while the GPU is idle, and left after the restore. Meanwhile, calls that wait for the GPU fail."""
+    def waits_forbidden(self) -> AbstractContextManager[None]:
+        """Meanwhile, calls that wait for the GPU fail. During a checkpoint they would crash the process."""

@@ -80,7 +80,7 @@ class SimulatedDriver:
     def checkpoint(self) -> Checkpoint:
         return self
 
-    def ready_for_checkpoint(self) -> AbstractContextManager[None]:
+    def waits_forbidden(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def obstacle(self) -> str:

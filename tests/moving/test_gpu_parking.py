@@ -64,8 +64,9 @@ def test_no_way_of_waiting_for_the_gpu_crashes_it(start_kernel, library):
     kernel.run(f"{setup}; event.record()\nfrom concurrent.futures import ThreadPoolExecutor\n%gpupark")
     for wait in waits:
         for code in (wait, f"ThreadPoolExecutor().submit(lambda: {wait}).result()"):
-            text = kernel.attempt(f"%%gpupark\n{code}").text
-            assert "An ordinary cell resumes first" in text, text
+            text = kernel.attempt(f"%%gpupark\nprint({code})").text
+            # CuPy takes any error for "not done".
+            assert ("False" if wait.endswith("done") else "An ordinary cell resumes first") in text, text
     kernel.run("\n".join([*waits, "assert int(a.sum()) == 36"]))
 
 

@@ -210,8 +210,8 @@ def test_refusals(kernel, nvidia):
 
     for name, value, words in (
         ("cuda_version", 12040, "driver 570"),
-        ("fail/cuCheckpointProcessGetState", 801, "NOT_SUPPORTED"),
-        ("fail/cuCheckpointProcessLock", 801, "profiler"),
+        ("fail/cuCheckpointProcessGetState", 801, "profiler"),
+        ("fail/cuCheckpointProcessGetState", 304, "OPERATING_SYSTEM"),
         ("process_bytes", 0, "no memory figures"),
     ):
         nvidia.write(name, value)

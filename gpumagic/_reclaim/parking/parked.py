@@ -19,10 +19,6 @@ from gpumagic._reclaim.parking.stillness import Stillness
 from gpumagic._render.sizes import format_size
 
 _REASON = "this kernel is parked, and `%gpuresume` brings it back"
-_UNSUPPORTED = (
-    "Cannot park this kernel: the driver says that it is not supported, as it does once torch.profiler or another "
-    "profiler has run in a process. `%gpureset` still works."
-)
 _SECONDS_BETWEEN_UPDATES = 0.1
 
 
@@ -39,7 +35,8 @@ class Parked:
     """An `Absence` in which the driver keeps the data."""
 
     def __init__(self, machine: Machine, sizes: parked.Sizes) -> None:
-        self._machine, self._checkpoint, self._pid = machine, machine.driver.checkpoint(), os.getpid()
+        self._machine, self._driver, self._pid = machine, machine.driver, os.getpid()
+        self._checkpoint = machine.driver.checkpoint()
         self._sizes, self.size = sizes, sum(sizes.values())
         self._guards = ExitStack()
         self._loss = ""
@@ -60,15 +57,12 @@ class Parked:
                     self._stillness = Stillness()
                     self._guards.callback(self._stillness.end)
                     self._guards.callback(atexit.unregister, atexit.register(self._at_exit))
-                    driver = self._machine.driver
                     self._guards.callback(begin_absence(self._machine, self, _REASON))
-                    self._guards.enter_context(driver.ready_for_checkpoint())
+                    self._guards.enter_context(self._driver.waits_forbidden())
                     _in_background(self._checkpoint.take, show)
             except OSError as error:
                 raise Refused(f"Cannot park: the process that checks for room on resuming failed ({error}).") from None
             except CudaError as error:
-                if "NOT_SUPPORTED" in str(error):
-                    raise Refused(_UNSUPPORTED) from None
                 raise GpuMagicError(f"The driver could not park this kernel ({error}).") from None
             finally:
                 self.settle()
