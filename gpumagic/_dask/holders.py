@@ -7,16 +7,22 @@ from dataclasses import replace
 
 from gpumagic._dask.messages import TASK, Answer, Owner
 from gpumagic._dask.owners import Ownership
+from gpumagic._measure.difference import change_of
 from gpumagic._measure.holder_rows import RowKey
 from gpumagic._measure.roots import OUTPUT, TRACEBACK
 from gpumagic._records.cluster import ClusterChange, ClusterRow, ClusterSkipped, Worker
-from gpumagic._records.ledger import Item, Ledger, Row
+from gpumagic._records.ledger import (
+    MOST_ITEMS,
+    MOST_MENTIONS,
+    Item,
+    Ledger,
+    Row,
+    place_in_ledger,
+)
 from gpumagic._records.report import Report, Status
 from gpumagic._records.reset import ResetReport, Step
 from gpumagic._render.sizes import format_list
 
-_ITEMS, _MENTIONS = 8, 5
-_PART_ORDER = {"variable": 0, "hidden": 0, "unnamed": 1, "cache": 2, "outside": 3}
 _COMMAND = re.compile(r"`(%[^`]*)`")
 _WORK_ON_WORKERS = ("%gpureset", "%gpureset --stack")
 
@@ -29,8 +35,8 @@ def for_cluster(advice: str) -> str:
 
 def _items(sizes: Mapping[str, int]) -> tuple[Item, ...]:
     parts = sorted(sizes.items(), key=lambda part: -abs(part[1]))
-    items = [Item(f"worker {name}", size) for name, size in parts[:_ITEMS]]
-    if rest := parts[_ITEMS:]:
+    items = [Item(f"worker {name}", size) for name, size in parts[:MOST_ITEMS]]
+    if rest := parts[MOST_ITEMS:]:
         items.append(Item(f"{len(rest):,} more", sum(size for _, size in rest)))
     return tuple(items)
 
@@ -64,7 +70,7 @@ def merge_rows(
     merged = [
         _merge(parts, sorted(prefixes[key]), ownership.sharers.get(Owner(*key), ())) for key, parts in groups.items()
     ]
-    return tuple(sorted(merged, key=lambda row: (_PART_ORDER[row.part], row.kind == "outside", -(row.size_bytes or 0))))
+    return tuple(sorted(merged, key=place_in_ledger))
 
 
 def _merge(parts: Sequence[tuple[str, Row]], prefixes: Sequence[str], sharers: Sequence[str]) -> ClusterRow:
@@ -82,7 +88,7 @@ def _merge(parts: Sequence[tuple[str, Row]], prefixes: Sequence[str], sharers: S
         sizes.total() if is_known else None,
         *_told(largest, prefixes),
         estimated=any(row.estimated for row in rows),
-        also_held_by=tuple(others)[:_MENTIONS],
+        also_held_by=tuple(others)[:MOST_MENTIONS],
         items=_items(sizes) if is_known else (),
         prefixes=tuple(prefixes),
     )
@@ -118,21 +124,7 @@ def _change(old: ClusterRow | None, new: ClusterRow | None, seen: set[Status], h
         status = "new" if now else "moved" if heir else "freed"
     else:
         status = "replaced" if was == now or seen == {"replaced"} else "grown" if now > was else "shrunk"
-    yield ClusterChange(
-        part=row.part,
-        kind=row.kind,
-        name=row.name,
-        status=status,
-        before_bytes=was,
-        after_bytes=now,
-        delta_bytes=now - was,
-        detail=row.detail,
-        advice=row.advice if now >= was else "",
-        estimated=row.estimated,
-        also_held_by=row.also_held_by,
-        items=row.items,
-        prefixes=row.prefixes,
-    )
+    yield ClusterChange(**vars(change_of(row, status, was, now)), prefixes=row.prefixes)
 
 
 def merge_steps(workers: Sequence[Worker[ResetReport]]) -> tuple[tuple[Step, ...], tuple[ClusterSkipped, ...]]:

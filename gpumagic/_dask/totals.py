@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 from gpumagic._dask.messages import Answer
 from gpumagic._dask.transport import Member
 from gpumagic._records.cluster import ClusterGpu, ClusterHost, Share, Standout, Usage, Worker
-from gpumagic._records.ledger import LIVE_PARTS, Ledger
+from gpumagic._records.ledger import (
+    LIVE_PARTS,
+    Ledger,
+    size_of_rows,
+)
 from gpumagic._records.report import GpuReport
 from gpumagic._records.reset import GpuReset
 
@@ -45,7 +49,7 @@ def list_workers(answers: Mapping[Member, Answer]) -> tuple[Worker[Any], ...]:
 
 
 def _usage_of(ledger: Ledger) -> Usage:
-    cache = sum(row.size_bytes or 0 for row in ledger.rows if row.part == "cache")
+    cache = size_of_rows(row for row in ledger.rows if row.part == "cache")
     return Usage(ledger.process_bytes, ledger.live_bytes, cache)
 
 

@@ -60,7 +60,7 @@ def tracing(allocated: Callable[[int, int], None], freed: Callable[[int], None])
     cupti = _library()
     functions = _callback_ids(cupti)
 
-    def on_call(_: object, domain: int, number: int, data: Any) -> None:
+    def on_call(_: object, _domain: int, number: int, data: Any) -> None:
         call = data.contents
         if call.site != _ON_EXIT or call.status[0]:
             return

@@ -6,10 +6,9 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from gpumagic._device.deputy import Deputy
-from gpumagic._device.protocols import Unavailable
+from gpumagic._device.protocols import NO_ANSWER, Unavailable
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 
-NO_ANSWER = "the NVIDIA driver does not answer; see whether `nvidia-smi` does"
 _NONSENSE = "the NVIDIA driver gave an impossible figure; see what `nvidia-smi` says"
 # By NVML's error code. A figure that the platform does not have is no fault.
 _REASONS = {

@@ -8,6 +8,7 @@ from gpumagic._errors import GpuMagicError
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 
 DEFAULT_STACK_LIMIT = 1024
+NO_ANSWER = "the NVIDIA driver does not answer; see whether `nvidia-smi` does"
 
 
 class Unavailable(GpuMagicError):

@@ -15,7 +15,13 @@ from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import unseen
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.reset import run_reset
-from gpumagic._records.ledger import Ledger, Row
+from gpumagic._records.ledger import (
+    HOLDER_PARTS,
+    PARTS,
+    Ledger,
+    Row,
+    size_of_rows,
+)
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._render.sizes import format_list
 from gpumagic._setup.machine import this_machine
@@ -71,18 +77,18 @@ def _changes(gpus: Sequence[GpuReport]) -> Iterator[dict[str, Any]]:
     for gpu in gpus:
         live = gpu.after.live_bytes - gpu.before.live_bytes
         if gpu.delta_bytes or live:
-            names = [one.name for one in gpu.changes if one.part in ("variable", "hidden") and one.delta_bytes]
+            names = [one.name for one in gpu.changes if one.part in HOLDER_PARTS and one.delta_bytes]
             yield {"uuid": gpu.gpu.uuid, "process_bytes": gpu.delta_bytes, "live_bytes": live, "names": names[:3]}
 
 
 def _largest(rows: Sequence[Row], top: int) -> Iterator[Row]:
     """A notebook can have thousands of holders, and this is sent after every cell."""
-    for part in ("variable", "hidden", "unnamed", "cache", "outside"):
+    for part in PARTS:
         ranked = sorted((row for row in rows if row.part == part), key=lambda row: -(row.size_bytes or 0))
-        shown = top if part in ("variable", "hidden") and len(ranked) > top + 1 else len(ranked)
+        shown = top if part in HOLDER_PARTS and len(ranked) > top + 1 else len(ranked)
         yield from (replace(row, items=()) for row in ranked[:shown])
         if rest := ranked[shown:]:
-            size, names = sum(row.size_bytes or 0 for row in rest), format_list([row.name for row in rest])
+            size, names = size_of_rows(rest), format_list([row.name for row in rest])
             yield Row(rest[0].part, "rest", f"{len(rest):,} more", size, names)
 
 

@@ -21,7 +21,7 @@ def lack_of_room(sensors: Sensors, sizes: Sizes) -> str:
     if len(gpus) < len(sizes):
         return "The driver no longer lists a GPU that this kernel used."
     by_gpu = zip(gpus, zip(*_readings(sensors, gpus), strict=True), strict=True)
-    return " ".join(filter(None, (_verdict(sensors, gpu, sizes[gpu.uuid], readings) for gpu, readings in by_gpu)))
+    return "\n".join(filter(None, (_verdict(sensors, gpu, sizes[gpu.uuid], readings) for gpu, readings in by_gpu)))
 
 
 def _readings(sensors: Sensors, gpus: Sequence[Gpu]) -> Iterator[list[DeviceMemory | None]]:
@@ -40,13 +40,13 @@ def _verdict(sensors: Sensors, gpu: Gpu, size: int, readings: Sequence[DeviceMem
     if min(free) - _SWING_FACTOR * (max(free) - min(free)) >= needed:
         return ""
     if last.free_bytes < needed:
-        state = f"{gpu.label} has {format_size(last.free_bytes)} free"
+        state = f"only {format_size(last.free_bytes)} is free"
     else:
-        state = f"What is free on {gpu.label} is not steady ({format_size(min(free))} to {format_size(max(free))})"
-    return f"{state}, and this kernel needs {format_size(needed)} with a margin.{_holders(sensors, gpu)}"
+        state = f"what is free is not steady ({format_size(min(free))} to {format_size(max(free))})"
+    return f"It needs {format_size(needed)} on {gpu.label} with a margin, and {state}.{_holders(sensors, gpu)}"
 
 
 def _holders(sensors: Sensors, gpu: Gpu) -> str:
     largest_first = sorted((sensors.processes(gpu) or {}).items(), key=lambda entry: -(entry[1] or 0))
     names = [f"{processes.name_of(pid) or 'unknown'} (PID {pid}, {format_size(size)})" for pid, size in largest_first]
-    return f" It is held by {format_list(names)}; `gpumagic ps` says more." if names else ""
+    return f"\nThe GPU is held by {format_list(names)}; `gpumagic ps` says more." if names else ""

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from gpumagic._errors import warn_on_fault
+from gpumagic._introspection import class_name, globals_of
 from gpumagic._libraries.protocol import Libraries, Library
 from gpumagic._libraries.tolerance import tolerant
 
@@ -21,14 +22,13 @@ ADAPTERS = {
     "rmm": "rmm",
     "tensorflow": "tensorflow",
 }
-_name_of, _names_of = vars(type)["__name__"].__get__, vars(ModuleType)["__dict__"].__get__
 
 
 def _is_ready(module: object) -> bool:
     # A mock or a lazy loader's placeholder has no file yet, and asking one for it would import it.
-    if not issubclass(type(module), ModuleType) or _name_of(type(module)) == "_LazyModule":
+    if not issubclass(type(module), ModuleType) or class_name(type(module)) == "_LazyModule":
         return False
-    names = _names_of(module)
+    names = globals_of(module)
     return bool(names.get("__file__")) and not getattr(names.get("__spec__"), "_initializing", False)
 
 

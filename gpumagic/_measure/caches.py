@@ -17,7 +17,7 @@ def is_worth_compacting(segment_bytes: int, live_bytes: int) -> bool:
     return segment_bytes - live_bytes >= max(_LEAST_WASTE, live_bytes // 4)
 
 
-class Cache(NamedTuple):
+class FreeBytes(NamedTuple):
     releasable_bytes: int
     stuck_bytes: int  # shares a segment with a live allocation
     graph_bytes: int
@@ -51,7 +51,7 @@ def _less(survey: Survey, segment: Segment, gone: list[int]) -> Segment:
     return segment._replace(live_bytes=segment.live_bytes - sum(size for size in overlaps if size > 0))
 
 
-def split_cache(survey: Survey, pool: Pool, without: Set[int] = frozenset()) -> Cache:
+def split_cache(survey: Survey, pool: Pool, without: Set[int] = frozenset()) -> FreeBytes:
     """Divide a pool's free bytes, as they are or as they would be once some allocations had gone."""
     known = survey.allocations.by_pool[pool.ordinal, pool.name]
     gone = sorted(filter(known.__contains__, without))
@@ -59,7 +59,7 @@ def split_cache(survey: Survey, pool: Pool, without: Set[int] = frozenset()) -> 
     layout = survey.layouts.get((pool.ordinal, pool.name))
     graph = layout.graph_bytes if layout else 0
     if free <= graph:
-        return Cache(0, 0, free, [])
+        return FreeBytes(0, 0, free, [])
     live = sorted(known - without if gone else known)
     if layout:
         segments = [_less(survey, segment, gone) for segment in layout.segments] if gone else layout.segments
@@ -69,4 +69,4 @@ def split_cache(survey: Survey, pool: Pool, without: Set[int] = frozenset()) -> 
     stuck = min(sum(waste.values()), free - graph)
     start, size = max(waste, key=waste.__getitem__, default=(0, 0))
     movable = sum(left for (_, size), left in waste.items() if pool.splits and is_worth_compacting(size, size - left))
-    return Cache(free - graph - stuck, stuck, graph, live[_within(live, start, size)], movable)
+    return FreeBytes(free - graph - stuck, stuck, graph, live[_within(live, start, size)], movable)

@@ -37,20 +37,24 @@ def changes(before: Ledger, after: Ledger, old: Addresses, new: Addresses, alloc
             if names := [name for kind, name in found if not allocated or name in shared or kind == "garbage"]:
                 status = status if now else "moved"
                 row = replace(row, detail=f"still held by {max(set(names), key=names.count)}")
-        yield Change(
-            part=row.part,
-            kind=row.kind,
-            name=row.name,
-            status=status,
-            before_bytes=was,
-            after_bytes=now,
-            delta_bytes=now - was,
-            detail=row.detail,
-            advice=row.advice if now >= was else "",
-            estimated=row.estimated,
-            also_held_by=row.also_held_by,
-            items=row.items,
-        )
+        yield change_of(row, status, was, now)
+
+
+def change_of(row: Row, status: Status, was: int, now: int) -> Change:
+    return Change(
+        part=row.part,
+        kind=row.kind,
+        name=row.name,
+        status=status,
+        before_bytes=was,
+        after_bytes=now,
+        delta_bytes=now - was,
+        detail=row.detail,
+        advice=row.advice if now >= was else "",
+        estimated=row.estimated,
+        also_held_by=row.also_held_by,
+        items=row.items,
+    )
 
 
 def _size(row: Row | None) -> int:

@@ -15,11 +15,10 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from gpumagic._interrupts import interrupts_held
+from gpumagic._introspection import can_be_tracked, globals_of
 from gpumagic._measure.roots import Root, frame_locals
 
 MODULE, THREAD = "module", "thread"
-_names_of = vars(ModuleType)["__dict__"].__get__
-_HAS_GC = 1 << 14
 _pauses: set[object] = set()
 
 
@@ -73,7 +72,7 @@ def all_instances(classes: Sequence[type]) -> list[Any]:
     """Also finds instances that the collector does not track, through whatever refers to them."""
     level = all_objects() if classes else []
     found = tracked_instances(classes, level)
-    if any(not cls.__flags__ & _HAS_GC for cls in classes):
+    if not all(map(can_be_tracked, classes)):
         while level := list(filterfalse(gc.is_tracked, gc.get_referents(*level))):
             found += tracked_instances(classes, level)
     return found
@@ -82,7 +81,7 @@ def all_instances(classes: Sequence[type]) -> list[Any]:
 def program_roots(bookkeeping: Sequence[object]) -> list[Root]:
     """All that keeps objects alive beside the user's names: modules, and the frames that are running."""
     roots = [
-        Root(f"{name}.__dict__", (_names_of(module),), MODULE)
+        Root(f"{name}.__dict__", (globals_of(module),), MODULE)
         for name, module in list(sys.modules.items())
         if issubclass(type(module), ModuleType)
     ]

@@ -13,10 +13,14 @@ from gpumagic._measure.holders import GARBAGE, NATIVE, local_in
 from gpumagic._measure.paths import spell, type_name
 from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root
 from gpumagic._measure.survey import Holding, Survey
-from gpumagic._records.ledger import Item, Row
+from gpumagic._records.ledger import (
+    MOST_ITEMS,
+    MOST_MENTIONS,
+    Item,
+    Row,
+)
 from gpumagic._render.sizes import format_size
 
-_ITEMS, _MENTIONS = 8, 5
 _WASTE_WORTH_TELLING = 2**20
 _BLOCK = 512  # pools round up to this, which is not a view's doing
 
@@ -64,7 +68,7 @@ class _RowWriter:
         items = self._items() if with_paths or root.kind == TRACEBACK else []
         detail, advice = self._describe()
         if root.kind == TRACEBACK:
-            detail = ", ".join(list(dict.fromkeys(item.path for item in items[:_ITEMS]))[:3])
+            detail = ", ".join(list(dict.fromkeys(item.path for item in items[:MOST_ITEMS]))[:3])
         elif root.detail:
             detail = f"{self._survey.tidy(root.detail)}: {detail}" if root.kind != GARBAGE.kind else root.detail
         return Row(
@@ -143,7 +147,7 @@ class _RowWriter:
 
     def _largest(self) -> list[int]:
         sizes, places = self._sizes_in_order, []
-        for size, equals in groupby(heapq.nlargest(_ITEMS, sizes)):
+        for size, equals in groupby(heapq.nlargest(MOST_ITEMS, sizes)):
             place = -1
             for _ in equals:
                 places.append(place := sizes.index(size, place + 1))
@@ -153,14 +157,14 @@ class _RowWriter:
     def _other_holders(self, referrers: dict[int, list[Holding]]) -> tuple[str, ...]:
         found = {id(one): one for one in self._survey.holders_of(sorted(self._shared()))}
         pending = [self._first, *found.values()]
-        while pending and len(found) <= _MENTIONS:
+        while pending and len(found) <= MOST_MENTIONS:
             root = pending.pop().root
             for holding in referrers.get(id(root.values[0]), ()) if root.kind == VARIABLE else ():
                 if id(holding) not in found:
                     found[id(holding)] = holding
                     pending.append(holding)
         names = dict.fromkeys(holding.root.name for holding in found.values())
-        return tuple(name for name in names if name != self._root.name)[:_MENTIONS]
+        return tuple(name for name in names if name != self._root.name)[:MOST_MENTIONS]
 
     def _items(self) -> list[Item]:
         owners, largest = self._survey.owners, self._largest()

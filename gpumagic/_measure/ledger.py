@@ -16,9 +16,14 @@ from gpumagic._measure.pool_rows import outside_rows, pool_rows
 from gpumagic._measure.roots import VARIABLE, Namespace
 from gpumagic._measure.survey import Survey
 from gpumagic._records.devices import Host, OtherProcess
-from gpumagic._records.ledger import LIVE_PARTS, Ledger, Row, Snapshot
-
-_PART_ORDER = {"variable": 0, "hidden": 0, "unnamed": 1, "cache": 2, "outside": 3}
+from gpumagic._records.ledger import (
+    LIVE_PARTS,
+    Ledger,
+    Row,
+    Snapshot,
+    place_in_ledger,
+    size_of_rows,
+)
 
 
 @dataclass(frozen=True)
@@ -91,8 +96,8 @@ def sticky_error_note(gauge: Gauge) -> str:
 def _ledger(survey: Survey, gauge: Gauge, rows: list[Row], unnamed: Mapping[PoolKey, int], quick: bool) -> Ledger:
     for pool in gauge.pools:
         rows += pool_rows(survey, pool, unnamed.get((pool.ordinal, pool.name), 0), quick)
-    rows += outside_rows(survey, gauge, sum(row.size_bytes or 0 for row in rows))
-    rows.sort(key=lambda row: (_PART_ORDER[row.part], row.kind == "outside", -(row.size_bytes or 0)))
+    rows += outside_rows(survey, gauge, size_of_rows(rows))
+    rows.sort(key=place_in_ledger)
     notes = [sticky_error_note(gauge)] if gauge.fault else []
     notes += [pool.note for pool in gauge.pools if pool.note]
     memory = survey.machine.sensors.memory(gauge.gpu)
@@ -113,7 +118,7 @@ def _ledger(survey: Survey, gauge: Gauge, rows: list[Row], unnamed: Mapping[Pool
             f"The search for holders stopped at its limit of {limit:,} objects. "
             "The totals are right; to name more, raise `%config GpuMagics.walk_limit`."
         )
-    live = sum(row.size_bytes or 0 for row in rows if row.part in LIVE_PARTS)
+    live = size_of_rows(row for row in rows if row.part in LIVE_PARTS)
     return Ledger(gauge.gpu, gauge.process_bytes, live, tuple(rows), memory, _others(gauge, quick), tuple(notes))
 
 

@@ -33,8 +33,8 @@ class Measurement:
         previous: "Measurement | None" = None,
         sampler: Sampler | None = None,
     ) -> None:
-        self._machine, self._namespace, self._quick = machine, namespace, detail is Detail.CHEAP
-        self.before: Census = previous.after if previous else take_census(machine, namespace, quick=self._quick)
+        self._machine, self._namespace, self._detail = machine, namespace, detail
+        self.before: Census = previous.after if previous else take_census(machine, namespace, quick=self._is_quick())
         self.after: Census = self.before
         self._host: Host = previous._host if previous else read_host(machine)
         # Where the driver has no figure for the process, the change on the whole GPU stands in.
@@ -44,6 +44,9 @@ class Measurement:
         self._totals = [ledger.memory for ledger in self.before.ledgers]
         self._still: tuple[GpuReport, ...] | None = None
         self.resume()
+
+    def _is_quick(self) -> bool:
+        return self._detail is Detail.CHEAP
 
     def resume(self) -> None:
         for ledger in self.before.ledgers:
@@ -92,7 +95,7 @@ class Measurement:
         seconds = time.perf_counter() - self._started
         self.peaks.stop()
         host, self._host = self._host, read_host(self._machine)
-        if self._quick:
+        if self._is_quick():
             self.after = update_census(self._machine, self._namespace, self.before, untouched)
         else:
             self.after = take_census(self._machine, self._namespace)

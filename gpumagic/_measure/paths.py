@@ -21,10 +21,10 @@ from types import (
 )
 from typing import Any
 
+from gpumagic._introspection import class_name, dict_of, mro_of
 from gpumagic._libraries.protocol import Link
 from gpumagic._measure.roots import frame_locals
 
-_mro_of, _dict_of, _name_of = (vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__name__"))
 _LONGEST_CHAIN = 40
 
 # Computed attributes that are known to do nothing but return a reference.
@@ -39,7 +39,7 @@ FRAME_ATTRIBUTES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncG
 
 
 def type_name(value: object) -> str:
-    return str(_name_of(type(value)))
+    return str(class_name(type(value)))
 
 
 def _is_literal(key: Any) -> bool:
@@ -54,17 +54,17 @@ def _is_literal(key: Any) -> bool:
 def _attribute_dict(value: object) -> Any:
     if issubclass(type(value), type):
         return next((child for child in gc.get_referents(value) if type(child) is dict), None)
-    for cls in _mro_of(type(value)):
-        descriptor = _dict_of(cls).get("__dict__")
+    for cls in mro_of(type(value)):
+        descriptor = dict_of(cls).get("__dict__")
         if type(descriptor) is GetSetDescriptorType or type(descriptor) is MemberDescriptorType:
             return descriptor.__get__(value)
     return None
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
-    for cls in _mro_of(type(value)):
+    for cls in mro_of(type(value)):
         safe = next((names for known, names in _SAFE_ATTRIBUTES.items() if known is cls), ())
-        for name, descriptor in list(_dict_of(cls).items()):
+        for name, descriptor in list(dict_of(cls).items()):
             if type(descriptor) is MemberDescriptorType or name in safe:
                 with suppress(AttributeError, ValueError):
                     yield name, descriptor.__get__(value)
@@ -100,7 +100,7 @@ def _where(child: object, items: Iterable[Any], places: Iterable[Any]) -> list[A
 
 
 def _fields_of(cls: type) -> tuple[str, ...]:
-    fields = next((names["_fields"] for names in map(_dict_of, _mro_of(cls)) if "_fields" in names), None)
+    fields = next((names["_fields"] for names in map(dict_of, mro_of(cls)) if "_fields" in names), None)
     return fields if type(fields) is tuple and all(type(name) is str for name in fields) else ()
 
 

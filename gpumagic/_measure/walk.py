@@ -16,6 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from gpumagic._interrupts import allow_interrupt
+from gpumagic._introspection import can_be_tracked, globals_of, module_of, mro_of
 from gpumagic._libraries.protocol import BASE, Findings, Library, Link, Span
 
 
@@ -30,9 +31,6 @@ _SKIP, _PLAIN, _CONTAINER, _SUBCLASS, _FUNCTION, _CLASS, _NUMPY, _FIRST_LIBRARY 
 _MASKS = [bytes(code == wanted for code in range(256)) for wanted in range(32)]
 _BASES: tuple[Any, ...] = (dict, list, tuple, set, frozenset, deque)
 _CONTAINER_IDS = set(map(id, (*_BASES, OrderedDict, defaultdict)))
-_HAS_GC = 1 << 14
-_flags_of, _module_of, _mro_of = (vars(type)[name].__get__ for name in ("__flags__", "__module__", "__mro__"))
-_names_of = vars(ModuleType)["__dict__"].__get__
 
 _LARGE = 5_000  # a container this long is sampled before it is walked
 _SAMPLE = 8
@@ -72,7 +70,7 @@ def _sample_of(container: Any) -> list[Any]:
 def _numpys_array_type() -> Any:
     """Something that no class derives from, unless the real NumPy has been imported."""
     numpy = sys.modules.get("numpy")
-    found = _names_of(numpy).get("ndarray") if issubclass(type(numpy), ModuleType) else None
+    found = globals_of(numpy).get("ndarray") if issubclass(type(numpy), ModuleType) else None
     return found if type(found) is type else ()
 
 
@@ -82,7 +80,7 @@ def _is_main(module: object) -> bool:
 
 def _is_users(cls: type) -> bool:
     try:
-        return _is_main(_module_of(cls))
+        return _is_main(module_of(cls))
     except AttributeError:
         return False
 
@@ -145,14 +143,14 @@ class Walker:
 
     def _classify(self, cls: type) -> int:
         # Not with issubclass, since a library's metaclass may look at the class's attributes.
-        if code := next(filter(None, map(self._array_codes.get, map(id, _mro_of(cls)))), None):
+        if code := next(filter(None, map(self._array_codes.get, map(id, mro_of(cls)))), None):
             return code
         if issubclass(cls, _BASES):
             return _CONTAINER if id(cls) in _CONTAINER_IDS else _SUBCLASS
         for base, code in ((FunctionType, _FUNCTION), (type, _CLASS), (self._ndarray, _NUMPY)):
             if issubclass(cls, base):
                 return _SKIP if self._reach is Reach.DATA else code
-        return _PLAIN if _flags_of(cls) & _HAS_GC and not issubclass(cls, ModuleType) else _SKIP
+        return _PLAIN if can_be_tracked(cls) and not issubclass(cls, ModuleType) else _SKIP
 
     def _group(self, objects: list[Any]) -> dict[int, list[Any]]:
         try:

@@ -20,6 +20,7 @@ from gpumagic._measure.roots import TRACEBACK, VARIABLE, Namespace, Root
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.walk import Reach, Territory, Walker, inspect
 from gpumagic._records.explanations import Chain, Condition, Explanation
+from gpumagic._records.ledger import size_of_rows
 
 _CHAINS_PER_ROOT, _CHAINS_FROM_MODULES = 4, 20
 
@@ -80,7 +81,7 @@ def explain_row(survey: Survey, name: str) -> Explanation | frozenset[int] | Non
         return frozenset().union(*rows)
     if found := [row for ledger in census.ledgers for row in ledger.rows if row.name.casefold() == wanted]:
         notes = ("; ".join(filter(None, [row.detail, row.advice])) for row in found)
-        return Explanation(found[0].name, sum(row.size_bytes or 0 for row in found), notes=tuple(dict.fromkeys(notes)))
+        return Explanation(found[0].name, size_of_rows(found), notes=tuple(dict.fromkeys(notes)))
     return None
 
 

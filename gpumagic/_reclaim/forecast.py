@@ -8,7 +8,11 @@ from gpumagic._measure.gauges import Gauge
 from gpumagic._measure.ledger import Census
 from gpumagic._measure.survey import Survey
 from gpumagic._reclaim.plan import Plan, Request
-from gpumagic._records.ledger import Ledger, Row
+from gpumagic._records.ledger import (
+    Ledger,
+    Row,
+    size_of_rows,
+)
 from gpumagic._records.reset import GpuReset, Step
 
 
@@ -75,7 +79,7 @@ def _remains(survey: Survey, census: Census, ledger: Ledger, steps: list[Step], 
         less += freed.get(row.kind, 0) if row.kind in ("workspaces", "stack") else 0
         if row.part != "cache" and (row.size_bytes is None or row.size_bytes != less):
             rows.append(replace(row, size_bytes=row.size_bytes and row.size_bytes - less))
-    if cache := sum(row.size_bytes or 0 for row in ledger.rows if row.part == "cache") - freed.get("cache", 0):
+    if cache := size_of_rows(row for row in ledger.rows if row.part == "cache") - freed.get("cache", 0):
         rows.append(Row("cache", "stuck", "cache", cache, estimated=True))
     return replace(
         ledger,

@@ -15,7 +15,7 @@ from gpumagic._reclaim.safety import libraries_with_graphs, safe_stack_limit
 from gpumagic._records.reset import Skipped
 from gpumagic._render.sizes import format_list, format_size
 
-_GRAPH_REASON = "a live CUDA graph may use this memory; delete the graph first"
+GRAPH_REASON = "a live CUDA graph may use this memory; delete the graph first"
 
 
 @dataclass(frozen=True)
@@ -190,4 +190,4 @@ def _spared_for_graphs(survey: Survey, plan: Plan, gauge: Gauge, request: Reques
         spared.append(("workspaces", "cuBLAS workspaces"))
     if gauge.stack and gauge.stack.reserved_above():
         spared.append(("stack", "per-thread stack"))
-    return [Skipped(kind, name, _GRAPH_REASON) for kind, name in spared]
+    return [Skipped(kind, name, GRAPH_REASON) for kind, name in spared]

@@ -11,7 +11,11 @@ from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.replaced import Replaced, replaced_values
 from gpumagic._reclaim.reset import rehearse
 from gpumagic._records.explanations import OutOfMemory
-from gpumagic._records.ledger import COMPACT_ADVICE, Ledger
+from gpumagic._records.ledger import (
+    COMPACT_ADVICE,
+    Ledger,
+    size_of_rows,
+)
 from gpumagic._render.sizes import format_list, format_size
 
 _LONGEST_CAUSE_CHAIN = 8
@@ -54,7 +58,7 @@ def _causes(shortage: Shortage, ledger: Ledger, replaced: Iterable[Replaced]) ->
     causes = []
     free = memory.free_bytes if memory else 0
     stuck = [row for row in ledger.rows if row.kind == "stuck"]
-    cached = sum(row.size_bytes or 0 for row in stuck)
+    cached = size_of_rows(stuck)
     if (
         shortage.limit_bytes
         and asked
@@ -72,7 +76,7 @@ def _causes(shortage: Shortage, ledger: Ledger, replaced: Iterable[Replaced]) ->
         if size >= missing:
             causes.append(f"The old {name} ({format_size(size)}) was alive while its replacement was built; {advice}.")
     leftovers = [row for row in ledger.rows if row.kind in _LEFTOVERS]
-    if (size := sum(row.size_bytes or 0 for row in leftovers)) >= missing:
+    if (size := size_of_rows(leftovers)) >= missing:
         names = format_list([_LEFTOVERS[row.kind] or row.name for row in leftovers])
         causes.append(f"Leftovers hold {format_size(size)}: {names}. Run `%gpureset`, then this cell again.")
     if cached >= missing:

@@ -1,5 +1,6 @@
 """What holds this process's GPU memory at one moment."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,7 +8,10 @@ from gpumagic._records.base import Result
 from gpumagic._records.devices import DeviceMemory, Gpu, Host, OtherProcess
 
 Part = Literal["variable", "hidden", "unnamed", "cache", "outside"]
-LIVE_PARTS: tuple[Part, ...] = ("variable", "hidden", "unnamed")
+HOLDER_PARTS: tuple[Part, ...] = ("variable", "hidden")
+LIVE_PARTS: tuple[Part, ...] = (*HOLDER_PARTS, "unnamed")
+PARTS: tuple[Part, ...] = (*LIVE_PARTS, "cache", "outside")
+MOST_ITEMS, MOST_MENTIONS = 8, 5  # in a row's `items` and `also_held_by`
 COMPACT_ADVICE = "`%gpureset --compact` moves what pins it"
 
 
@@ -31,6 +35,15 @@ class Row:
     estimated: bool = False
     also_held_by: tuple[str, ...] = ()
     items: tuple[Item, ...] = ()  # the largest few, then one for the rest
+
+
+def size_of_rows(rows: Iterable[Row]) -> int:
+    return sum(row.size_bytes or 0 for row in rows)
+
+
+def place_in_ledger(row: Row) -> tuple[int, bool, int]:
+    """Holders of both parts come first, by size, and the remainder last."""
+    return 0 if row.part in HOLDER_PARTS else PARTS.index(row.part), row.kind == "outside", -(row.size_bytes or 0)
 
 
 @dataclass(frozen=True)

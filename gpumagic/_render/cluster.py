@@ -1,15 +1,13 @@
 """The views of a Dask cluster's snapshot, report and reset."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from gpumagic._records.cluster import COUNTED, ClusterHost, ClusterReport, ClusterReset, ClusterSnapshot, Standout
-from gpumagic._records.ledger import Row
-from gpumagic._records.report import Change
-from gpumagic._render.ledger import line_of, top_lines
+from gpumagic._render.ledger import bar_of, change_lines, row_lines
+from gpumagic._render.reset import step_line, still_held
 from gpumagic._render.sizes import format_delta, format_size
-from gpumagic._render.view import Line, Section, view
+from gpumagic._render.view import Section, view
 from gpumagic._render.workers import (
     CACHE,
     CHANGE,
@@ -26,30 +24,6 @@ from gpumagic._render.workers import (
 
 _TITLE = "Dask cluster"
 _NO_WORKERS = Section(_TITLE, ["no workers"])
-_PARTS = ("variable", "hidden", "unnamed", "cache", "outside")
-_STEP_PARTS = {"cache": "cache", "stack": "outside", "outside": "outside"}
-_STILL_HELD = 5
-
-
-def _bar(rows: Sequence[Row]) -> list[tuple[str, int]]:
-    sizes = Counter(dict.fromkeys(_PARTS, 0))
-    for row in rows:
-        sizes[row.part] += row.size_bytes or 0
-    return list(sizes.items())
-
-
-def _row_lines(rows: Sequence[Row], top: int) -> list[Line]:
-    def total(rest: Sequence[Row]) -> str:
-        return format_size(sum(row.size_bytes or 0 for row in rest))
-
-    return list(top_lines(rows, top, lambda row: line_of(row, format_size(row.size_bytes)), total))
-
-
-def _change_line(change: Change) -> Line:
-    status: str = change.status if change.part in ("variable", "hidden") and change.status != "moved" else ""
-    if status in ("grown", "shrunk"):
-        status += f" to {format_size(change.after_bytes)}"
-    return line_of(change, format_delta(change.delta_bytes), status)
 
 
 def _standout_notes(standout: Standout | None, verb: str) -> list[str]:
@@ -77,9 +51,9 @@ def _(snapshot: ClusterSnapshot) -> list[Section]:
     )
     notes = [*_standout_notes(standout, "holds"), *snapshot.notes]
     return [
-        Section(_TITLE, facts, _bar(snapshot.rows)),
+        Section(_TITLE, facts, bar_of(snapshot.rows)),
         *table.sections(snapshot.top),
-        Section("Held by" * bool(hosts), lines=_row_lines(snapshot.rows, snapshot.top), notes=notes),
+        Section("Held by" * bool(hosts), lines=row_lines(snapshot.rows, snapshot.top), notes=notes),
     ]
 
 
@@ -120,24 +94,12 @@ def _(report: ClusterReport) -> list[Section]:
         standout.worker if standout else None,
     )
     rows = [row for one in report.workers if one.result for gpu in one.result.gpus for row in gpu.after.rows]
-    changes: Sequence[Change] = report.changes
-    lines = top_lines(changes, report.top, _change_line, lambda rest: format_delta(sum(c.delta_bytes for c in rest)))
     notes = [*_standout_notes(standout, "peaked at"), *_peak_notes(hosts), *report.notes, *_budget_notes(report)]
     return [
-        Section(_TITLE, facts, _bar(rows)),
+        Section(_TITLE, facts, bar_of(rows)),
         *table.sections(report.top),
-        Section("Changed" * bool(changes), lines=list(lines), notes=notes),
+        Section("Changed" * bool(report.changes), lines=change_lines(report.changes, report.top), notes=notes),
     ]
-
-
-def _still_held(report: ClusterReset) -> Section:
-    rows = sorted(report.still_held, key=lambda row: -abs(row.size_bytes or 0))
-    shown = _STILL_HELD if len(rows) > _STILL_HELD + 1 else len(rows)
-    lines = [Line(format_size(row.size_bytes), row.name, row.detail, "", row.part) for row in rows[:shown]]
-    if rest := rows[shown:]:
-        size = format_size(sum(row.size_bytes or 0 for row in rest))
-        lines.append(Line(size, f"{len(rest):,} more", "", "`%gpumem --dask` lists them", "variable"))
-    return Section("Would stay" if report.dry_run else "Still held", lines=lines)
 
 
 @view.register
@@ -150,10 +112,7 @@ def _(report: ClusterReset) -> list[Section]:
         title = f"%gpureset --dask would give back {'about ' * bool(report.freed_bytes)}{size}"
     else:
         title, facts = f"%gpureset --dask gave back {size}", [*facts, f"{report.seconds:.1f} s"]
-    steps = [
-        Line(format_size(step.freed_bytes), step.name, step.detail, part=_STEP_PARTS.get(step.kind, "hidden"))
-        for step in report.steps
-    ]
+    steps = [step_line(step, report.dry_run) for step in report.steps]
     skipped = [f"Skipped {one.name} on {name_workers(one.workers)}: {one.reason}." for one in report.skipped]
     freed = Figure("would go" if report.dry_run else "given back", lambda one: format_figure(one.freed_bytes))
     figures = (freed, PROCESS._replace(heading="process after"), IN_USE) if hosts else ()
@@ -161,5 +120,5 @@ def _(report: ClusterReset) -> list[Section]:
     return [
         Section(title, facts, lines=steps, notes=skipped),
         *table.sections(report.top),
-        *([_still_held(report)] if hosts else []),
+        *([still_held(report.still_held, report.dry_run, "%gpumem --dask", lambda _: "")] if hosts else []),
     ]

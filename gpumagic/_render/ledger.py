@@ -5,24 +5,29 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from gpumagic._records.devices import Gpu, Host
-from gpumagic._records.ledger import Ledger, Row, Snapshot
+from gpumagic._records.ledger import (
+    HOLDER_PARTS,
+    PARTS,
+    Ledger,
+    Row,
+    Snapshot,
+    size_of_rows,
+)
 from gpumagic._records.report import Change
 from gpumagic._render.sizes import format_delta, format_list, format_size
 from gpumagic._render.view import Line, Section, view
 
 Entry = TypeVar("Entry", Row, Change)
-_HOLDERS = ("variable", "hidden")
 _WORTH_SHOWING = 2**20
-_LAST = {"unnamed": 1, "cache": 2, "outside": 3}
 
 
 def title_of(gpu: Gpu) -> str:
     return f"{gpu.label} {gpu.name}"
 
 
-def bar_of(ledger: Ledger) -> list[tuple[str, int]]:
-    sizes = Counter(dict.fromkeys((*_HOLDERS, *_LAST), 0))
-    for row in ledger.rows:
+def bar_of(rows: Sequence[Row]) -> list[tuple[str, int]]:
+    sizes = Counter(dict.fromkeys(PARTS, 0))
+    for row in rows:
         sizes[row.part] += row.size_bytes or 0
     return list(sizes.items())
 
@@ -36,16 +41,34 @@ def line_of(entry: Row | Change, size: str, status: str = "") -> Line:
     return Line(f"~{size}" if entry.estimated else size, entry.name, detail, entry.advice, entry.part, children)
 
 
-def top_lines(
+def _top_lines(
     entries: Sequence[Entry], top: int, line: Callable[[Entry], Line], total: Callable[[Sequence[Entry]], str]
 ) -> Iterator[Line]:
     """The largest holders, one line for the other holders, then all that is not a holder."""
-    holders = [entry for entry in entries if entry.part in _HOLDERS]
+    holders = [entry for entry in entries if entry.part in HOLDER_PARTS]
     yield from map(line, holders[:top])
     if rest := holders[top:]:
         names = format_list([entry.name for entry in rest])
         yield Line(total(rest), f"{len(rest):,} more", names, f"`--top {len(holders)}` lists all", "variable")
-    yield from map(line, sorted((e for e in entries if e.part in _LAST), key=lambda entry: _LAST[entry.part]))
+    others = (entry for entry in entries if entry.part not in HOLDER_PARTS)
+    yield from map(line, sorted(others, key=lambda entry: PARTS.index(entry.part)))
+
+
+def row_lines(rows: Sequence[Row], top: int) -> list[Line]:
+    def line(row: Row) -> Line:
+        return line_of(row, format_size(row.size_bytes))
+
+    return list(_top_lines(rows, top, line, lambda rest: format_size(size_of_rows(rest))))
+
+
+def change_lines(changes: Sequence[Change], top: int) -> list[Line]:
+    def line(change: Change) -> Line:
+        status: str = change.status if change.part in HOLDER_PARTS and change.status != "moved" else ""
+        if status in ("grown", "shrunk"):
+            status += f" to {format_size(change.after_bytes)}"
+        return line_of(change, format_delta(change.delta_bytes), status)
+
+    return list(_top_lines(changes, top, line, lambda rest: format_delta(sum(one.delta_bytes for one in rest))))
 
 
 def free_fact(ledger: Ledger) -> list[str]:
@@ -77,18 +100,13 @@ def host_section(host: Host, before: Host | None = None) -> Section:
     return Section(facts=facts)
 
 
-def ledger_section(ledger: Ledger, top: int) -> Section:
-    lines = top_lines(
-        ledger.rows,
-        top,
-        lambda row: line_of(row, format_size(row.size_bytes)),
-        lambda rows: format_size(sum(row.size_bytes or 0 for row in rows)),
-    )
+def _section(ledger: Ledger, top: int) -> Section:
     facts = [f"this process {format_size(ledger.process_bytes)}", f"in use {format_size(ledger.live_bytes)}"]
-    return Section(title_of(ledger.gpu), [*facts, *free_fact(ledger)], bar_of(ledger), list(lines), notes_of(ledger))
+    facts += free_fact(ledger)
+    return Section(title_of(ledger.gpu), facts, bar_of(ledger.rows), row_lines(ledger.rows, top), notes_of(ledger))
 
 
 @view.register
 def _(snapshot: Snapshot) -> list[Section]:
-    sections = [ledger_section(ledger, snapshot.top) for ledger in snapshot.gpus]
+    sections = [_section(ledger, snapshot.top) for ledger in snapshot.gpus]
     return [*(sections or [no_gpu_section(snapshot.no_gpu_reason)]), host_section(snapshot.host)]

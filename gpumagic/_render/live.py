@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from html import escape
 
-from gpumagic._records.ledger import Ledger, Row
+from gpumagic._records.ledger import Ledger
 from gpumagic._records.levels import Level, Levels
 from gpumagic._records.reset import ResetReport
 from gpumagic._render import html
-from gpumagic._render.ledger import line_of, no_gpu_section, title_of, top_lines
+from gpumagic._render.ledger import no_gpu_section, row_lines, title_of
 from gpumagic._render.sizes import format_size
 from gpumagic._render.view import Line, Section
 
@@ -56,16 +56,12 @@ def gauges_html(levels: Levels) -> str:
 
 
 def holders_view(ledgers: Sequence[Ledger], top: int) -> list[Section]:
-    def total(rows: Sequence[Row]) -> str:
-        return format_size(sum(row.size_bytes or 0 for row in rows))
-
     sections = []
     for ledger in ledgers:
         # The bar has the cache and the rest, and has them live.
         rows = [row for row in ledger.rows if row.part not in ("cache", "outside")]
-        ranked = top_lines(rows, top, lambda row: line_of(row, format_size(row.size_bytes)), total)
         # Without swatches, since the bar above cannot tell one kind of holder from another.
-        if lines := [replace(line, part="") for line in ranked]:
+        if lines := [replace(line, part="") for line in row_lines(rows, top)]:
             where = f" on {ledger.gpu.label}" if len(ledgers) > 1 else ""
             sections.append(Section(f"Largest holders{where}", ["after the last cell"], lines=lines))
     return sections

@@ -1,28 +1,20 @@
 """The views of a cell's report: in full, and as one line."""
 
-from gpumagic._records.report import Change, GpuReport, Report
+from gpumagic._records.report import GpuReport, Report
 from gpumagic._render.ledger import (
     bar_of,
+    change_lines,
     free_fact,
     host_section,
-    line_of,
     no_gpu_section,
     notes_of,
     title_of,
-    top_lines,
 )
 from gpumagic._render.sizes import format_delta, format_size
 from gpumagic._render.traces import added_sections, lines_section
-from gpumagic._render.view import Line, Section, view
+from gpumagic._render.view import Section, view
 
 _IN_ONE_LINE = 3
-
-
-def _line(change: Change) -> Line:
-    status: str = change.status if change.part in ("variable", "hidden") and change.status != "moved" else ""
-    if change.status in ("grown", "shrunk") and status:
-        status += f" to {format_size(change.after_bytes)}"
-    return line_of(change, format_delta(change.delta_bytes), status)
 
 
 def _total(report: GpuReport) -> str:
@@ -43,9 +35,9 @@ def _section(report: GpuReport, top: int) -> Section:
     facts = [f"this process {start}{_total(report)}", _peak(report)]
     if (report.peak_process_bytes or 0) > max(before or 0, after or 0):
         facts.append(f"process peak {format_size(report.peak_process_bytes)} (sampled)")
-    lines = top_lines(report.changes, top, _line, lambda rest: format_delta(sum(one.delta_bytes for one in rest)))
+    lines = change_lines(report.changes, top)
     facts += free_fact(report.after)
-    return Section(title_of(report.gpu), facts, bar_of(report.after), list(lines), notes_of(report.after))
+    return Section(title_of(report.gpu), facts, bar_of(report.after.rows), lines, notes_of(report.after))
 
 
 @view.register

@@ -1,8 +1,14 @@
 """The view of a reset."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
-from gpumagic._records.ledger import COMPACT_ADVICE, Row
+from gpumagic._records.ledger import (
+    COMPACT_ADVICE,
+    Row,
+    size_of_rows,
+)
 from gpumagic._records.reset import GpuReset, ResetReport, Step
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.sizes import format_list, format_size
@@ -13,7 +19,7 @@ _PARTS |= {"context": "outside", "native": "outside"}
 _STILL_HELD = 5
 
 
-def _line(step: Step, dry_run: bool) -> Line:
+def step_line(step: Step, dry_run: bool) -> Line:
     advice = ""
     if step.kind == "traceback":
         advice = "`--keep-traceback` spares it" if dry_run else "`%debug` can no longer open it"
@@ -50,18 +56,14 @@ def _losses(gpu: GpuReset, dry_run: bool) -> Iterator[str]:
         yield f"What {format_list(restart.forced_libraries)} kept on the GPU is gone, and its old handles are void."
 
 
-def _still_held(tried: GpuReset, dry_run: bool) -> Section:
-    ledger = tried.still_held
-    rows = sorted(ledger.rows, key=lambda row: -abs(row.size_bytes or 0))
+def still_held(held: Sequence[Row], dry_run: bool, magic: str, advice: Callable[[Row], str]) -> Section:
+    rows = sorted(held, key=lambda row: -abs(row.size_bytes or 0))
     shown = _STILL_HELD if len(rows) > _STILL_HELD + 1 else len(rows)
-    lines = [
-        Line(format_size(row.size_bytes), row.name, row.detail, _next_step(row, tried), row.part)
-        for row in rows[:shown]
-    ]
+    lines = [Line(format_size(row.size_bytes), row.name, row.detail, advice(row), row.part) for row in rows[:shown]]
     if rest := rows[shown:]:
-        size = format_size(sum(row.size_bytes or 0 for row in rest))
-        lines.append(Line(size, f"{len(rest):,} more", "", "`%gpumem` lists them", "variable"))
-    return Section("Would stay" if dry_run else "Still held", lines=lines, notes=ledger.notes)
+        size = format_size(size_of_rows(rest))
+        lines.append(Line(size, f"{len(rest):,} more", "", f"`{magic}` lists them", "variable"))
+    return Section("Would stay" if dry_run else "Still held", lines=lines)
 
 
 def _section(gpu: GpuReset, report: ResetReport) -> Section:
@@ -73,7 +75,7 @@ def _section(gpu: GpuReset, report: ResetReport) -> Section:
     known = gpu.freed_bytes and gpu.before_bytes is not None
     facts = [f"{format_size(gpu.before_bytes)} → {format_size(gpu.after_bytes)}"] if known else []
     facts += [] if report.dry_run else [f"{report.seconds:.1f} s"]
-    lines = [_line(step, report.dry_run) for step in sorted(gpu.steps, key=lambda step: -step.freed_bytes)]
+    lines = [step_line(step, report.dry_run) for step in sorted(gpu.steps, key=lambda step: -step.freed_bytes)]
     notes = [*_losses(gpu, report.dry_run), *(f"Skipped {one.name}: {one.reason}." for one in gpu.skipped)]
     return Section(title, facts, lines=lines, notes=notes)
 
@@ -82,7 +84,10 @@ def _section(gpu: GpuReset, report: ResetReport) -> Section:
 def _(report: ResetReport) -> list[Section]:
     sections = []
     for gpu in report.gpus:
-        sections += [_section(gpu, report), *[_still_held(gpu, report.dry_run)] * bool(gpu.still_held.rows)]
+        sections.append(_section(gpu, report))
+        if rows := gpu.still_held.rows:
+            section = still_held(rows, report.dry_run, "%gpumem", partial(_next_step, tried=gpu))
+            sections.append(replace(section, notes=gpu.still_held.notes))
     # What went without freeing anything has no line above, but the user must still hear of it.
     shown = {step.kind for gpu in report.gpus for step in gpu.steps}
     gone = [*(() if "output" in shown else report.dropped_outputs)]

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from gpumagic._status.reading import NO_ANSWER, Reading
+from gpumagic._device.protocols import NO_ANSWER
+from gpumagic._status.reading import Reading
 
 _FRESH_SECONDS = 0.25
 _PATIENCE_SECONDS = 1

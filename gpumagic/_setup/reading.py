@@ -2,9 +2,10 @@
 
 import time
 
+from gpumagic._device.protocols import NO_ANSWER
 from gpumagic._setup.sensors import open_sensors
 from gpumagic._status.background import in_background
-from gpumagic._status.reading import NO_ANSWER, Reader, Reading
+from gpumagic._status.reading import Reader, Reading
 
 # Without persistence mode, waking eight cards takes several seconds.
 _PATIENCE_SECONDS = 15

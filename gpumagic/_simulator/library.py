@@ -65,6 +65,9 @@ class SimulatedLibrary(Library):
             )
         ]
 
+    def has_used_gpu(self) -> bool:
+        return True
+
     def shortage(self, error: BaseException) -> Shortage | None:
         return Shortage(_NAME, error.size) if isinstance(error, OutOfMemoryError) else None
 

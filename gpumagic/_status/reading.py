@@ -11,7 +11,6 @@ from gpumagic._device.protocols import Sensors, Unavailable
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 from gpumagic._status.identities import Identities
 
-NO_ANSWER = "the NVIDIA driver does not answer; see whether `nvidia-smi` does"
 _RETRY_SECONDS = 5
 
 

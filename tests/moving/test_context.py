@@ -100,7 +100,7 @@ OBSTACLES = {
     ),
     "another library": (
         "import sys; sys.modules['pycuda.driver'] = sys",
-        "PyCUDA is imported and may have used the GPU",
+        "PyCUDA library is imported and may have used the GPU",
         "del sys.modules['pycuda.driver']",
     ),
 }

@@ -14,14 +14,14 @@ from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import Namespace
 from gpumagic._measure.walk import Reach, Walker
 from gpumagic._reclaim.forecast import cache_step
-from gpumagic._reclaim.plan import Request
+from gpumagic._reclaim.plan import GRAPH_REASON, Request
 from gpumagic._records.ledger import Ledger
 from gpumagic._records.reset import GpuReset, ResetReport, Skipped, Step
 
 _IN_USE = Skipped(
     "busy", "FFT plans, workspaces and the stack", "a running task may be using them; reset again when it is done"
 )
-_GRAPHS = Skipped("cache", "the caches", "a live CUDA graph may use this memory; delete the graph first")
+_GRAPHS = Skipped("cache", "the caches", GRAPH_REASON)
 
 
 def reset_beside_tasks(machine: Machine, namespace: Namespace, request: Request) -> ResetReport:

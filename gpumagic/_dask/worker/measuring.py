@@ -24,13 +24,8 @@ class WorkerMeasurement(Measurement):
         self.namespace = namespace
         super().__init__(machine, namespace, Detail.EXACT)
 
-    @property
-    def _quick(self) -> bool:
+    def _is_quick(self) -> bool:
         return self.namespace.is_busy
-
-    @_quick.setter
-    def _quick(self, _: bool) -> None:
-        pass
 
 
 def report_since_joining(machine: Machine, namespace: WorkerNamespace) -> Report:

@@ -11,6 +11,7 @@ from gpumagic._dask.messages import TASK, Owner, Question
 from gpumagic._errors import Refused
 from gpumagic._libraries.protocol import Cache
 from gpumagic._measure.holder_rows import RowKey
+from gpumagic._measure.holders import GIVES_BACK
 from gpumagic._measure.roots import Root, Roots
 
 
@@ -54,7 +55,7 @@ class WorkerNamespace:
         self.prefixes = {}
         for root in entries:
             self.prefixes[root.kind, root.name] = self.prefixes.get((root.kind, root.name), frozenset()) | {root.detail}
-        entries += [Root(one.name, one.contents, one.kind, advice="`%gpureset` gives this back") for one in self.caches]
+        entries += [Root(one.name, one.contents, one.kind, advice=GIVES_BACK) for one in self.caches]
         return Roots(entries, hosts=self.workers, code=self.question.code)
 
     def _group(self, store: Mapping[Hashable, object]) -> list[Root]:

@@ -25,7 +25,7 @@ _RUNS_WHILE_PARKED = re.compile(
     r"%%gpupark\b|%gpuresume\b|(%gpupark\b.*|(gpumagic\.)?resume\(\)|(exit|quit)(\(\))?)\s*\Z"
 )
 _FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
-_WAY_OUT = "The cell did not run. Run it again later, or start a cell with `%%gpupark` to run host-only code now."
+_WAY_OUT = "The cell did not run. Run it again later.\nTo run host-only code now, start a cell with `%%gpupark`."
 
 
 class Refused(InputRejected, _errors.Refused):

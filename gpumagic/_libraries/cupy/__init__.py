@@ -8,6 +8,7 @@ from contextlib import suppress
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
+from gpumagic._introspection import dict_of, mro_of
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.watch import AllocatorWatch
 from gpumagic._libraries.messages import message_of, shortage_in
@@ -26,7 +27,6 @@ from gpumagic._libraries.protocol import (
 )
 
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED")
-_mro_of, _dict_of = (vars(type)[name].__get__ for name in ("__mro__", "__dict__"))
 
 
 def _have_no_other_references(parts: list[Any]) -> bool:
@@ -39,8 +39,8 @@ def _have_no_other_references(parts: list[Any]) -> bool:
 def _attributes_of(array: Any, ndarray: type) -> Iterator[Link]:
     """Those of a subclass's instance, read without any property of the subclass."""
     cupys = set(map(id, ndarray.__mro__))
-    for cls in _mro_of(type(array)):
-        for name, descriptor in () if id(cls) in cupys else list(_dict_of(cls).items()):
+    for cls in mro_of(type(array)):
+        for name, descriptor in () if id(cls) in cupys else list(dict_of(cls).items()):
             if type(descriptor) is MemberDescriptorType or (
                 name == "__dict__" and type(descriptor) is GetSetDescriptorType
             ):

@@ -18,6 +18,7 @@ from gpumagic._reclaim.moving.restart import restart_context
 from gpumagic._reclaim.moving.verdict import judge
 from gpumagic._reclaim.plan import Drop, Plan, Request
 from gpumagic._reclaim.safety import libraries_with_graphs
+from gpumagic._records.ledger import size_of_rows
 from gpumagic._records.reset import GpuReset, Restart, Step
 
 
@@ -91,7 +92,7 @@ class Restarting:
         native = max(0, sum(size for _, size in everything) - sum(pool.reserved_bytes for pool in pools if pool.splits))
         has_random_state = bool(self._cupy) and ordinal in State(self._cupy).random_states()
         restart = Restart(gpu.still_held.live_bytes, native, 0, has_random_state, 0.0, tuple(self._forced))
-        gpu = _less_cache(gpu, sum(row.size_bytes or 0 for row in gpu.still_held.rows if row.part == "cache"))
+        gpu = _less_cache(gpu, size_of_rows(row for row in gpu.still_held.rows if row.part == "cache"))
         gpu = _with_step(gpu, Step("native", "native allocations and library workspaces", native))
         rows = [
             replace(r, size_bytes=r.size_bytes and r.size_bytes - native) if r.kind == "outside" else r
@@ -141,5 +142,5 @@ class Compacting:
         self._results[ordinal] = compaction = plan_compaction(
             self._machine, self._namespace, self._cupy, ordinal, going
         )
-        stuck = sum(row.size_bytes or 0 for row in gpu.still_held.rows if row.part == "cache")
+        stuck = size_of_rows(row for row in gpu.still_held.rows if row.part == "cache")
         return self.amend(_less_cache(gpu, min(stuck, compaction.freed_bytes)))

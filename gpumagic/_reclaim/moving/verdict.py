@@ -103,7 +103,8 @@ def _other_libraries(machine: Machine) -> Iterator[str]:
     uses |= {name: None for module, name in _OTHER_LIBRARIES.items() if module in sys.modules}
     for name, has_used in uses.items():
         if has_used is not False:
-            yield f"{name} {'has' if has_used else 'is imported and may have'} used the GPU, and would crash afterwards"
+            use = "has used" if has_used else "is imported and may have used"
+            yield f"the {name} library {use} the GPU, and only CuPy survives a restart"
 
 
 def _unknown_libraries(machine: Machine) -> list[str]:

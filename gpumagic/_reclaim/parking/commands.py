@@ -16,7 +16,10 @@ from gpumagic._reclaim.safety import (
     release_pools,
     require_working_cuda,
 )
-from gpumagic._records.ledger import Ledger
+from gpumagic._records.ledger import (
+    Ledger,
+    size_of_rows,
+)
 from gpumagic._records.parking import GpuParking, ParkReport
 
 _NOTHING_TO_PARK = "this process is not using a GPU, so there is nothing to park"
@@ -46,7 +49,7 @@ def _refuse(obstacle: str) -> None:
 
 
 def _without_caches(ledger: Ledger) -> int:
-    return sum(row.size_bytes or 0 for row in ledger.rows if row.kind != "cache")
+    return size_of_rows(row for row in ledger.rows if row.kind != "cache")
 
 
 def _release_caches(machine: Machine) -> None:

@@ -82,7 +82,7 @@ class Parked:
         progress("Resuming: making sure of room on the GPU")
         with parked.one_at_a_time():
             if problem := lack_of_room(self._sizes):
-                raise Refused(f"This kernel stays parked, with its data safe. {problem}")
+                raise Refused(f"This kernel stays parked, with its data safe.\n{problem}")
             with uninterrupted():
                 try:
                     self._restore(progress)
