@@ -24,6 +24,13 @@ def default_client() -> "Client":
     return checked_client(client, "the default Dask client")
 
 
+def has_default_client() -> bool:
+    try:
+        return "distributed" in sys.modules and default_client() is not None
+    except BadArgument:
+        return False
+
+
 def checked_client(value: object, name: str) -> "Client":
     distributed = sys.modules.get("distributed")
     if distributed is None or not issubclass(type(value), distributed.Client):

@@ -11,14 +11,7 @@ from gpumagic._measure.difference import change_of
 from gpumagic._measure.holder_rows import RowKey
 from gpumagic._measure.roots import OUTPUT, TRACEBACK
 from gpumagic._records.cluster import ClusterChange, ClusterRow, ClusterSkipped, Worker
-from gpumagic._records.ledger import (
-    MOST_ITEMS,
-    MOST_MENTIONS,
-    Item,
-    Ledger,
-    Row,
-    place_in_ledger,
-)
+from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Ledger, Row, place_in_ledger
 from gpumagic._records.report import Report, Status
 from gpumagic._records.reset import ResetReport, Step
 from gpumagic._render.sizes import format_list

@@ -10,11 +10,7 @@ from typing import Any, NamedTuple
 from gpumagic._dask.messages import Answer
 from gpumagic._dask.transport import Member
 from gpumagic._records.cluster import ClusterGpu, ClusterHost, Share, Standout, Usage, Worker
-from gpumagic._records.ledger import (
-    LIVE_PARTS,
-    Ledger,
-    size_of_rows,
-)
+from gpumagic._records.ledger import LIVE_PARTS, Ledger, size_of_rows
 from gpumagic._records.report import GpuReport
 from gpumagic._records.reset import GpuReset
 

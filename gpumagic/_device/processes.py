@@ -38,6 +38,12 @@ def resident_bytes() -> int:
     return _process(os.getpid()).memory_info().rss
 
 
+def main_thread_seconds(pid: int) -> float:
+    """How much CPU time it has used. On Linux, it has the process's own number."""
+    threads = _ask(lambda: psutil.Process(pid).threads()) or ()
+    return sum(thread.user_time + thread.system_time for thread in threads if thread.id == pid)
+
+
 def name_of(pid: int) -> str | None:
     """None where the process has gone, or lives outside this container."""
     return _ask(lambda: psutil.Process(pid).name())

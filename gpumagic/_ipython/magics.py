@@ -10,7 +10,7 @@ from traitlets import Bool, Float, Int, observe
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._ipython import parsers
-from gpumagic._ipython.output import plain_errors, say, show, view
+from gpumagic._ipython.output import hint_at_cluster, plain_errors, say, show, view
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
 from gpumagic._ipython.tools import TOOLS
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpumagic._records.base import Result
 
 _WHY = re.compile(r"((?:\S+\s+)*?why(?:\s+(?:-q|-o\s+\w+))*)\s+(\S.*?)\s*", re.IGNORECASE)
+_CLUSTER_FLAG = re.compile(r"\s--(dask|client)\b", re.IGNORECASE)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -86,6 +87,9 @@ class GpuMagics(Magics):
         flags, session = parsers.LINE.parse(question[1] if question else line), self.session
         top = session.machine.settings.top_or_default(flags.top)
         result: Result
+        is_empty = False
+        if question and _CLUSTER_FLAG.search(question[2]):
+            parsers.LINE.error("'why' works on this kernel only, so it takes no --dask or --client")
         if parsers.wants_cluster(flags):
             from gpumagic._ipython.cluster import show_snapshot
 
@@ -104,17 +108,19 @@ class GpuMagics(Magics):
                 parsers.LINE.error("say what to explain, as in '%gpumem why model'")
             with plain_errors():
                 result = explain(session.shell, session.machine, session.namespace, question[2], session.last_rows)
+            is_empty = not result.size_bytes
         elif flags.action == "history":
             result = session.machine.log.read()
             result = result if flags.top is None else replace(result, top=top)
         else:
             census = take_census(session.machine, session.namespace)
             session.remember(census)
-            result = snapshot_of(session.machine, census, top)
+            result, is_empty = snapshot_of(session.machine, census, top), not census.ledgers
         if flags.store:
             session.shell.user_ns[flags.store] = result
         if not flags.quiet:
             show(view(result))
+            hint_at_cluster(is_empty=is_empty)
 
     def _switch_tracking(self, flags: Any) -> None:
         from gpumagic._measure.gauges import read_gauges
@@ -145,31 +151,36 @@ class GpuMagics(Magics):
 
             show_reset(session, flags, request)
             return
-        with plain_errors(), progress_in(session.shell) as progress:
+        with plain_errors(if_interrupted="no array is lost"), progress_in(session.shell) as progress:
             uuids = None if flags.device is None else select_gpus(session.machine, flags.device)
             report = run_reset(session.machine, session.namespace, replace(request, uuids=uuids), progress)
         if cell := session.cells.current:
             cell.reported = not flags.dry_run
         show(view(report))
+        hint_at_cluster(is_empty=not report.gpus)
 
     @line_cell_magic
     @_documented_by(parsers.PARK)
-    def gpupark(self, line: str, body: str | None = None) -> None:
+    def gpupark(self, line: str, *body: str | None) -> None:
         from gpumagic._reclaim.parking.commands import check_parking
 
         parsers.PARK.parse(line)
         session = self.session
-        if not session.machine.absence:
-            with plain_errors():
-                check_parking(session.machine, session.namespace)
-        session.gate.park_after_cell()
-        if body:
-            session.shell.ex(session.shell.transform_cell(body))
+        with plain_errors():
+            # A rewritten header passes None, and its body follows as plain code.
+            if body:
+                session.gate.park_for_cell()
+            else:
+                if not session.machine.absence:
+                    check_parking(session.machine, session.namespace)
+                session.gate.park_after_cell()
+        for code in filter(None, body):
+            session.shell.ex(session.shell.transform_cell(code))
 
     @line_magic
     @_documented_by(parsers.RESUME)
     def gpuresume(self, line: str) -> None:
         parsers.RESUME.parse(line)
-        with plain_errors(), progress_in(self.session.shell) as progress:
+        with plain_errors(if_interrupted="nothing is lost"), progress_in(self.session.shell) as progress:
             report = self.session.gate.resume(progress)
         show(view(report))

@@ -35,6 +35,14 @@ def say(note: str) -> None:
     show([Section(notes=[note])])
 
 
+def hint_at_cluster(*, is_empty: bool) -> None:
+    """For a result about this kernel, which whoever has a Dask client may not have meant."""
+    from gpumagic._dask.clients import has_default_client
+
+    if is_empty and has_default_client():
+        say("That is this kernel alone. `%gpumem --dask` and `%gpureset --dask` look at the cluster's workers.")
+
+
 def without_traceback(error: BaseException) -> BaseException:
     lines = [f"{type(error).__name__}: {error}".replace("`", "")]
     vars(error)["_render_traceback_"] = lambda: lines
@@ -49,7 +57,7 @@ def fail_cell(shell: Any, result: Any, error: BaseException) -> None:
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(*, if_interrupted: str = "") -> Iterator[None]:
     """The message says it all. Our frames would be noise, and would keep the user's objects alive."""
     try:
         yield
@@ -57,6 +65,9 @@ def plain_errors() -> Iterator[None]:
         # Even a cleared frame keeps its function's closure.
         if error.__traceback__ and (caller := error.__traceback__.tb_next):
             caller.tb_next = None
+        if if_interrupted:
+            error.args = (if_interrupted,)
+            without_traceback(error)
         raise
     except BadArgument as error:
         clear_frames(error.__traceback__)

@@ -15,13 +15,7 @@ from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import unseen
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.reset import run_reset
-from gpumagic._records.ledger import (
-    HOLDER_PARTS,
-    PARTS,
-    Ledger,
-    Row,
-    size_of_rows,
-)
+from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, size_of_rows
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._render.sizes import format_list
 from gpumagic._setup.machine import this_machine

@@ -144,7 +144,8 @@ PARK = Parser(
     "%gpupark",
     """Leave the GPU entirely at the end of this cell, keeping all state in host RAM. The next cell resumes.
 
-A cell that starts with %%gpupark does not resume, so it can run host-only code while the GPU has no room.""",
+A cell that starts with %%gpupark runs parked, so it can save results while the GPU has no room, or start
+another program that needs the GPU.""",
 )
 
 RESUME = Parser(

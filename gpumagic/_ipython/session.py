@@ -16,7 +16,7 @@ from gpumagic._interrupts import holds_interrupts
 from gpumagic._ipython.cells import Cell, Cells
 from gpumagic._ipython.interrupted import after_cell, before_cell
 from gpumagic._ipython.namespace import ShellNamespace
-from gpumagic._ipython.output import fail_cell, show, view
+from gpumagic._ipython.output import fail_cell, hint_at_cluster, show, view
 from gpumagic._ipython.parking.gate import Gate
 from gpumagic._ipython.tracking import Tracker
 from gpumagic._setup.machine import this_machine
@@ -154,6 +154,7 @@ class Session:
             self.shell.user_ns[measured.flags.store] = report
         if not measured.flags.quiet:
             show(host_only(report) if report.no_gpu_reason and self._said_why_no_gpu else view(report))
+            hint_at_cluster(is_empty=not report.gpus)
             self._said_why_no_gpu |= bool(report.no_gpu_reason)
         return report
 

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from gpumagic._ipython import parsers
 from gpumagic._ipython.output import plain_errors, show, view
+from gpumagic._setup.machine import this_machine
 
 
 def _watch(flags: Namespace) -> None:
@@ -20,6 +21,8 @@ def _doctor(flags: Namespace) -> None:
 
     if flags.store or flags.quiet or flags.top is not None:
         parsers.LINE.error("'doctor' takes no flags")
+    if this_machine().absence:
+        parsers.LINE.error("a parked kernel cannot ask the driver, so run '!gpumagic doctor' instead")
     show(view(diagnose()))
 
 

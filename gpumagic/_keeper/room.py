@@ -49,4 +49,4 @@ def _verdict(sensors: Sensors, gpu: Gpu, size: int, readings: Sequence[DeviceMem
 def _holders(sensors: Sensors, gpu: Gpu) -> str:
     largest_first = sorted((sensors.processes(gpu) or {}).items(), key=lambda entry: -(entry[1] or 0))
     names = [f"{processes.name_of(pid) or 'unknown'} (PID {pid}, {format_size(size)})" for pid, size in largest_first]
-    return f"\nThe GPU is held by {format_list(names)}; `gpumagic ps` says more." if names else ""
+    return f"\nThe GPU is held by {format_list(names)}; `gpumagic ps` in a terminal says more." if names else ""

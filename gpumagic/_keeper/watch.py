@@ -4,14 +4,21 @@ import os
 import select
 import signal
 import sys
+from typing import NamedTuple
 
 from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.checkpoint import ProcessCheckpoint
 from gpumagic._device.parked import Sizes, one_at_a_time
+from gpumagic._device.processes import main_thread_seconds
 from gpumagic._device.protocols import Sensors
 from gpumagic._keeper.room import lack_of_room
 
 _PATIENCE_SECONDS = 3
+
+
+class _Answer(NamedTuple):
+    has_come: bool
+    is_computing: bool
 
 
 def watch(sensors: Sensors, sizes: Sizes, parent: int) -> None:
@@ -24,7 +31,10 @@ def watch(sensors: Sensors, sizes: Sizes, parent: int) -> None:
             _hears(0.25)
             continue
         interrupts.clear()
-        while _is_stuck(parent):
+        while not (answer := _ask(parent)).has_come:
+            # Long host code gives no answer either. It is left to end, unless the user interrupts again.
+            if answer.is_computing and not interrupts:
+                continue
             with one_at_a_time():
                 if not lack_of_room(sensors, sizes):
                     checked(bindings().cuInit(0))
@@ -32,10 +42,12 @@ def watch(sensors: Sensors, sizes: Sizes, parent: int) -> None:
                     return
 
 
-def _is_stuck(parent: int) -> bool:
+def _ask(parent: int) -> _Answer:
     """The parent answers this signal from Python, which only a main thread that is running can do."""
+    before = main_thread_seconds(parent)
     os.kill(parent, signal.SIGURG)
-    return not _hears(_PATIENCE_SECONDS)
+    has_come = _hears(_PATIENCE_SECONDS)
+    return _Answer(has_come, main_thread_seconds(parent) - before > _PATIENCE_SECONDS / 10)
 
 
 def _hears(seconds: float) -> bool:

@@ -13,12 +13,7 @@ from gpumagic._measure.holders import GARBAGE, NATIVE, local_in
 from gpumagic._measure.paths import spell, type_name
 from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root
 from gpumagic._measure.survey import Holding, Survey
-from gpumagic._records.ledger import (
-    MOST_ITEMS,
-    MOST_MENTIONS,
-    Item,
-    Row,
-)
+from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Row
 from gpumagic._render.sizes import format_size
 
 _WASTE_WORTH_TELLING = 2**20

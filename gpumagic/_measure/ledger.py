@@ -16,14 +16,7 @@ from gpumagic._measure.pool_rows import outside_rows, pool_rows
 from gpumagic._measure.roots import VARIABLE, Namespace
 from gpumagic._measure.survey import Survey
 from gpumagic._records.devices import Host, OtherProcess
-from gpumagic._records.ledger import (
-    LIVE_PARTS,
-    Ledger,
-    Row,
-    Snapshot,
-    place_in_ledger,
-    size_of_rows,
-)
+from gpumagic._records.ledger import LIVE_PARTS, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
 
 
 @dataclass(frozen=True)
@@ -89,7 +82,7 @@ def snapshot_of(machine: Machine, census: Census, top: int) -> Snapshot:
 def sticky_error_note(gauge: Gauge) -> str:
     return (
         f"CUDA has failed for good in this process ({gauge.fault}). Only a kernel restart helps; "
-        "save what you need from host memory first. Until then, `%gpureset --context` can hand the memory back."
+        "save what you need from host memory first. Until then, `%gpureset --context --force` frees the GPU."
     )
 
 

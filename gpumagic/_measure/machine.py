@@ -35,6 +35,9 @@ def unseen(text: str) -> None:
 class Absence(Protocol):
     """The process's GPU data is in host RAM, and must come back before anything uses the GPU."""
 
+    note: str  # says how things stand
+    is_final: bool = False  # the data is lost
+
     def end(self, progress: Progress) -> None:
         """Bring it back. If that raises, the absence goes on, and it can be tried again."""
 

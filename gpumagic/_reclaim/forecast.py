@@ -8,11 +8,7 @@ from gpumagic._measure.gauges import Gauge
 from gpumagic._measure.ledger import Census
 from gpumagic._measure.survey import Survey
 from gpumagic._reclaim.plan import Plan, Request
-from gpumagic._records.ledger import (
-    Ledger,
-    Row,
-    size_of_rows,
-)
+from gpumagic._records.ledger import Ledger, Row, size_of_rows
 from gpumagic._records.reset import GpuReset, Step
 
 

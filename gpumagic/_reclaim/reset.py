@@ -19,6 +19,7 @@ from gpumagic._reclaim.plan import Plan, Request, make_plan
 from gpumagic._reclaim.safety import failed_gauges, libraries_with_graphs, release_pools, require_working_cuda
 from gpumagic._records.ledger import Ledger
 from gpumagic._records.reset import GpuReset, ResetReport
+from gpumagic._render.sizes import format_list
 
 if TYPE_CHECKING:
     from gpumagic._reclaim.moving.steps import Compacting, Restarting
@@ -37,7 +38,7 @@ def _run(machine: Machine, namespace: Namespace, request: Request, progress: Pro
     started = time.perf_counter()
     _require_variables(namespace, request.names)
     if request.force and not request.context:
-        raise BadArgument("force only goes with context, where it accepts a loss that a refusal named")
+        raise BadArgument("--force only goes with --context, where it accepts a loss that a refusal named")
     if request.context and (failed := list(filter(request.covers, failed_gauges(machine, wait=True)))):
         from gpumagic._reclaim.moving.wreck import clear_wreck
 
@@ -130,8 +131,12 @@ def _perform(
     if request.uuids is None and not plan.graphs:
         for library in machine.libraries():
             library.release_pinned()
-    if moving:
-        moving.perform(meter, progress)
+    try:
+        if moving:
+            moving.perform(meter, progress)
+    except GpuMagicError as error:
+        deleted = f", and deleted {format_list(request.names, most=10)}" if request.names else ""
+        raise GpuMagicError(f"{error}\nThe plain reset before that was done{deleted}.") from None
     census = take_census(machine, namespace)
     meter.close(census.gauges)
     gpus = []

@@ -11,11 +11,7 @@ from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.replaced import Replaced, replaced_values
 from gpumagic._reclaim.reset import rehearse
 from gpumagic._records.explanations import OutOfMemory
-from gpumagic._records.ledger import (
-    COMPACT_ADVICE,
-    Ledger,
-    size_of_rows,
-)
+from gpumagic._records.ledger import COMPACT_ADVICE, Ledger, size_of_rows
 from gpumagic._render.sizes import format_list, format_size
 
 _LONGEST_CAUSE_CHAIN = 8

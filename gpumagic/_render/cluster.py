@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpumagic._records.cluster import COUNTED, ClusterHost, ClusterReport, ClusterReset, ClusterSnapshot, Standout
+from gpumagic._records.ledger import Row
 from gpumagic._render.ledger import bar_of, change_lines, row_lines
 from gpumagic._render.reset import step_line, still_held
 from gpumagic._render.sizes import format_delta, format_size
@@ -102,6 +103,11 @@ def _(report: ClusterReport) -> list[Section]:
     ]
 
 
+def _way_to_let_go(row: Row) -> str:
+    """A reset leaves these, which in the notebook's own process it would drop."""
+    return row.advice if row.kind in ("output", "traceback") else ""
+
+
 @view.register
 def _(report: ClusterReset) -> list[Section]:
     if not report.workers:
@@ -120,5 +126,5 @@ def _(report: ClusterReset) -> list[Section]:
     return [
         Section(title, facts, lines=steps, notes=skipped),
         *table.sections(report.top),
-        *([still_held(report.still_held, report.dry_run, "%gpumem --dask", lambda _: "")] if hosts else []),
+        *([still_held(report.still_held, report.dry_run, "%gpumem --dask", _way_to_let_go)] if hosts else []),
     ]

@@ -1,6 +1,6 @@
 """The view of parking and resuming."""
 
-from gpumagic._records.parking import ParkReport
+from gpumagic._records.parking import GpuParking, ParkReport
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.sizes import format_size
 from gpumagic._render.view import Section, view
@@ -11,8 +11,22 @@ _RACE = (
 )
 
 
+def _sizes(gpu: GpuParking) -> str:
+    before = "" if gpu.before_bytes is None else f"{format_size(gpu.before_bytes)} → "
+    return before + format_size(gpu.after_bytes)
+
+
 @view.register
 def _(report: ParkReport) -> list[Section]:
+    return _sections(report, "`gpumagic.resume()` brings it back, and so does a notebook's next cell.")
+
+
+def after_cell(report: ParkReport) -> list[Section]:
+    way_back = "The next cell resumes by itself; one that starts with `%%gpupark` runs host-only code and stays parked."
+    return _sections(report, way_back)
+
+
+def _sections(report: ParkReport, way_back: str) -> list[Section]:
     if not report.gpus:
         if report.no_gpu_reason:
             return [no_gpu_section(report.no_gpu_reason)]
@@ -20,12 +34,9 @@ def _(report: ParkReport) -> list[Section]:
     sections = [
         Section(
             f"Parked, and left {gpu.gpu.label}" if report.parked else f"Resumed on {gpu.gpu.label}",
-            [f"{format_size(gpu.before_bytes)} → {format_size(gpu.after_bytes)}", f"{report.seconds:.1f} s"],
+            [_sizes(gpu), f"{report.seconds:.1f} s"],
         )
         for gpu in report.gpus
     ]
-    usage = (
-        f"{format_size(report.host_bytes)} waits in host RAM. The next cell resumes by itself; "
-        "one that starts with `%%gpupark` runs host-only code and stays parked."
-    )
+    usage = f"{format_size(report.host_bytes)} waits in host RAM. {way_back}"
     return [*sections, Section(notes=[usage, _RACE])] if report.parked else sections

@@ -4,11 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gpumagic._records.ledger import (
-    COMPACT_ADVICE,
-    Row,
-    size_of_rows,
-)
+from gpumagic._records.ledger import COMPACT_ADVICE, Row, size_of_rows
 from gpumagic._records.reset import GpuReset, ResetReport, Step
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.sizes import format_list, format_size

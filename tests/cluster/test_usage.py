@@ -57,7 +57,9 @@ def test_without_a_client_nothing_runs(shell, magic, flags, cause):
         ("%%gpumem --dask --native\nran = True", "--native does not work on a Dask cluster"),
         ("%%gpumem --dask --repeat 3\nran = True", "--repeat does not work on a Dask cluster"),
         ("%%gpumem --client cluster\nran = True", "`.get_client()` gives one"),
-        ("%gpureset --dask kept", "never drops task results, so it takes no names; `del kept` first"),
+        ("%gpureset --dask kept", "never drops task results, so it takes no names. To let results go, `del`"),
+        ("%gpureset --dask --force", "--force only goes with --context"),
+        ("%gpumem why kept --dask", "this kernel only"),
         *((f"%gpumem --dask {action}", "this kernel only") for action in ("why kept", "on", "history", "watch")),
     ],
 )
@@ -102,3 +104,10 @@ def test_an_asynchronous_client_is_refused(cp):
 def test_a_cluster_with_no_workers_says_so(shell, client):
     for cell in ("%gpumem --dask", "%gpureset --dask", "%%gpumem --dask\npass"):
         assert shell.run(cell) == "Dask cluster · no workers\n"
+
+
+@pytest.mark.parametrize("cell", ["%gpumem", "%gpureset", "%%gpumem\npass", "%gpumem why 1"])
+def test_a_kernel_that_holds_nothing_points_to_the_cluster(shell, client, cell):
+    assert "%gpumem --dask" in shell.run(cell)
+    client.close()
+    assert "--dask" not in shell.run(cell)

@@ -178,11 +178,17 @@ def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
         if "safe in host RAM" in outcome.text:
             stranded += 1
             assert "%gpuresume" in outcome.text
+            assert "still in host RAM" in kernel.run("%gpupark").text
             assert "Resumed" in kernel.run("%gpuresume" if stranded % 2 else "pass").text
         assert kernel.value(f"[state(), len(calls) > {after}]") == [before, True], (target, outcome.text)
     assert stranded == (0 if fault == "signal" else 4)
     kernel.run("%gpureset --context")
     assert kernel.value("state()") == before
+
+
+def test_a_failed_restart_says_what_was_deleted_before_it(moving_kernel):
+    moving_kernel.run("a, b = filled(MIB), filled(MIB); inject('gpumagic._device.transfer.HostCopy.fill', 'error');")
+    assert "and deleted b." in moving_kernel.attempt("%gpureset --context b").text
 
 
 @pytest.fixture
@@ -221,7 +227,7 @@ def test_two_gpus(standin_kernel, nvidia):
 
 
 def test_force_needs_context(shell):
-    assert "force only goes with context" in shell.run("%gpureset --force")
+    assert "--force only goes with --context" in shell.run("%gpureset --force")
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """Parking. On the stand-in, as on a real GPU, a CUDA or NVML call in a parked process blocks, or crashes it."""
 
+import gzip
 import json
+import re
 import subprocess
 import sys
 import threading
 import time
+import zipfile
 
 import psutil
 import pytest
@@ -23,6 +26,8 @@ def test_the_magic_parks_at_the_end_of_its_cell_and_the_next_resumes(any_kernel)
     assert kernel.process_bytes() == 0
     assert "Parked" in text
     assert "GPU data is lost" in text
+    assert "It parks when this cell ends" in text
+    kernel.run("# only a comment")
     assert "Still parked" in kernel.run("%gpupark").text
     assert "Resumed" in kernel.run("b = cp.empty(MIB, 'u1')").text
     rows = kernel.rows()
@@ -32,6 +37,17 @@ def test_the_magic_parks_at_the_end_of_its_cell_and_the_next_resumes(any_kernel)
         [],
         False,
     ]
+
+
+def test_the_cell_magic_parks_before_its_body_which_can_resume(any_kernel):
+    kernel = any_kernel
+    kernel.run("import gpumagic, sys; a = cp.empty(64 * MIB, 'u1')")
+    text = kernel.run("%%gpupark\n!{sys.executable} -m gpumagic ps").text
+    assert re.search(rf"parked .* PID {kernel.pid},", text), text
+    assert kernel.process_bytes() == 0
+    assert "!gpumagic doctor" in kernel.attempt("%%gpupark\n%gpumem doctor").text
+    kernel.run("%%gpupark\nfor _ in range(2): gpumagic.resume()")
+    assert kernel.process_bytes() > 64 * MIB
 
 
 def test_without_a_context_there_is_nothing_to_park(any_kernel):
@@ -90,6 +106,14 @@ def test_an_interrupt_frees_gpu_code_that_was_run_while_parked(moving_kernel):
     assert kernel.mib("a") == 1
 
 
+def test_an_interrupt_of_long_host_code_leaves_it_parked(kernel):
+    # `sum` does not look for signals.
+    kernel.run("import itertools, time; started = time.process_time(); sum(itertools.repeat(1, 10**7));")
+    kernel.run("count = int(6 * 10**7 / (time.process_time() - started))\n%gpupark")
+    outcome = kernel.attempt("%%gpupark\nprint('go', flush=True); sum(itertools.repeat(1, count)); time.sleep(9)", "go")
+    assert (outcome.error, kernel.process_bytes()) == ("KeyboardInterrupt", 0)
+
+
 def test_waiting_for_the_gpu_while_parked_is_an_error_and_no_crash(moving_kernel):
     kernel = moving_kernel
     kernel.run("from gpumagic._device.bindings import bindings, checked; a = filled(MIB); before = digest(a)")
@@ -123,16 +147,17 @@ def test_a_fault_or_an_interrupt_loses_nothing(moving_kernel, step):
 
 SCRIPT = """
 {import_cp}
-import gpumagic, sys
+import gpumagic, gzip, sys, zipfile
 a, loose = cp.empty(2**20), cp.cuda.Memory(8)
 with gpumagic.measure() as measured:
     report = gpumagic.park()
 assert report.parked and report.gpus[0].before_bytes == -measured.report.gpus[0].delta_bytes
 assert gpumagic.park().gpus == () and "parked" in gpumagic.snapshot().no_gpu_reason
 assert gpumagic.resume().gpus[0].after_bytes == report.host_bytes
-unclosed = open(sys.argv[1], "w")
-gpumagic.park()
-unclosed.write("saved")
+unclosed, packed = open(sys.argv[1], "w"), gzip.open(sys.argv[1] + ".gz", "wt")
+archive = zipfile.ZipFile(sys.argv[1] + ".zip", "w")
+assert "gpumagic.resume()" in gpumagic.park().to_text()
+unclosed.write("saved"), packed.write("saved"), archive.writestr("out", "saved")
 sys.exit(3)
 """
 
@@ -146,6 +171,8 @@ def test_a_script_parks_resumes_and_exits_while_parked(kind, nvidia, tmp_path):
     )
     assert (done.returncode, done.stderr) == (3, b"")
     assert (tmp_path / "out").read_text() == "saved"
+    assert gzip.decompress((tmp_path / "out.gz").read_bytes()) == b"saved"
+    assert zipfile.Path(tmp_path / "out.zip", "out").read_text() == "saved"
 
 
 @pytest.fixture
@@ -199,7 +226,9 @@ def test_the_drivers_failures(kernel, nvidia):
     kernel.run("pass\n%gpupark")
     nvidia.fail("cuCheckpointProcessRestore", 2)
     assert all("GPU data is lost" in kernel.attempt(code).text for code in ("pass", "%gpuresume"))
-    assert kernel.run("%%gpupark\n1 + 1").result == "2"
+    assert "again later" not in kernel.attempt("pass").text
+    outcome = kernel.run("%%gpupark\n1 + 1")
+    assert (outcome.result, "data is lost" in outcome.text) == ("2", True)
 
 
 def test_refusals(kernel, nvidia):

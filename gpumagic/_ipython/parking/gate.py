@@ -22,10 +22,15 @@ from gpumagic._records.parking import ParkReport
 _LEADING_COMMENTS = re.compile(r"(?:\s*#.*\n)*\s*")
 # These need no GPU, or see to it themselves before any other line runs.
 _RUNS_WHILE_PARKED = re.compile(
-    r"%%gpupark\b|%gpuresume\b|(%gpupark\b.*|(gpumagic\.)?resume\(\)|(exit|quit)(\(\))?)\s*\Z"
+    r"%%gpupark\b|%?gpuresume\b|(%gpupark\b.*|(gpumagic\.)?resume\(\)|(exit|quit)(\(\))?|#.*|)\s*\Z"
 )
+_HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)
 _FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
 _WAY_OUT = "The cell did not run. Run it again later.\nTo run host-only code now, start a cell with `%%gpupark`."
+_RESCUED = (
+    "Resumed, because the cell did not answer the interrupt. It may have been in GPU code, which blocks while the "
+    "kernel is parked. `%gpupark` parks again."
+)
 
 
 class Refused(InputRejected, _errors.Refused):
@@ -40,6 +45,7 @@ class Gate(ast.NodeTransformer):
         self._shields: ExitStack | None = None
         self._refusal = PARKED  # of the request that is running; empty if it may
         self._is_interrupted = False
+        self._last_action: Callable[[Any], None] | None = None  # what the end of the running cell brings
 
     def park(self, progress: Progress) -> ParkReport:
         from gpumagic._reclaim.parking.commands import run_park
@@ -80,7 +86,7 @@ class Gate(ast.NodeTransformer):
         self.follow()
 
     def _admit(self, info: Any) -> None:
-        if self._cells.current:
+        if self._cells.current or (absence := self._machine.absence) is None:
             return
         code = _LEADING_COMMENTS.sub("", info.raw_cell, count=1)
         if _RUNS_WHILE_PARKED.match(code):
@@ -91,7 +97,7 @@ class Gate(ast.NodeTransformer):
                 with progress_in(self._shell) as progress:
                     show(view(self.resume(progress)))
             except GpuMagicError as error:
-                self._refusal = f"{error}\n{_WAY_OUT}"
+                self._refusal = f"{error}\n{'The cell did not run.' if absence.is_final else _WAY_OUT}"
             except KeyboardInterrupt:
                 self._refusal = "Interrupted while resuming. Nothing is lost, and the cell did not run."
                 self._is_interrupted = True
@@ -103,34 +109,54 @@ class Gate(ast.NodeTransformer):
         return node
 
     def park_after_cell(self) -> None:
+        self._at_end_of_cell(self._park_now)
+        if self._cells.current and _HAS_MORE_CODE.search(self._cells.current.source):
+            say("It parks when this cell ends. To run code while it is parked, start the cell with `%%gpupark`.")
+
+    def park_for_cell(self) -> None:
+        if not self._machine.absence:
+            self._park_and_tell()
+        self._at_end_of_cell(self._tell_state)
+
+    def _at_end_of_cell(self, action: Callable[[Any], None]) -> None:
         # Last, since another extension's hook may use the GPU.
-        if self._park_now not in self._shell.events.callbacks["post_run_cell"]:
-            self._shell.events.register("post_run_cell", self._park_now)
+        if self._last_action is None:
+            self._shell.events.register("post_run_cell", self._end_cell)
+        self._last_action = action
+
+    def _end_cell(self, result: Any) -> None:
+        if self._last_action and not self._cells.current:
+            action, self._last_action = self._last_action, None
+            self._shell.events.unregister("post_run_cell", self._end_cell)
+            action(result)
+
+    def _park_and_tell(self) -> None:
+        from gpumagic._render.parking import after_cell
+
+        with progress_in(self._shell) as progress:
+            report = self.park(progress)
+        show(after_cell(report))
 
     def _park_now(self, result: Any) -> None:
-        if self._cells.current:
-            return
-        self._shell.events.unregister("post_run_cell", self._park_now)
         if self._machine.absence:
-            self._stay_parked(result and result.error_in_exec)
+            self._tell_state(result)
         elif result is not None and not isinstance(result.error_in_exec, KeyboardInterrupt):
-            self._park_or_fail(result)
+            try:
+                self._park_and_tell()
+            except GpuMagicError as error:
+                fail_cell(self._shell, result, error)
+            except KeyboardInterrupt:
+                state = "is parked" if self._machine.absence else "was not parked"
+                say(f"Interrupted. Nothing is lost, and the kernel {state}.")
 
-    def _park_or_fail(self, result: Any) -> None:
-        try:
-            with progress_in(self._shell) as progress:
-                show(view(self.park(progress)))
-        except GpuMagicError as error:
-            fail_cell(self._shell, result, error)
-        except KeyboardInterrupt:
-            state = "is parked" if self._machine.absence else "was not parked"
-            say(f"Interrupted. Nothing is lost, and the kernel {state}.")
-
-    def _stay_parked(self, error: BaseException | None) -> None:
-        note = "Still parked."
-        if error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
-            note += " That error is what waiting for the GPU gives meanwhile. An ordinary cell resumes first."
-        if self._machine.absence and self._machine.absence.settle():
-            note = "Resumed, because the cell did not answer the interrupt. GPU code blocks while the kernel is parked."
+    def _tell_state(self, result: Any) -> None:
+        if (absence := self._machine.absence) is None:
+            return
+        error = result and result.error_in_exec
+        if absence.settle():
             self.follow()
-        say(note)
+            say(_RESCUED)
+        elif error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
+            say(f"{absence.note} That error is what using the GPU gives meanwhile. An ordinary cell resumes first.")
+        else:
+            say(absence.note)

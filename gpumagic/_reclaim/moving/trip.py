@@ -26,6 +26,8 @@ def _cause(error: BaseException) -> str:
 class Trip:
     """For the blocks of one device. If they cannot come back, it is the `Absence` that they wait in."""
 
+    note, is_final = "The arrays are still in host RAM, and `%gpuresume` brings them back.", False
+
     def __init__(
         self,
         machine: Machine,

@@ -154,7 +154,8 @@ def _examine_cupy(
         obstacles += holders.obstacles
         leftovers = [(root.kind, root.name) for root in holders.leftovers]
         if not all(one.startswith(NAMELESS) for one in holders.obstacles):
-            advice = f"{_DELETE} {_PARK}"
+            can_park = not any(one.endswith("managed memory") for one in holders.obstacles)
+            advice = f"{_DELETE} {_PARK}" if can_park else _DELETE
     obstacles = obstacles or list(_unowned_bytes(machine, scan, storage, blocks, ordinals))
     if not obstacles and (lack := lack_of_host_ram(sum(block.size for block in blocks))):
         obstacles, advice = [lack], "Delete some arrays first."

@@ -16,10 +16,7 @@ from gpumagic._reclaim.safety import (
     release_pools,
     require_working_cuda,
 )
-from gpumagic._records.ledger import (
-    Ledger,
-    size_of_rows,
-)
+from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.parking import GpuParking, ParkReport
 
 _NOTHING_TO_PARK = "this process is not using a GPU, so there is nothing to park"
@@ -86,5 +83,6 @@ def run_resume(machine: Machine, progress: Progress) -> ParkReport:
         if (absence := machine.absence) is None:
             return ParkReport(False, (), 0, 0.0)
         absence.end(progress)
-    gpus = tuple(GpuParking(gauge.gpu, 0, gauge.process_bytes) for gauge in read_gauges(machine).gpus)
+    before = 0 if isinstance(absence, Parked) else None
+    gpus = tuple(GpuParking(gauge.gpu, before, gauge.process_bytes) for gauge in read_gauges(machine).gpus)
     return ParkReport(False, gpus, 0, time.perf_counter() - started)

@@ -18,7 +18,11 @@ from gpumagic._reclaim.parking.keeper import Watcher, lack_of_room
 from gpumagic._reclaim.parking.stillness import Stillness
 from gpumagic._render.sizes import format_size
 
-_REASON = "this kernel is parked, and `%gpuresume` brings it back"
+_REASON = "this kernel is parked, and `%gpuresume` or `gpumagic.resume()` brings it back"
+_LOSS = (
+    "Another process took the room during the restore, and the driver cannot try twice. "
+    "This kernel's GPU data is lost; save what is in host RAM from a `%%gpupark` cell, then restart it."
+)
 _SECONDS_BETWEEN_UPDATES = 0.1
 
 
@@ -39,7 +43,7 @@ class Parked:
         self._checkpoint = machine.driver.checkpoint()
         self._sizes, self.size = sizes, sum(sizes.values())
         self._guards = ExitStack()
-        self._loss = ""
+        self.note, self.is_final = "Still parked.", False
 
     def begin(self, progress: Progress) -> None:
         start = resident_bytes()
@@ -63,7 +67,7 @@ class Parked:
             except OSError as error:
                 raise Refused(f"Cannot park: the process that checks for room on resuming failed ({error}).") from None
             except CudaError as error:
-                raise GpuMagicError(f"The driver could not park this kernel ({error}).") from None
+                raise GpuMagicError(f"The driver could not park this kernel ({error}). Nothing is lost.") from None
             finally:
                 self.settle()
 
@@ -77,8 +81,8 @@ class Parked:
     def end(self, progress: Progress) -> None:
         if self.settle():
             return
-        if self._loss:
-            raise GpuMagicError(self._loss)
+        if self.is_final:
+            raise GpuMagicError(_LOSS)
         progress("Resuming: making sure of room on the GPU")
         with parked.one_at_a_time():
             if problem := lack_of_room(self._sizes):
@@ -100,11 +104,9 @@ class Parked:
         except CudaError as error:
             if "OUT_OF_MEMORY" not in str(error):
                 raise GpuMagicError(f"The driver could not resume this kernel ({error}). It stays parked.") from None
-            self._loss = (
-                "Another process took the room during the restore, and the driver cannot try twice. "
-                "This kernel's GPU data is lost; save what is in host RAM, then restart it."
-            )
-            raise GpuMagicError(self._loss) from None
+            self.note, self.is_final = "The GPU data is lost. Restart the kernel once you have saved the rest.", True
+            parked.withdraw()
+            raise GpuMagicError(_LOSS) from None
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid:

@@ -3,10 +3,22 @@
 import ctypes
 import gc
 import io
+import sys
 from contextlib import suppress
 from itertools import filterfalse
 
 from gpumagic._measure.heap import all_objects, tracked_instances
+
+# These are whole only once they are closed.
+_ARCHIVES = (
+    ("shelve", "Shelf"),
+    ("zipfile", "ZipFile"),
+    ("gzip", "GzipFile"),
+    ("bz2", "BZ2File"),
+    ("lzma", "LZMAFile"),
+    ("compression.zstd", "ZstdFile"),
+)
+_BUFFERS = ((io.BufferedWriter, "flush"), (io.BufferedRandom, "flush"))
 
 
 class Stillness:
@@ -20,8 +32,11 @@ class Stillness:
         self._objects = []
 
     def outlast_the_interpreter(self) -> None:
-        """At exit, those finalisers crash the process. A file's would have flushed it."""
+        """At exit, those finalisers crash the process. A file's would have completed it, so that is done here."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._objects))
-        for file in tracked_instances([io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom], self._objects):
-            with suppress(OSError, ValueError):
-                file.flush()
+        archives = [getattr(sys.modules[module], name) for module, name in _ARCHIVES if module in sys.modules]
+        # From the outside in: text may go to an archive, which may lie in another, and that in a plain file.
+        for cls, finish in ((io.TextIOWrapper, "flush"), *((one, "close") for one in archives), *_BUFFERS):
+            for file in tracked_instances([cls], self._objects):
+                with suppress(OSError, ValueError):
+                    getattr(file, finish)()
