@@ -3,7 +3,6 @@
 import platform
 import sys
 
-from gpumagic._device import cupti
 from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.mappings import read_mappings
 from gpumagic._device.protocols import CudaError
@@ -24,12 +23,11 @@ class ProcessCheckpoint:
             return "the driver can only do this on Linux, and not under WSL2"
         if checked(self._cuda.cuDriverGetVersion()) < _FIRST_CUDA_VERSION:
             return "it needs NVIDIA driver 570 or later"
-        cupti.detach()
         try:
             self._state()
         except (CudaError, RuntimeError, AttributeError) as error:
             if "NOT_SUPPORTED" in str(error):
-                return f"the driver answers {error}, as it does once torch.profiler or another profiler has run here"
+                return f"the driver answers {error}, as it does once a profiler or `%%gpumem --native` has run here"
             return f"the driver or cuda-bindings cannot checkpoint here ({error})"
         mappings = read_mappings()
         if any(one.path.startswith(_SHARED_WITH_OTHERS) for one in mappings):

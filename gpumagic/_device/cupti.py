@@ -79,15 +79,3 @@ def tracing(allocated: Callable[[int, int], None], freed: Callable[[int], None])
         yield
     finally:
         cupti.cuptiUnsubscribe(subscriber)
-
-
-def detach() -> None:
-    """Undoes what `tracing` leaves behind, with which the driver refuses a checkpoint. The GPU must be idle."""
-    if not _library.cache_info().currsize:
-        return
-    cupti, subscriber, callback = _library(), ctypes.c_void_p(), _Callback(lambda *_: None)
-    # A profiler that has subscribed since would be left with dangling handles.
-    if not cupti.cuptiSubscribe(ctypes.byref(subscriber), callback, None):
-        cupti.cuptiUnsubscribe(subscriber)
-        cupti.cuptiFinalize()
-    _library.cache_clear()

@@ -64,7 +64,7 @@ class Checkpoint(Protocol):
     """Moves all of a process's GPU state to host RAM and back. Meanwhile its CUDA and NVML calls block."""
 
     def obstacle(self) -> str:
-        """Why it cannot be done here, or nothing. Ask while the GPU is idle."""
+        """Why it cannot be done here, or nothing."""
 
     def take(self) -> None:
         """Raises `CudaError`, and leaves the process running."""

@@ -96,7 +96,7 @@ The cell behaves as it would without the magic, and gets its report even if it f
 )
 _add_output_flags(CELL)
 CELL.add_argument("--lines", action="store_true", help="show kept and peak bytes beside each source line")
-CELL.add_argument("--native", action="store_true", help="also trace allocations made outside any pool")
+CELL.add_argument("--native", action="store_true", help="also trace allocations outside any pool; rules out %%gpupark")
 CELL.add_argument("--repeat", type=_runs, metavar="N", help="run the cell N times, and say whether it leaks")
 CELL.add_argument("--budget", type=_size, metavar="SIZE", help="fail the cell if memory in use peaks above SIZE")
 _add_cluster_flags(CELL)

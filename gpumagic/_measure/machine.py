@@ -59,6 +59,7 @@ class Machine:
     # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding
     # the GIL, would freeze the process, so meanwhile no other thread may read the pools.
     tracing_natively: bool = False
+    has_traced_natively: bool = False
     absence: Absence | None = None
     # Held while data moves or a context goes, and by any thread that reads beside the cell.
     exclusive: threading.RLock = field(default_factory=threading.RLock)

@@ -37,7 +37,7 @@ class NativeTrace:
         self._count = 0
         self._running = ExitStack()
         self._running.enter_context(machine.driver.tracing(self._allocated, self._freed))
-        machine.tracing_natively = True
+        machine.tracing_natively = machine.has_traced_natively = True
         self._running.callback(setattr, machine, "tracing_natively", False)
 
     @property

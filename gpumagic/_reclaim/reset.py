@@ -16,7 +16,7 @@ from gpumagic._measure.survey import Survey
 from gpumagic._reclaim.forecast import forecast, gpu_reset
 from gpumagic._reclaim.meter import Meter
 from gpumagic._reclaim.plan import Plan, Request, make_plan
-from gpumagic._reclaim.safety import failed_gauges, libraries_with_graphs, release_pools, require_working_cuda
+from gpumagic._reclaim.safety import failed_gauges, libraries_with_graphs, may_park, release_pools, require_working_cuda
 from gpumagic._records.ledger import Ledger
 from gpumagic._records.reset import GpuReset, ResetReport
 from gpumagic._render.sizes import format_list
@@ -55,6 +55,7 @@ def _run(machine: Machine, namespace: Namespace, request: Request, progress: Pro
     else:
         plan, gpus = _perform(machine, namespace, request, moving, progress)
     left = read_host(machine).pinned_bytes
+    has_managed = any(row.kind == "managed" for gpu in gpus for row in gpu.still_held.rows)
     return ResetReport(
         dry_run=request.dry_run,
         gpus=tuple(gpus),
@@ -64,6 +65,7 @@ def _run(machine: Machine, namespace: Namespace, request: Request, progress: Pro
         pinned_freed_bytes=None if request.dry_run or pinned is None or left is None else pinned - left,
         seconds=time.perf_counter() - started,
         no_gpu_reason=read_gauges(machine).no_gpu_reason,
+        suggests_parking=may_park(machine) and not has_managed,
     )
 
 

@@ -55,6 +55,11 @@ def polling_libraries(machine: Machine) -> list[str]:
     return [library.name for library in machine.libraries() if library.polls_the_gpu and library.has_used_gpu()]
 
 
+def may_park(machine: Machine) -> bool:
+    """Whether parking is worth suggesting. The driver is not asked, and may still refuse."""
+    return not (machine.has_traced_natively or polling_libraries(machine))
+
+
 def safe_stack_limit(machine: Machine, ordinal: int, stack: Stack, code: Iterable[str]) -> int:
     """The latest limit that no loaded kernel explains, and that the user may therefore have chosen."""
     if stack.limit <= DEFAULT_STACK_LIMIT:

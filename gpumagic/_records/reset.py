@@ -62,3 +62,4 @@ class ResetReport(Result):
     pinned_freed_bytes: int | None
     seconds: float
     no_gpu_reason: str = ""
+    suggests_parking: bool = False

@@ -24,10 +24,10 @@ def step_line(step: Step, dry_run: bool) -> Line:
     return Line(format_size(step.freed_bytes), step.name, step.detail, advice, _PARTS.get(step.kind, "hidden"))
 
 
-def _next_step(row: Row, tried: GpuReset) -> str:
+def _next_step(row: Row, tried: GpuReset, suggests_parking: bool) -> str:
     if row.advice == COMPACT_ADVICE and not any(one.kind == "compact" for one in tried.skipped):
         return row.advice
-    return "`%gpupark` frees all" if row.kind == "outside" else ""
+    return "`%gpupark` frees all" if suggests_parking and row.kind == "outside" else ""
 
 
 def _losses(gpu: GpuReset, dry_run: bool) -> Iterator[str]:
@@ -82,7 +82,8 @@ def _(report: ResetReport) -> list[Section]:
     for gpu in report.gpus:
         sections.append(_section(gpu, report))
         if rows := gpu.still_held.rows:
-            section = still_held(rows, report.dry_run, "%gpumem", partial(_next_step, tried=gpu))
+            advice = partial(_next_step, tried=gpu, suggests_parking=report.suggests_parking)
+            section = still_held(rows, report.dry_run, "%gpumem", advice)
             sections.append(replace(section, notes=gpu.still_held.notes))
     # What went without freeing anything has no line above, but the user must still hear of it.
     shown = {step.kind for gpu in report.gpus for step in gpu.steps}

@@ -70,19 +70,13 @@ def test_no_way_of_waiting_for_the_gpu_crashes_it(start_kernel, library):
     kernel.run("\n".join([*waits, "assert int(a.sum()) == 36"]))
 
 
-def test_it_parks_after_native_tracing_but_not_after_a_profiler(torch_kernel):
-    kernel = torch_kernel
-    kernel.run("t = torch.arange(9).cuda()")
-    for _ in range(2):
-        kernel.measure("import cupy; loose = cupy.cuda.Memory(64 * MIB)", "--native")
-        assert "1 allocation" in kernel.shown
-        assert "Parked" in kernel.run("%gpupark").text
-        assert kernel.run("t.sum().item()").result == "36"
-    kernel.run("with torch.profiler.profile() as profile: t.sum().item()")
-    assert kernel.value("sum(event.device_type.name == 'CUDA' for event in profile.events())") > 0
-    outcome = kernel.attempt("%gpupark")
-    assert (outcome.error, "torch.profiler" in outcome.text) == ("Refused", True), outcome.text
-    assert kernel.run("torch.cuda.synchronize(); t.sum().item()").result == "36"
+@pytest.mark.parametrize("tracing", ["%%gpumem --native\nt + 1", "with torch.profiler.profile(): t.sum().item()"])
+def test_it_is_refused_once_cupti_has_run(torch_kernel, tracing):
+    torch_kernel.run("t = torch.arange(9).cuda()")
+    torch_kernel.run(tracing)
+    outcome = torch_kernel.attempt("%gpupark")
+    assert (outcome.error, "a profiler or %%gpumem --native" in outcome.text) == ("Refused", True), outcome.text
+    assert torch_kernel.run("torch.cuda.synchronize(); t.sum().item()").result == "36"
 
 
 def test_jax_is_refused(start_kernel):

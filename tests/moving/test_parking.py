@@ -259,6 +259,23 @@ def test_refusals(kernel, nvidia):
     assert "Parked" in kernel.run("del m\n%gpupark").text
 
 
+def test_it_is_suggested_only_where_it_may_work(kernel):
+    def is_suggested(magic):
+        return "%gpupark frees all" in kernel.attempt(magic).text
+
+    kernel.run("import cupyx; host = cupyx.empty_pinned(1000)")
+    assert (is_suggested("%gpureset"), is_suggested("%gpureset --context")) == (True, True)
+    kernel.run("pool = cp.cuda.MemoryPool(cp.cuda.malloc_managed); m = cp.ndarray(8, 'u1', pool.malloc(8))")
+    assert (is_suggested("%gpureset"), is_suggested("%gpureset --context")) == (False, False)
+    assert is_suggested("%gpureset m")
+    kernel.run("""
+        from unittest import mock
+        import gpumagic
+        with mock.patch("gpumagic._device.cupti.tracing"), gpumagic.measure(native=True): pass
+    """)
+    assert (is_suggested("%gpureset"), is_suggested("%gpureset --context")) == (False, False)
+
+
 def test_ps_shows_it_until_it_resumes_or_dies(kernel, nvidia):
     def ps(*flags):
         command = [sys.executable, "-m", "gpumagic", "ps", *flags]

@@ -68,7 +68,7 @@ class _Library:
             gc.collect()
         raise GpuMagicError(
             f"The context was not restarted, since compiled code holds {' and '.join(sorted(left))}. "
-            "The arrays are untouched, and `%gpupark` frees all of the GPU."
+            "The arrays are untouched."
         )
 
     def forget_context(self, ordinal: int) -> None:

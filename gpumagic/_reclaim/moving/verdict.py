@@ -21,7 +21,7 @@ from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.moving.scan import Scan
 from gpumagic._reclaim.moving.suspects import NAMELESS, find_holders, find_suspects
 from gpumagic._reclaim.plan import Request
-from gpumagic._reclaim.safety import lack_of_host_ram, polling_libraries
+from gpumagic._reclaim.safety import lack_of_host_ram, may_park
 from gpumagic._render.sizes import format_list, format_size
 
 _KNOWN_VERSIONS = ("13.", "14.")
@@ -36,7 +36,6 @@ _OTHER_LIBRARIES = {
     "nvmath": "nvmath",
 }
 _KERNELS_THREADS = ("ipykernel", "IPython", "gpumagic", "pydevd", "_pydev", "debugpy")
-_PARK = "`%gpupark` frees all of the GPU and keeps everything."
 _DELETE = "Delete these, as with `%gpureset --context NAME`, and make them again afterwards."
 _MOST_LISTED = 6
 
@@ -52,7 +51,13 @@ class _Findings(NamedTuple):
     leftovers: list[tuple[str, str]]
 
 
-def refuse(obstacles: Sequence[str], advice: str = _PARK) -> Refused:
+def _way_to_free_all(machine: Machine) -> str:
+    if may_park(machine):
+        return "`%gpupark` frees all of the GPU and keeps everything."
+    return "This kernel cannot park, but restarting it frees all of the GPU."
+
+
+def _refuse(obstacles: Sequence[str], advice: str) -> Refused:
     unique = list(dict.fromkeys(obstacles))
     more = [f"and {len(unique) - _MOST_LISTED:,} more"] * (len(unique) > _MOST_LISTED)
     lines = "".join(f"\n  - {one}" for one in (*unique[:_MOST_LISTED], *more))
@@ -60,15 +65,14 @@ def refuse(obstacles: Sequence[str], advice: str = _PARK) -> Refused:
 
 
 @contextmanager
-def expected_internals(cupy: Any, task: str) -> Iterator[None]:
+def expected_internals(machine: Machine, cupy: Any, task: str) -> Iterator[None]:
     try:
         if not (cupy.__version__.startswith(_KNOWN_VERSIONS) and Storage(cupy).can_repoint()):
             raise ValueError("only versions 13 and 14 are known")
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise Refused(
-            f"CuPy {cupy.__version__} is not built as expected ({error}), so {task} is not safe. {_PARK}"
-        ) from None
+        problem = f"CuPy {cupy.__version__} is not built as expected ({error}), so {task} is not safe."
+        raise Refused(f"{problem} {_way_to_free_all(machine)}") from None
 
 
 def scan_cupy(storage: Storage, state: State) -> Scan:
@@ -85,15 +89,15 @@ def introduce_pools(machine: Machine, scan: Scan, storage: Storage) -> None:
 def judge(machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]) -> Verdict:
     """Raises `Refused`. `cupy` is None where it is not in use."""
     if others := list(_other_libraries(machine)):
-        raise refuse(others, "Only a kernel restart frees all of the GPU." if polling_libraries(machine) else _PARK)
+        raise _refuse(others, _way_to_free_all(machine))
     if machine.tracing_natively:
-        raise refuse(["native allocations are being traced"], "Run it outside the measured cell.")
+        raise _refuse(["native allocations are being traced"], "Run it outside the measured cell.")
     leftovers = [] if cupy is None else _judge_cupy(machine, namespace, request, cupy, ordinals)
     unknown = _unknown_libraries(machine)
     if unknown and not request.force:
-        raise refuse(
+        raise _refuse(
             [f"{name} may use CUDA, and would be left with dangling handles and addresses" for name in unknown],
-            f"Add `--force` if it keeps nothing on the GPU that it will use again. {_PARK}",
+            f"Add `--force` if it keeps nothing on the GPU that it will use again. {_way_to_free_all(machine)}",
         )
     return Verdict(leftovers, unknown)
 
@@ -120,7 +124,7 @@ def _judge_cupy(
     machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]
 ) -> list[tuple[str, str]]:
     def look() -> _Findings:
-        with collector_paused(), expected_internals(cupy, "a restart"):
+        with collector_paused(), expected_internals(machine, cupy, "a restart"):
             return _examine_cupy(machine, namespace, request, cupy, ordinals)
 
     findings = look()
@@ -128,7 +132,7 @@ def _judge_cupy(
     if any(one.startswith(NAMELESS) for one in findings.obstacles) and gc.collect():
         findings = look()
     if findings.obstacles:
-        raise refuse(findings.obstacles, findings.advice)
+        raise _refuse(findings.obstacles, findings.advice)
     return findings.leftovers
 
 
@@ -148,14 +152,14 @@ def _examine_cupy(
         obstacles.append("the current stream is not the default one; call `cupy.cuda.Stream.null.use()`")
     introduce_pools(machine, scan, storage)
     blocks = [block for block in storage.blocks(scan.find([storage.pointer])) if block.ordinal in ordinals]
-    caches, leftovers, advice = [*state.caches(scan.find), state.random_states()], [], _PARK
+    caches, leftovers, advice = [*state.caches(scan.find), state.random_states()], [], _way_to_free_all(machine)
     if suspects := find_suspects(scan, storage, state, caches, ordinals):
         holders = find_holders(machine, namespace.roots(), request, suspects, caches)
         obstacles += holders.obstacles
         leftovers = [(root.kind, root.name) for root in holders.leftovers]
         if not all(one.startswith(NAMELESS) for one in holders.obstacles):
             can_park = not any(one.endswith("managed memory") for one in holders.obstacles)
-            advice = f"{_DELETE} {_PARK}" if can_park else _DELETE
+            advice = f"{_DELETE} {advice}" if can_park else _DELETE
     obstacles = obstacles or list(_unowned_bytes(machine, scan, storage, blocks, ordinals))
     if not obstacles and (lack := lack_of_host_ram(sum(block.size for block in blocks))):
         obstacles, advice = [lack], "Delete some arrays first."
