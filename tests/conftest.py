@@ -154,7 +154,7 @@ def torch_kernel(start_kernel):
 
 @pytest.fixture
 def cp(tmp_path, monkeypatch):
-    """A fresh simulated GPU in this process. No hook or thread may be left on it."""
+    """A fresh simulated GPU in this process. No hook, thread or array may be left on it."""
     from gpumagic._setup.machine import this_machine
     from gpumagic._simulator import arrays
     from gpumagic._simulator.driver import this_driver
@@ -169,8 +169,10 @@ def cp(tmp_path, monkeypatch):
     assert sys.meta_path == finders
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("gpumagic")]
     gc.collect()
+    left = this_pool().live_bytes
     for cached in (this_machine, this_driver, this_pool):
         cached.cache_clear()
+    assert not left, "an array that outlives its test would share an address with the next test's"
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Hidden holders, `%gpumem why`, and the note after an out-of-memory error."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -22,7 +23,7 @@ HIDDEN = [
     ("library.Kind = type('Kind', (), {'table': a})", "library.Kind", "class_attribute", "a class attribute"),
     ("import threading; library.own = threading.local(); library.own.x = a", "library.own", "thread", "for a thread"),
     ("ring = [a]; ring.append(ring); del ring", "garbage", "garbage", "unreachable"),
-    ("import ctypes; ctypes.pythonapi.Py_IncRef(ctypes.py_object([a]));", "native references", "native", "compiled"),
+    ("hold_natively([a])", "native references", "native", "compiled"),
 ]
 
 
@@ -36,12 +37,26 @@ def library(shell, monkeypatch):
     vars(module).clear()
 
 
+@pytest.fixture
+def hold_natively():
+    addresses = []
+
+    def hold(box):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
+        addresses.append(id(box))
+
+    yield hold
+    for address in addresses:
+        ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address))
+
+
 def holders():
     return [row for row in gpumagic.snapshot().gpus[0].rows if row.part not in ("cache", "outside")]
 
 
 @pytest.mark.parametrize(("code", "name", "kind", "words"), HIDDEN, ids=[f"{case[1]}-{case[2]}" for case in HIDDEN])
-def test_a_hidden_holder_is_named(shell, code, name, kind, words):
+def test_a_hidden_holder_is_named(shell, hold_natively, code, name, kind, words):
+    shell.push({"hold_natively": hold_natively})
     shell.run(f"a = mib(8)\n{code}")
     assert f"both a and {name} go" in shell.run("%gpumem why a") or kind in ("garbage", "native")
     shell.run("del a")
