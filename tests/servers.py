@@ -118,7 +118,8 @@ class Server:
         """What the code printed."""
         client = BlockingKernelClient(connection_file=str(self._runtime / f"kernel-{session['kernel']['id']}.json"))
         client.load_connection_file()
-        client.start_channels()
+        # A kernel that is slow to start misses a heartbeat, and would be taken for dead.
+        client.start_channels(hb=False)
         printed = []
         try:
             client.wait_for_ready(TIMEOUT)

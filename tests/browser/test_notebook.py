@@ -270,4 +270,4 @@ def test_a_resume_without_room_says_who_has_it(lab):
     expect(lab.panel.get_by_role("group", name="Park")).to_contain_text("stays parked, with its data safe")
     lab.server.run(other, "del fill\n%load_ext gpumagic\n%gpureset")
     lab.click("Resume closed.ipynb")
-    expect(lab.holder("closed.ipynb").locator(".gm-Size").first).to_have_text("1.2 GiB")
+    expect(lab.holder("closed.ipynb").locator(".gm-Size").first).to_have_text("1.20 GiB")

@@ -51,8 +51,7 @@ HOLDERS = [
 ]
 
 
-def test_hostile_holders_are_named_and_none_of_their_code_runs(shell, monkeypatch):
-    monkeypatch.setitem(sys.modules, "hostile", None)
+def test_hostile_holders_are_named_and_none_of_their_code_runs(shell):
     shell.run(f"import collections, functools, numpy, sys, types, weakref\nfrom unittest import mock\n{HOSTILE}")
     for number, holder in enumerate(HOLDERS):
         shell.run(f"a = mib(2); {holder}; x{number} = x; del a, x")
@@ -67,7 +66,7 @@ def test_hostile_holders_are_named_and_none_of_their_code_runs(shell, monkeypatc
             assert shell.last_execution_succeeded, command
         rows = {row.name: row.size_bytes >> 20 for row in gpumagic.snapshot().gpus[0].rows}
     finally:
-        del sys.test_kept
+        del sys.test_kept, sys.modules["hostile"]
         for name in list(vars(meta := shell.user_ns["Meta"])):
             if vars(meta)[name] is shell.user_ns["note"]:
                 delattr(meta, name)

@@ -106,7 +106,7 @@ def cuda(torch, monkeypatch):
                 ("reserved_bytes", "allocated_bytes", "allocation"), figures
             ),
             "host_memory_stats_as_nested_dict": lambda: {"allocated_bytes": {"current": 0}},
-            "memory_snapshot": list,
+            "memory_snapshot": lambda include_traces: [],
         },
         torch.cuda.memory: {"_record_memory_history": lambda what, *_: setattr(state, "is_recording", bool(what))},
         torch._C: {

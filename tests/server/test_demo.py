@@ -39,7 +39,7 @@ def test_the_simulated_demo_opens_the_tour_and_cleans_up(launch, nvidia):
     session = server.open(copy.name)
     pid, shared = server.run(
         session, f"{first_cell}\nimport os; print(os.getpid(), os.getenv('GPUMAGIC_SIMULATE'))"
-    ).split()
+    ).split()[-2:]
     server.process_row(int(pid), kernel_id=session["kernel"]["id"])
     assert server.status()["gpus"][0]["label"] == "simulated GPU 0"
 
