@@ -86,6 +86,9 @@ def test_managed_memory_is_not_in_the_drivers_figure(start):
     kernel = start()
     kernel.run("a = mib(8); cp.cuda.set_allocator(cp.cuda.MemoryPool(cp.cuda.malloc_managed).malloc); b = mib(64)")
     assert [kernel.mib(name) for name in ("a", "b", "managed memory", "outside the pools")] == [8, 64, -64, 500]
+    # The array outlives its pool.
+    kernel.run("cp.cuda.set_allocator(cp.get_default_memory_pool().malloc); import gc; gc.collect();")
+    assert [kernel.mib(name) for name in ("a", "b", "managed memory", "outside the pools")] == [8, 64, -64, 500]
 
 
 def test_an_old_driver_has_only_the_first_memory_query(nvidia, start):

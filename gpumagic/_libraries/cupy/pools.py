@@ -67,8 +67,9 @@ class Pools:
         """The pool that a piece of memory is an allocation of."""
         cls = type(memory)
         if cls is self.memory_type:
-            reference = memory.pool
-            return UNPOOLED if reference() is None else self._remember(reference, memory.device_id)
+            if (reference := memory.pool)() is None:
+                return UNPOOLED_MANAGED if memory.identity == "ManagedMemory" else UNPOOLED
+            return self._remember(reference, memory.device_id)
         if cls is self._cuda.MemoryAsync:
             self._uses_async = True
             return ASYNC
