@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from traitlets import Bool, Float, Int, observe
 
 from gpumagic._errors import warn_on_fault
@@ -120,7 +120,8 @@ class GpuMagics(Magics):
             session.shell.user_ns[flags.store] = result
         if not flags.quiet:
             show(view(result))
-            hint_at_cluster(is_empty=is_empty)
+            if is_empty:
+                hint_at_cluster()
 
     def _switch_tracking(self, flags: Any) -> None:
         from gpumagic._measure.gauges import read_gauges
@@ -157,25 +158,31 @@ class GpuMagics(Magics):
         if cell := session.cells.current:
             cell.reported = not flags.dry_run
         show(view(report))
-        hint_at_cluster(is_empty=not report.gpus)
+        if not report.gpus:
+            hint_at_cluster()
 
-    @line_cell_magic
+    @line_magic
     @_documented_by(parsers.PARK)
-    def gpupark(self, line: str, *body: str | None) -> None:
+    def gpupark(self, line: str) -> None:
         from gpumagic._reclaim.parking.commands import check_parking
 
         parsers.PARK.parse(line)
         session = self.session
         with plain_errors():
-            # A rewritten header passes None, and its body follows as plain code.
-            if body:
-                session.gate.park_for_cell()
-            else:
-                if not session.machine.absence:
-                    check_parking(session.machine, session.namespace)
-                session.gate.park_after_cell()
-        for code in filter(None, body):
-            session.shell.ex(session.shell.transform_cell(code))
+            if not session.machine.absence:
+                check_parking(session.machine, session.namespace)
+            session.gate.park_after_cell()
+
+    @cell_magic("gpupark")  # type: ignore[arg-type]
+    @_documented_by(parsers.PARK)
+    def run_cell_parked(self, line: str, body: str | None) -> None:
+        parsers.PARK.parse(line)
+        session = self.session
+        with plain_errors():
+            session.gate.park_for_cell()
+        # After a rewritten header, the body follows as plain code.
+        if body is not None:
+            session.shell.ex(session.shell.transform_cell(body))
 
     @line_magic
     @_documented_by(parsers.RESUME)

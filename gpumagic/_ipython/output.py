@@ -35,11 +35,11 @@ def say(note: str) -> None:
     show([Section(notes=[note])])
 
 
-def hint_at_cluster(*, is_empty: bool) -> None:
-    """For a result about this kernel, which whoever has a Dask client may not have meant."""
+def hint_at_cluster() -> None:
+    """For an empty result about this kernel, which whoever has a Dask client may not have meant."""
     from gpumagic._dask.clients import has_default_client
 
-    if is_empty and has_default_client():
+    if has_default_client():
         say("That is this kernel alone. `%gpumem --dask` and `%gpureset --dask` look at the cluster's workers.")
 
 

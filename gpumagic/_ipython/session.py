@@ -154,7 +154,8 @@ class Session:
             self.shell.user_ns[measured.flags.store] = report
         if not measured.flags.quiet:
             show(host_only(report) if report.no_gpu_reason and self._said_why_no_gpu else view(report))
-            hint_at_cluster(is_empty=not report.gpus)
+            if not report.gpus:
+                hint_at_cluster()
             self._said_why_no_gpu |= bool(report.no_gpu_reason)
         return report
 

@@ -55,7 +55,6 @@ def _run(machine: Machine, namespace: Namespace, request: Request, progress: Pro
     else:
         plan, gpus = _perform(machine, namespace, request, moving, progress)
     left = read_host(machine).pinned_bytes
-    has_managed = any(row.kind == "managed" for gpu in gpus for row in gpu.still_held.rows)
     return ResetReport(
         dry_run=request.dry_run,
         gpus=tuple(gpus),
@@ -65,7 +64,7 @@ def _run(machine: Machine, namespace: Namespace, request: Request, progress: Pro
         pinned_freed_bytes=None if request.dry_run or pinned is None or left is None else pinned - left,
         seconds=time.perf_counter() - started,
         no_gpu_reason=read_gauges(machine).no_gpu_reason,
-        suggests_parking=may_park(machine) and not has_managed,
+        suggests_parking=may_park(machine, (gpu.still_held for gpu in gpus)),
     )
 
 

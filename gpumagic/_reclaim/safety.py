@@ -11,6 +11,7 @@ from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
 from gpumagic._measure.heap import all_instances
 from gpumagic._measure.ledger import sticky_error_note
 from gpumagic._measure.machine import Machine
+from gpumagic._records.ledger import Ledger
 from gpumagic._render.sizes import format_size
 
 _HOST_RAM_MARGIN = 256 * 2**20
@@ -55,9 +56,13 @@ def polling_libraries(machine: Machine) -> list[str]:
     return [library.name for library in machine.libraries() if library.polls_the_gpu and library.has_used_gpu()]
 
 
-def may_park(machine: Machine) -> bool:
+def has_managed_memory(ledgers: Iterable[Ledger]) -> bool:
+    return any(row.kind == "managed" for ledger in ledgers for row in ledger.rows)
+
+
+def may_park(machine: Machine, ledgers: Iterable[Ledger]) -> bool:
     """Whether parking is worth suggesting. The driver is not asked, and may still refuse."""
-    return not (machine.has_traced_natively or polling_libraries(machine))
+    return not (machine.has_traced_natively or polling_libraries(machine) or has_managed_memory(ledgers))
 
 
 def safe_stack_limit(machine: Machine, ordinal: int, stack: Stack, code: Iterable[str]) -> int:

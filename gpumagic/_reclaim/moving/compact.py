@@ -42,7 +42,7 @@ def plan_compaction(
 ) -> Compaction:
     """Raises `Refused`. `going` has the addresses that the steps before it will have freed."""
     with collector_paused():
-        with expected_internals(machine, cupy, "compacting"):
+        with expected_internals(machine, namespace, cupy, "compacting"):
             storage, state = Storage(cupy), State(cupy)
             scan = scan_cupy(storage, state)
             introduce_pools(machine, scan, storage)

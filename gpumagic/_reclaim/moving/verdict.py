@@ -16,6 +16,7 @@ from gpumagic._libraries.cupy.state import State
 from gpumagic._libraries.cupy.storage import Block, Storage
 from gpumagic._measure.gauges import read_pools
 from gpumagic._measure.heap import collector_paused
+from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.moving.scan import Scan
@@ -51,8 +52,8 @@ class _Findings(NamedTuple):
     leftovers: list[tuple[str, str]]
 
 
-def _way_to_free_all(machine: Machine) -> str:
-    if may_park(machine):
+def _way_to_free_all(machine: Machine, namespace: Namespace) -> str:
+    if may_park(machine, take_census(machine, namespace, quick=True).ledgers):
         return "`%gpupark` frees all of the GPU and keeps everything."
     return "This kernel cannot park, but restarting it frees all of the GPU."
 
@@ -65,14 +66,14 @@ def _refuse(obstacles: Sequence[str], advice: str) -> Refused:
 
 
 @contextmanager
-def expected_internals(machine: Machine, cupy: Any, task: str) -> Iterator[None]:
+def expected_internals(machine: Machine, namespace: Namespace, cupy: Any, task: str) -> Iterator[None]:
     try:
         if not (cupy.__version__.startswith(_KNOWN_VERSIONS) and Storage(cupy).can_repoint()):
             raise ValueError("only versions 13 and 14 are known")
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         problem = f"CuPy {cupy.__version__} is not built as expected ({error}), so {task} is not safe."
-        raise Refused(f"{problem} {_way_to_free_all(machine)}") from None
+        raise Refused(f"{problem} {_way_to_free_all(machine, namespace)}") from None
 
 
 def scan_cupy(storage: Storage, state: State) -> Scan:
@@ -89,15 +90,16 @@ def introduce_pools(machine: Machine, scan: Scan, storage: Storage) -> None:
 def judge(machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]) -> Verdict:
     """Raises `Refused`. `cupy` is None where it is not in use."""
     if others := list(_other_libraries(machine)):
-        raise _refuse(others, _way_to_free_all(machine))
+        raise _refuse(others, _way_to_free_all(machine, namespace))
     if machine.tracing_natively:
         raise _refuse(["native allocations are being traced"], "Run it outside the measured cell.")
     leftovers = [] if cupy is None else _judge_cupy(machine, namespace, request, cupy, ordinals)
     unknown = _unknown_libraries(machine)
     if unknown and not request.force:
+        advice = "Add `--force` if it keeps nothing on the GPU that it will use again."
         raise _refuse(
             [f"{name} may use CUDA, and would be left with dangling handles and addresses" for name in unknown],
-            f"Add `--force` if it keeps nothing on the GPU that it will use again. {_way_to_free_all(machine)}",
+            f"{advice} {_way_to_free_all(machine, namespace)}",
         )
     return Verdict(leftovers, unknown)
 
@@ -124,7 +126,7 @@ def _judge_cupy(
     machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]
 ) -> list[tuple[str, str]]:
     def look() -> _Findings:
-        with collector_paused(), expected_internals(machine, cupy, "a restart"):
+        with collector_paused(), expected_internals(machine, namespace, cupy, "a restart"):
             return _examine_cupy(machine, namespace, request, cupy, ordinals)
 
     findings = look()
@@ -132,7 +134,7 @@ def _judge_cupy(
     if any(one.startswith(NAMELESS) for one in findings.obstacles) and gc.collect():
         findings = look()
     if findings.obstacles:
-        raise _refuse(findings.obstacles, findings.advice)
+        raise _refuse(findings.obstacles, f"{findings.advice} {_way_to_free_all(machine, namespace)}".lstrip())
     return findings.leftovers
 
 
@@ -152,17 +154,16 @@ def _examine_cupy(
         obstacles.append("the current stream is not the default one; call `cupy.cuda.Stream.null.use()`")
     introduce_pools(machine, scan, storage)
     blocks = [block for block in storage.blocks(scan.find([storage.pointer])) if block.ordinal in ordinals]
-    caches, leftovers, advice = [*state.caches(scan.find), state.random_states()], [], _way_to_free_all(machine)
+    caches, leftovers, advice = [*state.caches(scan.find), state.random_states()], [], ""
     if suspects := find_suspects(scan, storage, state, caches, ordinals):
         holders = find_holders(machine, namespace.roots(), request, suspects, caches)
         obstacles += holders.obstacles
         leftovers = [(root.kind, root.name) for root in holders.leftovers]
         if not all(one.startswith(NAMELESS) for one in holders.obstacles):
-            can_park = not any(one.endswith("managed memory") for one in holders.obstacles)
-            advice = f"{_DELETE} {advice}" if can_park else _DELETE
+            advice = _DELETE
     obstacles = obstacles or list(_unowned_bytes(machine, scan, storage, blocks, ordinals))
     if not obstacles and (lack := lack_of_host_ram(sum(block.size for block in blocks))):
-        obstacles, advice = [lack], "Delete some arrays first."
+        raise _refuse([lack], "Delete some arrays first.")
     return _Findings(obstacles, advice, leftovers)
 
 

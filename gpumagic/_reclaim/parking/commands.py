@@ -10,6 +10,7 @@ from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.parking.parked import Parked
 from gpumagic._reclaim.plan import Plan
 from gpumagic._reclaim.safety import (
+    has_managed_memory,
     lack_of_host_ram,
     libraries_with_graphs,
     polling_libraries,
@@ -35,8 +36,8 @@ def check_parking(machine: Machine, namespace: Namespace) -> None:
     for ledger in ledgers:
         if ledger.process_bytes is None or ledger.memory is None:
             _refuse(f"the driver gives no memory figures for {ledger.gpu.label}, so room could not be made sure of")
-        if any(row.kind == "managed" for row in ledger.rows):
-            _refuse("it has managed memory, which the driver cannot save; delete it, then run `%gpureset`")
+    if has_managed_memory(ledgers):
+        _refuse("it has managed memory, which the driver cannot save; delete it, then run `%gpureset`")
     _refuse(lack_of_host_ram(sum(map(_without_caches, ledgers))))
 
 
