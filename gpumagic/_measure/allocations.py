@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import compress, filterfalse, repeat
-from operator import attrgetter, eq, not_
+from operator import add, attrgetter, eq, not_
 from typing import Any
 
 from gpumagic._libraries.protocol import UNPOOLED, Layout, Pool, Span
@@ -37,7 +37,7 @@ class Allocations:
                 self._add_blocks((ordinal, name), dict(sizes))
         listed = [(key, layout.blocks) for key, layout in layouts.items()]
         for key, blocks in [*listed, *(one for sizes in carried for one in sizes.items() if one[0] not in layouts)]:
-            self._add_blocks(key, blocks)
+            self._add_blocks(key, dict(blocks))
         borrowed = list(compress(loose, map(not_, map(self.sizes.__contains__, map(address_of, loose)))))
         self._has_borrowers = bool(borrowed)
         if borrowed:
@@ -51,18 +51,26 @@ class Allocations:
                 if fitting:
                     room[span.ordinal, name] -= span.size
 
-    def _add_blocks(self, key: PoolKey, blocks: Mapping[int, int]) -> None:
+    def _add_blocks(self, key: PoolKey, blocks: dict[int, int]) -> None:
+        """It may keep and change `blocks`."""
         # Arrays share blocks, and JAX also lists the arrays that it has borrowed from another library.
         if not self.sizes.keys().isdisjoint(blocks.keys()):
             blocks = {address: size for address, size in blocks.items() if address not in self.sizes}
         self.sizes.update(blocks)
-        self._blocks.setdefault(key, {}).update(blocks)
-        self.by_pool[key] = self._blocks[key].keys()
         self._totals[key] = self.bytes_in(key) + sum(blocks.values())
+        if (known := self._blocks.setdefault(key, blocks)) is not blocks:
+            known.update(blocks)
+        self.by_pool[key] = known.keys()
         self._starts = []
 
     def bytes_in(self, key: PoolKey) -> int:
         return self._totals.get(key, 0)
+
+    def ends_in(self, key: PoolKey, without: Set[int]) -> list[int]:
+        """Allocations do not overlap, so these pair up with the sorted addresses."""
+        blocks = self._blocks.get(key, {})
+        ends = map(add, blocks, blocks.values())
+        return sorted(compress(ends, map(not_, map(without.__contains__, blocks))) if without else ends)
 
     def start_of(self, address: int) -> int | None:
         self._starts = self._starts or sorted(self.sizes)

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Set
 from itertools import compress, count, islice
-from operator import add, ne
+from operator import ne
 from typing import NamedTuple
 
 from gpumagic._device.protocols import CudaError
@@ -25,18 +25,19 @@ class FreeBytes(NamedTuple):
     movable_bytes: int = 0  # of the stuck bytes, what compacting would be worth
 
 
-def _segments_with_gaps(survey: Survey, pool: Pool, live: list[int]) -> list[Segment]:
+def _segments_with_gaps(survey: Survey, pool: Pool, live: list[int], without: Set[int]) -> list[Segment]:
     """For a pool that cannot list its segments. Only an allocation beside a gap is worth asking the driver about."""
     if not (live and pool.splits):
         return []
-    sizes = list(map(survey.allocations.sizes.__getitem__, live))
-    gaps = list(compress(count(), map(ne, map(add, live, sizes), islice(live, 1, None))))
+    ends = survey.allocations.ends_in((pool.ordinal, pool.name), without)
+    gaps = list(compress(count(), map(ne, ends, islice(live, 1, None))))
     beside = {live[0], live[-1], *(live[index + step] for index in gaps for step in (0, 1))}
     try:
         extents = survey.machine.driver.extents(pool.ordinal, beside)
     except CudaError:
         return []
-    return [Segment(*extent, sum(sizes[_within(live, *extent)])) for extent in extents]
+    parts = {extent: _within(live, *extent) for extent in extents}
+    return [Segment(*extent, sum(ends[part]) - sum(live[part])) for extent, part in parts.items()]
 
 
 def _within(addresses: list[int], start: int, size: int) -> slice:
@@ -64,7 +65,7 @@ def split_cache(survey: Survey, pool: Pool, without: Set[int] = frozenset()) -> 
     if layout:
         segments = [_less(survey, segment, gone) for segment in layout.segments] if gone else layout.segments
     else:
-        segments = _segments_with_gaps(survey, pool, live)
+        segments = _segments_with_gaps(survey, pool, live, without)
     waste = {(start, size): size - used for start, size, used in segments if 0 < used < size}
     stuck = min(sum(waste.values()), free - graph)
     start, size = max(waste, key=waste.__getitem__, default=(0, 0))

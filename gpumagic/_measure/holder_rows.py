@@ -31,6 +31,10 @@ def _referrers(survey: Survey) -> dict[int, list[Holding]]:
     return referrers
 
 
+def _owned_by(holdings: Sequence[Holding]) -> frozenset[int]:
+    return holdings[0].owned if len(holdings) == 1 else frozenset().union(*(one.owned for one in holdings))
+
+
 def holder_rows(survey: Survey, ordinal: int, with_paths: bool) -> Iterator[tuple[Row, frozenset[int]]]:
     """Each row, with the addresses of the allocations that it counts."""
     groups: dict[RowKey, list[Holding]] = defaultdict(list)
@@ -39,7 +43,7 @@ def holder_rows(survey: Survey, ordinal: int, with_paths: bool) -> Iterator[tupl
             groups[holding.root.kind, holding.root.name].append(holding)
     referrers = _referrers(survey)
     for holdings in groups.values():
-        if addresses := survey.allocations.those_on(ordinal, frozenset().union(*(one.owned for one in holdings))):
+        if addresses := survey.allocations.those_on(ordinal, _owned_by(holdings)):
             yield _RowWriter(survey, holdings, addresses).row(referrers, with_paths), addresses
     yield from (carried.rows[ordinal] for carried in survey.carried.values() if ordinal in carried.rows)
 
@@ -128,10 +132,9 @@ class _RowWriter:
         return waste, visible
 
     def _counted_elsewhere(self) -> str:
-        survey, first = self._survey, self._first
-        if len(first.owned) == len(first.nearest):
+        survey, lent = self._survey, self._first.lent
+        if not lent:
             return ""
-        lent = first.nearest.keys() - first.owned
         size = survey.allocations.size_of(lent)
         names = list(dict.fromkeys(survey.owners[address].root.name for address in lent))
         others = names[0] if len(names) == 1 else f"{len(names)} other names"

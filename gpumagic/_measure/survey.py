@@ -28,15 +28,15 @@ class Holding:
     spans: Sequence[Span]
     stage: int  # a later, costlier search only names what the earlier ones left
     nearest: dict[int, Span] = field(default_factory=dict)
-    owned: set[int] = field(default_factory=set)
+    lent: set[int] = field(default_factory=set)  # those of them that are counted under another root
+    owned: frozenset[int] = frozenset()  # the rest
     _places: Sequence[int] = ()  # for each span, its allocation
     _visible: Mapping[int, int] | None = None
 
     def place(self, addresses: Sequence[int]) -> None:
-        self._places, self._visible = addresses, None
+        self._places, self._visible, self.lent = addresses, None, set()
         self.nearest = dict(zip(addresses, self.spans, strict=True))
-        self.owned = set(self.nearest)
-        if len(self.owned) < len(addresses):
+        if len(self.nearest) < len(addresses):
             self.nearest.update(zip(reversed(addresses), reversed(self.spans), strict=True))
 
     @property
@@ -149,18 +149,20 @@ class Survey:
         self._unheld: dict[PoolKey, int] = {}
         for holding in self.holdings:
             holding.place(self.allocations.place_known(holding.spans))
-            if common := self.owners.keys() & holding.nearest.keys():
-                holding.owned -= common
-                for address in common:
-                    self.shared.setdefault(address, [self.owners[address]]).append(holding)
-            self.owners.update(dict.fromkeys(holding.owned if common else holding.nearest, holding))
+            for address in self.owners.keys() & holding.nearest.keys():
+                self.shared.setdefault(address, [self.owners[address]]).append(holding)
+            # Into the larger one, which may have a million entries. The ranks below settle those in both.
+            smaller, self.owners = sorted((dict.fromkeys(holding.nearest, holding), self.owners), key=len)
+            self.owners.update(smaller)
         natural = {id(one): self.role_of(one.root.values[0])[0] for one in self.holdings} if self.shared else {}
         for address, holders in self.shared.items():
-            holders[0].owned.remove(address)
             holders.sort(key=lambda holding: self._rank(holding, address, natural[id(holding)]))
-            holders[0].owned.add(address)
-            self.owners[address] = holders[0]
+            self.owners[address], *others = holders
+            for holding in others:
+                holding.lent.add(address)
         self.is_stale = not all(map(self._carry, self._unwalked))
+        for holding in self.holdings:
+            holding.owned = frozenset(holding.nearest.keys() - holding.lent if holding.lent else holding.nearest)
 
     def _carry(self, root: Root) -> bool:
         """Give an unwalked variable its old allocations. Returns whether they still seem to be its own."""
@@ -169,7 +171,7 @@ class Survey:
             fits &= key not in self.layouts or sizes.items() <= self.layouts[key].blocks.items()
             for address in self.owners.keys() & sizes.keys():
                 fits &= all(holding.root.name in carried.sharers for holding in self.holders_of([address]))
-                self.owners[address].owned.discard(address)
+                self.owners[address].lent.add(address)
                 self.shared.pop(address, None)
             self.owners.update(dict.fromkeys(sizes, stand_in))
         return fits
