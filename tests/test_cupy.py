@@ -83,7 +83,7 @@ def test_the_pinned_pool(cupy_kernel):
         "a = cp.empty(1); kept = cp.cuda.alloc_pinned_memory(8 * MIB); cp.cuda.alloc_pinned_memory(32 * MIB);"
     )
     assert "of it pinned 40 MiB" in cupy_kernel.run("%gpumem").text
-    assert "32 MiB of pinned host RAM" in cupy_kernel.run("%gpureset").text
+    assert cupy_kernel.run("%gpureset").text.startswith("%gpureset gave back 32 MiB of pinned host RAM\n")
     assert "of it pinned 8 MiB" in cupy_kernel.run("%gpumem").text
 
 

@@ -92,6 +92,11 @@ def _(report: ResetReport) -> list[Section]:
     notes = []
     if gone := [*report.deleted_names, *gone]:
         notes.append(f"{'Would delete' if report.dry_run else 'Deleted'} {format_list(gone, most=10)}.")
+    sections = sections or [no_gpu_section(report.no_gpu_reason)]
     if (report.pinned_freed_bytes or 0) >= 2**20:
-        notes.append(f"Also gave back {format_size(report.pinned_freed_bytes)} of pinned host RAM.")
-    return [*(sections or [no_gpu_section(report.no_gpu_reason)]), *([Section(notes=notes)] if notes else [])]
+        pinned = f"gave back {format_size(report.pinned_freed_bytes)} of pinned host RAM"
+        if any(gpu.freed_bytes for gpu in report.gpus):
+            notes.append(f"Also {pinned}.")
+        else:
+            sections.insert(0, Section(f"%gpureset {pinned}"))
+    return [*sections, *([Section(notes=notes)] if notes else [])]
