@@ -93,8 +93,8 @@ def loading(bench: Bench) -> str:
 
 def _report_times(client: Any, make: str, count: int) -> list[float]:
     seconds(client, f"arrays += [{make} for _ in range({count} - len(arrays))]")
-    runs = 5 if count == FEW else 2
-    times = [timed(client, "%gpumem -o snapshot", runs), timed(client, f"%%gpumem\narrays[0] = {make}", runs // 2)]
+    cells = {"%gpumem": 1, "%gpumem -o snapshot": 3, f"%%gpumem\narrays[0] = {make}": 3}
+    times = [timed(client, cell, runs) for cell, runs in cells.items()]
     row = value(client, "snapshot.to_dict()['gpus'][0]['rows'][0]")
     assert (row["name"], row["size_bytes"]) == ("arrays", count * 512), row
     return times
@@ -115,7 +115,7 @@ def many_arrays(bench: Bench) -> str:
             for many in more:
                 yield name, f"{MANY:,}", *(f"{a:.2f} s ({a / b:.1f}×)" for a, b in zip(many, few, strict=True))
 
-    return table(["arrays", "count", "`%gpumem`", "`%%gpumem`"], rows())
+    return table(["arrays", "count", "first `%gpumem`", "`%gpumem`", "`%%gpumem`"], rows())
 
 
 def _added_by_tracking(client: Any, source: str) -> float:

@@ -230,3 +230,9 @@ def test_the_whole_heap_can_be_read_after_asyncio_has_recycled_an_iterator():
     gc.get_referents(*objects)
     del objects
     gc.collect()
+
+
+@pytest.mark.parametrize("count", [500, 501, 1_201])
+def test_every_array_of_a_long_list_is_counted(cp, count):
+    variables = {"many": [cp.empty(2**10, "u1") for _ in range(count)]}
+    assert holders(variables)["many"].size_bytes == count * 2**10

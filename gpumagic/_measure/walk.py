@@ -34,6 +34,7 @@ _CONTAINER_IDS = set(map(id, (*_BASES, OrderedDict, defaultdict)))
 
 _LARGE = 5_000  # a container this long is sampled before it is walked
 _SAMPLE = 8
+_BATCH = 500  # an adapter goes over its arrays many times, and this many stay in the CPU's cache
 _COST_PER_ARRAY = 3  # in its container, when it is visited, and for its key or its gradient
 _PATIENCE = 30_000  # how much a quick walk may spend on one root before it has found an array
 _LEVEL_COST = 100  # a level takes about as long as this many objects
@@ -86,14 +87,21 @@ def _is_users(cls: type) -> bool:
 
 
 def inspect(library: Library, arrays: Sequence[Any], *, thorough: bool) -> Findings:
-    """An array that cannot be read, such as one whose constructor failed, must not hide the others."""
-    try:
-        return library.inspect(arrays, thorough)
-    except Exception:
-        if len(arrays) < 2:
-            return Findings([], [])
-    halves = [inspect(library, half, thorough=thorough) for half in (arrays[::2], arrays[1::2])]
-    return Findings(halves[0].spans + halves[1].spans, halves[0].links + halves[1].links)
+    # A thorough look follows the graphs that arrays share, which each batch would go through again.
+    if len(arrays) > _BATCH and not thorough:
+        parts: Iterable[Sequence[Any]] = (arrays[start : start + _BATCH] for start in range(0, len(arrays), _BATCH))
+    else:
+        try:
+            return library.inspect(arrays, thorough)
+        except Exception:
+            # An array that cannot be read, such as one whose constructor failed, must not hide the others.
+            parts = (arrays[::2], arrays[1::2]) if len(arrays) > 1 else ()
+    whole = Findings([], [])
+    for part in parts:
+        spans, links = inspect(library, part, thorough=thorough)
+        whole.spans.extend(spans)
+        whole.links.extend(links)
+    return whole
 
 
 class Walker:
