@@ -173,3 +173,9 @@ def test_tracking_leaves_a_long_loop_of_small_allocations_alone(cupy_kernel):
     assert shown.startswith("True")
     assert "(sampled)" in shown
     assert "peak in use 24 MiB\n" in cupy_kernel.run("b = cp.empty(MIB); cp.empty(MIB).size").text
+
+
+def test_tracking_sees_a_native_allocation_after_idle_cells(cupy_kernel):
+    cupy_kernel.run("a = cp.empty(1)\n%gpumem on")
+    assert [cupy_kernel.run("pass").text for _ in range(3)] == ["", "", ""]
+    assert "outside the pools +64 MiB" in cupy_kernel.run("address = cp.cuda.runtime.malloc(64 * MIB)").text

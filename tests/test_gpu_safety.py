@@ -86,6 +86,8 @@ def test_measuring_spares_a_capture_and_a_reset_refuses(gpu_kernel):
         x = cp.zeros(8); x += 1; stream = cp.cuda.Stream(); stream.use(); stream.begin_capture()
     """)
     gpu_kernel.run("%%gpumem\nx += 1; time.sleep(0.2)")
+    for cell in ("%gpumem on", "pass", "pass"):
+        gpu_kernel.run(cell)
     assert gpu_kernel.attempt("%gpureset").error == "Refused"
     gpu_kernel.run("graph = stream.end_capture(); graph.launch(); stream.synchronize()")
     assert gpu_kernel.value("float(x[0])") == 2

@@ -72,6 +72,11 @@ class CudaDriver:
     def entered(self, ordinal: int) -> AbstractContextManager[None]:
         return _Entered(self._cuda, ordinal)
 
+    def free_bytes(self, ordinal: int) -> int:
+        with self.entered(ordinal):
+            status, free, _ = self._cuda.cuMemGetInfo()
+        return int(checked((status, free)))
+
     def stack(self, ordinal: int) -> Stack:
         with self.entered(ordinal):
             limit = checked(self._cuda.cuCtxGetLimit(self._cuda.CUlimit.CU_LIMIT_STACK_SIZE))

@@ -84,6 +84,9 @@ class Driver(Protocol):
     def entered(self, ordinal: int) -> AbstractContextManager[None]:
         """Make a device's context current for this thread, for a moment."""
 
+    def free_bytes(self, ordinal: int) -> int:
+        """On the whole device. It is quicker to read than any figure of `Sensors`."""
+
     def stack(self, ordinal: int) -> Stack:
         """Raises `CudaError` once the context has had a sticky error."""
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
 from gpumagic._device.processes import resident_bytes
@@ -40,8 +41,11 @@ class Measurement:
         # Where the driver has no figure for the process, the change on the whole GPU stands in.
         gpus = () if self.before.gauges.no_gpu_reason or self.before.ledgers else machine.sensors.gpus()
         self._memory = {gpu.uuid: machine.sensors.memory(gpu) for gpu in gpus}
+        self._free: list[int] = []
+        ordinals = machine.driver.contexts() if self._is_quick() and self.before.ledgers else ()
+        with suppress(CudaError):
+            self._free = [machine.driver.free_bytes(ordinal) for ordinal in ordinals]
         self.peaks = PeakWatch(machine, self.before.gauges, detail, locate, sampler)
-        self._totals = [ledger.memory for ledger in self.before.ledgers]
         self._still: tuple[GpuReport, ...] | None = None
         self.resume()
 
@@ -70,9 +74,9 @@ class Measurement:
             turnover = sum(pool.turnover for pools in now for pool in pools)
             if turnover != then.turnover or not all(gauge.pools in now for gauge in then.gpus):
                 return False
-            # A GPU's total is much quicker to read than its list of processes, and moves whenever our figure does.
-            totals, self._totals = self._totals, [machine.sensors.memory(gauge.gpu) for gauge in then.gpus]
-            if all(totals) and totals == self._totals:
+            # This is much quicker to read than the list of processes, and moves whenever our figure does.
+            free, self._free = self._free, list(map(machine.driver.free_bytes, contexts))
+            if free == self._free:
                 return True
         gauges = read_gauges(machine)
         return gauges == then and gauges.turnover == then.turnover

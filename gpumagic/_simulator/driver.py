@@ -29,7 +29,7 @@ class SimulatedDriver:
         if self._stack is None:
             self._stack = Stack(DEFAULT_STACK_LIMIT, _THREADS)
             self._publish()
-        if size > self._sensors.memory(GPU).free_bytes:
+        if size > self.free_bytes(0):
             return None
         address, self._next_address = self._next_address, self._next_address + size
         self._sizes[address] = size
@@ -52,6 +52,9 @@ class SimulatedDriver:
 
     def entered(self, ordinal: int) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def free_bytes(self, ordinal: int) -> int:
+        return self._sensors.memory(GPU).free_bytes
 
     def stack(self, ordinal: int) -> Stack:
         assert self._stack is not None

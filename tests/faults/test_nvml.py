@@ -78,7 +78,8 @@ def test_a_hang_costs_one_wait_and_ends_by_itself(nvidia, start):
     kernel.run("%gpumem on")
     kernel.run("pass")
     with fault(nvidia, "hang", [MEMORY, PROCESSES]):
-        assert "the NVIDIA driver does not answer" in kernel.run("pass").text
+        assert not kernel.run("pass").text
+        assert "the NVIDIA driver does not answer" in kernel.run("c = cp.empty(2**20, 'u1')").text
         # From here on, any second wait would outlast the test.
         kernel.run("nvml._PATIENCE_SECONDS = 3600")
         assert "b +4 MiB" in kernel.run("b = cp.empty(4 * 2**20, 'u1')").text

@@ -63,6 +63,13 @@ int cuCtxPopCurrent(u64 *context) { *context = stack[depth--] + 1; return 0; }
 int cuCtxGetLimit(u64 *value, int limit) { MAY_FAIL(); *value = stack_limit[CURRENT]; return limit ? UNSUPPORTED_LIMIT : 0; }
 int cuCtxSetLimit(int limit, u64 value) { MAY_FAIL(); stack_limit[CURRENT] = value; return publish(CURRENT); }
 
+int cuMemGetInfo(u64 *free, u64 *total) {
+    wait_until_running();
+    *total = gpus[rows[CURRENT]].total;
+    *free = *total - CONTEXT - used[CURRENT] - (stack_limit[CURRENT] - 1024) * THREADS;
+    return 0;
+}
+
 static int captures;
 int cuStreamCreate(u64 *stream, unsigned flags) { wait_until_running(); MAY_FAIL(); *stream = 16; return 0; }
 int cuStreamBeginCapture(u64 stream, int mode) { MAY_FAIL(); captures++; return 0; }
