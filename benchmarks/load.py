@@ -93,7 +93,7 @@ def loading(bench: Bench) -> str:
 
 def _report_times(client: Any, make: str, count: int) -> list[float]:
     seconds(client, f"arrays += [{make} for _ in range({count} - len(arrays))]")
-    cells = {"%gpumem": 1, "%gpumem -o snapshot": 3, f"%%gpumem\narrays[0] = {make}": 3}
+    cells = {"%gpumem": 1, "%gpumem -o snapshot": 5, f"%%gpumem\narrays[0] = {make}": 5}
     times = [timed(client, cell, runs) for cell, runs in cells.items()]
     row = value(client, "snapshot.to_dict()['gpus'][0]['rows'][0]")
     assert (row["name"], row["size_bytes"]) == ("arrays", count * 512), row

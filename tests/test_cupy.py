@@ -69,6 +69,22 @@ def test_arrays_without_a_pool(cupy_kernel):
     assert (cupy_kernel.mib("a"), cupy_kernel.mib("raw")) == (64, 32)
 
 
+@pytest.mark.parametrize(
+    ("pieces", "size"),
+    [
+        ([(0, 16), (16, 2**20 - 16)], 2**20),
+        ([(100, 2**20 - 100)], 2**20),
+        ([(0, 300), (400, 100), (4096, 1000)], 1500),
+    ],
+)
+def test_unaligned_pieces_of_foreign_memory_count_once(cupy_kernel, pieces, size):
+    cupy_kernel.run(f"""
+        start = cp.cuda.runtime.malloc(2 * MIB)
+        pieces = [cp.cuda.UnownedMemory(start + offset, size, None, 0) for offset, size in {pieces}]
+    """)
+    assert cupy_kernel.mib("pieces") * MIB == size
+
+
 def test_a_subclass_is_read_without_its_properties(cupy_kernel):
     cupy_kernel.run("""
         class Touchy(cp.ndarray):

@@ -19,6 +19,7 @@ from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._ipython.output import fail_cell, hint_at_cluster, show, view
 from gpumagic._ipython.parking.gate import Gate
 from gpumagic._ipython.tracking import Tracker
+from gpumagic._measure.places import Place
 from gpumagic._setup.machine import this_machine
 
 if TYPE_CHECKING:
@@ -43,8 +44,8 @@ class Session:
         self._tracker = Tracker(self.machine, self.namespace, self._tracked)
         self.gate = Gate(shell, self.machine, self.namespace, self.cells, self._data_moved)
         self._said_why_no_gpu = False
-        # For `%gpumem why`: the addresses that each row of the last report had.
-        self.last_rows: dict[str, frozenset[int]] = {}
+        # For `%gpumem why`: the places that each row of the last report had.
+        self.last_rows: dict[str, frozenset[Place]] = {}
 
     @before_cell
     def pre_run_cell(self, info: Any) -> None:
@@ -107,8 +108,8 @@ class Session:
             show(view(diagnose(self.machine, self.namespace, error, shortage)))
 
     def remember(self, *censuses: Census) -> None:
-        rows = (row for census in censuses for rows in census.addresses.values() for row in rows.items())
-        self.last_rows = {name: addresses for (_, name), addresses in rows}
+        rows = (row for census in censuses for rows in census.places.values() for row in rows.items())
+        self.last_rows = {name: places for (_, name), places in rows}
 
     def _tracked(self, cell: Cell, result: Any, report: Report, measurement: Measurement) -> None:
         if measurement.after is not measurement.before:

@@ -8,6 +8,7 @@ from gpumagic._errors import BadArgument
 from gpumagic._measure.heap import collector_paused
 from gpumagic._measure.hidden import explained_survey
 from gpumagic._measure.machine import Machine
+from gpumagic._measure.places import Place
 from gpumagic._measure.roots import Namespace
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.why import Subject, explain_memory, explain_row, memory_of
@@ -15,7 +16,7 @@ from gpumagic._records.explanations import Explanation
 
 
 def explain(
-    shell: Any, machine: Machine, namespace: Namespace, subject: str, last_rows: Mapping[str, frozenset[int]]
+    shell: Any, machine: Machine, namespace: Namespace, subject: str, last_rows: Mapping[str, frozenset[Place]]
 ) -> Explanation:
     """The subject is an expression, a row of the ledger, or a row of the last report that has gone since."""
     name = subject.strip("'\"")
@@ -34,7 +35,7 @@ def explain(
 
 
 def _answer(
-    survey: Survey, namespace: Namespace, name: str, memory: Subject | None, last_rows: Mapping[str, frozenset[int]]
+    survey: Survey, namespace: Namespace, name: str, memory: Subject | None, last_rows: Mapping[str, frozenset[Place]]
 ) -> Explanation | None:
     if memory and any(memory):
         explanation = explain_memory(survey, namespace, name, memory)

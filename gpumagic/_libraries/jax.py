@@ -84,7 +84,7 @@ class Adapter(Library):
         )
         rest = max(0, live_bytes - sum(blocks.values()))
         rounding = int(max(0, min(rest, room)))
-        return Layout(blocks, (), rounding_bytes=rounding, unlisted_bytes=rest - rounding)
+        return Layout(blocks, blocks.values(), (), rounding_bytes=rounding, unlisted_bytes=rest - rounding)
 
     def has_used_gpu(self) -> bool:
         return any(client.platform == self.platform for client in list(self._bridge._backends.values()))

@@ -69,8 +69,8 @@ class Adapter(Library):
         live = [one for one in list(manager.allocations.values()) if type(one) is self._driver.AutoFreePointer]
         size, queue = sum(one.size for one in live), manager.deallocations
         queued = sum(int(size) for free, _, size in list(queue._cons) if "Host" not in free.__name__)
-        blocks = {_number(one.device_pointer): one.size for one in live}
-        return [Pool(self.name, self.name, ordinal, size + queued, size, queue.clear, lambda: Layout(blocks, ()))]
+        layout = Layout([_number(one.device_pointer) for one in live], [one.size for one in live], ())
+        return [Pool(self.name, self.name, ordinal, size + queued, size, queue.clear, lambda: layout)]
 
     def has_used_gpu(self) -> bool:
         devices = vars(self._driver.driver).get("devices", {}) if self.array_types else {}

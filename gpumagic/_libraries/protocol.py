@@ -56,7 +56,8 @@ class Segment(NamedTuple):
 class Layout(NamedTuple):
     """The inside of a pool that can list it."""
 
-    blocks: Mapping[int, int]  # sizes of the live allocations, by address
+    addresses: Collection[int]  # of the live allocations
+    sizes: Collection[int]  # in the same order
     segments: Sequence[Segment]  # only those with something live in them
     workspaces: Collection[int] = ()  # blocks that have the size of a workspace
     graph_bytes: int = 0  # free, but set aside for CUDA graphs

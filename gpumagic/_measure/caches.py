@@ -1,13 +1,14 @@
 """How much of a pool's free memory can go back to the driver."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Set
 from itertools import compress, count, islice
-from operator import ne
+from operator import add, ne
 from typing import NamedTuple
 
 from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Pool, Segment
+from gpumagic._measure.places import Place, address_of, addresses_of, place_of
 from gpumagic._measure.survey import Survey
 
 _LEAST_WASTE = 2 * 2**20  # the driver's page
@@ -21,38 +22,39 @@ class FreeBytes(NamedTuple):
     releasable_bytes: int
     stuck_bytes: int  # shares a segment with a live allocation
     graph_bytes: int
-    pinned_by: list[int]  # the allocations in the segment with the most stuck bytes
+    pinned_by: list[Place]  # the allocations in the segment with the most stuck bytes
     movable_bytes: int = 0  # of the stuck bytes, what compacting would be worth
 
 
-def _segments_with_gaps(survey: Survey, pool: Pool, live: list[int], without: Set[int]) -> list[Segment]:
+def _segments_with_gaps(survey: Survey, pool: Pool, live: list[Place]) -> list[Segment]:
     """For a pool that cannot list its segments. Only an allocation beside a gap is worth asking the driver about."""
     if not (live and pool.splits):
         return []
-    ends = survey.allocations.ends_in((pool.ordinal, pool.name), without)
-    gaps = list(compress(count(), map(ne, ends, islice(live, 1, None))))
-    beside = {live[0], live[-1], *(live[index + step] for index in gaps for step in (0, 1))}
+    starts, sizes = list(addresses_of(live)), list(map(survey.allocations.sizes.__getitem__, live))
+    gaps = list(compress(count(), map(ne, map(add, starts, sizes), islice(starts, 1, None))))
+    beside = {starts[0], starts[-1], *(starts[index + step] for index in gaps for step in (0, 1))}
     try:
         extents = survey.machine.driver.extents(pool.ordinal, beside)
     except CudaError:
         return []
-    parts = {extent: _within(live, *extent) for extent in extents}
-    return [Segment(*extent, sum(ends[part]) - sum(live[part])) for extent, part in parts.items()]
+    return [Segment(*extent, sum(sizes[_within(live, *extent)])) for extent in extents]
 
 
-def _within(addresses: list[int], start: int, size: int) -> slice:
-    return slice(bisect_left(addresses, start), bisect_left(addresses, start + size))
+def _within(places: list[Place], start: int, size: int) -> slice:
+    return slice(bisect_left(places, place_of(start)), bisect_right(places, place_of(start + size - 1)))
 
 
-def _less(survey: Survey, segment: Segment, gone: list[int]) -> Segment:
+def _less(survey: Survey, segment: Segment, gone: list[Place]) -> Segment:
     start, end = segment.address, segment.address + segment.size
+    inside = _within(gone, start, segment.size)
     # The allocation before may reach into it, where the segment is one page of many.
-    near = gone[max(0, bisect_left(gone, start) - 1) : bisect_left(gone, end)]
-    overlaps = (min(end, address + survey.allocations.sizes[address]) - max(start, address) for address in near)
+    near = gone[max(0, inside.start - 1) : inside.stop]
+    blocks = ((address_of(place), survey.allocations.sizes[place]) for place in near)
+    overlaps = (min(end, address + size) - max(start, address) for address, size in blocks)
     return segment._replace(live_bytes=segment.live_bytes - sum(size for size in overlaps if size > 0))
 
 
-def split_cache(survey: Survey, pool: Pool, without: Set[int] = frozenset()) -> FreeBytes:
+def split_cache(survey: Survey, pool: Pool, without: Set[Place] = frozenset()) -> FreeBytes:
     """Divide a pool's free bytes, as they are or as they would be once some allocations had gone."""
     known = survey.allocations.by_pool[pool.ordinal, pool.name]
     gone = sorted(filter(known.__contains__, without))
@@ -61,11 +63,11 @@ def split_cache(survey: Survey, pool: Pool, without: Set[int] = frozenset()) -> 
     graph = layout.graph_bytes if layout else 0
     if free <= graph:
         return FreeBytes(0, 0, free, [])
-    live = sorted(known - without if gone else known)
+    live = sorted(known.keys() - without if gone else known)
     if layout:
         segments = [_less(survey, segment, gone) for segment in layout.segments] if gone else layout.segments
     else:
-        segments = _segments_with_gaps(survey, pool, live, without)
+        segments = _segments_with_gaps(survey, pool, live)
     waste = {(start, size): size - used for start, size, used in segments if 0 < used < size}
     stuck = min(sum(waste.values()), free - graph)
     start, size = max(waste, key=waste.__getitem__, default=(0, 0))

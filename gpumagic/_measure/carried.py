@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpumagic._measure.allocations import Allocations, PoolKey
+from gpumagic._measure.places import Place
 from gpumagic._records.ledger import Row
 
 WORTH_CARRYING = 600  # the cost of a walk, in objects
@@ -14,17 +15,17 @@ class Carried:
     """It is trusted only while the pools' bytes still add up with it. If not, the variable is walked."""
 
     value_id: int
-    rows: Mapping[int, tuple[Row, frozenset[int]]]  # by device, each with its addresses
-    sizes: Mapping[PoolKey, Mapping[int, int]]
+    rows: Mapping[int, tuple[Row, frozenset[Place]]]  # by device, each with its places
+    sizes: Mapping[PoolKey, Mapping[Place, int]]
 
     @property
     def sharers(self) -> set[str]:
         return {name for row, _ in self.rows.values() for name in row.also_held_by}
 
 
-def carry(allocations: Allocations, value_id: int, rows: Sequence[tuple[int, Row, frozenset[int]]]) -> Carried:
-    """`rows` has the device, the row and its addresses for each GPU."""
-    held = frozenset().union(*(addresses for _, _, addresses in rows))
+def carry(allocations: Allocations, value_id: int, rows: Sequence[tuple[int, Row, frozenset[Place]]]) -> Carried:
+    """`rows` has the device, the row and its places for each GPU."""
+    held = frozenset().union(*(places for _, _, places in rows))
     pools = {key: list(filter(known.__contains__, held)) for key, known in allocations.by_pool.items()}
-    sizes = {key: {address: allocations.sizes[address] for address in part} for key, part in pools.items() if part}
-    return Carried(value_id, {ordinal: (row, addresses) for ordinal, row, addresses in rows}, sizes)
+    sizes = {key: {place: allocations.sizes[place] for place in part} for key, part in pools.items() if part}
+    return Carried(value_id, {ordinal: (row, places) for ordinal, row, places in rows}, sizes)

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from gpumagic._measure.holder_rows import RowKey
+from gpumagic._measure.places import Place
 from gpumagic._records.ledger import Ledger, Row
 from gpumagic._records.report import Change, Status
 
-Addresses = Mapping[RowKey, frozenset[int]]
-_NOWHERE: frozenset[int] = frozenset()
+Places = Mapping[RowKey, frozenset[Place]]
+_NOWHERE: frozenset[Place] = frozenset()
 
 
 def unused(ledger: Ledger) -> Ledger:
@@ -16,9 +17,9 @@ def unused(ledger: Ledger) -> Ledger:
     return replace(ledger, process_bytes=0, live_bytes=0, rows=(), other_processes=None, notes=())
 
 
-def changes(before: Ledger, after: Ledger, old: Addresses, new: Addresses, allocated: bool) -> Iterator[Change]:
+def changes(before: Ledger, after: Ledger, old: Places, new: Places, allocated: bool) -> Iterator[Change]:
     old_rows, new_rows = ({(row.kind, row.name): row for row in ledger.rows} for ledger in (before, after))
-    heirs: dict[int, RowKey] = {}
+    heirs: dict[Place, RowKey] = {}
     for key, row in {**old_rows, **new_rows}.items():
         was, now = (_size(rows.get(key)) for rows in (old_rows, new_rows))
         held, holds = old.get(key, _NOWHERE), new.get(key, _NOWHERE)
@@ -29,8 +30,8 @@ def changes(before: Ledger, after: Ledger, old: Addresses, new: Addresses, alloc
         if not now:
             row = replace(row, detail="", advice="", also_held_by=(), items=())
         if now < was and (lost := held - holds):
-            heirs = heirs or {address: heir for heir, addresses in new.items() for address in addresses}
-            found = [heirs[address] for address in lost if address in heirs]
+            heirs = heirs or {place: heir for heir, places in new.items() for place in places}
+            found = [heirs[place] for place in lost if place in heirs]
             # A pool gives a freed address to the next array, so after any allocation an address proves
             # nothing, unless the heir shared the memory before or is garbage.
             shared = old_rows[key].also_held_by
@@ -61,7 +62,7 @@ def _size(row: Row | None) -> int:
     return (row.size_bytes or 0) if row else 0
 
 
-def _status(was: int, now: int, held: frozenset[int], holds: frozenset[int]) -> Status:
+def _status(was: int, now: int, held: frozenset[Place], holds: frozenset[Place]) -> Status:
     if not was or not now:
         return "new" if now else "freed"
     if was == now or (held and held.isdisjoint(holds)):

@@ -14,6 +14,7 @@ from gpumagic._measure.chains import Ancestry
 from gpumagic._measure.heap import MODULE, all_objects, held_from_outside, program_roots, tracked_instances
 from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._measure.machine import Machine
+from gpumagic._measure.places import Place
 from gpumagic._measure.roots import VARIABLE, Root, Roots
 from gpumagic._measure.survey import Holding, Survey, named_by_largest
 from gpumagic._measure.walk import Reach, Territory, Walker, inspect
@@ -29,11 +30,11 @@ def _is_unexplained(survey: Survey) -> bool:
     return unnamed >= max(_NEGLIGIBLE, min(live // 200, _NEVER_NEGLIGIBLE))
 
 
-def _has_doubtful_workspaces(survey: Survey, workspaces: set[int]) -> bool:
+def _has_doubtful_workspaces(survey: Survey, workspaces: set[Place]) -> bool:
     """A hidden tensor can have a workspace's size. It is looked for once, if the blocks are many or matter."""
     if workspaces <= survey.machine.known_workspaces:
         return False
-    sizes = [survey.allocations.sizes[address] for address in workspaces]
+    sizes = [survey.allocations.sizes[place] for place in workspaces]
     live = sum(pool.live_bytes for pool in survey.pools.values())
     return sum(size >= _NEVER_NEGLIGIBLE for size in sizes) > _USUAL_WORKSPACES or sum(sizes) * 10 > live
 
@@ -45,7 +46,7 @@ def explained_survey(
     survey = Survey(machine, roots, carried)
     if survey.is_stale:
         return survey
-    workspaces = {address for pool in survey.pools.values() for address in survey.workspaces(pool)}
+    workspaces = {place for pool in survey.pools.values() for place in survey.workspaces(pool)}
     doubtful = whole_heap and _has_doubtful_workspaces(survey, workspaces)
     if doubtful or _is_unexplained(survey):
         _search_user_code(survey, skimmer := survey.walker(Reach.USER_CODE, skims=True))
@@ -58,8 +59,8 @@ def explained_survey(
 
 
 def _unowned(survey: Survey, spans: Sequence[Span]) -> list[Span]:
-    places = zip(spans, survey.allocations.place(spans), strict=True)
-    return [span for span, address in places if address not in survey.owners]
+    placed = zip(spans, survey.allocations.place(spans), strict=True)
+    return [span for span, place in placed if place not in survey.owners]
 
 
 def _search_user_code(survey: Survey, walker: Walker) -> None:

@@ -11,6 +11,7 @@ from gpumagic._libraries.protocol import AUTOGRAD_GRAPH, WEIGHTS, Link, Span
 from gpumagic._measure.chains import Ancestry
 from gpumagic._measure.holders import GARBAGE, NATIVE, local_in
 from gpumagic._measure.paths import spell, type_name
+from gpumagic._measure.places import Place
 from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root
 from gpumagic._measure.survey import Holding, Survey
 from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Row
@@ -31,32 +32,32 @@ def _referrers(survey: Survey) -> dict[int, list[Holding]]:
     return referrers
 
 
-def _owned_by(holdings: Sequence[Holding]) -> frozenset[int]:
+def _owned_by(holdings: Sequence[Holding]) -> frozenset[Place]:
     return holdings[0].owned if len(holdings) == 1 else frozenset().union(*(one.owned for one in holdings))
 
 
-def holder_rows(survey: Survey, ordinal: int, with_paths: bool) -> Iterator[tuple[Row, frozenset[int]]]:
-    """Each row, with the addresses of the allocations that it counts."""
+def holder_rows(survey: Survey, ordinal: int, with_paths: bool) -> Iterator[tuple[Row, frozenset[Place]]]:
+    """Each row, with the places of the allocations that it counts."""
     groups: dict[RowKey, list[Holding]] = defaultdict(list)
     for holding in survey.holdings:
         if holding.owned:
             groups[holding.root.kind, holding.root.name].append(holding)
     referrers = _referrers(survey)
     for holdings in groups.values():
-        if addresses := survey.allocations.those_on(ordinal, _owned_by(holdings)):
-            yield _RowWriter(survey, holdings, addresses).row(referrers, with_paths), addresses
+        if places := survey.allocations.those_on(ordinal, _owned_by(holdings)):
+            yield _RowWriter(survey, holdings, places).row(referrers, with_paths), places
     yield from (carried.rows[ordinal] for carried in survey.carried.values() if ordinal in carried.rows)
 
 
 class _RowWriter:
-    def __init__(self, survey: Survey, holdings: Sequence[Holding], addresses: frozenset[int]) -> None:
+    def __init__(self, survey: Survey, holdings: Sequence[Holding], places: frozenset[Place]) -> None:
         self._survey, self._first, self._root = survey, holdings[0], holdings[0].root
-        self._spans: dict[int, Span] = {}
-        if len(holdings) == 1 and len(addresses) == len(self._first.nearest):
+        self._spans: dict[Place, Span] = {}
+        if len(holdings) == 1 and len(places) == len(self._first.nearest):
             self._spans = self._first.nearest
         else:
             for holding in holdings:
-                mine = holding.owned & addresses
+                mine = holding.owned & places
                 self._spans.update(compress(holding.nearest.items(), map(mine.__contains__, holding.nearest)))
         self._sizes = survey.allocations.sizes
         self._sizes_in_order = list(map(self._sizes.__getitem__, self._spans))
@@ -124,11 +125,11 @@ class _RowWriter:
         shown_by = partial(map, attrgetter("visible"), self._spans.values())
         if self._size > len(self._spans) * _BLOCK and sum(shown_by()) * 2 < self._size:
             unseen = map(sub, self._sizes_in_order, shown_by())
-            for address in compress(self._spans, map(ge, unseen, repeat(_BLOCK))):
-                shown = sum(holding.visible[address] for holding in survey.holders_of([address]))
-                if shown * 2 < self._sizes[address]:
-                    waste += self._sizes[address] - shown
-                    visible += survey.owners[address].visible[address]
+            for place in compress(self._spans, map(ge, unseen, repeat(_BLOCK))):
+                shown = sum(holding.visible[place] for holding in survey.holders_of([place]))
+                if shown * 2 < self._sizes[place]:
+                    waste += self._sizes[place] - shown
+                    visible += survey.owners[place].visible[place]
         return waste, visible
 
     def _counted_elsewhere(self) -> str:
@@ -136,21 +137,21 @@ class _RowWriter:
         if not lent:
             return ""
         size = survey.allocations.size_of(lent)
-        names = list(dict.fromkeys(survey.owners[address].root.name for address in lent))
+        names = list(dict.fromkeys(survey.owners[place].root.name for place in lent))
         others = names[0] if len(names) == 1 else f"{len(names)} other names"
         return f"; {format_size(size)} more is counted under {others}" if size * 100 >= self._size else ""
 
-    def _shared(self) -> Set[int]:
+    def _shared(self) -> Set[Place]:
         return self._spans.keys() & self._survey.shared.keys()
 
-    def _largest(self) -> list[int]:
-        sizes, places = self._sizes_in_order, []
+    def _largest(self) -> list[Place]:
+        sizes, indices = self._sizes_in_order, []
         for size, equals in groupby(heapq.nlargest(MOST_ITEMS, sizes)):
-            place = -1
+            index = -1
             for _ in equals:
-                places.append(place := sizes.index(size, place + 1))
-        addresses = list(islice(self._spans, max(places) + 1))
-        return [addresses[place] for place in places]
+                indices.append(index := sizes.index(size, index + 1))
+        places = list(islice(self._spans, max(indices) + 1))
+        return [places[index] for index in indices]
 
     def _other_holders(self, referrers: dict[int, list[Holding]]) -> tuple[str, ...]:
         found = {id(one): one for one in self._survey.holders_of(sorted(self._shared()))}
@@ -166,14 +167,14 @@ class _RowWriter:
 
     def _items(self) -> list[Item]:
         owners, largest = self._survey.owners, self._largest()
-        paths: dict[int, str] = {}
-        for holding in {id(owners[address]): owners[address] for address in largest}.values():
-            addresses = [address for address in largest if owners[address] is holding]
-            arrays = [self._spans[address].array for address in addresses]
+        paths: dict[Place, str] = {}
+        for holding in {id(owners[place]): owners[place] for place in largest}.values():
+            places = [place for place in largest if owners[place] is holding]
+            arrays = [self._spans[place].array for place in places]
             ancestry = Ancestry(holding.territory, arrays)
-            for address, array in zip(addresses, arrays, strict=True):
-                paths[address] = path_along(self._survey, holding.root, ancestry.chain(array), ancestry.links)
-        items = [Item(paths[a], self._sizes[a], self._describe_array(self._spans[a].array)) for a in largest]
+            for place, array in zip(places, arrays, strict=True):
+                paths[place] = path_along(self._survey, holding.root, ancestry.chain(array), ancestry.links)
+        items = [Item(paths[one], self._sizes[one], self._describe_array(self._spans[one].array)) for one in largest]
         if rest := len(self._spans) - len(largest):
             items.append(Item(f"{rest:,} more", self._size - sum(item.size_bytes for item in items)))
         return items

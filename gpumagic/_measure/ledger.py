@@ -12,6 +12,7 @@ from gpumagic._measure.heap import collector_paused
 from gpumagic._measure.hidden import HASTY_SHARE, explained_survey
 from gpumagic._measure.holder_rows import RowKey, holder_rows
 from gpumagic._measure.machine import Machine
+from gpumagic._measure.places import Place
 from gpumagic._measure.pool_rows import outside_rows, pool_rows
 from gpumagic._measure.roots import VARIABLE, Namespace
 from gpumagic._measure.survey import Survey
@@ -25,7 +26,7 @@ class Census:
 
     gauges: Gauges
     ledgers: Sequence[Ledger]
-    addresses: Mapping[str, Mapping[RowKey, frozenset[int]]]  # by the GPU's UUID
+    places: Mapping[str, Mapping[RowKey, frozenset[Place]]]  # by the GPU's UUID
     unnamed: Mapping[PoolKey, int]
     carried: Mapping[str, Carried]  # by the variable's name
 
@@ -51,23 +52,23 @@ def _census_with(machine: Machine, namespace: Namespace, carried: Mapping[str, C
 
 
 def census_of(survey: Survey, *, quick: bool = False) -> Census:
-    ledgers, addresses = [], {}
+    ledgers, places = [], {}
     unnamed = {key: size for key, pool in survey.pools.items() if (size := survey.unnamed_bytes(pool))}
     # A variable that only shares memory has no row, but must be walked again to be mentioned.
     sharers = {holding.root.name for holding in survey.holdings if not holding.owned or holding.root.kind != VARIABLE}
-    carried: dict[str, list[tuple[int, Row, frozenset[int]]]] = {
+    carried: dict[str, list[tuple[int, Row, frozenset[Place]]]] = {
         name: [] for name in survey.large if quick and name not in sharers
     }
     for gauge in survey.gauges.gpus:
         ordinal = gauge.gpu.cuda_index
         named = [] if ordinal is None else list(holder_rows(survey, ordinal, with_paths=not quick))
-        addresses[gauge.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
+        places[gauge.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
         ledgers.append(_ledger(survey, gauge, [row for row, _ in named], unnamed, quick))
         for row, held in named:
             if ordinal is not None and row.kind == VARIABLE and row.name in carried:
                 carried[row.name].append((ordinal, row, held))
     fresh = {name: carry(survey.allocations, survey.large[name], rows) for name, rows in carried.items()}
-    return Census(survey.gauges, ledgers, addresses, unnamed, {**survey.carried, **fresh})
+    return Census(survey.gauges, ledgers, places, unnamed, {**survey.carried, **fresh})
 
 
 def read_host(machine: Machine) -> Host:

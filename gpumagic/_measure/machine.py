@@ -9,6 +9,7 @@ from gpumagic._device.protocols import Driver, Sensors
 from gpumagic._errors import BadArgument
 from gpumagic._libraries.protocol import Libraries
 from gpumagic._measure.history import Log
+from gpumagic._measure.places import Place
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Machine:
     # For each device, the rising stack limits that led to the present one.
     stack_limits: dict[int, list[int]] = field(default_factory=dict)
     # Blocks of a workspace's size for which a search has found no array.
-    known_workspaces: set[int] = field(default_factory=set)
+    known_workspaces: set[Place] = field(default_factory=set)
     log: Log = field(default_factory=Log)
     # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding
     # the GIL, would freeze the process, so meanwhile no other thread may read the pools.

@@ -113,7 +113,7 @@ class Measurement:
     def _compare(self, before: Ledger, after: Ledger) -> GpuReport:
         gpu = after.gpu
         peak = self.peaks.peak(gpu)
-        old, new = (census.addresses.get(gpu.uuid, {}) for census in (self.before, self.after))
+        old, new = (census.places.get(gpu.uuid, {}) for census in (self.before, self.after))
         found = sorted(changes(before, after, old, new, peak.allocated), key=lambda one: -abs(one.delta_bytes))
         # Arrays outside every pool are seen only in the two censuses.
         unpooled = [

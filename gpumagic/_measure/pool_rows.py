@@ -37,7 +37,8 @@ def pool_rows(survey: Survey, pool: Pool, unnamed: int, quick: bool) -> Iterator
         advice = pool.advice or GIVES_BACK
         yield Row("cache", "cache", f"{name} cache", cache.releasable_bytes, detail, advice, estimated)
     if cache.stuck_bytes:
-        pins = dict.fromkeys(survey.owners[a].root.name for a in cache.pinned_by[:_PINS_TO_NAME] if a in survey.owners)
+        owners = filter(None, map(survey.owners.get, cache.pinned_by[:_PINS_TO_NAME]))
+        pins = dict.fromkeys(owner.root.name for owner in owners)
         detail = f"pinned by {', '.join(list(pins)[:3]) or 'live neighbours'}"
         advice = "the pool can reuse it, but not give it back"
         if cache.movable_bytes and not pool.managed:

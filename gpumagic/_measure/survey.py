@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, filterfalse
+from itertools import chain, filterfalse, islice
 from operator import attrgetter
 
 from gpumagic._device.protocols import CudaError
@@ -15,37 +15,38 @@ from gpumagic._measure.chains import Ancestry
 from gpumagic._measure.gauges import read_gauges
 from gpumagic._measure.holders import GIVES_BACK, is_telling, name_holder
 from gpumagic._measure.machine import Machine
+from gpumagic._measure.places import Place, places_of
 from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root, Roots
 from gpumagic._measure.walk import Reach, Territory, Walker
 
 
 @dataclass
 class Holding:
-    """What one root keeps alive, by the address of each allocation."""
+    """What one root keeps alive, by the place of each allocation."""
 
     root: Root
     territory: Territory
     spans: Sequence[Span]
     stage: int  # a later, costlier search only names what the earlier ones left
-    nearest: dict[int, Span] = field(default_factory=dict)
-    lent: set[int] = field(default_factory=set)  # those of them that are counted under another root
-    owned: frozenset[int] = frozenset()  # the rest
-    _places: Sequence[int] = ()  # for each span, its allocation
-    _visible: Mapping[int, int] | None = None
+    nearest: dict[Place, Span] = field(default_factory=dict)
+    lent: set[Place] = field(default_factory=set)  # those of them that are counted under another root
+    owned: frozenset[Place] = frozenset()  # the rest
+    _places: Sequence[Place] = ()  # for each span, its allocation
+    _visible: Mapping[Place, int] | None = None
 
-    def place(self, addresses: Sequence[int]) -> None:
-        self._places, self._visible, self.lent = addresses, None, set()
-        self.nearest = dict(zip(addresses, self.spans, strict=True))
-        if len(self.nearest) < len(addresses):
-            self.nearest.update(zip(reversed(addresses), reversed(self.spans), strict=True))
+    def place(self, places: Sequence[Place]) -> None:
+        self._places, self._visible, self.lent = places, None, set()
+        self.nearest = dict(zip(places, self.spans, strict=True))
+        if len(self.nearest) < len(places):
+            self.nearest.update(zip(reversed(places), reversed(self.spans), strict=True))
 
     @property
-    def visible(self) -> Mapping[int, int]:
+    def visible(self) -> Mapping[Place, int]:
         """How many bytes of each allocation its arrays show."""
         if self._visible is None:
-            self._visible = visible = Counter[int]()
-            for address, span in zip(self._places, self.spans, strict=True):
-                visible[address] += span.visible
+            self._visible = visible = Counter[Place]()
+            for place, span in zip(self._places, self.spans, strict=True):
+                visible[place] += span.visible
         return self._visible
 
 
@@ -64,8 +65,8 @@ class Survey:
         entries = [*(root for root in roots.entries if root.name not in self.carried), *self._cache_roots()]
         self.roots = replace(roots, entries=entries, hosts=[*roots.hosts, *(root.values[0] for root in self._unwalked)])
         self.holdings: list[Holding] = []
-        self.owners: dict[int, Holding] = {}
-        self.shared: dict[int, list[Holding]] = {}  # the owner first
+        self.owners: dict[Place, Holding] = {}
+        self.shared: dict[Place, list[Holding]] = {}  # the owner first
         self.ran_out = False
         self.large: dict[str, int] = {}  # the variables that took long to walk, with their values' ids
         self._walker = self.walker(Reach.DATA, skims=True)
@@ -147,19 +148,20 @@ class Survey:
         self.allocations = Allocations(self.pools, self.layouts, spans, self._library_name, carried)
         self.owners, self.shared = {}, {}
         self._unheld: dict[PoolKey, int] = {}
+        places = iter(self.allocations.of_spans)
         for holding in self.holdings:
-            holding.place(self.allocations.place_known(holding.spans))
-            for address in self.owners.keys() & holding.nearest.keys():
-                self.shared.setdefault(address, [self.owners[address]]).append(holding)
+            holding.place(list(islice(places, len(holding.spans))))
+            for place in self.owners.keys() & holding.nearest.keys():
+                self.shared.setdefault(place, [self.owners[place]]).append(holding)
             # Into the larger one, which may have a million entries. The ranks below settle those in both.
             smaller, self.owners = sorted((dict.fromkeys(holding.nearest, holding), self.owners), key=len)
             self.owners.update(smaller)
         natural = {id(one): self.role_of(one.root.values[0])[0] for one in self.holdings} if self.shared else {}
-        for address, holders in self.shared.items():
-            holders.sort(key=lambda holding: self._rank(holding, address, natural[id(holding)]))
-            self.owners[address], *others = holders
+        for place, holders in self.shared.items():
+            holders.sort(key=lambda holding: self._rank(holding, place, natural[id(holding)]))
+            self.owners[place], *others = holders
             for holding in others:
-                holding.lent.add(address)
+                holding.lent.add(place)
         self.is_stale = not all(map(self._carry, self._unwalked))
         for holding in self.holdings:
             holding.owned = frozenset(holding.nearest.keys() - holding.lent if holding.lent else holding.nearest)
@@ -168,11 +170,11 @@ class Survey:
         """Give an unwalked variable its old allocations. Returns whether they still seem to be its own."""
         carried, stand_in, fits = self.carried[root.name], Holding(root, Territory(), (), stage=0), True
         for key, sizes in carried.sizes.items():
-            fits &= key not in self.layouts or sizes.items() <= self.layouts[key].blocks.items()
-            for address in self.owners.keys() & sizes.keys():
-                fits &= all(holding.root.name in carried.sharers for holding in self.holders_of([address]))
-                self.owners[address].lent.add(address)
-                self.shared.pop(address, None)
+            fits &= key not in self.layouts or sizes.items() <= self.allocations.by_pool[key].items()
+            for place in self.owners.keys() & sizes.keys():
+                fits &= all(holding.root.name in carried.sharers for holding in self.holders_of([place]))
+                self.owners[place].lent.add(place)
+                self.shared.pop(place, None)
             self.owners.update(dict.fromkeys(sizes, stand_in))
         return fits
 
@@ -180,24 +182,24 @@ class Survey:
         library = self.library_of(span.array)
         return library.name if library else ""
 
-    def holders_of(self, addresses: Iterable[int]) -> Iterator[Holding]:
-        for address in addresses:
-            yield from self.shared.get(address) or ([self.owners[address]] if address in self.owners else [])
+    def holders_of(self, places: Iterable[Place]) -> Iterator[Holding]:
+        for place in places:
+            yield from self.shared.get(place) or ([self.owners[place]] if place in self.owners else [])
 
-    def _rank(self, holding: Holding, address: int, natural: bool) -> tuple[int, ...]:
+    def _rank(self, holding: Holding, place: Place, natural: bool) -> tuple[int, ...]:
         """The lowest owns the allocation. Between equals, it is the name that was defined first."""
         return (
             holding.stage,
             holding.root.kind != VARIABLE,
             holding.root.kind in (OUTPUT, TRACEBACK),
-            holding.visible[address] * 2 < self.allocations.sizes[address],
-            holding.nearest[address].array is not holding.root.values[0],
+            holding.visible[place] * 2 < self.allocations.sizes[place],
+            holding.nearest[place].array is not holding.root.values[0],
             not natural,
         )
 
-    def workspaces(self, pool: Pool) -> set[int]:
+    def workspaces(self, pool: Pool) -> set[Place]:
         layout = self.layouts.get((pool.ordinal, pool.name))
-        return {address for address in layout.workspaces if address not in self.owners} if layout else set()
+        return {place for place in places_of(layout.workspaces) if place not in self.owners} if layout else set()
 
     def unnamed_bytes(self, pool: Pool) -> int:
         """The live bytes that have no holder and do not look like a workspace."""

@@ -16,6 +16,7 @@ from gpumagic._measure.holder_rows import path_along
 from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._measure.ledger import census_of
 from gpumagic._measure.machine import Machine
+from gpumagic._measure.places import Place, place_of
 from gpumagic._measure.roots import TRACEBACK, VARIABLE, Namespace, Root
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.walk import Reach, Territory, Walker, inspect
@@ -29,36 +30,36 @@ _CHAINS_PER_ROOT, _CHAINS_FROM_MODULES = 4, 20
 class _Findings:
     """It refers to no array or holder, so that their reference counts can be read once the survey lets go."""
 
-    sizes: dict[int, int]
+    sizes: dict[Place, int]
     chains: list[Chain] = field(default_factory=list)
-    roots: dict[int, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))  # by address
+    roots: dict[Place, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     arrays: set[int] = field(default_factory=set)  # the ids of the arrays on that memory that were reached
     linked: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))  # children's ids by parent's
     modules: dict[int, Any] = field(default_factory=dict)  # the globals at which chains start, by id
     has_strays: bool = False
     ran_out: bool = False
 
-    def add(self, survey: Survey, root: Root, chain: list[Any], territory: Territory, addresses: Set[int]) -> None:
+    def add(self, survey: Survey, root: Root, chain: list[Any], territory: Territory, places: Set[Place]) -> None:
         named = name_holder(root, chain, territory.links)
-        for address in addresses:
-            self.roots[address][named.name] = None
+        for place in places:
+            self.roots[place][named.name] = None
         detail, advice = survey.tidy(named.detail), survey.tidy(named.advice)
         if any((link := territory.links.get(id(step))) and link.role == AUTOGRAD_GRAPH for step in chain):
             detail, advice = "saved for backward", "keep `.item()` or `.detach()` instead"
-        if len(addresses) > 1:
-            detail = "; ".join(filter(None, [f"and {len(addresses) - 1:,} more", detail]))
+        if len(places) > 1:
+            detail = "; ".join(filter(None, [f"and {len(places) - 1:,} more", detail]))
         path = path_along(survey, named, chain, territory.links)
-        found = Chain(named.name, named.kind, path, sum(map(self.sizes.__getitem__, addresses)), detail, advice)
+        found = Chain(named.name, named.kind, path, sum(map(self.sizes.__getitem__, places)), detail, advice)
         if all((one.root, one.path) != (found.root, found.path) for one in self.chains):
             self.chains.append(found)
 
 
 class Subject(NamedTuple):
-    """Addresses within the memory in question."""
+    """Places within the memory in question."""
 
-    own: Set[int]
+    own: Set[Place]
     # Kept through an autograd graph or a closure. A graph also reaches the weights, which are not meant.
-    indirect: Set[int] = frozenset()
+    indirect: Set[Place] = frozenset()
 
 
 def memory_of(machine: Machine, namespace: Namespace, value: object) -> Subject:
@@ -69,14 +70,14 @@ def memory_of(machine: Machine, namespace: Namespace, value: object) -> Subject:
             Walker(machine.libraries(), reach, limit, [*roots.bookkeeping, *roots.hosts], skims=reach is Reach.DATA)
             for reach in (Reach.DATA, Reach.USER_CODE)
         )
-        return Subject(*({span.address for span in walker.walk([start]).spans} for walker in walkers))
+        return Subject(*({place_of(span.address) for span in walker.walk([start]).spans} for walker in walkers))
 
 
-def explain_row(survey: Survey, name: str) -> Explanation | frozenset[int] | None:
+def explain_row(survey: Survey, name: str) -> Explanation | frozenset[Place] | None:
     """The allocations in a row of the ledger, or all that there is to say of a row that has none."""
     census = census_of(survey, quick=True)
     wanted = name.casefold()
-    rows = [held for rows in census.addresses.values() for key, held in rows.items() if key[1].casefold() == wanted]
+    rows = [held for rows in census.places.values() for key, held in rows.items() if key[1].casefold() == wanted]
     if rows:
         return frozenset().union(*rows)
     if found := [row for ledger in census.ledgers for row in ledger.rows if row.name.casefold() == wanted]:
@@ -95,27 +96,27 @@ def explain_memory(survey: Survey, namespace: Namespace, name: str, subject: Sub
         survey.take_up(namespace.roots())
         objects = _search_program(survey, reach, findings, objects)
     sizes: Counter[tuple[str, ...]] = Counter()
-    for address, size in findings.sizes.items():
-        sizes[tuple(findings.roots[address])] += size
+    for place, size in findings.sizes.items():
+        sizes[tuple(findings.roots[place])] += size
     conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
     notes = ["The search stopped at its limit, so there may be more; see `%config GpuMagics.walk_limit`."]
     notes = notes if findings.ran_out else []
     return Explanation(name, sizes.total(), tuple(findings.chains), conditions, tuple(notes))
 
 
-def _on_target(survey: Survey, spans: Sequence[Span], target: Set[int]) -> dict[int, list[Span]]:
+def _on_target(survey: Survey, spans: Sequence[Span], target: Set[Place]) -> dict[Place, list[Span]]:
     found = defaultdict(list)
-    for span, address in zip(spans, survey.allocations.place(spans), strict=True):
-        if address in target:
-            found[address].append(span)
+    for span, place in zip(spans, survey.allocations.place(spans), strict=True):
+        if place in target:
+            found[place].append(span)
     return found
 
 
 def _search_users_roots(survey: Survey, subject: Subject) -> tuple[_Findings, list[Any]]:
     known = survey.allocations
-    target, indirect = (known.sizes.keys() & map(known.start_of, addresses) for addresses in subject)
-    target |= {address for address in indirect if address not in survey.owners or survey.owners[address].stage}
-    findings = _Findings({address: known.sizes[address] for address in target})
+    target, indirect = (known.sizes.keys() & map(known.containing, places) for places in subject)
+    target |= {place for place in indirect if place not in survey.owners or survey.owners[place].stage}
+    findings = _Findings({place: known.sizes[place] for place in target})
     walker = survey.walker(Reach.USER_CODE, stop_at_variables=False)
     objects: dict[int, Any] = {}
     for root in survey.roots.entries if target else ():
@@ -147,7 +148,7 @@ def _search_users_roots(survey: Survey, subject: Subject) -> tuple[_Findings, li
     return findings, list(objects.values())
 
 
-def _has_strays(survey: Survey, target: Set[int], objects: Mapping[int, Any]) -> bool:
+def _has_strays(survey: Survey, target: Set[Place], objects: Mapping[int, Any]) -> bool:
     """Whether some array that the walks did not reach is on that memory."""
     for library in survey.libraries:
         pools = [survey.allocations.by_pool[key] for key, pool in survey.pools.items() if pool.library == library.name]
@@ -187,9 +188,9 @@ def _search_program(survey: Survey, reach: Reach, findings: _Findings, objects: 
     spans = list(concatenate.from_iterable(_on_target(survey, territory.spans, findings.sizes.keys()).values()))
     by_value = {id(value): root for root in reversed(roots) for value in root.values}
     for holding in holdings_by_root(roots, territory, spans):
-        addresses = set(survey.allocations.place(holding.spans))
+        places = set(survey.allocations.place(holding.spans))
         for chain in _from_roots(all_chains(territory, [holding.spans[0].array], _CHAINS_FROM_MODULES), by_value):
-            findings.add(survey, by_value[id(chain[0])], chain, territory, addresses)
+            findings.add(survey, by_value[id(chain[0])], chain, territory, places)
     findings.ran_out |= walker.ran_out
     ancestry, by_id = Ancestry(territory, (span.array for span in spans)), {id(one): one for one in objects}
     for chain in (ancestry.chain(span.array) for span in spans):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from gpumagic._measure.caches import split_cache
 from gpumagic._measure.gauges import Gauge
 from gpumagic._measure.ledger import Census
+from gpumagic._measure.places import Place
 from gpumagic._measure.survey import Survey
 from gpumagic._reclaim.plan import Plan, Request
 from gpumagic._records.ledger import Ledger, Row, size_of_rows
@@ -37,16 +38,16 @@ def forecast(survey: Survey, census: Census, plan: Plan, request: Request) -> It
             yield gpu_reset(plan, gauge.process_bytes, steps, _remains(survey, census, ledger, steps, gone))
 
 
-def _steps(survey: Survey, plan: Plan, gauge: Gauge, ledger: Ledger, census: Census) -> tuple[list[Step], set[int]]:
+def _steps(survey: Survey, plan: Plan, gauge: Gauge, ledger: Ledger, census: Census) -> tuple[list[Step], set[Place]]:
     ordinal, steps = gauge.gpu.cuda_index, []
-    gone: set[int] = set()
+    gone: set[Place] = set()
 
-    def add(kind: str, name: str, addresses: frozenset[int], detail: str = "") -> None:
-        here = (addresses - gone) & survey.allocations.on_device(ordinal)
+    def add(kind: str, name: str, places: frozenset[Place], detail: str = "") -> None:
+        here = (places - gone) & survey.allocations.on_device(ordinal)
         steps.append(Step(kind, name, survey.allocations.size_of(here), detail))
         gone.update(here)
 
-    rows = census.addresses[gauge.gpu.uuid]
+    rows = census.places[gauge.gpu.uuid]
     add("garbage", "garbage", rows.get(("garbage", "garbage"), frozenset()))
     for drop in plan.drops:
         add(drop.kind, drop.title, drop.frees, drop.detail)
@@ -54,7 +55,7 @@ def _steps(survey: Survey, plan: Plan, gauge: Gauge, ledger: Ledger, census: Cen
         if row.kind == "fft_plans":
             add(row.kind, row.name, rows[row.kind, row.name])
         elif row.kind == "workspaces":
-            add(row.kind, row.name, frozenset(a for pool in gauge.pools for a in survey.workspaces(pool)))
+            add(row.kind, row.name, frozenset().union(*map(survey.workspaces, gauge.pools)))
     for pool in gauge.pools:
         cache = split_cache(survey, pool, without=gone)
         after = cache.stuck_bytes + cache.graph_bytes + (0 if plan.may_release(pool) else cache.releasable_bytes)
@@ -64,14 +65,14 @@ def _steps(survey: Survey, plan: Plan, gauge: Gauge, ledger: Ledger, census: Cen
     return steps, gone
 
 
-def _remains(survey: Survey, census: Census, ledger: Ledger, steps: list[Step], gone: set[int]) -> Ledger:
+def _remains(survey: Survey, census: Census, ledger: Ledger, steps: list[Step], gone: set[Place]) -> Ledger:
     freed = {step.kind: 0 for step in steps}
     for step in steps:
         freed[step.kind] += step.freed_bytes
     rows = []
     for row in ledger.rows:
-        addresses = census.addresses[ledger.gpu.uuid].get((row.kind, row.name), frozenset())
-        less = survey.allocations.size_of(addresses & gone)
+        places = census.places[ledger.gpu.uuid].get((row.kind, row.name), frozenset())
+        less = survey.allocations.size_of(places & gone)
         less += freed.get(row.kind, 0) if row.kind in ("workspaces", "stack") else 0
         if row.part != "cache" and (row.size_bytes is None or row.size_bytes != less):
             rows.append(replace(row, size_bytes=row.size_bytes and row.size_bytes - less))

@@ -8,6 +8,7 @@ from gpumagic._libraries.protocol import Pool
 from gpumagic._measure.gauges import Gauge
 from gpumagic._measure.heap import program_roots
 from gpumagic._measure.holder_rows import holder_rows
+from gpumagic._measure.places import Place
 from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.walk import Reach
@@ -40,7 +41,7 @@ class Drop:
 
     kind: str
     names: tuple[str, ...]
-    frees: frozenset[int]  # the addresses that go once it and the drops before it are done
+    frees: frozenset[Place]  # the allocations that go once it and the drops before it are done
     detail: str = ""
 
     @property
@@ -122,22 +123,22 @@ def _choose_drops(
         if root.kind != VARIABLE and (is_own_reference or not wanted.isdisjoint(reach.get((root.kind, root.name), ()))):
             chosen[root.kind].append(root.name)
     drops: list[Drop] = []
-    later: set[int] = set()
+    later: set[Place] = set()
     # Backwards, since what two drops share goes with the later one.
     for kind in (VARIABLE, TRACEBACK, OUTPUT):
         if chosen[kind]:
-            held: set[int] = set().union(*(reach.get((kind, name), ()) for name in chosen[kind]))
+            held: set[Place] = set().union(*(reach.get((kind, name), ()) for name in chosen[kind]))
             detail = _detail(survey, kind, held - freed, going)
             drops.insert(0, Drop(kind, tuple(chosen[kind]), frozenset((held & freed) - later), detail))
             later |= held
     return drops
 
 
-def _reach_of(survey: Survey, going: set[tuple[str, str]]) -> dict[tuple[str, str], set[int]]:
+def _reach_of(survey: Survey, going: set[tuple[str, str]]) -> dict[tuple[str, str], set[Place]]:
     """The allocations that each root keeps, directly or through a variable that goes too."""
     keys = {id(root.values[0]): (root.kind, root.name) for root in reversed(survey.roots.entries)}
     kinds = {id(root.values): (root.kind, root.name) for root in survey.roots.entries}
-    reach: dict[tuple[str, str], set[int]] = {key: set() for key in going}
+    reach: dict[tuple[str, str], set[Place]] = {key: set() for key in going}
     borders: dict[tuple[str, str], set[tuple[str, str]]] = {key: set() for key in going}
     for holding in survey.holdings:
         if (key := kinds.get(id(holding.root.values))) in going and key is not None:
@@ -149,22 +150,22 @@ def _reach_of(survey: Survey, going: set[tuple[str, str]]) -> dict[tuple[str, st
     return reach
 
 
-def _freed_without(survey: Survey, going: set[tuple[str, str]], addresses: set[int]) -> set[int]:
+def _freed_without(survey: Survey, going: set[tuple[str, str]], places: set[Place]) -> set[Place]:
     staying = [root for root in survey.roots.entries if (root.kind, root.name) not in going]
     stays = {id(root.values) for root in staying}
-    addresses = {a for a in addresses if not any(id(h.root.values) in stays for h in survey.holders_of([a]))}
-    if not addresses:
-        return addresses
+    places = {at for at in places if not any(id(one.root.values) in stays for one in survey.holders_of([at]))}
+    if not places:
+        return places
     walker = survey.walker(Reach.EVERYTHING)
     # The last error is a global of the sys module, and must not count as a reason to keep itself.
     errors = [root for root in survey.roots.entries if root.kind == TRACEBACK and (root.kind, root.name) in going]
     walker.close(id(value) for root in errors for value in root.values)
     roots = [*staying, *program_roots(survey.roots.bookkeeping)]
     reached = walker.walk([value for root in roots for value in root.values]).spans
-    return addresses.difference(survey.allocations.place(reached))
+    return places.difference(survey.allocations.place(reached))
 
 
-def _detail(survey: Survey, kind: str, kept: set[int], going: set[tuple[str, str]]) -> str:
+def _detail(survey: Survey, kind: str, kept: set[Place], going: set[tuple[str, str]]) -> str:
     if kind == TRACEBACK:
         ordinals = {ordinal for ordinal, _ in survey.pools}
         rows = [row for ordinal in ordinals for row, _ in holder_rows(survey, ordinal, with_paths=False)]

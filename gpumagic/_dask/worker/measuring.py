@@ -32,7 +32,7 @@ def report_since_joining(machine: Machine, namespace: WorkerNamespace) -> Report
     """A worker that joined during the cell had nothing before it, and nobody watched its peak."""
     census, host, gpus = take_census(machine, namespace, quick=namespace.is_busy), read_host(machine), []
     for now in census.ledgers:
-        found = changes(unused(now), now, {}, census.addresses[now.gpu.uuid], allocated=True)
+        found = changes(unused(now), now, {}, census.places[now.gpu.uuid], allocated=True)
         size = now.process_bytes
         gpus.append(
             GpuReport(now.gpu, unused(now), now, size, tuple(found), now.live_bytes, "sampled", size, "sampled")

@@ -64,10 +64,11 @@ def _pages(segment: Any) -> Iterator[Segment]:
 
 def _layout(torch: Any, ordinal: int) -> Layout:
     found = [segment for segment in _segments(torch) if segment["device"] == ordinal]
-    blocks, workspaces, workspace_sizes = {}, set(), _workspace_sizes()
+    addresses, sizes, workspaces, workspace_sizes = [], [], set(), _workspace_sizes()
     for block in chain.from_iterable(segment["blocks"] for segment in found):
         if block["state"] == _LIVE:
-            blocks[block["address"]] = block["size"]
+            addresses.append(block["address"])
+            sizes.append(block["size"])
             if block["requested_size"] in workspace_sizes:
                 workspaces.add(block["address"])
     segments: list[Segment] = []
@@ -79,4 +80,4 @@ def _layout(torch: Any, ordinal: int) -> Layout:
             segments += _pages(segment)
         elif segment["allocated_size"]:
             segments.append(Segment(segment["address"], segment["total_size"], segment["allocated_size"]))
-    return Layout(blocks, segments, workspaces, graph_bytes)
+    return Layout(addresses, sizes, segments, workspaces, graph_bytes)

@@ -15,6 +15,7 @@ from gpumagic._measure.caches import is_worth_compacting
 from gpumagic._measure.heap import all_instances, collector_paused
 from gpumagic._measure.hidden import explained_survey
 from gpumagic._measure.machine import Machine, Progress
+from gpumagic._measure.places import place_of
 from gpumagic._measure.roots import Namespace
 from gpumagic._measure.walk import inspect
 from gpumagic._reclaim.moving.scan import Scan
@@ -100,7 +101,8 @@ def _choose(
     known, moved = sorted(fixed), Counter[str]()
 
     def name_of(address: int) -> str:
-        owner = survey.owners.get(survey.allocations.start_of(address) or address)
+        place = place_of(address)
+        owner = survey.owners.get(survey.allocations.containing(place) or place)
         return owner.root.name if owner else "an array with no name"
 
     for extent, blocks in segments:

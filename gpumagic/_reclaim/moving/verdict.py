@@ -163,6 +163,7 @@ def _examine_cupy(
             advice = _DELETE
     obstacles = obstacles or list(_unowned_bytes(machine, scan, storage, blocks, ordinals))
     if not obstacles and (lack := lack_of_host_ram(sum(block.size for block in blocks))):
+        # Not a finding, since those suggest parking, which needs even more.
         raise _refuse([lack], "Delete some arrays first.")
     return _Findings(obstacles, advice, leftovers)
 
