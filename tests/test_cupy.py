@@ -82,7 +82,7 @@ def test_unaligned_pieces_of_foreign_memory_count_once(cupy_kernel, pieces, size
         start = cp.cuda.runtime.malloc(2 * MIB)
         pieces = [cp.cuda.UnownedMemory(start + offset, size, None, 0) for offset, size in {pieces}]
     """)
-    assert cupy_kernel.mib("pieces") * MIB == size
+    assert cupy_kernel.rows()["pieces"]["size_bytes"] == size
 
 
 def test_a_subclass_is_read_without_its_properties(cupy_kernel):
