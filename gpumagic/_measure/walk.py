@@ -34,7 +34,7 @@ _CONTAINER_IDS = set(map(id, (*_BASES, OrderedDict, defaultdict)))
 
 _LARGE = 5_000  # a container this long is sampled before it is walked
 _SAMPLE = 8
-_BATCH = 500  # an adapter goes over its arrays many times, and this many stay in the CPU's cache
+_BATCH = 500  # one odd array, such as a sparse tensor, puts its whole batch on the adapter's slow path
 _COST_PER_ARRAY = 3  # in its container, when it is visited, and for its key or its gradient
 _PATIENCE = 30_000  # how much a quick walk may spend on one root before it has found an array
 _LEVEL_COST = 100  # a level takes about as long as this many objects
