@@ -25,6 +25,7 @@ class CpuAdapter(Adapter):
 def _cpu_as_gpu(cp, monkeypatch):
     cp.empty(1)
     monkeypatch.setattr(this_machine(), "libraries", lambda: [CpuAdapter(torch)])
+    monkeypatch.setattr("gpumagic._measure.places._ALIGNED_BITS", 6)  # PyTorch aligns CPU tensors to 64 bytes
 
 
 @pytest.fixture
