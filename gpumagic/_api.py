@@ -15,7 +15,7 @@ from gpumagic._dask.flags import check_measure, check_reset
 from gpumagic._errors import BadArgument, warn_on_fault
 from gpumagic._interrupts import interrupts_held
 from gpumagic._ipython.progress import progress_in
-from gpumagic._measure.inquiry import Inquiry, Options, budget_error
+from gpumagic._measure.inquiry import Inquiry, Options, budget_error, warn_of_unchecked_budget
 from gpumagic._measure.ledger import snapshot_of, take_census
 from gpumagic._measure.roots import FunctionNamespace, Namespace, ScriptNamespace
 from gpumagic._measure.sites import Source
@@ -107,6 +107,7 @@ def measure(
 
     The keywords mirror the flags of ``%%gpumem``. A block that raises still gets its report.
     One that does not, but peaks above `budget`, raises `BudgetExceeded` at its end.
+    A budget that cannot be checked, as without a GPU, gives a `RuntimeWarning`.
     With a Dask `client`, its workers are measured instead of this process.
     """
     caller = sys._getframe(1)
@@ -134,8 +135,10 @@ def _measuring(namespace: Namespace, options: Options, source: Source) -> Iterat
             finally:
                 # An interrupt can come before it is held.
                 inquiry.abandon()
-    if measured.report and (error := budget_error(measured.report)):
-        raise error
+    if measured.report:
+        warn_of_unchecked_budget(measured.report.budget, stacklevel=3)
+        if error := budget_error(measured.report):
+            raise error
 
 
 @contextmanager
@@ -148,6 +151,8 @@ def _measuring_cluster(cluster: "Cluster", options: Options) -> Iterator[Measure
     finally:
         with warn_on_fault("finish measuring"):
             measured.report = measurement.finish() if measurement else None
+    if measured.report:
+        warn_of_unchecked_budget(measured.report.budget, stacklevel=3)
     if measurement and (error := measurement.budget_error()):
         raise error
 

@@ -1,5 +1,6 @@
 """Reads a class or a module through the base type's own descriptors, so that no metaclass or `__getattr__` runs."""
 
+from collections.abc import Iterable
 from types import ModuleType
 
 _HAS_GC = 1 << 14
@@ -15,3 +16,27 @@ globals_of = vars(ModuleType)["__dict__"].__get__
 def can_be_tracked(cls: type) -> bool:
     """Whether the garbage collector can see its instances."""
     return bool(_flags_of(cls) & _HAS_GC)
+
+
+def package_of(cls: type) -> str:
+    """The name of the module that defines a class, or nothing where it has none."""
+    try:
+        name = module_of(cls)
+    except AttributeError:
+        return ""
+    return name if type(name) is str else ""
+
+
+def is_within(module: str, packages: tuple[str, ...]) -> bool:
+    return module.startswith(packages) and any(f"{module}.".startswith(f"{package}.") for package in packages)
+
+
+def all_subclasses(classes: Iterable[type]) -> list[type]:
+    """With the classes themselves."""
+    found: dict[int, type] = {}
+    pending = list(classes)
+    while pending:
+        if id(cls := pending.pop()) not in found:
+            found[id(cls)] = cls
+            pending += type.__subclasses__(cls)
+    return list(found.values())

@@ -195,3 +195,16 @@ def test_tracking_sees_a_native_allocation_after_idle_cells(cupy_kernel):
     cupy_kernel.run("a = cp.empty(1)\n%gpumem on")
     assert [cupy_kernel.run("pass").text for _ in range(3)] == ["", "", ""]
     assert "outside the pools +64 MiB" in cupy_kernel.run("address = cp.cuda.runtime.malloc(64 * MIB)").text
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "with cp.cuda.using_allocator(None): cp.empty(64 * MIB, 'u1')",
+        "old = cp.cuda.get_allocator(); cp.cuda.set_allocator(None); cp.empty(MIB); cp.cuda.set_allocator(old)",
+    ],
+)
+def test_a_peak_under_another_allocator_is_not_called_exact(cupy_kernel, cell):
+    cupy_kernel.run("a, original = cp.empty(1), cp.cuda.set_allocator")
+    assert cupy_kernel.measure(cell)["peak_live_method"] == "sampled"
+    assert cupy_kernel.value("original is cp.cuda.set_allocator")

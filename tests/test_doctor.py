@@ -69,6 +69,21 @@ def test_pynvml_shadowing_the_bindings(clinic):
     assert rows["driver"].startswith("FAULT: NVML's bindings failed (RuntimeError: imported)")
 
 
+@pytest.mark.parametrize(
+    ("packages", "words"),
+    [
+        ({"cuda-python": "12.6.2"}, "has overwritten the files of cuda-python 12.6.2; run pip uninstall cuda-bindings"),
+        ({"cuda-python": "12.9.0"}, "but cuda-python 12.9.0 is for CUDA 12; run pip install 'cuda-bindings>=12.8,<13'"),
+        ({"cupy-cuda12x": "13.6.0"}, "but cupy-cuda12x is for CUDA 12"),
+    ],
+)
+def test_cuda_bindings_that_clash(clinic, packages, words):
+    for name, version in {"cuda-bindings": "13.0.1", **packages}.items():
+        clinic.install(name, version)
+    verdict = clinic.rows()["CUDA bindings"]
+    assert (verdict.startswith("FAULT"), words in verdict) == (True, True), verdict
+
+
 def test_libraries_are_checked_without_being_imported(clinic):
     clinic.install("cupy-cuda12x", "13.0.0", module="cupy")
     clinic.install("cupy-cuda13x", "14.0.0")

@@ -104,3 +104,49 @@ def test_after_a_sticky_error_only_a_restart_helps(torch_kernel):
     assert refusal.error == "Refused"
     assert "Only a kernel restart helps" in refusal.text
     assert torch_kernel.mib("keep") == 64
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_a_capture_that_was_left_open_is_no_fatal_error(gpu_kernel, blocks):
+    gpu_kernel.run(f"x = cp.zeros(8); x += 1; stream = cp.cuda.Stream(non_blocking={not blocks})")
+    gpu_kernel.run("with stream: stream.begin_capture(); x += 1")
+    for command in ("%gpureset", "%gpureset --compact", "%gpureset --context --force", "%gpupark"):
+        outcome = gpu_kernel.attempt(command)
+        assert (outcome.error, "End the capture" in outcome.text) == ("Refused", True), outcome.text
+    gpu_kernel.run("graph = stream.end_capture(); graph.launch(); stream.synchronize(); assert float(x[0]) == 2")
+
+
+CAPTURES = {
+    "frozen": ("stream = cp.cuda.Stream()", "stream.begin_capture()", "graphs = [stream.end_capture()]; gc.freeze()"),
+    "cuda.core": (
+        "from cuda.core import Device; Device().set_current(); builder = Device().create_graph_builder(); "
+        "stream = cp.cuda.ExternalStream(int(builder.stream.handle))",
+        "builder.begin_building()",
+        "graphs = [builder.end_building().complete()]",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CAPTURES)
+def test_a_graph_that_is_hard_to_see_keeps_its_temporaries(gpu_kernel, name):
+    make, begin, end = CAPTURES[name]
+    gpu_kernel.run(f"""
+        import gc
+        x = cp.ones(16 * MIB, 'f4'); {make}
+        with stream:
+            cp.add(x * 2, 1, out=x); stream.synchronize()
+            {begin}; cp.add(x * 2, 1, out=x); {end}
+    """)
+    assert gpu_kernel.reset() == 0
+    assert "Skipped CuPy cache: a live CUDA graph" in gpu_kernel.shown
+
+
+def test_measuring_spares_a_capture_under_the_async_backend(start_kernel):
+    kernel = start_kernel("real", {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    kernel.run("import gpumagic, time, torch; a = torch.ones(9, device='cuda'); graph = torch.cuda.CUDAGraph()")
+    kernel.measure("""
+        with torch.cuda.graph(graph):
+            b = a * 2; time.sleep(0.3)
+            with gpumagic.measure(): c = b + 1
+    """)
+    kernel.run("graph.replay(); assert c[0].item() == 3")

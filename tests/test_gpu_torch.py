@@ -198,3 +198,56 @@ def test_the_compilers_fake_tensors_and_other_odd_ones_are_read_quietly(torch_ke
     assert "fake" not in found
     assert "Warning" not in torch_kernel.shown + torch_kernel.run("%gpumem why json.kept\n%gpureset").text
     torch_kernel.run("loss.backward()")
+
+
+@pytest.mark.parametrize(
+    "reset",
+    [
+        "torch.cuda.reset_peak_memory_stats()",
+        "torch.accelerator.reset_peak_memory_stats()",
+        "torch.cuda.reset_accumulated_memory_stats(); torch.cuda.reset_peak_memory_stats()",
+    ],
+)
+@pytest.mark.parametrize("record", [0, 1024])
+def test_the_peak_is_exact_when_the_cell_resets_the_counters(torch_kernel, reset, record):
+    torch_kernel.run(f"keep = mib(2); mib({record}); original = torch._C._cuda_resetPeakMemoryStats")
+    report = torch_kernel.measure(f"for size in (256, 512, 32):\n    mib(size); {reset}\nmib(8);")
+    assert (report["peak_live_bytes"], report["peak_live_method"]) == (514 * MIB, "exact")
+    assert torch_kernel.value("torch.cuda.max_memory_allocated()") == 10 * MIB
+    assert torch_kernel.value("original is torch._C._cuda_resetPeakMemoryStats")
+
+
+@pytest.mark.parametrize(
+    ("environment", "setup"),
+    [
+        ({"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, ""),
+        ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, ""),
+        ({}, "torch.cuda.memory.caching_allocator_enable(False)"),
+    ],
+)
+def test_a_peak_that_the_counters_miss_is_not_called_exact(start_kernel, environment, setup):
+    kernel = start_kernel("real", environment)
+    kernel.run(f"import time, torch; torch.cuda.init(); {setup}")
+    kernel.run("def use(mib, seconds=0): t = torch.empty(mib * 2**18, device='cuda'); time.sleep(seconds)\nuse(1024)")
+    assert kernel.measure("use(512)")["peak_live_method"] == "sampled"
+    assert kernel.attempt("%%gpumem --budget 400MiB\nuse(512, 2)").error == "BudgetExceeded"
+    kernel.run("import gpumagic\n%gpumem on")
+    kernel.run("use(512)")
+    assert kernel.value("gpumagic.history()[-1].peak_live_method") == "sampled"
+
+
+def test_a_pluggable_allocator(start_kernel):
+    kernel = start_kernel("real")
+    if kernel.attempt("import torch; from rmm.allocators.torch import rmm_torch_allocator").status == "error":
+        pytest.skip("no RMM")
+    kernel.run("torch.cuda.memory.change_current_allocator(rmm_torch_allocator)\n%gpumem on")
+    kernel.run("x = torch.zeros(2**26, device='cuda'); torch.hidden = x[: 2**24].clone()")
+    assert (kernel.mib("x"), kernel.mib("torch.hidden")) == (256, 64)
+    assert "pluggable allocator" in kernel.shown
+    report = kernel.measure("y = x + 1", "--budget 1GiB --lines")
+    assert (report["changes"][0]["name"], report["peak_live_method"]) == ("y", "sampled")
+    assert "was not checked" in kernel.shown
+    assert "kept by" in kernel.run("%gpumem why y").text
+    before = kernel.process_bytes()
+    kernel.run("%gpureset y")
+    assert before - kernel.process_bytes() == 256 * MIB

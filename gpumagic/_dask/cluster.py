@@ -96,10 +96,13 @@ class ClusterMeasurement:
         before = merge_rows(earlier, self._first_answers.values(), self._first_ownership)
         self._highest, budget = max(readings, key=lambda one: one.usage.peak_live_bytes or 0, default=None), None
         if self._budget is not None:
-            exact = all(one.usage.peak_live_method == "exact" for one in readings)
-            budget = BudgetCheck(
-                self._budget, bool(self.budget_error()), exact and all(one.state in COUNTED for one in workers)
-            )
+            exceeded, exact = bool(self.budget_error()), all(one.usage.peak_live_method == "exact" for one in readings)
+            reasons = [one.result.no_gpu_reason if one.result else "" for one in workers]
+            reason = reasons[0] if reasons and all(reasons) else ""
+            if not workers or any(one.state not in COUNTED for one in workers):
+                reason = "not every worker answered" if workers else "the cluster has no workers"
+            checked = exceeded or not reason
+            budget = BudgetCheck(self._budget, exceeded, exact and not reason, checked, "" if checked else reason)
         return ClusterReport(
             workers=workers,
             hosts=by_host(readings),

@@ -8,8 +8,8 @@ from distributed import Client, Future
 from distributed.core import Server
 from distributed.deploy.cluster import Cluster
 
-from gpumagic._dask.finder import Finder
 from gpumagic._dask.messages import Owner
+from gpumagic._measure.finder import Finder
 from gpumagic._measure.heap import collector_paused
 from gpumagic._measure.roots import VARIABLE, Roots
 from gpumagic._measure.walk import Reach, Walker

@@ -15,6 +15,7 @@ from gpumagic._device.waits import waits_forbidden
 from gpumagic._records.devices import Gpu
 
 _STACK_ALIGNMENT = 16
+_LEGACY_STREAM = 1
 
 
 def device_of_address(address: int) -> int | None:
@@ -26,18 +27,25 @@ def device_of_address(address: int) -> int | None:
 
 
 class _Entered:
-    """Switching with cudaSetDevice would create a context on the device that we switch back to."""
+    """Switching with cudaSetDevice would create a context on the device that we switch back to.
+
+    While any thread captures a graph, even reading a pool's counters spoils it, except from a thread in relaxed mode.
+    """
 
     def __init__(self, cuda: Any, ordinal: int) -> None:
         self._cuda, self._ordinal = cuda, ordinal
 
     def __enter__(self) -> None:
-        context = checked(self._cuda.cuDevicePrimaryCtxRetain(self._ordinal))
-        if (answer := self._cuda.cuCtxPushCurrent(context))[0]:
-            self._cuda.cuDevicePrimaryCtxRelease(self._ordinal)
+        cuda = self._cuda
+        context = checked(cuda.cuDevicePrimaryCtxRetain(self._ordinal))
+        if (answer := cuda.cuCtxPushCurrent(context))[0]:
+            cuda.cuDevicePrimaryCtxRelease(self._ordinal)
             checked(answer)
+        _, self._mode = cuda.cuThreadExchangeStreamCaptureMode(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
 
     def __exit__(self, *_: object) -> None:
+        if self._mode is not None:
+            self._cuda.cuThreadExchangeStreamCaptureMode(self._mode)
         self._cuda.cuCtxPopCurrent()
         self._cuda.cuDevicePrimaryCtxRelease(self._ordinal)
 
@@ -109,6 +117,11 @@ class CudaDriver:
     def synchronize(self, ordinal: int) -> None:
         with self.entered(ordinal):
             checked(self._cuda.cuCtxSynchronize())
+
+    def is_capturing(self, ordinal: int, streams: Iterable[int]) -> bool:
+        with self.entered(ordinal):
+            answers = [self._cuda.cuStreamIsCapturing(stream) for stream in (_LEGACY_STREAM, *streams)]
+        return any("CAPTURE" in status.name if status else state for status, state in answers)
 
     def extents(self, ordinal: int, addresses: Iterable[int]) -> list[Extent]:
         extents, end = [], 0

@@ -9,6 +9,11 @@ from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 
 DEFAULT_STACK_LIMIT = 1024
 NO_ANSWER = "the NVIDIA driver does not answer; see whether `nvidia-smi` does"
+_FATAL_ERRORS = {
+    *("ASSERT", "CONTAINED", "ECC_UNCORRECTABLE", "EXTERNAL_DEVICE", "HARDWARE_STACK_ERROR", "ILLEGAL_ADDRESS"),
+    *("ILLEGAL_INSTRUCTION", "INVALID_ADDRESS_SPACE", "INVALID_PC", "LAUNCH_FAILED", "LAUNCH_TIMEOUT"),
+    *("MISALIGNED_ADDRESS", "MPS_CLIENT_TERMINATED", "NVLINK_UNCORRECTABLE", "TENSOR_MEMORY_LEAK"),
+}
 
 
 class Unavailable(GpuMagicError):
@@ -17,6 +22,11 @@ class Unavailable(GpuMagicError):
 
 class CudaError(GpuMagicError):
     """A driver call failed. The message is the error's name."""
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether CUDA documents this error as one after which the process can never use it again."""
+        return str(self).removeprefix("CUDA_ERROR_") in _FATAL_ERRORS
 
 
 class Sensors(Protocol):
@@ -82,7 +92,7 @@ class Driver(Protocol):
         """The devices that have a context, without nvidia-smi's numbers."""
 
     def entered(self, ordinal: int) -> AbstractContextManager[None]:
-        """Make a device's context current for this thread, for a moment."""
+        """Make a device's context current for this thread, for a moment. Calls made meanwhile spoil no capture."""
 
     def free_bytes(self, ordinal: int) -> int:
         """On the whole device. It is quicker to read than any figure of `Sensors`."""
@@ -95,7 +105,11 @@ class Driver(Protocol):
     def stack_needs(self, ordinal: int, modules: Iterable[int]) -> set[int]:
         """The stack limits that launching the loaded kernels of these modules would set."""
 
-    def synchronize(self, ordinal: int) -> None: ...
+    def synchronize(self, ordinal: int) -> None:
+        """It spoils any graph capture that is open, and then raises `CudaError`."""
+
+    def is_capturing(self, ordinal: int, streams: Iterable[int]) -> bool:
+        """Whether a graph is being captured on one of these streams, or on any that blocks the default one."""
 
     def extents(self, ordinal: int, addresses: Iterable[int]) -> list[Extent]:
         """The driver's allocations that contain these addresses, in order."""

@@ -14,7 +14,9 @@ def diagnose() -> Diagnosis:
     reading = read_once()
     checks = [
         *_guarded("driver", lambda: check_driver(reading)),
-        *_guarded("bindings", lambda: [bindings.check_nvml_bindings(), bindings.check_cuda_bindings()]),
+        *_guarded(
+            "bindings", lambda: [bindings.check_nvml_bindings(), bindings.check_cuda_bindings(reading.driver_version)]
+        ),
         *_guarded("array libraries", lambda: check_libraries(reading.driver_version)),
         *_guarded("server extension", lambda: [jupyter.check_server_extension()]),
         *_guarded("side panel", lambda: [jupyter.check_panel()]),

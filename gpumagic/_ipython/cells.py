@@ -4,10 +4,15 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
 from gpumagic._errors import warn_on_fault
+from gpumagic._measure.roots import frame_locals
+
+_MOST_FRAMES_TO_CALLER = 8  # with room for a kernel's own `run_cell` and `run_cell_async`
 
 
 @dataclass
@@ -20,16 +25,30 @@ class Cell:
     measured: str | None = None  # the flags of its %%gpumem
     reported: bool = False  # it has shown GPU figures, so tracking adds no line
     depth: int = 1
+    stays_parked: bool = False  # it starts with %%gpupark
+    silent_result: Any = None  # IPython's result object, for a cell whose end it will not announce
+
+
+def _cell_frames() -> list[FrameType]:
+    """IPython's frame for each cell that it is running on this thread, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    frames = []
+    while frame:
+        if frame.f_code.co_name == "run_cell_async":
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
 
 
 def _depth() -> int:
-    """How many cells IPython is running on this thread's stack."""
-    frame: FrameType | None = sys._getframe(1)
-    depth = 0
-    while frame:
-        depth += frame.f_code.co_name == "run_cell_async"
-        frame = frame.f_back
-    return depth
+    return len(_cell_frames())
+
+
+def is_cell_of_a_file() -> bool:
+    """Whether `%run` or the command line is running the innermost cell, which both do silently."""
+    frames = _cell_frames()
+    callers = islice(walk_stack(frames[0]), _MOST_FRAMES_TO_CALLER) if frames else ()
+    return any(frame.f_code.co_name == "safe_execfile_ipy" for frame, _ in callers)
 
 
 class Cells(threading.local):
@@ -38,7 +57,7 @@ class Cells(threading.local):
 
     @property
     def current(self) -> Cell | None:
-        """None in a silent request, and in the cell that loads the extension."""
+        """None in a silent request that is no cell of a file, and in the cell that loads the extension."""
         return self._running[-1] if self._running else None
 
     def begin(self, source: str, cell_id: str | None) -> Cell:
@@ -47,6 +66,22 @@ class Cells(threading.local):
         self._end_beyond(depth - 1, None)
         self._running.append(Cell(source, cell_id, outermost=not self._running, depth=depth))
         return self._running[-1]
+
+    def unannounced(self) -> Any:
+        """The result object of the innermost running cell, if that is silent and has not begun here."""
+        frames = _cell_frames()
+        if not frames or (self._running and self._running[-1].depth >= len(frames)):
+            return None
+        variables = frame_locals(frames[0])
+        return variables["result"] if variables["silent"] else None
+
+    def ended_silently(self) -> Any:
+        """The result of the innermost cell, if that is silent and has just ended."""
+        cell = self.current
+        return cell.silent_result if cell and cell.silent_result and cell.depth > _depth() else None
+
+    def is_parked_on_purpose(self) -> bool:
+        return any(cell.stays_parked for cell in self._running)
 
     def end(self, result: Any) -> None:
         # A blank cell has an end but no beginning.

@@ -11,7 +11,7 @@ from gpumagic._ipython.repeat import RepeatRewriter
 from gpumagic._ipython.session import Session
 from gpumagic._measure.machine import Settings
 
-_EVENTS = ("pre_run_cell", "post_execute", "post_run_cell")
+_EVENTS = ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell")
 
 
 def session_of(shell: Any) -> Session | None:

@@ -7,6 +7,13 @@ import re
 from typing import Any
 
 _HEADER = re.compile(r"%%(gpumem|gpupark)(\s.*)?", re.DOTALL)
+# Passed as the body. Not an empty one, which Colab's shell replaces by a space.
+REST_OF_CELL = "# the rest of this cell"
+
+
+def is_header_call(body: str | None) -> bool:
+    """Whether the magic was called by a rewritten header. Scripts that were saved from old histories pass None."""
+    return body in (REST_OF_CELL, None)
 
 
 class HeaderRewriter:
@@ -26,5 +33,5 @@ class HeaderRewriter:
         if len(body.splitlines()) == 1:
             with self._shell.builtin_trap:
                 body = self._shell.prefilter_manager.prefilter_lines(body) + "\n"
-        call = f"get_ipython().run_cell_magic({header[1]!r}, {(header[2] or '').strip()!r}, None)\n"
+        call = f"get_ipython().run_cell_magic({header[1]!r}, {(header[2] or '').strip()!r}, {REST_OF_CELL!r})\n"
         return [call, *["\n"] * blanks, *body.splitlines(keepends=True)]

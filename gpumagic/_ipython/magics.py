@@ -10,6 +10,7 @@ from traitlets import Bool, Float, Int, observe
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._ipython import parsers
+from gpumagic._ipython.header import is_header_call
 from gpumagic._ipython.output import hint_at_cluster, plain_errors, say, show, view
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
@@ -58,12 +59,13 @@ class GpuMagics(Magics):
     @cell_magic("gpumem")  # type: ignore[arg-type]
     @_documented_by(parsers.CELL)
     def measure_cell(self, line: str, body: str | None) -> object:
-        flags, cell = parsers.CELL.parse(line), self.session.cells.current
-        if body is not None:
+        flags = parsers.CELL.parse(line)
+        if body is not None and not is_header_call(body):
             from gpumagic._ipython.given_code import measure_code
 
             return measure_code(self.session, flags, body)
         # Called by a rewritten header: the body follows as plain code.
+        cell = self.session.running_cell()
         if cell and cell.measured not in (None, line):
             parsers.CELL.error("a cell takes one %%gpumem, with all of its flags")
         # Under %%timeit the same header runs many times.
@@ -181,7 +183,7 @@ class GpuMagics(Magics):
         with plain_errors():
             session.gate.park_for_cell()
         # After a rewritten header, the body follows as plain code.
-        if body is not None:
+        if body is not None and not is_header_call(body):
             session.shell.ex(session.shell.transform_cell(body))
 
     @line_magic

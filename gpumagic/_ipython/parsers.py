@@ -126,8 +126,8 @@ RESET = Parser(
     "%gpureset",
     """Give back all GPU memory that can safely go. No variable is deleted unless you name it.
 
-It drops the old outputs and the last traceback whose going frees GPU memory, collects garbage, clears FFT
-plans, workspaces and the libraries' caches, and lowers a stack reservation that a kernel raised.""",
+It clears each Out[n] that frees 1 MiB or more, and the last traceback if that frees GPU memory. It also collects
+garbage, clears FFT plans, workspaces and the libraries' caches, and lowers a stack limit that a CUDA kernel raised.""",
 )
 RESET.add_argument("names", nargs="*", metavar="NAME", help="also delete these variables")
 RESET.add_argument("--dry-run", action="store_true", help="only say what would go")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from gpumagic._errors import warn_on_fault
+from gpumagic._ipython.header import is_header_call
 
 if TYPE_CHECKING:
     from gpumagic._ipython.progress import ProgressLine
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
 def _is_repeating_header(statement: ast.stmt) -> bool:
     match statement:
         case ast.Expr(
-            ast.Call(ast.Attribute(attr="run_cell_magic"), [ast.Constant("gpumem"), flags, ast.Constant(None)])
-        ):
+            ast.Call(ast.Attribute(attr="run_cell_magic"), [ast.Constant("gpumem"), flags, ast.Constant(body)])
+        ) if isinstance(body, str | None) and is_header_call(body):
             # The flag may come from a variable, which IPython fills in only when the header runs.
             return isinstance(flags, ast.Constant) and bool(re.search(r"--repeat|[${]", str(flags.value).lower()))
     return False

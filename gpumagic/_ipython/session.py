@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from gpumagic._device.protocols import CudaError
 from gpumagic._errors import warn_on_fault
 from gpumagic._interrupts import holds_interrupts
-from gpumagic._ipython.cells import Cell, Cells
+from gpumagic._ipython.cells import Cell, Cells, is_cell_of_a_file
 from gpumagic._ipython.interrupted import after_cell, before_cell
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._ipython.output import fail_cell, hint_at_cluster, show, view
@@ -56,8 +56,30 @@ class Session:
             elif self.machine.libraries():
                 self._note_stack_limits()
 
+    def pre_execute(self) -> None:
+        """IPython announces neither the start nor the end of a cell of `%run x.ipynb` or `ipython x.ipynb`."""
+        with warn_on_fault("start measuring"):
+            if is_cell_of_a_file() and (result := self.cells.unannounced()):
+                self.gate.admit_cell_of_file(result.info)
+                self._begin_silent(result)
+
+    def running_cell(self) -> Cell | None:
+        """The innermost one, even if it is silent."""
+        if result := self.cells.unannounced():
+            self._begin_silent(result)
+        return self.cells.current
+
+    def _begin_silent(self, result: Any) -> None:
+        self.pre_run_cell(result.info)
+        if cell := self.cells.current:
+            cell.silent_result = result
+
     def post_execute(self) -> None:
         """Also called after silent requests and widgets' callbacks."""
+        if result := self.cells.ended_silently():
+            self.post_run_cell(result)
+            self.gate.end_cell(result)
+            return
         if self.cells.current is None:
             self._tracker.something_ran = True
         self.gate.after_request()
@@ -146,6 +168,7 @@ class Session:
         return MeasuredCell(self.shell, self.machine, self.namespace, flags, source)
 
     def finish(self, measured: MeasuredCell, source: str, result: Any, succeeded: bool) -> Report:
+        from gpumagic._measure.inquiry import warn_of_unchecked_budget
         from gpumagic._render.report import host_only
 
         report, measurement = measured.finish(succeeded), measured.inquiry.measurement
@@ -158,6 +181,8 @@ class Session:
             if not report.gpus:
                 hint_at_cluster()
             self._said_why_no_gpu |= bool(report.no_gpu_reason)
+        else:
+            warn_of_unchecked_budget(report.budget, stacklevel=1)
         return report
 
     @holds_interrupts

@@ -15,8 +15,9 @@ class Counters(NamedTuple):
 class RecordWatch:
     """The peak is exact if it set a new record, or if nothing was allocated."""
 
-    def __init__(self, read: Callable[[int], Counters], ordinals: Collection[int]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[int], Counters], ordinals: Collection[int], *, can_reset: bool = False) -> None:
+        """Where the user `can_reset` the peak counter, a record may hide a higher one before the reset."""
+        self._read, self._can_reset = read, can_reset
         self._before = {ordinal: read(ordinal) for ordinal in ordinals}
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
@@ -25,7 +26,7 @@ class RecordWatch:
             before, after = self._before.get(ordinal, Counters()), self._read(ordinal)
             allocated = after.allocations is None or after.allocations != before.allocations
             if after.peak_bytes is not None and after.peak_bytes > (before.peak_bytes or 0):
-                activities[ordinal] = Activity(after.peak_bytes - before.live_bytes, exact=True)
+                activities[ordinal] = Activity(after.peak_bytes - before.live_bytes, exact=not self._can_reset)
             elif allocated or after.live_bytes != before.live_bytes:
                 activities[ordinal] = Activity(0, not allocated, allocated)
         return activities

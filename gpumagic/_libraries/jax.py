@@ -29,7 +29,7 @@ _ADVICE = "JAX never gives it back; set `XLA_PYTHON_CLIENT_PREALLOCATE=false` be
 class Adapter(Library):
     name = "JAX"
     platform = "gpu"
-    packages = ("jaxlib",)
+    packages = ("jax", "jaxlib")
     # XLA calls cuStreamQuery every few seconds, and closes the stream for good if that fails.
     polls_the_gpu = True
 

@@ -86,7 +86,8 @@ class Pool:
     live_bytes: int
     release: Callable[[], None] | None = field(default=None, compare=False)
     layout: Callable[[], Layout | None] | None = field(default=None, compare=False)
-    turnover: int = field(default=0, compare=False)  # moves if anything is allocated while it is watched
+    # Moves if anything is allocated while it is watched. None where the library does not count allocations.
+    turnover: int | None = field(default=None, compare=False)
     splits: bool = False  # it cuts the driver's allocations up, so a live piece pins its neighbours
     managed: bool = False
     advice: str = ""  # for a pool that cannot be released
@@ -172,10 +173,22 @@ class Library(Protocol):
     copy_method: str = ".copy()"
     arrays_have_attributes: bool = False  # whether the walk should look inside them too
     handle_types: tuple[type, ...] = ()  # those of `array_types` that are usually just a part of an array
-    graph_types: tuple[type, ...] = ()
     module_types: tuple[type, ...] = ()  # loaded CUDA modules, with the handle in `ptr`
-    packages: tuple[str, ...] = ()  # those whose native code calls CUDA only for this library
+    packages: tuple[str, ...] = ()  # its own, whose native code calls CUDA only for this library
     polls_the_gpu: bool = False  # from a thread of its own, so it does not survive parking
+    host_threads: tuple[str, ...] = ()  # its modules whose own threads leave GPU memory alone
+    is_thread_safe: bool = True  # whether `inspect` is safe while another thread uses the library
+
+    def beside_threads(self) -> "Library":
+        """An adapter that reads only what is safe to read while another thread uses the library."""
+        return self
+
+    def unfinished_work(self, find: Callable[[Sequence[type]], list[Any]]) -> str:
+        """What its `host_threads` have yet to do with CUDA, or nothing. `find` gives the instances of classes."""
+        return ""
+
+    def graph_types(self) -> Sequence[type]:
+        return ()
 
     def holder_role(self, holder: type) -> tuple[bool, str] | None:
         """Whether this class is the natural owner of its arrays, and its word for those with no role."""
@@ -209,9 +222,13 @@ class Library(Protocol):
         """Whether it has handles into a context, which a restart would leave dangling. None if it gives no sign."""
         return None
 
-    def is_capturing(self) -> bool:
-        """Whether this thread is recording a CUDA graph on the current device."""
-        return False
+    def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
+        """The handles of its streams that are known to be valid. The device is current."""
+        return ()
+
+    def why_uncounted(self, cells: Sequence[str]) -> str:
+        """Why no pool counts its allocations, or nothing if one does. `cells` is the code that has run."""
+        return ""
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch | None:
         """Follow live bytes until stopped, or return None to be sampled. `ordinals` have a context now."""

@@ -27,7 +27,7 @@ _UNCOUNTED = Remainder("cache", "cache", "RMM pool", "free, or held by something
 
 class Adapter(Library):
     name = "RMM"
-    packages = ("rmm", "librmm")
+    packages = ("rmm", "librmm", "cudf")
 
     def __init__(self, rmm: Any) -> None:
         self._resources, self._buffer = rmm.mr, rmm.DeviceBuffer

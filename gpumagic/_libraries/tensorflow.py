@@ -59,4 +59,4 @@ class Adapter(Library):
         return Counters(sum(one["current"] for one in figures), peak, None)
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
-        return RecordWatch(self._counters, ordinals)
+        return RecordWatch(self._counters, ordinals, can_reset=True)

@@ -18,6 +18,7 @@ _NO_ANSWERS: dict[str, object] = {
     "pools": (),
     "shortage": None,
     "watch": None,
+    "why_uncounted": "",
 }
 
 

@@ -23,6 +23,12 @@ class Gauge:
     processes: Mapping[int, int | None] | None = field(default=None, compare=False)
     trouble: str = field(default="", compare=False)  # why NVML gave no figure, where that is a fault
 
+    def note_error(self, error: CudaError) -> None:
+        if error.is_fatal:
+            self.fault = str(error)
+        else:
+            self.trouble = self.trouble or f"CUDA answered {error}"
+
     @property
     def live_bytes(self) -> int:
         return sum(pool.live_bytes for pool in self.pools)
@@ -40,7 +46,7 @@ class Gauges:
 
     @property
     def turnover(self) -> int:
-        return sum(pool.turnover for gauge in self.gpus for pool in gauge.pools)
+        return sum(pool.turnover or 0 for gauge in self.gpus for pool in gauge.pools)
 
     def of(self, gpu: Gpu) -> Gauge | None:
         return next((gauge for gauge in self.gpus if gauge.gpu.uuid == gpu.uuid), None)
@@ -78,11 +84,11 @@ def read_gauges(machine: Machine, *, with_stack: bool = True) -> Gauges:
                 gauge.stack = machine.driver.stack(ordinal)
                 machine.note_stack_limit(ordinal, gauge.stack.limit)
             except CudaError as error:
-                gauge.fault = str(error)
+                gauge.note_error(error)
         try:
             gauge.pools = read_pools(machine, ordinal)
         except CudaError as error:
-            gauge.fault = str(error)
+            gauge.note_error(error)
         except RuntimeError:
             # An async pool is the driver's, and stops answering after a sticky error.
             if not gauge.fault:

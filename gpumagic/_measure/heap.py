@@ -5,17 +5,17 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import compress, filterfalse
-from operator import is_not
-from traceback import clear_frames
+from itertools import chain, compress, filterfalse, repeat, starmap
+from operator import call, is_, is_not
+from traceback import clear_frames, walk_stack
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from gpumagic._interrupts import interrupts_held
-from gpumagic._introspection import can_be_tracked, globals_of
+from gpumagic._introspection import all_subclasses, can_be_tracked, globals_of
 from gpumagic._measure.roots import Root, frame_locals
 
 MODULE, THREAD = "module", "thread"
@@ -52,30 +52,102 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_resume_collector)
 
 
+def listed_objects() -> list[Any]:
+    """What the collector lists, without the tuples.
+
+    A reference to a tuple that another thread is still building makes that thread fail with a `SystemError`. So the
+    whole list is made, filtered and emptied in one call that runs no Python, during which no other thread can run.
+    """
+    everything: list[Any] = []
+    list_all = partial(everything.extend, chain.from_iterable(starmap(gc.get_objects, [()])))
+    keep: Callable[[], list[Any]] = partial(
+        list, compress(everything, map(is_not, map(type, everything), repeat(tuple)))
+    )
+    steps: list[Callable[[], Any]] = [list_all, keep, everything.clear]
+    with collector_paused():
+        # Unpacked, since a list of the results would itself be listed, and so make a cycle.
+        _, kept, _ = map(call, steps)
+    return cast(list[Any], kept)
+
+
+def is_frozen(value: object, listed: list[Any]) -> bool:
+    """Whether `gc.freeze()` has hidden this object from the collector."""
+    return not any(map(is_, listed, repeat(value)))
+
+
 def all_objects() -> list[Any]:
-    """Without asyncio's C module. Before Python 3.12.5, asking for its referents corrupts the process."""
-    return list(filter(partial(is_not, sys.modules.get("_asyncio")), gc.get_objects()))
-
-
-def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:
-    for cls in classes:
-        yield cls
-        yield from _with_subclasses(type.__subclasses__(cls))
+    """All that the collector tracks. Tuples and frozen objects are found through whatever refers to them."""
+    objects = listed_objects()
+    # Python has made this before any code can freeze the heap.
+    has_frozen = is_frozen(os.environ, objects)
+    # Before Python 3.12.5, asking for the referents of asyncio's C module corrupts the process.
+    asyncio = sys.modules.get("_asyncio")
+    objects = list(filter(partial(is_not, asyncio), objects))
+    seen = {id(asyncio), *(map(id, objects) if has_frozen else ())}
+    level = [sys.modules, *_running_values(), *gc.get_referents(*objects)]
+    while level:
+        unlisted = level if has_frozen else compress(level, map(is_, map(type, level), repeat(tuple)))
+        fresh = {id(one): one for one in filter(gc.is_tracked, unlisted) if id(one) not in seen}
+        seen.update(fresh)
+        objects += fresh.values()
+        level = gc.get_referents(*fresh.values())
+    return objects
 
 
 def tracked_instances(classes: Sequence[type], objects: list[Any]) -> list[Any]:
-    wanted = set(map(id, _with_subclasses(classes)))
+    wanted = set(map(id, all_subclasses(classes)))
     return list(compress(objects, map(wanted.__contains__, map(id, map(type, objects)))))
 
 
 def all_instances(classes: Sequence[type]) -> list[Any]:
-    """Also finds instances that the collector does not track, through whatever refers to them."""
-    level = all_objects() if classes else []
-    found = tracked_instances(classes, level)
-    if not all(map(can_be_tracked, classes)):
-        while level := list(filterfalse(gc.is_tracked, gc.get_referents(*level))):
-            found += tracked_instances(classes, level)
+    """Also finds the instances that the collector does not list, through whatever refers to them."""
+    if not classes:
+        return []
+    if all(map(can_be_tracked, classes)) and not is_frozen(os.environ, listed := listed_objects()):
+        return tracked_instances(classes, listed)
+    found = tracked_instances(classes, level := all_objects())
+    level = [*level, _running_values()]
+    while level := list(filterfalse(gc.is_tracked, gc.get_referents(*level))):
+        found += tracked_instances(classes, level)
     return found
+
+
+def _stacks() -> Iterator[tuple[int, list[FrameType]]]:
+    """Each thread's running frames, innermost first, without the one that asks."""
+    # Holding this very frame would make a cycle, and keep our callers' variables alive until a collection.
+    tops: dict[int, FrameType | None] = {**sys._current_frames(), threading.get_ident(): None}
+    for ident, frame in tops.items():
+        yield ident, [one for one, _ in walk_stack(frame)] if frame else _callers()
+
+
+def _callers() -> list[FrameType]:
+    return [frame for frame, _ in walk_stack(sys._getframe(1)) if not _is_ours(frame)]
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("gpumagic.")
+
+
+def _running_values() -> list[Any]:
+    return [value for _, _, variables in running_locals() for value in variables.values()]
+
+
+def _thread_names() -> dict[int | None, str]:
+    return {thread.ident: thread.name for thread in threading.enumerate()}
+
+
+def other_stacks() -> list[tuple[str, list[FrameType]]]:
+    """Every other thread's name and running frames, innermost first."""
+    names = _thread_names()
+    return [(names.get(ident, str(ident)), frames) for ident, frames in _stacks() if ident != threading.get_ident()]
+
+
+def running_locals() -> Iterator[tuple[FrameType, str, dict[str, Any]]]:
+    """Each running frame that is not ours, with its thread's name and its variables, which the collector cannot see."""
+    names = _thread_names()
+    for ident, frames in _stacks():
+        for frame in filterfalse(_is_ours, frames):
+            yield frame, names.get(ident, str(ident)), frame_locals(frame)
 
 
 def program_roots(bookkeeping: Sequence[object]) -> list[Root]:
@@ -85,23 +157,12 @@ def program_roots(bookkeeping: Sequence[object]) -> list[Root]:
         for name, module in list(sys.modules.items())
         if issubclass(type(module), ModuleType)
     ]
-    threads, skipped = (
-        {thread.ident: thread.name for thread in threading.enumerate()},
-        set(map(id, bookkeeping)),
-    )
-    # Holding this very frame would make a cycle, and keep our callers' variables alive until a collection.
-    tops = sys._current_frames() | {threading.get_ident(): sys._getframe(1)}
-    for ident, top in tops.items():
-        roots += _locals_of(top, threads.get(ident, str(ident)), skipped)
-    return roots
-
-
-def _locals_of(frame: FrameType | None, thread: str, skipped: set[int]) -> Iterator[Root]:
-    while frame is not None:
-        if id(frame) not in skipped and not str(frame.f_globals.get("__name__")).startswith("gpumagic."):
+    skipped = set(map(id, bookkeeping))
+    for frame, thread, variables in running_locals():
+        if id(frame) not in skipped:
             detail = f"local variable of {frame.f_code.co_name}, running in {thread}"
-            yield from (Root(name, (value,), THREAD, detail) for name, value in frame_locals(frame).items())
-        frame = frame.f_back
+            roots += [Root(name, (value,), THREAD, detail) for name, value in variables.items()]
+    return roots
 
 
 def held_from_outside(objects: list[Any], holders: Sequence[object] = (), known: Mapping[int, int] = {}) -> list[Any]:

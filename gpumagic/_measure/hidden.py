@@ -1,6 +1,5 @@
 """The search for holders that the quick walk missed. It runs only while bytes are left unexplained."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +10,14 @@ from typing import Any
 from gpumagic._libraries.protocol import Span
 from gpumagic._measure.carried import Carried
 from gpumagic._measure.chains import Ancestry
-from gpumagic._measure.heap import MODULE, all_objects, held_from_outside, program_roots, tracked_instances
+from gpumagic._measure.heap import (
+    MODULE,
+    all_objects,
+    held_from_outside,
+    listed_objects,
+    program_roots,
+    tracked_instances,
+)
 from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place
@@ -47,14 +53,16 @@ def explained_survey(
     if survey.is_stale:
         return survey
     workspaces = {place for pool in survey.pools.values() for place in survey.workspaces(pool)}
-    doubtful = whole_heap and _has_doubtful_workspaces(survey, workspaces)
+    # Without counters, nothing shows whether any bytes are left to find.
+    doubtful = whole_heap and (bool(survey.uncounted) or _has_doubtful_workspaces(survey, workspaces))
     if doubtful or _is_unexplained(survey):
         _search_user_code(survey, skimmer := survey.walker(Reach.USER_CODE, skims=True))
         if skimmer.passed_over and (doubtful or _is_unexplained(survey)):
             _search_user_code(survey, survey.walker(Reach.USER_CODE, share=HASTY_SHARE if hasty else 1))
     if whole_heap and (doubtful or _is_unexplained(survey)):
         _search_heap(survey)
-        machine.known_workspaces = workspaces - survey.owners.keys()
+        if not survey.threads:
+            machine.known_workspaces = workspaces - survey.owners.keys()
     return survey
 
 
@@ -93,8 +101,9 @@ def _strays(survey: Survey, objects: list[Any]) -> list[Any]:
 
 def _search_heap(survey: Survey) -> None:
     # Only ids are kept, because a reference of ours would make garbage look alive.
-    wanted = set(map(id, _strays(survey, gc.get_objects())))
-    if not wanted:
+    # Beside a working thread, an array that no root reaches may be one that is being made or freed.
+    wanted = set() if survey.threads else set(map(id, _strays(survey, listed_objects())))
+    if not (wanted or survey.threads):
         return
     roots = [*survey.roots.entries, *program_roots(survey.roots.bookkeeping)]
     for reach in (Reach.MODULES, Reach.EVERYTHING):

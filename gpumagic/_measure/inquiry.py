@@ -1,5 +1,6 @@
 """A measurement that the user asked for, with whatever its flags add."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 from gpumagic._device.protocols import Unavailable
@@ -69,10 +70,18 @@ class Inquiry:
         if self._native:
             report = self._with_native(report, self._native)
         if options.budget is not None:
-            exceeded = any(gpu.peak_live_bytes > options.budget for gpu in report.gpus)
-            exact = all(gpu.peak_live_method == "exact" for gpu in report.gpus)
-            report = replace(report, budget=BudgetCheck(options.budget, exceeded, exact))
+            report = replace(report, budget=self._check_budget(report, options.budget))
         return replace(report, notes=tuple(dict.fromkeys(self._notes)))
+
+    def _check_budget(self, report: Report, budget: int) -> BudgetCheck:
+        exceeded = any(gpu.peak_live_bytes > budget for gpu in report.gpus)
+        censuses = (self.measurement.before, self.measurement.after)
+        reasons = [reason for census in censuses for reason in (census.gauges.no_gpu_reason, *census.uncounted)]
+        reasons += ["this process made its own CUDA context" for gpu in report.gpus if gpu.gpu.cuda_index is None]
+        # Over the budget at any moment that was seen is over the budget.
+        if not exceeded and (reason := next(filter(None, reasons), "")):
+            return BudgetCheck(budget, exceeded, exact=False, checked=False, unchecked_reason=reason)
+        return BudgetCheck(budget, exceeded, all(gpu.peak_live_method == "exact" for gpu in report.gpus))
 
     def _with_lines(self, report: GpuReport) -> GpuReport:
         peak = self.measurement.peaks.peak(report.gpu)
@@ -90,6 +99,13 @@ class Inquiry:
             self._notes.append("Not every pool could be traced, so --native may list a pool's growth too.")
         events = (event for peak in peaks for event in peak.events)
         return replace(report, native=trace.sites(events))
+
+
+def warn_of_unchecked_budget(check: BudgetCheck | None, stacklevel: int) -> None:
+    """A test that relies on a budget must not pass in silence."""
+    if check and not check.checked:
+        message = f"The GPU budget of {format_size(check.budget_bytes)} was not checked: {check.unchecked_reason}"
+        warnings.warn(message.replace("`", ""), RuntimeWarning, stacklevel=stacklevel + 1)
 
 
 def budget_error(report: Report) -> BudgetExceeded | None:

@@ -18,6 +18,7 @@ from gpumagic._measure.roots import VARIABLE, Namespace
 from gpumagic._measure.survey import Survey
 from gpumagic._records.devices import Host, OtherProcess
 from gpumagic._records.ledger import LIVE_PARTS, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
+from gpumagic._render.sizes import format_threads
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Census:
     places: Mapping[str, Mapping[RowKey, frozenset[Place]]]  # by the GPU's UUID
     unnamed: Mapping[PoolKey, int]
     carried: Mapping[str, Carried]  # by the variable's name
+    uncounted: Sequence[str]  # why no pool counts some library's allocations
 
 
 def take_census(machine: Machine, namespace: Namespace, *, quick: bool = False) -> Census:
@@ -57,7 +59,7 @@ def census_of(survey: Survey, *, quick: bool = False) -> Census:
     # A variable that only shares memory has no row, but must be walked again to be mentioned.
     sharers = {holding.root.name for holding in survey.holdings if not holding.owned or holding.root.kind != VARIABLE}
     carried: dict[str, list[tuple[int, Row, frozenset[Place]]]] = {
-        name: [] for name in survey.large if quick and name not in sharers
+        name: [] for name in survey.large if quick and name not in sharers and not survey.threads
     }
     for gauge in survey.gauges.gpus:
         ordinal = gauge.gpu.cuda_index
@@ -68,7 +70,7 @@ def census_of(survey: Survey, *, quick: bool = False) -> Census:
             if ordinal is not None and row.kind == VARIABLE and row.name in carried:
                 carried[row.name].append((ordinal, row, held))
     fresh = {name: carry(survey.allocations, survey.large[name], rows) for name, rows in carried.items()}
-    return Census(survey.gauges, ledgers, places, unnamed, {**survey.carried, **fresh})
+    return Census(survey.gauges, ledgers, places, unnamed, {**survey.carried, **fresh}, survey.uncounted)
 
 
 def read_host(machine: Machine) -> Host:
@@ -87,6 +89,13 @@ def sticky_error_note(gauge: Gauge) -> str:
     )
 
 
+def threads_note(threads: Sequence[str]) -> str:
+    return (
+        f"Gradients, autograd graphs and garbage were not read, since that can crash while {format_threads(threads)} "
+        "may be using PyTorch."
+    )
+
+
 def _ledger(survey: Survey, gauge: Gauge, rows: list[Row], unnamed: Mapping[PoolKey, int], quick: bool) -> Ledger:
     for pool in gauge.pools:
         rows += pool_rows(survey, pool, unnamed.get((pool.ordinal, pool.name), 0), quick)
@@ -94,6 +103,9 @@ def _ledger(survey: Survey, gauge: Gauge, rows: list[Row], unnamed: Mapping[Pool
     rows.sort(key=place_in_ledger)
     notes = [sticky_error_note(gauge)] if gauge.fault else []
     notes += [pool.note for pool in gauge.pools if pool.note]
+    notes += [
+        f"{reason}. Any cache behind it is unknown, and lies under 'outside the pools'." for reason in survey.uncounted
+    ]
     memory = survey.machine.sensors.memory(gauge.gpu)
     if trouble := gauge.trouble or survey.machine.sensors.trouble(gauge.gpu):
         notes.append(f"Some figures are unknown: {trouble}.")
@@ -106,6 +118,8 @@ def _ledger(survey: Survey, gauge: Gauge, rows: list[Row], unnamed: Mapping[Pool
         notes.append("The driver does not say how full this GPU is, as happens with unified memory.")
     if (rows[-1].size_bytes or 0) < 0:
         notes.append("The driver counts less than the pools hold, so its figure is wrong or memory has just moved.")
+    if survey.threads and any(row.part == "unnamed" for row in rows):
+        notes.append(threads_note(survey.threads))
     if survey.ran_out and any(row.part == "unnamed" for row in rows):
         limit = max(1, survey.machine.settings.walk_limit // (HASTY_SHARE if quick else 1))
         notes.append(

@@ -56,6 +56,8 @@ class Machine:
     stack_limits: dict[int, list[int]] = field(default_factory=dict)
     # Blocks of a workspace's size for which a search has found no array.
     known_workspaces: set[Place] = field(default_factory=set)
+    # The handles of the loaded modules whose device globals a refusal has named.
+    refused_modules: set[int] = field(default_factory=set)
     log: Log = field(default_factory=Log)
     # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding
     # the GIL, would freeze the process, so meanwhile no other thread may read the pools.

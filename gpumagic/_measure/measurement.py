@@ -15,9 +15,9 @@ from gpumagic._measure.machine import Machine
 from gpumagic._measure.peaks import PeakWatch
 from gpumagic._measure.roots import Namespace
 from gpumagic._measure.sampler import Sampler
-from gpumagic._records.devices import Host
+from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import Ledger
-from gpumagic._records.report import GpuReport, Report
+from gpumagic._records.report import GpuReport, Method, Report
 
 _TOO_BRIEF_FOR_HOST_RAM = 0.005  # reading it would be much of what tracking adds to such a cell
 
@@ -71,7 +71,7 @@ class Measurement:
         contexts = machine.driver.contexts() if then.gpus and not any(gauge.fault for gauge in then.gpus) else {}
         if contexts and len(contexts) == len(then.gpus):
             now = [read_pools(machine, ordinal) for ordinal in contexts]
-            turnover = sum(pool.turnover for pools in now for pool in pools)
+            turnover = sum(pool.turnover or 0 for pools in now for pool in pools)
             if turnover != then.turnover or not all(gauge.pools in now for gauge in then.gpus):
                 return False
             # This is much quicker to read than the list of processes, and moves whenever our figure does.
@@ -86,7 +86,7 @@ class Measurement:
         seconds = time.perf_counter() - self._started
         if not (self.peaks.pause_sampling() and self.is_still()):
             return None
-        self._still = self._still or tuple(map(_no_change, self.before.ledgers))
+        self._still = self._still or _no_changes(self.before)
         before = self._host
         if seconds >= _TOO_BRIEF_FOR_HOST_RAM:
             self._host = Host(resident_bytes(), before.pinned_bytes)
@@ -125,6 +125,10 @@ class Measurement:
         if before.process_bytes is not None and after.process_bytes is not None:
             delta = after.process_bytes - before.process_bytes
             process = max(peak.process_bytes, before.process_bytes, after.process_bytes)
+        is_counted = not (self.before.uncounted or self.after.uncounted)
+        if process and not is_counted and not any(_pooled_bytes(census, gpu) for census in (self.before, self.after)):
+            # With no pool, what the driver counted for a while and then got back was in use.
+            live = max(live, process - max((one.process_bytes or 0) - one.live_bytes for one in (before, after)))
         return GpuReport(
             gpu=gpu,
             before=replace(before, memory=self._memory.get(gpu.uuid, before.memory)),
@@ -132,19 +136,30 @@ class Measurement:
             delta_bytes=delta,
             changes=tuple(found),
             peak_live_bytes=live,
-            peak_live_method="exact" if peak.exact and unpooled[0] == unpooled[1] else "sampled",
+            peak_live_method="exact" if peak.exact and is_counted and unpooled[0] == unpooled[1] else "sampled",
             peak_process_bytes=process,
             peak_process_method="sampled",
         )
 
 
+def _pooled_bytes(census: Census, gpu: Gpu) -> int:
+    return gauge.pooled_bytes if (gauge := census.gauges.of(gpu)) else 0
+
+
 def report_of_now(machine: Machine, namespace: Namespace) -> Report:
     """As of a cell that did nothing."""
     census, host = take_census(machine, namespace, quick=True), read_host(machine)
-    gpus = tuple(map(_no_change, census.ledgers))
-    return Report(gpus, host, host, 0.0, census.gauges.no_gpu_reason, machine.settings.top)
+    return Report(_no_changes(census), host, host, 0.0, census.gauges.no_gpu_reason, machine.settings.top)
 
 
-def _no_change(ledger: Ledger) -> GpuReport:
-    size = ledger.process_bytes
-    return GpuReport(ledger.gpu, ledger, ledger, size and 0, (), ledger.live_bytes, "exact", size, "sampled")
+def _no_changes(census: Census) -> tuple[GpuReport, ...]:
+    """Equal counters prove that there was no peak only where they count allocations."""
+    reports = []
+    for gauge, ledger in zip(census.gauges.gpus, census.ledgers, strict=True):
+        is_exact = not census.uncounted and all(pool.turnover is not None for pool in gauge.pools)
+        method: Method = "exact" if is_exact else "sampled"
+        size = ledger.process_bytes
+        reports.append(
+            GpuReport(ledger.gpu, ledger, ledger, size and 0, (), ledger.live_bytes, method, size, "sampled")
+        )
+    return tuple(reports)

@@ -2,10 +2,11 @@
 
 import heapq
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
-from itertools import accumulate
+from contextlib import ExitStack, suppress
+from itertools import accumulate, islice
 from typing import NamedTuple
 
+from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Activity, Detail, Event, Library, Locator, Watch
 from gpumagic._measure.gauges import Gauges
 from gpumagic._measure.machine import Machine
@@ -22,6 +23,15 @@ class Peak(NamedTuple):
     allocated: bool
     events: Sequence[Event]  # in order, of the libraries that could give them all
     has_all_events: bool
+
+
+def _beside_captures(machine: Machine, ordinals: Collection[int]) -> ExitStack:
+    """A watch reads counters, which spoils an open graph capture unless a device has been entered."""
+    stack = ExitStack()
+    with suppress(CudaError):
+        for ordinal in islice(machine.driver.contexts().keys() & ordinals, 1):
+            stack.enter_context(machine.driver.entered(ordinal))
+    return stack
 
 
 class PeakWatch:
@@ -43,13 +53,17 @@ class PeakWatch:
                 ordinals = machine.driver.contexts().keys()
             finally:
                 # Its hooks have to come out even if the driver has failed.
-                if (activities := watch.stop(ordinals)) is not None:
+                with _beside_captures(machine, ordinals):
+                    activities = watch.stop(ordinals)
+                if activities is not None:
                     self._activities[name] = activities
 
         with ExitStack() as stack:
 
             def start(library: Library) -> None:
-                if watch := library.watch(ordinals, detail, locate):
+                with _beside_captures(machine, ordinals):
+                    watch = library.watch(ordinals, detail, locate)
+                if watch:
                     self._running.callback(finish, library.name, watch)
 
             self._running = stack

@@ -25,6 +25,7 @@ def pool_rows(survey: Survey, pool: Pool, unnamed: int, quick: bool) -> Iterator
         yield Row(told.part, told.kind, told.name, unnamed, told.detail, told.advice, estimated=told.part == "cache")
     elif unnamed:
         advice = "`%gpumem` searches further" if quick else "`%%gpumem --lines` shows where it is made"
+        advice = "look again when the other threads are idle" if survey.threads else advice
         yield Row("unnamed", "unnamed", f"unnamed in {name}", unnamed, "live, holder not found", advice)
     cache = split_cache(survey, pool)
     if cache.graph_bytes:

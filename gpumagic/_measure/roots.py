@@ -11,6 +11,11 @@ from typing import Any, Protocol
 VARIABLE, OUTPUT, TRACEBACK = "variable", "output", "traceback"
 
 
+def least_worth_dropping(kind: str) -> int:
+    """How many bytes a root must free for a reset to drop it. An output may be the only copy of a result."""
+    return 2**20 if kind == OUTPUT else 1
+
+
 @dataclass(frozen=True)
 class Root:
     name: str

@@ -12,7 +12,7 @@ _NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent
 
 
 @lru_cache(maxsize=1024)
-def _is_users(filename: str) -> bool:
+def is_users_file(filename: str) -> bool:
     return (
         not filename.startswith(_NOT_THE_USERS) and "site-packages" not in filename and "dist-packages" not in filename
     )
@@ -37,7 +37,7 @@ class Source:
             # IPython 8.0 to 8.4 give each statement's code a name of its own.
             if filename == self.filename and (function == self.function or function.startswith("<cell line")):
                 return Site(line, called)
-            if not called and not function.startswith("<") and _is_users(filename):
+            if not called and not function.startswith("<") and is_users_file(filename):
                 name = Path(filename).name
                 elsewhere = "" if filename == self.filename else " of its cell"
                 is_file = name.endswith(".py") and name[:-3].isidentifier()

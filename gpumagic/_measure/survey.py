@@ -17,6 +17,7 @@ from gpumagic._measure.holders import GIVES_BACK, is_telling, name_holder
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place, places_of
 from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root, Roots
+from gpumagic._measure.threads import readable_libraries
 from gpumagic._measure.walk import Reach, Territory, Walker
 
 
@@ -59,7 +60,8 @@ class Survey:
     """It refers to the user's objects, so it must not outlive the call that made it."""
 
     def __init__(self, machine: Machine, roots: Roots, carried: Mapping[str, Carried] = {}) -> None:
-        self.machine, self.libraries = machine, machine.libraries()
+        self.machine = machine
+        self.libraries, self.threads = readable_libraries(machine)
         self._unwalked = [r for r in roots.entries if r.name in carried and id(r.values[0]) == carried[r.name].value_id]
         self.carried = {root.name: carried[root.name] for root in self._unwalked}
         entries = [*(root for root in roots.entries if root.name not in self.carried), *self._cache_roots()]
@@ -68,6 +70,7 @@ class Survey:
         self.owners: dict[Place, Holding] = {}
         self.shared: dict[Place, list[Holding]] = {}  # the owner first
         self.ran_out = False
+        self.uncounted = list(filter(None, (library.why_uncounted(roots.code) for library in self.libraries)))
         self.large: dict[str, int] = {}  # the variables that took long to walk, with their values' ids
         self._walker = self.walker(Reach.DATA, skims=True)
         self.holdings += self.walk_roots(self._walker, stage=0)

@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from gpumagic._interrupts import allow_interrupt
-from gpumagic._introspection import can_be_tracked, globals_of, module_of, mro_of
+from gpumagic._introspection import can_be_tracked, globals_of, mro_of, package_of
 from gpumagic._libraries.protocol import BASE, Findings, Library, Link, Span
 
 
@@ -80,10 +80,7 @@ def _is_main(module: object) -> bool:
 
 
 def _is_users(cls: type) -> bool:
-    try:
-        return _is_main(module_of(cls))
-    except AttributeError:
-        return False
+    return package_of(cls) == "__main__"
 
 
 def inspect(library: Library, arrays: Sequence[Any], *, thorough: bool) -> Findings:

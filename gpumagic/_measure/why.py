@@ -10,15 +10,23 @@ from typing import Any, NamedTuple
 
 from gpumagic._libraries.protocol import AUTOGRAD_GRAPH, Span
 from gpumagic._measure.chains import Ancestry, all_chains
-from gpumagic._measure.heap import MODULE, collector_paused, held_from_outside, program_roots, tracked_instances
+from gpumagic._measure.heap import (
+    MODULE,
+    collector_paused,
+    held_from_outside,
+    listed_objects,
+    program_roots,
+    tracked_instances,
+)
 from gpumagic._measure.hidden import holdings_by_root, spans_of_arrays
 from gpumagic._measure.holder_rows import path_along
 from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
-from gpumagic._measure.ledger import census_of
+from gpumagic._measure.ledger import census_of, threads_note
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place, place_of
 from gpumagic._measure.roots import TRACEBACK, VARIABLE, Namespace, Root
 from gpumagic._measure.survey import Survey
+from gpumagic._measure.threads import readable_libraries
 from gpumagic._measure.walk import Reach, Territory, Walker, inspect
 from gpumagic._records.explanations import Chain, Condition, Explanation
 from gpumagic._records.ledger import size_of_rows
@@ -65,9 +73,10 @@ class Subject(NamedTuple):
 def memory_of(machine: Machine, namespace: Namespace, value: object) -> Subject:
     with collector_paused():
         roots, limit = namespace.roots(), machine.settings.walk_limit
+        libraries = readable_libraries(machine).libraries
         start = vars(value) if type(value) is ModuleType else value
         walkers = (
-            Walker(machine.libraries(), reach, limit, [*roots.bookkeeping, *roots.hosts], skims=reach is Reach.DATA)
+            Walker(libraries, reach, limit, [*roots.bookkeeping, *roots.hosts], skims=reach is Reach.DATA)
             for reach in (Reach.DATA, Reach.USER_CODE)
         )
         return Subject(*({place_of(span.address) for span in walker.walk([start]).spans} for walker in walkers))
@@ -101,6 +110,7 @@ def explain_memory(survey: Survey, namespace: Namespace, name: str, subject: Sub
     conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
     notes = ["The search stopped at its limit, so there may be more; see `%config GpuMagics.walk_limit`."]
     notes = notes if findings.ran_out else []
+    notes += [threads_note(survey.threads)] if survey.threads else []
     return Explanation(name, sizes.total(), tuple(findings.chains), conditions, tuple(notes))
 
 
@@ -150,6 +160,8 @@ def _search_users_roots(survey: Survey, subject: Subject) -> tuple[_Findings, li
 
 def _has_strays(survey: Survey, target: Set[Place], objects: Mapping[int, Any]) -> bool:
     """Whether some array that the walks did not reach is on that memory."""
+    if survey.threads:
+        return True
     for library in survey.libraries:
         pools = [survey.allocations.by_pool[key] for key, pool in survey.pools.items() if pool.library == library.name]
         if target <= set().union(*pools):
@@ -159,7 +171,7 @@ def _has_strays(survey: Survey, target: Set[Place], objects: Mapping[int, Any]) 
                 [one.array for some in held.values() for one in some]
             ):
                 return False
-    others = [span for span in spans_of_arrays(survey, gc.get_objects()) if id(span.array) not in objects]
+    others = [span for span in spans_of_arrays(survey, listed_objects()) if id(span.array) not in objects]
     return bool(_on_target(survey, others, target))
 
 

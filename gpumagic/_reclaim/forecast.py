@@ -54,7 +54,7 @@ def _steps(survey: Survey, plan: Plan, gauge: Gauge, ledger: Ledger, census: Cen
     for row in () if plan.graphs else ledger.rows:
         if row.kind == "fft_plans":
             add(row.kind, row.name, rows[row.kind, row.name])
-        elif row.kind == "workspaces":
+        elif row.kind == "workspaces" and not plan.threads:
             add(row.kind, row.name, frozenset().union(*map(survey.workspaces, gauge.pools)))
     for pool in gauge.pools:
         cache = split_cache(survey, pool, without=gone)

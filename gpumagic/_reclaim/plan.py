@@ -1,6 +1,6 @@
 """Decides what a reset may drop, without touching anything."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT
@@ -9,12 +9,13 @@ from gpumagic._measure.gauges import Gauge
 from gpumagic._measure.heap import program_roots
 from gpumagic._measure.holder_rows import holder_rows
 from gpumagic._measure.places import Place
-from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root
+from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root, least_worth_dropping
 from gpumagic._measure.survey import Survey
+from gpumagic._measure.threads import working_threads
 from gpumagic._measure.walk import Reach
 from gpumagic._reclaim.safety import libraries_with_graphs, safe_stack_limit
 from gpumagic._records.reset import Skipped
-from gpumagic._render.sizes import format_list, format_size
+from gpumagic._render.sizes import format_list, format_size, format_threads
 
 GRAPH_REASON = "a live CUDA graph may use this memory; delete the graph first"
 
@@ -52,6 +53,7 @@ class Drop:
 @dataclass
 class Plan:
     graphs: set[str]  # the libraries that have a live CUDA graph
+    threads: Sequence[str] = ()  # the others that may be using the GPU
     drops: list[Drop] = field(default_factory=list)
     stack_limits: dict[int, int] = field(default_factory=dict)
     skipped: dict[int, list[Skipped]] = field(default_factory=dict)
@@ -69,13 +71,17 @@ def make_plan(survey: Survey, request: Request) -> Plan:
     """`survey` must be explained. The plan refers to none of the user's objects."""
     named = {id(root.values[0]) for root in survey.roots.entries if _is_named(root, request)}
     plan = Plan(libraries_with_graphs(survey.machine, going=named if request.dry_run else ()))
+    plan.threads = working_threads(survey.machine)
     gauges = {g.gpu.cuda_index: g for g in survey.gauges.gpus if request.covers(g) and g.gpu.cuda_index is not None}
     plan.drops = _choose_drops(survey, request, gauges.keys(), named, spare_outputs=bool(plan.graphs))
     for ordinal, gauge in gauges.items():
         skipped = plan.skipped[ordinal] = _spared_for_graphs(survey, plan, gauge, request) if plan.graphs else []
         if not plan.graphs:
             skipped += _held_elsewhere(survey, plan, request, ordinal)
-        if gauge.stack and gauge.stack.reserved_above() and not plan.graphs:
+        if plan.threads and not plan.graphs:
+            reason = f"{format_threads(plan.threads)} may be using this memory"
+            skipped += [Skipped(kind, name, reason) for kind, name in _shared_by_threads(survey, gauge)]
+        elif gauge.stack and gauge.stack.reserved_above() and not plan.graphs:
             limit = (
                 DEFAULT_STACK_LIMIT
                 if request.stack
@@ -97,7 +103,11 @@ def _held_elsewhere(survey: Survey, plan: Plan, request: Request, ordinal: int) 
         survey.allocations.on_device(ordinal),
         {OUTPUT: request.keep_outputs, TRACEBACK: request.keep_traceback},
     )
-    roots = [holding.root for holding in survey.holdings if not here.isdisjoint(holding.owned)]
+    roots = [
+        holding.root
+        for holding in survey.holdings
+        if survey.allocations.size_of(here & holding.owned) >= least_worth_dropping(holding.root.kind)
+    ]
     return [
         Skipped(root.kind, root.name, f"something else holds its memory too; `%gpumem why {root.name}` names it")
         for root in {root.name: root for root in roots}.values()
@@ -120,8 +130,12 @@ def _choose_drops(
     chosen: dict[str, list[str]] = {VARIABLE: list(request.names), OUTPUT: [], TRACEBACK: []}
     for root in survey.roots.entries:
         is_own_reference = root.kind == OUTPUT and not request.keep_outputs and id(root.values[0]) in named
-        if root.kind != VARIABLE and (is_own_reference or not wanted.isdisjoint(reach.get((root.kind, root.name), ()))):
+        frees = survey.allocations.size_of(wanted.intersection(reach.get((root.kind, root.name), ())))
+        if root.kind != VARIABLE and (is_own_reference or frees >= least_worth_dropping(root.kind)):
             chosen[root.kind].append(root.name)
+    # What an output that stays shares with something that goes is not freed after all.
+    kept = {key for key in going if key[1] not in chosen[key[0]]}
+    freed, going = freed.difference(*map(reach.__getitem__, kept)), going - kept
     drops: list[Drop] = []
     later: set[Place] = set()
     # Backwards, since what two drops share goes with the later one.
@@ -187,8 +201,11 @@ def _spared_for_graphs(survey: Survey, plan: Plan, gauge: Gauge, request: Reques
     spared += dict.fromkeys((root.kind, root.name) for root in owners if root.kind == "fft_plans")
     if not request.keep_outputs and (outputs := [root.name for root in owners if root.kind == OUTPUT]):
         spared.append((OUTPUT, format_list(outputs)))
+    return [Skipped(kind, name, GRAPH_REASON) for kind, name in (*spared, *_shared_by_threads(survey, gauge))]
+
+
+def _shared_by_threads(survey: Survey, gauge: Gauge) -> Iterator[tuple[str, str]]:
     if any(survey.workspaces(pool) for pool in gauge.pools):
-        spared.append(("workspaces", "cuBLAS workspaces"))
+        yield "workspaces", "cuBLAS workspaces"
     if gauge.stack and gauge.stack.reserved_above():
-        spared.append(("stack", "per-thread stack"))
-    return [Skipped(kind, name, GRAPH_REASON) for kind, name in spared]
+        yield "stack", "per-thread stack"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import TRACEBACK, frame_locals
+from gpumagic._measure.threads import readable_libraries
 from gpumagic._measure.walk import Reach, Walker
 from gpumagic._records.ledger import Ledger
 
@@ -37,7 +38,8 @@ def _failed_assignment(traceback: TracebackType) -> ast.Assign | ast.AnnAssign |
 def _local_bytes(machine: Machine, traceback: TracebackType, ledger: Ledger, name: str) -> int:
     others = frame_locals(traceback.tb_frame)
     value = others.pop(name, None)
-    if id(value) in Walker(machine.libraries(), Reach.DATA, machine.settings.walk_limit).walk([*others.values()]).seen:
+    walker = Walker(readable_libraries(machine).libraries, Reach.DATA, machine.settings.walk_limit)
+    if id(value) in walker.walk([*others.values()]).seen:
         return 0
     path = f"{name} in {traceback.tb_frame.f_code.co_name}"
     items = (item for row in ledger.rows if row.kind == TRACEBACK for item in row.items)

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
@@ -13,10 +14,18 @@ from gpumagic._measure.ledger import Census, census_of, read_host, take_census
 from gpumagic._measure.machine import Machine, Progress, unseen
 from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Namespace
 from gpumagic._measure.survey import Survey
+from gpumagic._measure.threads import working_threads
 from gpumagic._reclaim.forecast import forecast, gpu_reset
 from gpumagic._reclaim.meter import Meter
 from gpumagic._reclaim.plan import Plan, Request, make_plan
-from gpumagic._reclaim.safety import failed_gauges, libraries_with_graphs, may_park, release_pools, require_working_cuda
+from gpumagic._reclaim.safety import (
+    failed_gauges,
+    libraries_with_graphs,
+    may_park,
+    refuse_beside,
+    release_pools,
+    require_working_cuda,
+)
 from gpumagic._records.ledger import Ledger
 from gpumagic._records.reset import GpuReset, ResetReport
 from gpumagic._render.sizes import format_list
@@ -39,12 +48,16 @@ def _run(machine: Machine, namespace: Namespace, request: Request, progress: Pro
     _require_variables(namespace, request.names)
     if request.force and not request.context:
         raise BadArgument("--force only goes with --context, where it accepts a loss that a refusal named")
+    threads = working_threads(machine)
+    if request.context or request.compact:
+        refuse_beside(threads, "restart the context" if request.context else "compact")
     if request.context and (failed := list(filter(request.covers, failed_gauges(machine, wait=True)))):
         from gpumagic._reclaim.moving.wreck import clear_wreck
 
         gpus = clear_wreck(machine, namespace, request, failed)
         return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, time.perf_counter() - started)
-    require_working_cuda(machine, wait=request.compact or not request.dry_run)
+    # Waiting would spoil a graph capture that another thread begins meanwhile.
+    require_working_cuda(machine, wait=not threads and (request.compact or not request.dry_run))
     pinned = read_host(machine).pinned_bytes
     moving = _moving(machine, namespace, request)
     if request.dry_run:
@@ -64,7 +77,7 @@ def _run(machine: Machine, namespace: Namespace, request: Request, progress: Pro
         pinned_freed_bytes=None if request.dry_run or pinned is None or left is None else pinned - left,
         seconds=time.perf_counter() - started,
         no_gpu_reason=read_gauges(machine).no_gpu_reason,
-        suggests_parking=may_park(machine, (gpu.still_held for gpu in gpus)),
+        suggests_parking=not threads and may_park(machine, (gpu.still_held for gpu in gpus)),
     )
 
 
@@ -125,7 +138,7 @@ def _perform(
     if plan.graphs and plan.drops and not libraries_with_graphs(machine):
         # The graphs have gone with what was dropped, so the libraries' memory is free to go.
         rest = _plan(machine, namespace, Request(keep_outputs=True, stack=request.stack, uuids=request.uuids))
-        plan = Plan(set(), plan.drops, rest.stack_limits, rest.skipped)
+        plan = replace(rest, drops=plan.drops)
     for gauge in filter(request.covers, meter.first.gpus):
         if gauge.gpu.cuda_index is not None:
             _release(machine, plan, meter, gauge.gpu.cuda_index)
@@ -154,7 +167,8 @@ def _perform(
 def _release(machine: Machine, plan: Plan, meter: Meter, ordinal: int) -> None:
     with machine.driver.entered(ordinal):
         for library in () if plan.graphs else machine.libraries():
-            for cache in library.caches(ordinal):
+            # A cache with contents is this thread's own. Any other is shared by all.
+            for cache in (one for one in library.caches(ordinal) if one.contents or not plan.threads):
                 with meter.step(cache.kind, cache.name):
                     cache.clear()
     with meter.step("outside", "the pools' own overhead"):

@@ -1,20 +1,22 @@
 """The checks that come before anything is freed."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from gpumagic._device import host
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, CudaError, Stack
 from gpumagic._errors import Refused
 from gpumagic._libraries.protocol import Pool
 from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
-from gpumagic._measure.heap import all_instances
+from gpumagic._measure.heap import all_instances, tracked_instances
 from gpumagic._measure.ledger import sticky_error_note
 from gpumagic._measure.machine import Machine
 from gpumagic._records.ledger import Ledger
-from gpumagic._render.sizes import format_size
+from gpumagic._render.sizes import format_size, format_threads
 
 _HOST_RAM_MARGIN = 256 * 2**20
+_END_CAPTURE = "End the capture first, with `stream.end_capture()` in CuPy or `graph.capture_end()` in PyTorch."
 
 
 def require_working_cuda(machine: Machine, *, wait: bool) -> None:
@@ -23,32 +25,54 @@ def require_working_cuda(machine: Machine, *, wait: bool) -> None:
 
 
 def failed_gauges(machine: Machine, *, wait: bool) -> Iterator[Gauge]:
-    """With `wait`, let queued work finish first, which also brings out any error that it causes."""
+    """Those whose context is proven dead. With `wait`, queued work finishes first, and so shows any error it has."""
     if machine.absence:
         raise Refused("This process's GPU data is in host RAM. `%gpuresume` or `gpumagic.resume()` brings it back.")
     for gauge in read_gauges(machine).gpus:
         if (ordinal := gauge.gpu.cuda_index) is None:
             continue
-        if not gauge.fault:
-            with machine.driver.entered(ordinal):
-                if any(library.is_capturing() for library in machine.libraries()):
-                    raise Refused("A CUDA graph is being captured, and this would spoil it. End the capture first.")
-            try:
-                if wait:
-                    machine.driver.synchronize(ordinal)
-            except CudaError as error:
-                gauge = replace(gauge, fault=str(error))
-        if gauge.fault:
-            yield gauge
+        if fault := gauge.fault or _fatal_error(machine, ordinal, wait):
+            yield replace(gauge, fault=fault)
+
+
+def _fatal_error(machine: Machine, ordinal: int, wait: bool) -> str:
+    """Its name, or nothing. Raises `Refused` if the context is alive, but cannot be worked on."""
+    driver = machine.driver
+    try:
+        with driver.entered(ordinal):
+            streams = [stream for library in machine.libraries() for stream in library.streams(all_instances)]
+        if driver.is_capturing(ordinal, filter(None, streams)):
+            raise Refused(f"A CUDA graph is being captured, and this would spoil it. {_END_CAPTURE}")
+        if wait:
+            driver.synchronize(ordinal)
+    except CudaError as error:
+        if "CAPTURE" in str(error):
+            raise Refused(f"A CUDA graph capture is open, and has failed. No array is harmed. {_END_CAPTURE}") from None
+        if not (error.is_fatal and _fails_again(machine, ordinal)):
+            raise Refused(f"CUDA answered {error} when asked to finish its work, so nothing was touched.") from None
+        return str(error)
+    return ""
+
+
+def _fails_again(machine: Machine, ordinal: int) -> bool:
+    try:
+        machine.driver.synchronize(ordinal)
+    except CudaError as error:
+        return error.is_fatal
+    return False
+
+
+def refuse_beside(threads: Sequence[str], task: str) -> None:
+    if threads:
+        them = "them" if len(threads) > 1 else "it"
+        raise Refused(f"Cannot {task}: {format_threads(threads)} may be using the GPU. Stop {them}, or let {them} end.")
 
 
 def libraries_with_graphs(machine: Machine, going: Collection[int] = ()) -> set[str]:
     """A graph replays raw addresses, which may lie in any cache, plan or workspace."""
-    return {
-        library.name
-        for library in machine.libraries()
-        if any(id(graph) not in going for graph in all_instances(library.graph_types))
-    }
+    classes = {library.name: library.graph_types() for library in machine.libraries()}
+    graphs = [one for one in all_instances([*chain.from_iterable(classes.values())]) if id(one) not in going]
+    return {name for name, own in classes.items() if tracked_instances(own, graphs)}
 
 
 def polling_libraries(machine: Machine) -> list[str]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from gpumagic._device.protocols import Unavailable
 from gpumagic._libraries.protocol import Shortage
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import Namespace
+from gpumagic._measure.roots import Namespace, least_worth_dropping
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.replaced import Replaced, replaced_values
 from gpumagic._reclaim.reset import rehearse
@@ -72,6 +72,7 @@ def _causes(shortage: Shortage, ledger: Ledger, replaced: Iterable[Replaced]) ->
         if size >= missing:
             causes.append(f"The old {name} ({format_size(size)}) was alive while its replacement was built; {advice}.")
     leftovers = [row for row in ledger.rows if row.kind in _LEFTOVERS]
+    leftovers = [row for row in leftovers if (row.size_bytes or 0) >= least_worth_dropping(row.kind)]
     if (size := size_of_rows(leftovers)) >= missing:
         names = format_list([_LEFTOVERS[row.kind] or row.name for row in leftovers])
         causes.append(f"Leftovers hold {format_size(size)}: {names}. Run `%gpureset`, then this cell again.")

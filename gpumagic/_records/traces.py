@@ -49,3 +49,5 @@ class BudgetCheck:
     budget_bytes: int
     exceeded: bool
     exact: bool  # False where a pass rests on sampling
+    checked: bool = True  # False where there were no figures to check, so that it has neither passed nor failed
+    unchecked_reason: str = ""

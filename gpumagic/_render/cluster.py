@@ -66,7 +66,7 @@ def _budget_notes(report: ClusterReport) -> list[str]:
         return [f"Over the {budget}."]
     if missing := [worker.name for worker in report.workers if worker.state not in COUNTED]:
         return [f"The {budget} was not checked on {name_workers(missing)}."]
-    if all(worker.result.no_gpu_reason for worker in report.workers if worker.result):
+    if not report.budget.checked:
         return [f"The {budget} was not checked, since there are no GPU figures."]
     return [
         f"Within the {budget}" + ("." if report.budget.exact else ", by sampling: a brief peak may have been missed.")

@@ -18,3 +18,7 @@ def format_delta(delta: int) -> str:
 def format_list(names: Sequence[str], most: int = 3) -> str:
     rest = len(names) - most
     return ", ".join(names[:most]) + f" and {rest:,} more" if rest > 1 else ", ".join(names)
+
+
+def format_threads(names: Sequence[str]) -> str:
+    return f"the thread{'s' * (len(names) > 1)} {format_list([repr(name) for name in names])}"

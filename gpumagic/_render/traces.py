@@ -69,8 +69,9 @@ def _repeat_section(repetition: Repetition, report: Report) -> Section:
 
 def _budget_note(check: BudgetCheck, report: Report) -> str:
     budget = f"budget of {format_size(check.budget_bytes)}"
-    if report.no_gpu_reason:
-        return f"The {budget} was not checked, since there are no GPU figures."
+    if not check.checked:
+        reason = "some allocations are not counted" if report.gpus else "there are no GPU figures"
+        return f"The {budget} was not checked, since {reason}."
     if check.exceeded:
         return f"Over the {budget}."
     return f"Within the {budget}" + ("." if check.exact else ", by sampling: a brief peak may have been missed.")

@@ -70,6 +70,9 @@ class SimulatedDriver:
     def synchronize(self, ordinal: int) -> None:
         """Simulated work is done by the time that its call returns."""
 
+    def is_capturing(self, ordinal: int, streams: Iterable[int]) -> bool:
+        return False
+
     def extents(self, ordinal: int, addresses: Iterable[int]) -> list[Extent]:
         inside = list(addresses)
         extents = (Extent(start, size) for start, size in self._sizes.items())

@@ -49,6 +49,7 @@ class _Watch:
 class SimulatedLibrary(Library):
     name = _NAME
     array_types = (ndarray,)
+    packages = ("gpumagic._simulator",)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         spans = [Span(a, 0, a._block.address, a._block.size, a._values.nbytes, _NAME) for a in arrays]

@@ -174,3 +174,12 @@ def test_an_output_and_a_traceback_stay_if_anything_else_has_their_array(shell, 
 def test_a_spared_output_is_named_as_the_holder(shell):
     shell.run("a = [mib(8)]; a")
     assert "8 MiB is still held by Out[2]" in shell.run("%gpureset a --keep-outputs")
+
+
+def test_an_output_that_frees_under_1_mib_is_kept(shell):
+    for cell in ("cp.ones(2**13, 'u1')", "mib(1)", "cp.ones(2**20 - 512, 'u1')"):
+        shell.run(cell)
+    assert "keeps outputs under 1 MiB" in shell.run("%gpumem")
+    shown = shell.run("%gpureset")
+    assert ("1 MiB  Out[3]" in shown, "Skipped" in shown) == (True, False)
+    assert list(shell.user_ns["Out"]) == [2, 4]

@@ -40,6 +40,7 @@ def test_what_something_else_refers_to_is_skipped(moving_kernel):
         "idx.data": "holds its pointer",
         "idx.data.mem": "holds its memory",
         "Native(part)": "exported",
+        "__import__('cuda.bindings.driver').bindings.driver.CUdeviceptr(part.data.ptr)": "a CUdeviceptr",
         "cp.cuda.UnownedMemory(part.data.ptr, 8, None, 0)": "made from its address",
     }.items():
         kernel.run(f"other = {holder}")
@@ -48,6 +49,80 @@ def test_what_something_else_refers_to_is_skipped(moving_kernel):
         assert reason in kernel.shown
         assert kernel.value("idx.data.ptr") == address
     assert "Moved idx" in kernel.run("%gpureset --compact other").text
+
+
+def test_a_dry_run_does_not_move_what_it_deletes(moving_kernel):
+    moving_kernel.run(f"{PINNED}    del part")
+    text = moving_kernel.run("%gpureset --compact --dry-run idx").text
+    assert ("Would delete idx" in text, "Would move" in text) == (True, False)
+
+
+WORKER = """
+import threading, time
+stop = threading.Event()
+def work():
+    while not stop.is_set(): idx.size; time.sleep(0.01)
+worker = threading.Thread(target=work, name="worker"); worker.start()
+"""
+OBSTACLES = {
+    "thread": (WORKER, "the thread 'worker' may be using the GPU", "stop.set(); worker.join()"),
+    "frozen": ("import gc; gc.freeze()", "gc.freeze()", "gc.unfreeze()"),
+    "unknown class": (
+        "new = [type('View', (), {'__module__': 'cupy.cuda.memory'})()]",
+        "new[0] is a cupy.cuda.memory.View",
+        "del new",
+    ),
+}
+REAL_OBSTACLES = {
+    "mdspan": ("args = (idx.mdspan(index_type=cp.int32), 1)", "args[0] is an mdspan", "del args"),
+    "descriptor": (
+        "import cupyx.cusparse as s; vector = s.DnVecDescriptor.create(idx.view('f4'))",
+        "vector is a cuSPARSE descriptor",
+        "del vector",
+    ),
+    "view": (
+        "from cuda.core.utils import StridedMemoryView as V; seen = V.from_cuda_array_interface(idx, -1)",
+        "seen is a cuda.core",
+        "del seen",
+    ),
+}
+
+
+def check_refusal(kernel, make, words, remove):
+    kernel.run(PINNED)
+    kernel.run(make)
+    address, values = kernel.value("[idx.data.ptr, digest(idx)]")
+    for flags in ("--dry-run", ""):
+        outcome = kernel.attempt(f"%gpureset --compact {flags}")
+        assert (outcome.error, words in outcome.text) == ("Refused", True), outcome.text
+    assert kernel.value("idx.data.ptr") == address
+    kernel.run(remove)
+    assert "Moved idx" in kernel.run("%gpureset --compact").text
+    assert kernel.value("digest(idx)") == values
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_refusals(moving_kernel, name):
+    check_refusal(moving_kernel, *OBSTACLES[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", REAL_OBSTACLES)
+def test_what_holds_an_address_is_refused(gpu_kernel, name):
+    gpu_kernel.run("from tests.contents import *")
+    check_refusal(gpu_kernel, *REAL_OBSTACLES[name])
+
+
+def test_a_thread_that_nothing_can_wake_is_no_obstacle(moving_kernel):
+    moving_kernel.run(PINNED)
+    moving_kernel.run("""
+        import queue, threading, time
+        requests, answers = queue.Queue(), queue.Queue()
+        threading.Thread(target=lambda: answers.put(requests.get() and idx.size)).start()
+        before = digest(idx); time.sleep(0.2)
+    """)
+    assert "Moved idx" in moving_kernel.run("%gpureset --compact").text
+    moving_kernel.run("requests.put(1); assert answers.get(timeout=30) == idx.size and digest(idx) == before")
 
 
 @pytest.mark.parametrize("fault", ["error", "interrupt", "signal"])

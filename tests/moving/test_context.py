@@ -3,7 +3,6 @@
 import pytest
 
 from gpumagic._device import host
-from gpumagic._libraries.cupy.state import has_variables
 from tests.kernels import MIB
 
 ARRAYS = """
@@ -80,6 +79,22 @@ OBSTACLES = {
         "another thread has used CuPy (my_0)",
         "pool.shutdown()",
     ),
+    "working thread": (
+        "import threading; go = threading.Event()\n"
+        "worker = threading.Thread(target=lambda: go.wait(99) and a, name='worker'); worker.start()",
+        "the thread 'worker' may be using the GPU",
+        "go.set(); worker.join()",
+    ),
+    "unknown class": (
+        "box.new = type('Handle2', (), {'__module__': 'cupy.cuda.device'})()",
+        "box.new is a cupy.cuda.device.Handle2, which may hold",
+        "del box.new",
+    ),
+    "binding's handle": (
+        "from cuda.bindings import driver; box.handles = {'s': driver.CUstream(16)}",
+        "box.handles['s'] is a stream",
+        "del box.handles",
+    ),
     "lost pool bytes": ("lost = Native(cp.cuda.alloc(MIB).mem)", "1 MiB of CuPy's pools is in use by some", "del lost"),
     "frozen": ("import gc; gc.freeze()", "gc.freeze()", "gc.unfreeze()"),
     "host RAM": (
@@ -107,13 +122,15 @@ OBSTACLES = {
 
 
 def check_refusal(kernel, make, words, remove):
-    """It must name the obstacle and touch nothing, even with --force, and pass once that has gone."""
+    """It must name the obstacle and touch nothing, even with --force, and pass once `remove` has run."""
     kernel.run(f"{make}\nspare = cp.empty(MIB, 'u1'); cp.empty(64 * MIB, 'u1');")
     before = [kernel.value("[state(), a.data.ptr]"), kernel.process_bytes()]
     for flags in ("--dry-run", "spare", "--force"):
         outcome = kernel.attempt(f"%gpureset --context {flags}")
         assert (outcome.error, words in outcome.text) == ("Refused", True), outcome.text
     assert [kernel.value("[state(), a.data.ptr]"), kernel.process_bytes()] == before
+    if remove is None:
+        return
     kernel.run(remove)
     kernel.run("%gpureset --context spare")
     assert kernel.value("state()") == before[0][0]
@@ -261,18 +278,43 @@ def test_the_cgroup_limits_host_ram(tmp_path, monkeypatch, membership, files):
     assert host.available_bytes() == 500
 
 
-@pytest.mark.parametrize(
-    ("code", "expected"),
-    [
-        ("__device__ int counter;", True),
-        ("static __device__ volatile float x = 1;", True),
-        ("__constant__ __align__(16) float table[8];", True),
-        ("__device__ const float* cursor;", True),
-        ("__device__ std::array<int, 2>\n pair;", True),
-        ("__device__ const float table[2] = {1, 2};", False),
-        ("__device__ float twice(float x) { return 2 * x; }", False),
-        ("// __device__ int old;\n__host__ __device__ A& operator=(A other);", False),
-    ],
-)
-def test_device_globals_are_seen_in_source(code, expected):
-    assert has_variables(code) == expected
+def test_a_lowered_pool_limit_strands_nothing(moving_kernel):
+    kernel = moving_kernel
+    kernel.run(f"{ARRAYS}\n    pool = cp.get_default_memory_pool(); pool.set_limit(size=MIB)")
+    before = kernel.value("state()")
+    assert "Restarted" in kernel.run("%gpureset --context").text
+    assert kernel.value("[state(), pool.get_limit()]") == [before, MIB]
+
+
+@pytest.mark.parametrize(("code", "name"), [(900, "capture"), (2, "OUT_OF_MEMORY"), (999, "UNKNOWN")])
+def test_an_error_that_the_context_survives_is_never_forced_past(standin_kernel, nvidia, code, name):
+    standin_kernel.run(ARRAYS)
+    before = standin_kernel.value("state()")
+    nvidia.fail("cuCtxSynchronize", code)
+    for command in ("%gpureset", "%gpureset --context", "%gpureset --context --force", "%gpupark"):
+        outcome = standin_kernel.attempt(command)
+        assert (outcome.error, name in outcome.text, "for good" in outcome.text) == ("Refused", True, False)
+    assert standin_kernel.value("state()") == before
+
+
+CLASSIFY = """
+    import contextlib, importlib, pkgutil, warnings, cupyx, cupy_backends
+    from gpumagic._libraries.cupy.classes import is_known, library_classes
+    warnings.simplefilter("ignore")
+    for package in (cp, cupyx, cupy_backends):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.", onerror=id):
+            # Some need a CUDA library that is not installed.
+            with contextlib.suppress(Exception):
+                if ".tools" not in module.name: importlib.import_module(module.name)
+    classes = {
+        f"{cls.__module__}.{cls.__name__}": is_known(cls)
+        for cls in library_classes() if cls.__module__.startswith("cupy") and "distributed" not in cls.__module__
+    }
+"""
+
+
+def test_every_class_of_the_installed_cupy_is_classified(cupy_kernel):
+    cupy_kernel.run(CLASSIFY)
+    classes = cupy_kernel.value("classes")
+    assert "cupy.cuda.graph.Graph" in classes
+    assert [name for name, is_known in classes.items() if not is_known] == []

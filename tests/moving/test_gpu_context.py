@@ -70,6 +70,18 @@ OBSTACLES = {
         "f is a compiled kernel",
         "f((1,), (1,), ()); del f",
     ),
+    "cuda.core": (
+        "from cuda.core import Device; Device().set_current(); box.s = Device().create_stream()",
+        "box.s is a stream",
+        None,
+    ),
+    "mdspan": ("m = a.mdspan(index_type=cp.int32)", "m is an mdspan", "del m"),
+    "other pinned memory": (
+        "first, p = (cp.cuda.runtime.hostAlloc(4096, 0) for _ in range(2)); cp.cuda.runtime.freeHost(first)",
+        "4 KiB of pinned host memory that is not CuPy's",
+        "cp.cuda.runtime.freeHost(p)",
+    ),
+    "pinned tensor": ("import torch; t = torch.ones(MIB).pin_memory()", "4 MiB of pinned host memory", None),
     "exported": ("capsule = tail.__dlpack__()", "tail is an array that was exported", "del capsule"),
     "imported": ("d = cp.from_dlpack(tail)", "d is memory imported through DLPack", "del d"),
 }
@@ -85,6 +97,94 @@ def kernel(gpu_kernel):
 @pytest.mark.parametrize("name", OBSTACLES)
 def test_refusals(kernel, name):
     check_refusal(kernel, *OBSTACLES[name])
+
+
+BODY = 'extern "C" __global__ void k(int* o) {{ {} }}'
+GLOBALS = {
+    "braces": ("__device__ int n{0};", "*o = ++n;"),
+    "first value": ("static __device__ long n = 7;", "*o = ++n - 7;"),
+    "static local": ("", "static int n; *o = ++n;"),
+    "struct": ("namespace { __device__ struct S { int n; } s; }", "*o = ++s.n;"),
+    "macro": ("#define G(x) __dev##ice__ int x\nG(n);", "*o = ++n;"),
+}
+
+
+def check_counter_is_refused(kernel, words):
+    """`count()` must go on counting."""
+    assert kernel.value("[count(), count()]") == [1, 2]
+    for _ in range(2):
+        outcome = kernel.attempt("%gpureset --context --force")
+        assert (outcome.error, words in outcome.text) == ("Refused", True), outcome.text
+    assert kernel.value("count()") == 3
+
+
+@pytest.mark.parametrize("name", GLOBALS)
+def test_device_globals_are_found_in_the_compiled_image(kernel, name):
+    declaration, statement = GLOBALS[name]
+    kernel.run(f"""
+        k, o = cp.RawKernel({declaration + BODY.format(statement)!r}, "k"), cp.zeros(1, "i4")
+        def count(): k((1,), (1,), (o,)); return int(o[0])
+    """)
+    check_counter_is_refused(kernel, "k is a module with device globals that have changed")
+    assert "Restarted" in kernel.run("%gpureset --context k").text
+
+
+SOURCE = "__device__ int n;" + BODY.format("*o = ++n;")
+LAUNCH = "\ndef count(): o = cp.zeros(1, 'i4'); get()((1,), (1,), (o,)); return int(o[0])"
+HOLDERS = {
+    "memo": (f"get = lambda: cp.RawKernel({SOURCE!r}, 'k'){LAUNCH}", "cupy.clear_memo()"),
+    "user's memo": (f"get = cp.memoize()(lambda: cp.RawModule(code={SOURCE!r}).get_function('k')){LAUNCH}", "(n)"),
+    "cleared memo": (
+        f"k = cp.RawKernel({SOURCE!r}, 'k'); k.compile(); cp.clear_memo(); get = lambda: k{LAUNCH}",
+        "(n)",
+    ),
+    "elementwise": (
+        "k = cp.ElementwiseKernel('', 'int32 y', 'static int n; y = ++n', 'counter')\n"
+        "def count(): y = int(k(cp.zeros(1, 'i4'))[0]); cp.clear_memo(); return y",
+        "k is a module with device globals",
+    ),
+    "reduction": (
+        "k = cp.ReductionKernel('T x', 'T y', 'x', 'a + b', 'y = ++n', '0', 'counter', preamble='__device__ int n;')\n"
+        "def count(): return int(k(cp.zeros(1, 'i4')))",
+        "k is a module with device globals",
+    ),
+    **{
+        kind: (
+            f"open('k.cu', 'w').write({SOURCE!r})\n!nvcc -arch=native -{kind} k.cu -o k.bin\n"
+            f"k = cp.RawModule(path='k.bin').get_function('k'); get = lambda: k{LAUNCH}",
+            "k is a module with device globals that have changed (n)",
+        )
+        for kind in ("cubin", "fatbin", "ptx")
+    },
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_device_globals_are_found_whatever_holds_the_module(kernel, name):
+    kernel.run(HOLDERS[name][0])
+    check_counter_is_refused(kernel, HOLDERS[name][1])
+
+
+def test_constants_in_a_module_are_no_obstacle(kernel):
+    source = "#include <cuda/std/tuple>\nstatic __device__ const int t[] = {4, 5}; __constant__ int c[] = {6, 7};"
+    source += BODY.format('if (*o > 99) printf("%d", *o); *o = t[*o % 2] + c[*o % 2] + sin(1e9 * *o);')
+    kernel.run(f"k, o = cp.RawKernel({source!r}, 'k'), cp.zeros(1, 'i4'); k((1,), (1,), (o,))")
+    kernel.run("%gpureset --context")
+    kernel.run("o.fill(0); k((1,), (1,), (o,)); assert int(o[0]) == 10")
+
+
+def test_pinned_host_memory_outlives_a_failed_context(kernel):
+    kernel.run("""
+        import cupyx, torch
+        t = torch.arange(MIB, device="cuda")
+        large, small, host = t.to("cpu", non_blocking=True), t[:9].to("cpu", non_blocking=True), cupyx.zeros_pinned(5)
+        torch.cuda.synchronize(); host += 2
+    """)
+    assert kernel.attempt("t[torch.tensor([2**30], device='cuda')].cpu()").status == "error"
+    kernel.run("%gpureset --context --force")
+    assert kernel.process_bytes() == 0
+    kernel.run("torch.save(large, 'large.pt'); assert torch.equal(torch.load('large.pt'), torch.arange(MIB))")
+    assert kernel.value("[small.tolist(), host.sum()]") == [list(range(9)), 10]
 
 
 LIBRARIES = {

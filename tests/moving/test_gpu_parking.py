@@ -93,6 +93,51 @@ def test_memory_shared_with_another_process_is_refused(torch_kernel):
     assert torch_kernel.value("t.sum().item()") == 4
 
 
+def test_a_training_thread_is_named_and_goes_on(torch_kernel):
+    torch_kernel.run("from tests.training import Training\ntraining = Training('cuda')")
+    outcome = torch_kernel.attempt("%gpupark")
+    assert (outcome.error, "'training'" in outcome.text) == ("Refused", True), outcome.text
+    assert torch_kernel.value("training.stop()") == []
+    torch_kernel.run("%gpupark")
+    assert torch_kernel.process_bytes() == 0
+
+
+LOADER = """
+    import multiprocessing, time
+    may_load = multiprocessing.Event()
+    def load(i): i and may_load.wait(); return torch.full((2**18 * (i + 1),), float(i))
+    class Indexed(torch.utils.data.Dataset):
+        def __len__(self): return 8
+        def __getitem__(self, i): return load(i)
+    class Streamed(torch.utils.data.IterableDataset):
+        def __iter__(self): return map(load, range(torch.utils.data.get_worker_info().id, 8, 2))
+    options = dict(batch_size=None, num_workers=2, pin_memory=True, persistent_workers=True, prefetch_factor=6)
+    w = torch.ones(1, device="cuda")
+"""
+
+
+@pytest.mark.parametrize("dataset", ["Indexed", "Streamed"])
+def test_a_dataloader_parks_once_its_batches_are_pinned(torch_kernel, dataset):
+    torch_kernel.run(LOADER)
+    torch_kernel.run(
+        f"loader = torch.utils.data.DataLoader({dataset}(), **options); it = iter(loader); first = next(it)"
+    )
+    outcome = torch_kernel.attempt("%gpupark")
+    assert (outcome.error, "DataLoader" in outcome.text) == ("Refused", True), outcome.text
+    torch_kernel.run("may_load.set()\n%gpupark")
+    assert torch_kernel.process_bytes() == 0
+    torch_kernel.run("assert [one.cuda()[0].item() for one in (first, *it)] == list(range(8))\n%gpupark")
+    assert torch_kernel.process_bytes() == 0
+    torch_kernel.run("assert len(list(loader)) == 8")
+
+
+def test_the_compilers_threads_are_no_obstacle(torch_kernel):
+    torch_kernel.run("import tqdm; bar = tqdm.tqdm(); f = torch.compile(torch.sin); t = f(torch.zeros(9).cuda())")
+    torch_kernel.run("%gpupark")
+    assert torch_kernel.process_bytes() == 0
+    torch_kernel.run("assert f(t).sum().item() == 0")
+
+
 FILL = """
 import cupy
 held = cupy.cuda.Memory(cupy.cuda.runtime.memGetInfo()[0] - 2**30)

@@ -305,3 +305,50 @@ def test_parking_inside_a_measured_cell(moving_kernel):
     moving_kernel.run("%%gpumem --lines\ngpumagic.park();")
     assert moving_kernel.process_bytes() == 0
     assert moving_kernel.mib("a") == 1
+
+
+def test_a_thread_or_task_that_can_use_the_gpu_is_named(any_kernel):
+    kernel = any_kernel
+    kernel.run("""
+        import asyncio, threading
+        a, go, stop = cp.empty(MIB, "u1"), threading.Event(), asyncio.Event()
+        thread = threading.Thread(target=lambda: go.wait() and a.size, name="server"); thread.start()
+        async def poll(): await stop.wait(); return a.size
+        task = asyncio.get_running_loop().create_task(poll(), name="poller")
+    """)
+    for name, end in (("thread 'server'", "go.set(); thread.join()"), ("task 'poller'", "stop.set(); await task;")):
+        outcome = kernel.attempt("%gpupark")
+        assert (outcome.error, name in outcome.text, kernel.process_bytes() > 0) == ("Refused", True, True)
+        kernel.run(end)
+    kernel.run("%gpupark")
+    assert kernel.process_bytes() == 0
+
+
+def test_a_host_thread_goes_on_building_its_tuple_while_parked(any_kernel):
+    any_kernel.run("""
+        import threading
+        a, go, built = cp.empty(MIB, "u1"), threading.Event(), []
+        thread = threading.Thread(target=lambda: built.append(tuple(go.wait(99) for _ in range(16)))); thread.start()
+        %gpupark
+    """)
+    any_kernel.run("%%gpupark\ngo.set(); thread.join(); assert built == [(True,) * 16]")
+    assert any_kernel.process_bytes() == 0
+
+
+@pytest.mark.parametrize("cell", ["resume()", "exit()", "gpuresume()", "gpumagic.resume()", "%gpuresume?\nresume()"])
+def test_a_function_of_the_users_resumes_first_whatever_its_name(shell, cell):
+    shell.run("""
+import types
+from gpumagic._setup.machine import this_machine
+a, seen = mib(1), []
+resume = exit = gpuresume = lambda: seen.append(this_machine().absence)
+gpumagic = types.SimpleNamespace(resume=resume)
+%gpupark""")
+    shell.run(cell)
+    assert shell.user_ns["seen"] == [None]
+
+
+def test_our_own_resume_is_left_to_do_it_under_any_name(shell):
+    shell.run("from gpumagic import resume as back; a = mib(1)\n%gpupark")
+    shell.run("back()")
+    assert shell.user_ns["_"].gpus

@@ -74,6 +74,9 @@ static int captures;
 int cuStreamCreate(u64 *stream, unsigned flags) { wait_until_running(); MAY_FAIL(); *stream = 16; return 0; }
 int cuStreamBeginCapture(u64 stream, int mode) { MAY_FAIL(); captures++; return 0; }
 int cuStreamEndCapture(u64 stream, u64 *graph) { wait_until_running(); captures--; *graph = 16; return 0; }
+int cuStreamIsCapturing(u64 stream, int *status) { MAY_FAIL(); *status = 0; return 0; }
+static __thread int capture_mode;
+int cuThreadExchangeStreamCaptureMode(int *mode) { int old = capture_mode; capture_mode = *mode; *mode = old; return 0; }
 int cuGraphDestroy(u64 graph) { return 0; }
 int cuStreamDestroy(u64 stream) { return 0; }
 

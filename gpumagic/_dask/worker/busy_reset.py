@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumagic._dask.finder import Finder
 from gpumagic._errors import Refused
+from gpumagic._measure.finder import Finder
 from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
 from gpumagic._measure.heap import collector_paused, program_roots
 from gpumagic._measure.ledger import sticky_error_note, take_census
@@ -52,7 +52,7 @@ def reset_beside_tasks(machine: Machine, namespace: Namespace, request: Request)
 
 def _may_have_graphs(machine: Machine, namespace: Namespace) -> bool:
     """By following references, since listing the heap can break a running task."""
-    if not (graph_types := tuple(cls for library in machine.libraries() for cls in library.graph_types)):
+    if not (graph_types := tuple(cls for library in machine.libraries() for cls in library.graph_types())):
         return False
     walker = Walker([Finder(graph_types)], Reach.MODULES, machine.settings.walk_limit * 20)
     with collector_paused():

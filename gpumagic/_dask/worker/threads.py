@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from distributed import Worker
 
-from gpumagic._dask.finder import Finder
 from gpumagic._libraries.protocol import Cache, Libraries, Library
+from gpumagic._measure.finder import Finder
 from gpumagic._measure.machine import Machine
 
 _SECONDS_TO_GATHER = 2

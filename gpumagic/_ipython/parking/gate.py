@@ -2,11 +2,13 @@
 
 import ast
 import re
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from traceback import format_exception_only
 from typing import Any
 
+from IPython.core.autocall import ExitAutocall
 from IPython.core.error import InputRejected
 
 from gpumagic import _errors
@@ -21,9 +23,8 @@ from gpumagic._records.parking import ParkReport
 
 _LEADING_COMMENTS = re.compile(r"(?:\s*#.*\n)*\s*")
 # These need no GPU, or see to it themselves before any other line runs.
-_RUNS_WHILE_PARKED = re.compile(
-    r"%%gpupark\b|%?gpuresume\b|(%gpupark\b.*|(gpumagic\.)?resume\(\)|(exit|quit)(\(\))?|#.*|)\s*\Z"
-)
+_OUR_MAGICS = re.compile(r"%%gpupark\b|%gpuresume\b(?!\?)|(%gpupark\b.*|%gpuresume\?+|#.*|)\s*\Z")
+_BARE_NAME = re.compile(r"(\w+)(\.resume)?(\(\))?\s*\Z")
 _HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)
 _FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
 _WAY_OUT = "The cell did not run. Run it again later.\nTo run host-only code now, start a cell with `%%gpupark`."
@@ -35,6 +36,18 @@ _RESCUED = (
 
 class Refused(InputRejected, _errors.Refused):
     """IPython runs a cell whatever its event hooks raise, but not if a transformer raises this."""
+
+
+def _runs_while_parked(code: str, shell: Any) -> bool:
+    if not (call := _BARE_NAME.match(code)):
+        return bool(_OUR_MAGICS.match(code))
+    # By what the name is bound to, since it may be a function of the user's that uses the GPU.
+    name, attribute, _ = call.groups()
+    value = shell.user_ns.get(name)
+    if attribute:
+        return value is sys.modules["gpumagic"]
+    is_automagic = name == "gpuresume" and name not in shell.user_ns
+    return is_automagic or value is sys.modules["gpumagic"].resume or issubclass(type(value), ExitAutocall)
 
 
 class Gate(ast.NodeTransformer):
@@ -86,13 +99,19 @@ class Gate(ast.NodeTransformer):
         self.follow()
 
     def _admit(self, info: Any) -> None:
-        if self._cells.current or (absence := self._machine.absence) is None:
-            return
-        code = _LEADING_COMMENTS.sub("", info.raw_cell, count=1)
-        if _RUNS_WHILE_PARKED.match(code):
+        if self._machine.absence and not self._cells.current:
+            # What stays out of the history is a tool's request, such as a variable inspector's.
+            self._resume_unless_needless(info.raw_cell, may_resume=info.store_history)
+
+    def admit_cell_of_file(self, info: Any) -> None:
+        if self._machine.absence and not self._cells.is_parked_on_purpose():
+            self._resume_unless_needless(info.raw_cell, may_resume=True)
+
+    def _resume_unless_needless(self, source: str, *, may_resume: bool) -> None:
+        absence = self._machine.absence
+        if _runs_while_parked(_LEADING_COMMENTS.sub("", source, count=1), self._shell):
             self._refusal = ""
-        # What stays out of the history is a tool's request, such as a variable inspector's.
-        elif info.store_history:
+        elif absence and may_resume:
             try:
                 with progress_in(self._shell) as progress:
                     show(view(self.resume(progress)))
@@ -116,18 +135,20 @@ class Gate(ast.NodeTransformer):
     def park_for_cell(self) -> None:
         if not self._machine.absence:
             self._park_and_tell()
+        if cell := self._cells.current:
+            cell.stays_parked = True
         self._at_end_of_cell(self._tell_state)
 
     def _at_end_of_cell(self, action: Callable[[Any], None]) -> None:
         # Last, since another extension's hook may use the GPU.
         if self._last_action is None:
-            self._shell.events.register("post_run_cell", self._end_cell)
+            self._shell.events.register("post_run_cell", self.end_cell)
         self._last_action = action
 
-    def _end_cell(self, result: Any) -> None:
+    def end_cell(self, result: Any) -> None:
         if self._last_action and not self._cells.current:
             action, self._last_action = self._last_action, None
-            self._shell.events.unregister("post_run_cell", self._end_cell)
+            self._shell.events.unregister("post_run_cell", self.end_cell)
             action(result)
 
     def _park_and_tell(self) -> None:

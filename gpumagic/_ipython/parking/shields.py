@@ -1,28 +1,14 @@
 """Turns away the requests that look at the user's objects outside any cell. In a parked kernel they would block."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gpumagic._measure.machine import Machine
+from gpumagic._patching import replaced
 
 PARKED = "This kernel is parked, and runs nothing in the background. Run a cell to resume it."
 _PLAIN_NAME = re.compile(r"\s*%{0,2}\w*")
-_ABSENT = object()
-
-
-@contextmanager
-def _set(owner: Any, name: str, value: object) -> Iterator[None]:
-    old = vars(owner).get(name, _ABSENT)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if old is _ABSENT:
-            del vars(owner)[name]
-        else:
-            vars(owner)[name] = old
 
 
 class Shields:
@@ -46,7 +32,7 @@ class Shields:
         def shielded(*arguments: Any, **keywords: Any) -> Any:
             return shield(method, *arguments, **keywords) if self._machine.absence else method(*arguments, **keywords)
 
-        return _set(owner, name, shielded)
+        return replaced(owner, name, shielded)
 
     def _evaluate(self, method: Any, expressions: Mapping[str, str]) -> dict[str, Any]:
         refusal = {"status": "error", "ename": "Refused", "evalue": PARKED, "traceback": [PARKED]}

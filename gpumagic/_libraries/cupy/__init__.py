@@ -3,12 +3,13 @@
 import gc
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from gpumagic._introspection import dict_of, mro_of
+from gpumagic._libraries.cupy.classes import PACKAGES, graph_classes
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.watch import AllocatorWatch
 from gpumagic._libraries.messages import message_of, shortage_in
@@ -50,7 +51,7 @@ def _attributes_of(array: Any, ndarray: type) -> Iterator[Link]:
 
 class Adapter(Library):
     name = NAME
-    packages = ("cupy", "cupyx", "cupy_backends", "cuda.bindings", "cuda.core")
+    packages = PACKAGES
 
     def __init__(self, cupy: Any) -> None:
         self._cupy, cuda = cupy, cupy.cuda
@@ -58,7 +59,6 @@ class Adapter(Library):
         self._pool_types = (cuda.MemoryPool, cuda.MemoryAsyncPool)
         self.array_types = (cupy.ndarray, cuda.MemoryPointer, cuda.BaseMemory, *self._pool_types)
         self.handle_types = (cuda.MemoryPointer,)
-        self.graph_types = (cuda.Graph,)
         self.module_types = (cuda.Module,)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
@@ -149,9 +149,19 @@ class Adapter(Library):
     def release_pinned(self) -> None:
         self._cupy.get_default_pinned_memory_pool().free_all_blocks()
 
-    def is_capturing(self) -> bool:
-        stream = self._cupy.cuda.get_current_stream()
-        return bool(stream.ptr and stream.is_capturing())
+    def graph_types(self) -> Sequence[type]:
+        # A graph that was captured through CUDA's own bindings can replay CuPy's work too.
+        return graph_classes()
+
+    def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
+        cuda = self._cupy.cuda
+        # Whatever made an external stream may have destroyed it, unless it is the one in use.
+        owned = [one for one in find([cuda.Stream]) if vars(one).get("_foreign_stream_ref") is None]
+        return [vars(stream).get("ptr", 0) for stream in (cuda.get_current_stream(), *owned)]
+
+    def why_uncounted(self, cells: Sequence[str]) -> str:
+        has_pool = self._pools.allocator_pool() is not None or self._pools.uses_async
+        return "" if has_pool else "CuPy's allocator is none of its own pools"
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch | None:
         return AllocatorWatch.start(self._cupy, self._pools, ordinals, detail, locate)

@@ -34,7 +34,7 @@ class Pools:
         self._cupy, self._cuda = cupy, cupy.cuda
         self.memory_type, self._part_type = cupy.cuda.memory.PooledMemory, cupy.cuda.memory.SingleDeviceMemoryPool
         self._known: dict[weakref.ref[Any], tuple[int, str]] = {}
-        self._uses_async = False
+        self.uses_async = False
         self.turnover = 0
 
     def allocator_pool(self) -> Any:
@@ -42,13 +42,13 @@ class Pools:
         allocator = self._cuda.get_allocator()
         while is_wrapper(allocator):
             allocator = allocator.gpumagic_wraps
-        self._uses_async |= allocator is self._cuda.malloc_async
+        self.uses_async |= allocator is self._cuda.malloc_async
         pool_types = (self._cuda.MemoryPool, self._cuda.MemoryAsyncPool)
         return next((owner for owner in gc.get_referents(allocator) if type(owner) in pool_types), None)
 
     def add(self, pool: Any) -> None:
         if issubclass(type(pool), self._cuda.MemoryAsyncPool):
-            self._uses_async = True
+            self.uses_async = True
             return
         # CuPy 14 keeps the parts in a tuple, and CuPy 13 in a dict.
         for parts in gc.get_referents(pool):
@@ -71,7 +71,7 @@ class Pools:
                 return UNPOOLED_MANAGED if memory.identity == "ManagedMemory" else UNPOOLED
             return self._remember(reference, memory.device_id)
         if cls is self._cuda.MemoryAsync:
-            self._uses_async = True
+            self.uses_async = True
             return ASYNC
         if cls is self._cuda.ManagedMemory:
             return UNPOOLED_MANAGED
@@ -95,7 +95,7 @@ class Pools:
             pools.append(
                 Pool(name, NAME, ordinal, reserved, live, release, turnover=self.turnover, splits=True, managed=managed)
             )
-        if self._uses_async:
+        if self.uses_async:
             pools.append(self._read_async(ordinal))
         return pools
 

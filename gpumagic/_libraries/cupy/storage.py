@@ -102,7 +102,15 @@ class Storage:
         with block.stream or nullcontext():
             if block.is_async:
                 return self._cuda.malloc_async(block.size).mem
-            return self._cuda.Memory(block.size) if pool is None else pool.malloc(block.size).mem
+            if pool is None:
+                return self._cuda.Memory(block.size)
+            # The block was in this pool a moment ago, whatever limit the user has set since it was made.
+            limit = pool.get_limit()
+            pool.set_limit(size=0)
+            try:
+                return pool.malloc(block.size).mem
+            finally:
+                pool.set_limit(size=limit)
 
     def attach(self, block: Block, memory: Any) -> None:
         for pointer, offset in zip(block.pointers, block.offsets, strict=True):

@@ -5,13 +5,14 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from itertools import accumulate
 from typing import Any, Self
 
 from gpumagic._libraries.cupy.pools import Pools, is_wrapper
 from gpumagic._libraries.frames import stack_from
 from gpumagic._libraries.protocol import MAX_EVENTS, Activity, Detail, Event, Locator
+from gpumagic._patching import around_calls
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
 _SMALL, _CHEAP_PATIENCE = 2**20, 1_000
@@ -21,7 +22,7 @@ def _step_aside(cuda: Any, allocate: Any) -> None:
     """Put the allocator back, unless something else has wrapped the wrapper since."""
     if is_wrapper(current := cuda.get_allocator()) and current.gpumagic_wraps is allocate:
         with suppress(ValueError):  # inside `using_allocator`
-            cuda.set_allocator(allocate)
+            cuda.memory.set_allocator(allocate)
 
 
 def _without_stopped(allocator: Any) -> Any:
@@ -67,11 +68,20 @@ class AllocatorWatch:
         self._rises: dict[int, int] = defaultdict(int)
         allocator = _without_stopped(self._cuda.get_allocator())
         self._wrapper = self._wrap(allocator, pools.allocator_pool(), cupy.__version__, detail)
-        self._cuda.set_allocator(self._wrapper)
+        self._cuda.memory.set_allocator(self._wrapper)
         self._events: dict[int, list[Event]] = defaultdict(list)
         self._hook = _recording_hook(cupy, self._events, locate) if detail is Detail.EVENTS else None
         if self._hook:
             self._hook.__enter__()
+        self._was_bypassed = False
+        self._switches = ExitStack()
+        self._switches.enter_context(around_calls(self._cuda, "set_allocator", self._note_bypass))
+        self._switches.enter_context(around_calls(self._cuda.memory, "_set_thread_local_allocator", self._note_bypass))
+
+    def _note_bypass(self, *_: object, **__: object) -> AbstractContextManager[None]:
+        """The cell has chosen another allocator, if only for a while."""
+        self._was_bypassed = True
+        return nullcontext()
 
     def _wrap(self, allocate: Any, pool: Any, version: str, detail: Detail) -> Any:
         # CuPy 13 adds up every live allocation for `used_bytes`, but has far fewer free blocks.
@@ -110,14 +120,15 @@ class AllocatorWatch:
         return malloc
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
+        self._switches.close()
         if self._hook and self._hook.name in self._cuda.memory_hook.get_memory_hooks():
             self._hook.__exit__()
         # If the cell chose another allocator, that one stays, and we have missed its allocations.
-        intact = _without_stopped(current := self._cuda.get_allocator()) is self._wrapper
+        intact = _without_stopped(current := self._cuda.get_allocator()) is self._wrapper and not self._was_bypassed
         self._wrapper.gpumagic_has_stopped = True
         if (allocator := _without_stopped(current)) is not current:
             with suppress(ValueError):  # inside `using_allocator`
-                self._cuda.set_allocator(allocator)
+                self._cuda.memory.set_allocator(allocator)
         activities = {}
         for ordinal in ordinals:
             before, after = self._before.get(ordinal, []), self._pools.read(ordinal)

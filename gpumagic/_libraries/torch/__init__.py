@@ -1,8 +1,9 @@
 """PyTorch: its tensors, modules, optimisers and cuBLAS workspaces."""
 
+import copy
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import compress, repeat
 from typing import Any
@@ -22,8 +23,9 @@ from gpumagic._libraries.protocol import (
     Span,
     Watch,
 )
-from gpumagic._libraries.torch.allocator import NAME, read_pool
+from gpumagic._libraries.torch.allocator import NAME, has_counters, read_pool, why_uncounted
 from gpumagic._libraries.torch.autograd import GraphReader
+from gpumagic._libraries.torch.loaders import batches_to_pin
 from gpumagic._libraries.torch.watch import CounterWatch, History
 from gpumagic._sizes import parse_size
 
@@ -45,6 +47,10 @@ class Adapter(Library):
     copy_method = ".clone()"
     arrays_have_attributes = True
     packages = ("torch", "triton", "torchvision", "torchaudio")
+    host_threads = ("torch._inductor.compile_worker", "torch.utils.data._utils.pin_memory")
+    # PyTorch replaces gradients and frees a graph's saved tensors without the GIL. Reading one meanwhile is a crash.
+    is_thread_safe = False
+    _reads_autograd = True
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -57,7 +63,15 @@ class Adapter(Library):
         self._without_modes = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
         self.array_types = (torch.Tensor, torch.UntypedStorage, *self._graphs.saved_types)
         self.handle_types = (torch.UntypedStorage,)
-        self.graph_types = (torch.cuda.CUDAGraph,)
+
+    def beside_threads(self) -> Library:
+        adapter = copy.copy(self)
+        adapter._reads_autograd = False
+        return adapter
+
+    def unfinished_work(self, find: Callable[[Sequence[type]], list[Any]]) -> str:
+        count = sum(map(batches_to_pin, find([self._torch.utils.data.dataloader._MultiProcessingDataLoaderIter])))
+        return f"a DataLoader has yet to pin {count} of the batches that it is loading" if count else ""
 
     def devices_of(self, tensors: Sequence[Any]) -> list[int]:
         """CUDA's number for each tensor's device, or -1."""
@@ -70,7 +84,7 @@ class Adapter(Library):
         tensors = list(compress(arrays, map(issubclass, map(type, arrays), repeat(base))))
         spans = list(self._storage_spans(arrays)) if len(tensors) < len(arrays) else []
         with self._without_overrides(), self._without_modes():
-            links = list(self._graphs.links(tensors, arrays)) if thorough else []
+            links = list(self._graphs.links(tensors, arrays)) if thorough and self._reads_autograd else []
             if min(ordinals := self.devices_of(tensors), default=0) < 0:
                 tensors = [tensor for tensor, ordinal in zip(tensors, ordinals, strict=True) if ordinal >= 0]
                 ordinals = [ordinal for ordinal in ordinals if ordinal >= 0]
@@ -83,7 +97,7 @@ class Adapter(Library):
                         spans += self._spans([tensor], [ordinal])
                     except RuntimeError:
                         links += self._components(tensor)
-            links += self._gradients(tensors)
+            links += self._gradients(tensors) if self._reads_autograd else ()
         return Findings(spans, links)
 
     def _spans(self, tensors: Sequence[Any], ordinals: Sequence[int]) -> list[Span]:
@@ -167,7 +181,7 @@ class Adapter(Library):
         return bool(self._torch.cuda.is_initialized())
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
-        return [read_pool(self._torch, ordinal)] if self.has_used_gpu() else ()
+        return [read_pool(self._torch, ordinal)] if self.has_used_gpu() and has_counters(self._torch) else ()
 
     def caches(self, ordinal: int) -> Sequence[Cache]:
         if not self.has_used_gpu():
@@ -187,8 +201,18 @@ class Adapter(Library):
         if self.has_used_gpu() and hasattr(self._torch._C, "_host_emptyCache"):
             self._torch._C._host_emptyCache()
 
-    def is_capturing(self) -> bool:
-        return self.has_used_gpu() and bool(self._torch.cuda.is_current_stream_capturing())
+    def graph_types(self) -> Sequence[type]:
+        return (self._torch.cuda.CUDAGraph,)
+
+    def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
+        if not self.has_used_gpu():
+            return ()
+        # PyTorch's own have odd numbers, and are never destroyed. An external one's number is its address.
+        owned = [one for one in find([self._torch.cuda.Stream]) if one.stream_id % 2]
+        return [stream.cuda_stream for stream in (self._torch.cuda.current_stream(), *owned)]
+
+    def why_uncounted(self, cells: Sequence[str]) -> str:
+        return why_uncounted(self._torch, cells) if self.has_used_gpu() else ""
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
         return CounterWatch(self._torch, self._history, ordinals, detail, locate)

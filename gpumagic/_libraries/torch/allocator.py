@@ -3,9 +3,10 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
+from operator import contains
 from typing import Any
 
 from gpumagic._libraries.protocol import Layout, Pool, Segment
@@ -25,11 +26,27 @@ def is_native(torch: Any) -> bool:
     return bool(torch.cuda.get_allocator_backend() == "native")
 
 
+def has_counters(torch: Any) -> bool:
+    """A pluggable allocator, such as RMM's, has none."""
+    return torch.cuda.get_allocator_backend() in ("native", "cudaMallocAsync")
+
+
+def why_uncounted(torch: Any, cells: Sequence[str]) -> str:
+    if not has_counters(torch):
+        return "PyTorch uses a pluggable allocator, which has no counters"
+    # Older releases cannot be asked whether caching is on, so there a call of the switch has to be looked for.
+    is_on = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", None)
+    is_switched_off = not is_on() if is_on else any(map(contains, cells, repeat("caching_allocator_enable(")))
+    if is_native(torch) and (is_switched_off or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0"):
+        return "PyTorch's caching has been turned off, and without it PyTorch counts nothing"
+    return ""
+
+
 def read_pool(torch: Any, ordinal: int) -> Pool:
     counters = statistics(torch, ordinal)
     reserved, live = (counters[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes"))
     layout = partial(_layout, torch, ordinal) if is_native(torch) else None
-    turnover = counters["allocated_bytes"]["all"]["allocated"]
+    turnover = counters["allocated_bytes"]["all"]["allocated"] if is_native(torch) else None
     return Pool(NAME, NAME, ordinal, reserved, live, torch.cuda.empty_cache, layout, turnover=turnover)
 
 

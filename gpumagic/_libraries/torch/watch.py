@@ -1,18 +1,26 @@
 """Follows PyTorch's live bytes without resetting its peak counter, which is the user's.
 
 The counters give the peak when the cell set a new record. Otherwise it takes the allocator's history.
+If the cell resets the counters, they are read just before and just after.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._libraries.protocol import MAX_EVENTS, Activity, Detail, Event, Locator
-from gpumagic._libraries.torch.allocator import is_native, statistics
+from gpumagic._libraries.torch.allocator import has_counters, is_native, statistics
+from gpumagic._patching import around_calls
 
 _SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+_RESETS = (
+    *("_cuda_resetPeakMemoryStats", "_cuda_resetAccumulatedMemoryStats"),
+    *("_accelerator_resetPeakStats", "_accelerator_resetAccumulatedStats"),
+)
 _BLOCK = 512
 _SIGNS = {"alloc": 1, "free_requested": -1}
 
@@ -98,14 +106,34 @@ def _counters(torch: Any, ordinal: int) -> Mapping[str, int]:
 _UNUSED = dict.fromkeys(("current", "peak", "allocated", "freed", "events"), 0)
 
 
-def _rise_from_counters(before: Mapping[str, int], after: Mapping[str, int]) -> int | None:
-    # A peak that fell was reset by the cell, and covers only a part of it.
+def _rise_from_counters(before: Mapping[str, int], after: Mapping[str, int], counts_allocations: bool) -> int | None:
     if after["peak"] > before["peak"] or after["peak"] == before["peak"] == before["current"]:
         return after["peak"] - before["current"]
     allocated = after["allocated"] - before["allocated"]
-    if after["peak"] == before["peak"] and (not allocated or after["freed"] == before["freed"]):
+    if counts_allocations and after["peak"] == before["peak"] and (not allocated or after["freed"] == before["freed"]):
         return allocated
     return None
+
+
+class _Tally:
+    """What one device's counters have shown, over the stretches between the user's resets of them."""
+
+    def __init__(self, counters: Mapping[str, int]) -> None:
+        self.start = counters  # of the present stretch
+        self._first_level = counters["current"]
+        self.rise = self.events = 0
+        self.is_exact, self.has_moved, self.has_allocated = True, False, False
+
+    def add_stretch(self, end: Mapping[str, int], counts_allocations: bool) -> None:
+        start = self.start
+        rise = _rise_from_counters(start, end, counts_allocations)
+        # A peak that fell was reset by compiled code, and covers only the rest of the stretch.
+        seen = end["peak"] if end["peak"] < start["peak"] else end["current"]
+        self.rise = max(self.rise, (seen if rise is None else start["current"] + rise) - self._first_level)
+        self.is_exact &= rise is not None
+        self.has_moved |= end != start or not counts_allocations
+        self.has_allocated |= end["allocated"] != start["allocated"] or not counts_allocations
+        self.events += end["events"] - start["events"]
 
 
 class CounterWatch:
@@ -114,26 +142,46 @@ class CounterWatch:
     ) -> None:
         self._torch, self._history, self._detail, self._locate = torch, history, detail, locate
         self._borrowed = False
-        self._before: dict[int, Mapping[str, int]] = {}
-        if not torch.cuda.is_initialized():
-            if detail is Detail.EVENTS:
-                history.call_at_start(self._borrow)
-            return
-        self._before = {ordinal: _counters(torch, ordinal) for ordinal in ordinals}
-        below_record = any(counters["peak"] > counters["current"] for counters in self._before.values())
-        if detail is Detail.EVENTS or (detail is Detail.EXACT and below_record):
-            self._borrow()
+        self._tallies: dict[int, _Tally] = defaultdict(lambda: _Tally(_UNUSED))
+        if self._has_counters():
+            self._tallies.update({ordinal: _Tally(_counters(torch, ordinal)) for ordinal in ordinals})
+            below_record = any(one.start["peak"] > one.start["current"] for one in self._tallies.values())
+            if detail is Detail.EVENTS or (detail is Detail.EXACT and below_record):
+                self._borrow()
+        elif detail is Detail.EVENTS and not torch.cuda.is_initialized():
+            history.call_at_start(self._borrow)
+        self._hooks = ExitStack()
+        for name in filter(partial(hasattr, torch._C), _RESETS):
+            self._hooks.enter_context(around_calls(torch._C, name, self._across_reset))
+
+    def _has_counters(self) -> bool:
+        return bool(self._torch.cuda.is_initialized()) and has_counters(self._torch)
 
     def _borrow(self) -> None:
         if self._history.can_be_borrowed:
             self._history.borrow(with_stacks=self._locate is not None)
             self._borrowed = True
 
+    @contextmanager
+    def _across_reset(self, ordinal: object = None, *_: object, **__: object) -> Iterator[None]:
+        if not (type(ordinal) is int and self._has_counters() and 0 <= ordinal < self._torch.cuda.device_count()):
+            yield
+            return
+        tally = self._tallies[ordinal]
+        with warn_on_fault("watch PyTorch"):
+            tally.add_stretch(_counters(self._torch, ordinal), is_native(self._torch))
+        try:
+            yield
+        finally:
+            with warn_on_fault("watch PyTorch"):
+                tally.start = _counters(self._torch, ordinal)
+
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
+        self._hooks.close()
         if self._borrow in self._history.at_start:
             self._history.at_start.remove(self._borrow)
         try:
-            return self._activities(ordinals) if self._torch.cuda.is_initialized() else {}
+            return self._activities(ordinals) if self._has_counters() else {}
         finally:
             self._locate = None
             if self._borrowed:
@@ -142,20 +190,17 @@ class CounterWatch:
     def _activities(self, ordinals: Collection[int]) -> dict[int, Activity]:
         activities, traces = {}, None
         for ordinal in ordinals:
-            before, after = self._before.get(ordinal, _UNUSED), _counters(self._torch, ordinal)
-            if before == after:
+            tally, events = self._tallies[ordinal], None
+            tally.add_stretch(_counters(self._torch, ordinal), is_native(self._torch))
+            if not tally.has_moved:
                 continue
-            rise, events = _rise_from_counters(before, after), None
             # The user's own history may hold C++ stacks, which take seconds to read.
-            if self._borrowed and (self._detail is Detail.EVENTS or (rise is None and self._history.is_ours)):
+            if self._borrowed and (self._detail is Detail.EVENTS or (not tally.is_exact and self._history.is_ours)):
                 traces = traces or self._torch.cuda.memory._snapshot()["device_traces"]
-                events = self._events(traces[ordinal], after["events"] - before["events"])
-            if events is not None:
-                traced = max(accumulate((event.delta for event in events), initial=0))
-                rise = traced if rise is None else max(rise, traced)
-            seen = max(0, after["peak"] - before["current"]) if after["peak"] < before["peak"] else 0
-            allocated = after["allocated"] != before["allocated"]
-            activities[ordinal] = Activity(seen if rise is None else rise, rise is not None, allocated, events)
+                events = self._events(traces[ordinal], tally.events)
+            traced = max(accumulate((event.delta for event in events or ()), initial=0))
+            is_exact = tally.is_exact or events is not None
+            activities[ordinal] = Activity(max(tally.rise, traced), is_exact, tally.has_allocated, events)
         return activities
 
     def _events(self, trace: Sequence[Any], count: int) -> list[Event] | None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpumagic._device.protocols import Extent
-from gpumagic._errors import Refused
+from gpumagic._errors import GpuMagicError, Refused
+from gpumagic._libraries.cupy.classes import ADDRESS
 from gpumagic._libraries.cupy.pools import NAME
 from gpumagic._libraries.cupy.state import State
 from gpumagic._libraries.cupy.storage import Block, Storage
@@ -15,12 +16,14 @@ from gpumagic._measure.caches import is_worth_compacting
 from gpumagic._measure.heap import all_instances, collector_paused
 from gpumagic._measure.hidden import explained_survey
 from gpumagic._measure.machine import Machine, Progress
-from gpumagic._measure.places import place_of
+from gpumagic._measure.places import Place, place_of
 from gpumagic._measure.roots import Namespace
 from gpumagic._measure.walk import inspect
 from gpumagic._reclaim.moving.scan import Scan
+from gpumagic._reclaim.moving.suspects import bound_suspects, find_holders
 from gpumagic._reclaim.moving.trip import Trip
-from gpumagic._reclaim.moving.verdict import expected_internals, introduce_pools, scan_cupy
+from gpumagic._reclaim.moving.verdict import as_list, expected_internals, introduce_pools, is_cupy_frozen, scan_cupy
+from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.safety import lack_of_host_ram, release_pools
 from gpumagic._records.ledger import Item
 from gpumagic._records.reset import Skipped
@@ -38,20 +41,47 @@ class Compaction:
     skipped: list[Skipped] = field(default_factory=list)
 
 
+def judge_compaction(machine: Machine, namespace: Namespace, request: Request, cupy: Any) -> list[tuple[str, str]]:
+    """Raises `Refused` if something holds an address that cannot be read. Gives the outputs that have to go first."""
+    if is_cupy_frozen(cupy):
+        raise Refused("Cannot compact: `gc.freeze()` hides CuPy's objects. Call `gc.unfreeze()`, then try again.")
+    with collector_paused(), expected_internals(machine, namespace, cupy, "compacting"):
+        scan = scan_cupy(Storage(cupy), state := State(cupy))
+        if not (suspects := bound_suspects(scan, state, (), only_addresses=True)):
+            return []
+        obstacles, leftovers = find_holders(machine, namespace.roots(), request, suspects, ())
+    if obstacles:
+        raise Refused(
+            f"Cannot compact, since some objects may hold the raw address of an array:{as_list(obstacles)}\n"
+            "Delete these, as with `%gpureset --compact NAME`, and make them again afterwards."
+        )
+    return [(root.kind, root.name) for root in leftovers]
+
+
 def plan_compaction(
-    machine: Machine, namespace: Namespace, cupy: Any, ordinal: int, going: frozenset[int] = frozenset()
+    machine: Machine,
+    namespace: Namespace,
+    cupy: Any,
+    ordinal: int,
+    going: frozenset[Place] = frozenset(),
+    *,
+    is_final: bool = False,
 ) -> Compaction:
-    """Raises `Refused`. `going` has the addresses that the steps before it will have freed."""
+    """Raises `Refused`. `going` has the allocations that the steps before it will have freed, unless it `is_final`."""
     with collector_paused():
         with expected_internals(machine, namespace, cupy, "compacting"):
             storage, state = Storage(cupy), State(cupy)
             scan = scan_cupy(storage, state)
             introduce_pools(machine, scan, storage)
             blocks = storage.blocks(scan.find([storage.pointer]))
-            blocks = [one for one in blocks if one.ordinal == ordinal and one.pool and one.address not in going]
+            blocks = [one for one in blocks if one.ordinal == ordinal and one.pool]
+            blocks = [one for one in blocks if place_of(one.address) not in going]
+            left = {one.kind for one in bound_suspects(scan, state, (), only_addresses=True)} if is_final else ()
             fixed = dict(_fixed_addresses(scan, storage, state))
             streams = [one for one in state.streams(scan.find) if one.device_id in (ordinal, -1)]
             plan = Compaction(streams=[state.default_stream(), *streams] if streams else [])
+        if left:
+            raise GpuMagicError(f"Nothing was moved, since compiled code holds {' and '.join(sorted(left))}.")
         segments = [one for one in _segments(machine, ordinal, blocks) if _is_worthwhile(*one)]
         if segments:
             _choose(plan, machine, namespace, segments, fixed)
@@ -77,6 +107,9 @@ def _fixed_addresses(scan: Scan, storage: Storage, state: State) -> Iterator[tup
     for pointer in pointers:
         if scan.references[id(pointer)] > users[id(pointer)] or id(pointer) in scan.unseen:
             yield pointer.ptr, "something other than an array holds its pointer"
+    for holder, binding in state.bound_objects(scan.find):
+        if binding == ADDRESS:
+            yield int(holder), "a CUdeviceptr has its address"
     for memory in storage.memories(scan.find):
         if storage.why_fixed(memory):
             yield memory.ptr, "another array was made from its address"

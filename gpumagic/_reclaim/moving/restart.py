@@ -119,6 +119,7 @@ def _restart(machine: Machine, library: _Library | None, ordinal: int, progress:
             native = context.plain_allocations(ordinal)
         context.destroy(ordinal)
     machine.stack_limits.pop(ordinal, None)
+    machine.refused_modules.clear()
     if library:
         _test(real, library, ordinal)
     if not is_needed:

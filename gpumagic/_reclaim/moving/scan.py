@@ -2,31 +2,20 @@
 
 import gc
 import sys
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import filterfalse
-from traceback import walk_stack
-from types import FrameType
+from itertools import chain, filterfalse
 from typing import Any
 
-from gpumagic._measure.heap import all_objects, tracked_instances
-from gpumagic._measure.roots import frame_locals
-
-
-def _running_frames() -> Iterator[FrameType]:
-    tops = sys._current_frames() | {threading.get_ident(): sys._getframe(1)}
-    for top in tops.values():
-        for frame, _ in walk_stack(top):
-            if not str(frame.f_globals.get("__name__")).startswith("gpumagic."):
-                yield frame
+from gpumagic._introspection import mro_of
+from gpumagic._measure.heap import all_objects, running_locals, tracked_instances
 
 
 def _ids_of_locals() -> Iterator[int]:
     """The collector does not see a running function's variables, apart from those in cells."""
-    for frame in _running_frames():
+    for frame, _, variables in running_locals():
         cells = {*frame.f_code.co_cellvars, *frame.f_code.co_freevars}
-        yield from (id(value) for name, value in frame_locals(frame).items() if name not in cells)
+        yield from (id(value) for name, value in variables.items() if name not in cells)
 
 
 def _search(classes: Sequence[type]) -> tuple[dict[int, Any], Counter[int]]:
@@ -60,7 +49,10 @@ class Scan:
             self._by_class[type(one)].append(one)
 
     def find(self, classes: Sequence[type]) -> list[Any]:
-        return [one for cls, group in self._by_class.items() if issubclass(cls, tuple(classes)) for one in group]
+        # Not with issubclass, which would ask each class's metaclass.
+        wanted = set(map(id, classes))
+        groups = (group for cls, group in self._by_class.items() if not wanted.isdisjoint(map(id, mro_of(cls))))
+        return list(chain.from_iterable(groups))
 
     def held_by_compiled_code(self, arrays: Sequence[Any]) -> list[Any]:
         suspects = [array for array in arrays if id(array) in self.unseen]

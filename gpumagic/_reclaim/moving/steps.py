@@ -13,7 +13,7 @@ from gpumagic._measure.gauges import read_gauges
 from gpumagic._measure.machine import Machine, Progress
 from gpumagic._measure.roots import VARIABLE, Namespace
 from gpumagic._reclaim.meter import Meter
-from gpumagic._reclaim.moving.compact import Compaction, compact, plan_compaction
+from gpumagic._reclaim.moving.compact import Compaction, compact, judge_compaction, plan_compaction
 from gpumagic._reclaim.moving.restart import restart_context
 from gpumagic._reclaim.moving.verdict import judge
 from gpumagic._reclaim.plan import Drop, Plan, Request
@@ -29,6 +29,12 @@ def _cupy(machine: Machine) -> Any:
 def _ordinals(machine: Machine, request: Request) -> list[int]:
     gauges = filter(request.covers, read_gauges(machine).gpus)
     return [gauge.gpu.cuda_index for gauge in gauges if gauge.gpu.cuda_index is not None]
+
+
+def _drops(leftovers: Sequence[tuple[str, str]]) -> list[Drop]:
+    return [
+        Drop(kind, tuple(name for other, name in leftovers if other == kind), frozenset()) for kind in dict(leftovers)
+    ]
 
 
 def _with_step(gpu: GpuReset, step: Step) -> GpuReset:
@@ -59,10 +65,7 @@ class Restarting:
         leftovers, self._forced = (
             judge(machine, namespace, request, self._cupy, self._ordinals) if self._ordinals else ([], [])
         )
-        self.drops = [
-            Drop(kind, tuple(name for other, name in leftovers if other == kind), frozenset())
-            for kind in dict(leftovers)
-        ]
+        self.drops = _drops(leftovers)
 
     def perform(self, meter: Meter, progress: Progress) -> None:
         for ordinal in self._ordinals:
@@ -112,8 +115,6 @@ def _native_step(restart: Restart, size: int) -> Step:
 class Compacting:
     """Making it raises `Refused`."""
 
-    drops: Sequence[Drop] = ()
-
     def __init__(self, machine: Machine, namespace: Namespace, request: Request) -> None:
         self._machine, self._namespace, self._cupy = machine, namespace, _cupy(machine)
         self._ordinals = _ordinals(machine, request) if self._cupy else []
@@ -121,12 +122,13 @@ class Compacting:
         named = {id(r.values[0]) for r in namespace.roots().entries if r.kind == VARIABLE and r.name in request.names}
         if self._ordinals and libraries_with_graphs(machine, going=named):
             raise Refused("A live CUDA graph replays raw addresses, so no array can move. Delete the graph first.")
+        self.drops = _drops(judge_compaction(machine, namespace, request, self._cupy) if self._ordinals else [])
         for ordinal in () if request.dry_run else self._ordinals:
             plan_compaction(machine, namespace, self._cupy, ordinal)
 
     def perform(self, meter: Meter, progress: Progress) -> None:
         for ordinal in self._ordinals:
-            plan = plan_compaction(self._machine, self._namespace, self._cupy, ordinal)
+            plan = plan_compaction(self._machine, self._namespace, self._cupy, ordinal, is_final=True)
             with meter.step("outside", "the pools' own overhead"):
                 compact(self._machine, self._cupy, ordinal, plan, progress)
             self._results[ordinal] = plan

@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gpumagic._introspection import can_be_tracked
 from gpumagic._libraries.cupy.state import State
 from gpumagic._libraries.cupy.storage import Storage
 from gpumagic._measure.chains import Ancestry
+from gpumagic._measure.finder import Finder
 from gpumagic._measure.heap import program_roots
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.paths import spell
@@ -23,19 +25,24 @@ class Suspect(NamedTuple):
     kind: str
     witnesses: Sequence[Any]  # it lives while any of these does
     is_certain: bool = False  # something holds it that no walk can see
+    last_holder: str = NAMELESS  # what holds a certain one that no root reaches
+
+
+def bound_suspects(scan: Scan, state: State, caches: Sequence[Any], *, only_addresses: bool = False) -> list[Suspect]:
+    """The objects that have a handle or an address, apart from those that go with the caches."""
+    freed = scan.freed_with(caches)
+    return [
+        Suspect(binding.description, [one], id(one) in scan.unseen)
+        for one, binding in state.bound_objects(scan.find)
+        if id(one) not in freed and (binding.has_address or not only_addresses)
+    ]
 
 
 def find_suspects(
     scan: Scan, storage: Storage, state: State, caches: Sequence[Any], ordinals: Collection[int]
 ) -> list[Suspect]:
     """Some may be garbage, or go with the reset."""
-    freed = scan.freed_with(caches)
-    bound = [
-        *state.bound_objects(scan.find),
-        *((one, "a module with device globals") for one in state.stateful_code(scan.find)),
-    ]
-    suspects = [Suspect(kind, [one], id(one) in scan.unseen) for one, kind in bound if id(one) not in freed]
-    return [*suspects, *_memory_suspects(scan, storage, ordinals)]
+    return [*bound_suspects(scan, state, caches), *_memory_suspects(scan, storage, ordinals)]
 
 
 def _memory_suspects(scan: Scan, storage: Storage, ordinals: Collection[int]) -> Iterator[Suspect]:
@@ -75,7 +82,9 @@ def find_holders(
     errors = [value for root in leftovers if root.kind == TRACEBACK for value in root.values]
     limit, barriers = machine.settings.walk_limit * _LIMIT_FACTOR, [*roots.bookkeeping, *caches]
     staying += program_roots(roots.bookkeeping)
-    walker = Walker(machine.libraries(), Reach.EVERYTHING, limit, [*barriers, *errors])
+    # A walk passes over what the collector does not track, unless that is what it looks for.
+    finders = [Finder(tuple({type(w) for one in suspects for w in one.witnesses if not can_be_tracked(type(w))}))]
+    walker = Walker(finders, Reach.EVERYTHING, limit, [*barriers, *errors])
     territory = walker.walk([value for root in staying for value in root.values])
     names = {id(value): root.name for root in reversed(staying) for value in root.values}
     found = [
@@ -88,12 +97,12 @@ def find_holders(
             chain = ancestry.chain(witness)
             obstacles.append(f"`{spell(names.get(id(chain[0]), '…'), chain, territory.links)}` is {suspect.kind}")
         elif suspect.is_certain or walker.ran_out:
-            obstacles.append(f"{NAMELESS} holds {suspect.kind}")
+            obstacles.append(f"{suspect.last_holder} holds {suspect.kind}")
         else:
             unheld.update(map(id, suspect.witnesses))
 
     def holds_some(root: Root) -> bool:
-        walker = Walker(machine.libraries(), Reach.EVERYTHING, limit, [*barriers, *roots.hosts])
+        walker = Walker(finders, Reach.EVERYTHING, limit, [*barriers, *roots.hosts])
         walker.close(territory.seen)
         return not unheld.isdisjoint({*walker.walk(root.values).seen, *map(id, root.values)})
 

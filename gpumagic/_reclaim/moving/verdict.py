@@ -10,17 +10,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpumagic._device.native_libraries import libraries_using_cuda
+from gpumagic._device.pinned import pinned_allocations
 from gpumagic._errors import Refused
+from gpumagic._libraries.cupy.modules import Modules, StatefulModule
 from gpumagic._libraries.cupy.pools import ASYNC, NAME
 from gpumagic._libraries.cupy.state import State
 from gpumagic._libraries.cupy.storage import Block, Storage
+from gpumagic._measure.finder import Finder
 from gpumagic._measure.gauges import read_pools
-from gpumagic._measure.heap import collector_paused
+from gpumagic._measure.heap import collector_paused, is_frozen, listed_objects
 from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import Namespace
+from gpumagic._measure.roots import VARIABLE, Namespace, Roots
+from gpumagic._measure.walk import Reach, Walker
 from gpumagic._reclaim.moving.scan import Scan
-from gpumagic._reclaim.moving.suspects import NAMELESS, find_holders, find_suspects
+from gpumagic._reclaim.moving.suspects import NAMELESS, Suspect, find_holders, find_suspects
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.safety import lack_of_host_ram, may_park
 from gpumagic._render.sizes import format_list, format_size
@@ -38,6 +42,7 @@ _OTHER_LIBRARIES = {
 }
 _KERNELS_THREADS = ("ipykernel", "IPython", "gpumagic", "pydevd", "_pydev", "debugpy")
 _DELETE = "Delete these, as with `%gpureset --context NAME`, and make them again afterwards."
+_MEMO = "CuPy's cache of compiled kernels"
 _MOST_LISTED = 6
 
 
@@ -58,11 +63,14 @@ def _way_to_free_all(machine: Machine, namespace: Namespace) -> str:
     return "This kernel cannot park, but restarting it frees all of the GPU."
 
 
-def _refuse(obstacles: Sequence[str], advice: str) -> Refused:
+def as_list(obstacles: Sequence[str]) -> str:
     unique = list(dict.fromkeys(obstacles))
     more = [f"and {len(unique) - _MOST_LISTED:,} more"] * (len(unique) > _MOST_LISTED)
-    lines = "".join(f"\n  - {one}" for one in (*unique[:_MOST_LISTED], *more))
-    return Refused(f"The context cannot be restarted safely, so nothing was touched:{lines}\n{advice}")
+    return "".join(f"\n  - {one}" for one in (*unique[:_MOST_LISTED], *more))
+
+
+def _refuse(obstacles: Sequence[str], advice: str) -> Refused:
+    return Refused(f"The context cannot be restarted safely, so nothing was touched:{as_list(obstacles)}\n{advice}")
 
 
 @contextmanager
@@ -74,6 +82,11 @@ def expected_internals(machine: Machine, namespace: Namespace, cupy: Any, task: 
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         problem = f"CuPy {cupy.__version__} is not built as expected ({error}), so {task} is not safe."
         raise Refused(f"{problem} {_way_to_free_all(machine, namespace)}") from None
+
+
+def is_cupy_frozen(cupy: Any) -> bool:
+    """What only compiled code holds cannot be found in a frozen heap."""
+    return is_frozen(cupy.add, listed_objects())
 
 
 def scan_cupy(storage: Storage, state: State) -> Scan:
@@ -94,6 +107,8 @@ def judge(machine: Machine, namespace: Namespace, request: Request, cupy: Any, o
     if machine.tracing_natively:
         raise _refuse(["native allocations are being traced"], "Run it outside the measured cell.")
     leftovers = [] if cupy is None else _judge_cupy(machine, namespace, request, cupy, ordinals)
+    if cupy is None and (pinned := list(_foreign_pinned_memory(machine, ordinals, ()))):
+        raise _refuse(pinned, _way_to_free_all(machine, namespace))
     unknown = _unknown_libraries(machine)
     if unknown and not request.force:
         advice = "Add `--force` if it keeps nothing on the GPU that it will use again."
@@ -134,7 +149,7 @@ def _judge_cupy(
     if any(one.startswith(NAMELESS) for one in findings.obstacles) and gc.collect():
         findings = look()
     if findings.obstacles:
-        raise _refuse(findings.obstacles, f"{findings.advice} {_way_to_free_all(machine, namespace)}".lstrip())
+        raise _refuse(findings.obstacles, f"{findings.advice} {_way_to_free_all(machine, namespace)}".strip())
     return findings.leftovers
 
 
@@ -143,29 +158,65 @@ def _examine_cupy(
 ) -> _Findings:
     storage, state = Storage(cupy), State(cupy)
     scan = scan_cupy(storage, state)
-    if not state.sees_all(scan.find):
+    if is_cupy_frozen(cupy):
         return _Findings(["`gc.freeze()` hides CuPy's objects"], "Call `gc.unfreeze()`, then try again.", [])
     obstacles = [
         f"CuPy has used {name}, whose handles it keeps for good" for name in state.extensions_in_use(scan.find)
     ]
     if state.is_used_by_other_threads(scan.find):
         obstacles.append(f"another thread has used CuPy{_users_threads()}; let it end")
+    obstacles += _foreign_pinned_memory(machine, ordinals, state.pinned_addresses(scan.find))
     if any(map(state.has_chosen_stream, ordinals)):
         obstacles.append("the current stream is not the default one; call `cupy.cuda.Stream.null.use()`")
     introduce_pools(machine, scan, storage)
     blocks = [block for block in storage.blocks(scan.find([storage.pointer])) if block.ordinal in ordinals]
     caches, leftovers, advice = [*state.caches(scan.find), state.random_states()], [], ""
-    if suspects := find_suspects(scan, storage, state, caches, ordinals):
+    suspects = find_suspects(scan, storage, state, caches, ordinals)
+    for ordinal in ordinals:
+        with machine.driver.entered(ordinal):
+            machine.driver.synchronize(ordinal)
+            modules = Modules(cupy, state, scan.find, ordinal).with_state()
+        suspects += _module_suspects(machine, namespace.roots(), request, modules)
+    if suspects:
         holders = find_holders(machine, namespace.roots(), request, suspects, caches)
         obstacles += holders.obstacles
         leftovers = [(root.kind, root.name) for root in holders.leftovers]
-        if not all(one.startswith(NAMELESS) for one in holders.obstacles):
-            advice = _DELETE
+        advice = _DELETE if any(one.startswith("`") for one in holders.obstacles) else ""
+        if any(one.startswith(_MEMO) for one in holders.obstacles):
+            advice += " If those values can go, call `cupy.clear_memo()`."
     obstacles = obstacles or list(_unowned_bytes(machine, scan, storage, blocks, ordinals))
     if not obstacles and (lack := lack_of_host_ram(sum(block.size for block in blocks))):
         # Not a finding, since those suggest parking, which needs even more.
         raise _refuse([lack], "Delete some arrays first.")
     return _Findings(obstacles, advice, leftovers)
+
+
+def _foreign_pinned_memory(machine: Machine, ordinals: Collection[int], cupys: Collection[int]) -> Iterator[str]:
+    with machine.driver.entered(next(iter(ordinals))):
+        size = sum(size for address, size in pinned_allocations() if address not in cupys)
+    if size:
+        yield (
+            f"{format_size(size)} of pinned host memory that is not CuPy's, such as that of a tensor from "
+            "`pin_memory()`, would be destroyed"
+        )
+
+
+def _module_suspects(
+    machine: Machine, roots: Roots, request: Request, modules: Sequence[StatefulModule]
+) -> Iterator[Suspect]:
+    """CuPy keeps a module after its last kernel has gone, and a new kernel with the same source finds its values.
+
+    So its going is accepted only if the user names it, or has deleted it since a refusal did.
+    """
+    named = [root.values[0] for root in roots.entries if root.kind == VARIABLE and root.name in request.names]
+    finder = Finder(tuple({type(owner) for module in modules for owner in module.owners}))
+    going = Walker([finder], Reach.USER_CODE, machine.settings.walk_limit, roots.bookkeeping).walk(named).seen
+    for handle, variables, owners in modules:
+        is_accepted = not going.isdisjoint(map(id, owners)) if owners else handle in machine.refused_modules
+        if owners:
+            machine.refused_modules.add(handle)
+        state = f"device globals that have changed ({format_list(variables)})" if variables else "an unreadable image"
+        yield Suspect(f"a module with {state}", owners, not is_accepted, _MEMO)
 
 
 def _users_threads() -> str:

@@ -1,15 +1,19 @@
 """Hands the memory of a context that has had a sticky error back to the GPU's other users."""
 
+import sys
 from collections.abc import Sequence
 
 from gpumagic._device import context
+from gpumagic._device.pinned import contents_kept, pinned_mappings
 from gpumagic._errors import Refused
+from gpumagic._interrupts import uninterrupted
 from gpumagic._measure.difference import unused
 from gpumagic._measure.gauges import Gauge, read_gauges
-from gpumagic._measure.ledger import take_census
+from gpumagic._measure.ledger import read_host, take_census
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.plan import Request
+from gpumagic._reclaim.safety import lack_of_host_ram
 from gpumagic._records.ledger import LIVE_PARTS
 from gpumagic._records.reset import GpuReset, Restart, Step
 from gpumagic._render.sizes import format_list, format_size
@@ -28,9 +32,15 @@ def clear_wreck(machine: Machine, namespace: Namespace, request: Request, failed
             f"`%gpureset --context --force` gives its {format_size(size)} back to the GPU's other users; "
             "host variables stay."
         )
-    with machine.exclusive:
-        for ledger in () if request.dry_run else ledgers:
-            context.destroy(ledger.gpu.cuda_index or 0)
+    if sys.platform != "linux" and read_host(machine).pinned_bytes != 0:
+        raise Refused("Pinned host memory would be destroyed with the context. Save it, then restart the kernel.")
+    pinned = pinned_mappings()
+    if lack := lack_of_host_ram(sum(one.end - one.start for one in pinned)):
+        raise Refused(f"Pinned host memory has to be copied before the context is destroyed, but {lack}.")
+    if not request.dry_run:
+        with machine.exclusive, uninterrupted(), contents_kept(pinned):
+            for ledger in ledgers:
+                context.destroy(ledger.gpu.cuda_index or 0)
     gauges, results = read_gauges(machine), []
     for ledger in ledgers:
         after = 0 if request.dry_run or (gauge := gauges.of(ledger.gpu)) is None else gauge.process_bytes or 0

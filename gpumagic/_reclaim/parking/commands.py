@@ -4,9 +4,11 @@ import time
 
 from gpumagic._errors import Refused
 from gpumagic._measure.gauges import Gauges, read_gauges
+from gpumagic._measure.heap import all_instances
 from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import Machine, Progress
 from gpumagic._measure.roots import Namespace
+from gpumagic._measure.threads import gpu_tasks, gpu_threads
 from gpumagic._reclaim.parking.parked import Parked
 from gpumagic._reclaim.plan import Plan
 from gpumagic._reclaim.safety import (
@@ -14,6 +16,7 @@ from gpumagic._reclaim.safety import (
     lack_of_host_ram,
     libraries_with_graphs,
     polling_libraries,
+    refuse_beside,
     release_pools,
     require_working_cuda,
 )
@@ -21,10 +24,13 @@ from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.parking import GpuParking, ParkReport
 
 _NOTHING_TO_PARK = "this process is not using a GPU, so there is nothing to park"
+_SECONDS_TO_FINISH = 2
 
 
 def check_parking(machine: Machine, namespace: Namespace) -> None:
     """Raises `Refused`, and touches nothing."""
+    if machine.driver.contexts():
+        _require_nothing_running(machine)
     require_working_cuda(machine, wait=True)
     if not (ledgers := take_census(machine, namespace, quick=True).ledgers):
         return
@@ -39,6 +45,20 @@ def check_parking(machine: Machine, namespace: Namespace) -> None:
     if has_managed_memory(ledgers):
         _refuse("it has managed memory, which the driver cannot save; delete it, then run `%gpureset`")
     _refuse(lack_of_host_ram(sum(map(_without_caches, ledgers))))
+
+
+def _require_nothing_running(machine: Machine) -> None:
+    """While the kernel is parked, a thread that waits for the GPU gets an error, and a task blocks every cell."""
+    libraries, limit = machine.libraries(), machine.settings.walk_limit
+    # Even a blocked thread counts, since a `%%gpupark` cell can wake it.
+    refuse_beside([thread.name for thread in gpu_threads(libraries, limit)], "park this kernel")
+    if tasks := gpu_tasks(libraries, limit):
+        _refuse(f"the asyncio task {tasks[0]!r} may use the GPU between cells; cancel it, or let it end")
+    deadline = time.monotonic() + _SECONDS_TO_FINISH
+    for library in libraries:
+        while (work := library.unfinished_work(all_instances)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        _refuse(work and f"{work}; try again when it has")
 
 
 def _refuse(obstacle: str) -> None:

@@ -1,0 +1,186 @@
+"""What the objects of CuPy and of CUDA's Python bindings keep in a context.
+
+This is a list of what is known. An object of any other compiled or low-level class may hold a device address, so
+nothing is moved while one is alive.
+"""
+
+import enum
+import sys
+from typing import NamedTuple
+
+from gpumagic._introspection import all_subclasses, class_name, globals_of, is_within, mro_of, package_of
+
+PACKAGES = ("cupy", "cupyx", "cupy_backends", "cuda.bindings", "cuda.core")
+# Elsewhere a class that is written in Python holds only other objects, which are judged by themselves.
+_LOW_LEVEL = (
+    *("cupy.cuda", "cupy_backends", "cuda"),
+    *("cupyx.cudnn", "cupyx.cusolver", "cupyx.cusparse", "cupyx.cutensor", "cupyx.distributed"),
+)
+_CYTHONS_OWN = ("Enum", "array", "memoryview", "_memoryviewslice")
+
+
+class Binding(NamedTuple):
+    """How an object depends on the context."""
+
+    description: str  # what the user would call it
+    has_address: bool = False  # it points into some array, so it does not survive compaction either
+
+
+# Host data, and the arrays, pools and caches that a restart itself deals with.
+_SURVIVING = {
+    "cupy": "ndarray",
+    "cupy._core._carray": "CIndexer Indexer",
+    "cupy._core._fusion_kernel": "FusedKernel",
+    "cupy._core._fusion_trace": "TraceImpl _ShapeConstraints _TraceResult _VariableCoordinator",
+    "cupy._core._fusion_variable": "_AbstractDim _MemorySpace _TraceArray _TraceScalar _TraceVariable _VariableSet",
+    "cupy._core._kernel": "ElementwiseKernel ParameterInfo _ArgInfo _Op _Ops _TypeMap ufunc",
+    "cupy._core._optimize_config": "_OptimizationConfig _OptimizationContext",
+    "cupy._core._reduction": "ReductionKernel _AbstractReductionKernel _SimpleReductionKernel",
+    "cupy._core._routines_manipulation": "broadcast",
+    "cupy._core._scalar": "CScalar",
+    "cupy._core.core": "_ndarray_base",
+    "cupy._core.dlpack": "DLPackMemory",
+    "cupy._core.flags": "Flags",
+    "cupy._core.fusion": "Fusion _FusionHistory _FusionOp _FusionVarArray _FusionVarCUDA _FusionVarScalar _Submodule",
+    "cupy._core.new_fusion": "Fusion",
+    "cupy._core.raw": "RawKernel RawModule",
+    "cupy.cuda": "_UnavailableModule",
+    "cupy.cuda._compiler_cache": "DiskKernelCacheBackend KernelCacheBackend",
+    "cupy.cuda.compiler": "_NVRTCProgram",
+    "cupy.cuda.device": "Device _ThreadLocalStack",
+    "cupy.cuda.function": "CInt8 CInt16 CInt32 CInt64 CInt128 CNumpyArray CUIntMax",
+    "cupy.cuda.memory": (
+        "BaseMemory CFunctionAllocator CFunctionAllocatorMemory LockAndNoGc ManagedMemory Memory MemoryAsync "
+        "MemoryAsyncPool MemoryPointer MemoryPool PooledMemory PythonFunctionAllocator PythonFunctionAllocatorMemory "
+        "SingleDeviceMemoryPool SystemMemory UnownedMemory _Arena _Chunk"
+    ),
+    "cupy.cuda.memory_hook": "MemoryHook _ThreadLocal",
+    "cupy.cuda.memory_hooks.debug_print": "DebugPrintHook",
+    "cupy.cuda.memory_hooks.line_profile": "LineProfileHook MemoryFrame StackFrame",
+    "cupy.cuda.pinned_memory": "PinnedMemoryPool _EventWatcher",
+    "cupy.cuda.stream": "_ThreadLocal",
+    "cupy.cuda.texture": "ChannelFormatDescriptor TextureDescriptor",
+    "cupy.cuda.thrust": "_MemoryManager",
+    "cupy.fft._cache": "PlanCache _LinkedList _Node _ThreadLocal",
+    "cupy.fft._callback": "_ThreadLocal",
+    "cupy.lib._polynomial": "poly1d",
+    "cupy.random._bit_generator": "BitGenerator MRG32k3a Philox4x3210 XORWOW _cuRANDGenerator",
+    "cupy.random._generator_api": "FeistelBijection Generator _FeistelBijectionParam",
+    "cupy_backends.cuda._softlink": "SoftLink",
+    "cupy_backends.cuda.api.runtime": "MemPoolProps PointerAttributes _ThreadLocal",
+    "cupy_backends.cuda.libs.nccl": "NcclConfig",
+    "cupy_backends.cuda.stream": "_ThreadLocal",
+    "cupyx._cutensor": "Mode _Scalar",
+    "cupyx.cusparse": "MatDescriptor",
+    "cuda.bindings.driver": "CUdevice CUuuid",
+    "cuda.bindings.nvrtc": "nvrtcProgram",
+    "cuda.bindings.runtime": "cudaDeviceProp cudaUUID_t",
+    "cuda.core": "ComputeCapability DeviceProperties EventOptions LaunchConfig Program ProgramOptions StreamOptions",
+}
+_BOUND: dict[Binding, dict[str, str]] = {
+    Binding("a stream"): {
+        "cupy.cuda.stream": "ExternalStream Stream _BaseStream",
+        "cuda.bindings": "CUstream cudaStream_t",
+        "cuda.core": "Stream",
+    },
+    Binding("an event"): {"cupy.cuda.stream": "Event", "cuda.bindings": "CUevent cudaEvent_t", "cuda.core": "Event"},
+    Binding("a CUDA graph", has_address=True): {
+        "cupy.cuda.graph": "Graph",
+        "cuda.bindings": "CUgraph CUgraphExec cudaGraph_t cudaGraphExec_t",
+        "cuda.core": "Graph GraphBuilder",
+    },
+    Binding("a CUDA array"): {"cupy.cuda.texture": "CUDAarray"},
+    Binding("a texture"): {"cupy.cuda.texture": "TextureObject"},
+    Binding("a surface"): {"cupy.cuda.texture": "SurfaceObject"},
+    Binding("a texture's resource"): {"cupy.cuda.texture": "ResourceDescriptor"},
+    Binding("an FFT plan"): {"cupy.cuda.cufft": "Plan1d PlanNd XtPlanNd"},
+    Binding("an FFT callback", has_address=True): {
+        "cupy.fft._callback": "_CallbackManager _JITCallbackManager _LegacyCallbackManager set_cufft_callbacks"
+    },
+    Binding("a random generator"): {"cupy.random._generator": "RandomState"},
+    Binding("pinned host memory"): {"cupy.cuda.pinned_memory": "PinnedMemory PinnedMemoryPointer PooledPinnedMemory"},
+    Binding("a compiled kernel"): {
+        "cupy.cuda.function": "Function",
+        "cuda.bindings": "CUfunction CUkernel",
+        "cuda.core": "Kernel KernelAttributes KernelOccupancy",
+    },
+    Binding("a loaded module"): {
+        "cupy.cuda.function": "LinkState Module",
+        "cuda.bindings": "CUlibrary CUmodule",
+        "cuda.core": "Linker ObjectCode",
+    },
+    Binding("a library's handle"): {
+        "cupy.cuda.device": "Handle",
+        "cupyx._cutensor": (
+            "CutensorHandle MgContractionDescriptor MgContractionFind MgContractionPlan MgCopyDescriptor MgCopyPlan "
+            "MgHandle MgTensorDescriptor OperationDescriptor Plan PlanPreference TensorDescriptor"
+        ),
+    },
+    Binding("a handle of the context"): {
+        "cuda.bindings": "CUcontext CUmemoryPool cudaMemPool_t",
+        "cuda.core": "Context Device DeviceMemoryResource",
+    },
+    Binding("an NCCL communicator"): {"cupy_backends.cuda.libs.nccl": "NcclCommunicator"},
+    Binding("a device address"): {"cuda.bindings": "CUdeviceptr"},
+    Binding("an mdspan", has_address=True): {"cupy._core._carray": "mdspan"},
+    Binding("an argument for a CUDA kernel", has_address=True): {
+        "cupy._core._carray": "CArray",
+        "cupy.cuda.function": "CIntptr CPointer",
+    },
+    Binding("a cuSPARSE descriptor", has_address=True): {
+        "cupyx.cusparse": "BaseDescriptor DnMatDescriptor DnVecDescriptor SpMatDescriptor SpVecDescriptor",
+        "cupy_backends.cuda.libs.cusparse": (
+            "CooAoSAttributes CooAttributes CsrAttributes DnMatAttributes DnMatBatchAttributes DnVecAttributes "
+            "SpVecAttributes"
+        ),
+    },
+}
+GRAPH, ADDRESS = Binding("a CUDA graph", has_address=True), Binding("a device address")
+_KNOWN: dict[tuple[str, str], Binding | None] = {
+    (module, name): binding
+    for binding, classes in ((None, _SURVIVING), *_BOUND.items())
+    for module, names in classes.items()
+    for name in names.split()
+}
+
+
+def _keys(cls: type) -> tuple[tuple[str, str], tuple[str, str]]:
+    """CUDA's bindings move their classes between modules, so those are listed by package."""
+    module, name = package_of(cls), class_name(cls)
+    return (module, name), (".".join(module.split(".")[:2]) if is_within(module, ("cuda",)) else module, name)
+
+
+def _is_plain_python(cls: type) -> bool:
+    module = sys.modules.get(package_of(cls))
+    is_source = module is not None and str(globals_of(module).get("__file__")).endswith(".py")
+    return is_source and not is_within(package_of(cls), _LOW_LEVEL) and not hasattr(cls, "__del__")
+
+
+def is_known(cls: type) -> bool:
+    name = class_name(cls)
+    return (
+        any(key in _KNOWN for key in _keys(cls))
+        or issubclass(cls, BaseException | enum.Enum | int | type)
+        or name in _CYTHONS_OWN
+        or name.lower().startswith("__pyx_")
+        or _is_plain_python(cls)
+    )
+
+
+def binding_of(cls: type) -> Binding | None:
+    """None if its instances survive. A class of the user's is judged by the library's class that it derives from."""
+    base = next((one for one in mro_of(cls) if is_within(package_of(one), PACKAGES)), None)
+    if base is None:
+        return None
+    if not is_known(base):
+        return Binding(f"a {package_of(base)}.{class_name(base)}, which may hold an address or a handle", True)
+    return next((_KNOWN[key] for key in _keys(base) if key in _KNOWN), None)
+
+
+def library_classes() -> list[type]:
+    """All that have been imported."""
+    return [cls for cls in all_subclasses([object]) if is_within(package_of(cls), PACKAGES)]
+
+
+def graph_classes() -> list[type]:
+    return [cls for cls in type.__subclasses__(object) if any(_KNOWN.get(key) == GRAPH for key in _keys(cls))]

@@ -1,0 +1,158 @@
+"""Looking, resetting and parking beside other threads."""
+
+import gc
+import logging
+import queue
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gpumagic
+from gpumagic._measure.heap import all_instances, all_objects
+from gpumagic._measure.threads import gpu_threads
+from gpumagic._setup.machine import this_machine
+from tests.conftest import REAL
+
+STRESS = """
+    import gpumagic, sys
+    from gpumagic._measure.ledger import take_census
+    from gpumagic._measure.roots import ScriptNamespace
+    from gpumagic._setup.machine import this_machine
+    magic = get_ipython().run_line_magic
+    def tracked(): take_census(this_machine(), ScriptNamespace({"training": training}), quick=True)
+    sys.setswitchinterval(1e-4)
+    for _ in range(150): tracked()
+    for command in ["gpumem -q", "gpumem why training.model", "gpureset --keep-outputs"]:
+        magic(*command.split(maxsplit=1))
+    with gpumagic.measure(lines=True): pass
+"""
+
+
+@pytest.mark.parametrize("kind", ["simulated", REAL])
+def test_looking_and_resetting_beside_training(start_kernel, kind):
+    kernel = start_kernel(kind)
+    if kernel.attempt("from tests.training import *").error == "ModuleNotFoundError":
+        pytest.skip("no PyTorch")
+    if kind == "simulated":
+        kernel.run(f"{kernel.import_cp}\na = cp.empty(1); count_cpu_tensors(); torch.set_num_threads(1)")
+    kernel.run(f"training = Training({'cuda' if kind == 'real' else 'cpu'!r})\n%gpumem on")
+    shown = kernel.run(STRESS).text
+    assert "'training'" in shown
+    assert kernel.value("[training.stop(), training.steps > 10]") == [[], True]
+    assert "gradients" in kernel.run("%gpumem").text
+
+
+@pytest.fixture
+def run_thread(cp):
+    """Starts a function that takes an event, and ends it by setting that."""
+    done, threads = threading.Event(), []
+
+    def run(function):
+        threads.append(thread := threading.Thread(target=function, args=[done], name="worker"))
+        thread.start()
+        while sys._current_frames()[thread.ident].f_code.co_name != "wait":
+            time.sleep(0.001)
+        time.sleep(0.01)
+        return done, thread
+
+    yield run
+    done.set()
+    for thread in threads:
+        thread.join()
+
+
+def found(limit=100_000):
+    return gpu_threads(this_machine().libraries(), limit)
+
+
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+    def wait_then_use(self, done):
+        done.wait(30)
+        return self.value
+
+
+def _imports_the_library():
+    import gpumagic._simulator.arrays
+
+    return gpumagic
+
+
+def test_a_thread_can_use_what_it_can_reach(cp, mib, run_thread):
+    array = mib(1)
+    run_thread(lambda done: done.wait(30) and logging.getLogger().debug(len(Holder([1]).value)))
+    assert found() == []
+    for count, function in enumerate(
+        [
+            lambda done: done.wait(30) and array,
+            lambda done: done.wait(30) and cp.empty,
+            lambda done: done.wait(30) and _imports_the_library(),
+            Holder({"deep": [array]}).wait_then_use,
+        ],
+        start=1,
+    ):
+        run_thread(function)
+        assert found() == [("worker", False)] * count
+
+
+def test_a_search_that_was_cut_short_has_not_passed(cp, run_thread):
+    run_thread(Holder([[[]] for _ in range(500)]).wait_then_use)
+    assert (len(found()), len(found(limit=100))) == (0, 1)
+
+
+def test_an_executor_counts_only_while_it_has_gpu_work(mib):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(mib, 1).result()
+        pool.submit(int).result()
+        assert found() == []
+        pool.submit((done := threading.Event()).wait, 30)
+        pool.submit(mib, 1)
+        names = [thread.name for thread in found()]
+        done.set()
+    assert len(names) == 1
+
+
+def test_a_thread_is_blocked_only_while_nothing_can_wake_it(mib, run_thread):
+    requests, array = queue.Queue(), mib(1)
+    run_thread(lambda _: requests.get() and array)
+    alone = found()
+    run_thread(lambda done: done.wait(30) and requests.put(1))
+    assert (alone, found()) == ([("worker", True)], [("worker", False)])
+
+
+def test_listing_the_heap_spares_a_tuple_that_is_being_built(run_thread):
+    built = []
+    done, thread = run_thread(lambda done: built.append(tuple(done.wait(30) and n for n in range(16))))
+    objects = all_objects()
+    done.set()
+    thread.join()
+    assert built == [tuple(range(16))]
+    assert any(one is built for one in objects)
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+def test_instances_are_found_in_tuples_and_in_a_frozen_heap(monkeypatch, freezes):
+    monkeypatch.setattr(Holder, "kept", [([(Holder(1), range(12345))],)], raising=False)
+    try:
+        gc.freeze() if freezes else None
+        assert Holder.kept[0][0][0][0] in all_instances([Holder])
+        assert range(12345) in all_instances([range])
+    finally:
+        gc.unfreeze()
+
+
+def test_a_reset_beside_a_thread_frees_the_cache_and_leaves_the_stack(mib, run_thread):
+    array = mib(1)
+    mib(64)
+    this_machine().driver.set_stack_limit(0, 4096)
+    run_thread(lambda done: done.wait(30) and array)
+    (gpu,) = gpumagic.reset(stack=True).gpus
+    assert gpu.freed_bytes == 64 * 2**20
+    assert [(one.kind, one.reason) for one in gpu.skipped] == [
+        ("stack", "the thread 'worker' may be using this memory")
+    ]
