@@ -3,6 +3,7 @@
 import linecache
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -15,7 +16,7 @@ from gpumagic._dask.flags import check_measure, check_reset
 from gpumagic._errors import BadArgument, warn_on_fault
 from gpumagic._interrupts import interrupts_held
 from gpumagic._ipython.progress import progress_in
-from gpumagic._measure.inquiry import Inquiry, Options, budget_error, warn_of_unchecked_budget
+from gpumagic._measure.inquiry import Inquiry, Options, budget_error, unchecked_budget_warning
 from gpumagic._measure.ledger import snapshot_of, take_census
 from gpumagic._measure.roots import FunctionNamespace, Namespace, ScriptNamespace
 from gpumagic._measure.sites import Source
@@ -136,7 +137,8 @@ def _measuring(namespace: Namespace, options: Options, source: Source) -> Iterat
                 # An interrupt can come before it is held.
                 inquiry.abandon()
     if measured.report:
-        warn_of_unchecked_budget(measured.report.budget, stacklevel=3)
+        if warning := unchecked_budget_warning(measured.report.budget):
+            warnings.warn(warning, stacklevel=3)
         if error := budget_error(measured.report):
             raise error
 
@@ -151,8 +153,8 @@ def _measuring_cluster(cluster: "Cluster", options: Options) -> Iterator[Measure
     finally:
         with warn_on_fault("finish measuring"):
             measured.report = measurement.finish() if measurement else None
-    if measured.report:
-        warn_of_unchecked_budget(measured.report.budget, stacklevel=3)
+    if measured.report and (warning := unchecked_budget_warning(measured.report.budget)):
+        warnings.warn(warning, stacklevel=3)
     if measurement and (error := measurement.budget_error()):
         raise error
 

@@ -18,7 +18,7 @@ class BudgetExceeded(GpuMagicError):
 
 
 class Refused(GpuMagicError):
-    """An operation was not safe or not possible, and nothing was touched."""
+    """An operation was not safe or not possible, and no data was lost."""
 
     __module__ = "gpumagic"
 

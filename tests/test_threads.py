@@ -6,8 +6,10 @@ import queue
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 
 import gpumagic
@@ -65,7 +67,7 @@ def run_thread(cp):
 
 
 def found(limit=100_000):
-    return gpu_threads(this_machine().libraries(), limit)
+    return [(one.name, one.is_blocked) for one in gpu_threads(this_machine().libraries(), limit)]
 
 
 class Holder:
@@ -84,8 +86,11 @@ def _imports_the_library():
 
 
 def test_a_thread_can_use_what_it_can_reach(cp, mib, run_thread):
-    array = mib(1)
-    run_thread(lambda done: done.wait(30) and logging.getLogger().debug(len(Holder([1]).value)))
+    array, objects = mib(1), numpy.empty(2, object)
+    objects[1] = array
+    (logger := logging.Logger("mine")).addHandler(Holder(array))
+    # An attribute that has the name of a global is not that global.
+    run_thread(lambda done: done.wait(30) or logging.getLogger().debug(Holder(done)._imports_the_library))
     assert found() == []
     for count, function in enumerate(
         [
@@ -93,6 +98,10 @@ def test_a_thread_can_use_what_it_can_reach(cp, mib, run_thread):
             lambda done: done.wait(30) and cp.empty,
             lambda done: done.wait(30) and _imports_the_library(),
             Holder({"deep": [array]}).wait_then_use,
+            Holder(logger).wait_then_use,
+            Holder(weakref.ref(array)).wait_then_use,
+            Holder(weakref.proxy(array)).wait_then_use,
+            Holder({"objects": objects[:1]}).wait_then_use,
         ],
         start=1,
     ):
@@ -112,16 +121,17 @@ def test_an_executor_counts_only_while_it_has_gpu_work(mib):
         assert found() == []
         pool.submit((done := threading.Event()).wait, 30)
         pool.submit(mib, 1)
-        names = [thread.name for thread in found()]
+        names = found()
         done.set()
     assert len(names) == 1
 
 
 def test_a_thread_is_blocked_only_while_nothing_can_wake_it(mib, run_thread):
-    requests, array = queue.Queue(), mib(1)
-    run_thread(lambda _: requests.get() and array)
+    first, second, array = queue.Queue(), queue.Queue(), mib(1)
+    run_thread(lambda _: second.get() and array)
+    run_thread(lambda _: second.put(first.get()))
     alone = found()
-    run_thread(lambda done: done.wait(30) and requests.put(1))
+    run_thread(lambda done: done.wait(30) and first.put(1))
     assert (alone, found()) == ([("worker", True)], [("worker", False)])
 
 

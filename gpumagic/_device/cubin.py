@@ -14,8 +14,8 @@ from gpumagic._device.bindings import bindings, checked
 _ELF = b"\x7fELF\x02\x01"
 _SYMBOL_TABLE, _ALL_ZEROS, _SECTION_SYMBOL = 2, 8, 3
 _DATA_SECTIONS = (b".nv.global", b".nv.global.init", b".nv.constant3")
-# String literals and tables that the compiler adds. They are constant, and the driver may not know them by name.
-_COMPILERS_OWN = (b"$str", b"__unnamed_", b"__cudart_", b"__const_$")
+# Constants that the compiler adds, such as strings and virtual tables. The driver may not know them by name.
+_COMPILERS_OWN = (b"$str", b"__unnamed_", b"__cudart_", b"__const_$", b"_ZTV")
 
 
 class _Section(NamedTuple):

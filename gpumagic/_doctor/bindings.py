@@ -1,6 +1,7 @@
 """The packages through which gpumagic reaches the driver."""
 
 import sys
+from importlib import metadata
 from typing import Literal
 
 from gpumagic._doctor.advice import FIRST_DRIVERS
@@ -26,11 +27,12 @@ def check_nvml_bindings() -> Check:
 def check_cuda_bindings(driver_version: str | None) -> Check:
     subject, version, bundle = "CUDA bindings", installed("cuda-bindings"), installed("cuda-python")
     # Until 12.8, cuda-python held the bindings itself. Since then it only depends on cuda-bindings.
-    if is_older(bundle, (12, 8)):
+    if is_older(bundle, (12, 8)) and not any("cuda-bindings" in one for one in metadata.requires("cuda-python") or ()):
         if version:
             finding = f"cuda-bindings {version} has overwritten the files of cuda-python {bundle}"
             restore = f"pip install --force-reinstall --no-deps cuda-python=={bundle}"
-            return Check(subject, "fault", finding, f"run `pip uninstall cuda-bindings`, then `{restore}`")
+            catch = ", which is too old for gpumagic" if is_older(bundle, (12, 6, 1)) else ""
+            return Check(subject, "fault", finding, f"run `pip uninstall cuda-bindings`, then `{restore}`{catch}")
         verdict: Literal["fault", "note"] = "fault" if is_older(bundle, (12, 6, 1)) else "note"
         lack = "no variable can be named" if verdict == "fault" else "the kernel cannot park"
         remedy = "if your other packages allow it, run `pip install 'cuda-python>=12.8,<13'`"
@@ -43,6 +45,9 @@ def check_cuda_bindings(driver_version: str | None) -> Check:
         return Check(subject, "fault", "missing, so no variable can be named", install)
     if user and not is_older(version, (13,)):
         return Check(subject, "fault", f"cuda-bindings {version} is for CUDA 13, but {user} is for CUDA 12", install)
+    if bundle and is_older(version, (13,)) and not is_older(bundle, (13,)):
+        finding = f"cuda-bindings {version} is for CUDA 12, but cuda-python {bundle} is not"
+        return Check(subject, "fault", finding, "run `pip install --upgrade cuda-python`")
     return Check(subject, "ok", f"cuda-bindings {version}")
 
 

@@ -1,5 +1,6 @@
 """--dask and --client. Dask is imported only once there is a client, so the user has imported it already."""
 
+import warnings
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from gpumagic._errors import BadArgument, warn_on_fault
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.output import fail_cell, plain_errors, show
 from gpumagic._ipython.session import Session
+from gpumagic._measure.inquiry import unchecked_budget_warning
 from gpumagic._reclaim.plan import Request
 from gpumagic._render.view import view
 
@@ -70,7 +72,9 @@ class ClusterCell:
     def finish(self) -> "BudgetExceeded | None":
         with warn_on_fault("finish measuring"):
             if self._measurement:
-                _deliver(self._session, self._flags, self._measurement.finish())
+                _deliver(self._session, self._flags, report := self._measurement.finish())
+                if self._flags.quiet and (warning := unchecked_budget_warning(report.budget)):
+                    warnings.warn_explicit(warning, RuntimeWarning, "%%gpumem", 1)
                 return self._measurement.budget_error()
         return None
 

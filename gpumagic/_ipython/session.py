@@ -6,6 +6,7 @@ What measures and renders is imported where it is first needed, to keep %load_ex
 from __future__ import annotations
 
 import argparse
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -78,7 +79,7 @@ class Session:
         """Also called after silent requests and widgets' callbacks."""
         if result := self.cells.ended_silently():
             self.post_run_cell(result)
-            self.gate.end_cell(result)
+            self.gate.end_cell_of_file(result)
             return
         if self.cells.current is None:
             self._tracker.something_ran = True
@@ -168,7 +169,7 @@ class Session:
         return MeasuredCell(self.shell, self.machine, self.namespace, flags, source)
 
     def finish(self, measured: MeasuredCell, source: str, result: Any, succeeded: bool) -> Report:
-        from gpumagic._measure.inquiry import warn_of_unchecked_budget
+        from gpumagic._measure.inquiry import unchecked_budget_warning
         from gpumagic._render.report import host_only
 
         report, measurement = measured.finish(succeeded), measured.inquiry.measurement
@@ -181,8 +182,8 @@ class Session:
             if not report.gpus:
                 hint_at_cluster()
             self._said_why_no_gpu |= bool(report.no_gpu_reason)
-        else:
-            warn_of_unchecked_budget(report.budget, stacklevel=1)
+        elif warning := unchecked_budget_warning(report.budget):
+            warnings.warn_explicit(warning, RuntimeWarning, "%%gpumem", 1)
         return report
 
     @holds_interrupts

@@ -105,11 +105,50 @@ def all_instances(classes: Sequence[type]) -> list[Any]:
         return []
     if all(map(can_be_tracked, classes)) and not is_frozen(os.environ, listed := listed_objects()):
         return tracked_instances(classes, listed)
-    found = tracked_instances(classes, level := all_objects())
-    level = [*level, _running_values()]
-    while level := list(filterfalse(gc.is_tracked, gc.get_referents(*level))):
-        found += tracked_instances(classes, level)
+    objects = all_objects()
+    found = tracked_instances(classes, [*objects, *untracked_locals()])
+    for level in references_from(objects):
+        found += filterfalse(gc.is_tracked, tracked_instances(classes, level))
     return found
+
+
+def untracked_locals() -> list[Any]:
+    return list({id(one): one for one in filterfalse(gc.is_tracked, _running_values())}.values())
+
+
+def references_from(objects: list[Any]) -> Iterator[list[Any]]:
+    """All that these refer to, then what the untracked among those refer to, and so on: an entry for each reference."""
+    level, entered = [*objects, *untracked_locals()], set[int]()
+    while level:
+        arrays = {id(one): one for one in object_arrays(level) if id(one) not in entered}
+        entered.update(arrays)
+        children = [*gc.get_referents(*level), *chain.from_iterable(map(items_of, arrays.values()))]
+        yield children
+        level = list(filterfalse(gc.is_tracked, children))
+
+
+def numpys_array_type() -> Any:
+    """Something that no class derives from, unless the real NumPy has been imported."""
+    numpy = sys.modules.get("numpy")
+    found = globals_of(numpy).get("ndarray") if issubclass(type(numpy), ModuleType) else None
+    return found if type(found) is type else ()
+
+
+def object_arrays(objects: list[Any]) -> list[Any]:
+    """The NumPy arrays of objects among these, whose references the collector cannot see."""
+    ndarray = numpys_array_type()
+    return (
+        [one for one in tracked_instances([ndarray], objects) if ndarray.dtype.__get__(one).kind == "O"]
+        if ndarray
+        else []
+    )
+
+
+def items_of(object_array: Any) -> list[Any]:
+    """For a view, only its base, which is what holds the items."""
+    ndarray = numpys_array_type()
+    base = ndarray.base.__get__(object_array)
+    return list(ndarray.flat.__get__(object_array)) if base is None else [base]
 
 
 def _stacks() -> Iterator[tuple[int, list[FrameType]]]:

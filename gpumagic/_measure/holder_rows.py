@@ -12,7 +12,7 @@ from gpumagic._measure.chains import Ancestry
 from gpumagic._measure.holders import GARBAGE, NATIVE, local_in
 from gpumagic._measure.paths import spell, type_name
 from gpumagic._measure.places import Place
-from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root, least_worth_dropping
+from gpumagic._measure.roots import KEEPS_SMALL_OUTPUTS, OUTPUT, TRACEBACK, VARIABLE, Root, least_worth_dropping
 from gpumagic._measure.survey import Holding, Survey
 from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Row
 from gpumagic._render.sizes import format_size
@@ -73,7 +73,7 @@ class _RowWriter:
             detail = f"{self._survey.tidy(root.detail)}: {detail}" if root.kind != GARBAGE.kind else root.detail
         advice = self._survey.tidy(root.advice) or advice
         if self._size < least_worth_dropping(root.kind):
-            advice = "`%gpureset` keeps outputs under 1 MiB"
+            advice = KEEPS_SMALL_OUTPUTS
         return Row(
             "variable" if root.kind == VARIABLE else "hidden",
             root.kind,

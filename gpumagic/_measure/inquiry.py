@@ -1,6 +1,5 @@
 """A measurement that the user asked for, with whatever its flags add."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 from gpumagic._device.protocols import Unavailable
@@ -101,11 +100,12 @@ class Inquiry:
         return replace(report, native=trace.sites(events))
 
 
-def warn_of_unchecked_budget(check: BudgetCheck | None, stacklevel: int) -> None:
+def unchecked_budget_warning(check: BudgetCheck | None) -> RuntimeWarning | None:
     """A test that relies on a budget must not pass in silence."""
-    if check and not check.checked:
-        message = f"The GPU budget of {format_size(check.budget_bytes)} was not checked: {check.unchecked_reason}"
-        warnings.warn(message.replace("`", ""), RuntimeWarning, stacklevel=stacklevel + 1)
+    if check is None or check.checked:
+        return None
+    reason = check.unchecked_reason.replace("`", "")
+    return RuntimeWarning(f"The GPU budget of {format_size(check.budget_bytes)} was not checked: {reason}")
 
 
 def budget_error(report: Report) -> BudgetExceeded | None:

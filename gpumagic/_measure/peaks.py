@@ -13,6 +13,8 @@ from gpumagic._measure.machine import Machine
 from gpumagic._measure.sampler import Sampler
 from gpumagic._records.devices import Gpu
 
+_ROUNDING_BYTES = 2 * 2**20
+
 
 class Peak(NamedTuple):
     """For the pools of one GPU."""
@@ -107,4 +109,6 @@ class PeakWatch:
             peak = max(a.rise + sum(p.live_bytes for p in pools if p.library == name) for name, a in moved.items())
         allocated = not all_watched or any(activity.allocated for activity in moved.values())
         live, process = self._sampler.live_bytes[gpu.uuid], self._sampler.process_bytes[gpu.uuid]
+        # A sample above the peak, by more than the allocators' rounding, shows that something went unwatched.
+        exact = exact and live <= peak * 1.05 + _ROUNDING_BYTES
         return Peak(max(peak, live), exact, process, allocated, events, has_all_events)

@@ -9,6 +9,7 @@ from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 VARIABLE, OUTPUT, TRACEBACK = "variable", "output", "traceback"
+KEEPS_SMALL_OUTPUTS = "`%gpureset` keeps outputs under 1 MiB"
 
 
 def least_worth_dropping(kind: str) -> int:

@@ -5,18 +5,21 @@ variables, and the globals that its code names, until it meets an array library.
 """
 
 import asyncio
+import dis
 import gc
+import logging
 import sys
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, filterfalse
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from gpumagic._introspection import globals_of, is_within, mro_of, package_of
+from gpumagic._introspection import class_name, globals_of, is_within, mro_of, package_of
 from gpumagic._libraries.protocol import Library
-from gpumagic._measure.heap import collector_paused, other_stacks
+from gpumagic._measure.heap import collector_paused, items_of, object_arrays, other_stacks
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import frame_locals
 from gpumagic._measure.sites import is_users_file
@@ -27,15 +30,16 @@ _RUNNERS = (
     *("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle"),
 )
 _RUNNERS_HELPERS = ("anyio", "comm", "jupyter_client", "nest_asyncio", "nest_asyncio2", "tornado", "traitlets", "zmq")
-# From any one logger all others can be reached, and so every library's formatters.
 _NOT_FOLLOWED = (*_RUNNERS, "logging")
-_READS_ANY_GLOBAL = {"globals", "eval", "exec"}
+_READS_ANY_GLOBAL = {"eval", "exec", "get_ipython", "globals"}
+_NAMING_INSTRUCTIONS = {"IMPORT_NAME", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 
 
 class GpuThread(NamedTuple):
     """A thread that can reach an array library or its arrays."""
 
     name: str
+    reaches: str  # the first module or object that showed it
     is_blocked: bool  # it waits with no timeout, and no other thread can wake it
 
 
@@ -62,8 +66,9 @@ def _is_users(names: Mapping[str, Any]) -> bool:
     return type(file) is str and is_users_file(file) and not is_within(module, (*_RUNNERS, *_RUNNERS_HELPERS))
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names_in(code: CodeType) -> Iterator[tuple[str, str]]:
+    """The globals that it reads and the modules that it imports, each with its instruction's name."""
+    yield from ((one.opname, one.argval) for one in dis.get_instructions(code) if one.opname in _NAMING_INSTRUCTIONS)
     for constant in code.co_consts:
         if type(constant) is CodeType:
             yield from _names_in(constant)
@@ -75,17 +80,20 @@ class _Search:
     def __init__(self, libraries: Sequence[Library], limit: int) -> None:
         self._packages = tuple(package for library in libraries for package in library.packages)
         self._limit = limit
-        self._has_met_library = False
+        self._found = ""
         self.seen: set[int] = set()
 
-    def reaches_library(self, frames: Iterable[FrameType]) -> bool:
-        """Also true if it passes its limit, since the rest is then unknown."""
-        level = [value for frame in frames for value in self._from_frame(frame)]
-        while level and not self._has_met_library and len(self.seen) < self._limit:
+    def find_library(self, frames: Iterable[FrameType] = (), values: Iterable[object] = ()) -> str:
+        """What it met, or nothing. Passing the limit counts too, since the rest is then unknown."""
+        level = [*values, *(value for frame in frames for value in self._from_frame(frame))]
+        while level and not self._found and len(self.seen) < self._limit:
             fresh = {id(value): value for value in level if id(value) not in self.seen}
             self.seen.update(fresh)
-            level = self._children(fresh.values())
-        return self._has_met_library or bool(level)
+            level = self._children(list(fresh.values()))
+        return self._found or ("more objects than can be checked" if level else "")
+
+    def _meet(self, *names: str) -> None:
+        self._found = self._found or next((name for name in names if is_within(name, self._packages)), "")
 
     def _from_frame(self, frame: FrameType) -> Iterable[object]:
         named = () if _is_standard(_module_of(frame)) else self._named_by(frame.f_code, frame.f_globals)
@@ -94,40 +102,47 @@ class _Search:
         return chain(frame_locals(frame).values(), named)
 
     def _named_by(self, code: CodeType, names: Mapping[str, Any]) -> list[object]:
-        words = set(_names_in(code))
-        # An import inside a function names its module.
-        self._has_met_library |= any(is_within(word, self._packages) for word in words)
-        if words & _READS_ANY_GLOBAL:
-            return list(names.values())
-        return [names.get(word) for word in words]
+        found = set(_names_in(code))
+        imports = [name for instruction, name in found if instruction == "IMPORT_NAME"]
+        self._meet(*imports)
+        words = {name for instruction, name in found if instruction != "IMPORT_NAME"}
+        reads_any = _is_users(names) and not words.isdisjoint(_READS_ANY_GLOBAL)
+        return [*map(sys.modules.get, imports), *(list(names.values()) if reads_any else map(names.get, words))]
 
     def _check_module(self, names: Mapping[str, Any]) -> None:
         """An installed package's code is not followed. It counts if it is an array library's, or has imported one."""
         name = str(names.get("__name__"))
-        self._has_met_library |= is_within(name, self._packages)
+        self._meet(name)
         if id(names) in self.seen or _is_standard(name) or is_within(name, _RUNNERS):
             return
         self.seen.add(id(names))
         modules = (globals_of(value) for value in list(names.values()) if issubclass(type(value), ModuleType))
-        self._has_met_library |= any(is_within(str(one.get("__name__")), self._packages) for one in modules)
+        self._meet(*(str(one.get("__name__")) for one in modules))
 
-    def _children(self, values: Iterable[Any]) -> list[Any]:
+    def _children(self, values: list[Any]) -> list[Any]:
         by_class: dict[int, list[Any]] = {}
         for value in values:
             by_class.setdefault(id(type(value)), []).append(value)
-        children: list[Any] = []
+        children: list[Any] = [item for array in object_arrays(values) for item in items_of(array)]
         for group in by_class.values():
             cls = type(group[0])
-            if is_within(package_of(cls), self._packages):
-                self._has_met_library = True
+            # What a proxy stands for cannot be read without running its code.
+            if is_within(package_of(cls), self._packages) or issubclass(cls, weakref.ProxyTypes):
+                self._found = f"a {package_of(cls)}.{class_name(cls)}"
+            elif issubclass(cls, logging.Logger):
+                # Not all that it refers to, which leads to every other logger, and so to every library's formatters.
+                children += (vars(one).get(name) for one in group for name in ("handlers", "parent"))
             elif issubclass(cls, FunctionType | BuiltinFunctionType | ModuleType | type):
                 children += chain.from_iterable(map(self._from_definition, group))
+            elif issubclass(cls, weakref.ref):
+                # An abstract class remembers each class that it was asked about in this way.
+                children += (one for one in map(weakref.ref.__call__, group) if not issubclass(type(one), type))
             elif not is_within(package_of(cls), _NOT_FOLLOWED):
-                referents = gc.get_referents(*group)
-                # The collector does not track every object, so those are judged by their class alone.
-                classes = {id(type(one)): type(one) for one in referents}
-                children += chain(filter(gc.is_tracked, referents), classes.values())
-        return children
+                children += gc.get_referents(*group)
+        # What the collector does not track is judged by its class alone, unless it can hold more.
+        classes = {id(type(one)): type(one) for one in children}
+        holders = [one for one in filterfalse(gc.is_tracked, children) if type(one) is tuple or type(one) is dict]
+        return [*filter(gc.is_tracked, children), *holders, *object_arrays(children), *classes.values()]
 
     def _from_definition(self, value: Any) -> Iterable[object]:
         if type(value) is FunctionType:
@@ -137,7 +152,7 @@ class _Search:
             self._check_module(value.__globals__)
             return held
         if issubclass(type(value), BuiltinFunctionType):
-            self._has_met_library |= is_within(str(value.__module__), self._packages)
+            self._meet(str(value.__module__))
             return [value.__self__]
         is_class = issubclass(type(value), type)
         module = sys.modules.get(package_of(value)) if is_class else value
@@ -148,11 +163,11 @@ class _Search:
         return mro_of(value) if is_class else ()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Examined:
     name: str
     search: _Search
-    can_use_gpu: bool
+    reaches: str
     waits_for: object  # a condition, if the thread waits for one with no timeout
 
 
@@ -187,39 +202,55 @@ def gpu_threads(libraries: Sequence[Library], limit: int) -> list[GpuThread]:
         for name, frames in other_stacks() if libraries else ():
             if own := _own_frames(frames, libraries):
                 search, condition = _Search(libraries, limit), _awaited_condition(frames[0])
-                examined.append(_Examined(name, search, search.reaches_library(own), condition))
+                examined.append(_Examined(name, search, search.find_library(own), condition))
+    blocked = [one for one in examined if one.waits_for is not None]
     running = [one for one in examined if one.waits_for is None]
-
-    def is_blocked(thread: _Examined) -> bool:
+    # A thread that can be woken can wake others in turn, so this list grows while it is read.
+    for waker in running:
         # The search from a thread that can use the GPU has stopped early, so that one may reach anything.
-        return thread.waits_for is not None and not any(
-            one.can_use_gpu or id(thread.waits_for) in one.search.seen for one in running
-        )
+        for one in [one for one in blocked if waker.reaches or id(one.waits_for) in waker.search.seen]:
+            blocked.remove(one)
+            running.append(one)
+    return [GpuThread(one.name, one.reaches, one in blocked) for one in examined if one.reaches]
 
-    return [GpuThread(one.name, is_blocked(one)) for one in examined if one.can_use_gpu]
 
-
-def working_threads(machine: Machine, libraries: Sequence[Library] | None = None) -> list[str]:
-    """The names of the threads that may use these libraries, or any, before the present command is done."""
+def working_threads(machine: Machine, libraries: Sequence[Library] | None = None) -> list[GpuThread]:
+    """The threads that may use these libraries, or any, before the present command is done."""
     threads = gpu_threads(machine.libraries() if libraries is None else libraries, machine.settings.walk_limit)
-    return [thread.name for thread in threads if not thread.is_blocked]
+    return [thread for thread in threads if not thread.is_blocked]
 
 
 def readable_libraries(machine: Machine) -> Readable:
     libraries = machine.libraries()
     threads = working_threads(machine, [library for library in libraries if not library.is_thread_safe])
-    return Readable([library.beside_threads() for library in libraries] if threads else libraries, threads)
+    return Readable(
+        [library.beside_threads() for library in libraries] if threads else libraries, [one.name for one in threads]
+    )
 
 
-def gpu_tasks(libraries: Sequence[Library], limit: int) -> list[str]:
-    """The names of the asyncio tasks on this thread's event loop that can use the GPU. They run between cells."""
+def gpu_tasks(libraries: Sequence[Library], limit: int) -> Iterator[str]:
+    """What this thread's event loop will run between cells, and can use the GPU. Each is a phrase that names it."""
     try:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        loop: Any = asyncio.get_running_loop()
     except RuntimeError:
-        return []
-    with collector_paused():
-        stacks = {task.get_name(): _own_frames(list(_frames_of(task.get_coro()))[::-1], ()) for task in tasks}
-        return sorted(name for name, frames in stacks.items() if _Search(libraries, limit).reaches_library(frames))
+        return
+    tasks = asyncio.all_tasks()
+    for task in tasks - {asyncio.current_task()}:
+        frames = list(_frames_of(task.get_coro()))
+        if _Search(libraries, limit).find_library(_own_frames(frames[::-1], ())):
+            yield f"the asyncio task {task.get_name()!r}, which runs {frames[0].f_code.co_name},"
+    # Timers, and the readers and writers of servers.
+    sockets = loop._selector.get_map().values() if hasattr(loop, "_selector") else ()
+    handles = [
+        *getattr(loop, "_scheduled", ()),
+        *getattr(loop, "_ready", ()),
+        *(one for key in sockets for one in key.data),
+    ]
+    search = _Search(libraries, limit)
+    # The kernel's own callbacks lead to the loop, and from there to the running cell.
+    search.seen.update(map(id, (loop, *tasks)))
+    if search.find_library(values=[(one._callback, one._args) for one in handles if one and not one.cancelled()]):
+        yield "a timer or a server on the event loop"
 
 
 def _frames_of(coroutine: Any) -> Iterator[FrameType]:

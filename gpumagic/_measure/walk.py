@@ -5,19 +5,19 @@ none of the user's code. It takes a whole level at a time, which keeps the loops
 """
 
 import gc
-import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain, compress, islice, repeat
-from operator import is_not
+from operator import is_not, or_
 from types import FunctionType, ModuleType
 from typing import Any
 
 from gpumagic._interrupts import allow_interrupt
-from gpumagic._introspection import can_be_tracked, globals_of, mro_of, package_of
+from gpumagic._introspection import can_be_tracked, mro_of, package_of
 from gpumagic._libraries.protocol import BASE, Findings, Library, Link, Span
+from gpumagic._measure.heap import numpys_array_type
 
 
 class Reach(Enum):
@@ -68,13 +68,6 @@ def _sample_of(container: Any) -> list[Any]:
     return sample + list.__getitem__(container, slice(-_SAMPLE, None)) if base is list else sample
 
 
-def _numpys_array_type() -> Any:
-    """Something that no class derives from, unless the real NumPy has been imported."""
-    numpy = sys.modules.get("numpy")
-    found = globals_of(numpy).get("ndarray") if issubclass(type(numpy), ModuleType) else None
-    return found if type(found) is type else ()
-
-
 def _is_main(module: object) -> bool:
     return type(module) is str and module == "__main__"
 
@@ -116,7 +109,7 @@ class Walker:
     ) -> None:
         """One that `skims` passes over large host data."""
         self._libraries, self._reach, self._budget = libraries, reach, limit
-        self._skims, self._ndarray = skims, _numpys_array_type()
+        self._skims, self._ndarray = skims, numpys_array_type()
         # By id, since hashing a class would call its metaclass.
         self._codes: dict[int, int] = {}
         self._array_codes = {
@@ -317,6 +310,7 @@ class Walker:
             territory.cost += size
             # As a plain array, since a copy of a subclass would call its `__array_finalize__`.
             items = ndarray.view(array, ndarray).ravel().tolist()
-            held = compress(enumerate(items), map(gc.is_tracked, items))
+            is_array = map(self._array_codes.__contains__, map(id, map(type, items)))
+            held = compress(enumerate(items), map(or_, map(gc.is_tracked, items), is_array))
             links.append([Link(array, f".flat[{index}]", item) for index, item in held])
         return chain.from_iterable(links)

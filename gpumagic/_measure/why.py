@@ -24,7 +24,7 @@ from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._measure.ledger import census_of, threads_note
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place, place_of
-from gpumagic._measure.roots import TRACEBACK, VARIABLE, Namespace, Root
+from gpumagic._measure.roots import KEEPS_SMALL_OUTPUTS, TRACEBACK, VARIABLE, Namespace, Root, least_worth_dropping
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.threads import readable_libraries
 from gpumagic._measure.walk import Reach, Territory, Walker, inspect
@@ -57,7 +57,9 @@ class _Findings:
         if len(places) > 1:
             detail = "; ".join(filter(None, [f"and {len(places) - 1:,} more", detail]))
         path = path_along(survey, named, chain, territory.links)
-        found = Chain(named.name, named.kind, path, sum(map(self.sizes.__getitem__, places)), detail, advice)
+        size = sum(map(self.sizes.__getitem__, places))
+        advice = KEEPS_SMALL_OUTPUTS if size < least_worth_dropping(named.kind) else advice
+        found = Chain(named.name, named.kind, path, size, detail, advice)
         if all((one.root, one.path) != (found.root, found.path) for one in self.chains):
             self.chains.append(found)
 

@@ -71,7 +71,7 @@ def make_plan(survey: Survey, request: Request) -> Plan:
     """`survey` must be explained. The plan refers to none of the user's objects."""
     named = {id(root.values[0]) for root in survey.roots.entries if _is_named(root, request)}
     plan = Plan(libraries_with_graphs(survey.machine, going=named if request.dry_run else ()))
-    plan.threads = working_threads(survey.machine)
+    plan.threads = [thread.name for thread in working_threads(survey.machine)]
     gauges = {g.gpu.cuda_index: g for g in survey.gauges.gpus if request.covers(g) and g.gpu.cuda_index is not None}
     plan.drops = _choose_drops(survey, request, gauges.keys(), named, spare_outputs=bool(plan.graphs))
     for ordinal, gauge in gauges.items():

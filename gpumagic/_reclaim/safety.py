@@ -12,6 +12,7 @@ from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
 from gpumagic._measure.heap import all_instances, tracked_instances
 from gpumagic._measure.ledger import sticky_error_note
 from gpumagic._measure.machine import Machine
+from gpumagic._measure.threads import GpuThread
 from gpumagic._records.ledger import Ledger
 from gpumagic._render.sizes import format_size, format_threads
 
@@ -62,10 +63,11 @@ def _fails_again(machine: Machine, ordinal: int) -> bool:
     return False
 
 
-def refuse_beside(threads: Sequence[str], task: str) -> None:
+def refuse_beside(threads: Sequence[GpuThread], task: str) -> None:
     if threads:
-        them = "them" if len(threads) > 1 else "it"
-        raise Refused(f"Cannot {task}: {format_threads(threads)} may be using the GPU. Stop {them}, or let {them} end.")
+        names, them = [thread.name for thread in threads], "them" if len(threads) > 1 else "it"
+        reason = f"{format_threads(names)} may be using the GPU ({names[0]!r} can reach {threads[0].reaches})"
+        raise Refused(f"Cannot {task}: {reason}. Let {them} end, then try again.")
 
 
 def libraries_with_graphs(machine: Machine, going: Collection[int] = ()) -> set[str]:

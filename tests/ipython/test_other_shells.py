@@ -53,7 +53,8 @@ def test_the_next_cell_of_a_notebook_resumes_unless_all_of_it_runs_parked(shell,
     note = "states.append(bool(gpumagic.snapshot().gpus))"
     shell.run(f"a, states = mib(1), []\n%run {notebook(tmp_path, f'%%gpupark{chr(10)}{note}', note)}")
     shell.run(f"%%gpupark\n%run {notebook(tmp_path, note)}")
-    assert shell.user_ns["states"] == [False, True, False]
+    shell.run(f"%run {notebook(tmp_path, f'%%gpupark{chr(10)}pass')}\n{note}")
+    assert shell.user_ns["states"] == [False, True, False, True]
 
 
 def test_ipython_runs_a_notebook_from_the_command_line(tmp_path):

@@ -73,6 +73,12 @@ OBSTACLES = {
         "del new",
     ),
 }
+OBSTACLES["in an object array"] = (
+    "import numpy; from cuda.bindings import driver\n"
+    "objects = numpy.empty(2, object); objects[0] = driver.CUtensorMap(); objects = objects[:1]",
+    "a cuda.bindings.driver.CUtensorMap",
+    "del objects",
+)
 REAL_OBSTACLES = {
     "mdspan": ("args = (idx.mdspan(index_type=cp.int32), 1)", "args[0] is an mdspan", "del args"),
     "descriptor": (

@@ -315,12 +315,19 @@ def test_a_thread_or_task_that_can_use_the_gpu_is_named(any_kernel):
         thread = threading.Thread(target=lambda: go.wait() and a.size, name="server"); thread.start()
         async def poll(): await stop.wait(); return a.size
         task = asyncio.get_running_loop().create_task(poll(), name="poller")
+        timer = asyncio.get_running_loop().call_later(999, lambda: a.size)
     """)
-    for name, end in (("thread 'server'", "go.set(); thread.join()"), ("task 'poller'", "stop.set(); await task;")):
+    for name, end in (
+        ("thread 'server'", "go.set(); thread.join()"),
+        ("task 'poller'", "stop.set(); await task;"),
+        ("a timer", "timer.cancel()"),
+    ):
         outcome = kernel.attempt("%gpupark")
         assert (outcome.error, name in outcome.text, kernel.process_bytes() > 0) == ("Refused", True, True)
         kernel.run(end)
-    kernel.run("%gpupark")
+    kernel.run("server = await asyncio.start_unix_server(lambda reader, writer: a.size, 'socket')")
+    assert "a server on the event loop" in kernel.attempt("%gpupark").text
+    kernel.run("server.close(); await asyncio.sleep(0)\n%gpupark")
     assert kernel.process_bytes() == 0
 
 

@@ -107,6 +107,17 @@ class Gate(ast.NodeTransformer):
         if self._machine.absence and not self._cells.is_parked_on_purpose():
             self._resume_unless_needless(info.raw_cell, may_resume=True)
 
+    def end_cell_of_file(self, result: Any) -> None:
+        """The rest of the cell that runs the file has not said that it needs no GPU."""
+        if not self._cells.current:
+            self._end_cell(result)
+        elif self._machine.absence and not self._cells.is_parked_on_purpose():
+            try:
+                with progress_in(self._shell) as progress:
+                    show(view(self.resume(progress)))
+            except (GpuMagicError, KeyboardInterrupt) as error:
+                fail_cell(self._shell, result, error)
+
     def _resume_unless_needless(self, source: str, *, may_resume: bool) -> None:
         absence = self._machine.absence
         if _runs_while_parked(_LEADING_COMMENTS.sub("", source, count=1), self._shell):
@@ -129,7 +140,9 @@ class Gate(ast.NodeTransformer):
 
     def park_after_cell(self) -> None:
         self._at_end_of_cell(self._park_now)
-        if self._cells.current and _HAS_MORE_CODE.search(self._cells.current.source):
+        if self._cells.current and not self._cells.current.outermost:
+            say("It parks when the cell that runs this one ends.")
+        elif self._cells.current and _HAS_MORE_CODE.search(self._cells.current.source):
             say("It parks when this cell ends. To run code while it is parked, start the cell with `%%gpupark`.")
 
     def park_for_cell(self) -> None:
@@ -142,13 +155,13 @@ class Gate(ast.NodeTransformer):
     def _at_end_of_cell(self, action: Callable[[Any], None]) -> None:
         # Last, since another extension's hook may use the GPU.
         if self._last_action is None:
-            self._shell.events.register("post_run_cell", self.end_cell)
+            self._shell.events.register("post_run_cell", self._end_cell)
         self._last_action = action
 
-    def end_cell(self, result: Any) -> None:
+    def _end_cell(self, result: Any) -> None:
         if self._last_action and not self._cells.current:
             action, self._last_action = self._last_action, None
-            self._shell.events.unregister("post_run_cell", self.end_cell)
+            self._shell.events.unregister("post_run_cell", self._end_cell)
             action(result)
 
     def _park_and_tell(self) -> None:

@@ -9,7 +9,7 @@ from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from gpumagic._introspection import dict_of, mro_of
-from gpumagic._libraries.cupy.classes import PACKAGES, graph_classes
+from gpumagic._libraries.cupy.classes import PACKAGES, core_classes, graph_classes
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.watch import AllocatorWatch
 from gpumagic._libraries.messages import message_of, shortage_in
@@ -157,7 +157,12 @@ class Adapter(Library):
         cuda = self._cupy.cuda
         # Whatever made an external stream may have destroyed it, unless it is the one in use.
         owned = [one for one in find([cuda.Stream]) if vars(one).get("_foreign_stream_ref") is None]
-        return [vars(stream).get("ptr", 0) for stream in (cuda.get_current_stream(), *owned)]
+        yield from (vars(stream).get("ptr", 0) for stream in (cuda.get_current_stream(), *owned))
+        for builder in find(core_classes("GraphBuilder")):
+            # One that has been closed has no stream.
+            with suppress(Exception):
+                if builder.is_building:
+                    yield int(builder.stream.handle)
 
     def why_uncounted(self, cells: Sequence[str]) -> str:
         has_pool = self._pools.allocator_pool() is not None or self._pools.uses_async

@@ -184,3 +184,9 @@ def library_classes() -> list[type]:
 
 def graph_classes() -> list[type]:
     return [cls for cls in type.__subclasses__(object) if any(_KNOWN.get(key) == GRAPH for key in _keys(cls))]
+
+
+def core_classes(*names: str) -> list[type]:
+    """Those of cuda.core with these names, if it has been imported."""
+    wanted = {("cuda.core", name) for name in names}
+    return [cls for cls in type.__subclasses__(object) if _keys(cls)[1] in wanted] if "cuda.core" in sys.modules else []

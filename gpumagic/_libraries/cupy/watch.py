@@ -132,13 +132,15 @@ class AllocatorWatch:
         activities = {}
         for ordinal in ordinals:
             before, after = self._before.get(ordinal, []), self._pools.read(ordinal)
-            if ordinal not in self._rises and before == after and intact:
+            if ordinal not in self._rises and not self._events[ordinal] and before == after and intact:
                 continue
             growth = sum(pool.live_bytes for pool in after) - sum(pool.live_bytes for pool in before)
             rise, events = self._rises.get(ordinal, 0), self._events[ordinal]
             levels = list(accumulate((event.delta for event in events), initial=0))
             complete = self._hook and len(events) < MAX_EVENTS and levels[-1] == growth and max(levels) >= rise
+            # The hook also sees what is taken straight from a pool.
+            rise = max(levels) if complete else rise
             # Growth beyond the rise came from a pool that the wrapper does not stand before.
-            exact, allocated = intact and growth <= rise, ordinal in self._rises or not intact
+            exact, allocated = intact and growth <= rise, ordinal in self._rises or rise > 0 or not intact
             activities[ordinal] = Activity(rise, exact, allocated, events if complete else None)
         return activities

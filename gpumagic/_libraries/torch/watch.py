@@ -6,7 +6,7 @@ If the cell resets the counters, they are read just before and just after.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -21,6 +21,7 @@ _RESETS = (
     *("_cuda_resetPeakMemoryStats", "_cuda_resetAccumulatedMemoryStats"),
     *("_accelerator_resetPeakStats", "_accelerator_resetAccumulatedStats"),
 )
+_CACHING_SWITCH = "_cuda_cudaCachingAllocator_enable"
 _BLOCK = 512
 _SIGNS = {"alloc": 1, "free_requested": -1}
 
@@ -153,6 +154,13 @@ class CounterWatch:
         self._hooks = ExitStack()
         for name in filter(partial(hasattr, torch._C), _RESETS):
             self._hooks.enter_context(around_calls(torch._C, name, self._across_reset))
+        self._was_caching_switched = False
+        if hasattr(torch._C, _CACHING_SWITCH):
+            self._hooks.enter_context(around_calls(torch._C, _CACHING_SWITCH, self._note_switch))
+
+    def _note_switch(self, *_: object, **__: object) -> AbstractContextManager[None]:
+        self._was_caching_switched = True
+        return nullcontext()
 
     def _has_counters(self) -> bool:
         return bool(self._torch.cuda.is_initialized()) and has_counters(self._torch)
@@ -176,11 +184,14 @@ class CounterWatch:
             with warn_on_fault("watch PyTorch"):
                 tally.start = _counters(self._torch, ordinal)
 
-    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
+    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity] | None:
         self._hooks.close()
         if self._borrow in self._history.at_start:
             self._history.at_start.remove(self._borrow)
         try:
+            # PyTorch counts nothing while its caching is off.
+            if self._was_caching_switched:
+                return None
             return self._activities(ordinals) if self._has_counters() else {}
         finally:
             self._locate = None

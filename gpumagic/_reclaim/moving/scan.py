@@ -4,11 +4,11 @@ import gc
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain, filterfalse
+from itertools import chain
 from typing import Any
 
 from gpumagic._introspection import mro_of
-from gpumagic._measure.heap import all_objects, running_locals, tracked_instances
+from gpumagic._measure.heap import all_objects, references_from, running_locals, tracked_instances, untracked_locals
 
 
 def _ids_of_locals() -> Iterator[int]:
@@ -19,13 +19,10 @@ def _ids_of_locals() -> Iterator[int]:
 
 
 def _search(classes: Sequence[type]) -> tuple[dict[int, Any], Counter[int]]:
-    level = all_objects()
-    tracked, references = tracked_instances(classes, level), []
-    # What the collector does not track can hold more of the same.
-    while level := gc.get_referents(*level):
-        references += tracked_instances(classes, level)
-        level = list(filterfalse(gc.is_tracked, level))
-    return {id(one): one for one in (*tracked, *references)}, Counter(map(id, references))
+    objects = all_objects()
+    found = tracked_instances(classes, [*objects, *untracked_locals()])
+    references = [one for level in references_from(objects) for one in tracked_instances(classes, level)]
+    return {id(one): one for one in (*found, *references)}, Counter(map(id, references))
 
 
 class Scan:
@@ -55,15 +52,7 @@ class Scan:
         return list(chain.from_iterable(groups))
 
     def held_by_compiled_code(self, arrays: Sequence[Any]) -> list[Any]:
-        suspects = [array for array in arrays if id(array) in self.unseen]
-        if not suspects:
-            return []
-        # NumPy's arrays of objects hide their references too, but use no address.
-        ndarray, items = sys.modules["numpy"].ndarray, Counter[int]()
-        for host in _search([ndarray])[0].values():
-            if ndarray.dtype.__get__(host).kind == "O" and ndarray.base.__get__(host) is None:
-                items.update(filter(self.unseen.__contains__, map(id, ndarray.flat.__get__(host))))
-        return [array for array in suspects if self.unseen[id(array)] > items[id(array)]]
+        return [array for array in arrays if id(array) in self.unseen]
 
     def freed_with(self, caches: Sequence[Any]) -> set[int]:
         """The ids of what has no holder but these caches."""

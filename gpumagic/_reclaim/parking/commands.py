@@ -51,9 +51,9 @@ def _require_nothing_running(machine: Machine) -> None:
     """While the kernel is parked, a thread that waits for the GPU gets an error, and a task blocks every cell."""
     libraries, limit = machine.libraries(), machine.settings.walk_limit
     # Even a blocked thread counts, since a `%%gpupark` cell can wake it.
-    refuse_beside([thread.name for thread in gpu_threads(libraries, limit)], "park this kernel")
-    if tasks := gpu_tasks(libraries, limit):
-        _refuse(f"the asyncio task {tasks[0]!r} may use the GPU between cells; cancel it, or let it end")
+    refuse_beside(gpu_threads(libraries, limit), "park this kernel")
+    for task in gpu_tasks(libraries, limit):
+        _refuse(f"{task} may use the GPU between cells; cancel it, or let it end")
     deadline = time.monotonic() + _SECONDS_TO_FINISH
     for library in libraries:
         while (work := library.unfinished_work(all_instances)) and time.monotonic() < deadline:
