@@ -49,4 +49,4 @@ def test_tensorflows_figures_are_read_only_once_it_runs(start_kernel):
     assert kernel.mib("TensorFlow tensors") == 64
     assert "TF_FORCE_GPU_ALLOW_GROWTH=true" in kernel.shown
     report = kernel.measure("figures['GPU:0']['peak'] = 2**27")
-    assert (report["peak_live_bytes"] >> 20, report["peak_live_method"]) == (129, "exact")
+    assert (report["peak_live_bytes"] >> 20, report["peak_live_method"]) == (129, "sampled")

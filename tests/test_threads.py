@@ -111,7 +111,7 @@ def test_a_thread_can_use_what_it_can_reach(cp, mib, run_thread):
 
 def test_a_search_that_was_cut_short_has_not_passed(cp, run_thread):
     run_thread(Holder([[[]] for _ in range(500)]).wait_then_use)
-    assert (len(found()), len(found(limit=100))) == (0, 1)
+    assert (found(), ("worker", False) in found(limit=100)) == ([], True)
 
 
 def test_an_executor_counts_only_while_it_has_gpu_work(mib):

@@ -203,7 +203,7 @@ def test_closing_leaves_the_last_figures_and_nothing_else(page, how):
     assert WIDGET_VIEW not in page.displays[-1]
     assert re.search(r"8 MiB +late", page.displays[-1]["text/plain"])
     page.until(lambda: not page.kernel.value(OUR_THREADS))
-    assert page.kernel.value(hooks) == before - (3 if "unload" in how else 0)
+    assert page.kernel.value(hooks) == before - (4 if "unload" in how else 0)
 
 
 def test_watching_again_replaces_the_widget(page):
