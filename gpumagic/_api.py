@@ -31,7 +31,7 @@ from gpumagic._records.parking import ParkReport
 from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
 from gpumagic._setup.machine import this_machine
-from gpumagic._sizes import parse_size
+from gpumagic._units import parse_size
 
 if TYPE_CHECKING:
     from distributed import Client

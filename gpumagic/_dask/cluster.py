@@ -8,19 +8,19 @@ from uuid import uuid4
 from distributed import Client
 
 from gpumagic._dask.holders import merge_changes, merge_rows, merge_steps
-from gpumagic._dask.messages import Answer, Question, Verb, about_a_worker
+from gpumagic._dask.messages import Answer, Question, Verb, on_a_cluster
 from gpumagic._dask.owners import Ownership, find_owners
 from gpumagic._dask.totals import Reading, by_host, find_standout, list_workers, readings_of, total_of
 from gpumagic._dask.transport import LEFT, Member, Transport
 from gpumagic._errors import BadArgument, BudgetExceeded
 from gpumagic._measure.machine import Settings
-from gpumagic._measure.roots import VARIABLE, Namespace
+from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.plan import Request
 from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot
+from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import Code, Message
 from gpumagic._records.traces import BudgetCheck
-from gpumagic._render.sizes import format_list, format_size
-
-_BUSY = "what running tasks use, and hidden holders such as FFT plans, stay unnamed until the tasks are done."
+from gpumagic._units import format_size
 
 
 class Cluster:
@@ -148,14 +148,14 @@ def _rows(readings: Iterable[Reading], answers: Mapping[Any, Answer], ownership:
     return merge_rows(((one.worker.name, one.ledger) for one in readings), answers.values(), ownership)
 
 
-def _notes(readings: Sequence[Reading], ownership: Ownership) -> tuple[str, ...]:
-    remarks: dict[str, dict[str, None]] = {}
+def _notes(readings: Sequence[Reading], ownership: Ownership) -> tuple[Message, ...]:
+    workers: dict[Message, dict[str, None]] = {}
     for worker, ledger, _ in readings:
         for note in ledger.notes:
-            remarks.setdefault(about_a_worker(note), {})[worker.name] = None
+            workers.setdefault(on_a_cluster(note), {})[worker.name] = None
         if worker.running_tasks and any(row.part == "unnamed" for row in ledger.rows):
-            remarks.setdefault(_BUSY, {})[worker.name] = None
-    notes = [f"Worker{'s' * (len(names) > 1)} {format_list(list(names))}: {note}" for note, names in remarks.items()]
-    if waiting := [owner.name for owner in ownership.pending if owner.kind == VARIABLE]:
-        notes.append(f"Not all computed yet: {format_list(waiting)}. To count all of it, `distributed.wait` first.")
+            workers.setdefault(Message(Code.TASKS_RUNNING), {})[worker.name] = None
+    notes = [Message(Code.ABOUT_WORKERS, workers=list(names), note=note) for note, names in workers.items()]
+    if waiting := [owner.name for owner in ownership.pending if owner.kind == Kind.VARIABLE]:
+        notes.append(Message(Code.NOT_COMPUTED_YET, names=waiting))
     return tuple(notes)

@@ -4,26 +4,27 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 
-from gpumagic._dask.messages import TASK, Answer, Owner
+from gpumagic._dask.messages import Answer, Owner, on_a_cluster
 from gpumagic._dask.owners import Ownership
 from gpumagic._measure.difference import change_of
 from gpumagic._measure.holder_rows import RowKey
-from gpumagic._measure.roots import OUTPUT, TRACEBACK
 from gpumagic._records.cluster import ClusterChange, ClusterRow, ClusterSkipped, Worker
-from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Ledger, Row, place_in_ledger
+from gpumagic._records.ledger import (
+    MOST_ITEMS,
+    MOST_MENTIONS,
+    Item,
+    Kind,
+    Ledger,
+    Role,
+    RoleBytes,
+    Row,
+    place_in_ledger,
+)
+from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.report import Report, Status
 from gpumagic._records.reset import ResetReport, Step
-from gpumagic._render.sizes import format_list
-
-_COMMAND = re.compile(r"`(%[^`]*)`")
-_WORK_ON_WORKERS = ("%gpureset", "%gpureset --stack")
-
-
-def for_cluster(advice: str) -> str:
-    """A worker words its advice for a notebook's own process, where more commands apply."""
-    clauses = [one for one in advice.split("; ") if all(c in _WORK_ON_WORKERS for c in _COMMAND.findall(one))]
-    return "; ".join(clauses).replace("`%gpureset", "`%gpureset --dask")
 
 
 def _items(sizes: Mapping[str, int]) -> tuple[Item, ...]:
@@ -34,18 +35,18 @@ def _items(sizes: Mapping[str, int]) -> tuple[Item, ...]:
     return tuple(items)
 
 
-def _told(row: Row, prefixes: Sequence[str]) -> tuple[str, str]:
-    """The detail and the advice, given the largest worker's row."""
+def _detail_and_advice(row: Row, prefixes: Sequence[str]) -> tuple[Message, Message]:
+    """Given the largest worker's row."""
     if not prefixes or row.advice:
-        return row.detail, for_cluster(row.advice)
-    if row.kind == TASK:
-        return "task results that no variable holds", "they go when no task or client needs them"
-    advice = ""
-    if row.kind == OUTPUT and (number := re.fullmatch(r"Out\[(\d+)\]", row.name)):
-        advice = f"`%xdel _{number[1]}` lets them go"
-    elif row.kind == TRACEBACK:
-        advice = "they go with the next error"
-    return f"results of {format_list(prefixes)} tasks", advice
+        return row.detail, on_a_cluster(row.advice)
+    if row.kind == Kind.TASK:
+        return Message(Code.UNHELD_TASK_RESULTS), Message(Code.FREED_WITH_TASKS)
+    advice = NOTHING
+    if row.kind == Kind.OUTPUT and (number := re.fullmatch(r"Out\[(\d+)\]", row.name)):
+        advice = Message(Code.DELETE_OUTPUT, number=number[1])
+    elif row.kind == Kind.TRACEBACK:
+        advice = Message(Code.FREED_BY_NEXT_ERROR)
+    return Message(Code.TASK_RESULTS, prefixes=prefixes), advice
 
 
 def merge_rows(
@@ -72,6 +73,9 @@ def _merge(parts: Sequence[tuple[str, Row]], prefixes: Sequence[str], sharers: S
     sizes: Counter[str] = Counter()
     for worker, row in parts:
         sizes[worker] += row.size_bytes or 0
+    roles: Counter[Role] = Counter()
+    for one in (one for row in rows for one in row.roles):
+        roles[one.role] += one.size_bytes
     is_known = all(row.size_bytes is not None for row in rows)
     others = dict.fromkeys([*sharers, *(name for row in rows for name in row.also_held_by)])
     return ClusterRow(
@@ -79,10 +83,11 @@ def _merge(parts: Sequence[tuple[str, Row]], prefixes: Sequence[str], sharers: S
         largest.kind,
         largest.name,
         sizes.total() if is_known else None,
-        *_told(largest, prefixes),
+        *_detail_and_advice(largest, prefixes),
         estimated=any(row.estimated for row in rows),
         also_held_by=tuple(others)[:MOST_MENTIONS],
         items=_items(sizes) if is_known else (),
+        roles=tuple(starmap(RoleBytes, roles.items())) if all(row.roles for row in rows) else (),
         prefixes=tuple(prefixes),
     )
 
@@ -91,7 +96,7 @@ def merge_changes(
     workers: Sequence[Worker[Report]], before: Sequence[ClusterRow], after: Sequence[ClusterRow]
 ) -> tuple[ClusterChange, ...]:
     statuses: dict[RowKey, set[Status]] = defaultdict(set)
-    heirs: dict[RowKey, str] = {}
+    heirs: dict[RowKey, Message] = {}
     for worker in workers:
         for change in (change for gpu in (worker.result.gpus if worker.result else ()) for change in gpu.changes):
             statuses[change.kind, change.name].add(change.status)
@@ -101,14 +106,16 @@ def merge_changes(
     changes = [
         change
         for key, seen in statuses.items()
-        for change in _change(old.get(key), new.get(key), seen, heirs.get(key, ""))
+        for change in _change(old.get(key), new.get(key), seen, heirs.get(key, NOTHING))
     ]
     return tuple(sorted(changes, key=lambda change: -abs(change.delta_bytes)))
 
 
-def _change(old: ClusterRow | None, new: ClusterRow | None, seen: set[Status], heir: str) -> Iterator[ClusterChange]:
+def _change(
+    old: ClusterRow | None, new: ClusterRow | None, seen: set[Status], heir: Message
+) -> Iterator[ClusterChange]:
     was, now = ((row.size_bytes or 0) if row else 0 for row in (old, new))
-    row = new or (old and replace(old, detail=heir, advice="", also_held_by=(), items=()))
+    row = new or (old and replace(old, detail=heir, advice=NOTHING, also_held_by=(), items=()))
     status: Status
     # Results that only went from one worker to another are no change.
     if row is None or (was == now and "replaced" not in seen):
@@ -122,12 +129,16 @@ def _change(old: ClusterRow | None, new: ClusterRow | None, seen: set[Status], h
 
 def merge_steps(workers: Sequence[Worker[ResetReport]]) -> tuple[tuple[Step, ...], tuple[ClusterSkipped, ...]]:
     freed: Counter[RowKey] = Counter()
-    skipped: dict[tuple[str, str, str], dict[str, None]] = defaultdict(dict)
+    skipped: dict[tuple[Kind, str, Message], dict[str, None]] = defaultdict(dict)
     for worker in workers:
         for gpu in worker.result.gpus if worker.result else ():
             for step in gpu.steps:
                 freed[step.kind, step.name] += step.freed_bytes
             for one in gpu.skipped:
-                skipped[one.kind, one.name, for_cluster(one.reason)][worker.name] = None
-    steps = (Step(*key, size, "" if size > 0 else "keeps this for reuse") for key, size in freed.most_common() if size)
+                skipped[one.kind, one.name, on_a_cluster(one.reason)][worker.name] = None
+    steps = (
+        Step(*key, size, NOTHING if size > 0 else Message(Code.KEPT_FOR_REUSE))
+        for key, size in freed.most_common()
+        if size
+    )
     return tuple(steps), tuple(ClusterSkipped(*key, tuple(names)) for key, names in skipped.items())

@@ -1,6 +1,5 @@
 """What passes between the client and a worker. Both have the same version of gpumagic."""
 
-import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -9,21 +8,21 @@ from gpumagic._measure.holder_rows import RowKey
 from gpumagic._measure.machine import Settings
 from gpumagic._reclaim.plan import Request
 from gpumagic._records.cluster import State
-
-TASK = "task"  # the kind of a row of task results that nothing in the notebook holds
+from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import Code, Message
 
 Verb = Literal["snapshot", "start", "finish", "abandon", "reset"]
 
 
-def about_a_worker(text: str) -> str:
-    """For a note or an error that was written for a notebook's own process."""
-    return re.sub(r"Only a kernel restart helps.*", "Only `client.restart_workers` helps.", text)
+def on_a_cluster(message: Message) -> Message:
+    """A worker gives the advice for a notebook's own process, where other commands apply."""
+    return Message(Code.ON_A_CLUSTER, message=message)
 
 
 class Owner(NamedTuple):
     """The root in the notebook that holds a result's future."""
 
-    kind: str
+    kind: Kind
     name: str
 
 

@@ -11,8 +11,9 @@ from distributed.deploy.cluster import Cluster
 from gpumagic._dask.messages import Owner
 from gpumagic._measure.finder import Finder
 from gpumagic._measure.heap import collector_paused
-from gpumagic._measure.roots import VARIABLE, Roots
+from gpumagic._measure.roots import Roots
 from gpumagic._measure.walk import Reach, Walker
+from gpumagic._records.ledger import Kind
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def find_owners(client: Client, roots: Roots, limit: int) -> Ownership:
             territory = walker.walk(root.values)
             if futures := [span.array for span in territory.spans if _is_on_cluster(span.array, client)]:
                 # A lazy collection holds the futures of the persisted one that it is built on, and more besides.
-                rank = (root.kind != VARIABLE, len(territory.seen))
+                rank = (root.kind != Kind.VARIABLE, len(territory.seen))
                 claims.append((rank, Owner(root.kind, root.name), futures))
     owners: dict[Hashable, Owner] = {}
     holders: dict[Owner, dict[str, None]] = defaultdict(dict)

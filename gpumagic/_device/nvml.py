@@ -6,18 +6,20 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from gpumagic._device.deputy import Deputy
-from gpumagic._device.protocols import NO_ANSWER, Unavailable
+from gpumagic._device.protocols import NO_ANSWER, Problem, Unavailable
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 
-_NONSENSE = "the NVIDIA driver gave an impossible figure; see what `nvidia-smi` says"
+_NONSENSE = Problem("the NVIDIA driver gave an impossible figure", "see what `nvidia-smi` says")
 # By NVML's error code. A figure that the platform does not have is no fault.
 _REASONS = {
-    3: "",
-    4: "this user may not read the NVIDIA devices; check `ls -l /dev/nvidia*`",
-    9: "the NVIDIA driver is not loaded; see what `nvidia-smi` says",
-    12: "no NVIDIA driver was found (a container needs `--gpus all`)",
-    15: "the driver has lost this GPU, which needs a reset or a reboot; save what you need from host memory first",
-    18: "the NVIDIA driver was updated; reboot to load it",
+    3: None,
+    4: Problem("this user may not read the NVIDIA devices", "check `ls -l /dev/nvidia*`"),
+    9: Problem("the NVIDIA driver is not loaded", "see what `nvidia-smi` says"),
+    12: Problem("no NVIDIA driver was found (a container needs `--gpus all`)"),
+    15: Problem(
+        "the driver has lost this GPU, which needs a reset or a reboot", "save what you need from host memory first"
+    ),
+    18: Problem("the NVIDIA driver was updated", "reboot to load it"),
 }
 _PATIENCE_SECONDS = 2.0
 # Without persistence mode, waking eight cards takes several seconds.
@@ -27,14 +29,16 @@ _MOST_DEVICES, _MOST_BYTES, _MOST_CELSIUS, _MOST_MILLIWATTS = 256, 2**46, 200, 1
 
 class _Answer(NamedTuple):
     value: Any = None
-    trouble: str = ""
+    trouble: Problem | None = None
 
 
 def _call(pynvml: Any, name: str, *arguments: object) -> _Answer:
     try:
         return _Answer(getattr(pynvml, name)(*arguments))
     except pynvml.NVMLError as error:
-        return _Answer(None, _REASONS.get(error.value, f"NVML answered '{error}'; see what `nvidia-smi` says"))
+        return _Answer(
+            None, _REASONS.get(error.value, Problem(f"NVML answered '{error}'", "see what `nvidia-smi` says"))
+        )
     except (ValueError, IndexError, MemoryError):
         # The bindings decode text and size their buffers by what the driver says.
         return _Answer(None, _NONSENSE)
@@ -60,7 +64,7 @@ class Nvml:
         self._handles: dict[str, Any] = {}
         self._cards: dict[str, Any] = {}
         self._totals: dict[str, int] = {}
-        self._troubles: dict[tuple[str, str], str] = {}  # by UUID and figure
+        self._troubles: dict[tuple[str, str], Problem | None] = {}  # by UUID and figure
 
     def _ask(self, name: str, *arguments: object, patience: float | None = None) -> _Answer:
         self._pynvml = self._pynvml or import_module("pynvml")
@@ -73,8 +77,8 @@ class Nvml:
     def _ask_at_start(self, name: str, *arguments: object, is_vital: bool = False) -> Any:
         value, trouble = self._ask(name, *arguments, patience=_WAKING_SECONDS)
         # What is found at the start is kept, so a hang must not pass for a missing card.
-        if trouble == NO_ANSWER or (trouble and is_vital):
-            raise Unavailable(trouble)
+        if trouble and (is_vital or trouble is NO_ANSWER):
+            raise Unavailable(*trouble)
         return value
 
     def gpus(self) -> Sequence[Gpu]:
@@ -83,12 +87,12 @@ class Nvml:
                 self._ask_at_start("nvmlInit", is_vital=True)
             except (ImportError, AttributeError, OSError) as error:
                 problem = f"{type(error).__name__}: {error}"
-                raise Unavailable(f"NVML's bindings failed ({problem}); `gpumagic doctor` checks them") from None
+                raise Unavailable(f"NVML's bindings failed ({problem})", "`gpumagic doctor` checks them") from None
             if (count := self._ask_at_start("nvmlDeviceGetCount", is_vital=True) or 0) > _MOST_DEVICES:
-                raise Unavailable(_NONSENSE)
+                raise Unavailable(*_NONSENSE)
             self._gpus = [gpu for index in range(count) for gpu in self._discover(index)]
         if not self._gpus:
-            raise Unavailable("the NVIDIA driver lists no GPU; see what `nvidia-smi` says")
+            raise Unavailable("the NVIDIA driver lists no GPU", "see what `nvidia-smi` says")
         return self._gpus
 
     def _discover(self, index: int) -> Iterator[Gpu]:
@@ -138,7 +142,7 @@ class Nvml:
         return {process.pid: _at_most(most, process.usedGpuMemory) or None for process in listed}
 
     def trouble(self, gpu: Gpu) -> str:
-        return self._troubles.get((gpu.uuid, "processes")) or self._troubles.get((gpu.uuid, "memory"), "")
+        return str(self._troubles.get((gpu.uuid, "processes")) or self._troubles.get((gpu.uuid, "memory")) or "")
 
     def vitals(self, gpu: Gpu) -> Vitals:
         if (card := self._cards.get(gpu.uuid)) is None:

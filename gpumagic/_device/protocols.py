@@ -8,7 +8,6 @@ from gpumagic._errors import GpuMagicError
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 
 DEFAULT_STACK_LIMIT = 1024
-NO_ANSWER = "the NVIDIA driver does not answer; see whether `nvidia-smi` does"
 _FATAL_ERRORS = {
     *("ASSERT", "CONTAINED", "ECC_UNCORRECTABLE", "EXTERNAL_DEVICE", "HARDWARE_STACK_ERROR", "ILLEGAL_ADDRESS"),
     *("ILLEGAL_INSTRUCTION", "INVALID_ADDRESS_SPACE", "INVALID_PC", "LAUNCH_FAILED", "LAUNCH_TIMEOUT"),
@@ -16,8 +15,25 @@ _FATAL_ERRORS = {
 }
 
 
+class Problem(NamedTuple):
+    """Why the driver gives no figure, and what to do about it."""
+
+    finding: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return "; ".join(filter(None, self))
+
+
+NO_ANSWER = Problem("the NVIDIA driver does not answer", "see whether `nvidia-smi` does")
+
+
 class Unavailable(GpuMagicError):
-    """There are no GPU figures here. The message says why, and what to do."""
+    """There are no GPU figures here."""
+
+    def __init__(self, finding: str, remedy: str = "") -> None:
+        self.problem = Problem(finding, remedy)
+        super().__init__(str(self.problem))
 
 
 class CudaError(GpuMagicError):

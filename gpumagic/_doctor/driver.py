@@ -6,18 +6,16 @@ from collections.abc import Iterator, Sequence
 from gpumagic._device.processes import sees_host_pids
 from gpumagic._doctor.versions import is_older
 from gpumagic._records.diagnosis import Check
-from gpumagic._render.sizes import format_list
 from gpumagic._status.reading import GpuReading, Reading
+from gpumagic._units import format_list
 
 _FIRST_GOOD_IN_CONTAINERS = (565, 57)
 
 
 def check_driver(reading: Reading) -> Iterator[Check]:
-    if not reading.gpus:
-        finding, _, remedy = reading.no_gpu_reason.rpartition("; ")
-        if not finding:
-            finding, remedy = remedy, "install the driver, or try `gpumagic demo --simulate`"
-        yield Check("driver", "fault", finding.replace("`", ""), remedy)
+    if problem := reading.problem:
+        remedy = problem.remedy or "install the driver, or try `gpumagic demo --simulate`"
+        yield Check("driver", "fault", problem.finding.replace("`", ""), remedy)
         return
     names = format_list(list(dict.fromkeys(one.gpu.name for one in reading.gpus)))
     yield Check("driver", "ok", f"{reading.driver_version or 'unknown version'}, with {len(reading.gpus)} × {names}")

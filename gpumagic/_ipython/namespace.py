@@ -7,12 +7,13 @@ from operator import is_not
 from types import FrameType, TracebackType
 from typing import Any
 
-from gpumagic._measure.roots import OUTPUT, TRACEBACK, Root, Roots, variables_of
+from gpumagic._measure.roots import Root, Roots, variables_of
+from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import Code, Message
 
 _UNDERSCORES = ("_", "__", "___")
 _SYS_NAMES = ("last_exc", "last_value", "last_traceback", "last_type")
 _TRACEBACK_NAME = "last traceback"
-_GIVES_BACK = "`%gpureset` drops it"
 _ABSENT = object()
 _traceback_of = vars(BaseException)["__traceback__"].__get__
 
@@ -55,11 +56,11 @@ class ShellNamespace:
         return list({id(holder): holder for holder in holders if holder is not None}.values())
 
     def roots(self) -> Roots:
-        shell, errors = self._shell, self._errors()
+        shell, errors, advice = self._shell, self._errors(), Message(Code.RESET_DROPS)
         entries = variables_of(self._variables())
-        entries += [Root(name, (value,), OUTPUT, advice=_GIVES_BACK) for name, value in self._outputs().items()]
+        entries += [Root(name, (value,), Kind.OUTPUT, advice=advice) for name, value in self._outputs().items()]
         if errors:
-            entries.append(Root(_TRACEBACK_NAME, errors, TRACEBACK, advice=_GIVES_BACK))
+            entries.append(Root(_TRACEBACK_NAME, errors, Kind.TRACEBACK, advice=advice))
         bookkeeping = [
             shell.user_ns,
             shell.user_ns_hidden,
@@ -86,10 +87,10 @@ class ShellNamespace:
     def can_delete(self, name: str) -> bool:
         return name in self._variables()
 
-    def drop(self, kind: str, names: Collection[str]) -> None:
-        if kind == OUTPUT:
+    def drop(self, kind: Kind, names: Collection[str]) -> None:
+        if kind == Kind.OUTPUT:
             self._drop_outputs({id(value) for name, value in self._outputs().items() if name in names})
-        elif kind == TRACEBACK:
+        elif kind == Kind.TRACEBACK:
             self._drop_errors()
         else:
             for name in names:

@@ -1,171 +1,19 @@
-"""The kernel's side of the side panel. Requests arrive as silent executions, and all answers are plain data."""
+"""The side panel's way into a kernel. Every released panel imports `answer` from this module, so it must not move."""
 
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
 from typing import Any
 
-from gpumagic._errors import GpuMagicError, warn_on_fault
-from gpumagic._ipython.cells import Cell
-from gpumagic._ipython.extension import load, session_of
-from gpumagic._ipython.namespace import ShellNamespace
-from gpumagic._ipython.session import Session
-from gpumagic._measure.ledger import take_census
-from gpumagic._measure.machine import unseen
-from gpumagic._reclaim.plan import Request
-from gpumagic._reclaim.reset import run_reset
-from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, size_of_rows
-from gpumagic._records.report import GpuReport, Report
-from gpumagic._render.sizes import format_list
-from gpumagic._setup.machine import this_machine
+from gpumagic._errors import GpuMagicError
 
 PROTOCOL = 1
-CHANNEL = "gpumagic-panel"
 
 
 def answer(shell: Any, protocol: int, action: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    if protocol != PROTOCOL:
+    """Carries out one request, which arrives as a silent execution. The reply is plain data."""
+    from gpumagic._ipython.panel_actions import ACTIONS
+
+    if protocol != PROTOCOL or action not in ACTIONS:
         return {"error": "This kernel has another version of gpumagic than Jupyter. Install the same one in both."}
     try:
-        return {"value": _ACTIONS[action](shell, **arguments)}
+        return {"value": ACTIONS[action](shell, **arguments)}
     except GpuMagicError as error:
         return {"error": str(error)}
-
-
-class _Publisher:
-    """Sends the ledger after each cell, from when it is made."""
-
-    def __init__(self, session: Session) -> None:
-        self._session, self._shell = session, session.shell
-        session.listeners.append(self)
-        self._shell.events.register("post_run_cell", self._follow_extension)
-
-    def close(self) -> None:
-        self._shell.events.unregister("post_run_cell", self._follow_extension)
-        self._session.listeners.remove(self)
-
-    def __call__(self, cell: Cell, result: Any, report: Report) -> None:
-        ledgers = _ledgers([gpu.after for gpu in report.gpus], report.no_gpu_reason, report.top)
-        count = getattr(result, "execution_count", None)
-        self._send({**ledgers, "cell_id": cell.id, "execution_count": count, "changes": list(_changes(report.gpus))})
-
-    def _follow_extension(self, result: Any) -> None:
-        """%reload_ext replaces the session, and %unload_ext leaves none."""
-        if (session := session_of(self._shell)) is self._session:
-            return
-        self.close()
-        with warn_on_fault("update the side panel"):
-            if session:
-                self._send({**_track(self._shell), "cell_id": None, "execution_count": None, "changes": []})
-            else:
-                self._send({"unloaded": True})
-
-    def _send(self, data: dict[str, Any]) -> None:
-        # No comm is opened: a front end without the panel would close it for all, and each reload would leak one.
-        kernel, content = self._shell.kernel, {"comm_id": CHANNEL, "data": data}
-        kernel.session.send(kernel.iopub_socket, "comm_msg", content, parent=kernel.get_parent())
-
-
-def _changes(gpus: Sequence[GpuReport]) -> Iterator[dict[str, Any]]:
-    for gpu in gpus:
-        live = gpu.after.live_bytes - gpu.before.live_bytes
-        if gpu.delta_bytes or live:
-            names = [one.name for one in gpu.changes if one.part in HOLDER_PARTS and one.delta_bytes]
-            yield {"uuid": gpu.gpu.uuid, "process_bytes": gpu.delta_bytes, "live_bytes": live, "names": names[:3]}
-
-
-def _largest(rows: Sequence[Row], top: int) -> Iterator[Row]:
-    """A notebook can have thousands of holders, and this is sent after every cell."""
-    for part in PARTS:
-        ranked = sorted((row for row in rows if row.part == part), key=lambda row: -(row.size_bytes or 0))
-        shown = top if part in HOLDER_PARTS and len(ranked) > top + 1 else len(ranked)
-        yield from (replace(row, items=()) for row in ranked[:shown])
-        if rest := ranked[shown:]:
-            size, names = size_of_rows(rest), format_list([row.name for row in rest])
-            yield Row(rest[0].part, "rest", f"{len(rest):,} more", size, names)
-
-
-def _ledgers(ledgers: Sequence[Ledger], no_gpu_reason: str, top: int) -> dict[str, Any]:
-    gpus = [
-        {
-            "uuid": ledger.gpu.uuid,
-            "label": ledger.gpu.label,
-            "process_bytes": ledger.process_bytes,
-            "live_bytes": ledger.live_bytes,
-            "rows": [asdict(row) for row in _largest(ledger.rows, top)],
-            "notes": list(ledger.notes),
-        }
-        for ledger in ledgers
-    ]
-    return {"ledgers": gpus, "no_gpu_reason": no_gpu_reason}
-
-
-def _track(shell: Any) -> dict[str, Any]:
-    session = load(shell)
-    if not any(isinstance(listener, _Publisher) for listener in session.listeners):
-        _Publisher(session)
-    census = take_census(session.machine, session.namespace)
-    return _ledgers(census.ledgers, census.gauges.no_gpu_reason, session.machine.settings.top)
-
-
-def _untrack(shell: Any) -> None:
-    if session := session_of(shell):
-        for listener in list(session.listeners):
-            if isinstance(listener, _Publisher):
-                listener.close()
-        session.rest()
-
-
-def _reset(shell: Any, request: Request) -> dict[str, Any]:
-    report = run_reset(this_machine(), ShellNamespace(shell), request)
-    gpus = [
-        {
-            "label": gpu.gpu.label,
-            "freed_bytes": gpu.freed_bytes,
-            "steps": [asdict(step) for step in gpu.steps],
-            "skipped": [asdict(skipped) for skipped in gpu.skipped],
-        }
-        for gpu in report.gpus
-    ]
-    losses = {
-        "outputs": list(report.dropped_outputs),
-        "traceback": report.dropped_traceback,
-        # "The last traceback" and "_" mean something else once another cell has run.
-        "moment": f"{os.getpid()}:{shell.execution_count}:{id(getattr(sys, 'last_value', None))}",
-    }
-    return {"dry_run": report.dry_run, "gpus": gpus, "losses": losses, "no_gpu_reason": report.no_gpu_reason}
-
-
-def _preview(shell: Any) -> dict[str, Any]:
-    return _reset(shell, Request(dry_run=True))
-
-
-def _reclaim(shell: Any, accepted: dict[str, Any]) -> dict[str, Any]:
-    """Where it would drop anything but the accepted losses, it touches nothing and gives a new preview."""
-    preview = _preview(shell)
-    losses = preview["losses"]
-    if (losses["outputs"] or losses["traceback"]) and losses != accepted:
-        return preview
-    done = _reset(shell, Request(keep_outputs=not losses["outputs"], keep_traceback=not losses["traceback"]))
-    if session := session_of(shell):
-        session.announce_reclaim()
-    return done
-
-
-def _park(shell: Any) -> dict[str, Any]:
-    return load(shell).gate.park(unseen).to_dict()
-
-
-def _resume(shell: Any) -> dict[str, Any]:
-    return load(shell).gate.resume(unseen).to_dict()
-
-
-_ACTIONS: dict[str, Any] = {
-    "track": _track,
-    "untrack": _untrack,
-    "preview": _preview,
-    "reclaim": _reclaim,
-    "park": _park,
-    "resume": _resume,
-}

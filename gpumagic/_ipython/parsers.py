@@ -10,7 +10,7 @@ from typing import NoReturn
 from IPython.core.error import UsageError
 
 from gpumagic._errors import BadArgument
-from gpumagic._sizes import parse_size
+from gpumagic._units import parse_size
 
 _SPACED_SIZE = re.compile(r"(--budget[ =]+[\d.]+) +([a-z]+)\b", re.IGNORECASE)
 _MOST_RUNS = 100_000
@@ -137,7 +137,11 @@ RESET.add_argument("--stack", action="store_true", help="lower the stack limit e
 RESET.add_argument("--device", metavar="N", help="one GPU only: nvidia-smi's number, cuda:N or a UUID")
 RESET.add_argument("--compact", action="store_true", help="also move small CuPy arrays out of the blocks they pin")
 RESET.add_argument("--context", action="store_true", help="also restart the CUDA context, keeping the CuPy arrays")
-RESET.add_argument("--force", action="store_true", help="with --context, accept a loss that a refusal named")
+RESET.add_argument(
+    "--force",
+    action="store_true",
+    help="with --context, go ahead despite an unknown CUDA library or after a fatal error",
+)
 _add_cluster_flags(RESET)
 
 PARK = Parser(

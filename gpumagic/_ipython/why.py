@@ -13,6 +13,7 @@ from gpumagic._measure.roots import Namespace
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.why import Subject, explain_memory, explain_row, memory_of
 from gpumagic._records.explanations import Explanation
+from gpumagic._records.messages import Code, Message
 
 
 def explain(
@@ -39,7 +40,7 @@ def _answer(
 ) -> Explanation | None:
     if memory and any(memory):
         explanation = explain_memory(survey, namespace, name, memory)
-        note = "Only the expression's own result held some, and that has gone again."
+        note = Message(Code.TEMPORARY_RESULT)
         return explanation if explanation.size_bytes else replace(explanation, notes=(note,))
     row = explain_row(survey, name)
     if isinstance(row, Explanation):
@@ -49,5 +50,5 @@ def _answer(
     if name not in last_rows:
         return None
     explanation = explain_memory(survey, namespace, name, Subject(last_rows[name]))
-    note = "This follows the addresses that it had in the last report; a newer array may have taken them."
-    return replace(explanation, notes=(*explanation.notes, note if explanation.size_bytes else "It has been freed."))
+    note = Message(Code.BY_OLD_ADDRESSES if explanation.size_bytes else Code.ALREADY_FREED)
+    return replace(explanation, notes=(*explanation.notes, note))

@@ -7,7 +7,7 @@ from gpumagic._device import processes
 from gpumagic._device.parked import Sizes
 from gpumagic._device.protocols import Sensors
 from gpumagic._records.devices import DeviceMemory, Gpu
-from gpumagic._render.sizes import format_list, format_size
+from gpumagic._units import format_list, format_size
 
 _LEAST_MARGIN, _MARGIN_SHARE = 256 * 2**20, 0.05
 _READINGS, _SECONDS_APART = 11, 0.05

@@ -21,9 +21,10 @@ from gpumagic._libraries.protocol import (
     Span,
     Watch,
 )
+from gpumagic._records.messages import Code, Message
 
 _UNIT = 256
-_ADVICE = "JAX never gives it back; set `XLA_PYTHON_CLIENT_PREALLOCATE=false` before it starts"
+_ADVICE = Message(Code.JAX_PREALLOCATES)
 
 
 class Adapter(Library):

@@ -3,7 +3,7 @@
 import re
 
 from gpumagic._libraries.protocol import Shortage
-from gpumagic._sizes import parse_size
+from gpumagic._units import parse_size
 
 _ASKED = re.compile(r"allocat(?:e|ing) ([\d,]{1,26}(?:\.\d{1,6})? ?(?:bytes|[KMGTPE]iB|B))")
 _DEVICE = re.compile(r"(?:GPU|on device) (\d{1,3})\b")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-if TYPE_CHECKING:
-    from gpumagic._records.ledger import Part
+from gpumagic._records.ledger import Kind, Part, Role
+from gpumagic._records.messages import NOTHING, Message
 
 
 class Span(NamedTuple):
@@ -20,7 +20,7 @@ class Span(NamedTuple):
     visible: int  # how much of it the array shows; less for a view
     # Set where the span is a whole allocation of this pool. Other spans are placed by their address.
     pool: str | None = None
-    role: str = ""
+    role: Role = Role.NONE
 
 
 # In place of a pool's name, for an allocation made straight from the driver.
@@ -33,11 +33,7 @@ class Link(NamedTuple):
     parent: Any
     step: str
     child: Any
-    role: str = ""
-
-
-WEIGHTS, GRADIENTS, AUTOGRAD_GRAPH = "weights", "gradients", "autograd graph"
-BASE = "base"  # the role of an array that is only there because a view was taken of it
+    role: Role = Role.NONE
 
 
 class Findings(NamedTuple):
@@ -68,11 +64,11 @@ class Layout(NamedTuple):
 class Remainder(NamedTuple):
     """The row for a pool's live bytes that no array accounts for, where more is known than "unnamed"."""
 
-    part: "Part"
-    kind: str
+    part: Part
+    kind: Kind
     name: str
-    detail: str
-    advice: str = ""
+    detail: Message
+    advice: Message = NOTHING
 
 
 @dataclass
@@ -90,15 +86,15 @@ class Pool:
     turnover: int | None = field(default=None, compare=False)
     splits: bool = False  # it cuts the driver's allocations up, so a live piece pins its neighbours
     managed: bool = False
-    advice: str = ""  # for a pool that cannot be released
+    advice: Message = NOTHING  # for a pool that cannot be released
     remainder: Remainder | None = None
-    note: str = ""
+    note: Message = NOTHING
 
 
 class Cache(NamedTuple):
     """Live memory that a library keeps for itself, and makes again when it needs to."""
 
-    kind: str
+    kind: Kind
     name: str
     clear: Callable[[], None]
     contents: tuple[object, ...] = ()  # empty for workspaces, which no Python object holds
@@ -190,8 +186,8 @@ class Library(Protocol):
     def graph_types(self) -> Sequence[type]:
         return ()
 
-    def holder_role(self, holder: type) -> tuple[bool, str] | None:
-        """Whether this class is the natural owner of its arrays, and its word for those with no role."""
+    def holder_role(self, holder: type) -> tuple[bool, Role] | None:
+        """Whether this class is the natural owner of its arrays, and the role of those that have no other."""
         return None
 
     def tidy_path(self, path: str) -> str:

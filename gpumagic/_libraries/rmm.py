@@ -19,10 +19,12 @@ from gpumagic._libraries.protocol import (
     Span,
     Watch,
 )
+from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import Code, Message
 
 _UNIT = 256
-_ADVICE = "RMM never shrinks its pool; choose a smaller `initial_pool_size`, or `CudaAsyncMemoryResource`"
-_UNCOUNTED = Remainder("cache", "cache", "RMM pool", "free, or held by something that was not found", _ADVICE)
+_ADVICE = Message(Code.RMM_NEVER_SHRINKS)
+_UNCOUNTED = Remainder("cache", Kind.CACHE, "RMM pool", Message(Code.FREE_OR_UNNAMED), _ADVICE)
 
 
 class Adapter(Library):

@@ -6,12 +6,11 @@ from typing import Any
 
 from gpumagic._libraries.counters import Counters, RecordWatch
 from gpumagic._libraries.protocol import Detail, Findings, Library, Locator, Pool, Remainder, Watch
+from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import Code, Message
 
-_TENSORS = Remainder("hidden", "library", "TensorFlow tensors", "TensorFlow does not show which they are")
-_NOTE = (
-    "The free part of TensorFlow's pool is counted under 'outside the pools'. It never shrinks; "
-    "set `TF_FORCE_GPU_ALLOW_GROWTH=true` before TensorFlow starts."
-)
+_TENSORS = Remainder("hidden", Kind.LIBRARY, "TensorFlow tensors", Message(Code.TENSORS_UNKNOWN))
+_NOTE = Message(Code.TENSORFLOW_POOL)
 
 
 class Adapter(Library):

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from gpumagic._measure.holder_rows import RowKey
 from gpumagic._measure.places import Place
-from gpumagic._records.ledger import Ledger, Row
+from gpumagic._records.ledger import Kind, Ledger, Row
+from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.report import Change, Status
 
 Places = Mapping[RowKey, frozenset[Place]]
@@ -28,16 +29,16 @@ def changes(before: Ledger, after: Ledger, old: Places, new: Places, allocated: 
             continue
         status = _status(was, now, held, holds)
         if not now:
-            row = replace(row, detail="", advice="", also_held_by=(), items=())
+            row = replace(row, detail=NOTHING, advice=NOTHING, also_held_by=(), items=())
         if now < was and (lost := held - holds):
             heirs = heirs or {place: heir for heir, places in new.items() for place in places}
             found = [heirs[place] for place in lost if place in heirs]
             # A pool gives a freed address to the next array, so after any allocation an address proves
             # nothing, unless the heir shared the memory before or is garbage.
             shared = old_rows[key].also_held_by
-            if names := [name for kind, name in found if not allocated or name in shared or kind == "garbage"]:
+            if names := [name for kind, name in found if not allocated or name in shared or kind == Kind.GARBAGE]:
                 status = status if now else "moved"
-                row = replace(row, detail=f"still held by {max(set(names), key=names.count)}")
+                row = replace(row, detail=Message(Code.STILL_HELD_BY, names=(max(set(names), key=names.count),)))
         yield change_of(row, status, was, now)
 
 
@@ -51,7 +52,7 @@ def change_of(row: Row, status: Status, was: int, now: int) -> Change:
         after_bytes=now,
         delta_bytes=now - was,
         detail=row.detail,
-        advice=row.advice if now >= was else "",
+        advice=row.advice if now >= was else NOTHING,
         estimated=row.estimated,
         also_held_by=row.also_held_by,
         items=row.items,

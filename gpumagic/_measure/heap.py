@@ -17,8 +17,9 @@ from typing import Any, cast
 from gpumagic._interrupts import interrupts_held
 from gpumagic._introspection import all_subclasses, can_be_tracked, globals_of
 from gpumagic._measure.roots import Root, frame_locals
+from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import Code, Message
 
-MODULE, THREAD = "module", "thread"
 _pauses: set[object] = set()
 
 
@@ -192,15 +193,15 @@ def running_locals() -> Iterator[tuple[FrameType, str, dict[str, Any]]]:
 def program_roots(bookkeeping: Sequence[object]) -> list[Root]:
     """All that keeps objects alive beside the user's names: modules, and the frames that are running."""
     roots = [
-        Root(f"{name}.__dict__", (globals_of(module),), MODULE)
+        Root(f"{name}.__dict__", (globals_of(module),), Kind.MODULE)
         for name, module in list(sys.modules.items())
         if issubclass(type(module), ModuleType)
     ]
     skipped = set(map(id, bookkeeping))
     for frame, thread, variables in running_locals():
         if id(frame) not in skipped:
-            detail = f"local variable of {frame.f_code.co_name}, running in {thread}"
-            roots += [Root(name, (value,), THREAD, detail) for name, value in variables.items()]
+            detail = Message(Code.RUNNING_LOCAL, function=frame.f_code.co_name, thread=thread)
+            roots += [Root(name, (value,), Kind.THREAD, detail) for name, value in variables.items()]
     return roots
 
 

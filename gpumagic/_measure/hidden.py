@@ -10,20 +10,14 @@ from typing import Any
 from gpumagic._libraries.protocol import Span
 from gpumagic._measure.carried import Carried
 from gpumagic._measure.chains import Ancestry
-from gpumagic._measure.heap import (
-    MODULE,
-    all_objects,
-    held_from_outside,
-    listed_objects,
-    program_roots,
-    tracked_instances,
-)
+from gpumagic._measure.heap import all_objects, held_from_outside, listed_objects, program_roots, tracked_instances
 from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place
-from gpumagic._measure.roots import VARIABLE, Root, Roots
+from gpumagic._measure.roots import Root, Roots
 from gpumagic._measure.survey import Holding, Survey, named_by_largest
 from gpumagic._measure.walk import Reach, Territory, Walker, inspect
+from gpumagic._records.ledger import Kind
 
 _NEGLIGIBLE, _NEVER_NEGLIGIBLE = 2**16, 2**23
 _USUAL_WORKSPACES = 2  # the cell's thread's and autograd's
@@ -75,7 +69,7 @@ def _search_user_code(survey: Survey, walker: Walker) -> None:
     count = len(survey.holdings)
     for holding in survey.walk_roots(walker, stage=1):
         if spans := _unowned(survey, holding.spans):
-            if holding.root.kind == VARIABLE:
+            if holding.root.kind == Kind.VARIABLE:
                 holding.root = named_by_largest(holding.root, holding.territory, spans)
             survey.holdings.append(replace(holding, spans=spans))
     if len(survey.holdings) > count:
@@ -127,7 +121,7 @@ def holdings_by_root(roots: Sequence[Root], territory: Territory, spans: Sequenc
     for span in sorted(spans, key=lambda span: -span.size):
         chain = ancestry.chain(span.array)
         if root := by_value.get(id(chain[0])):
-            groups[tuple(map(id, chain[: 2 if root.kind == MODULE else 1]))].append(span)
+            groups[tuple(map(id, chain[: 2 if root.kind == Kind.MODULE else 1]))].append(span)
     for group in groups.values():
         chain = ancestry.chain(group[0].array)
         yield Holding(name_holder(by_value[id(chain[0])], chain, territory.links), territory, group, stage=2)

@@ -7,20 +7,20 @@ from functools import partial
 from itertools import compress, groupby, islice, repeat
 from operator import attrgetter, eq, ge, sub
 
-from gpumagic._libraries.protocol import AUTOGRAD_GRAPH, WEIGHTS, Link, Span
+from gpumagic._libraries.protocol import Link, Span
 from gpumagic._measure.chains import Ancestry
 from gpumagic._measure.holders import GARBAGE, NATIVE, local_in
 from gpumagic._measure.paths import spell, type_name
 from gpumagic._measure.places import Place
-from gpumagic._measure.roots import KEEPS_SMALL_OUTPUTS, OUTPUT, TRACEBACK, VARIABLE, Root, least_worth_dropping
+from gpumagic._measure.roots import Root, least_worth_dropping
 from gpumagic._measure.survey import Holding, Survey
-from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Row
-from gpumagic._render.sizes import format_size
+from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Kind, Role, RoleBytes, Row
+from gpumagic._records.messages import NOTHING, Code, Message
 
 _WASTE_WORTH_TELLING = 2**20
 _BLOCK = 512  # pools round up to this, which is not a view's doing
 
-RowKey = tuple[str, str]  # kind and name
+RowKey = tuple[Kind, str]  # kind and name
 
 
 def _referrers(survey: Survey) -> dict[int, list[Holding]]:
@@ -65,62 +65,66 @@ class _RowWriter:
 
     def row(self, referrers: dict[int, list[Holding]], with_paths: bool) -> Row:
         root = self._root
-        items = self._items() if with_paths or root.kind == TRACEBACK else []
-        detail, advice = self._describe()
-        if root.kind == TRACEBACK:
-            detail = ", ".join(list(dict.fromkeys(item.path for item in items[:MOST_ITEMS]))[:3])
-        elif root.detail:
-            detail = f"{self._survey.tidy(root.detail)}: {detail}" if root.kind != GARBAGE.kind else root.detail
-        advice = self._survey.tidy(root.advice) or advice
-        if self._size < least_worth_dropping(root.kind):
-            advice = KEEPS_SMALL_OUTPUTS
+        items = self._items() if with_paths or root.kind == Kind.TRACEBACK else []
+        roles = self._roles()
+        detail, advice = self._describe(roles)
+        if root.kind == Kind.TRACEBACK:
+            detail = Message(Code.LOCALS, paths=tuple(dict.fromkeys(item.path for item in items[:MOST_ITEMS]))[:3])
+        elif root.kind == Kind.GARBAGE:
+            detail = root.detail
         return Row(
-            "variable" if root.kind == VARIABLE else "hidden",
+            "variable" if root.kind == Kind.VARIABLE else "hidden",
             root.kind,
             root.name,
             self._size,
             detail,
-            advice,
+            advice_for(self._survey, root, self._size) or advice,
             also_held_by=self._other_holders(referrers),
             items=tuple(items),
+            roles=roles,
         )
 
     def _describe_array(self, array: object) -> str:
         library = self._survey.library_of(array)
         return library.describe(array) if library else type_name(array)
 
-    def _describe(self) -> tuple[str, str]:
+    def _roles(self) -> tuple[RoleBytes, ...]:
+        survey, value = self._survey, self._root.values[0]
+        roles = list(map(attrgetter("role"), self._spans.values()))
+        sizes = dict.fromkeys(roles, self._size)
+        if len(sizes) > 1:
+            sizes = {role: sum(compress(self._sizes_in_order, map(eq, roles, repeat(role)))) for role in sizes}
+        rest = Role.ITSELF if survey.library_of(value) else survey.role_of(value)[1]
+        if not any(sizes) and (self._root.kind != Kind.VARIABLE or rest in (Role.ITSELF, Role.OTHER)):
+            return ()
+        return tuple(RoleBytes(role or rest, size) for role, size in sizes.items())
+
+    def _describe(self, roles: Sequence[RoleBytes]) -> tuple[Message, Message]:
+        """The detail, and the advice that follows from what the arrays are."""
         survey, root, value = self._survey, self._root, self._root.values[0]
-        kinds = list(map(attrgetter("role"), self._spans.values()))
-        roles = dict.fromkeys(kinds, self._size)
-        if len(roles) > 1:
-            roles = {role: sum(compress(self._sizes_in_order, map(eq, kinds, repeat(role)))) for role in roles}
         example = next(iter(self._spans.values())).array
-        library = survey.library_of(example)
-        count = len(self._first.nearest)
-        contents = f"{count:,} {library.name if library else ''} array{'s' * (count != 1)}"
-        other = "itself" if survey.library_of(value) else survey.role_of(value)[1]
-        has_roles = any(roles) or (root.kind == VARIABLE and other not in ("itself", "other"))
-        if root.kind in (VARIABLE, OUTPUT) and survey.library_of(value):
-            detail = self._describe_array(value)
-        elif root.kind in (VARIABLE, OUTPUT):
-            detail = type_name(value) + ("" if has_roles else f" of {contents}")
+        library, count = survey.library_of(example), len(self._first.nearest)
+        contents = Message(Code.ARRAYS, count=count, library=library.name if library else "")
+        if root.kind not in (Kind.VARIABLE, Kind.OUTPUT):
+            what = self._describe_array(example) if count == 1 else contents
+        elif survey.library_of(value):
+            what = self._describe_array(value)
         else:
-            detail = self._describe_array(example) if count == 1 else contents
-        if has_roles and not (len(self._spans) == 1 and example is value):
-            parts = sorted(roles.items(), key=lambda part: (not part[0], part[0] != WEIGHTS, part[0]))
-            told = [f"{role or other} {format_size(size)}" for role, size in parts if size * 1000 >= self._size]
-            detail += f": {', '.join(told)}"
-        detail += self._counted_elsewhere()
-        if roles.get(AUTOGRAD_GRAPH, 0) * 2 > self._size:
-            return detail, "keep `.item()` or `.detach()` to let the graph go"
+            what = type_name(value) if roles else Message(Code.CONTAINER, cls=type_name(value), contents=contents)
+        detail = partial(
+            Message,
+            Code.HOLDER,
+            what=what,
+            place=survey.with_tidy_path(root.detail),
+            roles=() if len(self._spans) == 1 and example is value else roles,
+            elsewhere=self._counted_elsewhere(),
+        )
+        if any(one.role == Role.AUTOGRAD_GRAPH and one.size_bytes * 2 > self._size for one in roles):
+            return detail(), Message(Code.DETACH)
         waste, visible = self._waste_of_views()
         if library and waste > max(_WASTE_WORTH_TELLING, self._size // 2):
-            return (
-                f"{detail}: a view of {format_size(visible)} keeps its whole base",
-                f"use `{library.copy_method}`",
-            )
-        return detail, ""
+            return detail(view_bytes=visible), Message(Code.COPY_VIEW, method=library.copy_method)
+        return detail(), NOTHING
 
     def _waste_of_views(self) -> tuple[int, int]:
         waste = visible = 0
@@ -135,14 +139,12 @@ class _RowWriter:
                     visible += survey.owners[place].visible[place]
         return waste, visible
 
-    def _counted_elsewhere(self) -> str:
+    def _counted_elsewhere(self) -> tuple[int, Sequence[str]] | None:
+        """How much more it holds, and the rows that count that."""
         survey, lent = self._survey, self._first.lent
-        if not lent:
-            return ""
-        size = survey.allocations.size_of(lent)
-        names = list(dict.fromkeys(survey.owners[place].root.name for place in lent))
-        others = names[0] if len(names) == 1 else f"{len(names)} other names"
-        return f"; {format_size(size)} more is counted under {others}" if size * 100 >= self._size else ""
+        if (size := survey.allocations.size_of(lent)) * 100 < self._size or not lent:
+            return None
+        return size, tuple(dict.fromkeys(survey.owners[place].root.name for place in lent))
 
     def _shared(self) -> Set[Place]:
         return self._spans.keys() & self._survey.shared.keys()
@@ -161,7 +163,7 @@ class _RowWriter:
         pending = [self._first, *found.values()]
         while pending and len(found) <= MOST_MENTIONS:
             root = pending.pop().root
-            for holding in referrers.get(id(root.values[0]), ()) if root.kind == VARIABLE else ():
+            for holding in referrers.get(id(root.values[0]), ()) if root.kind == Kind.VARIABLE else ():
                 if id(holding) not in found:
                     found[id(holding)] = holding
                     pending.append(holding)
@@ -183,8 +185,13 @@ class _RowWriter:
         return items
 
 
+def advice_for(survey: Survey, root: Root, size: int) -> Message:
+    is_kept = size < least_worth_dropping(root.kind)
+    return Message(Code.RESET_KEEPS_SMALL_OUTPUTS) if is_kept else survey.with_tidy_path(root.advice)
+
+
 def path_along(survey: Survey, root: Root, chain: Sequence[object], links: Mapping[int, Link]) -> str:
-    if root.kind == TRACEBACK and (local := local_in(chain)):
+    if root.kind == Kind.TRACEBACK and (local := local_in(chain)):
         return local
     starts = set(map(id, root.values))
     if (start := next((index for index, link in enumerate(chain) if id(link) in starts), None)) is None:

@@ -2,26 +2,20 @@
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from dataclasses import replace
 from types import CellType, FrameType, FunctionType
 from typing import Any
 
-from gpumagic._libraries.protocol import AUTOGRAD_GRAPH, Link
-from gpumagic._measure.heap import MODULE, THREAD
+from gpumagic._libraries.protocol import Link
 from gpumagic._measure.paths import FRAME_ATTRIBUTES, frame_of, local_name, spell
-from gpumagic._measure.roots import VARIABLE, Root
+from gpumagic._measure.roots import Root
+from gpumagic._records.ledger import Kind, Role
+from gpumagic._records.messages import Code, Message
 
-GIVES_BACK = "`%gpureset` gives this back"
-GARBAGE = Root("garbage", (), "garbage", "unreachable, but in a reference cycle", GIVES_BACK)
-NATIVE = Root(
-    "native references",
-    (),
-    "native",
-    "kept by compiled code, such as a DLPack export or a hook",
-    "delete what was made from it",
-)
+GARBAGE = Root("garbage", (), Kind.GARBAGE, Message(Code.IN_A_CYCLE), Message(Code.RESET_FREES))
+NATIVE = Root("native references", (), Kind.NATIVE, Message(Code.HELD_BY_COMPILED_CODE), Message(Code.DELETE_DERIVED))
 _LRU_CACHE = type(functools.lru_cache(len))
 
 
@@ -36,36 +30,38 @@ def local_in(chain: Sequence[Any]) -> str | None:
     return None
 
 
-def _in_function(function: FunctionType, rest: Sequence[Any]) -> tuple[str, str] | None:
+def _in_function(function: FunctionType, rest: Sequence[Any]) -> tuple[Kind, Message] | None:
     name = function.__name__
     if rest[0] is function.__closure__ and type(rest[1]) is CellType:
         index = list(map(id, function.__closure__ or ())).index(id(rest[1]))
-        return "closure", f"{function.__code__.co_freevars[index]} in the closure of {name}"
+        return Kind.CLOSURE, Message(Code.IN_A_CLOSURE, variable=function.__code__.co_freevars[index], function=name)
     if rest[0] is function.__defaults__ or rest[0] is function.__kwdefaults__:
-        return "default_argument", f"a default argument of {name}"
+        return Kind.DEFAULT_ARGUMENT, Message(Code.DEFAULT_ARGUMENT, function=name)
     return None
 
 
-def _recognise(name: str, chain: Sequence[Any], path_to: Any) -> tuple[str, str, str] | None:
-    """The kind, description and advice for the first telling link on the chain."""
+def _recognise(name: str, chain: Sequence[Any], path_to: Callable[[int], str]) -> tuple[Kind, Message, Message] | None:
+    """The kind, detail and advice for the first hidden holder on the chain."""
     for index, holder in enumerate(chain[:-1]):
         cls, rest = type(holder), chain[index + 1 :]
         if issubclass(cls, dict) and path_to(index).endswith("_hooks"):
-            return "hook", f"a hook in {path_to(index)}", "call `.remove()` on the hook's handle"
+            return Kind.HOOK, Message(Code.HOOK, path=path_to(index)), Message(Code.REMOVE_HOOK)
         if cls is _LRU_CACHE:
-            return "function_cache", "results kept by lru_cache", f"`{path_to(index)}.cache_clear()`"
+            advice = Message(Code.CLEAR_FUNCTION_CACHE, path=path_to(index))
+            return Kind.FUNCTION_CACHE, Message(Code.FUNCTION_CACHE), advice
         if cls is FunctionType and (found := _in_function(holder, rest)):
-            return *found, f"freed when {name} goes"
+            return *found, Message(Code.FREED_WITH, path=name)
         if issubclass(cls, BaseException):
-            detail = f"{local} of a stored exception" if (local := local_in(chain)) else "a stored exception"
-            return "exception", detail, f"keep `str({path_to(index)})` instead"
+            detail = Message(Code.STORED_EXCEPTION, local=local_in(chain))
+            return Kind.EXCEPTION, detail, Message(Code.KEEP_ERROR_TEXT, path=path_to(index))
         if cls is not FrameType and frame_of(holder) is not None:
-            detail = f"{local_in(chain) or 'a value'}, a suspended {cls.__name__}"
-            return "generator", detail, f"`{path_to(index)}.close()`"
+            detail = Message(Code.SUSPENDED_FRAME, local=local_in(chain), cls=cls.__name__)
+            return Kind.GENERATOR, detail, Message(Code.CLOSE_GENERATOR, path=path_to(index))
         if issubclass(cls, type) and len(rest) > 1:
-            return "class_attribute", "a class attribute", f"clear `{path_to(index + 2)}`"
+            advice = Message(Code.CLEAR_ATTRIBUTE, path=path_to(index + 2))
+            return Kind.CLASS_ATTRIBUTE, Message(Code.CLASS_ATTRIBUTE), advice
         if issubclass(cls, threading.local | threading.Thread):
-            return THREAD, "kept for a thread", "freed when the thread ends"
+            return Kind.THREAD, Message(Code.KEPT_FOR_A_THREAD), Message(Code.FREED_WITH_THREAD)
     return None
 
 
@@ -79,18 +75,19 @@ def name_holder(root: Root, chain: Sequence[Any], links: Mapping[int, Link]) -> 
     """The root as its row should show it, given the chain to the largest thing that it keeps."""
     # The way to a context leads through the kernel's own tasks, which mean nothing to the user.
     if any(type(link) is Context for link in chain):
-        return Root("context variables", chain[-1:], THREAD, "a ContextVar's value", "set it to something else")
-    if root.kind == MODULE:
+        detail, advice = Message(Code.CONTEXT_VARIABLE), Message(Code.SET_CONTEXT_VARIABLE)
+        return Root("context variables", chain[-1:], Kind.THREAD, detail, advice)
+    if root.kind == Kind.MODULE:
         name = spell(root.name, chain[:2], links)
         chain = chain[1:]
-        root = Root(name, chain[:1], MODULE, "a module's global", f"clear `{name}` if its module can do without")
-    elif root.kind == THREAD:
-        return replace(root, advice="freed when that function returns")
-    elif root.kind != VARIABLE:
+        root = Root(name, chain[:1], Kind.MODULE, Message(Code.MODULE_GLOBAL), Message(Code.CLEAR_GLOBAL, path=name))
+    elif root.kind == Kind.THREAD:
+        return replace(root, advice=Message(Code.FREED_ON_RETURN))
+    elif root.kind != Kind.VARIABLE:
         return root
     # All that lies beyond a graph is charged to the tensor that keeps the graph.
     for index, child in enumerate(chain):
-        if (link := links.get(id(child))) and link.role == AUTOGRAD_GRAPH:
+        if (link := links.get(id(child))) and link.role == Role.AUTOGRAD_GRAPH:
             chain = chain[:index]
             break
     found = _recognise(root.name, chain[:40], lambda index: spell(root.name, chain[: index + 1], links))

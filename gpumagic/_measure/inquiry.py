@@ -12,14 +12,10 @@ from gpumagic._measure.measurement import Measurement
 from gpumagic._measure.native import NativeTrace
 from gpumagic._measure.roots import Namespace
 from gpumagic._measure.sites import Source
+from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._records.traces import BudgetCheck
-from gpumagic._render.sizes import format_size
-
-_NOT_TRACED = (
-    "--lines may have missed some allocations. It follows CuPy's ordinary pools on the cell's thread and "
-    f"PyTorch's own allocator, for up to {MAX_EVENTS // 2:,} allocations."
-)
+from gpumagic._units import format_size
 
 
 @dataclass(frozen=True)
@@ -35,14 +31,14 @@ class Inquiry:
 
     def __init__(self, machine: Machine, namespace: Namespace, options: Options, source: Source) -> None:
         self._options, self._source = options, source
-        self._notes: list[str] = []
+        self._notes: list[Message] = []
         self._native: NativeTrace | None = None
         # CUPTI takes a little memory itself, which must not be charged to the cell.
         try:
             if options.native and not read_gauges(machine).no_gpu_reason:
                 self._native = NativeTrace(machine, source)
         except Unavailable as error:
-            self._notes.append(f"--native traced nothing: {error}.")
+            self._notes.append(Message(Code.NATIVE_UNAVAILABLE, reason=str(error)))
         detail = Detail.EVENTS if options.lines or options.native or options.budget is not None else Detail.EXACT
         try:
             self.measurement = Measurement(machine, namespace, detail, source.locate if options.lines else None)
@@ -85,7 +81,7 @@ class Inquiry:
     def _with_lines(self, report: GpuReport) -> GpuReport:
         peak = self.measurement.peaks.peak(report.gpu)
         if not peak.has_all_events:
-            self._notes.append(_NOT_TRACED)
+            self._notes.append(Message(Code.LINES_INCOMPLETE, limit=MAX_EVENTS // 2))
             if not peak.events:
                 return report
         return replace(report, lines=by_line(self._source, peak.events, report.before.live_bytes))
@@ -93,9 +89,9 @@ class Inquiry:
     def _with_native(self, report: Report, trace: NativeTrace) -> Report:
         peaks = [self.measurement.peaks.peak(gpu.gpu) for gpu in report.gpus]
         if not trace.is_complete:
-            self._notes.append(f"--native stopped after {MAX_EVENTS:,} allocations.")
+            self._notes.append(Message(Code.NATIVE_LIMIT, limit=MAX_EVENTS))
         if not all(peak.has_all_events for peak in peaks):
-            self._notes.append("Not every pool could be traced, so --native may list a pool's growth too.")
+            self._notes.append(Message(Code.NATIVE_MAY_LIST_POOLS))
         events = (event for peak in peaks for event in peak.events)
         return replace(report, native=trace.sites(events))
 

@@ -1,7 +1,7 @@
 """Builds the ledgers, whose rows add up to the driver's figure."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpumagic._device import processes
@@ -14,11 +14,11 @@ from gpumagic._measure.holder_rows import RowKey, holder_rows
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place
 from gpumagic._measure.pool_rows import outside_rows, pool_rows
-from gpumagic._measure.roots import VARIABLE, Namespace
+from gpumagic._measure.roots import Namespace
 from gpumagic._measure.survey import Survey
 from gpumagic._records.devices import Host, OtherProcess
-from gpumagic._records.ledger import LIVE_PARTS, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
-from gpumagic._render.sizes import format_threads
+from gpumagic._records.ledger import LIVE_PARTS, Kind, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
+from gpumagic._records.messages import Code, Message
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,9 @@ def census_of(survey: Survey, *, quick: bool = False) -> Census:
     ledgers, places = [], {}
     unnamed = {key: size for key, pool in survey.pools.items() if (size := survey.unnamed_bytes(pool))}
     # A variable that only shares memory has no row, but must be walked again to be mentioned.
-    sharers = {holding.root.name for holding in survey.holdings if not holding.owned or holding.root.kind != VARIABLE}
+    sharers = {
+        holding.root.name for holding in survey.holdings if not holding.owned or holding.root.kind != Kind.VARIABLE
+    }
     carried: dict[str, list[tuple[int, Row, frozenset[Place]]]] = {
         name: [] for name in survey.large if quick and name not in sharers and not survey.threads
     }
@@ -67,7 +69,7 @@ def census_of(survey: Survey, *, quick: bool = False) -> Census:
         places[gauge.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
         ledgers.append(_ledger(survey, gauge, [row for row, _ in named], unnamed, quick))
         for row, held in named:
-            if ordinal is not None and row.kind == VARIABLE and row.name in carried:
+            if ordinal is not None and row.kind == Kind.VARIABLE and row.name in carried:
                 carried[row.name].append((ordinal, row, held))
     fresh = {name: carry(survey.allocations, survey.large[name], rows) for name, rows in carried.items()}
     return Census(survey.gauges, ledgers, places, unnamed, {**survey.carried, **fresh}, survey.uncounted)
@@ -82,52 +84,36 @@ def snapshot_of(machine: Machine, census: Census, top: int) -> Snapshot:
     return Snapshot(tuple(census.ledgers), read_host(machine), census.gauges.no_gpu_reason, top)
 
 
-def sticky_error_note(gauge: Gauge) -> str:
-    return (
-        f"CUDA has failed for good in this process ({gauge.fault}). Only a kernel restart helps; "
-        "save what you need from host memory first. Until then, `%gpureset --context --force` frees the GPU."
-    )
-
-
-def threads_note(threads: Sequence[str]) -> str:
-    return (
-        f"Gradients, autograd graphs and garbage were not read, since that can crash while {format_threads(threads)} "
-        "may be using PyTorch."
-    )
-
-
 def _ledger(survey: Survey, gauge: Gauge, rows: list[Row], unnamed: Mapping[PoolKey, int], quick: bool) -> Ledger:
     for pool in gauge.pools:
         rows += pool_rows(survey, pool, unnamed.get((pool.ordinal, pool.name), 0), quick)
     rows += outside_rows(survey, gauge, size_of_rows(rows))
     rows.sort(key=place_in_ledger)
-    notes = [sticky_error_note(gauge)] if gauge.fault else []
-    notes += [pool.note for pool in gauge.pools if pool.note]
-    notes += [
-        f"{reason}. Any cache behind it is unknown, and lies under 'outside the pools'." for reason in survey.uncounted
-    ]
     memory = survey.machine.sensors.memory(gauge.gpu)
-    if trouble := gauge.trouble or survey.machine.sensors.trouble(gauge.gpu):
-        notes.append(f"Some figures are unknown: {trouble}.")
-    if gauge.process_bytes is None and not trouble:
-        notes.append(
-            "The driver gives no figure for this process, as happens under WSL2, on Windows and in containers "
-            "with a driver before 565. The rows come from the libraries' own counters."
-        )
-    if memory is None and not trouble:
-        notes.append("The driver does not say how full this GPU is, as happens with unified memory.")
-    if (rows[-1].size_bytes or 0) < 0:
-        notes.append("The driver counts less than the pools hold, so its figure is wrong or memory has just moved.")
-    if survey.threads and any(row.part == "unnamed" for row in rows):
-        notes.append(threads_note(survey.threads))
-    if survey.ran_out and any(row.part == "unnamed" for row in rows):
-        limit = max(1, survey.machine.settings.walk_limit // (HASTY_SHARE if quick else 1))
-        notes.append(
-            f"The search for holders stopped at its limit of {limit:,} objects. "
-            "The totals are right; to name more, raise `%config GpuMagics.walk_limit`."
-        )
+    notes = tuple(_notes(survey, gauge, rows, memory is not None, quick))
     live = size_of_rows(row for row in rows if row.part in LIVE_PARTS)
-    return Ledger(gauge.gpu, gauge.process_bytes, live, tuple(rows), memory, _others(gauge, quick), tuple(notes))
+    return Ledger(gauge.gpu, gauge.process_bytes, live, tuple(rows), memory, _others(gauge, quick), notes)
+
+
+def _notes(survey: Survey, gauge: Gauge, rows: Sequence[Row], has_memory: bool, quick: bool) -> Iterator[Message]:
+    if gauge.fault:
+        yield Message(Code.FATAL_ERROR, error=gauge.fault)
+    yield from (pool.note for pool in gauge.pools if pool.note)
+    yield from (Message(Code.UNCOUNTED, reason=reason) for reason in survey.uncounted)
+    if trouble := gauge.trouble or survey.machine.sensors.trouble(gauge.gpu):
+        yield Message(Code.FIGURES_UNKNOWN, reason=trouble)
+    if gauge.process_bytes is None and not trouble:
+        yield Message(Code.NO_PROCESS_FIGURE)
+    if not (has_memory or trouble):
+        yield Message(Code.NO_DEVICE_FIGURE)
+    if (rows[-1].size_bytes or 0) < 0:
+        yield Message(Code.DRIVER_COUNTS_LESS)
+    has_unnamed = any(row.part == "unnamed" for row in rows)
+    if survey.threads and has_unnamed:
+        yield Message(Code.NOT_READ_BESIDE_THREADS, threads=survey.threads)
+    if survey.ran_out and has_unnamed:
+        limit = max(1, survey.machine.settings.walk_limit // (HASTY_SHARE if quick else 1))
+        yield Message(Code.SEARCH_LIMIT, limit=limit)
 
 
 def _others(gauge: Gauge, quick: bool) -> tuple[OtherProcess, ...] | None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from gpumagic._device.processes import resident_bytes
 from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import OUTPUT, TRACEBACK, Namespace
-from gpumagic._records.ledger import Item, Ledger
+from gpumagic._measure.roots import Namespace
+from gpumagic._records.ledger import Item, Kind, Ledger
 from gpumagic._records.report import Report
 from gpumagic._records.traces import Growth, Repetition
 
@@ -25,7 +25,7 @@ def _growth_per_run(series: Sequence[int]) -> int:
 
 def _holders(ledger: Ledger) -> Counter[str]:
     # Only the last run is displayed, or can fail, so outputs and the traceback would look like growth.
-    rows = (row for row in ledger.rows if row.part != "cache" and row.kind not in (OUTPUT, TRACEBACK))
+    rows = (row for row in ledger.rows if row.part != "cache" and row.kind not in (Kind.OUTPUT, Kind.TRACEBACK))
     sizes: Counter[str] = Counter()
     for row in rows:
         sizes[row.name] += row.size_bytes or 0

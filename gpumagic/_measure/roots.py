@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
-VARIABLE, OUTPUT, TRACEBACK = "variable", "output", "traceback"
-KEEPS_SMALL_OUTPUTS = "`%gpureset` keeps outputs under 1 MiB"
+from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import NOTHING, Message
 
 
-def least_worth_dropping(kind: str) -> int:
+def least_worth_dropping(kind: Kind) -> int:
     """How many bytes a root must free for a reset to drop it. An output may be the only copy of a result."""
-    return 2**20 if kind == OUTPUT else 1
+    return 2**20 if kind == Kind.OUTPUT else 1
 
 
 @dataclass(frozen=True)
 class Root:
     name: str
     values: Sequence[object]
-    kind: str = VARIABLE
-    detail: str = ""
-    advice: str = ""
+    kind: Kind = Kind.VARIABLE
+    detail: Message = NOTHING
+    advice: Message = NOTHING
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Namespace(Protocol):
 
     def can_delete(self, name: str) -> bool: ...
 
-    def drop(self, kind: str, names: Collection[str]) -> None:
+    def drop(self, kind: Kind, names: Collection[str]) -> None:
         """Let go of these roots."""
 
 
@@ -85,7 +85,7 @@ class ScriptNamespace:
     def can_delete(self, name: str) -> bool:
         return name in self._variables
 
-    def drop(self, kind: str, names: Collection[str]) -> None:
+    def drop(self, kind: Kind, names: Collection[str]) -> None:
         for name in names:
             del self._variables[name]
 
@@ -108,5 +108,5 @@ class FunctionNamespace:
     def can_delete(self, name: str) -> bool:
         return name not in frame_locals(self._frame) and self._outer.can_delete(name)
 
-    def drop(self, kind: str, names: Collection[str]) -> None:
+    def drop(self, kind: Kind, names: Collection[str]) -> None:
         self._outer.drop(kind, names)

@@ -13,12 +13,14 @@ from gpumagic._measure.allocations import Allocations, PoolKey
 from gpumagic._measure.carried import WORTH_CARRYING, Carried
 from gpumagic._measure.chains import Ancestry
 from gpumagic._measure.gauges import read_gauges
-from gpumagic._measure.holders import GIVES_BACK, is_telling, name_holder
+from gpumagic._measure.holders import is_telling, name_holder
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place, places_of
-from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root, Roots
+from gpumagic._measure.roots import Root, Roots
 from gpumagic._measure.threads import readable_libraries
 from gpumagic._measure.walk import Reach, Territory, Walker
+from gpumagic._records.ledger import Kind, Role
+from gpumagic._records.messages import Code, Message
 
 
 @dataclass
@@ -89,7 +91,7 @@ class Survey:
                 caches = [cache for library in self.libraries for cache in library.caches(ordinal)]
             for cache in caches:
                 if cache.contents:
-                    yield Root(cache.name, cache.contents, cache.kind, advice=GIVES_BACK)
+                    yield Root(cache.name, cache.contents, cache.kind, advice=Message(Code.RESET_FREES))
 
     def walker(self, reach: Reach, *, stop_at_variables: bool = True, skims: bool = False, share: int = 1) -> Walker:
         """It gets one `share`-th of the limit."""
@@ -97,7 +99,7 @@ class Survey:
         if reach in (Reach.MODULES, Reach.EVERYTHING):
             # PyTorch's own code alone is a million references.
             return Walker(self.libraries, reach, limit * 20, roots.bookkeeping)
-        variables = [root.values[0] for root in roots.entries if root.kind == VARIABLE and stop_at_variables]
+        variables = [root.values[0] for root in roots.entries if root.kind == Kind.VARIABLE and stop_at_variables]
         return Walker(self.libraries, reach, limit, [*roots.bookkeeping, *roots.hosts], variables, skims=skims)
 
     def let_go(self) -> None:
@@ -115,17 +117,17 @@ class Survey:
         named: set[int] = set()
         for root in self.roots.entries if self.libraries else ():
             value = root.values[0]
-            if root.kind == VARIABLE and walker.is_opaque(value):
+            if root.kind == Kind.VARIABLE and walker.is_opaque(value):
                 continue
             if id(value) in named and len(root.values) == 1 and not walker.library_of(value):
                 territory = Territory(borders={id(value)})
             else:
                 territory = walker.walk(root.values)
-            if root.kind == VARIABLE:
+            if root.kind == Kind.VARIABLE:
                 named.add(id(value))
                 if territory.cost >= WORTH_CARRYING:
                     self.large[root.name] = id(value)
-            if territory.spans and not stage and root.kind == VARIABLE and is_telling(value):
+            if territory.spans and not stage and root.kind == Kind.VARIABLE and is_telling(value):
                 root = named_by_largest(root, territory, territory.spans)
             if territory.spans or territory.borders:
                 holdings.append(Holding(root, territory, territory.spans, stage))
@@ -140,9 +142,14 @@ class Survey:
             path = library.tidy_path(path)
         return path
 
-    def role_of(self, holder: object) -> tuple[bool, str]:
+    def with_tidy_path(self, message: Message) -> Message:
+        if "path" not in message.arguments:
+            return message
+        return Message(message.code, **message.arguments | {"path": self.tidy(message.arguments["path"])})
+
+    def role_of(self, holder: object) -> tuple[bool, Role]:
         roles = (library.holder_role(type(holder)) for library in self.libraries)
-        return next(filter(None, roles), (False, "other"))
+        return next(filter(None, roles), (False, Role.OTHER))
 
     def settle(self) -> None:
         """Work out the allocations and their owners afresh from the holdings."""
@@ -193,8 +200,8 @@ class Survey:
         """The lowest owns the allocation. Between equals, it is the name that was defined first."""
         return (
             holding.stage,
-            holding.root.kind != VARIABLE,
-            holding.root.kind in (OUTPUT, TRACEBACK),
+            holding.root.kind != Kind.VARIABLE,
+            holding.root.kind in (Kind.OUTPUT, Kind.TRACEBACK),
             holding.visible[place] * 2 < self.allocations.sizes[place],
             holding.nearest[place].array is not holding.root.values[0],
             not natural,

@@ -16,8 +16,9 @@ from typing import Any
 
 from gpumagic._interrupts import allow_interrupt
 from gpumagic._introspection import can_be_tracked, mro_of, package_of
-from gpumagic._libraries.protocol import BASE, Findings, Library, Link, Span
+from gpumagic._libraries.protocol import Findings, Library, Link, Span
 from gpumagic._measure.heap import numpys_array_type
+from gpumagic._records.ledger import Role
 
 
 class Reach(Enum):
@@ -233,7 +234,7 @@ class Walker:
             link = territory.links.get(id(span.array))
             if link is None or not link.role:
                 territory.spans.append(span)
-            elif link.role != BASE:
+            elif link.role != Role.BASE:
                 territory.spans.append(Span(*span[:-1], link.role))
         return links
 

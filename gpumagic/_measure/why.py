@@ -8,28 +8,22 @@ from itertools import chain as concatenate
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from gpumagic._libraries.protocol import AUTOGRAD_GRAPH, Span
+from gpumagic._libraries.protocol import Span
 from gpumagic._measure.chains import Ancestry, all_chains
-from gpumagic._measure.heap import (
-    MODULE,
-    collector_paused,
-    held_from_outside,
-    listed_objects,
-    program_roots,
-    tracked_instances,
-)
+from gpumagic._measure.heap import collector_paused, held_from_outside, listed_objects, program_roots, tracked_instances
 from gpumagic._measure.hidden import holdings_by_root, spans_of_arrays
-from gpumagic._measure.holder_rows import path_along
+from gpumagic._measure.holder_rows import advice_for, path_along
 from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
-from gpumagic._measure.ledger import census_of, threads_note
+from gpumagic._measure.ledger import census_of
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place, place_of
-from gpumagic._measure.roots import KEEPS_SMALL_OUTPUTS, TRACEBACK, VARIABLE, Namespace, Root, least_worth_dropping
+from gpumagic._measure.roots import Namespace, Root
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.threads import readable_libraries
 from gpumagic._measure.walk import Reach, Territory, Walker, inspect
 from gpumagic._records.explanations import Chain, Condition, Explanation
-from gpumagic._records.ledger import size_of_rows
+from gpumagic._records.ledger import Kind, Role, size_of_rows
+from gpumagic._records.messages import Code, Message
 
 _CHAINS_PER_ROOT, _CHAINS_FROM_MODULES = 4, 20
 
@@ -51,14 +45,13 @@ class _Findings:
         named = name_holder(root, chain, territory.links)
         for place in places:
             self.roots[place][named.name] = None
-        detail, advice = survey.tidy(named.detail), survey.tidy(named.advice)
-        if any((link := territory.links.get(id(step))) and link.role == AUTOGRAD_GRAPH for step in chain):
-            detail, advice = "saved for backward", "keep `.item()` or `.detach()` instead"
-        if len(places) > 1:
-            detail = "; ".join(filter(None, [f"and {len(places) - 1:,} more", detail]))
-        path = path_along(survey, named, chain, territory.links)
         size = sum(map(self.sizes.__getitem__, places))
-        advice = KEEPS_SMALL_OUTPUTS if size < least_worth_dropping(named.kind) else advice
+        detail, advice = survey.with_tidy_path(named.detail), advice_for(survey, named, size)
+        if any((link := territory.links.get(id(step))) and link.role == Role.AUTOGRAD_GRAPH for step in chain):
+            detail, advice = Message(Code.SAVED_FOR_BACKWARD), Message(Code.DETACH)
+        if len(places) > 1:
+            detail = Message(Code.AND_MORE, count=len(places) - 1, detail=detail)
+        path = path_along(survey, named, chain, territory.links)
         found = Chain(named.name, named.kind, path, size, detail, advice)
         if all((one.root, one.path) != (found.root, found.path) for one in self.chains):
             self.chains.append(found)
@@ -92,7 +85,7 @@ def explain_row(survey: Survey, name: str) -> Explanation | frozenset[Place] | N
     if rows:
         return frozenset().union(*rows)
     if found := [row for ledger in census.ledgers for row in ledger.rows if row.name.casefold() == wanted]:
-        notes = ("; ".join(filter(None, [row.detail, row.advice])) for row in found)
+        notes = (Message(Code.ROW_SUMMARY, detail=row.detail, advice=row.advice) for row in found)
         return Explanation(found[0].name, size_of_rows(found), notes=tuple(dict.fromkeys(notes)))
     return None
 
@@ -110,9 +103,8 @@ def explain_memory(survey: Survey, namespace: Namespace, name: str, subject: Sub
     for place, size in findings.sizes.items():
         sizes[tuple(findings.roots[place])] += size
     conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
-    notes = ["The search stopped at its limit, so there may be more; see `%config GpuMagics.walk_limit`."]
-    notes = notes if findings.ran_out else []
-    notes += [threads_note(survey.threads)] if survey.threads else []
+    notes = [Message(Code.MORE_HOLDERS_POSSIBLE)] if findings.ran_out else []
+    notes += [Message(Code.NOT_READ_BESIDE_THREADS, threads=survey.threads)] if survey.threads else []
     return Explanation(name, sizes.total(), tuple(findings.chains), conditions, tuple(notes))
 
 
@@ -132,7 +124,7 @@ def _search_users_roots(survey: Survey, subject: Subject) -> tuple[_Findings, li
     walker = survey.walker(Reach.USER_CODE, stop_at_variables=False)
     objects: dict[int, Any] = {}
     for root in survey.roots.entries if target else ():
-        if root.kind == VARIABLE and walker.is_opaque(root.values[0]):
+        if root.kind == Kind.VARIABLE and walker.is_opaque(root.values[0]):
             continue
         territory = walker.walk(root.values)
         if held := _on_target(survey, territory.spans, target):
@@ -196,7 +188,7 @@ def _search_program(survey: Survey, reach: Reach, findings: _Findings, objects: 
     """Returns `objects`, with those on the chains that it found."""
     roots, walker = program_roots(survey.roots.bookkeeping), survey.walker(reach)
     # The sys module holds the last error, and the libraries their caches. Those have chains already.
-    known = (root for root in survey.roots.entries if root.kind == TRACEBACK or root.kind == "fft_plans")
+    known = (root for root in survey.roots.entries if root.kind in (Kind.TRACEBACK, Kind.FFT_PLANS))
     walker.close(id(value) for root in known for value in root.values)
     territory = walker.walk([value for root in roots for value in root.values])
     spans = list(concatenate.from_iterable(_on_target(survey, territory.spans, findings.sizes.keys()).values()))
@@ -208,7 +200,7 @@ def _search_program(survey: Survey, reach: Reach, findings: _Findings, objects: 
     findings.ran_out |= walker.ran_out
     ancestry, by_id = Ancestry(territory, (span.array for span in spans)), {id(one): one for one in objects}
     for chain in (ancestry.chain(span.array) for span in spans):
-        if id(chain[0]) in by_value and by_value[id(chain[0])].kind == MODULE:
+        if id(chain[0]) in by_value and by_value[id(chain[0])].kind == Kind.MODULE:
             findings.modules[id(chain[0])] = chain[0]
         by_id.update((id(one), one) for one in chain[1:])
     findings.arrays.update(id(span.array) for span in spans)
@@ -218,5 +210,7 @@ def _search_program(survey: Survey, reach: Reach, findings: _Findings, objects: 
 
 def _from_roots(chains: Sequence[list[Any]], roots: dict[int, Root]) -> Iterator[list[Any]]:
     return (
-        chain for chain in chains if id(chain[0]) in roots and (len(chain) > 1 or roots[id(chain[0])].kind != MODULE)
+        chain
+        for chain in chains
+        if id(chain[0]) in roots and (len(chain) > 1 or roots[id(chain[0])].kind != Kind.MODULE)
     )

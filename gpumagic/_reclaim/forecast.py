@@ -9,17 +9,18 @@ from gpumagic._measure.ledger import Census
 from gpumagic._measure.places import Place
 from gpumagic._measure.survey import Survey
 from gpumagic._reclaim.plan import Plan, Request
-from gpumagic._records.ledger import Ledger, Row, size_of_rows
+from gpumagic._records.ledger import Kind, Ledger, Row, size_of_rows
+from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.reset import GpuReset, Step
 
 
 def cache_step(name: str, freed: int) -> Step:
-    return Step("cache", f"{name} cache", freed, "" if freed > 0 else "keeps this for reuse")
+    return Step(Kind.CACHE, f"{name} cache", freed, NOTHING if freed > 0 else Message(Code.KEPT_FOR_REUSE))
 
 
 def gpu_reset(plan: Plan, before: int | None, steps: list[Step], still_held: Ledger) -> GpuReset:
     gpu = still_held.gpu
-    kept = [step for step in steps if step.freed_bytes or (step.kind == "variable" and step.detail)]
+    kept = [step for step in steps if step.freed_bytes or (step.kind == Kind.VARIABLE and step.detail)]
     return GpuReset(
         gpu=gpu,
         before_bytes=before,
@@ -42,26 +43,26 @@ def _steps(survey: Survey, plan: Plan, gauge: Gauge, ledger: Ledger, census: Cen
     ordinal, steps = gauge.gpu.cuda_index, []
     gone: set[Place] = set()
 
-    def add(kind: str, name: str, places: frozenset[Place], detail: str = "") -> None:
+    def add(kind: Kind, name: str, places: frozenset[Place], detail: Message = NOTHING) -> None:
         here = (places - gone) & survey.allocations.on_device(ordinal)
         steps.append(Step(kind, name, survey.allocations.size_of(here), detail))
         gone.update(here)
 
     rows = census.places[gauge.gpu.uuid]
-    add("garbage", "garbage", rows.get(("garbage", "garbage"), frozenset()))
+    add(Kind.GARBAGE, "garbage", rows.get((Kind.GARBAGE, "garbage"), frozenset()))
     for drop in plan.drops:
         add(drop.kind, drop.title, drop.frees, drop.detail)
     for row in () if plan.graphs else ledger.rows:
-        if row.kind == "fft_plans":
+        if row.kind == Kind.FFT_PLANS:
             add(row.kind, row.name, rows[row.kind, row.name])
-        elif row.kind == "workspaces" and not plan.threads:
+        elif row.kind == Kind.WORKSPACES and not plan.threads:
             add(row.kind, row.name, frozenset().union(*map(survey.workspaces, gauge.pools)))
     for pool in gauge.pools:
         cache = split_cache(survey, pool, without=gone)
         after = cache.stuck_bytes + cache.graph_bytes + (0 if plan.may_release(pool) else cache.releasable_bytes)
         steps.append(cache_step(pool.name, pool.reserved_bytes - pool.live_bytes - after))
     if gauge.stack and ordinal in plan.stack_limits:
-        steps.append(Step("stack", "per-thread stack", gauge.stack.reserved_above(plan.stack_limits[ordinal])))
+        steps.append(Step(Kind.STACK, "per-thread stack", gauge.stack.reserved_above(plan.stack_limits[ordinal])))
     return steps, gone
 
 
@@ -73,11 +74,11 @@ def _remains(survey: Survey, census: Census, ledger: Ledger, steps: list[Step], 
     for row in ledger.rows:
         places = census.places[ledger.gpu.uuid].get((row.kind, row.name), frozenset())
         less = survey.allocations.size_of(places & gone)
-        less += freed.get(row.kind, 0) if row.kind in ("workspaces", "stack") else 0
+        less += freed.get(row.kind, 0) if row.kind in (Kind.WORKSPACES, Kind.STACK) else 0
         if row.part != "cache" and (row.size_bytes is None or row.size_bytes != less):
             rows.append(replace(row, size_bytes=row.size_bytes and row.size_bytes - less))
-    if cache := size_of_rows(row for row in ledger.rows if row.part == "cache") - freed.get("cache", 0):
-        rows.append(Row("cache", "stuck", "cache", cache, estimated=True))
+    if cache := size_of_rows(row for row in ledger.rows if row.part == "cache") - freed.get(Kind.CACHE, 0):
+        rows.append(Row("cache", Kind.STUCK, "cache", cache, estimated=True))
     return replace(
         ledger,
         process_bytes=ledger.process_bytes and ledger.process_bytes - sum(freed.values()),

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from gpumagic._measure.gauges import Gauge, Gauges, read_gauges
 from gpumagic._measure.machine import Machine
 from gpumagic._reclaim.forecast import cache_step
+from gpumagic._records.ledger import OUTSIDE_THE_POOLS, Kind
+from gpumagic._records.messages import NOTHING, Message
 from gpumagic._records.reset import Step
 
 
@@ -28,7 +30,7 @@ class Meter:
         self.steps: dict[str, list[Step]] = defaultdict(list)
 
     @contextmanager
-    def step(self, kind: str, name: str, detail: str = "") -> Iterator[None]:
+    def step(self, kind: Kind, name: str, detail: Message = NOTHING) -> Iterator[None]:
         yield
         before, self._last = self._last, read_gauges(self._machine)
         for gauge in before.gpus:
@@ -41,4 +43,4 @@ class Meter:
             cached = dict.fromkeys(left, 0) | _cached_bytes(gauge)
             steps += [cache_step(name, size - left.get(name, 0)) for name, size in cached.items()]
             rest = _busy_bytes(self._last.of(gauge.gpu)) - _busy_bytes(last.of(gauge.gpu))
-            steps.append(Step("outside", "outside the pools", rest))
+            steps.append(Step(Kind.OUTSIDE, OUTSIDE_THE_POOLS, rest))

@@ -7,17 +7,17 @@ from gpumagic._device.protocols import DEFAULT_STACK_LIMIT
 from gpumagic._libraries.protocol import Pool
 from gpumagic._measure.gauges import Gauge
 from gpumagic._measure.heap import program_roots
-from gpumagic._measure.holder_rows import holder_rows
+from gpumagic._measure.holder_rows import RowKey, holder_rows
 from gpumagic._measure.places import Place
-from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root, least_worth_dropping
+from gpumagic._measure.roots import Root, least_worth_dropping
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.threads import working_threads
 from gpumagic._measure.walk import Reach
 from gpumagic._reclaim.safety import libraries_with_graphs, safe_stack_limit
+from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.reset import Skipped
-from gpumagic._render.sizes import format_list, format_size, format_threads
-
-GRAPH_REASON = "a live CUDA graph may use this memory; delete the graph first"
+from gpumagic._units import format_list
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class Request:
 class Drop:
     """References of one kind to let go of."""
 
-    kind: str
+    kind: Kind
     names: tuple[str, ...]
     frees: frozenset[Place]  # the allocations that go once it and the drops before it are done
-    detail: str = ""
+    detail: Message = NOTHING
 
     @property
     def title(self) -> str:
@@ -63,7 +63,7 @@ class Plan:
         protected = not self.graphs or (pool.layout is not None and self.graphs == {pool.library})
         return pool.release is not None and protected
 
-    def names_of(self, kind: str) -> tuple[str, ...]:
+    def names_of(self, kind: Kind) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for drop in self.drops if drop.kind == kind for name in drop.names))
 
 
@@ -79,7 +79,7 @@ def make_plan(survey: Survey, request: Request) -> Plan:
         if not plan.graphs:
             skipped += _held_elsewhere(survey, plan, request, ordinal)
         if plan.threads and not plan.graphs:
-            reason = f"{format_threads(plan.threads)} may be using this memory"
+            reason = Message(Code.THREADS_MAY_USE, threads=plan.threads)
             skipped += [Skipped(kind, name, reason) for kind, name in _shared_by_threads(survey, gauge)]
         elif gauge.stack and gauge.stack.reserved_above() and not plan.graphs:
             limit = (
@@ -89,11 +89,8 @@ def make_plan(survey: Survey, request: Request) -> Plan:
             )
             plan.stack_limits[ordinal] = limit
             if left := gauge.stack._replace(limit=limit).reserved_above():
-                reason = (
-                    f"you may have chosen its limit, now {format_size(limit)}; "
-                    f"`%gpureset --stack` lowers it and frees {format_size(left)}"
-                )
-                skipped.append(Skipped("stack", "per-thread stack", reason))
+                reason = Message(Code.STACK_MAY_BE_CHOSEN, limit=limit, size=left)
+                skipped.append(Skipped(Kind.STACK, "per-thread stack", reason))
     return plan
 
 
@@ -101,7 +98,7 @@ def _held_elsewhere(survey: Survey, plan: Plan, request: Request, ordinal: int) 
     """The ledger shows these as holders, so the user expects them to go."""
     here, spared = (
         survey.allocations.on_device(ordinal),
-        {OUTPUT: request.keep_outputs, TRACEBACK: request.keep_traceback},
+        {Kind.OUTPUT: request.keep_outputs, Kind.TRACEBACK: request.keep_traceback},
     )
     roots = [
         holding.root
@@ -109,29 +106,29 @@ def _held_elsewhere(survey: Survey, plan: Plan, request: Request, ordinal: int) 
         if survey.allocations.size_of(here & holding.owned) >= least_worth_dropping(holding.root.kind)
     ]
     return [
-        Skipped(root.kind, root.name, f"something else holds its memory too; `%gpumem why {root.name}` names it")
+        Skipped(root.kind, root.name, Message(Code.HELD_ELSEWHERE, name=root.name))
         for root in {root.name: root for root in roots}.values()
         if not spared.get(root.kind, True) and root.name not in plan.names_of(root.kind)
     ]
 
 
 def _is_named(root: Root, request: Request) -> bool:
-    return root.kind == VARIABLE and root.name in request.names
+    return root.kind == Kind.VARIABLE and root.name in request.names
 
 
 def _choose_drops(
     survey: Survey, request: Request, ordinals: Collection[int], named: set[int], spare_outputs: bool
 ) -> list[Drop]:
-    kinds = {OUTPUT: not (request.keep_outputs or spare_outputs), TRACEBACK: not request.keep_traceback}
+    kinds = {Kind.OUTPUT: not (request.keep_outputs or spare_outputs), Kind.TRACEBACK: not request.keep_traceback}
     going = {(r.kind, r.name) for r in survey.roots.entries if kinds.get(r.kind) or _is_named(r, request)}
     reach = _reach_of(survey, going)
     freed = _freed_without(survey, going, set().union(*reach.values()))
     wanted = freed & set().union(*map(survey.allocations.on_device, ordinals))
-    chosen: dict[str, list[str]] = {VARIABLE: list(request.names), OUTPUT: [], TRACEBACK: []}
+    chosen: dict[Kind, list[str]] = {Kind.VARIABLE: list(request.names), Kind.OUTPUT: [], Kind.TRACEBACK: []}
     for root in survey.roots.entries:
-        is_own_reference = root.kind == OUTPUT and not request.keep_outputs and id(root.values[0]) in named
+        is_own_reference = root.kind == Kind.OUTPUT and not request.keep_outputs and id(root.values[0]) in named
         frees = survey.allocations.size_of(wanted.intersection(reach.get((root.kind, root.name), ())))
-        if root.kind != VARIABLE and (is_own_reference or frees >= least_worth_dropping(root.kind)):
+        if root.kind != Kind.VARIABLE and (is_own_reference or frees >= least_worth_dropping(root.kind)):
             chosen[root.kind].append(root.name)
     # What an output that stays shares with something that goes is not freed after all.
     kept = {key for key in going if key[1] not in chosen[key[0]]}
@@ -139,7 +136,7 @@ def _choose_drops(
     drops: list[Drop] = []
     later: set[Place] = set()
     # Backwards, since what two drops share goes with the later one.
-    for kind in (VARIABLE, TRACEBACK, OUTPUT):
+    for kind in (Kind.VARIABLE, Kind.TRACEBACK, Kind.OUTPUT):
         if chosen[kind]:
             held: set[Place] = set().union(*(reach.get((kind, name), ()) for name in chosen[kind]))
             detail = _detail(survey, kind, held - freed, going)
@@ -148,23 +145,23 @@ def _choose_drops(
     return drops
 
 
-def _reach_of(survey: Survey, going: set[tuple[str, str]]) -> dict[tuple[str, str], set[Place]]:
+def _reach_of(survey: Survey, going: set[RowKey]) -> dict[RowKey, set[Place]]:
     """The allocations that each root keeps, directly or through a variable that goes too."""
     keys = {id(root.values[0]): (root.kind, root.name) for root in reversed(survey.roots.entries)}
     kinds = {id(root.values): (root.kind, root.name) for root in survey.roots.entries}
-    reach: dict[tuple[str, str], set[Place]] = {key: set() for key in going}
-    borders: dict[tuple[str, str], set[tuple[str, str]]] = {key: set() for key in going}
+    reach: dict[RowKey, set[Place]] = {key: set() for key in going}
+    borders: dict[RowKey, set[RowKey]] = {key: set() for key in going}
     for holding in survey.holdings:
         if (key := kinds.get(id(holding.root.values))) in going and key is not None:
             reach[key].update(holding.nearest)
             borders[key].update(keys[border] for border in holding.territory.borders if keys[border] in going)
-    for _ in range(sum(kind == VARIABLE for kind, _ in going)):
+    for _ in range(sum(kind == Kind.VARIABLE for kind, _ in going)):
         for key, others in borders.items():
             reach[key].update(*(reach[other] for other in others if other != key))
     return reach
 
 
-def _freed_without(survey: Survey, going: set[tuple[str, str]], places: set[Place]) -> set[Place]:
+def _freed_without(survey: Survey, going: set[RowKey], places: set[Place]) -> set[Place]:
     staying = [root for root in survey.roots.entries if (root.kind, root.name) not in going]
     stays = {id(root.values) for root in staying}
     places = {at for at in places if not any(id(one.root.values) in stays for one in survey.holders_of([at]))}
@@ -172,40 +169,41 @@ def _freed_without(survey: Survey, going: set[tuple[str, str]], places: set[Plac
         return places
     walker = survey.walker(Reach.EVERYTHING)
     # The last error is a global of the sys module, and must not count as a reason to keep itself.
-    errors = [root for root in survey.roots.entries if root.kind == TRACEBACK and (root.kind, root.name) in going]
+    errors = [root for root in survey.roots.entries if root.kind == Kind.TRACEBACK and (root.kind, root.name) in going]
     walker.close(id(value) for root in errors for value in root.values)
     roots = [*staying, *program_roots(survey.roots.bookkeeping)]
     reached = walker.walk([value for root in roots for value in root.values]).spans
     return places.difference(survey.allocations.place(reached))
 
 
-def _detail(survey: Survey, kind: str, kept: set[Place], going: set[tuple[str, str]]) -> str:
-    if kind == TRACEBACK:
+def _detail(survey: Survey, kind: Kind, kept: set[Place], going: set[RowKey]) -> Message:
+    if kind == Kind.TRACEBACK:
         ordinals = {ordinal for ordinal, _ in survey.pools}
         rows = [row for ordinal in ordinals for row, _ in holder_rows(survey, ordinal, with_paths=False)]
-        return next((row.detail for row in rows if row.kind == TRACEBACK), "")
-    if kind == OUTPUT or not kept:
-        return ""
+        return next((row.detail for row in rows if row.kind == Kind.TRACEBACK), NOTHING)
+    if kind == Kind.OUTPUT or not kept:
+        return NOTHING
     direct = list(survey.holders_of(kept))
     values = {id(holding.root.values[0]) for holding in direct}
     holders = (one.root for one in (*direct, *(one for one in survey.holdings if values & one.territory.borders)))
     names = list(dict.fromkeys(root.name for root in holders if (root.kind, root.name) not in going))
-    size = format_size(survey.allocations.size_of(kept))
-    return f"{size} is still held by {format_list(names) or 'something else'}"
+    return Message(Code.STILL_HELD_BY, names=names, size=survey.allocations.size_of(kept))
 
 
 def _spared_for_graphs(survey: Survey, plan: Plan, gauge: Gauge, request: Request) -> list[Skipped]:
     pools = [pool for pool in gauge.pools if pool.release and pool.reserved_bytes > pool.live_bytes]
-    spared = [("cache", f"{pool.name} cache") for pool in pools if not plan.may_release(pool)]
+    spared = [(Kind.CACHE, f"{pool.name} cache") for pool in pools if not plan.may_release(pool)]
     owners = [holding.root for holding in survey.holdings if holding.owned]
-    spared += dict.fromkeys((root.kind, root.name) for root in owners if root.kind == "fft_plans")
-    if not request.keep_outputs and (outputs := [root.name for root in owners if root.kind == OUTPUT]):
-        spared.append((OUTPUT, format_list(outputs)))
-    return [Skipped(kind, name, GRAPH_REASON) for kind, name in (*spared, *_shared_by_threads(survey, gauge))]
+    spared += dict.fromkeys((root.kind, root.name) for root in owners if root.kind == Kind.FFT_PLANS)
+    if not request.keep_outputs and (outputs := [root.name for root in owners if root.kind == Kind.OUTPUT]):
+        spared.append((Kind.OUTPUT, format_list(outputs)))
+    return [
+        Skipped(kind, name, Message(Code.GRAPH_MAY_USE)) for kind, name in (*spared, *_shared_by_threads(survey, gauge))
+    ]
 
 
-def _shared_by_threads(survey: Survey, gauge: Gauge) -> Iterator[tuple[str, str]]:
+def _shared_by_threads(survey: Survey, gauge: Gauge) -> Iterator[RowKey]:
     if any(survey.workspaces(pool) for pool in gauge.pools):
-        yield "workspaces", "cuBLAS workspaces"
+        yield Kind.WORKSPACES, "cuBLAS workspaces"
     if gauge.stack and gauge.stack.reserved_above():
-        yield "stack", "per-thread stack"
+        yield Kind.STACK, "per-thread stack"

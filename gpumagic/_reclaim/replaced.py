@@ -9,10 +9,11 @@ from types import TracebackType
 from typing import NamedTuple
 
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import TRACEBACK, frame_locals
+from gpumagic._measure.roots import frame_locals
 from gpumagic._measure.threads import readable_libraries
 from gpumagic._measure.walk import Reach, Walker
-from gpumagic._records.ledger import Ledger
+from gpumagic._records.ledger import Kind, Ledger
+from gpumagic._records.messages import Code, Message
 
 _FRAMES_READ = 6
 
@@ -20,7 +21,7 @@ _FRAMES_READ = 6
 class Replaced(NamedTuple):
     name: str
     size: int
-    advice: str
+    advice: Message
 
 
 def _failed_assignment(traceback: TracebackType) -> ast.Assign | ast.AnnAssign | None:
@@ -42,7 +43,7 @@ def _local_bytes(machine: Machine, traceback: TracebackType, ledger: Ledger, nam
     if id(value) in walker.walk([*others.values()]).seen:
         return 0
     path = f"{name} in {traceback.tb_frame.f_code.co_name}"
-    items = (item for row in ledger.rows if row.kind == TRACEBACK for item in row.items)
+    items = (item for row in ledger.rows if row.kind == Kind.TRACEBACK for item in row.items)
     return sum(item.size_bytes for item in items if item.path == path)
 
 
@@ -52,7 +53,7 @@ def _in_frame(machine: Machine, traceback: TracebackType, ledger: Ledger) -> Ite
     names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
     read = {node.id for node in names if isinstance(node.ctx, ast.Load)}
     for name in dict.fromkeys(node.id for node in names if isinstance(node.ctx, ast.Store)):
-        advice = "it is also an input, so work in place" if name in read else f"`del {name}` first"
+        advice = Message(Code.WORK_IN_PLACE) if name in read else Message(Code.DELETE_FIRST, name=name)
         if not traceback.tb_frame.f_code.co_name.startswith("<"):
             yield Replaced(name, _local_bytes(machine, traceback, ledger, name), advice)
             continue
@@ -61,7 +62,7 @@ def _in_frame(machine: Machine, traceback: TracebackType, ledger: Ledger) -> Ite
             only_outputs = all(holder.startswith("Out[") for holder in row.also_held_by)
             if row.part == "variable" and row.name == name and only_outputs:
                 if row.also_held_by and name not in read:
-                    advice = f"an output keeps it too, so `%gpureset {name}` first"
+                    advice = Message(Code.RESET_FIRST, name=name)
                 yield Replaced(name, row.size_bytes or 0, advice)
 
 

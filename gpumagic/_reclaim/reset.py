@@ -12,7 +12,7 @@ from gpumagic._measure.heap import collector_paused
 from gpumagic._measure.hidden import explained_survey
 from gpumagic._measure.ledger import Census, census_of, read_host, take_census
 from gpumagic._measure.machine import Machine, Progress, unseen
-from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Namespace
+from gpumagic._measure.roots import Namespace
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.threads import working_threads
 from gpumagic._reclaim.forecast import forecast, gpu_reset
@@ -26,9 +26,9 @@ from gpumagic._reclaim.safety import (
     release_pools,
     require_working_cuda,
 )
-from gpumagic._records.ledger import Ledger
+from gpumagic._records.ledger import Kind, Ledger
 from gpumagic._records.reset import GpuReset, ResetReport
-from gpumagic._render.sizes import format_list
+from gpumagic._units import format_list
 
 if TYPE_CHECKING:
     from gpumagic._reclaim.moving.steps import Compacting, Restarting
@@ -47,7 +47,9 @@ def _run(machine: Machine, namespace: Namespace, request: Request, progress: Pro
     started = time.perf_counter()
     _require_variables(namespace, request.names)
     if request.force and not request.context:
-        raise BadArgument("--force only goes with --context, where it accepts a loss that a refusal named")
+        raise BadArgument(
+            "--force only goes with --context, to go ahead despite an unknown CUDA library or a fatal error"
+        )
     threads = working_threads(machine)
     if request.context or request.compact:
         refuse_beside(threads, "restart the context" if request.context else "compact")
@@ -72,8 +74,8 @@ def _run(machine: Machine, namespace: Namespace, request: Request, progress: Pro
         dry_run=request.dry_run,
         gpus=tuple(gpus),
         deleted_names=request.names,
-        dropped_outputs=plan.names_of(OUTPUT),
-        dropped_traceback=bool(plan.names_of(TRACEBACK)),
+        dropped_outputs=plan.names_of(Kind.OUTPUT),
+        dropped_traceback=bool(plan.names_of(Kind.TRACEBACK)),
         pinned_freed_bytes=None if request.dry_run or pinned is None or left is None else pinned - left,
         seconds=time.perf_counter() - started,
         no_gpu_reason=read_gauges(machine).no_gpu_reason,
@@ -94,7 +96,7 @@ def _require_variables(namespace: Namespace, names: tuple[str, ...]) -> None:
     for name in names:
         if namespace.can_delete(name):
             continue
-        variables = [root.name for root in namespace.roots().entries if root.kind == VARIABLE]
+        variables = [root.name for root in namespace.roots().entries if root.kind == Kind.VARIABLE]
         if name in variables:
             hint = "it is local to a function, so use `del` there"
         elif not name.isidentifier():
@@ -127,7 +129,7 @@ def _perform(
     Survey(machine, namespace.roots())
     meter = Meter(machine)
     # Collecting first keeps old garbage out of the figures of the steps that follow.
-    with meter.step("garbage", "garbage"):
+    with meter.step(Kind.GARBAGE, "garbage"):
         gc.collect()
     plan = _plan(machine, namespace, request)
     plan.drops += moving.drops if moving else ()
@@ -171,8 +173,8 @@ def _release(machine: Machine, plan: Plan, meter: Meter, ordinal: int) -> None:
             for cache in (one for one in library.caches(ordinal) if one.contents or not plan.threads):
                 with meter.step(cache.kind, cache.name):
                     cache.clear()
-    with meter.step("outside", "the pools' own overhead"):
+    with meter.step(Kind.OUTSIDE, "the pools' own overhead"):
         release_pools(machine, ordinal, plan.may_release)
     if ordinal in plan.stack_limits:
-        with meter.step("stack", "per-thread stack"):
+        with meter.step(Kind.STACK, "per-thread stack"):
             machine.driver.set_stack_limit(ordinal, plan.stack_limits[ordinal])

@@ -10,11 +10,11 @@ from gpumagic._errors import Refused
 from gpumagic._libraries.protocol import Pool
 from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
 from gpumagic._measure.heap import all_instances, tracked_instances
-from gpumagic._measure.ledger import sticky_error_note
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.threads import GpuThread
-from gpumagic._records.ledger import Ledger
-from gpumagic._render.sizes import format_size, format_threads
+from gpumagic._records.ledger import Kind, Ledger
+from gpumagic._records.messages import Code, Message
+from gpumagic._units import format_size, format_threads
 
 _HOST_RAM_MARGIN = 256 * 2**20
 _END_CAPTURE = "End the capture first, with `stream.end_capture()` in CuPy or `graph.capture_end()` in PyTorch."
@@ -22,7 +22,7 @@ _END_CAPTURE = "End the capture first, with `stream.end_capture()` in CuPy or `g
 
 def require_working_cuda(machine: Machine, *, wait: bool) -> None:
     for gauge in failed_gauges(machine, wait=wait):
-        raise Refused(sticky_error_note(gauge))
+        raise Refused(Message(Code.FATAL_ERROR, error=gauge.fault))
 
 
 def failed_gauges(machine: Machine, *, wait: bool) -> Iterator[Gauge]:
@@ -83,7 +83,7 @@ def polling_libraries(machine: Machine) -> list[str]:
 
 
 def has_managed_memory(ledgers: Iterable[Ledger]) -> bool:
-    return any(row.kind == "managed" for ledger in ledgers for row in ledger.rows)
+    return any(row.kind == Kind.MANAGED for ledger in ledgers for row in ledger.rows)
 
 
 def may_park(machine: Machine, ledgers: Iterable[Ledger]) -> bool:

@@ -11,11 +11,11 @@ from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.replaced import Replaced, replaced_values
 from gpumagic._reclaim.reset import rehearse
 from gpumagic._records.explanations import OutOfMemory
-from gpumagic._records.ledger import COMPACT_ADVICE, Ledger, size_of_rows
-from gpumagic._render.sizes import format_list, format_size
+from gpumagic._records.ledger import Kind, Ledger, size_of_rows
+from gpumagic._records.messages import Code, Message
 
 _LONGEST_CAUSE_CHAIN = 8
-_LEFTOVERS = {"output": "", "fft_plans": "", "garbage": "garbage (often an earlier error's traceback)"}
+_LEFTOVERS = (Kind.OUTPUT, Kind.FFT_PLANS, Kind.GARBAGE)
 
 
 def find_shortage(machine: Machine, error: BaseException | None) -> Shortage | None:
@@ -36,57 +36,42 @@ def diagnose(machine: Machine, namespace: Namespace, error: BaseException, short
     if not gpus:
         return OutOfMemory(shortage.library, shortage.size, None, 0, tuple(_without_a_context(machine)))
     ledger, forecast = min(named or gpus, key=lambda pair: pair[0].memory.free_bytes if pair[0].memory else 0)
-    causes = _causes(shortage, ledger, replaced_values(machine, error, ledger))
-    return OutOfMemory(shortage.library, shortage.size, ledger, forecast.freed_bytes, tuple(causes))
+    causes = tuple(_causes(shortage, ledger, replaced_values(machine, error, ledger))) or (Message(Code.DOES_NOT_FIT),)
+    return OutOfMemory(shortage.library, shortage.size, ledger, forecast.freed_bytes, causes)
 
 
-def _without_a_context(machine: Machine) -> Iterator[str]:
+def _without_a_context(machine: Machine) -> Iterator[Message]:
     with suppress(Unavailable):
         for gpu in machine.sensors.gpus():
             if (memory := machine.sensors.memory(gpu)) and memory.used_bytes > memory.free_bytes:
-                yield f"Other processes hold {format_size(memory.used_bytes)} of {gpu.label}; `gpumagic ps` names them."
+                yield Message(Code.OTHERS_FILL_THE_GPU, size=memory.used_bytes, gpu=gpu.label)
 
 
-def _causes(shortage: Shortage, ledger: Ledger, replaced: Iterable[Replaced]) -> list[str]:
-    asked, memory = shortage.size, ledger.memory
+def _causes(shortage: Shortage, ledger: Ledger, replaced: Iterable[Replaced]) -> Iterator[Message]:
+    asked, memory, library, limit = shortage.size, ledger.memory, shortage.library, shortage.limit_bytes
     if asked and memory and asked > memory.total_bytes:
-        return [f"That is more than the whole GPU has ({format_size(memory.total_bytes)}), so check the shapes."]
-    causes = []
-    free = memory.free_bytes if memory else 0
-    stuck = [row for row in ledger.rows if row.kind == "stuck"]
+        yield Message(Code.LARGER_THAN_THE_GPU, size=memory.total_bytes)
+        return
+    free, is_limited = memory.free_bytes if memory else 0, False
+    stuck = [row for row in ledger.rows if row.kind == Kind.STUCK]
     cached = size_of_rows(stuck)
-    if (
-        shortage.limit_bytes
-        and asked
-        and (room := shortage.limit_bytes - ledger.live_bytes - cached) < min(asked, free)
-    ):
-        causes.append(
-            f"{shortage.library} may use only {format_size(shortage.limit_bytes)}, set by `{shortage.limit_name}`."
-        )
-        free = max(0, room)
+    if limit and asked and (room := limit - ledger.live_bytes - cached) < min(asked, free):
+        yield Message(Code.POOL_LIMIT, library=library, size=limit, setting=shortage.limit_name)
+        free, is_limited = max(0, room), True
     missing = max(1, asked - free) if asked else max(1, (memory.total_bytes if memory else 0) // 10)
     others = sum(process.size_bytes or 0 for process in ledger.other_processes or ())
-    if others >= missing and not causes:
-        causes.append(f"It would fit but for other processes, which hold {format_size(others)}; see `gpumagic ps`.")
-    for name, size, advice in replaced:
-        if size >= missing:
-            causes.append(f"The old {name} ({format_size(size)}) was alive while its replacement was built; {advice}.")
-    leftovers = [row for row in ledger.rows if row.kind in _LEFTOVERS]
-    leftovers = [row for row in leftovers if (row.size_bytes or 0) >= least_worth_dropping(row.kind)]
+    if others >= missing and not is_limited:
+        yield Message(Code.OTHER_PROCESSES, size=others)
+    yield from (Message(Code.OLD_VALUE_ALIVE, **one._asdict()) for one in replaced if one.size >= missing)
+    rows = [row for row in ledger.rows if (row.size_bytes or 0) >= least_worth_dropping(row.kind)]
+    leftovers = [row for row in rows if row.kind in _LEFTOVERS]
     if (size := size_of_rows(leftovers)) >= missing:
-        names = format_list([_LEFTOVERS[row.kind] or row.name for row in leftovers])
-        causes.append(f"Leftovers hold {format_size(size)}: {names}. Run `%gpureset`, then this cell again.")
+        names = [row.name for row in leftovers if row.kind != Kind.GARBAGE]
+        yield Message(Code.LEFTOVERS, size=size, names=names, has_garbage=len(names) < len(leftovers))
     if cached >= missing:
-        remedy = "; delete those, then `%gpureset`"
-        if shortage.library == "PyTorch":
-            remedy += ". `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` avoids it"
-        elif any(row.advice == COMPACT_ADVICE for row in stuck):
-            remedy = "; `%gpureset --compact` moves those"
-        pinned = max(stuck, key=lambda row: row.size_bytes or 0).detail
-        causes.append(f"Fragmentation: {format_size(cached)} is free, but in blocks that are {pinned}{remedy}.")
-    for row in ledger.rows:
-        if row.kind == "cache" and (row.size_bytes or 0) >= missing and not row.name.startswith(shortage.library):
-            causes.append(
-                f"{shortage.library} cannot use the {row.name} ({format_size(row.size_bytes)}); {row.advice}."
-            )
-    return causes or ["The live data does not fit: delete a holder, or use smaller batches or narrower types."]
+        pinned, can_expand = max(stuck, key=lambda row: row.size_bytes or 0).detail, library == "PyTorch"
+        can_compact = not can_expand and any(row.advice.code is Code.COMPACT for row in stuck)
+        yield Message(Code.FRAGMENTATION, size=cached, pinned=pinned, can_compact=can_compact, can_expand=can_expand)
+    for row in rows:
+        if row.kind == Kind.CACHE and (size := row.size_bytes or 0) >= missing and not row.name.startswith(library):
+            yield Message(Code.OTHER_LIBRARYS_CACHE, library=library, cache=row.name, size=size, advice=row.advice)

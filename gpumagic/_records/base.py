@@ -6,8 +6,15 @@ from typing import Any
 SCHEMA_VERSION = 1
 
 
-def _with_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields}
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return str(value) if isinstance(value, str) else value
+
+
+def plain_data(record: Any) -> dict[str, Any]:
+    """With lists for tuples, and plain strings for kinds and messages."""
+    return asdict(record, dict_factory=lambda fields: {name: _plain(value) for name, value in fields})
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,7 +23,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The record as plain data that survives a round trip through JSON."""
-        return {"schema_version": SCHEMA_VERSION, **asdict(self, dict_factory=_with_lists)}
+        return {"schema_version": SCHEMA_VERSION, **plain_data(self)}
 
     def to_text(self) -> str:
         from gpumagic._render import to_text

@@ -7,6 +7,7 @@ from typing import Generic, Literal, Self, TypeVar
 from gpumagic._records.base import Result
 from gpumagic._records.devices import DeviceMemory, Gpu, OtherProcess
 from gpumagic._records.ledger import Row, Snapshot
+from gpumagic._records.messages import Message
 from gpumagic._records.report import Change, Report
 from gpumagic._records.reset import ResetReport, Skipped, Step
 from gpumagic._records.traces import BudgetCheck
@@ -114,7 +115,7 @@ class ClusterSnapshot(Result):
     usage: Usage
     rows: tuple[ClusterRow, ...]
     standout: Standout | None = None
-    notes: tuple[str, ...] = ()
+    notes: tuple[Message, ...] = ()
     top: int = 10  # how many holders and workers the text and HTML forms list
 
 
@@ -127,7 +128,7 @@ class ClusterReport(Result):
     seconds: float
     standout: Standout | None = None
     budget: BudgetCheck | None = None
-    notes: tuple[str, ...] = ()
+    notes: tuple[Message, ...] = ()
     top: int = 10
 
 

@@ -3,17 +3,18 @@
 from dataclasses import dataclass
 
 from gpumagic._records.base import Result
-from gpumagic._records.ledger import Ledger
+from gpumagic._records.ledger import Kind, Ledger
+from gpumagic._records.messages import NOTHING, Message
 
 
 @dataclass(frozen=True)
 class Chain:
     root: str
-    kind: str  # as in the ledger's rows
+    kind: Kind  # as in the ledger's rows
     path: str
     size_bytes: int  # of the memory in question, what this root keeps
-    detail: str = ""
-    advice: str = ""
+    detail: Message = NOTHING
+    advice: Message = NOTHING
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Explanation(Result):
     size_bytes: int
     chains: tuple[Chain, ...] = ()
     conditions: tuple[Condition, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Message, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,4 +40,4 @@ class OutOfMemory(Result):
     asked_bytes: int | None
     ledger: Ledger | None  # None where there was no room even for a context
     reclaimable_bytes: int
-    causes: tuple[str, ...]
+    causes: tuple[Message, ...]

@@ -2,17 +2,82 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import Literal
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import DeviceMemory, Gpu, Host, OtherProcess
+from gpumagic._records.messages import NOTHING, Message
 
 Part = Literal["variable", "hidden", "unnamed", "cache", "outside"]
 HOLDER_PARTS: tuple[Part, ...] = ("variable", "hidden")
 LIVE_PARTS: tuple[Part, ...] = (*HOLDER_PARTS, "unnamed")
 PARTS: tuple[Part, ...] = (*LIVE_PARTS, "cache", "outside")
 MOST_ITEMS, MOST_MENTIONS = 8, 5  # in a row's `items` and `also_held_by`
-COMPACT_ADVICE = "`%gpureset --compact` moves what pins it"
+OUTSIDE_THE_POOLS = "outside the pools"  # the name of the last row
+
+
+class Kind(StrEnum):
+    """What a row of the ledger is, or a step of a reset acts on. It is finer than the row's part."""
+
+    VARIABLE = auto()
+    OUTPUT = auto()
+    TRACEBACK = auto()
+    GARBAGE = auto()
+    FFT_PLANS = auto()
+    WORKSPACES = auto()
+    CLOSURE = auto()
+    DEFAULT_ARGUMENT = auto()
+    GENERATOR = auto()
+    FUNCTION_CACHE = auto()
+    CLASS_ATTRIBUTE = auto()
+    HOOK = auto()
+    EXCEPTION = auto()
+    MODULE = auto()
+    THREAD = auto()
+    NATIVE = auto()
+    ROUNDING = auto()
+    LIBRARY = auto()
+    TASK = auto()
+    UNNAMED = auto()
+    CACHE = auto()
+    STUCK = auto()
+    GRAPH_POOL = auto()
+    OUTSIDE = auto()
+    STACK = auto()
+    MANAGED = auto()
+    REST = auto()  # the panel's sum of the rows that it leaves out
+    # Only in a reset.
+    BUSY = auto()
+    COMPACT = auto()
+    CONTEXT = auto()
+
+    __repr__ = str.__repr__
+
+
+class Role(StrEnum):
+    """What a holder keeps an array for."""
+
+    NONE = ""
+    WEIGHTS = auto()
+    GRADIENTS = auto()
+    AUTOGRAD_GRAPH = "autograd graph"
+    BASE = auto()  # it is only there because a view was taken of it
+    # For the rest of a module, an optimiser, an array with attributes, and any other holder.
+    BUFFERS = auto()
+    STATE = auto()
+    ITSELF = auto()
+    OTHER = auto()
+
+    __repr__ = str.__repr__
+
+
+@dataclass(frozen=True)
+class RoleBytes:
+    """The part of a row that has one role."""
+
+    role: Role
+    size_bytes: int
 
 
 @dataclass(frozen=True)
@@ -26,15 +91,18 @@ class Item:
 
 @dataclass(frozen=True)
 class Row:
+    """One holder, cache or other share of a process's GPU memory."""
+
     part: Part
-    kind: str  # finer than `part`: "output", "traceback", "stack" and so on
+    kind: Kind
     name: str
     size_bytes: int | None
-    detail: str = ""
-    advice: str = ""  # commands stand between backticks
+    detail: Message = NOTHING
+    advice: Message = NOTHING
     estimated: bool = False
     also_held_by: tuple[str, ...] = ()
     items: tuple[Item, ...] = ()  # the largest few, then one for the rest
+    roles: tuple[RoleBytes, ...] = ()  # they add up to its size; empty where no array has a role
 
 
 def size_of_rows(rows: Iterable[Row]) -> int:
@@ -43,7 +111,7 @@ def size_of_rows(rows: Iterable[Row]) -> int:
 
 def place_in_ledger(row: Row) -> tuple[int, bool, int]:
     """Holders of both parts come first, by size, and the remainder last."""
-    return 0 if row.part in HOLDER_PARTS else PARTS.index(row.part), row.kind == "outside", -(row.size_bytes or 0)
+    return 0 if row.part in HOLDER_PARTS else PARTS.index(row.part), row.kind == Kind.OUTSIDE, -(row.size_bytes or 0)
 
 
 @dataclass(frozen=True)
@@ -56,7 +124,7 @@ class Ledger:
     rows: tuple[Row, ...]
     memory: DeviceMemory | None = None
     other_processes: tuple[OtherProcess, ...] | None = None
-    notes: tuple[str, ...] = ()
+    notes: tuple[Message, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,7 +5,8 @@ from typing import Literal
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import Gpu, Host
-from gpumagic._records.ledger import Item, Ledger, Part
+from gpumagic._records.ledger import Item, Kind, Ledger, Part
+from gpumagic._records.messages import NOTHING, Message
 from gpumagic._records.traces import BudgetCheck, NativeSite, Repetition, SourceLine
 
 Status = Literal["new", "grown", "shrunk", "replaced", "freed", "moved"]
@@ -15,14 +16,14 @@ Method = Literal["exact", "sampled"]
 @dataclass(frozen=True)
 class Change:
     part: Part
-    kind: str
+    kind: Kind
     name: str
     status: Status
     before_bytes: int
     after_bytes: int
     delta_bytes: int
-    detail: str = ""
-    advice: str = ""
+    detail: Message = NOTHING
+    advice: Message = NOTHING
     estimated: bool = False
     also_held_by: tuple[str, ...] = ()
     items: tuple[Item, ...] = ()
@@ -55,4 +56,4 @@ class Report(Result):
     native: tuple[NativeSite, ...] | None = None
     repetition: Repetition | None = None
     budget: BudgetCheck | None = None
-    notes: tuple[str, ...] = ()
+    notes: tuple[Message, ...] = ()

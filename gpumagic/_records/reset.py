@@ -4,22 +4,23 @@ from dataclasses import dataclass
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import Gpu
-from gpumagic._records.ledger import Item, Ledger
+from gpumagic._records.ledger import Item, Kind, Ledger
+from gpumagic._records.messages import NOTHING, Message
 
 
 @dataclass(frozen=True)
 class Step:
-    kind: str  # the kind of the ledger rows that it acts on
+    kind: Kind  # the kind of the ledger rows that it acts on
     name: str
     freed_bytes: int  # negative for a cache that kept some of what other steps freed
-    detail: str = ""
+    detail: Message = NOTHING
 
 
 @dataclass(frozen=True)
 class Skipped:
-    kind: str
+    kind: Kind
     name: str
-    reason: str
+    reason: Message
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpumagic._records.cluster import COUNTED, ClusterHost, ClusterReport, ClusterReset, ClusterSnapshot, Standout
-from gpumagic._records.ledger import Row
+from gpumagic._records.ledger import Kind, Row
 from gpumagic._render.ledger import bar_of, change_lines, row_lines
 from gpumagic._render.reset import step_line, still_held
-from gpumagic._render.sizes import format_delta, format_size
 from gpumagic._render.view import Section, view
 from gpumagic._render.workers import (
     CACHE,
@@ -22,6 +21,7 @@ from gpumagic._render.workers import (
     format_peak,
     name_workers,
 )
+from gpumagic._units import format_delta, format_size
 
 _TITLE = "Dask cluster"
 _NO_WORKERS = Section(_TITLE, ["no workers"])
@@ -105,7 +105,7 @@ def _(report: ClusterReport) -> list[Section]:
 
 def _way_to_let_go(row: Row) -> str:
     """A reset leaves these, which in the notebook's own process it would drop."""
-    return row.advice if row.kind in ("output", "traceback") else ""
+    return row.advice if row.kind in (Kind.OUTPUT, Kind.TRACEBACK) else ""
 
 
 @view.register

@@ -1,10 +1,10 @@
 """The views of `%gpumem why` and of the note after an out-of-memory error."""
 
 from gpumagic._records.explanations import Condition, Explanation, OutOfMemory
-from gpumagic._records.ledger import LIVE_PARTS
+from gpumagic._records.ledger import LIVE_PARTS, Kind
 from gpumagic._render.ledger import free_fact, line_of
-from gpumagic._render.sizes import format_size
 from gpumagic._render.view import Line, Section, view
+from gpumagic._units import format_size
 
 _CONDITIONS, _HOLDERS, _NAMED_ROOTS = 5, 3, 8
 
@@ -29,7 +29,7 @@ def _(explanation: Explanation) -> list[Section]:
             one.path,
             one.detail,
             one.advice,
-            "variable" if one.kind == "variable" else "hidden",
+            "variable" if one.kind == Kind.VARIABLE else "hidden",
         )
         for one in explanation.chains
     ]

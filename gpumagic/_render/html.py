@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
 
-from gpumagic._render.sizes import format_size
 from gpumagic._render.text import write as write_text
 from gpumagic._render.view import Column, Grid, Line, Section
+from gpumagic._units import format_size
 
 # Mid tones that show on both a light and a dark ground, and stay apart for colour-blind readers.
 PART_COLOURS = {

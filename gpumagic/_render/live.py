@@ -9,8 +9,8 @@ from gpumagic._records.levels import Level, Levels
 from gpumagic._records.reset import ResetReport
 from gpumagic._render import html
 from gpumagic._render.ledger import no_gpu_section, row_lines, title_of
-from gpumagic._render.sizes import format_size
 from gpumagic._render.view import Line, Section
+from gpumagic._units import format_size
 
 _OTHERS_COLOUR = "#8e6bbf"
 _TRACK_COLOUR = "rgba(128,128,128,0.2)"

@@ -2,8 +2,8 @@
 
 from gpumagic._records.parking import GpuParking, ParkReport
 from gpumagic._render.ledger import no_gpu_section
-from gpumagic._render.sizes import format_size
 from gpumagic._render.view import Section, view
+from gpumagic._units import format_size
 
 _RACE = (
     "Resuming checks for room first. But if another process takes that room in the seconds that the restore lasts, "

@@ -2,9 +2,9 @@
 
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._render.ledger import bar_of, change_lines, free_fact, host_section, no_gpu_section, notes_of, title_of
-from gpumagic._render.sizes import format_delta, format_size
 from gpumagic._render.traces import added_sections, lines_section
 from gpumagic._render.view import Section, view
+from gpumagic._units import format_delta, format_size
 
 _IN_ONE_LINE = 3
 

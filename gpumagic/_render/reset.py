@@ -4,36 +4,37 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gpumagic._records.ledger import COMPACT_ADVICE, Row, size_of_rows
+from gpumagic._records.ledger import Kind, Row, size_of_rows
+from gpumagic._records.messages import Code
 from gpumagic._records.reset import GpuReset, ResetReport, Step
 from gpumagic._render.ledger import no_gpu_section
-from gpumagic._render.sizes import format_list, format_size
 from gpumagic._render.view import Line, Section, view
+from gpumagic._units import format_list, format_size
 
-_PARTS = {"variable": "variable", "cache": "cache", "stack": "outside", "outside": "outside"}
-_PARTS |= {"context": "outside", "native": "outside"}
+_PARTS = {Kind.VARIABLE: "variable", Kind.CACHE: "cache"}
+_PARTS |= dict.fromkeys((Kind.STACK, Kind.OUTSIDE, Kind.CONTEXT, Kind.NATIVE), "outside")
 _STILL_HELD = 5
 
 
 def step_line(step: Step, dry_run: bool) -> Line:
     advice = ""
-    if step.kind == "traceback":
+    if step.kind == Kind.TRACEBACK:
         advice = "`--keep-traceback` spares it" if dry_run else "`%debug` can no longer open it"
-    elif step.kind == "output" and dry_run:
+    elif step.kind == Kind.OUTPUT and dry_run:
         advice = "`--keep-outputs` spares outputs"
     return Line(format_size(step.freed_bytes), step.name, step.detail, advice, _PARTS.get(step.kind, "hidden"))
 
 
 def _next_step(row: Row, tried: GpuReset, suggests_parking: bool) -> str:
-    if row.advice == COMPACT_ADVICE and not any(one.kind == "compact" for one in tried.skipped):
+    if row.advice.code is Code.COMPACT and not any(one.kind == Kind.COMPACT for one in tried.skipped):
         return row.advice
-    return "`%gpupark` frees all" if suggests_parking and row.kind == "outside" else ""
+    return "`%gpupark` frees all" if suggests_parking and row.kind == Kind.OUTSIDE else ""
 
 
 def _losses(gpu: GpuReset, dry_run: bool) -> Iterator[str]:
     if gpu.moved:
         names = format_list([f"{item.path} ({format_size(item.size_bytes)})" for item in gpu.moved], most=10)
-        yield f"{'Would move' if dry_run else 'Moved'} {names}. Raw addresses taken from these before are void."
+        yield f"{'Would move' if dry_run else 'Moved'} {names}. Raw addresses that you took from them no longer work."
     if (restart := gpu.restart) is None:
         return
     if restart.cuda_lost:
@@ -41,7 +42,7 @@ def _losses(gpu: GpuReset, dry_run: bool) -> Iterator[str]:
         return
     kept = f"{format_size(restart.kept_bytes)} of CuPy arrays"
     if dry_run:
-        yield f"The context can be restarted, keeping {kept}. Loaded kernels go too, and are not counted above."
+        yield f"The context can be restarted, keeping {kept}. Loaded CUDA kernels go too, uncounted."
     elif restart.kept_bytes:
         yield f"Restarted the context, and the self-test passed. {kept} kept their values, but not their raw addresses."
     else:
@@ -49,7 +50,7 @@ def _losses(gpu: GpuReset, dry_run: bool) -> Iterator[str]:
     if restart.lost_random_state:
         yield "CuPy's global random state does not survive a restart; call `cupy.random.seed` again."
     if restart.forced_libraries:
-        yield f"What {format_list(restart.forced_libraries)} kept on the GPU is gone, and its old handles are void."
+        yield f"What {format_list(restart.forced_libraries)} kept on the GPU is gone, and its old handles no longer work."
 
 
 def still_held(held: Sequence[Row], dry_run: bool, magic: str, advice: Callable[[Row], str]) -> Section:
@@ -87,8 +88,8 @@ def _(report: ResetReport) -> list[Section]:
             sections.append(replace(section, notes=gpu.still_held.notes))
     # What went without freeing anything has no line above, but the user must still hear of it.
     shown = {step.kind for gpu in report.gpus for step in gpu.steps}
-    gone = [*(() if "output" in shown else report.dropped_outputs)]
-    gone += ["the last traceback"] if report.dropped_traceback and "traceback" not in shown else []
+    gone = [*(() if Kind.OUTPUT in shown else report.dropped_outputs)]
+    gone += ["the last traceback"] if report.dropped_traceback and Kind.TRACEBACK not in shown else []
     notes = []
     if gone := [*report.deleted_names, *gone]:
         notes.append(f"{'Would delete' if report.dry_run else 'Deleted'} {format_list(gone, most=10)}.")

@@ -6,8 +6,8 @@ from humanize import naturaldelta
 
 from gpumagic._records.status import GpuStatus, KernelStatus, ProcessStatus, Status
 from gpumagic._render.ledger import no_gpu_section, title_of
-from gpumagic._render.sizes import format_list, format_size
 from gpumagic._render.view import Line, Section, view
+from gpumagic._units import format_list, format_size
 
 _LONGEST_COMMAND = 60
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpumagic._records.ledger import OUTSIDE_THE_POOLS
 from gpumagic._records.report import Report
 from gpumagic._records.traces import BudgetCheck, Growth, NativeSite, Repetition, SourceLine
-from gpumagic._render.sizes import format_delta, format_size
 from gpumagic._render.view import Grid, Line, Section
+from gpumagic._units import format_count, format_delta, format_size
 
 _FUNCTIONS = 2
 
@@ -25,7 +26,7 @@ def lines_section(lines: Sequence[SourceLine]) -> Section:
 
 def _native_line(site: NativeSite) -> Line:
     place = f"line {site.line}" if site.line else "another thread"
-    made = f"{site.count:,} allocation{'s' * (site.count != 1)}"
+    made = format_count(site.count, "allocation")
     if not site.unfreed_count:
         fate = "freed again"
     elif site.unfreed_count == site.count:
@@ -52,15 +53,15 @@ def _verdict(growth: Growth, report: Report) -> str:
     if growth.holders:
         many = len(growth.holders) > 1
         told = (one.path + (f" ({format_size(one.size_bytes)})" if many else "") for one in growth.holders)
-        verdict += f", held by {', '.join(told)}".replace("held by outside the pools", "outside the pools")
-    if any(one.path == "outside the pools" for one in growth.holders):
+        verdict += f", {'held by ' * (growth.holders[0].path != OUTSIDE_THE_POOLS)}{', '.join(told)}"
+    if any(one.path == OUTSIDE_THE_POOLS for one in growth.holders):
         leak = next((site for site in report.native or () if site.unfreed_count), None)
         verdict += f", at line {leak.line}" if leak and leak.line else "; `--native` finds the line"
     return verdict
 
 
 def _repeat_section(repetition: Repetition, report: Report) -> Section:
-    runs = f"{repetition.runs:,} run{'s' * (repetition.runs != 1)}"
+    runs = format_count(repetition.runs, "run")
     if not repetition.growth:
         return Section(runs, ["too few to tell a leak from the warm-up"])
     warm_up = f"the first {repetition.warm_up_runs}" if repetition.warm_up_runs > 1 else "the first"

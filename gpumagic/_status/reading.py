@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpumagic._device.parked import Sizes, parked_processes
 from gpumagic._device.processes import ProcessFacts
-from gpumagic._device.protocols import Sensors, Unavailable
+from gpumagic._device.protocols import Problem, Sensors, Unavailable
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 from gpumagic._status.identities import Identities
 
@@ -25,15 +25,19 @@ class GpuReading(NamedTuple):
 @dataclass(frozen=True)
 class Reading:
     taken_at: float  # on the monotonic clock
-    no_gpu_reason: str = ""
+    problem: Problem | None = None  # why there are no GPUs
     driver_version: str | None = None
     gpus: Sequence[GpuReading] = ()
     processes: Mapping[int, ProcessFacts] = field(default_factory=dict)
 
     @classmethod
     def failed(cls, error: Exception) -> "Reading":
-        reason = f"NVML's bindings failed ({type(error).__name__}: {error}); `gpumagic doctor` checks them"
-        return cls(time.monotonic(), reason)
+        finding = f"NVML's bindings failed ({type(error).__name__}: {error})"
+        return cls(time.monotonic(), Problem(finding, "`gpumagic doctor` checks them"))
+
+    @property
+    def no_gpu_reason(self) -> str:
+        return str(self.problem or "")
 
 
 class Reader:
@@ -42,19 +46,20 @@ class Reader:
     def __init__(self, sensors: Sensors) -> None:
         self._sensors, self._identities, self._parked_identities = sensors, Identities(), Identities()
         self._driver_version: str | None = None
-        self._no_gpu_reason, self._retry_at = "", 0.0
+        self._problem: Problem | None = None
+        self._retry_at = 0.0
 
     def read(self) -> Reading:
         sensors, now = self._sensors, time.monotonic()
         if not (cards := self._cards(now)):
-            return Reading(now, self._no_gpu_reason)
+            return Reading(now, self._problem)
         self._driver_version = self._driver_version or sensors.driver_version()
         parked = parked_processes()
         gpus = [self._read_gpu(gpu, parked) for gpu in cards]
         pids = {pid for gpu in gpus for pid in gpu.sizes or ()}
         processes = self._identities.of(pids, known_local=sensors.lists_local_pids)
         processes |= self._parked_identities.of(parked, known_local=True)
-        return Reading(now, "", self._driver_version, gpus, processes)
+        return Reading(now, None, self._driver_version, gpus, processes)
 
     def _read_gpu(self, gpu: Gpu, parked: Mapping[int, Sizes]) -> GpuReading:
         sensors = self._sensors
@@ -68,5 +73,5 @@ class Reader:
             try:
                 return self._sensors.gpus()
             except Unavailable as error:
-                self._no_gpu_reason, self._retry_at = str(error), now + _RETRY_SECONDS
+                self._problem, self._retry_at = error.problem, now + _RETRY_SECONDS
         return ()

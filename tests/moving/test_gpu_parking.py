@@ -66,7 +66,7 @@ def test_no_way_of_waiting_for_the_gpu_crashes_it(start_kernel, library):
         for code in (wait, f"ThreadPoolExecutor().submit(lambda: {wait}).result()"):
             text = kernel.attempt(f"%%gpupark\nprint({code})").text
             # CuPy takes any error for "not done".
-            assert ("False" if wait.endswith("done") else "An ordinary cell resumes first") in text, text
+            assert ("False" if wait.endswith("done") else "used the GPU while parked") in text, text
     kernel.run("\n".join([*waits, "assert int(a.sum()) == 36"]))
 
 

@@ -16,7 +16,7 @@ from uuid import uuid4
 from distributed import Worker
 from distributed.worker import WORKER_ANY_RUNNING
 
-from gpumagic._dask.messages import Answer, Question, about_a_worker
+from gpumagic._dask.messages import Answer, Question, on_a_cluster
 from gpumagic._dask.worker.busy_reset import reset_beside_tasks
 from gpumagic._dask.worker.measuring import WorkerMeasurement, report_since_joining, until_client_is_gone
 from gpumagic._dask.worker.results import WorkerNamespace, held_results
@@ -26,6 +26,7 @@ from gpumagic._measure.ledger import snapshot_of, take_census
 from gpumagic._measure.machine import Machine
 from gpumagic._reclaim.reset import run_reset
 from gpumagic._reclaim.selection import select_gpus
+from gpumagic._records.messages import Message
 from gpumagic._setup.machine import this_machine
 
 _IMPORT_ID = uuid4().hex  # PIDs repeat between hosts and containers
@@ -51,7 +52,9 @@ async def _answer_safely(worker: Worker, question: Question) -> Answer:
     try:
         found = await _answer(worker, question)
     except Refused as error:
-        found = Answer("refused", about_a_worker(f"refused: {error}"))
+        found = Answer(
+            "refused", f"refused: {on_a_cluster(reason) if isinstance(reason := error.args[0], Message) else reason}"
+        )
     except Exception as error:
         found = Answer("failed", f"failed with {type(error).__name__}: {error}")
     if question.verb in ("finish", "abandon"):

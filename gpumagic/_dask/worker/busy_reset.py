@@ -9,26 +9,25 @@ from gpumagic._errors import Refused
 from gpumagic._measure.finder import Finder
 from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
 from gpumagic._measure.heap import collector_paused, program_roots
-from gpumagic._measure.ledger import sticky_error_note, take_census
+from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import Namespace
 from gpumagic._measure.walk import Reach, Walker
 from gpumagic._reclaim.forecast import cache_step
-from gpumagic._reclaim.plan import GRAPH_REASON, Request
-from gpumagic._records.ledger import Ledger
+from gpumagic._reclaim.plan import Request
+from gpumagic._records.ledger import Kind, Ledger
+from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import GpuReset, ResetReport, Skipped, Step
 
-_IN_USE = Skipped(
-    "busy", "FFT plans, workspaces and the stack", "a running task may be using them; reset again when it is done"
-)
-_GRAPHS = Skipped("cache", "the caches", GRAPH_REASON)
+_IN_USE = Skipped(Kind.BUSY, "FFT plans, workspaces and the stack", Message(Code.TASK_MAY_USE))
+_GRAPHS = Skipped(Kind.CACHE, "the caches", Message(Code.GRAPH_MAY_USE))
 
 
 def reset_beside_tasks(machine: Machine, namespace: Namespace, request: Request) -> ResetReport:
     started, gauges = time.perf_counter(), read_gauges(machine)
     for gauge in gauges.gpus:
         if gauge.fault:
-            raise Refused(sticky_error_note(gauge))
+            raise Refused(Message(Code.FATAL_ERROR, error=gauge.fault))
     covered = {gauge.gpu.uuid: gauge for gauge in gauges.gpus if request.covers(gauge)}
     spared = bool(covered) and _may_have_graphs(machine, namespace)
     steps: dict[str, list[Step]] = {}
@@ -77,7 +76,7 @@ def _release(machine: Machine, gauge: Gauge) -> Iterator[Step]:
 
 
 def _forecast(gauge: Gauge, ledger: Ledger) -> Iterator[Step]:
-    cached = {row.name: row.size_bytes or 0 for row in ledger.rows if row.kind == "cache"}
+    cached = {row.name: row.size_bytes or 0 for row in ledger.rows if row.kind == Kind.CACHE}
     for pool in gauge.pools:
         if pool.release and (size := cached.get(cache_step(pool.name, 0).name)):
             yield cache_step(pool.name, size)

@@ -7,12 +7,13 @@ from typing import Any
 from dask.utils import key_split
 from distributed import Worker
 
-from gpumagic._dask.messages import TASK, Owner, Question
+from gpumagic._dask.messages import Owner, Question
 from gpumagic._errors import Refused
 from gpumagic._libraries.protocol import Cache
 from gpumagic._measure.holder_rows import RowKey
-from gpumagic._measure.holders import GIVES_BACK
 from gpumagic._measure.roots import Root, Roots
+from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import Code, Message
 
 
 def _dicts_within(stores: Iterable[object]) -> Iterator[dict[Any, Any]]:
@@ -54,19 +55,24 @@ class WorkerNamespace:
         entries = [root for worker in self.workers for store in held_results(worker) for root in self._group(store)]
         self.prefixes = {}
         for root in entries:
-            self.prefixes[root.kind, root.name] = self.prefixes.get((root.kind, root.name), frozenset()) | {root.detail}
-        entries += [Root(one.name, one.contents, one.kind, advice=GIVES_BACK) for one in self.caches]
+            self.prefixes[root.kind, root.name] = self.prefixes.get((root.kind, root.name), frozenset()) | {
+                str(root.detail)
+            }
+        entries += [Root(one.name, one.contents, one.kind, advice=Message(Code.RESET_FREES)) for one in self.caches]
         return Roots(entries, hosts=self.workers, code=self.question.code)
 
     def _group(self, store: Mapping[Hashable, object]) -> list[Root]:
         groups: dict[tuple[Owner, str], dict[Hashable, object]] = defaultdict(dict)
         for key, value in store.items():
             prefix = key_split(key)
-            groups[self.question.owners.get(key) or Owner(TASK, prefix), prefix][key] = value
-        return [Root(owner.name, (results,), owner.kind, prefix) for (owner, prefix), results in groups.items()]
+            groups[self.question.owners.get(key) or Owner(Kind.TASK, prefix), prefix][key] = value
+        return [
+            Root(owner.name, (results,), owner.kind, Message(Code.NAME, text=prefix))
+            for (owner, prefix), results in groups.items()
+        ]
 
     def can_delete(self, name: str) -> bool:
         return False
 
-    def drop(self, kind: str, names: Collection[str]) -> None:
+    def drop(self, kind: Kind, names: Collection[str]) -> None:
         raise Refused("task results are never dropped")

@@ -10,6 +10,7 @@ from distributed import Worker
 from gpumagic._libraries.protocol import Cache, Libraries, Library
 from gpumagic._measure.finder import Finder
 from gpumagic._measure.machine import Machine
+from gpumagic._records.ledger import Kind
 
 _SECONDS_TO_GATHER = 2
 
@@ -56,7 +57,7 @@ class ThreadCaches(Finder):
         return [cache for caches in self._caches.values() for cache in caches]
 
     def _gather(self, ordinal: int) -> list[Cache]:
-        contents: dict[tuple[str, str], tuple[object, ...]] = {}
+        contents: dict[tuple[Kind, str], tuple[object, ...]] = {}
         for pool in self._pools:
             for caches in _on_each_thread(pool, partial(self._of_this_thread, ordinal)):
                 for cache in caches:

@@ -191,6 +191,6 @@ class Gate(ast.NodeTransformer):
             self.follow()
             say(_RESCUED)
         elif error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
-            say(f"{absence.note} That error is what using the GPU gives meanwhile. An ordinary cell resumes first.")
+            say(f"{absence.note} This cell used the GPU while parked. Remove `%%gpupark`, and run it again.")
         else:
             say(absence.note)

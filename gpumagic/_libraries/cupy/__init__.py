@@ -13,19 +13,8 @@ from gpumagic._libraries.cupy.classes import PACKAGES, core_classes, graph_class
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.watch import AllocatorWatch
 from gpumagic._libraries.messages import message_of, shortage_in
-from gpumagic._libraries.protocol import (
-    BASE,
-    Cache,
-    Detail,
-    Findings,
-    Library,
-    Link,
-    Locator,
-    Pool,
-    Shortage,
-    Span,
-    Watch,
-)
+from gpumagic._libraries.protocol import Cache, Detail, Findings, Library, Link, Locator, Pool, Shortage, Span, Watch
+from gpumagic._records.ledger import Kind, Role
 
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED")
 
@@ -68,7 +57,9 @@ class Adapter(Library):
         pool_of = self._pools.name_for
         if (spans := self._spans_of_one_pool(arrays)) is not None:
             bases = zip(arrays, map(base, arrays), strict=True) if thorough else ()
-            return Findings(spans, [Link(array, ".base", whole, BASE) for array, whole in bases if whole is not None])
+            return Findings(
+                spans, [Link(array, ".base", whole, Role.BASE) for array, whole in bases if whole is not None]
+            )
         spans, links = [], []
         for array in arrays:
             cls = type(array)
@@ -77,7 +68,7 @@ class Adapter(Library):
                     continue
                 memory, visible = pointer.mem, nbytes(array)
                 if thorough and (whole := base(array)) is not None:
-                    links.append(Link(array, ".base", whole, BASE))
+                    links.append(Link(array, ".base", whole, Role.BASE))
                 if cls is not ndarray:
                     links += _attributes_of(array, ndarray)
             elif issubclass(cls, self._pool_types):
@@ -97,9 +88,10 @@ class Adapter(Library):
         ndarray, pooled, new = self._cupy.ndarray, self._pools.memory_type, tuple.__new__
         if not arrays or type(arrays[0]) is not ndarray or type(first := arrays[0].data.mem) is not pooled:
             return None
+        no_role = Role.NONE
         pool, ordinal, name = first.pool, first.device_id, self._pools.name_for(first)
         spans = [
-            new(Span, (array, ordinal, memory.ptr, memory.size, array.nbytes, name, ""))
+            new(Span, (array, ordinal, memory.ptr, memory.size, array.nbytes, name, no_role))
             for array in arrays
             if type(array) is ndarray and type(memory := array.data.mem) is pooled and memory.pool is pool
         ]
@@ -136,7 +128,7 @@ class Adapter(Library):
         plans = self._cupy.fft.config.get_plan_cache()
         if not plans.get_curr_size():
             return ()
-        return [Cache("fft_plans", "CuPy FFT plans", plans.clear, (plans,))]
+        return [Cache(Kind.FFT_PLANS, "CuPy FFT plans", plans.clear, (plans,))]
 
     def pinned_bytes(self) -> int:
         # The pinned pool has no counters, so look into its containers.

@@ -9,25 +9,13 @@ from itertools import compress, repeat
 from typing import Any
 
 from gpumagic._libraries.messages import message_of, shortage_in
-from gpumagic._libraries.protocol import (
-    GRADIENTS,
-    WEIGHTS,
-    Cache,
-    Detail,
-    Findings,
-    Library,
-    Link,
-    Locator,
-    Pool,
-    Shortage,
-    Span,
-    Watch,
-)
+from gpumagic._libraries.protocol import Cache, Detail, Findings, Library, Link, Locator, Pool, Shortage, Span, Watch
 from gpumagic._libraries.torch.allocator import NAME, has_counters, read_pool, why_uncounted
 from gpumagic._libraries.torch.autograd import GraphReader
 from gpumagic._libraries.torch.loaders import batches_to_pin
 from gpumagic._libraries.torch.watch import CounterWatch, History
-from gpumagic._sizes import parse_size
+from gpumagic._records.ledger import Kind, Role
+from gpumagic._units import parse_size
 
 _COMPONENTS = {
     "torch.sparse_coo": ("_indices", "_values"),
@@ -38,7 +26,7 @@ _COMPONENTS = {
 }
 _NO_MEMORY = ("CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
 _ALLOWED = re.compile(r"(\d{1,9}\.\d\d [KMG]iB) allowed")
-_ROLES = ("", WEIGHTS)
+_ROLES = (Role.NONE, Role.WEIGHTS)
 _MODULE_ENTRY = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 
 
@@ -119,7 +107,9 @@ class Adapter(Library):
         if not all(map(base.is_leaf.__get__, tensors)):
             tensors = [one for one in tensors if base.is_leaf.__get__(one) or base.retains_grad.__get__(one)]
         gradients = zip(tensors, map(base.grad.__get__, tensors), strict=True)
-        return [Link(tensor, ".grad", gradient, GRADIENTS) for tensor, gradient in gradients if gradient is not None]
+        return [
+            Link(tensor, ".grad", gradient, Role.GRADIENTS) for tensor, gradient in gradients if gradient is not None
+        ]
 
     def _components(self, tensor: Any) -> Iterator[Link]:
         for name in _COMPONENTS.get(str(self._tensor.layout.__get__(tensor)), ()):
@@ -141,10 +131,10 @@ class Adapter(Library):
                 return f"torch {dtype} nested"
             return f"torch {dtype} {tuple(self._tensor.shape.__get__(array))}"
 
-    def holder_role(self, holder: type) -> tuple[bool, str] | None:
+    def holder_role(self, holder: type) -> tuple[bool, Role] | None:
         if issubclass(holder, self._torch.nn.Module):
-            return True, "buffers"
-        return (False, "state") if issubclass(holder, self._torch.optim.Optimizer) else None
+            return True, Role.BUFFERS
+        return (False, Role.STATE) if issubclass(holder, self._torch.optim.Optimizer) else None
 
     def tidy_path(self, path: str) -> str:
         return _MODULE_ENTRY.sub(lambda entry: f"[{entry[1]}]" if entry[1].isdigit() else f".{entry[1]}", path)
@@ -186,7 +176,7 @@ class Adapter(Library):
     def caches(self, ordinal: int) -> Sequence[Cache]:
         if not self.has_used_gpu():
             return ()
-        return [Cache("workspaces", "cuBLAS workspaces", self._torch._C._cuda_clearCublasWorkspaces)]
+        return [Cache(Kind.WORKSPACES, "cuBLAS workspaces", self._torch._C._cuda_clearCublasWorkspaces)]
 
     def pinned_bytes(self) -> int | None:
         if not self.has_used_gpu():

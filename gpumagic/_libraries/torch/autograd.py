@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from gpumagic._libraries.protocol import AUTOGRAD_GRAPH, BASE, Link
+from gpumagic._libraries.protocol import Link
+from gpumagic._records.ledger import Role
 
 _RAW = "_raw_saved_"
 
@@ -23,12 +24,12 @@ class GraphReader:
         # Activation checkpointing keeps its inputs as saved tensors of its own.
         for saved in others if len(others) > len(tensors) else ():
             if issubclass(type(saved), self.saved_types):
-                yield from (Link(saved, ".data", kept, AUTOGRAD_GRAPH) for kept in _packed_in(saved))
+                yield from (Link(saved, ".data", kept, Role.AUTOGRAD_GRAPH) for kept in _packed_in(saved))
         # The nodes are kept, since PyTorch makes their Python objects on demand and ids would be reused.
         seen: dict[int, Any] = {}
         for tensor in tensors:
             if (whole := self._tensor._base.__get__(tensor)) is not None:
-                yield Link(tensor, "._base", whole, BASE)
+                yield Link(tensor, "._base", whole, Role.BASE)
             pending = []
             # PyTorch refuses to give the node of a view whose base was changed in place.
             with suppress(RuntimeError):
@@ -42,7 +43,7 @@ class GraphReader:
                     pending.extend(following for following, _ in base.next_functions.__get__(node))
                     for name, kept in self._kept_by(node, base):
                         step = f".grad_fn.<{type(node).__name__}>{name}"
-                        yield Link(tensor, step, kept, AUTOGRAD_GRAPH)
+                        yield Link(tensor, step, kept, Role.AUTOGRAD_GRAPH)
 
     def _kept_by(self, node: Any, base: type) -> Iterator[tuple[str, Any]]:
         if base is self._custom:

@@ -25,9 +25,9 @@ from gpumagic._reclaim.moving.trip import Trip
 from gpumagic._reclaim.moving.verdict import as_list, expected_internals, introduce_pools, is_cupy_frozen, scan_cupy
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.safety import lack_of_host_ram, release_pools
-from gpumagic._records.ledger import Item
+from gpumagic._records.ledger import Item, Kind
+from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import Skipped
-from gpumagic._render.sizes import format_size
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Compaction:
     skipped: list[Skipped] = field(default_factory=list)
 
 
-def judge_compaction(machine: Machine, namespace: Namespace, request: Request, cupy: Any) -> list[tuple[str, str]]:
+def judge_compaction(machine: Machine, namespace: Namespace, request: Request, cupy: Any) -> list[tuple[Kind, str]]:
     """Raises `Refused` if something holds an address that cannot be read. Gives the outputs that have to go first."""
     if is_cupy_frozen(cupy):
         raise Refused("Cannot compact: `gc.freeze()` hides CuPy's objects. Call `gc.unfreeze()`, then try again.")
@@ -100,24 +100,24 @@ def _is_worthwhile(extent: Extent, blocks: Sequence[Block]) -> bool:
     return is_worth_compacting(extent.size, sum(block.size for block in blocks))
 
 
-def _fixed_addresses(scan: Scan, storage: Storage, state: State) -> Iterator[tuple[int, str]]:
+def _fixed_addresses(scan: Scan, storage: Storage, state: State) -> Iterator[tuple[int, Message]]:
     """The addresses in CuPy's memory that something other than its arrays knows, and what that is."""
     arrays, pointers = scan.find([storage.array]), scan.find([storage.pointer])
     users, pointed_at = Counter(id(storage.pointer_of(one)) for one in arrays), Counter(id(p.mem) for p in pointers)
     for pointer in pointers:
         if scan.references[id(pointer)] > users[id(pointer)] or id(pointer) in scan.unseen:
-            yield pointer.ptr, "something other than an array holds its pointer"
+            yield pointer.ptr, Message(Code.POINTER_IS_HELD)
     for holder, binding in state.bound_objects(scan.find):
         if binding == ADDRESS:
-            yield int(holder), "a CUdeviceptr has its address"
+            yield int(holder), Message(Code.ADDRESS_IS_HELD)
     for memory in storage.memories(scan.find):
         if storage.why_fixed(memory):
-            yield memory.ptr, "another array was made from its address"
+            yield memory.ptr, Message(Code.ADDRESS_IS_WRAPPED)
         elif scan.references[id(memory)] > pointed_at[id(memory)] or id(memory) in scan.unseen:
-            yield memory.ptr, "something other than an array holds its memory"
+            yield memory.ptr, Message(Code.MEMORY_IS_HELD)
     for holders, reason in (
-        (scan.held_by_compiled_code(arrays), "it was exported, as through DLPack"),
-        (filter(lambda array: array is not None, state.address_holders(scan.find)), "a texture reads it"),
+        (scan.held_by_compiled_code(arrays), Message(Code.EXPORTED)),
+        (filter(lambda array: array is not None, state.address_holders(scan.find)), Message(Code.READ_BY_TEXTURE)),
     ):
         yield from ((pointer.ptr, reason) for pointer in map(storage.pointer_of, holders) if pointer is not None)
 
@@ -127,7 +127,7 @@ def _choose(
     machine: Machine,
     namespace: Namespace,
     segments: Sequence[tuple[Extent, list[Block]]],
-    fixed: dict[int, str],
+    fixed: dict[int, Message],
 ) -> None:
     fixed = {**dict(_borrowed_addresses(machine)), **fixed}
     survey = explained_survey(machine, namespace.roots(), whole_heap=True)
@@ -146,8 +146,8 @@ def _choose(
             for at in range(bisect_left(known, one.address), bisect_right(known, one.address + one.size - 1))
         )
         if (address := next(pinned, None)) is not None:
-            reason = f"{fixed[address]}, so it still pins {format_size(waste)}"
-            plan.skipped.append(Skipped("compact", f"moving {name_of(address)}", reason))
+            reason = Message(Code.CANNOT_MOVE, reason=fixed[address], size=waste)
+            plan.skipped.append(Skipped(Kind.COMPACT, f"moving {name_of(address)}", reason))
             continue
         plan.groups.append(blocks)
         plan.freed_bytes += waste
@@ -156,11 +156,11 @@ def _choose(
     plan.moved = tuple(Item(name, size) for name, size in moved.most_common())
 
 
-def _borrowed_addresses(machine: Machine) -> Iterator[tuple[int, str]]:
+def _borrowed_addresses(machine: Machine) -> Iterator[tuple[int, Message]]:
     for library in machine.libraries():
         if library.name != NAME and library.array_types:
             spans = inspect(library, all_instances(library.array_types), thorough=False).spans
-            yield from ((span.address, f"a {library.name} array shares it") for span in spans)
+            yield from ((span.address, Message(Code.SHARED_WITH_LIBRARY, library=library.name)) for span in spans)
 
 
 def compact(machine: Machine, cupy: Any, ordinal: int, plan: Compaction, progress: Progress) -> None:

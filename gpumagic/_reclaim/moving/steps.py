@@ -11,14 +11,15 @@ from gpumagic._libraries.cupy.pools import NAME
 from gpumagic._libraries.cupy.state import State
 from gpumagic._measure.gauges import read_gauges
 from gpumagic._measure.machine import Machine, Progress
-from gpumagic._measure.roots import VARIABLE, Namespace
+from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.meter import Meter
 from gpumagic._reclaim.moving.compact import Compaction, compact, judge_compaction, plan_compaction
 from gpumagic._reclaim.moving.restart import restart_context
 from gpumagic._reclaim.moving.verdict import judge
 from gpumagic._reclaim.plan import Drop, Plan, Request
 from gpumagic._reclaim.safety import libraries_with_graphs
-from gpumagic._records.ledger import size_of_rows
+from gpumagic._records.ledger import Kind, size_of_rows
+from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import GpuReset, Restart, Step
 
 
@@ -31,7 +32,7 @@ def _ordinals(machine: Machine, request: Request) -> list[int]:
     return [gauge.gpu.cuda_index for gauge in gauges if gauge.gpu.cuda_index is not None]
 
 
-def _drops(leftovers: Sequence[tuple[str, str]]) -> list[Drop]:
+def _drops(leftovers: Sequence[tuple[Kind, str]]) -> list[Drop]:
     return [
         Drop(kind, tuple(name for other, name in leftovers if other == kind), frozenset()) for kind in dict(leftovers)
     ]
@@ -49,7 +50,7 @@ def _less_cache(gpu: GpuReset, size: int) -> GpuReset:
         replace(row, size_bytes=(row.size_bytes or 0) - size) if row.part == "cache" else row
         for row in gpu.still_held.rows
     ]
-    gpu = _with_step(gpu, Step("cache", "stuck CuPy cache", size))
+    gpu = _with_step(gpu, Step(Kind.CACHE, "stuck CuPy cache", size))
     ledger = replace(
         gpu.still_held, process_bytes=gpu.after_bytes, rows=tuple(row for row in rows if row.size_bytes != 0)
     )
@@ -69,24 +70,24 @@ class Restarting:
 
     def perform(self, meter: Meter, progress: Progress) -> None:
         for ordinal in self._ordinals:
-            with meter.step("context", "CUDA context and loaded kernels"):
+            with meter.step(Kind.CONTEXT, "CUDA context and loaded CUDA kernels"):
                 self._results[ordinal] = restart_context(self._machine, self._cupy, ordinal, progress)
 
     def amend(self, gpu: GpuReset) -> GpuReset:
         if (restart := self._results.get(gpu.gpu.cuda_index)) is None:
             return gpu
-        steps = [step for step in gpu.steps if step.kind not in ("context", "outside")]
+        steps = [step for step in gpu.steps if step.kind not in (Kind.CONTEXT, Kind.OUTSIDE)]
         freed = gpu.freed_bytes - sum(step.freed_bytes for step in steps)
         native = restart.native_bytes if gpu.before_bytes is not None else 0
-        what = "loaded kernels and library state" if gpu.after_bytes else "CUDA context and loaded kernels"
-        steps += [_native_step(restart, native), Step("context", what, freed - native)]
+        what = "loaded CUDA kernels and library state" if gpu.after_bytes else "CUDA context and loaded CUDA kernels"
+        steps += [_native_step(restart, native), Step(Kind.CONTEXT, what, freed - native)]
         restart = replace(restart, forced_libraries=tuple(self._forced))
         return replace(
             gpu, steps=tuple(step for step in steps if step.freed_bytes or step in gpu.steps), restart=restart
         )
 
     def foresee(self, gpu: GpuReset, plan: Plan) -> GpuReset:
-        """It leaves out the loaded kernels and the context itself, which cannot be told apart beforehand."""
+        """It leaves out the loaded CUDA kernels and the context itself, which cannot be told apart beforehand."""
         if (ordinal := gpu.gpu.cuda_index) not in self._ordinals or ordinal is None:
             return gpu
         with self._machine.driver.entered(ordinal):
@@ -96,9 +97,9 @@ class Restarting:
         has_random_state = bool(self._cupy) and ordinal in State(self._cupy).random_states()
         restart = Restart(gpu.still_held.live_bytes, native, 0, has_random_state, 0.0, tuple(self._forced))
         gpu = _less_cache(gpu, size_of_rows(row for row in gpu.still_held.rows if row.part == "cache"))
-        gpu = _with_step(gpu, Step("native", "native allocations and library workspaces", native))
+        gpu = _with_step(gpu, Step(Kind.NATIVE, "native allocations and library workspaces", native))
         rows = [
-            replace(r, size_bytes=r.size_bytes and r.size_bytes - native) if r.kind == "outside" else r
+            replace(r, size_bytes=r.size_bytes and r.size_bytes - native) if r.kind == Kind.OUTSIDE else r
             for r in gpu.still_held.rows
         ]
         return replace(
@@ -107,9 +108,7 @@ class Restarting:
 
 
 def _native_step(restart: Restart, size: int) -> Step:
-    return Step(
-        "native", "native allocations", size, f"{restart.native_count:,} outside any pool; their addresses are void"
-    )
+    return Step(Kind.NATIVE, "native allocations", size, Message(Code.NATIVE_ALLOCATIONS, count=restart.native_count))
 
 
 class Compacting:
@@ -119,7 +118,9 @@ class Compacting:
         self._machine, self._namespace, self._cupy = machine, namespace, _cupy(machine)
         self._ordinals = _ordinals(machine, request) if self._cupy else []
         self._results: dict[int | None, Compaction] = {}
-        named = {id(r.values[0]) for r in namespace.roots().entries if r.kind == VARIABLE and r.name in request.names}
+        named = {
+            id(r.values[0]) for r in namespace.roots().entries if r.kind == Kind.VARIABLE and r.name in request.names
+        }
         if self._ordinals and libraries_with_graphs(machine, going=named):
             raise Refused("A live CUDA graph replays raw addresses, so no array can move. Delete the graph first.")
         self.drops = _drops(judge_compaction(machine, namespace, request, self._cupy) if self._ordinals else [])
@@ -129,7 +130,7 @@ class Compacting:
     def perform(self, meter: Meter, progress: Progress) -> None:
         for ordinal in self._ordinals:
             plan = plan_compaction(self._machine, self._namespace, self._cupy, ordinal, is_final=True)
-            with meter.step("outside", "the pools' own overhead"):
+            with meter.step(Kind.OUTSIDE, "the pools' own overhead"):
                 compact(self._machine, self._cupy, ordinal, plan, progress)
             self._results[ordinal] = plan
 

@@ -12,10 +12,11 @@ from gpumagic._measure.finder import Finder
 from gpumagic._measure.heap import program_roots
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.paths import spell
-from gpumagic._measure.roots import OUTPUT, TRACEBACK, VARIABLE, Root, Roots
+from gpumagic._measure.roots import Root, Roots
 from gpumagic._measure.walk import Reach, Walker
 from gpumagic._reclaim.moving.scan import Scan
 from gpumagic._reclaim.plan import Request
+from gpumagic._records.ledger import Kind
 
 NAMELESS = "something that has no name"
 _LIMIT_FACTOR = 20  # as for any search from the modules
@@ -75,11 +76,13 @@ class Holders(NamedTuple):
 def find_holders(
     machine: Machine, roots: Roots, request: Request, suspects: Sequence[Suspect], caches: Sequence[Any]
 ) -> Holders:
-    goes = {OUTPUT: not request.keep_outputs, TRACEBACK: not request.keep_traceback}
+    goes = {Kind.OUTPUT: not request.keep_outputs, Kind.TRACEBACK: not request.keep_traceback}
     leftovers = [root for root in roots.entries if goes.get(root.kind)]
-    staying = [r for r in roots.entries if not (goes.get(r.kind) or (r.kind == VARIABLE and r.name in request.names))]
+    staying = [
+        r for r in roots.entries if not (goes.get(r.kind) or (r.kind == Kind.VARIABLE and r.name in request.names))
+    ]
     # The last error is a global of the sys module, and must not count as a reason to keep itself.
-    errors = [value for root in leftovers if root.kind == TRACEBACK for value in root.values]
+    errors = [value for root in leftovers if root.kind == Kind.TRACEBACK for value in root.values]
     limit, barriers = machine.settings.walk_limit * _LIMIT_FACTOR, [*roots.bookkeeping, *caches]
     staying += program_roots(roots.bookkeeping)
     # A walk passes over what the collector does not track, unless that is what it looks for.

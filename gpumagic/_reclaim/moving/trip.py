@@ -14,7 +14,7 @@ from gpumagic._libraries.cupy.storage import Block, Storage
 from gpumagic._measure.machine import Machine, Progress
 from gpumagic._reclaim.absence import begin_absence
 from gpumagic._reclaim.safety import release_pools
-from gpumagic._render.sizes import format_size
+from gpumagic._units import format_size
 
 _REASON = "this kernel's arrays are in host RAM, and `%gpuresume` brings them back"
 

@@ -21,13 +21,14 @@ from gpumagic._measure.gauges import read_pools
 from gpumagic._measure.heap import collector_paused, is_frozen, listed_objects
 from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import VARIABLE, Namespace, Roots
+from gpumagic._measure.roots import Namespace, Roots
 from gpumagic._measure.walk import Reach, Walker
 from gpumagic._reclaim.moving.scan import Scan
 from gpumagic._reclaim.moving.suspects import NAMELESS, Suspect, find_holders, find_suspects
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.safety import lack_of_host_ram, may_park
-from gpumagic._render.sizes import format_list, format_size
+from gpumagic._records.ledger import Kind
+from gpumagic._units import format_list, format_size
 
 _KNOWN_VERSIONS = ("13.", "14.")
 # These make CUDA handles as soon as they are used, and show no sign of it.
@@ -47,20 +48,20 @@ _MOST_LISTED = 6
 
 
 class Verdict(NamedTuple):
-    leftovers: list[tuple[str, str]]  # the kinds and names of the outputs and traceback that have to go first
+    leftovers: list[tuple[Kind, str]]  # the kinds and names of the outputs and traceback that have to go first
     overridden: list[str]  # the native libraries that --force accepted
 
 
 class _Findings(NamedTuple):
     obstacles: list[str]
     advice: str
-    leftovers: list[tuple[str, str]]
+    leftovers: list[tuple[Kind, str]]
 
 
 def _way_to_free_all(machine: Machine, namespace: Namespace) -> str:
     if may_park(machine, take_census(machine, namespace, quick=True).ledgers):
         return "`%gpupark` frees all of the GPU and keeps everything."
-    return "This kernel cannot park, but restarting it frees all of the GPU."
+    return "Parking is not possible here, but restarting the Jupyter kernel frees all of the GPU."
 
 
 def as_list(obstacles: Sequence[str]) -> str:
@@ -125,7 +126,7 @@ def _other_libraries(machine: Machine) -> Iterator[str]:
     for name, has_used in uses.items():
         if has_used is not False:
             use = "has used" if has_used else "is imported and may have used"
-            yield f"the {name} library {use} the GPU, and only CuPy survives a restart"
+            yield f"the {name} library {use} the GPU, and only CuPy survives a restart of the CUDA context"
 
 
 def _unknown_libraries(machine: Machine) -> list[str]:
@@ -139,7 +140,7 @@ def _unknown_libraries(machine: Machine) -> list[str]:
 
 def _judge_cupy(
     machine: Machine, namespace: Namespace, request: Request, cupy: Any, ordinals: Collection[int]
-) -> list[tuple[str, str]]:
+) -> list[tuple[Kind, str]]:
     def look() -> _Findings:
         with collector_paused(), expected_internals(machine, namespace, cupy, "a restart"):
             return _examine_cupy(machine, namespace, request, cupy, ordinals)
@@ -208,7 +209,7 @@ def _module_suspects(
 
     So its going is accepted only if the user names it, or has deleted it since a refusal did.
     """
-    named = [root.values[0] for root in roots.entries if root.kind == VARIABLE and root.name in request.names]
+    named = [root.values[0] for root in roots.entries if root.kind == Kind.VARIABLE and root.name in request.names]
     finder = Finder(tuple({type(owner) for module in modules for owner in module.owners}))
     going = Walker([finder], Reach.USER_CODE, machine.settings.walk_limit, roots.bookkeeping).walk(named).seen
     for handle, variables, owners in modules:

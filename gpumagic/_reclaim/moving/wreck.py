@@ -14,9 +14,10 @@ from gpumagic._measure.machine import Machine
 from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.safety import lack_of_host_ram
-from gpumagic._records.ledger import LIVE_PARTS
+from gpumagic._records.ledger import LIVE_PARTS, Kind
+from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import GpuReset, Restart, Step
-from gpumagic._render.sizes import format_list, format_size
+from gpumagic._units import format_list, format_size
 
 
 def clear_wreck(machine: Machine, namespace: Namespace, request: Request, failed: Sequence[Gauge]) -> list[GpuReset]:
@@ -45,7 +46,9 @@ def clear_wreck(machine: Machine, namespace: Namespace, request: Request, failed
     for ledger in ledgers:
         after = 0 if request.dry_run or (gauge := gauges.of(ledger.gpu)) is None else gauge.process_bytes or 0
         freed = (ledger.process_bytes or ledger.live_bytes) - after
-        step = Step("context", "the failed context", freed, format_list(holders[ledger.gpu.uuid]))
+        step = Step(
+            Kind.CONTEXT, "the failed context", freed, Message(Code.NAME, text=format_list(holders[ledger.gpu.uuid]))
+        )
         restart = Restart(0, 0, 0, lost_random_state=False, cuda_lost=True)
         results.append(
             GpuReset(ledger.gpu, ledger.process_bytes, after, freed, (step,), (), unused(ledger), (), restart)

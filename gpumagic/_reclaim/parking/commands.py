@@ -20,7 +20,7 @@ from gpumagic._reclaim.safety import (
     release_pools,
     require_working_cuda,
 )
-from gpumagic._records.ledger import Ledger, size_of_rows
+from gpumagic._records.ledger import Kind, Ledger, size_of_rows
 from gpumagic._records.parking import GpuParking, ParkReport
 
 _NOTHING_TO_PARK = "this process is not using a GPU, so there is nothing to park"
@@ -41,7 +41,7 @@ def check_parking(machine: Machine, namespace: Namespace) -> None:
     _refuse(machine.driver.checkpoint().obstacle())
     for ledger in ledgers:
         if ledger.process_bytes is None or ledger.memory is None:
-            _refuse(f"the driver gives no memory figures for {ledger.gpu.label}, so room could not be made sure of")
+            _refuse(f"the driver gives no memory figures for {ledger.gpu.label}, so resuming could not check for room")
     if has_managed_memory(ledgers):
         _refuse("it has managed memory, which the driver cannot save; delete it, then run `%gpureset`")
     _refuse(lack_of_host_ram(sum(map(_without_caches, ledgers))))
@@ -67,7 +67,7 @@ def _refuse(obstacle: str) -> None:
 
 
 def _without_caches(ledger: Ledger) -> int:
-    return size_of_rows(row for row in ledger.rows if row.kind != "cache")
+    return size_of_rows(row for row in ledger.rows if row.kind != Kind.CACHE)
 
 
 def _release_caches(machine: Machine) -> None:

@@ -16,7 +16,7 @@ from gpumagic._measure.machine import Machine, Progress
 from gpumagic._reclaim.absence import begin_absence
 from gpumagic._reclaim.parking.keeper import Watcher, lack_of_room
 from gpumagic._reclaim.parking.stillness import Stillness
-from gpumagic._render.sizes import format_size
+from gpumagic._units import format_size
 
 _REASON = "this kernel is parked, and `%gpuresume` or `gpumagic.resume()` brings it back"
 _LOSS = (

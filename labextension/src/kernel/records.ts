@@ -1,4 +1,4 @@
-/** What gpumagic/_ipython/panel.py sends. */
+/** What gpumagic/_ipython/panel_actions.py sends. */
 
 export const PROTOCOL = 1;
 export const CHANNEL = 'gpumagic-panel';

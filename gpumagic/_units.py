@@ -1,7 +1,10 @@
-"""Reads sizes as people and error messages write them."""
+"""Reads and writes sizes, counts and lists as people write them."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
+
+from humanize import naturalsize
 
 from gpumagic._errors import BadArgument
 
@@ -19,3 +22,26 @@ def parse_size(text: str) -> int:
         choices = f"{number}{letter}iB or {number}{letter}B" if prefix else f"{number}B, {number}MiB or {number}GiB"
         raise BadArgument(f"{text!r} could mean {choices}; say which")
     return int(Decimal(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix))
+
+
+def format_size(size: int | None) -> str:
+    if size is None:
+        return "unknown"
+    return naturalsize(size, binary=True, format="%.2f" if abs(size) >= 2**30 else "%.4g")
+
+
+def format_delta(delta: int) -> str:
+    return f"{'-' if delta < 0 else '+'}{format_size(abs(delta))}" if delta else "±0"
+
+
+def format_list(names: Sequence[str], most: int = 3) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + f" and {rest:,} more" if rest > 1 else ", ".join(names)
+
+
+def format_threads(names: Sequence[str]) -> str:
+    return f"the thread{'s' * (len(names) > 1)} {format_list([repr(name) for name in names])}"
+
+
+def format_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,243 @@
+"""The wording of every detail, piece of advice, reason and note in a record. Commands stand between backticks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gpumagic._records.ledger import Role, RoleBytes
+from gpumagic._records.messages import Code, Message
+from gpumagic._units import format_count, format_list, format_size, format_threads
+
+Wording = str | Callable[..., str]  # a template for `str.format`, or a function of the arguments
+
+
+def _holder(
+    what: str,
+    place: str = "",
+    roles: Sequence[RoleBytes] = (),
+    elsewhere: tuple[int, Sequence[str]] | None = None,
+    view_bytes: int | None = None,
+) -> str:
+    total = sum(one.size_bytes for one in roles)
+    order = sorted(roles, key=lambda one: (one.role in _RESIDUAL_ROLES, one.role != Role.WEIGHTS, one.role))
+    shares = ", ".join(f"{one.role} {format_size(one.size_bytes)}" for one in order if one.size_bytes * 1000 >= total)
+    text = ": ".join(filter(None, [place, what, shares]))
+    if elsewhere:
+        size, names = elsewhere
+        text += f"; {format_size(size)} more is counted under "
+        text += names[0] if len(names) == 1 else f"{len(names)} other names"
+    return text if view_bytes is None else f"{text}: a view of {format_size(view_bytes)} keeps its whole base"
+
+
+_RESIDUAL_ROLES = (Role.BUFFERS, Role.STATE, Role.ITSELF, Role.OTHER)
+_DETAILS: dict[Code, Wording] = {
+    Code.NAME: "{text}",
+    Code.HOLDER: _holder,
+    Code.ARRAYS: lambda count, library: format_count(count, f"{library} array"),
+    Code.CONTAINER: "{cls} of {contents}",
+    Code.LOCALS: lambda paths: ", ".join(paths),
+    Code.STILL_HELD_BY: lambda names, size=None: (
+        f"{'' if size is None else f'{format_size(size)} is '}still held by {format_list(names) or 'something else'}"
+    ),
+    Code.IN_A_CYCLE: "unreachable, but in a reference cycle",
+    Code.HELD_BY_COMPILED_CODE: "kept by compiled code, such as a DLPack export or a hook",
+    Code.IN_A_CLOSURE: "{variable} in the closure of {function}",
+    Code.DEFAULT_ARGUMENT: "a default argument of {function}",
+    Code.HOOK: "a hook in {path}",
+    Code.FUNCTION_CACHE: "results kept by lru_cache",
+    Code.STORED_EXCEPTION: lambda local: f"{local} of a stored exception" if local else "a stored exception",
+    Code.SUSPENDED_FRAME: lambda local, cls: f"{local or 'a value'}, a suspended {cls}",
+    Code.CLASS_ATTRIBUTE: "a class attribute",
+    Code.KEPT_FOR_A_THREAD: "kept for a thread",
+    Code.CONTEXT_VARIABLE: "a ContextVar's value",
+    Code.MODULE_GLOBAL: "a module's global",
+    Code.RUNNING_LOCAL: "local variable of {function}, running in {thread}",
+    Code.SAVED_FOR_BACKWARD: "saved for backward",
+    Code.AND_MORE: lambda count, detail: "; ".join(filter(None, [f"and {count:,} more", detail])),
+    Code.BLOCK_ROUNDING: "{pool} does not split a block that is under twice the size asked for",
+    Code.REMADE_WHEN_NEEDED: "PyTorch makes them again when needed",
+    Code.HOLDER_NOT_FOUND: "live, holder not found",
+    Code.SET_ASIDE_FOR_GRAPHS: "set aside by {pool} for CUDA graphs",
+    Code.POOL_IN_USE: lambda size: f"{format_size(size)} of the pool is in use",
+    Code.PINNED_BY: lambda names: f"pinned by {', '.join(names) or 'live neighbours'}",
+    Code.NOT_IN_THE_DRIVERS_FIGURE: "counted above, but left out of the driver's figure",
+    Code.STACK_PER_THREAD: lambda limit, threads: f"{format_size(limit)} for each of {threads:,} threads",
+    Code.OUTSIDE_THE_POOLS: "CUDA context, loaded CUDA kernels, native allocations",
+    Code.FREE_OR_UNNAMED: "free, or held by something that was not found",
+    Code.TENSORS_UNKNOWN: "TensorFlow does not show which they are",
+    Code.TASK_RESULTS: lambda prefixes: f"results of {format_list(prefixes)} tasks",
+    Code.UNHELD_TASK_RESULTS: "task results that no variable holds",
+    Code.KEPT_FOR_REUSE: "keeps this for reuse",
+    Code.NATIVE_ALLOCATIONS: "{count:,} outside any pool; their addresses are no longer valid",
+}
+
+_ADVICE: dict[Code, Wording] = {
+    Code.RESET_FREES: "`%gpureset` gives this back",
+    Code.RESET_DROPS: "`%gpureset` drops it",
+    Code.RESET_KEEPS_SMALL_OUTPUTS: "`%gpureset` keeps outputs under 1 MiB",
+    Code.RESET_FREES_STACK: "`%gpureset` gives this back if a CUDA kernel raised it",
+    Code.COMPACT: "`%gpureset --compact` moves what pins it",
+    Code.ONLY_REUSABLE: "the pool can reuse it, but not give it back",
+    Code.DELETE_GRAPHS: "delete the graphs, then `%gpureset`",
+    Code.SEARCH_FURTHER: "`%gpumem` searches further",
+    Code.TRACE_LINES: "`%%gpumem --lines` shows where it is made",
+    Code.WAIT_FOR_THREADS: "look again when the other threads are idle",
+    Code.DETACH: "keep `.item()` or `.detach()` to let the graph go",
+    Code.COPY_VIEW: "use `{method}`",
+    Code.DELETE_DERIVED: "delete what was made from it",
+    Code.REMOVE_HOOK: "call `.remove()` on the hook's handle",
+    Code.CLEAR_FUNCTION_CACHE: "`{path}.cache_clear()`",
+    Code.FREED_WITH: "freed when {path} goes",
+    Code.KEEP_ERROR_TEXT: "keep `str({path})` instead",
+    Code.CLOSE_GENERATOR: "`{path}.close()`",
+    Code.CLEAR_ATTRIBUTE: "clear `{path}`",
+    Code.CLEAR_GLOBAL: "clear `{path}` if its module can do without",
+    Code.SET_CONTEXT_VARIABLE: "set it to something else",
+    Code.FREED_WITH_THREAD: "freed when the thread ends",
+    Code.FREED_ON_RETURN: "freed when that function returns",
+    Code.JAX_PREALLOCATES: "JAX never gives it back; set `XLA_PYTHON_CLIENT_PREALLOCATE=false` before it starts",
+    Code.RMM_NEVER_SHRINKS: (
+        "RMM never shrinks its pool; choose a smaller `initial_pool_size`, or `CudaAsyncMemoryResource`"
+    ),
+    Code.FREED_WITH_TASKS: "they go when no task or client needs them",
+    Code.DELETE_OUTPUT: "`%xdel _{number}` lets them go",
+    Code.FREED_BY_NEXT_ERROR: "they go with the next error",
+}
+
+
+def _stack_may_be_chosen(limit: int, size: int, command: str = "%gpureset") -> str:
+    return (
+        f"you may have chosen its limit, now {format_size(limit)}; "
+        f"`{command} --stack` lowers it and frees {format_size(size)}"
+    )
+
+
+_REASONS_TO_SKIP: dict[Code, Wording] = {
+    Code.GRAPH_MAY_USE: "a live CUDA graph may use this memory; delete the graph first",
+    Code.THREADS_MAY_USE: lambda threads: f"{format_threads(threads)} may be using this memory",
+    Code.TASK_MAY_USE: "a running task may be using them; reset again when it is done",
+    Code.STACK_MAY_BE_CHOSEN: _stack_may_be_chosen,
+    Code.HELD_ELSEWHERE: "something else holds its memory too; `%gpumem why {name}` names it",
+    Code.CANNOT_MOVE: lambda reason, size: f"{reason}, so it still pins {format_size(size)}",
+    Code.POINTER_IS_HELD: "something other than an array holds its pointer",
+    Code.MEMORY_IS_HELD: "something other than an array holds its memory",
+    Code.ADDRESS_IS_HELD: "a CUdeviceptr has its address",
+    Code.ADDRESS_IS_WRAPPED: "another array was made from its address",
+    Code.EXPORTED: "it was exported, as through DLPack",
+    Code.READ_BY_TEXTURE: "a texture reads it",
+    Code.SHARED_WITH_LIBRARY: "a {library} array shares it",
+}
+
+_NOTES: dict[Code, Wording] = {
+    Code.FATAL_ERROR: (
+        "CUDA has failed for good in this process ({error}). Only a kernel restart helps; "
+        "save what you need from host memory first. Until then, `%gpureset --context --force` frees the GPU."
+    ),
+    Code.FIGURES_UNKNOWN: "Some figures are unknown: {reason}.",
+    Code.NO_PROCESS_FIGURE: (
+        "The driver gives no figure for this process, as happens under WSL2, on Windows and in containers "
+        "with a driver before 565. The rows come from the libraries' own counters."
+    ),
+    Code.NO_DEVICE_FIGURE: "The driver does not say how full this GPU is, as happens with unified memory.",
+    Code.DRIVER_COUNTS_LESS: (
+        "The driver counts less than the pools hold, so its figure is wrong or memory has just moved."
+    ),
+    Code.SEARCH_LIMIT: (
+        "The search for holders stopped at its limit of {limit:,} objects. "
+        "The totals are right; to name more, raise `%config GpuMagics.walk_limit`."
+    ),
+    Code.MORE_HOLDERS_POSSIBLE: (
+        "The search stopped at its limit, so there may be more; see `%config GpuMagics.walk_limit`."
+    ),
+    Code.NOT_READ_BESIDE_THREADS: lambda threads: (
+        "Gradients, autograd graphs and garbage were not read, since that can crash while "
+        f"{format_threads(threads)} may be using PyTorch."
+    ),
+    Code.UNCOUNTED: "{reason}. Any cache behind it is unknown, and lies under 'outside the pools'.",
+    Code.TENSORFLOW_POOL: (
+        "The free part of TensorFlow's pool is counted under 'outside the pools'. It never shrinks; "
+        "set `TF_FORCE_GPU_ALLOW_GROWTH=true` before TensorFlow starts."
+    ),
+    Code.ROW_SUMMARY: lambda detail, advice: "; ".join(filter(None, [detail, advice])),
+    Code.TEMPORARY_RESULT: "This expression made a temporary array, which is already freed.",
+    Code.BY_OLD_ADDRESSES: (
+        "This follows the addresses that it had in the last report; a newer array may have taken them."
+    ),
+    Code.ALREADY_FREED: "It has been freed.",
+    Code.LINES_INCOMPLETE: (
+        "--lines may have missed some allocations. It follows CuPy's ordinary pools on the cell's thread and "
+        "PyTorch's own allocator, for up to {limit:,} allocations."
+    ),
+    Code.NATIVE_UNAVAILABLE: "--native traced nothing: {reason}.",
+    Code.NATIVE_LIMIT: "--native stopped after {limit:,} allocations.",
+    Code.NATIVE_MAY_LIST_POOLS: "Not every pool could be traced, so --native may list a pool's growth too.",
+    Code.ABOUT_WORKERS: lambda workers, note: f"Worker{'s' * (len(workers) > 1)} {format_list(workers)}: {note}",
+    Code.TASKS_RUNNING: (
+        "what running tasks use, and hidden holders such as FFT plans, stay unnamed until the tasks are done."
+    ),
+    Code.NOT_COMPUTED_YET: lambda names: (
+        f"Not all computed yet: {format_list(names)}. To count all of it, `distributed.wait` first."
+    ),
+}
+
+
+def _leftovers(size: int, names: Sequence[str], has_garbage: bool) -> str:
+    names = [*names, *["garbage (often an earlier error's traceback)"] * has_garbage]
+    return f"Leftovers hold {format_size(size)}: {format_list(names)}. Run `%gpureset`, then this cell again."
+
+
+def _fragmentation(size: int, pinned: Message, can_compact: bool, can_expand: bool) -> str:
+    remedy = "`%gpureset --compact` moves those" if can_compact else "delete those, then `%gpureset`"
+    remedy += ". `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` avoids it" * can_expand
+    return f"Fragmentation: {format_size(size)} is free, but in blocks that are {pinned}; {remedy}."
+
+
+_OUT_OF_MEMORY_CAUSES: dict[Code, Wording] = {
+    Code.OTHERS_FILL_THE_GPU: lambda size, gpu: (
+        f"Other processes hold {format_size(size)} of {gpu}; `gpumagic ps` names them."
+    ),
+    Code.LARGER_THAN_THE_GPU: lambda size: (
+        f"That is more than the whole GPU has ({format_size(size)}), so check the shapes."
+    ),
+    Code.POOL_LIMIT: lambda library, size, setting: f"{library} may use only {format_size(size)}, set by `{setting}`.",
+    Code.OTHER_PROCESSES: lambda size: (
+        f"It would fit but for other processes, which hold {format_size(size)}; see `gpumagic ps`."
+    ),
+    Code.OLD_VALUE_ALIVE: lambda name, size, advice: (
+        f"The old {name} ({format_size(size)}) was alive while its replacement was built; {advice}."
+    ),
+    Code.WORK_IN_PLACE: "it is also an input, so work in place",
+    Code.DELETE_FIRST: "`del {name}` first",
+    Code.RESET_FIRST: "an output keeps it too, so `%gpureset {name}` first",
+    Code.LEFTOVERS: _leftovers,
+    Code.FRAGMENTATION: _fragmentation,
+    Code.OTHER_LIBRARYS_CACHE: lambda library, cache, size, advice: (
+        f"{library} cannot use the {cache} ({format_size(size)}); {advice}."
+    ),
+    Code.DOES_NOT_FIT: "The live data does not fit: delete a holder, or use smaller batches or narrower types.",
+}
+
+# For a Dask worker, where some commands take --dask and others do not apply.
+_ON_A_CLUSTER: dict[Code, Wording] = {
+    Code.RESET_FREES: "`%gpureset --dask` gives this back",
+    Code.RESET_FREES_STACK: "`%gpureset --dask` gives this back if a CUDA kernel raised it",
+    Code.DELETE_GRAPHS: "delete the graphs, then `%gpureset --dask`",
+    Code.STACK_MAY_BE_CHOSEN: lambda limit, size: _stack_may_be_chosen(limit, size, "%gpureset --dask"),
+    Code.HELD_ELSEWHERE: "something else holds its memory too",
+    Code.FATAL_ERROR: "CUDA has failed for good in this process ({error}). Only `client.restart_workers` helps.",
+    **dict.fromkeys((Code.COMPACT, Code.SEARCH_FURTHER, Code.TRACE_LINES, Code.RESET_KEEPS_SMALL_OUTPUTS), ""),
+}
+
+
+def _fill_in(wording: Wording, arguments: Mapping[str, Any]) -> str:
+    return wording.format(**arguments) if isinstance(wording, str) else wording(**arguments)
+
+
+def _on_a_cluster(message: Message) -> str:
+    return _fill_in(_ON_A_CLUSTER[message.code], message.arguments) if message.code in _ON_A_CLUSTER else message
+
+
+WORDINGS = _DETAILS | _ADVICE | _REASONS_TO_SKIP | _NOTES | _OUT_OF_MEMORY_CAUSES | {Code.ON_A_CLUSTER: _on_a_cluster}
+
+
+def word(code: Code, arguments: Mapping[str, Any]) -> str:
+    return _fill_in(WORDINGS[code], arguments)
