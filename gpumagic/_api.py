@@ -3,22 +3,22 @@
 import linecache
 import math
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from gpumagic._dask.clients import checked_client
 from gpumagic._dask.flags import check_measure, check_reset
-from gpumagic._errors import BadArgument, warn_on_fault
-from gpumagic._interrupts import interrupts_held
+from gpumagic._errors import BadArgument
+from gpumagic._heap.roots import FunctionNamespace, Namespace, ScriptNamespace
 from gpumagic._ipython.progress import progress_in
-from gpumagic._measure.inquiry import Inquiry, Options, budget_error, unchecked_budget_warning
+from gpumagic._measure.inquiry import Inquiry, Options
 from gpumagic._measure.ledger import snapshot_of, take_census
-from gpumagic._measure.roots import FunctionNamespace, Namespace, ScriptNamespace
+from gpumagic._measure.life_cycle import LifeCycle, warn_if_unchecked
 from gpumagic._measure.sites import Source
 from gpumagic._reclaim.parking.commands import run_park, run_resume
 from gpumagic._reclaim.plan import Request
@@ -112,51 +112,29 @@ def measure(
     With a Dask `client`, its workers are measured instead of this process.
     """
     caller = sys._getframe(1)
-    options = Options(this_machine().settings.top_or_default(top), lines, native, _checked_budget(budget))
+    machine, source = this_machine(), _source_at(caller)
+    options = Options(machine.settings.top_or_default(top), lines, native, _checked_budget(budget))
+    measured = Measured[Any]()
     if client is not None:
         check_measure(lines=lines, native=native)
-        return _measuring_cluster(_cluster_of(client, caller), options)
-    return _measuring(_namespace_of(caller), options, _source_at(caller))
+        start = partial(_cluster_of(client, caller).measure, options.top, options.budget)
+        return _measuring(LifeCycle(start, partial(setattr, measured, "report"), is_remote=True), measured, source)
+
+    def deliver(report: Report) -> None:
+        measured.report = report
+        place = f"{source.function}, {Path(source.filename).name}:{source.first_line}"
+        machine.log.add(report, place, None, machine.settings.history_length)
+
+    life_cycle = LifeCycle(partial(Inquiry, machine, _namespace_of(caller), options, source), deliver)
+    return _measuring(life_cycle, measured, source)
 
 
 @contextmanager
-def _measuring(namespace: Namespace, options: Options, source: Source) -> Iterator[Measured[Report]]:
-    machine, measured, inquiry = this_machine(), Measured[Report](), None
-    try:
-        with interrupts_held(), warn_on_fault("start measuring"):
-            inquiry = Inquiry(machine, namespace, options, source)
+def _measuring(life_cycle: LifeCycle[Any], measured: Measured[Any], source: Source) -> Iterator[Measured[Any]]:
+    with life_cycle.around():
         yield measured
-    finally:
-        if inquiry:
-            try:
-                with interrupts_held(), warn_on_fault("finish measuring"):
-                    measured.report = inquiry.finish()
-                    place = f"{source.function}, {Path(source.filename).name}:{source.first_line}"
-                    machine.log.add(measured.report, place, None, machine.settings.history_length)
-            finally:
-                # An interrupt can come before it is held.
-                inquiry.abandon()
     if measured.report:
-        if warning := unchecked_budget_warning(measured.report.budget):
-            warnings.warn(warning, stacklevel=3)
-        if error := budget_error(measured.report):
-            raise error
-
-
-@contextmanager
-def _measuring_cluster(cluster: "Cluster", options: Options) -> Iterator[Measured[ClusterReport]]:
-    measured, measurement = Measured[ClusterReport](), None
-    with warn_on_fault("start measuring"):
-        measurement = cluster.measure(options.top, options.budget)
-    try:
-        yield measured
-    finally:
-        with warn_on_fault("finish measuring"):
-            measured.report = measurement.finish() if measurement else None
-    if measured.report and (warning := unchecked_budget_warning(measured.report.budget)):
-        warnings.warn(warning, stacklevel=3)
-    if measurement and (error := measurement.budget_error()):
-        raise error
+        warn_if_unchecked(measured.report.budget, source.filename, source.first_line)
 
 
 def history() -> History:

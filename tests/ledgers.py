@@ -1,7 +1,7 @@
 """Takes ledgers of plain dicts of variables, in this process."""
 
+from gpumagic._heap.roots import ScriptNamespace
 from gpumagic._measure.ledger import take_census
-from gpumagic._measure.roots import ScriptNamespace
 from gpumagic._setup.machine import this_machine
 from tests.kernels import MIB
 

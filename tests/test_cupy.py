@@ -200,6 +200,7 @@ def test_tracking_sees_a_native_allocation_after_idle_cells(cupy_kernel):
 @pytest.mark.parametrize(
     "cell",
     [
+        "cp.get_default_memory_pool().malloc(64 * MIB);",
         "with cp.cuda.using_allocator(None): cp.empty(64 * MIB, 'u1')",
         "old = cp.cuda.get_allocator(); cp.cuda.set_allocator(None); cp.empty(MIB); cp.cuda.set_allocator(old)",
     ],

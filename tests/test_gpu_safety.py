@@ -150,3 +150,18 @@ def test_measuring_spares_a_capture_under_the_async_backend(start_kernel):
             with gpumagic.measure(): c = b + 1
     """)
     kernel.run("graph.replay(); assert c[0].item() == 3")
+
+
+def test_looking_spares_another_threads_captures(torch_kernel):
+    torch_kernel.run("""
+        import concurrent.futures, gpumagic, time
+        a = torch.ones(MIB, device="cuda"); (a * 2 + 1).sum().item()
+        def capture():
+            for _ in range(40):
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph): b = a * 2; time.sleep(0.05); c = b + 1
+                graph.replay(); assert c[0].item() == 3
+        done = concurrent.futures.ThreadPoolExecutor().submit(capture)
+        while not done.done(): gpumagic.snapshot()
+        done.result()
+    """)

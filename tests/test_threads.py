@@ -13,7 +13,7 @@ import numpy
 import pytest
 
 import gpumagic
-from gpumagic._measure.heap import all_instances, all_objects
+from gpumagic._heap.objects import all_instances, all_objects
 from gpumagic._measure.threads import gpu_threads
 from gpumagic._setup.machine import this_machine
 from tests.conftest import REAL
@@ -21,7 +21,7 @@ from tests.conftest import REAL
 STRESS = """
     import gpumagic, sys
     from gpumagic._measure.ledger import take_census
-    from gpumagic._measure.roots import ScriptNamespace
+    from gpumagic._heap.roots import ScriptNamespace
     from gpumagic._setup.machine import this_machine
     magic = get_ipython().run_line_magic
     def tracked(): take_census(this_machine(), ScriptNamespace({"training": training}), quick=True)

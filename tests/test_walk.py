@@ -17,8 +17,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gpumagic
-from gpumagic._measure.heap import all_objects
-from gpumagic._measure.roots import ScriptNamespace
+from gpumagic._heap.objects import all_objects
+from gpumagic._heap.roots import ScriptNamespace
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.reset import run_reset
 from gpumagic._setup.machine import this_machine

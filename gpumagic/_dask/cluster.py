@@ -13,8 +13,9 @@ from gpumagic._dask.owners import Ownership, find_owners
 from gpumagic._dask.totals import Reading, by_host, find_standout, list_workers, readings_of, total_of
 from gpumagic._dask.transport import LEFT, Member, Transport
 from gpumagic._errors import BadArgument, BudgetExceeded
+from gpumagic._heap.roots import Namespace
+from gpumagic._measure.life_cycle import Run
 from gpumagic._measure.machine import Settings
-from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.plan import Request
 from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot
 from gpumagic._records.ledger import Kind
@@ -74,7 +75,7 @@ class Cluster:
         )
 
 
-class ClusterMeasurement:
+class ClusterMeasurement(Run[ClusterReport]):
     """It starts when it is made."""
 
     def __init__(self, cluster: Cluster, top: int, budget: int | None) -> None:
@@ -87,7 +88,7 @@ class ClusterMeasurement:
             raise
         self._started = time.perf_counter()
 
-    def finish(self) -> ClusterReport:
+    def finish(self, succeeded: bool) -> ClusterReport:
         seconds = time.perf_counter() - self._started
         answers, ownership = self._last_answers()
         workers = list_workers(answers)

@@ -9,9 +9,9 @@ from distributed.core import Server
 from distributed.deploy.cluster import Cluster
 
 from gpumagic._dask.messages import Owner
+from gpumagic._heap.objects import collector_paused
+from gpumagic._heap.roots import Roots
 from gpumagic._measure.finder import Finder
-from gpumagic._measure.heap import collector_paused
-from gpumagic._measure.roots import Roots
 from gpumagic._measure.walk import Reach, Walker
 from gpumagic._records.ledger import Kind
 

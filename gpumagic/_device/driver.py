@@ -26,26 +26,40 @@ def device_of_address(address: int) -> int | None:
     return None if status else int(ordinal)
 
 
-class _Entered:
-    """Switching with cudaSetDevice would create a context on the device that we switch back to.
+class _SparingCaptures:
+    """Puts this thread in CUDA's relaxed mode. Otherwise even reading a pool's counters spoils any open capture."""
 
-    While any thread captures a graph, even reading a pool's counters spoils it, except from a thread in relaxed mode.
-    """
-
-    def __init__(self, cuda: Any, ordinal: int) -> None:
-        self._cuda, self._ordinal = cuda, ordinal
+    def __init__(self, cuda: Any) -> None:
+        self._cuda, self._mode = cuda, None
 
     def __enter__(self) -> None:
-        cuda = self._cuda
-        context = checked(cuda.cuDevicePrimaryCtxRetain(self._ordinal))
-        if (answer := cuda.cuCtxPushCurrent(context))[0]:
-            cuda.cuDevicePrimaryCtxRelease(self._ordinal)
-            checked(answer)
-        _, self._mode = cuda.cuThreadExchangeStreamCaptureMode(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        if cuda := self._cuda:
+            # Before CUDA has been initialised this fails, and there is no capture.
+            _, self._mode = cuda.cuThreadExchangeStreamCaptureMode(
+                cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            )
 
     def __exit__(self, *_: object) -> None:
         if self._mode is not None:
             self._cuda.cuThreadExchangeStreamCaptureMode(self._mode)
+
+
+class _Entered(_SparingCaptures):
+    """Makes a device's context current. Going back with cudaSetDevice would create a context on the old device."""
+
+    def __init__(self, cuda: Any, ordinal: int) -> None:
+        super().__init__(cuda)
+        self._ordinal = ordinal
+
+    def __enter__(self) -> None:
+        context = checked(self._cuda.cuDevicePrimaryCtxRetain(self._ordinal))
+        if (answer := self._cuda.cuCtxPushCurrent(context))[0]:
+            self._cuda.cuDevicePrimaryCtxRelease(self._ordinal)
+            checked(answer)
+        super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
         self._cuda.cuCtxPopCurrent()
         self._cuda.cuDevicePrimaryCtxRelease(self._ordinal)
 
@@ -79,6 +93,9 @@ class CudaDriver:
 
     def entered(self, ordinal: int) -> AbstractContextManager[None]:
         return _Entered(self._cuda, ordinal)
+
+    def sparing_captures(self) -> AbstractContextManager[None]:
+        return _SparingCaptures(self._cuda)
 
     def free_bytes(self, ordinal: int) -> int:
         with self.entered(ordinal):

@@ -110,6 +110,9 @@ class Driver(Protocol):
     def entered(self, ordinal: int) -> AbstractContextManager[None]:
         """Make a device's context current for this thread, for a moment. Calls made meanwhile spoil no capture."""
 
+    def sparing_captures(self) -> AbstractContextManager[None]:
+        """Meanwhile, no call on this thread spoils a graph capture, not even the freeing of another thread's array."""
+
     def free_bytes(self, ordinal: int) -> int:
         """On the whole device. It is quicker to read than any figure of `Sensors`."""
 

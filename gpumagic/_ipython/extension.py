@@ -8,15 +8,10 @@ from gpumagic._ipython.output import plain_errors
 from gpumagic._ipython.parking.gate import Gate
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.repeat import RepeatRewriter
-from gpumagic._ipython.session import Session
+from gpumagic._ipython.session import Session, session_of
 from gpumagic._measure.machine import Settings
 
 _EVENTS = ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell")
-
-
-def session_of(shell: Any) -> Session | None:
-    magics = shell.magics_manager.registry.get(GpuMagics.__name__)
-    return magics.session if magics else None
 
 
 def load(shell: Any) -> Session:

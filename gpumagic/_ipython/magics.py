@@ -1,4 +1,4 @@
-"""The magics only parse, call and display. Each imports what it calls, to keep %load_ext quick."""
+"""The magics, which parse their flags and choose what to call. Each imports what it calls, to keep %load_ext quick."""
 
 import re
 from collections.abc import Callable
@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from traitlets import Bool, Float, Int, observe
 
-from gpumagic._errors import warn_on_fault
 from gpumagic._ipython import parsers
 from gpumagic._ipython.header import is_header_call
-from gpumagic._ipython.output import hint_at_cluster, plain_errors, say, show, view
+from gpumagic._ipython.output import deliver, hint_at_cluster, plain_errors, say, show, view
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
 from gpumagic._ipython.tools import TOOLS
@@ -59,24 +58,17 @@ class GpuMagics(Magics):
     @cell_magic("gpumem")  # type: ignore[arg-type]
     @_documented_by(parsers.CELL)
     def measure_cell(self, line: str, body: str | None) -> object:
+        from gpumagic._ipython.measured_cell import measure_code, measure_running_cell
+
         flags = parsers.CELL.parse(line)
         if body is not None and not is_header_call(body):
-            from gpumagic._ipython.given_code import measure_code
-
             return measure_code(self.session, flags, body)
         # Called by a rewritten header: the body follows as plain code.
         cell = self.session.running_cell()
         if cell and cell.measured not in (None, line):
             parsers.CELL.error("a cell takes one %%gpumem, with all of its flags")
         # Under %%timeit the same header runs many times.
-        if cell and cell.measured is None and parsers.wants_cluster(flags):
-            from gpumagic._ipython.cluster import ClusterCell
-
-            ClusterCell(self.session, flags).follow(cell, line)
-        elif cell and cell.measured is None:
-            with warn_on_fault("start measuring"):
-                return self.session.measure_running_cell(cell, line, flags)
-        return None
+        return measure_running_cell(self.session, cell, line, flags) if cell and cell.measured is None else None
 
     @no_var_expand
     @line_magic
@@ -118,12 +110,9 @@ class GpuMagics(Magics):
             census = take_census(session.machine, session.namespace)
             session.remember(census)
             result, is_empty = snapshot_of(session.machine, census, top), not census.ledgers
-        if flags.store:
-            session.shell.user_ns[flags.store] = result
-        if not flags.quiet:
-            show(view(result))
-            if is_empty:
-                hint_at_cluster()
+        deliver(session.shell, flags, result)
+        if is_empty and not flags.quiet:
+            hint_at_cluster()
 
     def _switch_tracking(self, flags: Any) -> None:
         from gpumagic._measure.gauges import read_gauges

@@ -1,22 +1,87 @@
 """One run of a %%gpumem cell, from its header to its report."""
 
 import argparse
+import ast
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
+from gpumagic._errors import BudgetExceeded, warn_on_fault
+from gpumagic._ipython.cells import Cell
+from gpumagic._ipython.output import deliver, fail_cell, hint_at_cluster, show, without_traceback
+from gpumagic._ipython.parsers import wants_cluster
 from gpumagic._ipython.progress import ProgressLine
-from gpumagic._ipython.repeat import all_but_the_last
+from gpumagic._ipython.session import Session
 from gpumagic._measure.inquiry import Inquiry, Options
-from gpumagic._measure.machine import Machine
-from gpumagic._measure.repetition import Runs
-from gpumagic._measure.roots import Namespace
+from gpumagic._measure.life_cycle import LifeCycle, warn_if_unchecked
 from gpumagic._measure.sites import Source
+from gpumagic._records.cluster import ClusterReport
 from gpumagic._records.report import Report
+from gpumagic._render.report import host_only
+from gpumagic._render.view import view
+
+EarlierRuns = Iterator[tuple[()]]
 
 
-def source_of_running_cell(shell: Any, raw: str) -> Source:
+class _MeasuredCell:
+    """The life cycle that a cell's flags ask for, and the showing of its report."""
+
+    def __init__(self, session: Session, flags: argparse.Namespace, source: Source, code: str) -> None:
+        self._session, self._flags, self._source, self._code = session, flags, source, code
+        self._progress = ProgressLine(session.shell)
+        self._profiler: Inquiry | None = None
+        self.report: Report | ClusterReport | None = None
+        self.result: Any = None  # IPython's, once the cell has ended
+        top = session.machine.settings.top_or_default(flags.top)
+        self._options = Options(top, flags.lines, flags.native, flags.budget, flags.repeat)
+        self.life_cycle: LifeCycle[Any] = LifeCycle(self._start, self._deliver)
+        if wants_cluster(flags):
+            from gpumagic._ipython.cluster import cluster_to_measure
+
+            cluster = cluster_to_measure(session, flags)
+            self.life_cycle = LifeCycle(
+                lambda: cluster.measure(top, flags.budget), self._deliver_from_cluster, is_remote=True
+            )
+
+    def _start(self) -> Inquiry:
+        self._profiler = Inquiry(self._session.machine, self._session.namespace, self._options, self._source)
+        return self._profiler
+
+    def earlier_runs(self) -> EarlierRuns:
+        """With --repeat, one item for each run of the body but the last."""
+        for number in range(1, self._flags.repeat or 1):
+            if self._profiler is None:
+                return
+            yield ()
+            with warn_on_fault("measure a run"):
+                self._profiler.note_run()
+            self._progress.show(f"Run {number + 1:,} of {self._flags.repeat:,}. Interrupt to stop early.")
+
+    def _deliver(self, report: Report) -> None:
+        session, self.report = self._session, report
+        assert self._profiler
+        self._progress.clear()
+        session.record(report, self._profiler.measurement, self._code, self.result)
+        if self._flags.store:
+            session.shell.user_ns[self._flags.store] = report
+        if not self._flags.quiet:
+            show(host_only(report) if report.no_gpu_reason and session.has_said_why_no_gpu else view(report))
+            if not report.gpus:
+                hint_at_cluster()
+            session.has_said_why_no_gpu |= bool(report.no_gpu_reason)
+
+    def _deliver_from_cluster(self, report: ClusterReport) -> None:
+        self.report = report
+        deliver(self._session.shell, self._flags, report)
+
+    def close(self) -> None:
+        """The life cycle refers back to this object, which would leave the report to the garbage collector."""
+        del self.life_cycle
+        if self._flags.quiet and self.report:
+            warn_if_unchecked(self.report.budget, "%%gpumem", 1)
+
+
+def _source_of_running_cell(shell: Any, raw: str) -> Source:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals is not shell.user_global_ns:
         frame = frame.f_back
@@ -26,23 +91,54 @@ def source_of_running_cell(shell: Any, raw: str) -> Source:
     return Source(frame.f_code.co_filename, "<module>", lines[header:], first_line=2)
 
 
-class MeasuredCell:
-    def __init__(
-        self, shell: Any, machine: Machine, namespace: Namespace, flags: argparse.Namespace, source: Source
-    ) -> None:
-        self.flags, self._progress = flags, ProgressLine(shell)
-        top = machine.settings.top_or_default(flags.top)
-        self._runs = Runs(machine, namespace, flags.repeat) if flags.repeat else None
-        self.inquiry = Inquiry(machine, namespace, Options(top, flags.lines, flags.native, flags.budget), source)
+def measure_running_cell(session: Session, cell: Cell, line: str, flags: argparse.Namespace) -> EarlierRuns | None:
+    """For a rewritten header. With --repeat, returns what the loop of earlier runs goes over."""
+    measured = _MeasuredCell(session, flags, _source_of_running_cell(session.shell, cell.source), cell.source)
 
-    def earlier_runs(self) -> Iterator[tuple[()]] | None:
-        return all_but_the_last(self._runs, self.flags.repeat, self._progress) if self._runs else None
-
-    def finish(self, succeeded: bool) -> Report:
+    def finish(result: Any) -> None:
+        measured.result = result
         try:
-            if self._runs and succeeded:
-                self._runs.note_run()
+            error = measured.life_cycle.finish(result is not None and result.success)
         finally:
-            report = self.inquiry.finish()
-            self._progress.clear()
-        return replace(report, repetition=self._runs.verdict(report)) if self._runs else report
+            measured.close()
+        if isinstance(measured.report, Report):
+            session.announce(cell, result, measured.report)
+        else:
+            # The panel has not been told what the cell did to this kernel.
+            session.announce_reclaim()
+        if error:
+            _fail(session, result, error)
+
+    cell.at_end.append(finish)
+    cell.measured = line
+    measured.life_cycle.start()
+    return measured.earlier_runs() if flags.repeat else None
+
+
+def _fail(session: Session, result: Any, error: BudgetExceeded) -> None:
+    fail_cell(session.shell, result, error)
+    # %%capture hides the failure of the cell within it, and would let a run go on.
+    if (outer := session.cells.current) and outer.source.lstrip().startswith("%%capture"):
+        outer.at_end.append(lambda result: fail_cell(session.shell, result, error) if result else None)
+
+
+def measure_code(session: Session, flags: argparse.Namespace, body: str) -> object:
+    """For code that is handed to `run_cell_magic`, which is what an exported notebook calls."""
+    shell = session.shell
+    code = shell.transform_cell(body)
+    name = shell.compile.cache(code)
+    statements = shell.transform_ast(shell.compile.ast_parse(code, name)).body
+    whole = shell.compile(ast.Module(list(statements), []), name, "exec")
+    last = statements.pop().value if statements and isinstance(statements[-1], ast.Expr) else None
+    names = shell.user_global_ns, shell.user_ns
+    measured = _MeasuredCell(session, flags, Source(name, "<module>", code.splitlines()), body)
+    try:
+        with measured.life_cycle.around():
+            for () in measured.earlier_runs():
+                exec(whole, *names)
+            exec(shell.compile(ast.Module(statements, []), name, "exec"), *names)
+            return last and eval(shell.compile(ast.Expression(last), name, "eval"), *names)
+    except BudgetExceeded as error:
+        raise without_traceback(error) from None
+    finally:
+        measured.close()

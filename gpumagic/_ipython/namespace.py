@@ -7,7 +7,7 @@ from operator import is_not
 from types import FrameType, TracebackType
 from typing import Any
 
-from gpumagic._measure.roots import Root, Roots, variables_of
+from gpumagic._heap.roots import Root, Roots, variables_of
 from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
 

@@ -1,5 +1,6 @@
 """Shows results and errors in the notebook."""
 
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from traceback import clear_frames
@@ -27,6 +28,14 @@ def show(sections: Sequence["Section"]) -> None:
 
     if sections:
         display({"text/plain": text.write(sections), "text/html": html.write(sections)}, raw=True)
+
+
+def deliver(shell: Any, flags: Namespace, result: object) -> None:
+    """As -o and -q ask."""
+    if flags.store:
+        shell.user_ns[flags.store] = result
+    if not flags.quiet:
+        show(view(result))
 
 
 def say(note: str) -> None:

@@ -1,25 +1,21 @@
 """What the side panel can ask of a kernel, and the reports that the kernel sends it after each cell."""
 
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._ipython.cells import Cell
-from gpumagic._ipython.extension import load, session_of
-from gpumagic._ipython.namespace import ShellNamespace
-from gpumagic._ipython.session import Session
+from gpumagic._ipython.extension import load
+from gpumagic._ipython.reclaim import Losses, losses_of, preview, reclaim
+from gpumagic._ipython.session import Session, session_of
 from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import unseen
-from gpumagic._reclaim.plan import Request
-from gpumagic._reclaim.reset import run_reset
 from gpumagic._records.base import plain_data
 from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Kind, Ledger, Row, size_of_rows
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import GpuReport, Report
-from gpumagic._setup.machine import this_machine
+from gpumagic._records.reset import ResetReport
 from gpumagic._units import format_list
 
 CHANNEL = "gpumagic-panel"
@@ -109,8 +105,7 @@ def _untrack(shell: Any) -> None:
         session.rest()
 
 
-def _reset(shell: Any, request: Request) -> dict[str, Any]:
-    report = run_reset(this_machine(), ShellNamespace(shell), request)
+def _reset_data(shell: Any, report: ResetReport) -> dict[str, Any]:
     gpus = [
         {
             "label": gpu.gpu.label,
@@ -120,29 +115,16 @@ def _reset(shell: Any, request: Request) -> dict[str, Any]:
         }
         for gpu in report.gpus
     ]
-    losses = {
-        "outputs": list(report.dropped_outputs),
-        "traceback": report.dropped_traceback,
-        # "The last traceback" and "_" mean something else once another cell has run.
-        "moment": f"{os.getpid()}:{shell.execution_count}:{id(getattr(sys, 'last_value', None))}",
-    }
+    losses = losses_of(shell, report)
     return {"dry_run": report.dry_run, "gpus": gpus, "losses": losses, "no_gpu_reason": report.no_gpu_reason}
 
 
 def _preview(shell: Any) -> dict[str, Any]:
-    return _reset(shell, Request(dry_run=True))
+    return _reset_data(shell, preview(shell))
 
 
-def _reclaim(shell: Any, accepted: dict[str, Any]) -> dict[str, Any]:
-    """Where it would drop anything but the accepted losses, it touches nothing and gives a new preview."""
-    preview = _preview(shell)
-    losses = preview["losses"]
-    if (losses["outputs"] or losses["traceback"]) and losses != accepted:
-        return preview
-    done = _reset(shell, Request(keep_outputs=not losses["outputs"], keep_traceback=not losses["traceback"]))
-    if session := session_of(shell):
-        session.announce_reclaim()
-    return done
+def _reclaim(shell: Any, accepted: Losses) -> dict[str, Any]:
+    return _reset_data(shell, reclaim(shell, accepted))
 
 
 def _park(shell: Any) -> dict[str, Any]:

@@ -3,15 +3,9 @@
 import ast
 import copy
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gpumagic._errors import warn_on_fault
 from gpumagic._ipython.header import is_header_call
-
-if TYPE_CHECKING:
-    from gpumagic._ipython.progress import ProgressLine
-    from gpumagic._measure.repetition import Runs
 
 
 def _is_repeating_header(statement: ast.stmt) -> bool:
@@ -37,11 +31,3 @@ class RepeatRewriter(ast.NodeTransformer):
         loop = ast.For(ast.Tuple([], ast.Store()), runs, copy.deepcopy(body) or [ast.Pass()], [])
         node.body[0] = ast.copy_location(loop, header)
         return node
-
-
-def all_but_the_last(runs: "Runs", count: int, progress: "ProgressLine") -> Iterator[tuple[()]]:
-    for number in range(1, count):
-        yield ()
-        with warn_on_fault("measure a run"):
-            runs.note_run()
-        progress.show(f"Run {number + 1:,} of {count:,}. Interrupt to stop early.")

@@ -5,9 +5,7 @@ What measures and renders is imported where it is first needed, to keep %load_ex
 
 from __future__ import annotations
 
-import argparse
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -17,18 +15,22 @@ from gpumagic._interrupts import holds_interrupts
 from gpumagic._ipython.cells import Cell, Cells, is_cell_of_a_file
 from gpumagic._ipython.interrupted import after_cell, before_cell
 from gpumagic._ipython.namespace import ShellNamespace
-from gpumagic._ipython.output import fail_cell, hint_at_cluster, show, view
+from gpumagic._ipython.output import show, view
 from gpumagic._ipython.parking.gate import Gate
 from gpumagic._ipython.tracking import Tracker
 from gpumagic._measure.places import Place
 from gpumagic._setup.machine import this_machine
 
 if TYPE_CHECKING:
-    from gpumagic._ipython.measured_cell import MeasuredCell
     from gpumagic._measure.ledger import Census
     from gpumagic._measure.measurement import Measurement
-    from gpumagic._measure.sites import Source
     from gpumagic._records.report import Report
+
+
+def session_of(shell: Any) -> Session | None:
+    """None unless the extension is loaded."""
+    magics = shell.magics_manager.registry.get("GpuMagics")
+    return magics.session if magics else None
 
 
 def _has_new_variables(report: Report) -> bool:
@@ -44,7 +46,7 @@ class Session:
         self.listeners: list[Callable[[Cell, Any, Report], None]] = []
         self._tracker = Tracker(self.machine, self.namespace, self._tracked)
         self.gate = Gate(shell, self.machine, self.namespace, self.cells, self._data_moved)
-        self._said_why_no_gpu = False
+        self.has_said_why_no_gpu = False
         # For `%gpumem why`: the places that each row of the last report had.
         self.last_rows: dict[str, frozenset[Place]] = {}
 
@@ -134,21 +136,23 @@ class Session:
         rows = (row for census in censuses for rows in census.places.values() for row in rows.items())
         self.last_rows = {name: places for (_, name), places in rows}
 
-    def _tracked(self, cell: Cell, result: Any, report: Report, measurement: Measurement) -> None:
+    def record(self, report: Report, measurement: Measurement, source: str, result: Any) -> None:
+        """For `%gpumem why` and `%gpumem history`."""
         if measurement.after is not measurement.before:
             self.remember(measurement.before, measurement.after)
-            if self.prints_lines and (not cell.reported or _has_new_variables(report)):
-                from gpumagic._render.report import one_line
-
-                show(one_line(report))
-        self._record(report, cell.source, result)
-        self._announce(cell, result, report)
-
-    def _record(self, report: Report, source: str, result: Any) -> None:
         count = getattr(result, "execution_count", None)
         self.machine.log.add(report, source, count, self.machine.settings.history_length)
 
-    def _announce(self, cell: Cell, result: Any, report: Report) -> None:
+    def _tracked(self, cell: Cell, result: Any, report: Report, measurement: Measurement) -> None:
+        has_changed = measurement.after is not measurement.before
+        if has_changed and self.prints_lines and (not cell.reported or _has_new_variables(report)):
+            from gpumagic._render.report import one_line
+
+            show(one_line(report))
+        self.record(report, measurement, cell.source, result)
+        self.announce(cell, result, report)
+
+    def announce(self, cell: Cell, result: Any, report: Report) -> None:
         for listener in list(self.listeners):
             with warn_on_fault("pass a report on"):
                 listener(cell, result, report)
@@ -161,47 +165,4 @@ class Session:
                 from gpumagic._measure.measurement import report_of_now
 
                 report = report_of_now(self.machine, self.namespace)
-                self._announce(Cell("", None, outermost=True), None, report)
-
-    def start(self, flags: argparse.Namespace, source: Source) -> MeasuredCell:
-        from gpumagic._ipython.measured_cell import MeasuredCell
-
-        return MeasuredCell(self.shell, self.machine, self.namespace, flags, source)
-
-    def finish(self, measured: MeasuredCell, source: str, result: Any, succeeded: bool) -> Report:
-        from gpumagic._measure.inquiry import unchecked_budget_warning
-        from gpumagic._render.report import host_only
-
-        report, measurement = measured.finish(succeeded), measured.inquiry.measurement
-        self.remember(measurement.before, measurement.after)
-        self._record(report, source, result)
-        if measured.flags.store:
-            self.shell.user_ns[measured.flags.store] = report
-        if not measured.flags.quiet:
-            show(host_only(report) if report.no_gpu_reason and self._said_why_no_gpu else view(report))
-            if not report.gpus:
-                hint_at_cluster()
-            self._said_why_no_gpu |= bool(report.no_gpu_reason)
-        elif warning := unchecked_budget_warning(report.budget):
-            warnings.warn_explicit(warning, RuntimeWarning, "%%gpumem", 1)
-        return report
-
-    @holds_interrupts
-    def measure_running_cell(self, cell: Cell, line: str, flags: argparse.Namespace) -> Iterator[tuple[()]] | None:
-        """With --repeat, returns what the loop of earlier runs goes over."""
-        from gpumagic._ipython.measured_cell import source_of_running_cell
-        from gpumagic._measure.inquiry import budget_error
-
-        measured = self.start(flags, source_of_running_cell(self.shell, cell.source))
-
-        def finish(result: Any) -> None:
-            succeeded = result is not None and result.success
-            report = self.finish(measured, cell.source, result, succeeded)
-            self._announce(cell, result, report)
-            # The cell's own error matters more than its budget.
-            if succeeded and (error := budget_error(report)):
-                fail_cell(self.shell, result, error)
-
-        cell.at_end.append(finish)
-        cell.measured = line
-        return measured.earlier_runs()
+                self.announce(Cell("", None, outermost=True), None, report)

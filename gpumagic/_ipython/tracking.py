@@ -10,12 +10,23 @@ from typing import TYPE_CHECKING, Any
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._libraries.protocol import Detail
+from gpumagic._measure.life_cycle import LifeCycle, Run
 from gpumagic._measure.machine import Machine
 
 if TYPE_CHECKING:
     from gpumagic._measure.measurement import Measurement
     from gpumagic._measure.sampler import Sampler
     from gpumagic._records.report import Report
+
+
+class _TrackedCell(Run[tuple["Report", "Measurement"]]):
+    """One cell's share of the tracker's measurement, whose hooks stay in for the next cell."""
+
+    def __init__(self, tracker: Tracker, cell: Cell) -> None:
+        self._tracker, self._cell = tracker, cell
+
+    def finish(self, succeeded: bool) -> tuple[Report, Measurement] | None:
+        return self._tracker.finish_cell(self._cell)
 
 
 class Tracker:
@@ -29,6 +40,18 @@ class Tracker:
         self.something_ran = False  # since the last cell
 
     def follow(self, cell: Cell) -> None:
+        outcome: list[tuple[Report, Measurement]] = []
+        life_cycle = LifeCycle(partial(self._start, cell), outcome.append)
+
+        def finish(result: Any) -> None:
+            life_cycle.finish(succeeded=True)
+            for report, measurement in outcome:
+                self._measured(cell, result, report, measurement)
+
+        cell.at_end.append(finish)
+        life_cycle.start()
+
+    def _start(self, cell: Cell) -> _TrackedCell:
         # A widget or a silent request may have changed things between cells, and this cell is not to blame.
         is_doubtful, self.something_ran = self.something_ran, False
         if not self._measurement or (
@@ -37,7 +60,7 @@ class Tracker:
             self._restart(None)
         if self._measurement:
             self._measurement.resume()
-            cell.at_end.append(partial(self._finish, cell))
+        return _TrackedCell(self, cell)
 
     def stop(self) -> None:
         sampler, self._sampler = self._sampler, None
@@ -50,16 +73,16 @@ class Tracker:
         if measurement:
             measurement.abandon()
 
-    def _finish(self, cell: Cell, result: Any) -> None:
+    def finish_cell(self, cell: Cell) -> tuple[Report, Measurement] | None:
         measurement, top = self._measurement, self._machine.settings.top
         if measurement is None or cell.measured is not None:
             self.stop()
-            return
+            return None
         if not (self._names_are_unchanged() and (report := measurement.pause(top))):
             self._measurement = None
             report = measurement.finish(top, self._untouched(measurement, cell))
             self._restart(measurement)
-        self._measured(cell, result, report, measurement)
+        return report, measurement
 
     def _names_are_unchanged(self) -> bool:
         """Deleting one of an array's two names moves no counter, but changes who holds it."""

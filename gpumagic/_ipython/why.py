@@ -5,11 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpumagic._errors import BadArgument
-from gpumagic._measure.heap import collector_paused
+from gpumagic._heap.roots import Namespace
 from gpumagic._measure.hidden import explained_survey
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place
-from gpumagic._measure.roots import Namespace
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.why import Subject, explain_memory, explain_row, memory_of
 from gpumagic._records.explanations import Explanation
@@ -27,7 +26,7 @@ def explain(
         problem = "it is no row of the last report"
     except Exception as error:
         memory, problem = None, f"{type(error).__name__}: {error}"
-    with collector_paused():
+    with machine.looking():
         survey = explained_survey(machine, namespace.roots(), whole_heap=True)
         explanation = _answer(survey, namespace, name, memory, last_rows)
     if explanation is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
+from gpumagic._libraries.moving import Mover
 from gpumagic._records.ledger import Kind, Part, Role
 from gpumagic._records.messages import NOTHING, Message
 
@@ -174,6 +175,16 @@ class Library(Protocol):
     polls_the_gpu: bool = False  # from a thread of its own, so it does not survive parking
     host_threads: tuple[str, ...] = ()  # its modules whose own threads leave GPU memory alone
     is_thread_safe: bool = True  # whether `inspect` is safe while another thread uses the library
+
+    def mover(self) -> Mover | None:
+        """A new one for each command. None if its memory cannot be moved."""
+        return None
+
+    def pinned_objects(
+        self, find: Callable[[Sequence[type]], list[Any]], is_pinned: Callable[[int], bool]
+    ) -> list[Any]:
+        """Its objects in pinned host memory whose freeing would abort a process in which CUDA has failed."""
+        return []
 
     def beside_threads(self) -> "Library":
         """An adapter that reads only what is safe to read while another thread uses the library."""

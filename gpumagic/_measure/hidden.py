@@ -7,14 +7,14 @@ from itertools import compress
 from operator import not_
 from typing import Any
 
+from gpumagic._heap.objects import all_objects, held_from_outside, listed_objects, program_roots, tracked_instances
+from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Span
 from gpumagic._measure.carried import Carried
 from gpumagic._measure.chains import Ancestry
-from gpumagic._measure.heap import all_objects, held_from_outside, listed_objects, program_roots, tracked_instances
 from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place
-from gpumagic._measure.roots import Root, Roots
 from gpumagic._measure.survey import Holding, Survey, named_by_largest
 from gpumagic._measure.walk import Reach, Territory, Walker, inspect
 from gpumagic._records.ledger import Kind

@@ -7,12 +7,12 @@ from functools import partial
 from itertools import compress, groupby, islice, repeat
 from operator import attrgetter, eq, ge, sub
 
+from gpumagic._heap.roots import Root, least_worth_dropping
 from gpumagic._libraries.protocol import Link, Span
 from gpumagic._measure.chains import Ancestry
 from gpumagic._measure.holders import GARBAGE, NATIVE, local_in
 from gpumagic._measure.paths import spell, type_name
 from gpumagic._measure.places import Place
-from gpumagic._measure.roots import Root, least_worth_dropping
 from gpumagic._measure.survey import Holding, Survey
 from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Kind, Role, RoleBytes, Row
 from gpumagic._records.messages import NOTHING, Code, Message
@@ -115,7 +115,7 @@ class _RowWriter:
             Message,
             Code.HOLDER,
             what=what,
-            place=survey.with_tidy_path(root.detail),
+            where=survey.with_tidy_path(root.detail),
             roles=() if len(self._spans) == 1 and example is value else roles,
             elsewhere=self._counted_elsewhere(),
         )

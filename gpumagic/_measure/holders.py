@@ -8,9 +8,9 @@ from dataclasses import replace
 from types import CellType, FrameType, FunctionType
 from typing import Any
 
+from gpumagic._heap.roots import Root
 from gpumagic._libraries.protocol import Link
 from gpumagic._measure.paths import FRAME_ATTRIBUTES, frame_of, local_name, spell
-from gpumagic._measure.roots import Root
 from gpumagic._records.ledger import Kind, Role
 from gpumagic._records.messages import Code, Message
 

@@ -4,13 +4,15 @@ from dataclasses import dataclass, replace
 
 from gpumagic._device.protocols import Unavailable
 from gpumagic._errors import BudgetExceeded
+from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import MAX_EVENTS, Detail
 from gpumagic._measure.gauges import read_gauges
+from gpumagic._measure.life_cycle import Run
 from gpumagic._measure.lines import by_line
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.measurement import Measurement
 from gpumagic._measure.native import NativeTrace
-from gpumagic._measure.roots import Namespace
+from gpumagic._measure.repetition import Runs
 from gpumagic._measure.sites import Source
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import GpuReport, Report
@@ -24,13 +26,16 @@ class Options:
     lines: bool = False
     native: bool = False
     budget: int | None = None
+    repeat: int | None = None
 
 
-class Inquiry:
+class Inquiry(Run[Report]):
     """It starts when it is made."""
 
     def __init__(self, machine: Machine, namespace: Namespace, options: Options, source: Source) -> None:
         self._options, self._source = options, source
+        self._runs = Runs(machine, namespace, options.repeat) if options.repeat else None
+        self._report: Report | None = None
         self._notes: list[Message] = []
         self._native: NativeTrace | None = None
         # CUPTI takes a little memory itself, which must not be charged to the cell.
@@ -48,14 +53,20 @@ class Inquiry:
             raise
 
     def abandon(self) -> None:
-        """Take out every hook. It does nothing once `finish` has."""
         if self._native:
             self._native.stop()
         self.measurement.abandon()
 
-    def finish(self) -> Report:
+    def note_run(self) -> None:
+        """After each run of the code but the last, where it is repeated."""
+        if self._runs:
+            self._runs.note_run()
+
+    def finish(self, succeeded: bool) -> Report:
         options = self._options
         try:
+            if succeeded:
+                self.note_run()
             if self._native:
                 self._native.stop()
         finally:
@@ -66,7 +77,19 @@ class Inquiry:
             report = self._with_native(report, self._native)
         if options.budget is not None:
             report = replace(report, budget=self._check_budget(report, options.budget))
-        return replace(report, notes=tuple(dict.fromkeys(self._notes)))
+        repetition = self._runs.verdict(report) if self._runs else None
+        self._report = replace(report, repetition=repetition, notes=tuple(dict.fromkeys(self._notes)))
+        return self._report
+
+    def budget_error(self) -> BudgetExceeded | None:
+        if (report := self._report) is None or report.budget is None or not report.budget.exceeded:
+            return None
+        gpu, budget = max(report.gpus, key=lambda gpu: gpu.peak_live_bytes), report.budget.budget_bytes
+        before = f"; {format_size(size)} was in use before" if (size := gpu.before.live_bytes) else ""
+        return BudgetExceeded(
+            f"memory in use on {gpu.gpu.label} peaked at {format_size(gpu.peak_live_bytes)}, "
+            f"{format_size(gpu.peak_live_bytes - budget)} above the budget of {format_size(budget)}{before}"
+        )
 
     def _check_budget(self, report: Report, budget: int) -> BudgetCheck:
         exceeded = any(gpu.peak_live_bytes > budget for gpu in report.gpus)
@@ -94,22 +117,3 @@ class Inquiry:
             self._notes.append(Message(Code.NATIVE_MAY_LIST_POOLS))
         events = (event for peak in peaks for event in peak.events)
         return replace(report, native=trace.sites(events))
-
-
-def unchecked_budget_warning(check: BudgetCheck | None) -> RuntimeWarning | None:
-    """A test that relies on a budget must not pass in silence."""
-    if check is None or check.checked:
-        return None
-    reason = check.unchecked_reason.replace("`", "")
-    return RuntimeWarning(f"The GPU budget of {format_size(check.budget_bytes)} was not checked: {reason}")
-
-
-def budget_error(report: Report) -> BudgetExceeded | None:
-    if report.budget is None or not report.budget.exceeded:
-        return None
-    gpu, budget = max(report.gpus, key=lambda gpu: gpu.peak_live_bytes), report.budget.budget_bytes
-    before = f"; {format_size(size)} was in use before" if (size := gpu.before.live_bytes) else ""
-    return BudgetExceeded(
-        f"memory in use on {gpu.gpu.label} peaked at {format_size(gpu.peak_live_bytes)}, "
-        f"{format_size(gpu.peak_live_bytes - budget)} above the budget of {format_size(budget)}{before}"
-    )

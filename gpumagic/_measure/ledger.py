@@ -5,16 +5,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpumagic._device import processes
+from gpumagic._heap.roots import Namespace
 from gpumagic._measure.allocations import PoolKey
 from gpumagic._measure.carried import Carried, carry
 from gpumagic._measure.gauges import Gauge, Gauges
-from gpumagic._measure.heap import collector_paused
 from gpumagic._measure.hidden import HASTY_SHARE, explained_survey
 from gpumagic._measure.holder_rows import RowKey, holder_rows
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place
 from gpumagic._measure.pool_rows import outside_rows, pool_rows
-from gpumagic._measure.roots import Namespace
 from gpumagic._measure.survey import Survey
 from gpumagic._records.devices import Host, OtherProcess
 from gpumagic._records.ledger import LIVE_PARTS, Kind, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
@@ -35,13 +34,13 @@ class Census:
 
 def take_census(machine: Machine, namespace: Namespace, *, quick: bool = False) -> Census:
     """A quick census leaves out access paths and the search of the whole heap."""
-    with collector_paused():
+    with machine.looking():
         return census_of(explained_survey(machine, namespace.roots(), whole_heap=not quick, hasty=quick), quick=quick)
 
 
 def update_census(machine: Machine, namespace: Namespace, old: Census, untouched: Collection[str]) -> Census:
     """A quick census that first tries without walking these variables again."""
-    with collector_paused():
+    with machine.looking():
         carried = {name: old.carried[name] for name in untouched}
         new = _census_with(machine, namespace, carried, old) if carried else None
     return new or take_census(machine, namespace, quick=True)

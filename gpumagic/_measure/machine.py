@@ -1,12 +1,14 @@
 """All that measuring and reclaiming work on, and the little that they remember."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from gpumagic._device.protocols import Driver, Sensors
 from gpumagic._errors import BadArgument
+from gpumagic._heap.objects import collector_paused
 from gpumagic._libraries.protocol import Libraries
 from gpumagic._measure.history import Log
 from gpumagic._measure.places import Place
@@ -66,6 +68,16 @@ class Machine:
     absence: Absence | None = None
     # Held while data moves or a context goes, and by any thread that reads beside the cell.
     exclusive: threading.RLock = field(default_factory=threading.RLock)
+
+    def sparing_captures(self) -> AbstractContextManager[None]:
+        """With no library there is no capture, and loading the driver's bindings takes time."""
+        return self.driver.sparing_captures() if self.libraries() else nullcontext()
+
+    @contextmanager
+    def looking(self) -> Iterator[None]:
+        """For a walk, which may come to hold the last reference to what another thread drops meanwhile."""
+        with self.sparing_captures(), collector_paused():
+            yield
 
     def note_stack_limit(self, ordinal: int, limit: int) -> None:
         lower = [seen for seen in self.stack_limits.get(ordinal, ()) if seen < limit]

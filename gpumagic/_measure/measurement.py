@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from gpumagic._device.processes import resident_bytes
 from gpumagic._device.protocols import CudaError
+from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import Detail, Locator
 from gpumagic._measure.difference import changes, unused
 from gpumagic._measure.gauges import read_gauges, read_pools
 from gpumagic._measure.ledger import Census, read_host, take_census, update_census
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.peaks import PeakWatch
-from gpumagic._measure.roots import Namespace
 from gpumagic._measure.sampler import Sampler
 from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import Ledger

@@ -21,9 +21,9 @@ from types import (
 )
 from typing import Any
 
+from gpumagic._heap.roots import frame_locals
 from gpumagic._introspection import class_name, dict_of, mro_of
 from gpumagic._libraries.protocol import Link
-from gpumagic._measure.roots import frame_locals
 
 _LONGEST_CHAIN = 40
 

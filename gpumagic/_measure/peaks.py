@@ -2,11 +2,10 @@
 
 import heapq
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from itertools import accumulate, islice
+from contextlib import ExitStack
+from itertools import accumulate
 from typing import NamedTuple
 
-from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Activity, Detail, Event, Library, Locator, Watch
 from gpumagic._measure.gauges import Gauges
 from gpumagic._measure.machine import Machine
@@ -25,15 +24,6 @@ class Peak(NamedTuple):
     allocated: bool
     events: Sequence[Event]  # in order, of the libraries that could give them all
     has_all_events: bool
-
-
-def _beside_captures(machine: Machine, ordinals: Collection[int]) -> ExitStack:
-    """A watch reads counters, which spoils an open graph capture unless a device has been entered."""
-    stack = ExitStack()
-    with suppress(CudaError):
-        for ordinal in islice(machine.driver.contexts().keys() & ordinals, 1):
-            stack.enter_context(machine.driver.entered(ordinal))
-    return stack
 
 
 class PeakWatch:
@@ -55,7 +45,7 @@ class PeakWatch:
                 ordinals = machine.driver.contexts().keys()
             finally:
                 # Its hooks have to come out even if the driver has failed.
-                with _beside_captures(machine, ordinals):
+                with machine.sparing_captures():
                     activities = watch.stop(ordinals)
                 if activities is not None:
                     self._activities[name] = activities
@@ -63,7 +53,7 @@ class PeakWatch:
         with ExitStack() as stack:
 
             def start(library: Library) -> None:
-                with _beside_captures(machine, ordinals):
+                with machine.sparing_captures():
                     watch = library.watch(ordinals, detail, locate)
                 if watch:
                     self._running.callback(finish, library.name, watch)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpumagic._device.processes import resident_bytes
+from gpumagic._heap.roots import Namespace
 from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import Namespace
 from gpumagic._records.ledger import Item, Kind, Ledger
 from gpumagic._records.report import Report
 from gpumagic._records.traces import Growth, Repetition

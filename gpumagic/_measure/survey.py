@@ -8,6 +8,7 @@ from itertools import chain, filterfalse, islice
 from operator import attrgetter
 
 from gpumagic._device.protocols import CudaError
+from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Layout, Library, Pool, Span
 from gpumagic._measure.allocations import Allocations, PoolKey
 from gpumagic._measure.carried import WORTH_CARRYING, Carried
@@ -16,7 +17,6 @@ from gpumagic._measure.gauges import read_gauges
 from gpumagic._measure.holders import is_telling, name_holder
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place, places_of
-from gpumagic._measure.roots import Root, Roots
 from gpumagic._measure.threads import readable_libraries
 from gpumagic._measure.walk import Reach, Territory, Walker
 from gpumagic._records.ledger import Kind, Role
@@ -98,9 +98,17 @@ class Survey:
         roots, limit = self.roots, max(1, self.machine.settings.walk_limit // share)
         if reach in (Reach.MODULES, Reach.EVERYTHING):
             # PyTorch's own code alone is a million references.
-            return Walker(self.libraries, reach, limit * 20, roots.bookkeeping)
+            return Walker(self.libraries, reach, limit * 20, roots.bookkeeping, users_modules=roots.users_modules)
         variables = [root.values[0] for root in roots.entries if root.kind == Kind.VARIABLE and stop_at_variables]
-        return Walker(self.libraries, reach, limit, [*roots.bookkeeping, *roots.hosts], variables, skims=skims)
+        return Walker(
+            self.libraries,
+            reach,
+            limit,
+            [*roots.bookkeeping, *roots.hosts],
+            variables,
+            skims=skims,
+            users_modules=roots.users_modules,
+        )
 
     def let_go(self) -> None:
         """Keep only the allocations, so that the reference counts of the user's objects can be read."""

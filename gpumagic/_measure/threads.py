@@ -17,11 +17,11 @@ from itertools import chain, filterfalse
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from gpumagic._heap.objects import collector_paused, items_of, object_arrays, other_stacks
+from gpumagic._heap.roots import frame_locals
 from gpumagic._introspection import class_name, globals_of, is_within, mro_of, package_of
 from gpumagic._libraries.protocol import Library
-from gpumagic._measure.heap import collector_paused, items_of, object_arrays, other_stacks
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import frame_locals
 from gpumagic._measure.sites import is_users_file
 
 # These run the user's code and refer to all of it, but use no GPU themselves.
@@ -30,7 +30,7 @@ _RUNNERS = (
     *("debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle"),
 )
 _RUNNERS_HELPERS = ("anyio", "comm", "jupyter_client", "nest_asyncio", "nest_asyncio2", "tornado", "traitlets", "zmq")
-_NOT_FOLLOWED = (*_RUNNERS, "logging")
+_NOT_FOLLOWED = (*_RUNNERS, "_contextvars", "logging", "zmq")
 _READS_ANY_GLOBAL = {"eval", "exec", "get_ipython", "globals"}
 _NAMING_INSTRUCTIONS = {"IMPORT_NAME", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 
@@ -249,8 +249,10 @@ def gpu_tasks(libraries: Sequence[Library], limit: int) -> Iterator[str]:
     search = _Search(libraries, limit)
     # The kernel's own callbacks lead to the loop, and from there to the running cell.
     search.seen.update(map(id, (loop, *tasks)))
-    if search.find_library(values=[(one._callback, one._args) for one in handles if one and not one.cancelled()]):
-        yield "a timer or a server on the event loop"
+    if found := search.find_library(
+        values=[(one._callback, one._args) for one in handles if one and not one.cancelled()]
+    ):
+        yield f"a timer or a server on the event loop, which can reach {found},"
 
 
 def _frames_of(coroutine: Any) -> Iterator[FrameType]:

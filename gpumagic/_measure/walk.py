@@ -14,10 +14,10 @@ from operator import is_not, or_
 from types import FunctionType, ModuleType
 from typing import Any
 
+from gpumagic._heap.objects import numpys_array_type
 from gpumagic._interrupts import allow_interrupt
 from gpumagic._introspection import can_be_tracked, mro_of, package_of
 from gpumagic._libraries.protocol import Findings, Library, Link, Span
-from gpumagic._measure.heap import numpys_array_type
 from gpumagic._records.ledger import Role
 
 
@@ -69,14 +69,6 @@ def _sample_of(container: Any) -> list[Any]:
     return sample + list.__getitem__(container, slice(-_SAMPLE, None)) if base is list else sample
 
 
-def _is_main(module: object) -> bool:
-    return type(module) is str and module == "__main__"
-
-
-def _is_users(cls: type) -> bool:
-    return package_of(cls) == "__main__"
-
-
 def inspect(library: Library, arrays: Sequence[Any], *, thorough: bool) -> Findings:
     # A thorough look follows the graphs that arrays share, which each batch would go through again.
     if len(arrays) > _BATCH and not thorough:
@@ -107,9 +99,11 @@ class Walker:
         borders: Iterable[object] = (),
         *,
         skims: bool = False,
+        users_modules: Collection[str] = ("__main__",),
     ) -> None:
         """One that `skims` passes over large host data."""
         self._libraries, self._reach, self._budget = libraries, reach, limit
+        self._users_modules = users_modules
         self._skims, self._ndarray = skims, numpys_array_type()
         # By id, since hashing a class would call its metaclass.
         self._codes: dict[int, int] = {}
@@ -244,12 +238,15 @@ class Walker:
             if sum(sizes) > _LARGE:
                 members = self._worth_walking(members, sizes, territory, probing)
         elif self._reach is not Reach.EVERYTHING and code == _CLASS:
-            members = list(filter(_is_users, members))
+            members = [cls for cls in members if package_of(cls) in self._users_modules]
         elif self._reach is Reach.MODULES and code == _FUNCTION:
-            members = [function for function in members if _is_main(function.__module__)]
+            members = [function for function in members if self._is_users(function.__module__)]
         elif self._reach is Reach.USER_CODE and code == _FUNCTION:
             self._closed.update(id(names) for f in members for names in (f.__globals__, f.__builtins__))
         return self._children_of(members)
+
+    def _is_users(self, module: object) -> bool:
+        return type(module) is str and module in self._users_modules
 
     def _children_of(self, parents: list[Any]) -> list[Any]:
         # What the collector does not track can hold no tracked array, but it can hold a NumPy array of them.

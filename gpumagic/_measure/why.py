@@ -8,16 +8,16 @@ from itertools import chain as concatenate
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from gpumagic._heap.objects import held_from_outside, listed_objects, program_roots, tracked_instances
+from gpumagic._heap.roots import Namespace, Root
 from gpumagic._libraries.protocol import Span
 from gpumagic._measure.chains import Ancestry, all_chains
-from gpumagic._measure.heap import collector_paused, held_from_outside, listed_objects, program_roots, tracked_instances
 from gpumagic._measure.hidden import holdings_by_root, spans_of_arrays
 from gpumagic._measure.holder_rows import advice_for, path_along
 from gpumagic._measure.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._measure.ledger import census_of
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.places import Place, place_of
-from gpumagic._measure.roots import Namespace, Root
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.threads import readable_libraries
 from gpumagic._measure.walk import Reach, Territory, Walker, inspect
@@ -66,7 +66,7 @@ class Subject(NamedTuple):
 
 
 def memory_of(machine: Machine, namespace: Namespace, value: object) -> Subject:
-    with collector_paused():
+    with machine.looking():
         roots, limit = namespace.roots(), machine.settings.walk_limit
         libraries = readable_libraries(machine).libraries
         start = vars(value) if type(value) is ModuleType else value

@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT
+from gpumagic._heap.objects import program_roots
+from gpumagic._heap.roots import Root, least_worth_dropping
 from gpumagic._libraries.protocol import Pool
 from gpumagic._measure.gauges import Gauge
-from gpumagic._measure.heap import program_roots
 from gpumagic._measure.holder_rows import RowKey, holder_rows
 from gpumagic._measure.places import Place
-from gpumagic._measure.roots import Root, least_worth_dropping
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.threads import working_threads
 from gpumagic._measure.walk import Reach
@@ -31,6 +31,9 @@ class Request:
     compact: bool = False
     context: bool = False
     force: bool = False
+
+    def deletes(self, root: Root) -> bool:
+        return root.kind == Kind.VARIABLE and root.name in self.names
 
     def covers(self, gauge: Gauge) -> bool:
         return self.uuids is None or gauge.gpu.uuid in self.uuids
@@ -69,7 +72,7 @@ class Plan:
 
 def make_plan(survey: Survey, request: Request) -> Plan:
     """`survey` must be explained. The plan refers to none of the user's objects."""
-    named = {id(root.values[0]) for root in survey.roots.entries if _is_named(root, request)}
+    named = {id(root.values[0]) for root in survey.roots.entries if request.deletes(root)}
     plan = Plan(libraries_with_graphs(survey.machine, going=named if request.dry_run else ()))
     plan.threads = [thread.name for thread in working_threads(survey.machine)]
     gauges = {g.gpu.cuda_index: g for g in survey.gauges.gpus if request.covers(g) and g.gpu.cuda_index is not None}
@@ -112,15 +115,11 @@ def _held_elsewhere(survey: Survey, plan: Plan, request: Request, ordinal: int) 
     ]
 
 
-def _is_named(root: Root, request: Request) -> bool:
-    return root.kind == Kind.VARIABLE and root.name in request.names
-
-
 def _choose_drops(
     survey: Survey, request: Request, ordinals: Collection[int], named: set[int], spare_outputs: bool
 ) -> list[Drop]:
     kinds = {Kind.OUTPUT: not (request.keep_outputs or spare_outputs), Kind.TRACEBACK: not request.keep_traceback}
-    going = {(r.kind, r.name) for r in survey.roots.entries if kinds.get(r.kind) or _is_named(r, request)}
+    going = {(r.kind, r.name) for r in survey.roots.entries if kinds.get(r.kind) or request.deletes(r)}
     reach = _reach_of(survey, going)
     freed = _freed_without(survey, going, set().union(*reach.values()))
     wanted = freed & set().union(*map(survey.allocations.on_device, ordinals))

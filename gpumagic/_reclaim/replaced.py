@@ -2,14 +2,14 @@
 
 import ast
 import linecache
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from types import TracebackType
 from typing import NamedTuple
 
+from gpumagic._heap.roots import frame_locals
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import frame_locals
 from gpumagic._measure.threads import readable_libraries
 from gpumagic._measure.walk import Reach, Walker
 from gpumagic._records.ledger import Kind, Ledger
@@ -66,11 +66,13 @@ def _in_frame(machine: Machine, traceback: TracebackType, ledger: Ledger) -> Ite
                 yield Replaced(name, row.size_bytes or 0, advice)
 
 
-def replaced_values(machine: Machine, error: BaseException, ledger: Ledger) -> Iterator[Replaced]:
+def replaced_values(
+    machine: Machine, error: BaseException, ledger: Ledger, users_modules: Collection[str]
+) -> Iterator[Replaced]:
     traceback = error.__traceback__
     for _ in range(_FRAMES_READ):
         if traceback is None:
             break
-        if traceback.tb_frame.f_globals.get("__name__") == "__main__":
+        if str(traceback.tb_frame.f_globals.get("__name__")) in users_modules:
             yield from _in_frame(machine, traceback, ledger)
         traceback = traceback.tb_next

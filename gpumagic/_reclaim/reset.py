@@ -7,12 +7,11 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 from gpumagic._errors import BadArgument, GpuMagicError
+from gpumagic._heap.roots import Namespace
 from gpumagic._measure.gauges import read_gauges
-from gpumagic._measure.heap import collector_paused
 from gpumagic._measure.hidden import explained_survey
 from gpumagic._measure.ledger import Census, census_of, read_host, take_census
 from gpumagic._measure.machine import Machine, Progress, unseen
-from gpumagic._measure.roots import Namespace
 from gpumagic._measure.survey import Survey
 from gpumagic._measure.threads import working_threads
 from gpumagic._reclaim.forecast import forecast, gpu_reset
@@ -36,7 +35,8 @@ if TYPE_CHECKING:
 
 def run_reset(machine: Machine, namespace: Namespace, request: Request, progress: Progress = unseen) -> ResetReport:
     try:
-        return _run(machine, namespace, request, progress)
+        with machine.sparing_captures():
+            return _run(machine, namespace, request, progress)
     except (GpuMagicError, KeyboardInterrupt) as error:
         # A kept error's frames would keep every array and kernel that the checks had in hand.
         error.__context__ = None
@@ -107,14 +107,14 @@ def _require_variables(namespace: Namespace, names: tuple[str, ...]) -> None:
 
 
 def rehearse(machine: Machine, namespace: Namespace, request: Request) -> tuple[Plan, Census, list[GpuReset]]:
-    with collector_paused():
+    with machine.looking():
         survey = explained_survey(machine, namespace.roots(), whole_heap=True)
         plan, census = make_plan(survey, request), census_of(survey)
         return plan, census, list(forecast(survey, census, plan, request))
 
 
 def _plan(machine: Machine, namespace: Namespace, request: Request) -> Plan:
-    with collector_paused():
+    with machine.looking():
         return make_plan(explained_survey(machine, namespace.roots(), whole_heap=False), request)
 
 

@@ -7,9 +7,9 @@ from itertools import chain
 from gpumagic._device import host
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, CudaError, Stack
 from gpumagic._errors import Refused
+from gpumagic._heap.objects import all_instances, tracked_instances
 from gpumagic._libraries.protocol import Pool
 from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
-from gpumagic._measure.heap import all_instances, tracked_instances
 from gpumagic._measure.machine import Machine
 from gpumagic._measure.threads import GpuThread
 from gpumagic._records.ledger import Kind, Ledger

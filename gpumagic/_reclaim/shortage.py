@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from gpumagic._device.protocols import Unavailable
+from gpumagic._heap.roots import Namespace, least_worth_dropping
 from gpumagic._libraries.protocol import Shortage
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import Namespace, least_worth_dropping
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.replaced import Replaced, replaced_values
 from gpumagic._reclaim.reset import rehearse
@@ -36,7 +36,9 @@ def diagnose(machine: Machine, namespace: Namespace, error: BaseException, short
     if not gpus:
         return OutOfMemory(shortage.library, shortage.size, None, 0, tuple(_without_a_context(machine)))
     ledger, forecast = min(named or gpus, key=lambda pair: pair[0].memory.free_bytes if pair[0].memory else 0)
-    causes = tuple(_causes(shortage, ledger, replaced_values(machine, error, ledger))) or (Message(Code.DOES_NOT_FIT),)
+    causes = tuple(
+        _causes(shortage, ledger, replaced_values(machine, error, ledger, namespace.roots().users_modules))
+    ) or (Message(Code.DOES_NOT_FIT),)
     return OutOfMemory(shortage.library, shortage.size, ledger, forecast.freed_bytes, causes)
 
 

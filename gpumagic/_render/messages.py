@@ -12,7 +12,7 @@ Wording = str | Callable[..., str]  # a template for `str.format`, or a function
 
 def _holder(
     what: str,
-    place: str = "",
+    where: str = "",
     roles: Sequence[RoleBytes] = (),
     elsewhere: tuple[int, Sequence[str]] | None = None,
     view_bytes: int | None = None,
@@ -20,7 +20,7 @@ def _holder(
     total = sum(one.size_bytes for one in roles)
     order = sorted(roles, key=lambda one: (one.role in _RESIDUAL_ROLES, one.role != Role.WEIGHTS, one.role))
     shares = ", ".join(f"{one.role} {format_size(one.size_bytes)}" for one in order if one.size_bytes * 1000 >= total)
-    text = ": ".join(filter(None, [place, what, shares]))
+    text = ": ".join(filter(None, [where, what, shares]))
     if elsewhere:
         size, names = elsewhere
         text += f"; {format_size(size)} more is counted under "

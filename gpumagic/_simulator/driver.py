@@ -53,6 +53,9 @@ class SimulatedDriver:
     def entered(self, ordinal: int) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def sparing_captures(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def free_bytes(self, ordinal: int) -> int:
         return self._sensors.memory(GPU).free_bytes
 

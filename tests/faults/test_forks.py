@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from gpumagic._measure.heap import collector_paused
+from gpumagic._heap.objects import collector_paused
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
 

@@ -70,3 +70,8 @@ def test_ipython_runs_a_notebook_from_the_command_line(tmp_path):
     done = subprocess.run([sys.executable, "-m", "IPython", path], env=environment, capture_output=True, text=True)
     words = ["Within the budget", "Parked", "Resumed", "BudgetExceeded", "went on"]
     assert ([one in done.stdout for one in words], done.returncode) == ([True] * 4 + [False], 1), done.stdout
+
+
+def test_a_budget_fails_a_cell_under_capture(shell):
+    assert "BudgetExceeded" in shell.run("%%capture\n%%gpumem --budget 1MiB\nb = mib(8)")
+    assert not shell.last_execution_result.success

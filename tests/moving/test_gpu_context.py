@@ -78,7 +78,7 @@ OBSTACLES = {
     "mdspan": ("m = a.mdspan(index_type=cp.int32)", "m is an mdspan", "del m"),
     "other pinned memory": (
         "first, p = (cp.cuda.runtime.hostAlloc(4096, 0) for _ in range(2)); cp.cuda.runtime.freeHost(first)",
-        "4 KiB of pinned host memory that is not CuPy's",
+        "4 KiB of pinned host memory",
         "cp.cuda.runtime.freeHost(p)",
     ),
     "pinned tensor": ("import torch; t = torch.ones(MIB).pin_memory()", "4 MiB of pinned host memory", None),
@@ -185,6 +185,7 @@ def test_pinned_host_memory_outlives_a_failed_context(kernel):
     assert kernel.process_bytes() == 0
     kernel.run("torch.save(large, 'large.pt'); assert torch.equal(torch.load('large.pt'), torch.arange(MIB))")
     assert kernel.value("[small.tolist(), host.sum()]") == [list(range(9)), 10]
+    kernel.run("del large, small, host")
 
 
 LIBRARIES = {

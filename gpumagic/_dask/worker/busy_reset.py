@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpumagic._errors import Refused
+from gpumagic._heap.objects import program_roots
+from gpumagic._heap.roots import Namespace
 from gpumagic._measure.finder import Finder
 from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
-from gpumagic._measure.heap import collector_paused, program_roots
 from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import Namespace
 from gpumagic._measure.walk import Reach, Walker
 from gpumagic._reclaim.forecast import cache_step
 from gpumagic._reclaim.plan import Request
@@ -54,7 +54,7 @@ def _may_have_graphs(machine: Machine, namespace: Namespace) -> bool:
     if not (graph_types := tuple(cls for library in machine.libraries() for cls in library.graph_types())):
         return False
     walker = Walker([Finder(graph_types)], Reach.MODULES, machine.settings.walk_limit * 20)
-    with collector_paused():
+    with machine.looking():
         roots = [*namespace.roots().entries, *program_roots(())]
         territory = walker.walk([value for root in roots for value in root.values])
         # The walk passes over what the collector does not track, and a graph may be such an object.

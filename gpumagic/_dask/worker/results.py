@@ -9,9 +9,9 @@ from distributed import Worker
 
 from gpumagic._dask.messages import Owner, Question
 from gpumagic._errors import Refused
+from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Cache
 from gpumagic._measure.holder_rows import RowKey
-from gpumagic._measure.roots import Root, Roots
 from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
 

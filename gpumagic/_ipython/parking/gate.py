@@ -13,12 +13,12 @@ from IPython.core.error import InputRejected
 
 from gpumagic import _errors
 from gpumagic._errors import GpuMagicError
+from gpumagic._heap.roots import Namespace
 from gpumagic._ipython.cells import Cells
 from gpumagic._ipython.output import fail_cell, say, show, view, without_traceback
 from gpumagic._ipython.parking.shields import PARKED, Shields
 from gpumagic._ipython.progress import progress_in
 from gpumagic._measure.machine import Machine, Progress
-from gpumagic._measure.roots import Namespace
 from gpumagic._records.parking import ParkReport
 
 _LEADING_COMMENTS = re.compile(r"(?:\s*#.*\n)*\s*")

@@ -28,7 +28,6 @@ class BetweenCells:
         self._shell, self._lock = shell, threading.RLock()
         self._depths = _cells_running_now()
         self._action: Callable[[], None] | None = None
-        self.cells_begun = 0
         shell.events.register("pre_run_cell", self._begin)
         shell.events.register("post_run_cell", self._end)
 
@@ -56,7 +55,6 @@ class BetweenCells:
     def _begin(self, info: Any) -> None:
         with self._lock:
             self._depths[threading.get_ident()] += 1
-            self.cells_begun += 1
 
     def _end(self, result: Any) -> None:
         # A blank cell has an end but no beginning.

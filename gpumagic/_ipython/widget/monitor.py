@@ -9,8 +9,7 @@ from IPython.display import display
 
 from gpumagic._errors import BadArgument, Refused, warn_on_fault
 from gpumagic._ipython.cells import Cell
-from gpumagic._ipython.extension import session_of
-from gpumagic._ipython.session import Session
+from gpumagic._ipython.session import Session, session_of
 from gpumagic._ipython.widget.gate import BetweenCells
 from gpumagic._ipython.widget.levels import Ticker, read_levels
 from gpumagic._ipython.widget.reclaim import Reclaimer, button

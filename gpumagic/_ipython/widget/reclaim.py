@@ -1,25 +1,16 @@
-"""The Reclaim button, which asks before it drops an output or the traceback."""
+"""The widget's Reclaim button, with its question and its answer."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import ipywidgets  # type: ignore[import-untyped]
 
 from gpumagic._errors import GpuMagicError
+from gpumagic._ipython.reclaim import Losses, losses_of, reclaim
 from gpumagic._ipython.session import Session
 from gpumagic._ipython.widget.gate import BetweenCells
-from gpumagic._reclaim.plan import Request
-from gpumagic._reclaim.reset import run_reset
 from gpumagic._render.live import notice_html, reclaim_view
 from gpumagic._render.view import Section
-
-
-class _Losses(NamedTuple):
-    outputs: tuple[str, ...]
-    traceback: bool
-    # After another cell, "the last traceback" may be another one than the user agreed to lose.
-    cells_begun: int
 
 
 def button(description: str, tooltip: str, clicked: Callable[[], None], style: str = "") -> ipywidgets.Button:
@@ -36,7 +27,7 @@ def _set_shown(widget: ipywidgets.Button, shown: bool) -> None:
 class Reclaimer:
     def __init__(self, session: Session, gate: BetweenCells, reclaimed: Callable[[], None]) -> None:
         self._session, self._gate, self._reclaimed = session, gate, reclaimed
-        self._listed: _Losses | None = None
+        self._listed: Losses | None = None
         self.message = ipywidgets.HTML()
         self.buttons = self._start, self._confirm, self._cancel = (
             button("Reclaim", "Give back all GPU memory that can safely go", lambda: self._ask(None), "primary"),
@@ -50,14 +41,14 @@ class Reclaimer:
         if self._is_at_rest:
             self._show([])
 
-    def _show(self, sections: Sequence[Section], *, listed: _Losses | None = None, waiting: bool = False) -> None:
+    def _show(self, sections: Sequence[Section], *, listed: Losses | None = None, waiting: bool = False) -> None:
         self._listed, self._is_at_rest = listed, not (listed or waiting)
         self.message.value = notice_html(sections, is_question=listed is not None)
         _set_shown(self._start, self._is_at_rest)
         _set_shown(self._confirm, listed is not None)
         _set_shown(self._cancel, not self._is_at_rest)
 
-    def _ask(self, agreed: _Losses | None) -> None:
+    def _ask(self, agreed: Losses | None) -> None:
         note = "Waiting for the running cell to end…" if self._gate.is_cell_running else "Working…"
         self._show([Section(notes=[note])], waiting=True)
         self._gate.run(partial(self._act, agreed))
@@ -66,7 +57,7 @@ class Reclaimer:
         self._gate.run(None)
         self._show([])
 
-    def _act(self, agreed: _Losses | None) -> None:
+    def _act(self, agreed: Losses | None) -> None:
         try:
             self._reclaim(agreed)
         except Exception as error:
@@ -74,15 +65,8 @@ class Reclaimer:
             cause = str(error) if isinstance(error, GpuMagicError) else f"{type(error).__name__}: {error}"
             self._show([Section("Could not reclaim", notes=[cause])])
 
-    def _reclaim(self, agreed: _Losses | None) -> None:
-        machine, namespace = self._session.machine, self._session.namespace
-        plan = run_reset(machine, namespace, Request(dry_run=True))
-        losses = _Losses(plan.dropped_outputs, plan.dropped_traceback, self._gate.cells_begun)
-        if (losses.outputs or losses.traceback) and losses != agreed:
-            self._show(reclaim_view(plan), listed=losses)
-            return
-        request = Request(keep_outputs=not losses.outputs, keep_traceback=not losses.traceback)
-        report = run_reset(machine, namespace, request)
-        self._session.announce_reclaim()
-        self._reclaimed()
-        self._show(reclaim_view(report))
+    def _reclaim(self, agreed: Losses | None) -> None:
+        report = reclaim(self._session.shell, agreed)
+        if not report.dry_run:
+            self._reclaimed()
+        self._show(reclaim_view(report), listed=losses_of(self._session.shell, report) if report.dry_run else None)

@@ -13,6 +13,7 @@ from gpumagic._libraries.cupy.classes import PACKAGES, core_classes, graph_class
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.watch import AllocatorWatch
 from gpumagic._libraries.messages import message_of, shortage_in
+from gpumagic._libraries.moving import Mover
 from gpumagic._libraries.protocol import Cache, Detail, Findings, Library, Link, Locator, Pool, Shortage, Span, Watch
 from gpumagic._records.ledger import Kind, Role
 
@@ -141,20 +142,30 @@ class Adapter(Library):
     def release_pinned(self) -> None:
         self._cupy.get_default_pinned_memory_pool().free_all_blocks()
 
+    def mover(self) -> Mover:
+        from gpumagic._libraries.cupy.mover import CupyMover
+
+        return CupyMover(self._cupy, self._pools)
+
     def graph_types(self) -> Sequence[type]:
         # A graph that was captured through CUDA's own bindings can replay CuPy's work too.
         return graph_classes()
 
     def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
         cuda = self._cupy.cuda
-        # Whatever made an external stream may have destroyed it, unless it is the one in use.
-        owned = [one for one in find([cuda.Stream]) if vars(one).get("_foreign_stream_ref") is None]
+        owned = filter(self._is_valid, find([cuda.Stream, cuda.ExternalStream]))
         yield from (vars(stream).get("ptr", 0) for stream in (cuda.get_current_stream(), *owned))
         for builder in find(core_classes("GraphBuilder")):
             # One that has been closed has no stream.
             with suppress(Exception):
                 if builder.is_building:
                     yield int(builder.stream.handle)
+
+    def _is_valid(self, stream: Any) -> bool:
+        """Whatever made an external stream may have destroyed it, unless CuPy has begun a capture on it."""
+        fields = vars(stream)
+        is_cupys = issubclass(type(stream), self._cupy.cuda.Stream) and fields.get("_foreign_stream_ref") is None
+        return is_cupys or fields.get("_graph_host_funcargs") is not None
 
     def why_uncounted(self, cells: Sequence[str]) -> str:
         has_pool = self._pools.allocator_pool() is not None or self._pools.uses_async

@@ -7,7 +7,7 @@ it would load it. That reads CuPy's cache on disk, and compiles only what has go
 import copy
 import gc
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,13 +17,12 @@ from gpumagic._device.cubin import changed_variables
 from gpumagic._introspection import is_within
 from gpumagic._libraries.cupy.classes import PACKAGES
 from gpumagic._libraries.cupy.state import Finder, State, lists_in
+from gpumagic._libraries.moving import Blocker, StatefulModule
 from gpumagic._patching import replaced
+from gpumagic._units import format_list
 
-
-class StatefulModule(NamedTuple):
-    handle: int
-    variables: Sequence[str]  # those that have changed; empty if the image could not be read
-    owners: Sequence[Any]  # the user's kernels and modules that use it
+_MEMO = "CuPy's cache of compiled CUDA kernels"
+_CLEAR_MEMO = "If those values can go, call `cupy.clear_memo()`."
 
 
 class _Loaded(NamedTuple):
@@ -65,10 +64,12 @@ class Modules:
             if not handle or not cupys_own.isdisjoint(map(id, owners)):
                 continue
             try:
-                if variables := changed_variables(handle, image()):
-                    found.append(StatefulModule(handle, variables, owners))
+                if not (variables := changed_variables(handle, image())):
+                    continue
+                description = f"a module with device globals that have changed ({format_list(variables)})"
             except Exception:
-                found.append(StatefulModule(handle, (), owners))
+                description = "a module whose image cannot be read, and which may have device globals"
+            found.append(StatefulModule(handle, Blocker(description, owners, True, _MEMO, _CLEAR_MEMO)))
         return found
 
     def _module_in(self, value: object) -> Any:

@@ -26,7 +26,7 @@ _USUAL_SHARED_BYTES = 48 * 2**10
 _DEFAULT_STREAMS = (0, 1, 2)
 
 
-class Tuning(NamedTuple):
+class KernelSetting(NamedTuple):
     """An attribute that the user set on a kernel, which lives in the context."""
 
     kernel: Any
@@ -145,17 +145,17 @@ class State:
         others = find([*_classes(_PLAN_CACHE), self._cuda.PinnedMemoryPool])
         return [*self._containers(find), *self._memoized(), *others, *lists_in(*find(_classes(_WATCHER)))]
 
-    def tunings(self, find: Finder, ordinal: int) -> list[Tuning]:
+    def kernel_settings(self, find: Finder, ordinal: int) -> list[KernelSetting]:
         """The device must be current."""
-        tunings = []
+        kernel_settings = []
         for kernel in find([self._cupy.RawKernel]):
             if any(len(functions) > ordinal and functions[ordinal] for functions in lists_in(kernel)):
                 usual = (_USUAL_SHARED_BYTES - kernel.shared_size_bytes, -1)
                 settings = zip(_TUNABLE, (getattr(kernel, name) for name in _TUNABLE), usual, strict=True)
-                tunings += [
-                    Tuning(kernel, ordinal, name, value) for name, value, default in settings if value != default
+                kernel_settings += [
+                    KernelSetting(kernel, ordinal, name, value) for name, value, default in settings if value != default
                 ]
-        return tunings
+        return kernel_settings
 
     def forget(self, find: Finder) -> None:
         """CuPy makes all of this again when it is next needed, the kernels from its cache on disk."""

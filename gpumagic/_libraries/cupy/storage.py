@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpumagic._libraries.cupy.state import Finder
+from gpumagic._libraries.moving import Block
 
 _KINDS = {
     "ManagedMemory": "managed memory",
@@ -18,12 +19,9 @@ _KINDS = {
 
 
 @dataclass
-class Block:
+class CupyBlock(Block):
     """One allocation. Only its pointers keep it alive."""
 
-    ordinal: int
-    address: int
-    size: int
     pointers: list[Any]
     offsets: list[int]
     pool: weakref.ref[Any] | None
@@ -61,7 +59,7 @@ class Storage:
     def pool_of(self, memory: Any) -> Any:
         return memory.pool() if type(memory) is self._pooled and memory.ptr else None
 
-    def blocks(self, pointers: Iterable[Any]) -> list[Block]:
+    def blocks(self, pointers: Iterable[Any]) -> list[CupyBlock]:
         """In the order of their addresses."""
         groups = defaultdict(list)
         for pointer in pointers:
@@ -69,20 +67,20 @@ class Storage:
                 groups[id(memory)].append(pointer)
         return sorted(map(self._block, groups.values()), key=lambda block: block.address)
 
-    def _block(self, pointers: list[Any]) -> Block:
+    def _block(self, pointers: list[Any]) -> CupyBlock:
         memory = pointers[0].mem
         offsets = [pointer.ptr - memory.ptr for pointer in pointers]
         pool = memory.pool if type(memory) is self._pooled else None
         is_async = type(memory) is self._cuda.MemoryAsync
-        return Block(memory.device_id, memory.ptr, memory.size, pointers, offsets, pool, is_async)
+        return CupyBlock(memory.device_id, memory.ptr, memory.size, pointers, offsets, pool, is_async)
 
-    def detach(self, block: Block) -> None:
+    def detach(self, block: CupyBlock) -> None:
         """Frees its memory. The device must be current."""
         nothing = self._cuda.Memory(0)
         for pointer in block.pointers:
             self.pointer.__init__(pointer, nothing, 0)
 
-    def find_streams(self, blocks: Sequence[Block], streams: Sequence[Any]) -> None:
+    def find_streams(self, blocks: Sequence[CupyBlock], streams: Sequence[Any]) -> None:
         """Call it when these blocks, all there were in one segment, have just been detached.
 
         A pool reuses freed memory at once for the stream that it was allocated on, which is safe only for that one.
@@ -96,7 +94,7 @@ class Storage:
                 for block in blocks:
                     block.stream = stream
 
-    def allocate(self, block: Block) -> Any:
+    def allocate(self, block: CupyBlock) -> Any:
         """New memory of the block's kind. The device must be current."""
         pool: Any = block.pool and block.pool()
         with block.stream or nullcontext():
@@ -112,6 +110,6 @@ class Storage:
             finally:
                 pool.set_limit(size=limit)
 
-    def attach(self, block: Block, memory: Any) -> None:
+    def attach(self, block: CupyBlock, memory: Any) -> None:
         for pointer, offset in zip(block.pointers, block.offsets, strict=True):
             self.pointer.__init__(pointer, memory, offset)

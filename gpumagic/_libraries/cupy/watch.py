@@ -16,6 +16,7 @@ from gpumagic._patching import around_calls
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
 _SMALL, _CHEAP_PATIENCE = 2**20, 1_000
+_UNIT = 512
 
 
 def _step_aside(cuda: Any, allocate: Any) -> None:
@@ -66,6 +67,7 @@ class AllocatorWatch:
         self._cuda, self._pools = cupy.cuda, pools
         self._before = {ordinal: pools.read(ordinal) for ordinal in ordinals}
         self._rises: dict[int, int] = defaultdict(int)
+        self._asked = [0]  # at least as many bytes as the wrapper has passed on
         allocator = _without_stopped(self._cuda.get_allocator())
         self._wrapper = self._wrap(allocator, pools.allocator_pool(), cupy.__version__, detail)
         self._cuda.memory.set_allocator(self._wrapper)
@@ -99,10 +101,11 @@ class AllocatorWatch:
             rises[device] = max(0, level + offsets[device])
 
         patience = _CHEAP_PATIENCE if detail is Detail.CHEAP else math.inf
-        cuda = self._cuda
+        cuda, asked = self._cuda, self._asked
 
         def malloc(size: int) -> Any:
             nonlocal patience
+            asked[0] += size + _UNIT
             if size < _SMALL and not (patience := patience - 1):
                 _step_aside(cuda, allocate)
             try:
@@ -142,5 +145,8 @@ class AllocatorWatch:
             rise = max(levels) if complete else rise
             # Growth beyond the rise came from a pool that the wrapper does not stand before.
             exact, allocated = intact and growth <= rise, ordinal in self._rises or rise > 0 or not intact
+            # So did what a pool took from the driver beyond all that the wrapper asked of it.
+            old, new = (sum(pool.reserved_bytes for pool in pools if pool.splits) for pools in (before, after))
+            exact = exact and (bool(complete) or new - old <= self._asked[0])
             activities[ordinal] = Activity(rise, exact, allocated, events if complete else None)
         return activities

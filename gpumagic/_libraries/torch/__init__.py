@@ -4,7 +4,7 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import compress, repeat
 from typing import Any
 
@@ -60,6 +60,18 @@ class Adapter(Library):
     def unfinished_work(self, find: Callable[[Sequence[type]], list[Any]]) -> str:
         count = sum(map(batches_to_pin, find([self._torch.utils.data.dataloader._MultiProcessingDataLoaderIter])))
         return f"a DataLoader has yet to pin {count} of the batches that it is loading" if count else ""
+
+    def pinned_objects(
+        self, find: Callable[[Sequence[type]], list[Any]], is_pinned: Callable[[int], bool]
+    ) -> list[Any]:
+        # Freeing what was copied without blocking records an event, and PyTorch cannot handle that failing.
+        storages = []
+        with self._without_overrides(), self._without_modes():
+            for tensor in filter(self._tensor.is_cpu.__get__, find([self._torch.Tensor])):
+                with suppress(RuntimeError):
+                    if is_pinned((storage := self._tensor.untyped_storage(tensor)).data_ptr()):
+                        storages.append(storage)
+        return storages
 
     def devices_of(self, tensors: Sequence[Any]) -> list[int]:
         """CUDA's number for each tensor's device, or -1."""

@@ -1,21 +1,18 @@
 """What --context and --compact add to a reset: the checks before it, and the step after it."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from gpumagic._device import context
 from gpumagic._errors import Refused
-from gpumagic._libraries.cupy.pools import NAME
-from gpumagic._libraries.cupy.state import State
+from gpumagic._heap.roots import Namespace
+from gpumagic._libraries.moving import Mover
 from gpumagic._measure.gauges import read_gauges
 from gpumagic._measure.machine import Machine, Progress
-from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.meter import Meter
-from gpumagic._reclaim.moving.compact import Compaction, compact, judge_compaction, plan_compaction
+from gpumagic._reclaim.moving.compact import Compaction, check_compaction, compact, plan_compaction
 from gpumagic._reclaim.moving.restart import restart_context
-from gpumagic._reclaim.moving.verdict import judge
+from gpumagic._reclaim.moving.verdict import check_restart
 from gpumagic._reclaim.plan import Drop, Plan, Request
 from gpumagic._reclaim.safety import libraries_with_graphs
 from gpumagic._records.ledger import Kind, size_of_rows
@@ -23,8 +20,8 @@ from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import GpuReset, Restart, Step
 
 
-def _cupy(machine: Machine) -> Any:
-    return sys.modules["cupy"] if any(library.name == NAME for library in machine.libraries()) else None
+def _mover(machine: Machine) -> Mover:
+    return next(filter(None, (library.mover() for library in machine.libraries())), Mover())
 
 
 def _ordinals(machine: Machine, request: Request) -> list[int]:
@@ -44,13 +41,13 @@ def _with_step(gpu: GpuReset, step: Step) -> GpuReset:
     return replace(gpu, steps=steps, freed_bytes=gpu.freed_bytes + step.freed_bytes, after_bytes=after)
 
 
-def _less_cache(gpu: GpuReset, size: int) -> GpuReset:
+def _less_cache(gpu: GpuReset, library: str, size: int) -> GpuReset:
     """A forecast has one row for all the cache that stays."""
     rows = [
         replace(row, size_bytes=(row.size_bytes or 0) - size) if row.part == "cache" else row
         for row in gpu.still_held.rows
     ]
-    gpu = _with_step(gpu, Step(Kind.CACHE, "stuck CuPy cache", size))
+    gpu = _with_step(gpu, Step(Kind.CACHE, f"stuck {library} cache", size))
     ledger = replace(
         gpu.still_held, process_bytes=gpu.after_bytes, rows=tuple(row for row in rows if row.size_bytes != 0)
     )
@@ -61,17 +58,17 @@ class Restarting:
     """Making it raises `Refused`."""
 
     def __init__(self, machine: Machine, namespace: Namespace, request: Request) -> None:
-        self._machine, self._cupy, self._ordinals = machine, _cupy(machine), _ordinals(machine, request)
+        self._machine, self._mover, self._ordinals = machine, _mover(machine), _ordinals(machine, request)
         self._results: dict[int | None, Restart] = {}
         leftovers, self._forced = (
-            judge(machine, namespace, request, self._cupy, self._ordinals) if self._ordinals else ([], [])
+            check_restart(machine, namespace, request, self._mover, self._ordinals) if self._ordinals else ([], [])
         )
         self.drops = _drops(leftovers)
 
     def perform(self, meter: Meter, progress: Progress) -> None:
         for ordinal in self._ordinals:
             with meter.step(Kind.CONTEXT, "CUDA context and loaded CUDA kernels"):
-                self._results[ordinal] = restart_context(self._machine, self._cupy, ordinal, progress)
+                self._results[ordinal] = restart_context(self._machine, self._mover, ordinal, progress)
 
     def amend(self, gpu: GpuReset) -> GpuReset:
         if (restart := self._results.get(gpu.gpu.cuda_index)) is None:
@@ -94,9 +91,11 @@ class Restarting:
             everything = context.plain_allocations(ordinal)
         pools = (pool for gauge in read_gauges(self._machine).gpus for pool in gauge.pools if pool.ordinal == ordinal)
         native = max(0, sum(size for _, size in everything) - sum(pool.reserved_bytes for pool in pools if pool.splits))
-        has_random_state = bool(self._cupy) and ordinal in State(self._cupy).random_states()
+        has_random_state = self._mover.has_random_state(ordinal)
         restart = Restart(gpu.still_held.live_bytes, native, 0, has_random_state, 0.0, tuple(self._forced))
-        gpu = _less_cache(gpu, size_of_rows(row for row in gpu.still_held.rows if row.part == "cache"))
+        gpu = _less_cache(
+            gpu, self._mover.name, size_of_rows(row for row in gpu.still_held.rows if row.part == "cache")
+        )
         gpu = _with_step(gpu, Step(Kind.NATIVE, "native allocations and library workspaces", native))
         rows = [
             replace(r, size_bytes=r.size_bytes and r.size_bytes - native) if r.kind == Kind.OUTSIDE else r
@@ -115,23 +114,21 @@ class Compacting:
     """Making it raises `Refused`."""
 
     def __init__(self, machine: Machine, namespace: Namespace, request: Request) -> None:
-        self._machine, self._namespace, self._cupy = machine, namespace, _cupy(machine)
-        self._ordinals = _ordinals(machine, request) if self._cupy else []
+        self._machine, self._namespace, self._mover = machine, namespace, _mover(machine)
+        self._ordinals = _ordinals(machine, request) if self._mover.name else []
         self._results: dict[int | None, Compaction] = {}
-        named = {
-            id(r.values[0]) for r in namespace.roots().entries if r.kind == Kind.VARIABLE and r.name in request.names
-        }
+        named = {id(r.values[0]) for r in namespace.roots().entries if request.deletes(r)}
         if self._ordinals and libraries_with_graphs(machine, going=named):
             raise Refused("A live CUDA graph replays raw addresses, so no array can move. Delete the graph first.")
-        self.drops = _drops(judge_compaction(machine, namespace, request, self._cupy) if self._ordinals else [])
+        self.drops = _drops(check_compaction(machine, namespace, request, self._mover) if self._ordinals else [])
         for ordinal in () if request.dry_run else self._ordinals:
-            plan_compaction(machine, namespace, self._cupy, ordinal)
+            plan_compaction(machine, namespace, self._mover, ordinal)
 
     def perform(self, meter: Meter, progress: Progress) -> None:
         for ordinal in self._ordinals:
-            plan = plan_compaction(self._machine, self._namespace, self._cupy, ordinal, is_final=True)
+            plan = plan_compaction(self._machine, self._namespace, self._mover, ordinal)
             with meter.step(Kind.OUTSIDE, "the pools' own overhead"):
-                compact(self._machine, self._cupy, ordinal, plan, progress)
+                compact(self._machine, self._mover, ordinal, plan, progress)
             self._results[ordinal] = plan
 
     def amend(self, gpu: GpuReset) -> GpuReset:
@@ -143,7 +140,7 @@ class Compacting:
             return gpu
         going = frozenset().union(*(drop.frees for drop in plan.drops))
         self._results[ordinal] = compaction = plan_compaction(
-            self._machine, self._namespace, self._cupy, ordinal, going
+            self._machine, self._namespace, self._mover, ordinal, going
         )
         stuck = size_of_rows(row for row in gpu.still_held.rows if row.part == "cache")
-        return self.amend(_less_cache(gpu, min(stuck, compaction.freed_bytes)))
+        return self.amend(_less_cache(gpu, self._mover.name, min(stuck, compaction.freed_bytes)))

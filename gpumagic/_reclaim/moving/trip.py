@@ -10,7 +10,7 @@ from gpumagic._device.protocols import Extent
 from gpumagic._device.transfer import HostCopy
 from gpumagic._errors import GpuMagicError
 from gpumagic._interrupts import allow_interrupt, uninterrupted
-from gpumagic._libraries.cupy.storage import Block, Storage
+from gpumagic._libraries.moving import Block, Mover
 from gpumagic._measure.machine import Machine, Progress
 from gpumagic._reclaim.absence import begin_absence
 from gpumagic._reclaim.safety import release_pools
@@ -31,14 +31,14 @@ class Trip:
     def __init__(
         self,
         machine: Machine,
-        storage: Storage | None,
+        mover: Mover,
         ordinal: int,
         blocks: Sequence[Block],
         prepare: Callable[[], None],
     ) -> None:
         """`prepare` makes the device ready for their return, and may be called again."""
         self._machine, self._real = machine, replace(machine)
-        self._storage, self._ordinal, self._blocks, self._prepare = storage, ordinal, blocks, prepare
+        self._mover, self._ordinal, self._blocks, self._prepare = mover, ordinal, blocks, prepare
         self.size = sum(block.size for block in blocks)
         self.copy_seconds = 0.0
         self._copy: HostCopy | None = None
@@ -109,16 +109,16 @@ class Trip:
     def _copy_back(self, progress: Progress) -> None:
         with self._real.driver.entered(self._ordinal):
             self._prepare()
-            if not (self._storage and self._copy):
+            if not self._copy:
                 return
             # A block that was never detached is replaced too, which is simpler than telling them apart.
             for block in self._blocks:
-                self._storage.detach(block)
-            memories = list(map(self._storage.allocate, self._blocks))
-            extents = [Extent(memory.ptr, block.size) for memory, block in zip(memories, self._blocks, strict=True)]
+                self._mover.detach(block)
+            memories = list(map(self._mover.allocate, self._blocks))
+            extents = [Extent(address, block.size) for (address, _), block in zip(memories, self._blocks, strict=True)]
             started = time.perf_counter()
             self._real.driver.synchronize(self._ordinal)
             self._copy.pour(extents, self._report(progress, "Copying back to the GPU"))
             self.copy_seconds += time.perf_counter() - started
-            for block, memory in zip(self._blocks, memories, strict=True):
-                self._storage.attach(block, memory)
+            for block, (_, memory) in zip(self._blocks, memories, strict=True):
+                self._mover.attach(block, memory)

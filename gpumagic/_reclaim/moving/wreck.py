@@ -4,20 +4,30 @@ import sys
 from collections.abc import Sequence
 
 from gpumagic._device import context
+from gpumagic._device.mappings import Mapping
 from gpumagic._device.pinned import contents_kept, pinned_mappings
 from gpumagic._errors import Refused
+from gpumagic._heap.objects import all_instances, keep_for_good
+from gpumagic._heap.roots import Namespace
 from gpumagic._interrupts import uninterrupted
 from gpumagic._measure.difference import unused
 from gpumagic._measure.gauges import Gauge, read_gauges
 from gpumagic._measure.ledger import read_host, take_census
 from gpumagic._measure.machine import Machine
-from gpumagic._measure.roots import Namespace
 from gpumagic._reclaim.plan import Request
 from gpumagic._reclaim.safety import lack_of_host_ram
 from gpumagic._records.ledger import LIVE_PARTS, Kind
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import GpuReset, Restart, Step
 from gpumagic._units import format_list, format_size
+
+
+def _never_free(machine: Machine, pinned: Sequence[Mapping]) -> None:
+    def is_pinned(address: int) -> bool:
+        return any(one.start <= address < one.end for one in pinned)
+
+    for library in machine.libraries() if pinned else ():
+        keep_for_good(library.pinned_objects(all_instances, is_pinned))
 
 
 def clear_wreck(machine: Machine, namespace: Namespace, request: Request, failed: Sequence[Gauge]) -> list[GpuReset]:
@@ -42,6 +52,7 @@ def clear_wreck(machine: Machine, namespace: Namespace, request: Request, failed
         with machine.exclusive, uninterrupted(), contents_kept(pinned):
             for ledger in ledgers:
                 context.destroy(ledger.gpu.cuda_index or 0)
+        _never_free(machine, pinned)
     gauges, results = read_gauges(machine), []
     for ledger in ledgers:
         after = 0 if request.dry_run or (gauge := gauges.of(ledger.gpu)) is None else gauge.process_bytes or 0

@@ -3,11 +3,11 @@
 import time
 
 from gpumagic._errors import Refused
+from gpumagic._heap.objects import all_instances
+from gpumagic._heap.roots import Namespace
 from gpumagic._measure.gauges import Gauges, read_gauges
-from gpumagic._measure.heap import all_instances
 from gpumagic._measure.ledger import take_census
 from gpumagic._measure.machine import Machine, Progress
-from gpumagic._measure.roots import Namespace
 from gpumagic._measure.threads import gpu_tasks, gpu_threads
 from gpumagic._reclaim.parking.parked import Parked
 from gpumagic._reclaim.plan import Plan

@@ -1,13 +1,12 @@
 """Keeps every existing object alive, since a finaliser that frees GPU memory would block a parked process."""
 
-import ctypes
 import gc
 import io
 import sys
 from contextlib import suppress
 from itertools import filterfalse
 
-from gpumagic._measure.heap import all_objects, tracked_instances
+from gpumagic._heap.objects import all_objects, keep_for_good, tracked_instances
 
 # These are whole only once they are closed.
 _ARCHIVES = (
@@ -33,7 +32,7 @@ class Stillness:
 
     def outlast_the_interpreter(self) -> None:
         """At exit, those finalisers crash the process. A file's would have completed it, so that is done here."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._objects))
+        keep_for_good(self._objects)
         archives = [getattr(sys.modules[module], name) for module, name in _ARCHIVES if module in sys.modules]
         # From the outside in: text may go to an archive, which may lie in another, and that in a plain file.
         for cls, finish in ((io.TextIOWrapper, "flush"), *((one, "close") for one in archives), *_BUFFERS):

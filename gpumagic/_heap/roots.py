@@ -34,6 +34,7 @@ class Roots:
     # Objects such as the shell, which variables may refer to but do not keep alive.
     hosts: Sequence[object] = ()
     code: Sequence[str] = ()  # the cells that have run, where they are known
+    users_modules: Collection[str] = ("__main__",)  # a walk looks inside their functions and classes
 
 
 class Namespace(Protocol):
@@ -102,7 +103,10 @@ class FunctionNamespace:
             Root(f"{root.name} (global)", root.values) if root.name in variables else root for root in outer.entries
         ]
         return replace(
-            outer, entries=[*variables_of(variables), *others], bookkeeping=[*outer.bookkeeping, self._frame]
+            outer,
+            entries=[*variables_of(variables), *others],
+            bookkeeping=[*outer.bookkeeping, self._frame],
+            users_modules={*outer.users_modules, str(self._frame.f_globals.get("__name__"))},
         )
 
     def can_delete(self, name: str) -> bool:

@@ -1,5 +1,6 @@
 """Looks at the whole Python heap. All of this is too slow for an ordinary cell."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -14,9 +15,9 @@ from traceback import clear_frames, walk_stack
 from types import FrameType, ModuleType
 from typing import Any, cast
 
+from gpumagic._heap.roots import Root, frame_locals
 from gpumagic._interrupts import interrupts_held
 from gpumagic._introspection import all_subclasses, can_be_tracked, globals_of
-from gpumagic._measure.roots import Root, frame_locals
 from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
 
@@ -93,6 +94,11 @@ def all_objects() -> list[Any]:
         objects += fresh.values()
         level = gc.get_referents(*fresh.values())
     return objects
+
+
+def keep_for_good(value: object) -> None:
+    """Not even the interpreter's exit will finalise it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def tracked_instances(classes: Sequence[type], objects: list[Any]) -> list[Any]:

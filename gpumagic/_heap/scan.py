@@ -3,12 +3,12 @@
 import gc
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+from gpumagic._heap.objects import all_objects, references_from, running_locals, tracked_instances, untracked_locals
 from gpumagic._introspection import mro_of
-from gpumagic._measure.heap import all_objects, references_from, running_locals, tracked_instances, untracked_locals
 
 
 def _ids_of_locals() -> Iterator[int]:
@@ -51,21 +51,18 @@ class Scan:
         groups = (group for cls, group in self._by_class.items() if not wanted.isdisjoint(map(id, mro_of(cls))))
         return list(chain.from_iterable(groups))
 
-    def held_by_compiled_code(self, arrays: Sequence[Any]) -> list[Any]:
-        return [array for array in arrays if id(array) in self.unseen]
-
-    def freed_with(self, caches: Sequence[Any]) -> set[int]:
-        """The ids of what has no holder but these caches."""
+    def freed_with(self, caches: Sequence[Any], parts: Collection[str] = ()) -> set[int]:
+        """The ids of what has no holder but these caches. `parts` names the classes that a cache is made of."""
         left, entered = self.references.copy(), set(map(id, caches))
         level = gc.get_referents(*{id(cache): cache for cache in caches}.values())
         while level:
             left.subtract(filter(self.references.__contains__, map(id, level)))
-            going = {id(one): one for one in level if id(one) not in entered and self._goes(one, left)}
+            going = {id(one): one for one in level if id(one) not in entered and self._goes(one, left, parts)}
             entered.update(going)
             level = gc.get_referents(*going.values())
         return entered
 
-    def _goes(self, one: object, left: Counter[int]) -> bool:
+    def _goes(self, one: object, left: Counter[int], parts: Collection[str]) -> bool:
         if id(one) in self.references:
             return left[id(one)] <= 0 and id(one) not in self.unseen
-        return type(one) in (tuple, list, dict, set) or type(one).__name__ in ("_Node", "_LinkedList")
+        return type(one) in (tuple, list, dict, set) or type(one).__name__ in parts

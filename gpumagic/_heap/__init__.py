@@ -1,0 +1,1 @@
+"""Looks at Python objects and the references between them. Nothing here knows of a GPU."""

@@ -1,0 +1,144 @@
+"""What gpumagic asks of an array library whose memory it moves through host RAM.
+
+Each method has the default for a library with nothing to move, so `Mover()` stands in where none is in use.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gpumagic._errors import GpuMagicError
+from gpumagic._records.messages import Message
+
+
+class UnknownVersion(GpuMagicError):
+    """The library is not built as expected. The message says how."""
+
+
+@dataclass
+class Block:
+    """One allocation that can be moved."""
+
+    ordinal: int
+    address: int
+    size: int
+
+
+class Blocker(NamedTuple):
+    """Something that would not survive a move. It may turn out to be garbage, or to go with the reset."""
+
+    description: str
+    objects: Sequence[Any]  # it lives while any of these does
+    is_certain: bool = False  # something holds it that no walk can see
+    # Where it is known what that is: its name, and how to make it let go.
+    last_holder: str = ""
+    remedy: str = ""
+
+
+class StatefulModule(NamedTuple):
+    """A loaded CUDA module whose device globals a restart would reset."""
+
+    handle: int
+    blocker: Blocker  # its objects are the user's CUDA kernels and modules that use it
+
+
+class Inventory:
+    """All of the library's objects at one moment. It keeps them alive, so it must go before anything is freed."""
+
+    def blocks(self, ordinal: int, *, only_pooled: bool = False) -> list[Block]:
+        """In the order of their addresses."""
+        return []
+
+    def streams(self, ordinal: int) -> Sequence[Any]:
+        """What `Mover.detach_segment` needs to give each block back to its own stream."""
+        return ()
+
+    def fixed_addresses(self) -> Iterable[tuple[int, Message]]:
+        """The addresses in its memory that something other than its arrays knows, and what that is."""
+        return ()
+
+    def address_blockers(self) -> list[Blocker]:
+        """The objects that may hold the address of any array."""
+        return []
+
+    def caches(self) -> Sequence[Any]:
+        """The objects whose contents `Mover.forget` and `Mover.drop_random_state` let go of."""
+        return ()
+
+    def context_blockers(self, ordinals: Collection[int], *, has_forgotten: bool = False) -> list[Blocker]:
+        """The objects that would not survive these contexts, apart from those that go with the caches."""
+        return []
+
+    def context_obstacles(self, ordinals: Collection[int]) -> Iterable[str]:
+        """Any other reason against a restart, each with its remedy if it has one."""
+        return ()
+
+    def is_used_by_other_threads(self) -> bool:
+        return False
+
+    def stateful_modules(self, ordinal: int) -> Sequence[StatefulModule]:
+        """The device must be current and idle."""
+        return ()
+
+    def pinned_addresses(self) -> Collection[int]:
+        return ()
+
+    def unowned_bytes(self, ordinal: int) -> int:
+        """How much of its pools is in use by no block. The device must be current."""
+        return 0
+
+
+class Mover:
+    """Moves a library's allocations, and carries it over a restart of the context.
+
+    A method that takes a block, or no device, is called with the device current.
+    """
+
+    name = ""
+
+    def inventory(self) -> AbstractContextManager[Inventory]:
+        """Enter it with the collector paused. It, or any use of the inventory within it, raises `UnknownVersion`."""
+        return nullcontext(Inventory())
+
+    def is_frozen(self) -> bool:
+        """Whether `gc.freeze()` hides some of its objects from an inventory."""
+        return False
+
+    def detach(self, block: Block) -> None:
+        """Frees its memory. Its arrays must not be used until it has been attached again."""
+
+    def detach_segment(self, blocks: Sequence[Block], streams: Sequence[Any]) -> None:
+        """The same for all the blocks in one allocation of the driver's."""
+
+    def allocate(self, block: Block) -> tuple[int, Any]:
+        """The address of new memory of the block's kind, and what `attach` takes."""
+        raise NotImplementedError
+
+    def attach(self, block: Block, memory: Any) -> None:
+        """Points the block's arrays at the new memory."""
+
+    def note_settings(self, ordinal: int) -> None:
+        """Remembers what the user has set on CUDA kernels, for `restore_settings`."""
+
+    def restore_settings(self, ordinal: int) -> bool:
+        """Says whether there were any."""
+        return False
+
+    def forget(self) -> None:
+        """Lets go, on every device, of all that the library can make again."""
+
+    def has_random_state(self, ordinal: int) -> bool:
+        return False
+
+    def drop_random_state(self, ordinal: int) -> None:
+        """It lives in the context, and cannot be carried over."""
+
+    def forget_context(self, ordinal: int) -> None:
+        """Has the library make a new context when it next needs one."""
+
+    def make_context(self) -> None:
+        """In the library's own way, so that it keeps the context alive."""
+
+    def passes_self_test(self) -> bool:
+        return True
