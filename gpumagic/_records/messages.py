@@ -136,7 +136,7 @@ class Message(str):
     code: Code
     arguments: dict[str, Any]
 
-    def __new__(cls, code: Code, **arguments: Any) -> Self:
+    def __new__(cls, code: Code, /, **arguments: Any) -> Self:
         text = ""
         if code is not Code.NOTHING:
             from gpumagic._render.messages import word

@@ -50,7 +50,7 @@ def _losses(gpu: GpuReset, dry_run: bool) -> Iterator[str]:
     if restart.lost_random_state:
         yield "CuPy's global random state does not survive a restart; call `cupy.random.seed` again."
     if restart.forced_libraries:
-        yield f"What {format_list(restart.forced_libraries)} kept on the GPU is gone, and its old handles no longer work."
+        yield f"What {format_list(restart.forced_libraries)} kept on the GPU is gone, with its handles."
 
 
 def still_held(held: Sequence[Row], dry_run: bool, magic: str, advice: Callable[[Row], str]) -> Section:
