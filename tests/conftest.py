@@ -6,7 +6,6 @@ import sys
 import tempfile
 import threading
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import pynvml
@@ -17,9 +16,6 @@ from traitlets.config import Config
 
 from tests import standin
 from tests.kernels import Kernel
-
-# `pytest -m gpu` must work on a machine that has no browser tools.
-collect_ignore = [] if find_spec("playwright") else ["browser", "test_packaging.py"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

@@ -7,6 +7,9 @@ import sys
 import zipfile
 
 import pytest
+
+pytest.importorskip("playwright")
+
 from playwright.sync_api import expect
 
 from tests.browser.lab import Lab, chromium

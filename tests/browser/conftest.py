@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.browser.lab import Lab, chromium, start_jupyter
 from tests.server.conftest import HOLDER
 
 
 # Not for the whole session: Playwright keeps an event loop running, which other tests must not find.
 @pytest.fixture(scope="module")
 def browser():
+    # Imported late, so that the folder collects without Playwright.
+    from tests.browser.lab import chromium
+
     with chromium() as browser:
         yield browser
 
@@ -41,6 +43,8 @@ def cuda_pid(nvidia):
 @pytest.fixture
 def start_lab(browser, folder):
     """Starts Jupyter and gives a page that has not visited it yet. The panel must raise nothing in it."""
+    from tests.browser.lab import Lab, start_jupyter
+
     labs, errors = [], []
 
     def start(environment, *flags, **options):

@@ -1,6 +1,10 @@
 """Whatever is wrong, the panel says so, and says what to do."""
 
 import pynvml
+import pytest
+
+pytest.importorskip("playwright")
+
 from playwright.sync_api import expect
 
 from tests.browser.lab import SETUP, start_jupyter

@@ -4,6 +4,10 @@ import json
 import sys
 
 import psutil
+import pytest
+
+pytest.importorskip("playwright")
+
 from playwright.sync_api import expect
 
 from tests.browser.lab import SETUP

@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 
 from tests.clusters import ENVIRONMENT, Notebook
@@ -6,6 +8,8 @@ from tests.clusters import ENVIRONMENT, Notebook
 @pytest.fixture
 def start_notebook(start_kernel):
     """Closing the kernel ends its whole process group, and so the workers."""
+    if not find_spec("distributed"):
+        pytest.skip("no Dask")
     return lambda kind="simulated", **options: Notebook(start_kernel(kind, ENVIRONMENT), **options)
 
 

@@ -2,6 +2,10 @@
 
 from types import SimpleNamespace
 
+import pytest
+
+pytest.importorskip("distributed")
+
 import zict
 from distributed.spill import SpillBuffer
 

@@ -4,6 +4,10 @@ import json
 import re
 from html import unescape
 
+import pytest
+
+pytest.importorskip("distributed")
+
 from gpumagic._dask.cluster import Cluster
 from gpumagic._dask.messages import Answer
 from gpumagic._dask.owners import Ownership

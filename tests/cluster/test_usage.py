@@ -4,12 +4,12 @@ import asyncio
 import subprocess
 import sys
 
-import distributed
 import pytest
 
 import gpumagic
 from tests.clusters import LOCAL
 
+distributed = pytest.importorskip("distributed")
 NO_WORKERS = {"n_workers": 0, **LOCAL}
 
 

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import threading
+from importlib.util import find_spec
 
 import pytest
 
@@ -55,8 +56,8 @@ def test_a_child_can_leave_the_block_that_its_parent_entered(cupy_kernel):
     assert cupy_kernel.value("[ending, measured.report.gpus[0].peak_live_bytes]") == [0, 12 * 2**20]
 
 
+@pytest.mark.skipif(not find_spec("torch"), reason="no PyTorch")
 def test_the_workers_of_a_data_loader(cupy_kernel):
-    pytest.importorskip("torch")
     cupy_kernel.run("""
         import torch
         def loader(**options):

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ HOLDER = "import ctypes, os, time; ctypes.CDLL('libcuda.so.1'); print(os.getpid(
 @pytest.fixture
 def launch(request):
     """Starts a command that serves Jupyter."""
+    if not find_spec("jupyter_server"):
+        pytest.skip("no Jupyter server")
 
     def start(command, environment, folder=None):
         if folder is None:
