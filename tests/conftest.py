@@ -17,6 +17,9 @@ from traitlets.config import Config
 from tests import standin
 from tests.kernels import Kernel
 
+# jsonschema imports this if it can, which takes 2 s and fills the heap that every reset in this process walks.
+sys.modules.setdefault("rfc3987_syntax", None)
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -35,6 +38,11 @@ def real_process_bytes(pid):
     return sum(one.usedGpuMemory for one in processes if one.pid == pid)
 
 
+def pytest_itemcollected(item):
+    if {"start_kernel", "launch", "browser", "nvidia"} & set(item.fixturenames):
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not real_gpus():
         pytest.skip("no NVIDIA GPU")
@@ -51,6 +59,29 @@ def _share_the_gpu(request):
     with Path(tempfile.gettempdir(), f"gpumagic-tests-{os.getuid()}").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX if request.node.get_closest_marker("whole_gpu") else fcntl.LOCK_SH)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _start_processes_quickly(request, monkeypatch):
+    """Hides optional imports from child processes: rfc3987_syntax costs a server 2 s, and ml_dtypes CuPy 1 s."""
+    if request.node.get_closest_marker("gpu") or request.node.get_closest_marker("all_packages"):
+        return
+    folders = ["everywhere"]
+    # Debugpy is a fifth of a kernel's heap. It stays in the kernels of a Jupyter server, whose front end talks to it.
+    if "start_kernel" in request.fixturenames:
+        folders.append("kernels")
+    for folder in folders:
+        monkeypatch.setenv("PYTHONPATH", str(request.getfixturevalue("absent") / folder), prepend=os.pathsep)
+
+
+@pytest.fixture(scope="session")
+def absent(tmp_path_factory):
+    """Folders of modules that fail to import."""
+    root = tmp_path_factory.mktemp("absent")
+    for name in ("everywhere/ml_dtypes.py", "everywhere/rfc3987_syntax.py", "kernels/debugpy.py"):
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text("raise ModuleNotFoundError(f'No module named {__name__!r}', name=__name__)")
+    return root
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,8 @@ from importlib.util import find_spec
 
 import pytest
 
+pytestmark = pytest.mark.all_packages
+
 
 @pytest.mark.skipif(not find_spec("jax"), reason="no JAX")
 def test_jax_arrays_in_pytrees(start_kernel):

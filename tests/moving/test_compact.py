@@ -10,6 +10,7 @@ PINNED = """
 """
 
 
+@pytest.mark.all_packages
 def test_a_small_array_is_moved_out_of_the_block_that_it_pins(moving_kernel):
     kernel = moving_kernel
     kernel.run(PINNED)

@@ -16,6 +16,7 @@ ARRAYS = """
 """
 
 
+@pytest.mark.all_packages
 def test_arrays_keep_values_and_identity_while_native_memory_goes(moving_kernel):
     kernel = moving_kernel
     kernel.run(ARRAYS)
@@ -313,6 +314,7 @@ CLASSIFY = """
 """
 
 
+@pytest.mark.all_packages
 def test_every_class_of_the_installed_cupy_is_classified(cupy_kernel):
     cupy_kernel.run(CLASSIFY)
     classes = cupy_kernel.value("classes")

@@ -20,6 +20,7 @@ def ask_panel(kernel, action):
     return kernel.value(code)
 
 
+@pytest.mark.all_packages
 def test_the_magic_parks_at_the_end_of_its_cell_and_the_next_resumes(any_kernel):
     kernel = any_kernel
     text = kernel.run("%gpupark\na = cp.empty(64 * MIB, 'u1')\ncp.empty(256 * MIB, 'u1');").text
