@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import shutil
@@ -224,6 +225,10 @@ def shell(cp, capsys, tmp_path, monkeypatch):
     for name in ("last_exc", "last_value", "last_traceback", "last_type"):
         vars(sys).pop(name, None)
     InteractiveShell.clear_instance()
+    # These would keep every shell in the heap that later tests walk, and reset each again at exit.
+    atexit.unregister(shell.atexit_operations)
+    if scripts := shell.magics_manager.registry.get("ScriptMagics"):
+        atexit.unregister(scripts.kill_bg_processes)
 
 
 @pytest.fixture
