@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 
 import pytest
@@ -16,8 +17,17 @@ from tests.browser.lab import Lab, chromium
 from tests.kernels import ROOT
 from tests.servers import TOKEN, Server
 
-pytestmark = pytest.mark.timeout(1200)
+# One worker runs them all, since they share an environment.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.xdist_group("packaging")]
 PANEL = "share/jupyter/labextensions/gpumagic"
+BUILT = "build/labextensions/gpumagic"
+# Its build is a copy of one source file. The test of a git URL runs the real npm.
+STUB_NPM = f"""#!/bin/sh
+mkdir -p node_modules && touch node_modules/.package-lock.json
+if [ "$*" = "run build" ]; then
+    rm -rf {BUILT} && mkdir -p {BUILT} && cp labextension/src/panel.tsx {BUILT}/panel.js
+fi
+"""
 
 
 def run(*command, path=None, cwd=None, check=True):
@@ -41,6 +51,29 @@ def without_node(tmp_path_factory):
 
 
 @pytest.fixture
+def with_stub_npm(without_node, tmp_path):
+    (npm := tmp_path / "stub/npm").parent.mkdir()
+    npm.write_text(STUB_NPM)
+    npm.chmod(0o755)
+    return f"{npm.parent}{os.pathsep}{without_node}"
+
+
+@pytest.fixture(scope="module")
+def shared_venv(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed") / "venv"
+    run(sys.executable, "-m", "venv", folder)
+    return folder
+
+
+@pytest.fixture
+def venv(shared_venv):
+    """Without gpumagic. The dependencies of an earlier test's install stay, since JupyterLab is slow to install."""
+    yield shared_venv
+    run(shared_venv / "bin/pip", "uninstall", "--yes", "gpumagic", cwd=shared_venv)
+    assert not (shared_venv / PANEL).exists()
+
+
+@pytest.fixture
 def checkout(tmp_path):
     """A repository of the working tree's files, with nothing built."""
     folder = tmp_path / "checkout"
@@ -59,10 +92,8 @@ def git_url(checkout):
     return f"gpumagic[lab] @ git+file://localhost{checkout}"
 
 
-def install(folder, requirement, path=None):
-    run(sys.executable, "-m", "venv", folder / "venv")
-    run(folder / "venv/bin/pip", "install", "--no-compile", requirement, path=path, cwd=folder)
-    return folder / "venv"
+def install(venv, requirement, path=None):
+    run(venv / "bin/pip", "install", "--no-compile", requirement, path=path, cwd=venv)
 
 
 def build(source, folder, *flags, path=None):
@@ -75,8 +106,7 @@ def panel_code(wheel):
         return b"".join(archive.read(name) for name in archive.namelist() if PANEL in name and name.endswith(".js"))
 
 
-def check_demo(venv, path, has_panel):
-    folder = venv.parent / "home"
+def check_demo(venv, folder, path, has_panel):
     folder.mkdir()
     flags = ("--no-browser", "--ip=127.0.0.1", "--port=0", f"--IdentityProvider.token={TOKEN}")
     command = [venv / "bin/gpumagic", "demo", "--simulate", "--expose-app-in-browser", *flags]
@@ -99,10 +129,14 @@ def check_demo(venv, path, has_panel):
         server.close()
 
 
-def test_a_wheel_needs_no_node_and_is_never_stale(checkout, without_node, tmp_path):
+def test_a_wheel_needs_no_node_and_is_never_stale(checkout, venv, without_node, with_stub_npm, tmp_path):
+    # The panel that scripts/check built. The hook builds another if that is missing or stale.
+    if (ROOT / BUILT).exists():
+        shutil.copytree(ROOT / BUILT, checkout / BUILT)
     # This makes a source archive, and the wheel from that.
     wheel = build(checkout, tmp_path / "first")
-    check_demo(install(tmp_path, f"{wheel}[lab]", without_node), without_node, has_panel=True)
+    install(venv, f"{wheel}[lab]", without_node)
+    check_demo(venv, tmp_path / "home", without_node, has_panel=True)
 
     shutil.unpack_archive(next(wheel.parent.glob("*.tar.gz")), tmp_path / "source", filter="data")
     source = next((tmp_path / "source").iterdir())
@@ -111,15 +145,18 @@ def test_a_wheel_needs_no_node_and_is_never_stale(checkout, without_node, tmp_pa
     file = checkout / "labextension/src/panel.tsx"
     file.write_text(file.read_text().replace("Who holds it", "A changed title"))
     assert not panel_code(build(checkout, tmp_path / "third", "--wheel", path=without_node))
-    assert b"A changed title" in panel_code(build(checkout, tmp_path / "fourth", "--wheel"))
+    assert b"A changed title" in panel_code(build(checkout, tmp_path / "fourth", path=with_stub_npm))
+    with tarfile.open(next(tmp_path.glob("fourth/*.tar.gz"))) as archive:
+        assert not [name for name in archive.getnames() if "node_modules" in name]
 
 
-def test_a_git_url_with_node_builds_the_panel(checkout, without_node, tmp_path):
-    check_demo(install(tmp_path, git_url(checkout)), without_node, has_panel=True)
+def test_a_git_url_with_node_builds_the_panel(checkout, venv, without_node, tmp_path):
+    install(venv, git_url(checkout))
+    check_demo(venv, tmp_path / "home", without_node, has_panel=True)
 
 
-def test_a_git_url_without_node_installs_all_but_the_panel(checkout, without_node, tmp_path):
-    venv = install(tmp_path, git_url(checkout), without_node)
+def test_a_git_url_without_node_installs_all_but_the_panel(checkout, venv, without_node, tmp_path):
+    install(venv, git_url(checkout), without_node)
     assert not (venv / PANEL).exists()
     assert "Node" in run(venv / "bin/gpumagic", "doctor", path=without_node, cwd=tmp_path, check=False)
-    check_demo(venv, without_node, has_panel=False)
+    check_demo(venv, tmp_path / "home", without_node, has_panel=False)
