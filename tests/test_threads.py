@@ -26,7 +26,7 @@ STRESS = """
     magic = get_ipython().run_line_magic
     def tracked(): take_census(this_machine(), ScriptNamespace({"training": training}), quick=True)
     sys.setswitchinterval(1e-4)
-    for _ in range(150): tracked()
+    for _ in range(looks): tracked()
     for command in ["gpumem -q", "gpumem why training.model", "gpureset --keep-outputs"]:
         magic(*command.split(maxsplit=1))
     with gpumagic.measure(lines=True): pass
@@ -41,6 +41,8 @@ def test_looking_and_resetting_beside_training(start_kernel, kind):
     if kind == "simulated":
         kernel.run(f"{kernel.import_cp}\na = cp.empty(1); count_cpu_tensors(); torch.set_num_threads(1)")
     kernel.run(f"training = Training({'cuda' if kind == 'real' else 'cpu'!r})\n%gpumem on")
+    # Unguarded reading of PyTorch's objects crashed on the CPU within a dozen looks.
+    kernel.run(f"looks = {150 if kind == 'real' else 60}")
     shown = kernel.run(STRESS).text
     assert "'training'" in shown
     assert kernel.value("[training.stop(), training.steps > 10]") == [[], True]
