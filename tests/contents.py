@@ -41,9 +41,14 @@ class Native:
         ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(self._address))
 
 
-def pretend_self_test():
-    """The stand-in driver cannot run one."""
-    mock.patch("gpumagic._libraries.cupy.state.State.passes_self_test", return_value=True).start()
+class _OnHost(numpy.ndarray):
+    def get(self):
+        return numpy.asarray(self)
+
+
+def pretend_self_test(error=0):
+    """The stand-in driver runs no CUDA kernel, so NumPy does the self-test's arithmetic, off by `error`."""
+    cupy.arange = lambda count: numpy.arange(error, count + error).view(_OnHost)
 
 
 def inject(target, fault, after=0):

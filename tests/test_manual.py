@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import re
 from importlib import import_module
 
@@ -16,6 +17,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 SECTIONS = dict(re.findall(r"^## (.*)\n((?:(?!^## ).*\n)*)", REFERENCE, re.MULTILINE))
 ON_A_CLUSTER = "`--dask` and `--client NAME`"
+# These only steer the text and HTML forms, so the manual need not list them.
+FOR_DISPLAY = {"top", "suggests_parking"}
 
 
 def flags_in(text):
@@ -56,14 +59,39 @@ def test_the_public_names_and_their_arguments(name):
         assert re.findall(r"\w+", arguments) == list(inspect.signature(value).parameters)
 
 
-def test_each_documented_field_exists():
+def lists_of_fields(text):
+    """One for the record of a row, and one for each record that the row describes within it."""
+    outer, _, each = re.sub(r"\(.*?\)", "", text).partition("each with")
+    lists = [set(re.findall(r"`([a-z_]+)`", part)) for part in (outer, each, *re.findall(r"\(.*?\)", text))]
+    return list(filter(None, lists))
+
+
+def test_each_documented_record_has_just_those_fields():
     modules = (import_module(f"gpumagic._records.{file.stem}") for file in ROOT.glob("gpumagic/_records/[a-z]*.py"))
     records = [one for module in modules for one in vars(module).values() if dataclasses.is_dataclass(one)]
-    known = {name for record in records for name in (*dir(record), *record.__dataclass_fields__)}
-    rows = SECTIONS["Records"].partition("| record | fields |")[2].partition("\n\n")[0].splitlines()
-    documented = {name for row in rows[2:] for name in re.findall(r"`([a-z_]+)`", row.split("|")[2])}
-    assert len(documented) > 50
-    assert documented <= known
+    known = [set(record.__dataclass_fields__) - FOR_DISPLAY for record in records]
+    table = SECTIONS["Records"].partition("| record | fields |")[2].partition("\n\n")[0]
+    rows = {name: lists_of_fields(text) for name, text in re.findall(r"^\| (.*) \| (.*) \|$", table, re.MULTILINE)[1:]}
+    # It is described by how it differs from a row.
+    rows["change"][0] ^= rows["row"][0]
+    assert len(rows) > 15
+    for name, lists in rows.items():
+        assert lists, name
+        for fields in lists:
+            assert fields - FOR_DISPLAY in known, name
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebooks_use_flags_that_exist(path):
+    """Most of them run only on a GPU."""
+    by_magic = {parser.prog: parser for parser in (parsers.CELL, parsers.LINE, parsers.RESET)}
+    code = "\n".join(
+        "".join(one["source"]) for one in json.loads(path.read_bytes())["cells"] if one["cell_type"] == "code"
+    )
+    calls = re.findall(r"^(%%?gpumem|%gpureset)\b(.*)", code, re.MULTILINE)
+    assert calls or "gpumagic ps" in code
+    for magic, line in calls:
+        assert set(re.findall(r" (--?[a-z][a-z-]*)", line)) <= set(by_magic[magic]._option_string_actions), line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -40,13 +40,17 @@ def test_tensorflows_figures_are_read_only_once_it_runs(start_kernel):
     kernel.run(f"{kernel.import_cp}; keep = cp.empty(2**20, 'u1'); import tensorflow as tf")
     assert "TensorFlow" not in kernel.run("%gpumem").text
     kernel.run("from tensorflow.python.eager import context; assert not context.context()._initialized")
-    # The CPU build has no GPU, so its answers about one are those that its documentation gives.
+    # The CPU build has no GPU, so it is asked about the CPU. It keeps no figures for that, so they are made up.
     kernel.run("""
         tf.ones(3) + 1
-        tf.config.get_visible_devices = lambda kind: [tf.config.PhysicalDevice('/physical_device:GPU:0', kind)]
-        tf.config.get_logical_device_configuration = lambda device: None
+        from unittest import mock
+        visible, memory_info = tf.config.get_visible_devices, tf.config.experimental.get_memory_info
+        tf.config.get_visible_devices = lambda kind: visible({'GPU': 'CPU'}[kind])
         figures = {'GPU:0': {'current': 2**26, 'peak': 2**26}}
-        tf.config.experimental.get_memory_info = lambda name: dict(figures[name])
+        assert all(f"'{key}'" in memory_info.__doc__ for key in figures['GPU:0'])
+        tf.config.experimental.get_memory_info = mock.create_autospec(
+            memory_info, side_effect=lambda device: dict(figures[device])
+        )
     """)
     assert kernel.mib("TensorFlow tensors") == 64
     assert "TF_FORCE_GPU_ALLOW_GROWTH=true" in kernel.shown

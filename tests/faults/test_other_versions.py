@@ -1,8 +1,10 @@
 """A version of a library that lacks one of the private names which its adapter uses."""
 
+import inspect
 import sys
 import types
 from functools import reduce
+from pathlib import Path
 
 import pytest
 
@@ -49,8 +51,20 @@ class Only(Libraries):
 
 
 def without(monkeypatch, library, path):
-    *owners, name = path.split(".")
-    monkeypatch.delattr(reduce(getattr, owners, library), name, raising=False)
+    if path != "nothing":
+        *owners, name = path.split(".")
+        monkeypatch.delattr(reduce(getattr, owners, library), name)
+
+
+def in_place_of(real, fake):
+    """The fake, which now refuses the arguments that the real function would."""
+    signature = inspect.signature(real)
+
+    def call(*arguments, **keywords):
+        signature.bind(*arguments, **keywords)
+        return fake(*arguments, **keywords)
+
+    return call
 
 
 def our_warnings(caught):
@@ -98,6 +112,7 @@ def cuda(torch, monkeypatch):
     """PyTorch's CUDA functions, as far as the adapter calls them, with 4 MiB in use below an earlier peak."""
     state = types.SimpleNamespace(is_recording=False, is_started=True, queued=[])
     figures = {"all": {"current": 4 * MIB, "peak": 8 * MIB, "allocated": 1, "freed": 0}}
+    declared = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
     for owner, functions in {
         torch.cuda: {
             "is_initialized": lambda: state.is_started,
@@ -117,7 +132,16 @@ def cuda(torch, monkeypatch):
         },
     }.items():
         for name, function in functions.items():
-            monkeypatch.setattr(owner, name, function, raising=False)
+            if owner is torch._C:
+                # The CPU build lacks these, but declares them.
+                assert f"def {name}(" in declared
+                monkeypatch.setattr(owner, name, function, raising=False)
+            elif name == "memory_snapshot":
+                # The adapter reads this one's code for the argument, which a wrapper would hide.
+                assert "include_traces" in owner.memory_snapshot.__code__.co_varnames
+                monkeypatch.setattr(owner, name, function)
+            else:
+                monkeypatch.setattr(owner, name, in_place_of(getattr(owner, name), function))
     return state
 
 

@@ -54,11 +54,14 @@ def holders():
     return [row for row in gpumagic.snapshot().gpus[0].rows if row.part not in ("cache", "outside")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "name", "kind", "words"), HIDDEN, ids=[f"{case[1]}-{case[2]}" for case in HIDDEN])
 def test_a_hidden_holder_is_named(shell, hold_natively, code, name, kind, words):
     shell.push({"hold_natively": hold_natively})
     shell.run(f"a = mib(8)\n{code}")
-    assert f"both a and {name} go" in shell.run("%gpumem why a") or kind in ("garbage", "native")
+    # Garbage and native references are found only once nothing else explains the memory.
+    condition = "when a goes" if kind in ("garbage", "native") else f"only if both a and {name} go"
+    assert f"8 MiB is freed {condition}." in shell.run("%gpumem why a")
     shell.run("del a")
     (row,) = holders()
     assert (row.part, row.name, row.kind, row.size_bytes >> 20) == ("hidden", name, kind, 8)
