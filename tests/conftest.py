@@ -144,6 +144,10 @@ def start_kernel(request):
 REAL = pytest.param("real", marks=pytest.mark.gpu)
 
 
+def newest_only(case):
+    return pytest.param(case, marks=pytest.mark.newest_only)
+
+
 def _with_cp(kernel):
     kernel.run(f"{kernel.import_cp}\nMIB = 2**20")
     return kernel

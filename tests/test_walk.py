@@ -195,6 +195,7 @@ def test_a_container_that_another_thread_changes(mib):
         thread.join()
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
 @given(
     arrays=st.lists(st.integers(1, 8), min_size=1, max_size=6),

@@ -10,6 +10,8 @@ import gpumagic
 from gpumagic._simulator.pool import this_pool
 from tests.faults.interrupting import interrupt, interrupt_everywhere, process_state, steps_of
 
+pytestmark = pytest.mark.slow
+
 MEASURING = """
 import gpumagic
 from tests.faults.interrupting import interrupt_everywhere

@@ -129,6 +129,7 @@ def test_containers_that_change_at_every_step(shell, mib):
         assert words in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["%gpumem", "%gpumem why moving", "%%gpumem\npass", "%gpureset --dry-run moving"])
 def test_an_array_that_moves_at_every_step(shell, mib, command):
     """Every chain is cut as soon as it has been walked."""

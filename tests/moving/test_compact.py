@@ -1,5 +1,6 @@
 import pytest
 
+from tests.conftest import newest_only
 from tests.kernels import MIB
 
 PINNED = """
@@ -108,7 +109,7 @@ def check_refusal(kernel, make, words, remove):
     assert kernel.value("digest(idx)") == values
 
 
-@pytest.mark.parametrize("name", OBSTACLES)
+@pytest.mark.parametrize("name", [name if name == "unknown class" else newest_only(name) for name in OBSTACLES])
 def test_refusals(moving_kernel, name):
     check_refusal(moving_kernel, *OBSTACLES[name])
 
@@ -132,7 +133,7 @@ def test_a_thread_that_nothing_can_wake_is_no_obstacle(moving_kernel):
     moving_kernel.run("requests.put(1); assert answers.get(timeout=30) == idx.size and digest(idx) == before")
 
 
-@pytest.mark.parametrize("fault", ["error", "interrupt", "signal"])
+@pytest.mark.parametrize("fault", ["error", newest_only("interrupt"), "signal"])
 def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
     kernel = moving_kernel
     copy, storage = "gpumagic._device.transfer.HostCopy", "gpumagic._libraries.cupy.storage.Storage"

@@ -3,6 +3,7 @@
 import pytest
 
 from gpumagic._device import host
+from tests.conftest import newest_only
 from tests.kernels import MIB
 
 ARRAYS = """
@@ -137,7 +138,10 @@ def check_refusal(kernel, make, words, remove):
     assert kernel.value("state()") == before[0][0]
 
 
-@pytest.mark.parametrize("name", OBSTACLES)
+NOT_OF_CUPY = ("working thread", "binding's handle", "frozen", "host RAM", "another library")
+
+
+@pytest.mark.parametrize("name", [newest_only(name) if name in NOT_OF_CUPY else name for name in OBSTACLES])
 def test_refusals(moving_kernel, name):
     moving_kernel.run(ARRAYS)
     check_refusal(moving_kernel, *OBSTACLES[name])
@@ -184,7 +188,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("fault", ["error", "interrupt", "signal"])
+@pytest.mark.parametrize("fault", ["error", newest_only("interrupt"), newest_only("signal")])
 def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
     kernel = moving_kernel
     kernel.run(ARRAYS)
@@ -215,6 +219,16 @@ def standin_kernel(start_kernel, nvidia):
     kernel = start_kernel("standin")
     kernel.run(f"{kernel.import_cp}\nfrom tests.contents import *\npretend_self_test()\nMIB = 2**20")
     return kernel
+
+
+def test_a_wrong_result_fails_the_self_test(standin_kernel):
+    standin_kernel.run(f"{ARRAYS}\n    pretend_self_test(error=1)")
+    before = standin_kernel.value("state()")
+    outcome = standin_kernel.attempt("%gpureset --context")
+    assert outcome.status == "error"
+    assert "the self-test gave a wrong result" in outcome.text
+    assert "self-test passed" not in outcome.text
+    assert standin_kernel.value("state()") == before
 
 
 def test_managed_memory_is_refused(standin_kernel):
@@ -287,6 +301,7 @@ def test_a_lowered_pool_limit_strands_nothing(moving_kernel):
     assert kernel.value("[state(), pool.get_limit()]") == [before, MIB]
 
 
+@pytest.mark.newest_only
 @pytest.mark.parametrize(("code", "name"), [(900, "capture"), (2, "OUT_OF_MEMORY"), (999, "UNKNOWN")])
 def test_an_error_that_the_context_survives_is_never_forced_past(standin_kernel, nvidia, code, name):
     standin_kernel.run(ARRAYS)
