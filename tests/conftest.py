@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import shutil
@@ -6,7 +7,6 @@ import sys
 import tempfile
 import threading
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import pynvml
@@ -18,8 +18,8 @@ from traitlets.config import Config
 from tests import standin
 from tests.kernels import Kernel
 
-# `pytest -m gpu` must work on a machine that has no browser tools.
-collect_ignore = [] if find_spec("playwright") else ["browser", "test_packaging.py"]
+# jsonschema imports this if it can, which takes 2 s and fills the heap that every reset in this process walks.
+sys.modules.setdefault("rfc3987_syntax", None)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -39,6 +39,11 @@ def real_process_bytes(pid):
     return sum(one.usedGpuMemory for one in processes if one.pid == pid)
 
 
+def pytest_itemcollected(item):
+    if {"start_kernel", "launch", "browser", "nvidia"} & set(item.fixturenames):
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not real_gpus():
         pytest.skip("no NVIDIA GPU")
@@ -55,6 +60,29 @@ def _share_the_gpu(request):
     with Path(tempfile.gettempdir(), f"gpumagic-tests-{os.getuid()}").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX if request.node.get_closest_marker("whole_gpu") else fcntl.LOCK_SH)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _start_processes_quickly(request, monkeypatch):
+    """Hides optional imports from child processes: rfc3987_syntax costs a server 2 s, and ml_dtypes CuPy 1 s."""
+    if request.node.get_closest_marker("gpu") or request.node.get_closest_marker("all_packages"):
+        return
+    folders = ["everywhere"]
+    # Debugpy is a fifth of a kernel's heap. It stays in the kernels of a Jupyter server, whose front end talks to it.
+    if "start_kernel" in request.fixturenames:
+        folders.append("kernels")
+    for folder in folders:
+        monkeypatch.setenv("PYTHONPATH", str(request.getfixturevalue("absent") / folder), prepend=os.pathsep)
+
+
+@pytest.fixture(scope="session")
+def absent(tmp_path_factory):
+    """Folders of modules that fail to import."""
+    root = tmp_path_factory.mktemp("absent")
+    for name in ("everywhere/ml_dtypes.py", "everywhere/rfc3987_syntax.py", "kernels/debugpy.py"):
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text("raise ModuleNotFoundError(f'No module named {__name__!r}', name=__name__)")
+    return root
 
 
 @pytest.fixture(scope="session")
@@ -114,6 +142,10 @@ def start_kernel(request):
 
 
 REAL = pytest.param("real", marks=pytest.mark.gpu)
+
+
+def newest_only(case):
+    return pytest.param(case, marks=pytest.mark.newest_only)
 
 
 def _with_cp(kernel):
@@ -197,6 +229,10 @@ def shell(cp, capsys, tmp_path, monkeypatch):
     for name in ("last_exc", "last_value", "last_traceback", "last_type"):
         vars(sys).pop(name, None)
     InteractiveShell.clear_instance()
+    # These would keep every shell in the heap that later tests walk, and reset each again at exit.
+    atexit.unregister(shell.atexit_operations)
+    if scripts := shell.magics_manager.registry.get("ScriptMagics"):
+        atexit.unregister(scripts.kill_bg_processes)
 
 
 @pytest.fixture
