@@ -121,7 +121,7 @@ def test_waiting_for_the_gpu_while_parked_is_an_error_and_no_crash(moving_kernel
     wait = "checked(bindings().cuCtxSynchronize())"
     kernel.run("%gpupark")
     outcome = kernel.attempt(f"%%gpupark\n{wait}")
-    assert (outcome.error, "An ordinary cell resumes first" in outcome.text) == ("CudaError", True), outcome.text
+    assert (outcome.error, "used the GPU while parked" in outcome.text) == ("CudaError", True), outcome.text
     kernel.run(f"{wait}; assert digest(a) == before")
 
 
