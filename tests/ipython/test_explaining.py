@@ -166,7 +166,7 @@ def test_huge_host_data_does_not_hide_the_variables_after_it(shell):
 def test_why_takes_a_module_and_a_temporary(shell):
     shell.run("library.table = mib(8)")
     assert "8 MiB  library.table" in shell.run("%gpumem why library")
-    assert "the expression's own result" in shell.run("%gpumem why mib(4)")
+    assert "made a temporary array" in shell.run("%gpumem why mib(4)")
 
 
 def test_a_context_variable(shell):
