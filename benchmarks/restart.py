@@ -35,9 +35,9 @@ def main() -> None:
             copies.append(value(client, "report.gpus[0].restart.copy_seconds"))
         _line("restart, as a whole cell", restarts)
         _line("  of that, the copies out and back", copies)
-        trips = [(seconds(client, "%gpupark"), seconds(client, "%gpuresume")) for _ in range(3)]
-        _line("park", [out for out, _ in trips])
-        _line("resume", [back for _, back in trips])
+        offloads = [(seconds(client, "%gpupark"), seconds(client, "%gpuresume")) for _ in range(3)]
+        _line("park", [out for out, _ in offloads])
+        _line("resume", [back for _, back in offloads])
         for name, host in HOSTS.items():
             out, back = value(client, f"rates({host})")
             print(f"one copy with {name} memory: {out:.1f} GiB/s out, {back:.1f} GiB/s back")

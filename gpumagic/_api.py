@@ -16,21 +16,21 @@ from gpumagic._dask.flags import check_measure, check_reset
 from gpumagic._errors import BadArgument
 from gpumagic._heap.roots import FunctionNamespace, Namespace, ScriptNamespace
 from gpumagic._ipython.progress import progress_in
-from gpumagic._measure.inquiry import Inquiry, Options
-from gpumagic._measure.ledger import snapshot_of, take_census
-from gpumagic._measure.life_cycle import LifeCycle, warn_if_unchecked
-from gpumagic._measure.sites import Source
-from gpumagic._reclaim.parking.commands import run_park, run_resume
-from gpumagic._reclaim.plan import Request
-from gpumagic._reclaim.reset import run_reset
-from gpumagic._reclaim.selection import select_gpus
+from gpumagic._parking.park import run_park, run_resume
+from gpumagic._profile.life_cycle import LifeCycle, warn_if_unchecked
+from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._records.cluster import ClusterReport, ClusterReset, ClusterSnapshot
 from gpumagic._records.history import History
 from gpumagic._records.ledger import Snapshot
 from gpumagic._records.parking import ParkReport
 from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
+from gpumagic._reset.plan import Request
+from gpumagic._reset.run import run_reset
+from gpumagic._reset.selection import select_gpus
 from gpumagic._setup.machine import this_machine
+from gpumagic._snapshot.sites import Source
+from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
 from gpumagic._units import parse_size
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def measure(
         place = f"{source.function}, {Path(source.filename).name}:{source.first_line}"
         machine.log.add(report, place, None, machine.settings.history_length)
 
-    life_cycle = LifeCycle(partial(Inquiry, machine, _namespace_of(caller), options, source), deliver)
+    life_cycle = LifeCycle(partial(Profiler, machine, _namespace_of(caller), options, source), deliver)
     return _measuring(life_cycle, measured, source)
 
 
@@ -152,7 +152,7 @@ def snapshot(*, top: int | None = None, client: "Client | None" = None) -> Snaps
     top = machine.settings.top_or_default(top)
     if client is not None:
         return _cluster_of(client, sys._getframe(1)).snapshot(top)
-    return snapshot_of(machine, take_census(machine, _namespace_of(sys._getframe(1))), top)
+    return snapshot_of(machine, take_raw_snapshot(machine, _namespace_of(sys._getframe(1))), top)
 
 
 @overload

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-from humanize import naturalsize
-
 from gpumagic._errors import BadArgument
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) *([kmgtpe]?)(i?)(b|bytes?)?", re.ASCII)
@@ -25,6 +23,9 @@ def parse_size(text: str) -> int:
 
 
 def format_size(size: int | None) -> str:
+    # Imported late, to keep %load_ext quick.
+    from humanize import naturalsize
+
     if size is None:
         return "unknown"
     return naturalsize(size, binary=True, format="%.2f" if abs(size) >= 2**30 else "%.4g")

@@ -51,7 +51,7 @@ def test_a_budget_raises(mib):
 
 def test_a_fault_of_ours_costs_one_warning(mib, monkeypatch):
     with pytest.warns(RuntimeWarning, match="could not finish measuring") as caught, gpumagic.measure() as measured:
-        monkeypatch.setattr("gpumagic._measure.measurement.take_census", lambda *_: 1 / 0)
+        monkeypatch.setattr("gpumagic._profile.measurement.take_raw_snapshot", lambda *_: 1 / 0)
     assert (len(caught), measured.report) == (1, None)
 
 

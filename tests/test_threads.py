@@ -14,17 +14,17 @@ import pytest
 
 import gpumagic
 from gpumagic._heap.objects import all_instances, all_objects
-from gpumagic._measure.threads import gpu_threads
 from gpumagic._setup.machine import this_machine
+from gpumagic._snapshot.threads import gpu_threads
 from tests.conftest import REAL
 
 STRESS = """
     import gpumagic, sys
-    from gpumagic._measure.ledger import take_census
+    from gpumagic._snapshot.take import take_raw_snapshot
     from gpumagic._heap.roots import ScriptNamespace
     from gpumagic._setup.machine import this_machine
     magic = get_ipython().run_line_magic
-    def tracked(): take_census(this_machine(), ScriptNamespace({"training": training}), quick=True)
+    def tracked(): take_raw_snapshot(this_machine(), ScriptNamespace({"training": training}), quick=True)
     sys.setswitchinterval(1e-4)
     for _ in range(looks): tracked()
     for command in ["gpumem -q", "gpumem why training.model", "gpureset --keep-outputs"]:

@@ -25,14 +25,14 @@ class CpuAdapter(Adapter):
 def _cpu_as_gpu(cp, monkeypatch):
     cp.empty(1)
     monkeypatch.setattr(this_machine(), "libraries", lambda: [CpuAdapter(torch)])
-    monkeypatch.setattr("gpumagic._measure.places._ALIGNED_BITS", 6)  # PyTorch aligns CPU tensors to 64 bytes
+    monkeypatch.setattr("gpumagic._snapshot.allocation_ids._ALIGNED_BITS", 6)  # PyTorch aligns CPU tensors to 64 bytes
 
 
 @pytest.fixture
 def _always_search(monkeypatch):
     """CPU tensors have no pool whose unexplained bytes would start the search."""
-    monkeypatch.setattr("gpumagic._measure.hidden._is_unexplained", lambda _: True)
-    monkeypatch.setattr("gpumagic._measure.hidden._search_heap", lambda _: None)
+    monkeypatch.setattr("gpumagic._snapshot.search._is_unexplained", lambda _: True)
+    monkeypatch.setattr("gpumagic._snapshot.search._search_heap", lambda _: None)
 
 
 def trained():

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 import gpumagic
 from gpumagic._heap.objects import all_objects
 from gpumagic._heap.roots import ScriptNamespace
-from gpumagic._reclaim.plan import Request
-from gpumagic._reclaim.reset import run_reset
+from gpumagic._reset.plan import Request
+from gpumagic._reset.run import run_reset
 from gpumagic._setup.machine import this_machine
 from gpumagic._simulator.pool import this_pool
 from tests.ledgers import holders, ledger_of, paths, sizes
@@ -164,7 +164,7 @@ def test_a_container_of_arrays_does_not_count_against_the_limit(mib):
 
 
 def test_a_pools_rounding_is_not_taken_for_a_view(cp, monkeypatch):
-    monkeypatch.setattr("gpumagic._measure.holder_rows._WASTE_WORTH_TELLING", 0)
+    monkeypatch.setattr("gpumagic._snapshot.holder_rows._WASTE_WORTH_TELLING", 0)
     assert not holders({"scalars": [cp.empty(1) for _ in range(8)]})["scalars"].advice
 
 

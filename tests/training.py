@@ -55,9 +55,9 @@ class Training:
 def count_cpu_tensors():
     """Has the simulated GPU's ledger list CPU tensors, and always search as far as it can."""
     from gpumagic._libraries.torch import Adapter
-    from gpumagic._measure import hidden, places
     from gpumagic._setup.machine import this_machine
     from gpumagic._simulator.library import SimulatedLibraries, SimulatedLibrary
+    from gpumagic._snapshot import allocation_ids, search
 
     class CpuAdapter(Adapter):
         def devices_of(self, tensors):
@@ -68,5 +68,5 @@ def count_cpu_tensors():
             return [SimulatedLibrary(), adapter]
 
     adapter, this_machine().libraries = CpuAdapter(torch), Both()
-    hidden._is_unexplained = lambda _: True
-    places._ALIGNED_BITS = 6  # PyTorch aligns CPU tensors to 64 bytes
+    search._is_unexplained = lambda _: True
+    allocation_ids._ALIGNED_BITS = 6  # PyTorch aligns CPU tensors to 64 bytes

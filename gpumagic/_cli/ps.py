@@ -17,7 +17,7 @@ from gpumagic._status.background import in_background
 
 # Jupyter names a kernel's connection file after the kernel, and passes it as an argument.
 _CONNECTION_FILE = re.compile(r"kernel-([\w-]+)\.json")
-_PATIENCE_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 
 
 def read_status() -> Status:
@@ -37,7 +37,7 @@ def read_status() -> Status:
 
 def _ask_all(servers: list[Server]) -> list[KernelStatus]:
     answers = [in_background(partial(_kernels_of, server)) for server in servers]
-    deadline, statuses = time.monotonic() + _PATIENCE_SECONDS, []
+    deadline, statuses = time.monotonic() + _TIMEOUT_SECONDS, []
     for server, answer in zip(servers, answers, strict=True):
         try:
             statuses += answer.result(max(0, deadline - time.monotonic()))

@@ -16,6 +16,8 @@ _TIMEOUT_SECONDS = 3
 
 @dataclass(frozen=True)
 class Server:
+    """A running Jupyter server, and how to ask it."""
+
     pid: int
     hostname: str
     port: int

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from gpumagic._errors import BadArgument
-from gpumagic._measure.paths import type_name
+from gpumagic._snapshot.paths import type_name
 
 if TYPE_CHECKING:
     from distributed import Client

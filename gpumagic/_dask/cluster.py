@@ -8,45 +8,47 @@ from uuid import uuid4
 from distributed import Client
 
 from gpumagic._dask.holders import merge_changes, merge_rows, merge_steps
-from gpumagic._dask.messages import Answer, Question, Verb, on_a_cluster
-from gpumagic._dask.owners import Ownership, find_owners
+from gpumagic._dask.messages import Answer, Operation, Question, on_a_cluster
+from gpumagic._dask.owners import ResultOwners, find_owners
 from gpumagic._dask.totals import Reading, by_host, find_standout, list_workers, readings_of, total_of
-from gpumagic._dask.transport import LEFT, Member, Transport
+from gpumagic._dask.transport import LEFT, Transport, WorkerId
 from gpumagic._errors import BadArgument, BudgetExceeded
 from gpumagic._heap.roots import Namespace
-from gpumagic._measure.life_cycle import Run
-from gpumagic._measure.machine import Settings
-from gpumagic._reclaim.plan import Request
+from gpumagic._profile.life_cycle import Run
 from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot
 from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.traces import BudgetCheck
+from gpumagic._reset.plan import Request
+from gpumagic._snapshot.machine import Settings
 from gpumagic._units import format_size
 
 
 class Cluster:
-    """For one request of the user's."""
+    """A client's workers, for the length of one request of the user's."""
 
     def __init__(self, client: Client, namespace: Namespace, settings: Settings) -> None:
         self._client, self._namespace, self._settings = client, namespace, settings
         self._transport, self._token = Transport(client), uuid4().hex
 
-    def ask(self, verb: Verb, but: Collection[Member] = (), **more: Any) -> tuple[dict[Member, Answer], Ownership]:
-        ownership = find_owners(self._client, self._namespace.roots(), self._settings.walk_limit)
-        question = Question(verb, self._token, self._client.id, self._settings, ownership.owners, **more)
-        return self._transport.ask(question, but), ownership
+    def ask(
+        self, operation: Operation, but: Collection[WorkerId] = (), **more: Any
+    ) -> tuple[dict[WorkerId, Answer], ResultOwners]:
+        result_owners = find_owners(self._client, self._namespace.roots(), self._settings.walk_limit)
+        question = Question(operation, self._token, self._client.id, self._settings, result_owners.owners, **more)
+        return self._transport.ask(question, but), result_owners
 
-    def abandon(self, members: Collection[Member] | None = None) -> None:
+    def abandon(self, members: Collection[WorkerId] | None = None) -> None:
         self._transport.tell(Question("abandon", self._token, self._client.id, self._settings), members)
 
     def measure(self, top: int, budget: int | None) -> "ClusterMeasurement":
         return ClusterMeasurement(self, top, budget)
 
     def snapshot(self, top: int) -> ClusterSnapshot:
-        answers, ownership = self.ask("snapshot")
+        answers, result_owners = self.ask("snapshot")
         workers = list_workers(answers)
         readings = list(readings_of(workers))
-        rows, notes = _rows(readings, answers, ownership), _notes(readings, ownership)
+        rows, notes = _rows(readings, answers, result_owners), _notes(readings, result_owners)
         return ClusterSnapshot(
             workers, by_host(readings), total_of(readings), rows, find_standout(readings), notes, top
         )
@@ -54,7 +56,7 @@ class Cluster:
     def reset(self, request: Request, device: int | str | None) -> ClusterReset:
         started = time.perf_counter()
         code = tuple(cell for cell in self._namespace.roots().code if "SetLimit" in cell)
-        answers, ownership = self.ask("reset", request=request, device=device, code=code)
+        answers, result_owners = self.ask("reset", request=request, device=device, code=code)
         elsewhere = [member for member, answer in answers.items() if answer.unknown_device]
         if elsewhere and len(elsewhere) == len(answers):
             raise BadArgument(f"on {elsewhere[0].host}, {answers[elsewhere[0]].reason}. No other worker has it either")
@@ -69,14 +71,14 @@ class Cluster:
             freed_bytes=sum(step.freed_bytes for step in steps),
             steps=steps,
             skipped=skipped,
-            still_held=_rows(readings, answers, ownership),
+            still_held=_rows(readings, answers, result_owners),
             seconds=time.perf_counter() - started,
             top=self._settings.top,
         )
 
 
 class ClusterMeasurement(Run[ClusterReport]):
-    """It starts when it is made."""
+    """A measurement on every worker. It starts when it is made."""
 
     def __init__(self, cluster: Cluster, top: int, budget: int | None) -> None:
         self._cluster, self._top, self._budget = cluster, top, budget
@@ -90,7 +92,7 @@ class ClusterMeasurement(Run[ClusterReport]):
 
     def finish(self, succeeded: bool) -> ClusterReport:
         seconds = time.perf_counter() - self._started
-        answers, ownership = self._last_answers()
+        answers, result_owners = self._last_answers()
         workers = list_workers(answers)
         readings = list(readings_of(workers))
         earlier = ((one.name, gpu.before) for one in workers if one.result for gpu in one.result.gpus)
@@ -108,11 +110,11 @@ class ClusterMeasurement(Run[ClusterReport]):
             workers=workers,
             hosts=by_host(readings),
             usage=total_of(readings),
-            changes=merge_changes(workers, before, _rows(readings, answers, ownership)),
+            changes=merge_changes(workers, before, _rows(readings, answers, result_owners)),
             seconds=seconds,
             standout=find_standout(readings),
             budget=budget,
-            notes=_notes(readings, ownership),
+            notes=_notes(readings, result_owners),
             top=self._top,
         )
 
@@ -128,11 +130,11 @@ class ClusterMeasurement(Run[ClusterReport]):
             f"{format_size(peak)}, {format_size(peak - self._budget)} above the budget of {format_size(self._budget)}"
         )
 
-    def _last_answers(self) -> tuple[dict[Member, Answer], Ownership]:
+    def _last_answers(self) -> tuple[dict[WorkerId, Answer], ResultOwners]:
         # A worker that could not start has nothing to add, and must not make the user wait twice.
         unstarted = {member: answer for member, answer in self._first_answers.items() if answer.state != "ok"}
         try:
-            answers, ownership = self._cluster.ask("finish", but=unstarted)
+            answers, result_owners = self._cluster.ask("finish", but=unstarted)
         except BaseException:
             self._cluster.abandon()
             raise
@@ -142,14 +144,16 @@ class ClusterMeasurement(Run[ClusterReport]):
                 answers[member] = Answer("left", "died or left during the cell", pid=first.pid)
         if silent := [member for member, answer in answers.items() if answer.state == "timed_out"]:
             self._cluster.abandon(silent)
-        return answers, ownership
+        return answers, result_owners
 
 
-def _rows(readings: Iterable[Reading], answers: Mapping[Any, Answer], ownership: Ownership) -> tuple[ClusterRow, ...]:
-    return merge_rows(((one.worker.name, one.ledger) for one in readings), answers.values(), ownership)
+def _rows(
+    readings: Iterable[Reading], answers: Mapping[Any, Answer], result_owners: ResultOwners
+) -> tuple[ClusterRow, ...]:
+    return merge_rows(((one.worker.name, one.ledger) for one in readings), answers.values(), result_owners)
 
 
-def _notes(readings: Sequence[Reading], ownership: Ownership) -> tuple[Message, ...]:
+def _notes(readings: Sequence[Reading], result_owners: ResultOwners) -> tuple[Message, ...]:
     workers: dict[Message, dict[str, None]] = {}
     for worker, ledger, _ in readings:
         for note in ledger.notes:
@@ -157,6 +161,6 @@ def _notes(readings: Sequence[Reading], ownership: Ownership) -> tuple[Message, 
         if worker.running_tasks and any(row.part == "unnamed" for row in ledger.rows):
             workers.setdefault(Message(Code.TASKS_RUNNING), {})[worker.name] = None
     notes = [Message(Code.ABOUT_WORKERS, workers=list(names), note=note) for note, names in workers.items()]
-    if waiting := [owner.name for owner in ownership.pending if owner.kind == Kind.VARIABLE]:
+    if waiting := [owner.name for owner in result_owners.pending if owner.kind == Kind.VARIABLE]:
         notes.append(Message(Code.NOT_COMPUTED_YET, names=waiting))
     return tuple(notes)

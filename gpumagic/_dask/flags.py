@@ -1,7 +1,7 @@
 """Refuses, before anything runs, what has no meaning on a cluster."""
 
 from gpumagic._errors import BadArgument, Refused
-from gpumagic._reclaim.plan import Request
+from gpumagic._reset.plan import Request
 
 
 def check_measure(*, lines: bool, native: bool, repeat: bool = False) -> None:

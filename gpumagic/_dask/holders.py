@@ -7,9 +7,7 @@ from dataclasses import replace
 from itertools import starmap
 
 from gpumagic._dask.messages import Answer, Owner, on_a_cluster
-from gpumagic._dask.owners import Ownership
-from gpumagic._measure.difference import change_of
-from gpumagic._measure.holder_rows import RowKey
+from gpumagic._dask.owners import ResultOwners
 from gpumagic._records.cluster import ClusterChange, ClusterRow, ClusterSkipped, Worker
 from gpumagic._records.ledger import (
     MOST_ITEMS,
@@ -25,6 +23,8 @@ from gpumagic._records.ledger import (
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.report import Report, Status
 from gpumagic._records.reset import ResetReport, Step
+from gpumagic._snapshot.difference import change_of
+from gpumagic._snapshot.holder_rows import RowKey
 
 
 def _items(sizes: Mapping[str, int]) -> tuple[Item, ...]:
@@ -50,7 +50,7 @@ def _detail_and_advice(row: Row, prefixes: Sequence[str]) -> tuple[Message, Mess
 
 
 def merge_rows(
-    ledgers: Iterable[tuple[str, Ledger]], answers: Iterable[Answer], ownership: Ownership
+    ledgers: Iterable[tuple[str, Ledger]], answers: Iterable[Answer], result_owners: ResultOwners
 ) -> tuple[ClusterRow, ...]:
     """Each ledger comes with its worker's name."""
     groups: dict[RowKey, list[tuple[str, Row]]] = defaultdict(list)
@@ -62,7 +62,8 @@ def merge_rows(
         for key, found in answer.prefixes.items():
             prefixes[key] |= found
     merged = [
-        _merge(parts, sorted(prefixes[key]), ownership.sharers.get(Owner(*key), ())) for key, parts in groups.items()
+        _merge(parts, sorted(prefixes[key]), result_owners.sharers.get(Owner(*key), ()))
+        for key, parts in groups.items()
     ]
     return tuple(sorted(merged, key=place_in_ledger))
 

@@ -4,14 +4,14 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from gpumagic._measure.holder_rows import RowKey
-from gpumagic._measure.machine import Settings
-from gpumagic._reclaim.plan import Request
 from gpumagic._records.cluster import State
 from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
+from gpumagic._reset.plan import Request
+from gpumagic._snapshot.holder_rows import RowKey
+from gpumagic._snapshot.machine import Settings
 
-Verb = Literal["snapshot", "start", "finish", "abandon", "reset"]
+Operation = Literal["snapshot", "start", "finish", "abandon", "reset"]
 
 
 def on_a_cluster(message: Message) -> Message:
@@ -28,7 +28,9 @@ class Owner(NamedTuple):
 
 @dataclass(frozen=True)
 class Question:
-    verb: Verb
+    """What the client asks of each worker."""
+
+    operation: Operation
     token: str  # the same for all workers, and for the start and the end of one measurement
     client_id: str
     settings: Settings
@@ -40,6 +42,8 @@ class Question:
 
 @dataclass(frozen=True)
 class Answer:
+    """What one worker replies."""
+
     state: State
     reason: str = ""
     result: Any = None

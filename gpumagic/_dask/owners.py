@@ -11,14 +11,14 @@ from distributed.deploy.cluster import Cluster
 from gpumagic._dask.messages import Owner
 from gpumagic._heap.objects import collector_paused
 from gpumagic._heap.roots import Roots
-from gpumagic._measure.finder import Finder
-from gpumagic._measure.walk import Reach, Walker
 from gpumagic._records.ledger import Kind
+from gpumagic._snapshot.finder import Finder
+from gpumagic._snapshot.walk import Reach, Walker
 
 
 @dataclass(frozen=True)
-class Ownership:
-    """It holds keys and names, and no future."""
+class ResultOwners:
+    """Which of the user's names own which task results. It holds keys and names, and no future."""
 
     owners: Mapping[Hashable, Owner]
     sharers: Mapping[Owner, tuple[str, ...]]  # the other names that hold some of an owner's results
@@ -31,16 +31,16 @@ def _is_on_cluster(future: "Future[object]", client: Client) -> bool:
     return bool(scheduler and client.scheduler and scheduler.address == client.scheduler.address)
 
 
-def find_owners(client: Client, roots: Roots, limit: int) -> Ownership:
+def find_owners(client: Client, roots: Roots, limit: int) -> ResultOwners:
     finder = Finder((Future,), walls=(Client, Cluster, Server))
     walker = Walker([finder], Reach.DATA, limit, [*roots.bookkeeping, *roots.hosts])
     claims = []
     with collector_paused():
         for root in roots.entries:
-            territory = walker.walk(root.values)
-            if futures := [span.array for span in territory.spans if _is_on_cluster(span.array, client)]:
+            walked = walker.walk(root.values)
+            if futures := [span.array for span in walked.spans if _is_on_cluster(span.array, client)]:
                 # A lazy collection holds the futures of the persisted one that it is built on, and more besides.
-                rank = (root.kind != Kind.VARIABLE, len(territory.seen))
+                rank = (root.kind != Kind.VARIABLE, len(walked.seen))
                 claims.append((rank, Owner(root.kind, root.name), futures))
     owners: dict[Hashable, Owner] = {}
     holders: dict[Owner, dict[str, None]] = defaultdict(dict)
@@ -51,4 +51,4 @@ def find_owners(client: Client, roots: Roots, limit: int) -> Ownership:
             holders[owner][claimant.name] = None
             if future.status in ("pending", "lost"):
                 pending[owner] = None
-    return Ownership(owners, {owner: tuple(names)[1:] for owner, names in holders.items()}, tuple(pending))
+    return ResultOwners(owners, {owner: tuple(names)[1:] for owner, names in holders.items()}, tuple(pending))

@@ -8,7 +8,7 @@ from statistics import median_low
 from typing import Any, NamedTuple
 
 from gpumagic._dask.messages import Answer
-from gpumagic._dask.transport import Member
+from gpumagic._dask.transport import WorkerId
 from gpumagic._records.cluster import ClusterGpu, ClusterHost, Share, Standout, Usage, Worker
 from gpumagic._records.ledger import LIVE_PARTS, Ledger, size_of_rows
 from gpumagic._records.report import GpuReport
@@ -30,10 +30,10 @@ def _naturally(text: str) -> list[Any]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d{1,30})", text))]
 
 
-def list_workers(answers: Mapping[Member, Answer]) -> tuple[Worker[Any], ...]:
+def list_workers(answers: Mapping[WorkerId, Answer]) -> tuple[Worker[Any], ...]:
     """Only the first worker of each process keeps the result, which covers them all."""
     workers: list[Worker[Any]] = []
-    firsts: dict[str, Member] = {}
+    firsts: dict[str, WorkerId] = {}
     for member in sorted(answers, key=lambda m: (_naturally(m.host), _naturally(m.name), answers[m].state != "left")):
         one = answers[member]
         worker = Worker(member.name, member.address, member.host, one.state, one.reason, one.pid)

@@ -20,7 +20,7 @@ LEFT = Answer("left", "died or left the cluster")
 _VERSION = sys.modules["gpumagic"].__version__
 
 
-class Member(NamedTuple):
+class WorkerId(NamedTuple):
     """A worker as the scheduler knows it."""
 
     address: str
@@ -47,22 +47,24 @@ def _entry_point() -> Callable[..., Awaitable[Any]]:
 
 
 class Transport:
+    """The connection over which all workers are asked at once."""
+
     def __init__(self, client: Client) -> None:
         self._client: Any = client
-        self._patience: float = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        self._timeout: float = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
 
-    def ask(self, question: Question, but: Collection[Member] = ()) -> dict[Member, Answer]:
+    def ask(self, question: Question, but: Collection[WorkerId] = ()) -> dict[WorkerId, Answer]:
         """The answer of each worker that the scheduler lists now."""
         if self._client.status != "running":
             raise GpuMagicError(f"the Dask client has lost its scheduler (its status is {self._client.status!r})")
         try:
-            answers: dict[Member, Answer] = self._client.sync(self._ask_all, question, but)
+            answers: dict[WorkerId, Answer] = self._client.sync(self._ask_all, question, but)
         except OSError as error:
-            cause = str(error) or f"no answer in {self._patience:g} s"
+            cause = str(error) or f"no answer in {self._timeout:g} s"
             raise GpuMagicError(f"the Dask scheduler cannot be reached: {cause}") from None
         return answers
 
-    def tell(self, question: Question, members: Collection[Member] | None = None) -> None:
+    def tell(self, question: Question, members: Collection[WorkerId] | None = None) -> None:
         """Waits for no answer. Without `members`, it goes to all."""
 
         async def send() -> None:
@@ -74,15 +76,15 @@ class Transport:
         if self._client.status == "running":
             self._client.loop.add_callback(send)
 
-    async def _members(self) -> list[Member]:
+    async def _members(self) -> list[WorkerId]:
         # Not `scheduler_info`, whose answer on this thread is a few seconds old.
-        identity = await asyncio.wait_for(self._client.scheduler.identity(), self._patience)
-        return [Member(address, str(one["name"]), one["host"]) for address, one in identity["workers"].items()]
+        identity = await asyncio.wait_for(self._client.scheduler.identity(), self._timeout)
+        return [WorkerId(address, str(one["name"]), one["host"]) for address, one in identity["workers"].items()]
 
-    async def _ask_all(self, question: Question, but: Collection[Member]) -> dict[Member, Answer]:
-        await asyncio.wait_for(self._flush(), self._patience)
+    async def _ask_all(self, question: Question, but: Collection[WorkerId]) -> dict[WorkerId, Answer]:
+        await asyncio.wait_for(self._flush(), self._timeout)
         members = [member for member in await self._members() if member not in but]
-        owners = await asyncio.wait_for(self._owners_by_host(question.owners, members), self._patience)
+        owners = await asyncio.wait_for(self._owners_by_host(question.owners, members), self._timeout)
         answers = await self._ask_each({member: replace(question, owners=owners[member.host]) for member in members})
         if silent := {member for member, answer in answers.items() if answer.state == "timed_out"}:
             answers |= dict.fromkeys(silent.difference(await self._members()), LEFT)
@@ -94,7 +96,7 @@ class Transport:
             await asyncio.sleep(0.002)
 
     async def _owners_by_host(
-        self, owners: Mapping[Hashable, Owner], members: Iterable[Member]
+        self, owners: Mapping[Hashable, Owner], members: Iterable[WorkerId]
     ) -> dict[str, dict[Hashable, Owner]]:
         """All keys to all workers would swamp the scheduler. A result that is not there yet may land anywhere."""
         hosts = {member.address: member.host for member in members}
@@ -105,7 +107,7 @@ class Transport:
                 held[hosts.get(address or "")][key] = owner
         return {host: held[host] | held[None] for host in set(hosts.values())}
 
-    async def _ask_each(self, questions: Mapping[Member, Question]) -> dict[Member, Answer]:
+    async def _ask_each(self, questions: Mapping[WorkerId, Question]) -> dict[WorkerId, Answer]:
         answers = await asyncio.gather(*(self._ask_one(member.address, one) for member, one in questions.items()))
         return dict(zip(questions, answers, strict=True))
 
@@ -113,11 +115,11 @@ class Transport:
         # One call for each worker, since a call for several returns nothing until the last has answered.
         call = self._client.run(_entry_point(), _VERSION, pickle.dumps(question), workers=[address])
         try:
-            answer = (await asyncio.wait_for(call, self._patience))[address]
+            answer = (await asyncio.wait_for(call, self._timeout))[address]
         except CommClosedError:
             return LEFT
         except OSError:
-            return Answer("timed_out", f"did not answer in {self._patience:g} s")
+            return Answer("timed_out", f"did not answer in {self._timeout:g} s")
         except Exception as error:
             return Answer("failed", f"failed with {type(error).__name__}: {error}")
         return answer if isinstance(answer, Answer) else Answer("no_gpumagic", answer)

@@ -9,7 +9,7 @@ from gpumagic._device.protocols import CudaError
 
 _FIRST_CUDA_VERSION = 12080  # which came with driver 570
 _SHARED_WITH_OTHERS = ("/dev/shm/cuda.shm.", "/dev/shm/nccl-")
-_LOCK_PATIENCE_MS = 10_000
+_LOCK_TIMEOUT_MS = 10_000
 
 
 class ProcessCheckpoint:
@@ -45,7 +45,7 @@ class ProcessCheckpoint:
 
     def take(self) -> None:
         arguments = self._cuda.CUcheckpointLockArgs()
-        arguments.timeoutMs = _LOCK_PATIENCE_MS
+        arguments.timeoutMs = _LOCK_TIMEOUT_MS
         checked(self._cuda.cuCheckpointProcessLock(self._pid, arguments))
         try:
             checked(self._cuda.cuCheckpointProcessCheckpoint(self._pid, None))

@@ -20,6 +20,8 @@ _LIMITS = (
 
 
 class ContextSettings(NamedTuple):
+    """The settings of a context that the next one is given."""
+
     flags: int
     limits: Mapping[str, int]
 

@@ -11,7 +11,7 @@ from gpumagic._device import cupti
 from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.checkpoint import ProcessCheckpoint
 from gpumagic._device.protocols import Checkpoint, CudaError, Extent, Stack
-from gpumagic._device.waits import waits_forbidden
+from gpumagic._device.sync_guard import sync_calls_blocked
 from gpumagic._records.devices import Gpu
 
 _STACK_ALIGNMENT = 16
@@ -44,7 +44,7 @@ class _SparingCaptures:
             self._cuda.cuThreadExchangeStreamCaptureMode(self._mode)
 
 
-class _Entered(_SparingCaptures):
+class _UseDevice(_SparingCaptures):
     """Makes a device's context current. Going back with cudaSetDevice would create a context on the old device."""
 
     def __init__(self, cuda: Any, ordinal: int) -> None:
@@ -91,19 +91,19 @@ class CudaDriver:
             self._identities[ordinal] = Gpu(None, f"GPU-{uuid}", name, cuda_index=ordinal)
         return self._identities[ordinal]
 
-    def entered(self, ordinal: int) -> AbstractContextManager[None]:
-        return _Entered(self._cuda, ordinal)
+    def use_device(self, ordinal: int) -> AbstractContextManager[None]:
+        return _UseDevice(self._cuda, ordinal)
 
     def sparing_captures(self) -> AbstractContextManager[None]:
         return _SparingCaptures(self._cuda)
 
     def free_bytes(self, ordinal: int) -> int:
-        with self.entered(ordinal):
+        with self.use_device(ordinal):
             status, free, _ = self._cuda.cuMemGetInfo()
         return int(checked((status, free)))
 
     def stack(self, ordinal: int) -> Stack:
-        with self.entered(ordinal):
+        with self.use_device(ordinal):
             limit = checked(self._cuda.cuCtxGetLimit(self._cuda.CUlimit.CU_LIMIT_STACK_SIZE))
         if ordinal not in self._threads:
             read, names = self._cuda.cuDeviceGetAttribute, self._cuda.CUdevice_attribute
@@ -113,13 +113,13 @@ class CudaDriver:
         return Stack(limit, self._threads[ordinal])
 
     def set_stack_limit(self, ordinal: int, limit: int) -> None:
-        with self.entered(ordinal):
+        with self.use_device(ordinal):
             checked(self._cuda.cuCtxSetLimit(self._cuda.CUlimit.CU_LIMIT_STACK_SIZE, limit))
 
     def stack_needs(self, ordinal: int, modules: Iterable[int]) -> set[int]:
         cuda, needs = self._cuda, set()
         local_size = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
-        with self.entered(ordinal):
+        with self.use_device(ordinal):
             for module in modules:
                 # Drivers before 550 cannot list a module's kernels, and the bindings then raise.
                 with suppress(CudaError, RuntimeError):
@@ -132,17 +132,17 @@ class CudaDriver:
         return needs
 
     def synchronize(self, ordinal: int) -> None:
-        with self.entered(ordinal):
+        with self.use_device(ordinal):
             checked(self._cuda.cuCtxSynchronize())
 
     def is_capturing(self, ordinal: int, streams: Iterable[int]) -> bool:
-        with self.entered(ordinal):
+        with self.use_device(ordinal):
             answers = [self._cuda.cuStreamIsCapturing(stream) for stream in (_LEGACY_STREAM, *streams)]
         return any("CAPTURE" in status.name if status else state for status, state in answers)
 
     def extents(self, ordinal: int, addresses: Iterable[int]) -> list[Extent]:
         extents, end = [], 0
-        with self.entered(ordinal):
+        with self.use_device(ordinal):
             for address in sorted(addresses):
                 if address >= end:
                     status, base, size = self._cuda.cuMemGetAddressRange(address)
@@ -159,5 +159,5 @@ class CudaDriver:
     def checkpoint(self) -> Checkpoint:
         return ProcessCheckpoint(os.getpid())
 
-    def waits_forbidden(self) -> AbstractContextManager[None]:
-        return waits_forbidden([self.entered(ordinal) for ordinal in self.contexts()])
+    def sync_calls_blocked(self) -> AbstractContextManager[None]:
+        return sync_calls_blocked([self.use_device(ordinal) for ordinal in self.contexts()])

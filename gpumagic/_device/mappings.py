@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Mapping(NamedTuple):
+    """A range of this process's address space."""
+
     start: int
     end: int
     permissions: str

@@ -5,8 +5,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from gpumagic._device.deputy import Deputy
 from gpumagic._device.protocols import NO_ANSWER, Problem, Unavailable
+from gpumagic._device.timeouts import TimeoutThread
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 
 _NONSENSE = Problem("the NVIDIA driver gave an impossible figure", "see what `nvidia-smi` says")
@@ -21,7 +21,7 @@ _REASONS = {
     ),
     18: Problem("the NVIDIA driver was updated", "reboot to load it"),
 }
-_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 # Without persistence mode, waking eight cards takes several seconds.
 _WAKING_SECONDS = 10.0
 _MOST_DEVICES, _MOST_BYTES, _MOST_CELSIUS, _MOST_MILLIWATTS = 256, 2**46, 200, 10**8
@@ -53,12 +53,12 @@ def _watts(milliwatts: int | None) -> float | None:
 
 
 class Nvml:
-    """`Sensors` for real cards. NVML starts at the first question. With a `deputy`, no question waits for long."""
+    """`Sensors` for real cards. NVML starts at the first call. With a `timeout_thread`, no call waits for long."""
 
     lists_local_pids = False
 
-    def __init__(self, deputy: Deputy | None = None) -> None:
-        self._deputy = deputy
+    def __init__(self, timeout_thread: TimeoutThread | None = None) -> None:
+        self._timeout_thread = timeout_thread
         self._pynvml: Any = None
         self._gpus: Sequence[Gpu] = ()
         self._handles: dict[str, Any] = {}
@@ -66,16 +66,16 @@ class Nvml:
         self._totals: dict[str, int] = {}
         self._troubles: dict[tuple[str, str], Problem | None] = {}  # by UUID and figure
 
-    def _ask(self, name: str, *arguments: object, patience: float | None = None) -> _Answer:
+    def _ask(self, name: str, *arguments: object, timeout: float | None = None) -> _Answer:
         self._pynvml = self._pynvml or import_module("pynvml")
         call: Callable[[], _Answer] = partial(_call, self._pynvml, name, *arguments)
         try:
-            return self._deputy.call(call, patience or _PATIENCE_SECONDS) if self._deputy else call()
+            return self._timeout_thread.call(call, timeout or _TIMEOUT_SECONDS) if self._timeout_thread else call()
         except TimeoutError:
             return _Answer(None, NO_ANSWER)
 
     def _ask_at_start(self, name: str, *arguments: object, is_vital: bool = False) -> Any:
-        value, trouble = self._ask(name, *arguments, patience=_WAKING_SECONDS)
+        value, trouble = self._ask(name, *arguments, timeout=_WAKING_SECONDS)
         # What is found at the start is kept, so a hang must not pass for a missing card.
         if trouble and (is_vital or trouble is NO_ANSWER):
             raise Unavailable(*trouble)
@@ -161,5 +161,5 @@ class Nvml:
         return version
 
     def close(self) -> None:
-        if self._deputy:
-            self._deputy.close()
+        if self._timeout_thread:
+            self._timeout_thread.close()

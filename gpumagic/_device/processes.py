@@ -20,6 +20,8 @@ _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 class ProcessFacts(NamedTuple):
+    """What the process table says of one process."""
+
     name: str | None
     user: str | None
     is_ours: bool

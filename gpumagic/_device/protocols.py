@@ -72,6 +72,8 @@ class Sensors(Protocol):
 
 
 class Extent(NamedTuple):
+    """A range of device memory."""
+
     address: int
     size: int
 
@@ -107,7 +109,7 @@ class Driver(Protocol):
     def contexts(self) -> Mapping[int, Gpu]:
         """The devices that have a context, without nvidia-smi's numbers."""
 
-    def entered(self, ordinal: int) -> AbstractContextManager[None]:
+    def use_device(self, ordinal: int) -> AbstractContextManager[None]:
         """Make a device's context current for this thread, for a moment. Calls made meanwhile spoil no capture."""
 
     def sparing_captures(self) -> AbstractContextManager[None]:
@@ -140,5 +142,5 @@ class Driver(Protocol):
 
     def checkpoint(self) -> Checkpoint: ...
 
-    def waits_forbidden(self) -> AbstractContextManager[None]:
+    def sync_calls_blocked(self) -> AbstractContextManager[None]:
         """Meanwhile, calls that wait for the GPU fail. During a checkpoint they would crash the process."""

@@ -39,10 +39,10 @@ class HostCopy:
                 self._memory.madvise(mmap.MADV_HUGEPAGE)
         self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
 
-    def fill(self, extents: Sequence[Extent], copied: Callable[[int], None]) -> None:
+    def copy_from_gpu(self, extents: Sequence[Extent], copied: Callable[[int], None]) -> None:
         self._copy(self._to_host, extents, copied)
 
-    def pour(self, extents: Sequence[Extent], copied: Callable[[int], None]) -> None:
+    def copy_to_gpu(self, extents: Sequence[Extent], copied: Callable[[int], None]) -> None:
         """The extents must have the sizes, in order, that it was filled from."""
         self._copy(self._to_device, extents, copied)
 
@@ -68,7 +68,7 @@ class HostCopy:
         done = [0] * count
 
         def work(number: int) -> None:
-            with self._driver.entered(self._ordinal):
+            with self._driver.use_device(self._ordinal):
                 pinned = int(checked(bindings().cuMemHostAlloc(_PIECE, 0)))
                 try:
                     for piece in pieces[len(pieces) * number // count : len(pieces) * (number + 1) // count]:

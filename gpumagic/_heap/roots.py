@@ -19,6 +19,8 @@ def least_worth_dropping(kind: Kind) -> int:
 
 @dataclass(frozen=True)
 class Root:
+    """A name, an output or another place from which a walk starts."""
+
     name: str
     values: Sequence[object]
     kind: Kind = Kind.VARIABLE
@@ -28,6 +30,8 @@ class Root:
 
 @dataclass(frozen=True)
 class Roots:
+    """The roots of a namespace at one moment."""
+
     entries: Sequence[Root]
     # The containers that hold the roots. A walk never enters them, or all would seem to hold all.
     bookkeeping: Sequence[object] = ()
@@ -38,6 +42,8 @@ class Roots:
 
 
 class Namespace(Protocol):
+    """The user's variables, in a shell or a script."""
+
     def roots(self) -> Roots: ...
 
     def can_delete(self, name: str) -> bool: ...

@@ -26,7 +26,10 @@ def _search(classes: Sequence[type]) -> tuple[dict[int, Any], Counter[int]]:
 
 
 class Scan:
-    """It keeps what it found alive, so it must go before anything is freed. Make it with the collector paused."""
+    """The instances of some classes, and the references to them.
+
+    It keeps what it found alive, so it must go before anything is freed. Make it with the collector paused.
+    """
 
     def __init__(self, classes: Sequence[type]) -> None:
         objects, self.references = _search(classes)
@@ -53,14 +56,14 @@ class Scan:
 
     def freed_with(self, caches: Sequence[Any], parts: Collection[str] = ()) -> set[int]:
         """The ids of what has no holder but these caches. `parts` names the classes that a cache is made of."""
-        left, entered = self.references.copy(), set(map(id, caches))
+        left, use_device = self.references.copy(), set(map(id, caches))
         level = gc.get_referents(*{id(cache): cache for cache in caches}.values())
         while level:
             left.subtract(filter(self.references.__contains__, map(id, level)))
-            going = {id(one): one for one in level if id(one) not in entered and self._goes(one, left, parts)}
-            entered.update(going)
+            going = {id(one): one for one in level if id(one) not in use_device and self._goes(one, left, parts)}
+            use_device.update(going)
             level = gc.get_referents(*going.values())
-        return entered
+        return use_device
 
     def _goes(self, one: object, left: Counter[int], parts: Collection[str]) -> bool:
         if id(one) in self.references:

@@ -17,6 +17,8 @@ _MOST_FRAMES_TO_CALLER = 8  # with room for a kernel's own `run_cell` and `run_c
 
 @dataclass
 class Cell:
+    """One run of a cell."""
+
     source: str
     id: str | None  # the notebook's, where the front end sends one
     outermost: bool
@@ -52,6 +54,8 @@ def is_cell_of_a_file() -> bool:
 
 
 class Cells(threading.local):
+    """The cells that are running."""
+
     def __init__(self) -> None:
         self._running: list[Cell] = []
 

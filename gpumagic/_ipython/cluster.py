@@ -8,8 +8,8 @@ from gpumagic._dask.flags import check_measure, check_reset
 from gpumagic._errors import BadArgument
 from gpumagic._ipython.output import deliver, plain_errors, show
 from gpumagic._ipython.session import Session
-from gpumagic._reclaim.plan import Request
 from gpumagic._render.view import view
+from gpumagic._reset.plan import Request
 
 if TYPE_CHECKING:
     from distributed import Client

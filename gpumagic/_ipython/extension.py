@@ -5,11 +5,11 @@ from typing import Any
 from gpumagic._ipython.header import HeaderRewriter
 from gpumagic._ipython.magics import GpuMagics
 from gpumagic._ipython.output import plain_errors
-from gpumagic._ipython.parking.gate import Gate
+from gpumagic._ipython.parking.auto_resume import AutoResume
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.repeat import RepeatRewriter
 from gpumagic._ipython.session import Session, session_of
-from gpumagic._measure.machine import Settings
+from gpumagic._snapshot.machine import Settings
 
 _EVENTS = ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell")
 
@@ -31,7 +31,7 @@ def unload(shell: Any) -> None:
     if (session := session_of(shell)) is None:
         return
     # Nothing would stop the next cell from blocking.
-    if session.machine.absence:
+    if session.machine.suspension:
         with plain_errors(), progress_in(shell) as progress:
             session.gate.resume(progress)
     session.close()
@@ -40,7 +40,9 @@ def unload(shell: Any) -> None:
         shell.events.unregister(event, getattr(session, event))
     transformers = shell.input_transformers_cleanup
     transformers[:] = [one for one in transformers if not isinstance(one, HeaderRewriter)]
-    shell.ast_transformers[:] = [one for one in shell.ast_transformers if not isinstance(one, Gate | RepeatRewriter)]
+    shell.ast_transformers[:] = [
+        one for one in shell.ast_transformers if not isinstance(one, AutoResume | RepeatRewriter)
+    ]
     magics = shell.magics_manager.registry.pop(GpuMagics.__name__)
     shell.configurables.remove(magics)
     for kind, functions in magics.magics.items():

@@ -17,6 +17,8 @@ def is_header_call(body: str | None) -> bool:
 
 
 class HeaderRewriter:
+    """The input transformer that turns a cell magic's first line into a call."""
+
     # Keeps the terminal from using it to decide whether the input is complete.
     has_side_effects = True
 

@@ -14,7 +14,7 @@ from gpumagic._ipython.output import deliver, hint_at_cluster, plain_errors, say
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
 from gpumagic._ipython.tools import TOOLS
-from gpumagic._measure.machine import Settings
+from gpumagic._snapshot.machine import Settings
 
 if TYPE_CHECKING:
     from gpumagic._records.base import Result
@@ -74,7 +74,7 @@ class GpuMagics(Magics):
     @line_magic
     @_documented_by(parsers.LINE)
     def gpumem(self, line: str) -> None:
-        from gpumagic._measure.ledger import snapshot_of, take_census
+        from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
 
         # What follows "why" is Python, and must reach eval as it was typed.
         question = _WHY.fullmatch(line)
@@ -107,22 +107,22 @@ class GpuMagics(Magics):
             result = session.machine.log.read()
             result = result if flags.top is None else replace(result, top=top)
         else:
-            census = take_census(session.machine, session.namespace)
-            session.remember(census)
-            result, is_empty = snapshot_of(session.machine, census, top), not census.ledgers
+            raw_snapshot = take_raw_snapshot(session.machine, session.namespace)
+            session.remember(raw_snapshot)
+            result, is_empty = snapshot_of(session.machine, raw_snapshot, top), not raw_snapshot.ledgers
         deliver(session.shell, flags, result)
         if is_empty and not flags.quiet:
             hint_at_cluster()
 
     def _switch_tracking(self, flags: Any) -> None:
-        from gpumagic._measure.gauges import read_gauges
         from gpumagic._render.ledger import no_gpu_section
+        from gpumagic._snapshot.counters import read_counters
 
         if flags.store or flags.top is not None:
             parsers.LINE.error(f"'{flags.action}' has no result for -o or --top")
         self.session.prints_lines = flags.action == "on"
         if self.session.prints_lines and not flags.quiet:
-            if reason := read_gauges(self.session.machine).no_gpu_reason:
+            if reason := read_counters(self.session.machine).no_gpu_reason:
                 show([no_gpu_section(reason)])
             else:
                 say("Each cell that changes GPU memory now gets one line; `%gpumem off` ends that.")
@@ -130,9 +130,9 @@ class GpuMagics(Magics):
     @line_magic
     @_documented_by(parsers.RESET)
     def gpureset(self, line: str) -> None:
-        from gpumagic._reclaim.plan import Request
-        from gpumagic._reclaim.reset import run_reset
-        from gpumagic._reclaim.selection import select_gpus
+        from gpumagic._reset.plan import Request
+        from gpumagic._reset.run import run_reset
+        from gpumagic._reset.selection import select_gpus
 
         flags, session = parsers.RESET.parse(line), self.session
         names = tuple(dict.fromkeys(" ".join(flags.names).replace(",", " ").split()))
@@ -155,12 +155,12 @@ class GpuMagics(Magics):
     @line_magic
     @_documented_by(parsers.PARK)
     def gpupark(self, line: str) -> None:
-        from gpumagic._reclaim.parking.commands import check_parking
+        from gpumagic._parking.park import check_parking
 
         parsers.PARK.parse(line)
         session = self.session
         with plain_errors():
-            if not session.machine.absence:
+            if not session.machine.suspension:
                 check_parking(session.machine, session.namespace)
             session.gate.park_after_cell()
 

@@ -12,13 +12,13 @@ from gpumagic._ipython.output import deliver, fail_cell, hint_at_cluster, show, 
 from gpumagic._ipython.parsers import wants_cluster
 from gpumagic._ipython.progress import ProgressLine
 from gpumagic._ipython.session import Session
-from gpumagic._measure.inquiry import Inquiry, Options
-from gpumagic._measure.life_cycle import LifeCycle, warn_if_unchecked
-from gpumagic._measure.sites import Source
+from gpumagic._profile.life_cycle import LifeCycle, warn_if_unchecked
+from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._records.cluster import ClusterReport
 from gpumagic._records.report import Report
 from gpumagic._render.report import host_only
 from gpumagic._render.view import view
+from gpumagic._snapshot.sites import Source
 
 EarlierRuns = Iterator[tuple[()]]
 
@@ -29,7 +29,7 @@ class _MeasuredCell:
     def __init__(self, session: Session, flags: argparse.Namespace, source: Source, code: str) -> None:
         self._session, self._flags, self._source, self._code = session, flags, source, code
         self._progress = ProgressLine(session.shell)
-        self._profiler: Inquiry | None = None
+        self._profiler: Profiler | None = None
         self.report: Report | ClusterReport | None = None
         self.result: Any = None  # IPython's, once the cell has ended
         top = session.machine.settings.top_or_default(flags.top)
@@ -43,8 +43,8 @@ class _MeasuredCell:
                 lambda: cluster.measure(top, flags.budget), self._deliver_from_cluster, is_remote=True
             )
 
-    def _start(self) -> Inquiry:
-        self._profiler = Inquiry(self._session.machine, self._session.namespace, self._options, self._source)
+    def _start(self) -> Profiler:
+        self._profiler = Profiler(self._session.machine, self._session.namespace, self._options, self._source)
         return self._profiler
 
     def earlier_runs(self) -> EarlierRuns:

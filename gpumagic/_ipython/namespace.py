@@ -19,6 +19,8 @@ _traceback_of = vars(BaseException)["__traceback__"].__get__
 
 
 class ShellNamespace:
+    """The `Namespace` of an IPython shell."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
 

@@ -9,13 +9,13 @@ from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.extension import load
 from gpumagic._ipython.reclaim import Losses, losses_of, preview, reclaim
 from gpumagic._ipython.session import Session, session_of
-from gpumagic._measure.ledger import take_census
-from gpumagic._measure.machine import unseen
 from gpumagic._records.base import plain_data
 from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Kind, Ledger, Row, size_of_rows
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._records.reset import ResetReport
+from gpumagic._snapshot.machine import unseen
+from gpumagic._snapshot.take import take_raw_snapshot
 from gpumagic._units import format_list
 
 CHANNEL = "gpumagic-panel"
@@ -93,8 +93,8 @@ def _track(shell: Any) -> dict[str, Any]:
     session = load(shell)
     if not any(isinstance(listener, _Publisher) for listener in session.listeners):
         _Publisher(session)
-    census = take_census(session.machine, session.namespace)
-    return _ledgers(census.ledgers, census.gauges.no_gpu_reason, session.machine.settings.top)
+    raw_snapshot = take_raw_snapshot(session.machine, session.namespace)
+    return _ledgers(raw_snapshot.ledgers, raw_snapshot.counters.no_gpu_reason, session.machine.settings.top)
 
 
 def _untrack(shell: Any) -> None:

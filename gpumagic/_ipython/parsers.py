@@ -17,6 +17,8 @@ _MOST_RUNS = 100_000
 
 
 class Parser(argparse.ArgumentParser):
+    """The parser of one magic's flags."""
+
     def __init__(self, prog: str, description: str) -> None:
         formatter = partial(argparse.RawDescriptionHelpFormatter, width=100, max_help_position=22)
         # Without abbreviations, a new flag can never change what an old notebook means.

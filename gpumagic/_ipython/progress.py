@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gpumagic._measure.machine import Progress
+from gpumagic._snapshot.machine import Progress
 
 _SECONDS_BETWEEN_UPDATES = 0.2
 
 
 class ProgressLine:
-    """`shell` is None outside IPython, where only a terminal gets the line."""
+    """A line of progress. `shell` is None outside IPython, where only a terminal gets the line."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell

@@ -6,9 +6,9 @@ from typing import Any, TypedDict
 
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._ipython.session import session_of
-from gpumagic._reclaim.plan import Request
-from gpumagic._reclaim.reset import run_reset
 from gpumagic._records.reset import ResetReport
+from gpumagic._reset.plan import Request
+from gpumagic._reset.run import run_reset
 from gpumagic._setup.machine import this_machine
 
 

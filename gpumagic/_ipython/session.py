@@ -16,15 +16,15 @@ from gpumagic._ipython.cells import Cell, Cells, is_cell_of_a_file
 from gpumagic._ipython.interrupted import after_cell, before_cell
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._ipython.output import show, view
-from gpumagic._ipython.parking.gate import Gate
+from gpumagic._ipython.parking.auto_resume import AutoResume
 from gpumagic._ipython.tracking import Tracker
-from gpumagic._measure.places import Place
 from gpumagic._setup.machine import this_machine
+from gpumagic._snapshot.allocation_ids import AllocationId
 
 if TYPE_CHECKING:
-    from gpumagic._measure.ledger import Census
-    from gpumagic._measure.measurement import Measurement
+    from gpumagic._profile.measurement import Measurement
     from gpumagic._records.report import Report
+    from gpumagic._snapshot.take import RawSnapshot
 
 
 def session_of(shell: Any) -> Session | None:
@@ -38,6 +38,8 @@ def _has_new_variables(report: Report) -> bool:
 
 
 class Session:
+    """The extension's state and hooks in one shell."""
+
     def __init__(self, shell: Any) -> None:
         self.shell, self.machine = shell, this_machine()
         self.namespace, self.cells = ShellNamespace(shell), Cells()
@@ -45,10 +47,10 @@ class Session:
         # While there are any, every cell is measured, and each is called with the cell, its result and its report.
         self.listeners: list[Callable[[Cell, Any, Report], None]] = []
         self._tracker = Tracker(self.machine, self.namespace, self._tracked)
-        self.gate = Gate(shell, self.machine, self.namespace, self.cells, self._data_moved)
+        self.gate = AutoResume(shell, self.machine, self.namespace, self.cells, self._data_moved)
         self.has_said_why_no_gpu = False
-        # For `%gpumem why`: the places that each row of the last report had.
-        self.last_rows: dict[str, frozenset[Place]] = {}
+        # For `%gpumem why`: the allocations that each row of the last report had.
+        self.last_rows: dict[str, frozenset[AllocationId]] = {}
 
     @before_cell
     def pre_run_cell(self, info: Any) -> None:
@@ -127,13 +129,13 @@ class Session:
     def _explain_failure(self, error: BaseException) -> None:
         if not self.machine.libraries():
             return
-        from gpumagic._reclaim.shortage import diagnose, find_shortage
+        from gpumagic._reset.oom import diagnose, find_shortage
 
         if shortage := find_shortage(self.machine, error):
             show(view(diagnose(self.machine, self.namespace, error, shortage)))
 
-    def remember(self, *censuses: Census) -> None:
-        rows = (row for census in censuses for rows in census.places.values() for row in rows.items())
+    def remember(self, *raw_snapshots: RawSnapshot) -> None:
+        rows = (row for raw_snapshot in raw_snapshots for rows in raw_snapshot.places.values() for row in rows.items())
         self.last_rows = {name: places for (_, name), places in rows}
 
     def record(self, report: Report, measurement: Measurement, source: str, result: Any) -> None:
@@ -162,7 +164,7 @@ class Session:
         self._tracker.something_ran = True
         if self.listeners:
             with warn_on_fault("pass a report on"):
-                from gpumagic._measure.measurement import report_of_now
+                from gpumagic._profile.measurement import report_of_now
 
                 report = report_of_now(self.machine, self.namespace)
                 self.announce(Cell("", None, outermost=True), None, report)

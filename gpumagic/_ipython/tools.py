@@ -21,7 +21,7 @@ def _doctor(flags: Namespace) -> None:
 
     if flags.store or flags.quiet or flags.top is not None:
         parsers.LINE.error("'doctor' takes no flags")
-    if this_machine().absence:
+    if this_machine().suspension:
         parsers.LINE.error("a parked kernel cannot ask the driver, so run '!gpumagic doctor' instead")
     show(view(diagnose()))
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._libraries.protocol import Detail
-from gpumagic._measure.life_cycle import LifeCycle, Run
-from gpumagic._measure.machine import Machine
+from gpumagic._profile.life_cycle import LifeCycle, Run
+from gpumagic._snapshot.machine import Machine
 
 if TYPE_CHECKING:
-    from gpumagic._measure.measurement import Measurement
-    from gpumagic._measure.sampler import Sampler
+    from gpumagic._profile.measurement import Measurement
+    from gpumagic._profile.sampler import Sampler
     from gpumagic._records.report import Report
 
 
@@ -30,6 +30,8 @@ class _TrackedCell(Run[tuple["Report", "Measurement"]]):
 
 
 class Tracker:
+    """The measurement of every cell, for `%gpumem on` and the side panel."""
+
     def __init__(
         self, machine: Machine, namespace: ShellNamespace, measured: Callable[[Cell, Any, Report, Measurement], None]
     ) -> None:
@@ -92,12 +94,12 @@ class Tracker:
         """The large variables that the cell neither mentions nor has rebound, and whose sharers likewise."""
         now, words = self._namespace.bindings(self._bindings), set(re.findall(r"\w+", cell.source))
         touched = words.union(name for name in now if now[name] != self._bindings[name])
-        return [name for name, one in measurement.before.carried.items() if touched.isdisjoint({name, *one.sharers})]
+        return [name for name, one in measurement.before.cached.items() if touched.isdisjoint({name, *one.sharers})]
 
     def _restart(self, previous: Measurement | None) -> None:
         # Late, to keep %load_ext quick.
-        from gpumagic._measure.measurement import Measurement
-        from gpumagic._measure.sampler import Sampler
+        from gpumagic._profile.measurement import Measurement
+        from gpumagic._profile.sampler import Sampler
 
         self._abandon()
         # Each sample takes the GIL from the cell, which is too dear where every cell pays for it.

@@ -6,17 +6,17 @@ from typing import Any
 
 from gpumagic._errors import BadArgument
 from gpumagic._heap.roots import Namespace
-from gpumagic._measure.hidden import explained_survey
-from gpumagic._measure.machine import Machine
-from gpumagic._measure.places import Place
-from gpumagic._measure.survey import Survey
-from gpumagic._measure.why import Subject, explain_memory, explain_row, memory_of
 from gpumagic._records.explanations import Explanation
 from gpumagic._records.messages import Code, Message
+from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.search import search_for_owners
+from gpumagic._snapshot.why import Subject, explain_memory, explain_row, memory_of
 
 
 def explain(
-    shell: Any, machine: Machine, namespace: Namespace, subject: str, last_rows: Mapping[str, frozenset[Place]]
+    shell: Any, machine: Machine, namespace: Namespace, subject: str, last_rows: Mapping[str, frozenset[AllocationId]]
 ) -> Explanation:
     """The subject is an expression, a row of the ledger, or a row of the last report that has gone since."""
     name = subject.strip("'\"")
@@ -27,27 +27,31 @@ def explain(
     except Exception as error:
         memory, problem = None, f"{type(error).__name__}: {error}"
     with machine.looking():
-        survey = explained_survey(machine, namespace.roots(), whole_heap=True)
-        explanation = _answer(survey, namespace, name, memory, last_rows)
+        ownership = search_for_owners(machine, namespace.roots(), whole_heap=True)
+        explanation = _answer(ownership, namespace, name, memory, last_rows)
     if explanation is None:
         raise BadArgument(f"{subject!r} is neither an expression that works nor a row of a report ({problem})")
     return explanation
 
 
 def _answer(
-    survey: Survey, namespace: Namespace, name: str, memory: Subject | None, last_rows: Mapping[str, frozenset[Place]]
+    ownership: Ownership,
+    namespace: Namespace,
+    name: str,
+    memory: Subject | None,
+    last_rows: Mapping[str, frozenset[AllocationId]],
 ) -> Explanation | None:
     if memory and any(memory):
-        explanation = explain_memory(survey, namespace, name, memory)
+        explanation = explain_memory(ownership, namespace, name, memory)
         note = Message(Code.TEMPORARY_RESULT)
         return explanation if explanation.size_bytes else replace(explanation, notes=(note,))
-    row = explain_row(survey, name)
+    row = explain_row(ownership, name)
     if isinstance(row, Explanation):
         return row
     if row or memory:
-        return explain_memory(survey, namespace, name, Subject(row or frozenset()))
+        return explain_memory(ownership, namespace, name, Subject(row or frozenset()))
     if name not in last_rows:
         return None
-    explanation = explain_memory(survey, namespace, name, Subject(last_rows[name]))
+    explanation = explain_memory(ownership, namespace, name, Subject(last_rows[name]))
     note = Message(Code.BY_OLD_ADDRESSES if explanation.size_bytes else Code.ALREADY_FREED)
     return replace(explanation, notes=(*explanation.notes, note))

@@ -7,12 +7,14 @@ from gpumagic._libraries.protocol import Activity
 
 
 class Counters(NamedTuple):
+    """A library's own statistics for one device."""
+
     live_bytes: int = 0
     peak_bytes: int | None = 0
     allocations: int | None = 0  # so far
 
 
-class RecordWatch:
+class CounterPeakWatch:
     """The peak is exact if it set a new record, or if nothing was allocated."""
 
     def __init__(self, read: Callable[[int], Counters], ordinals: Collection[int], *, can_reset: bool = False) -> None:

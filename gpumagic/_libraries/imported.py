@@ -10,8 +10,8 @@ from typing import Any
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._introspection import class_name, globals_of
+from gpumagic._libraries.compatibility import with_fallbacks
 from gpumagic._libraries.protocol import Libraries, Library
-from gpumagic._libraries.tolerance import tolerant
 
 # The module whose presence shows that a library is in use, and the name of its adapter in this package.
 ADAPTERS = {
@@ -58,6 +58,8 @@ class _ImportListener:
 
 
 class ImportedLibraries(Libraries):
+    """The adapters of the libraries that the user has imported."""
+
     def __init__(self) -> None:
         self._adapters: dict[str, Library | None] = {}
 
@@ -70,15 +72,15 @@ class ImportedLibraries(Libraries):
     def _adopt(self, name: str) -> Library | None:
         adapter = None
         with warn_on_fault(f"read this version of {name}"):
-            adapter = tolerant(import_module(f"{__package__}.{ADAPTERS[name]}").Adapter(sys.modules[name]))
+            adapter = with_fallbacks(import_module(f"{__package__}.{ADAPTERS[name]}").Adapter(sys.modules[name]))
         return self._adapters.setdefault(name, adapter)
 
     @contextmanager
-    def arrivals(self, greet: Callable[[Library], None]) -> Iterator[None]:
+    def on_import(self, callback: Callable[[Library], None]) -> Iterator[None]:
         def imported(name: str) -> None:
             if adapter := self._adopt(name):
                 with warn_on_fault(f"watch {name}"):
-                    greet(adapter)
+                    callback(adapter)
 
         listener = _ImportListener(imported)
         sys.meta_path.insert(0, listener)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from gpumagic._libraries.counters import Counters, RecordWatch
+from gpumagic._libraries.counters import CounterPeakWatch, Counters
 from gpumagic._libraries.messages import message_of, shortage_in
 from gpumagic._libraries.protocol import (
     Detail,
@@ -28,6 +28,8 @@ _ADVICE = Message(Code.JAX_PREALLOCATES)
 
 
 class Adapter(Library):
+    """The `Library` for JAX."""
+
     name = "JAX"
     platform = "gpu"
     packages = ("jax", "jaxlib")
@@ -70,9 +72,9 @@ class Adapter(Library):
         if not (statistics := self._statistics(ordinal)):
             return ()
         live = statistics["bytes_in_use"]
-        reserved, turnover = max(statistics.get("pool_bytes", 0), live), statistics["num_allocs"]
+        reserved, allocation_count = max(statistics.get("pool_bytes", 0), live), statistics["num_allocs"]
         layout = partial(self._layout, ordinal, live)
-        return [Pool(self.name, self.name, ordinal, reserved, live, None, layout, turnover, advice=_ADVICE)]
+        return [Pool(self.name, self.name, ordinal, reserved, live, None, layout, allocation_count, advice=_ADVICE)]
 
     def _layout(self, ordinal: int, live_bytes: int) -> Layout:
         spans, links = self.inspect(self._live_arrays(self.platform), False)
@@ -97,7 +99,7 @@ class Adapter(Library):
         return Counters(statistics["bytes_in_use"], statistics["peak_bytes_in_use"], statistics["num_allocs"])
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
-        return RecordWatch(self._counters, ordinals)
+        return CounterPeakWatch(self._counters, ordinals)
 
     def shortage(self, error: BaseException) -> Shortage | None:
         message = message_of(error)

@@ -6,7 +6,7 @@ from traceback import walk_tb
 from typing import Any
 
 from gpumagic._device.driver import device_of_address
-from gpumagic._libraries.counters import Counters, RecordWatch
+from gpumagic._libraries.counters import CounterPeakWatch, Counters
 from gpumagic._libraries.protocol import (
     UNPOOLED_MANAGED,
     Detail,
@@ -29,6 +29,8 @@ def _number(pointer: Any) -> int:
 
 
 class Adapter(Library):
+    """The `Library` for Numba."""
+
     name = "Numba"
     copy_method = ".copy_to_device()"
     packages = ("numba", "numba_cuda", "llvmlite")
@@ -80,7 +82,7 @@ class Adapter(Library):
         return Counters(allocations=0 if self._manager(ordinal) is None else None)
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
-        return RecordWatch(self._counters, ordinals)
+        return CounterPeakWatch(self._counters, ordinals)
 
     def shortage(self, error: BaseException) -> Shortage | None:
         if type(error).__name__ != "CudaAPIError" or vars(error).get("code") != _OUT_OF_MEMORY:

@@ -38,6 +38,8 @@ class Link(NamedTuple):
 
 
 class Findings(NamedTuple):
+    """What an adapter finds out about some arrays."""
+
     spans: list[Span]
     links: list[Link]
 
@@ -84,7 +86,7 @@ class Pool:
     release: Callable[[], None] | None = field(default=None, compare=False)
     layout: Callable[[], Layout | None] | None = field(default=None, compare=False)
     # Moves if anything is allocated while it is watched. None where the library does not count allocations.
-    turnover: int | None = field(default=None, compare=False)
+    allocation_count: int | None = field(default=None, compare=False)
     splits: bool = False  # it cuts the driver's allocations up, so a live piece pins its neighbours
     managed: bool = False
     advice: Message = NOTHING  # for a pool that cannot be released
@@ -120,6 +122,8 @@ class Detail(Enum):
 
 
 class Site(NamedTuple):
+    """The place in the user's code where an allocation was made."""
+
     line: int  # in the cell
     function: str  # the user's innermost function, with its place, or ""
 
@@ -129,6 +133,8 @@ Locator = Callable[[Iterable[tuple[str, int, str]]], Site | None]
 
 
 class Event(NamedTuple):
+    """An allocation or a free."""
+
     time_ns: int
     address: int
     delta: int
@@ -148,6 +154,8 @@ class Activity(NamedTuple):
 
 
 class Watch(Protocol):
+    """A running record of one library's peak."""
+
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity] | None:
         """For the devices that have a context now, less those where nothing was allocated or freed. None if unknown."""
 
@@ -243,9 +251,11 @@ class Library(Protocol):
 
 
 class Libraries(Protocol):
+    """The source of the adapters."""
+
     def __call__(self) -> Sequence[Library]:
         """The libraries that are in use now."""
 
-    def arrivals(self, greet: Callable[[Library], None]) -> AbstractContextManager[None]:
-        """Meanwhile, call `greet` with each library as soon as the user has imported it."""
+    def on_import(self, callback: Callable[[Library], None]) -> AbstractContextManager[None]:
+        """Meanwhile, call `callback` with each library as soon as the user has imported it."""
         return nullcontext()

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from gpumagic._device.driver import device_of_address
-from gpumagic._libraries.counters import Counters, RecordWatch
+from gpumagic._libraries.counters import CounterPeakWatch, Counters
 from gpumagic._libraries.messages import message_of, shortage_in
 from gpumagic._libraries.protocol import (
     UNPOOLED,
@@ -28,6 +28,8 @@ _UNCOUNTED = Remainder("cache", Kind.CACHE, "RMM pool", Message(Code.FREE_OR_UNN
 
 
 class Adapter(Library):
+    """The `Library` for RMM."""
+
     name = "RMM"
     packages = ("rmm", "librmm", "cudf")
 
@@ -69,7 +71,7 @@ class Adapter(Library):
         return [Pool(self.name, self.name, ordinal, size, size, managed=managed, advice=_ADVICE, remainder=_UNCOUNTED)]
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
-        return RecordWatch(lambda _: Counters(allocations=None), ordinals)
+        return CounterPeakWatch(lambda _: Counters(allocations=None), ordinals)
 
     def shortage(self, error: BaseException) -> Shortage | None:
         message = message_of(error)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from gpumagic._libraries.counters import Counters, RecordWatch
+from gpumagic._libraries.counters import CounterPeakWatch, Counters
 from gpumagic._libraries.protocol import Detail, Findings, Library, Locator, Pool, Remainder, Watch
 from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
@@ -14,6 +14,8 @@ _NOTE = Message(Code.TENSORFLOW_POOL)
 
 
 class Adapter(Library):
+    """The `Library` for TensorFlow."""
+
     name = "TensorFlow"
     array_types = ()
     packages = ("tensorflow",)
@@ -58,4 +60,4 @@ class Adapter(Library):
         return Counters(sum(one["current"] for one in figures), peak, None)
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
-        return RecordWatch(self._counters, ordinals, can_reset=True)
+        return CounterPeakWatch(self._counters, ordinals, can_reset=True)

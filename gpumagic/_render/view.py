@@ -7,6 +7,8 @@ from functools import singledispatch
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a section."""
+
     size: str
     name: str
     detail: str = ""
@@ -17,6 +19,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Grid:
+    """A table within a section."""
+
     headings: Sequence[str]
     styles: str  # for each column: ">" for a figure, "`" for code and "<" for a note
     rows: Sequence[Sequence[str]]
@@ -33,6 +37,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Section:
+    """A heading with its lines."""
+
     title: str = ""
     facts: Sequence[str] = ()
     bar: Sequence[tuple[str, int]] = ()  # bytes by part

@@ -47,7 +47,10 @@ def _clipped(name: str) -> str:
 
 
 class WorkerTable:
-    """Of more than `top` workers it lists the highest by `rank`, sums the rest, and folds the whole table away."""
+    """A table of workers.
+
+    Of more than `top` workers it lists the highest by `rank`, sums the rest, and folds the whole table away.
+    """
 
     def __init__(
         self,

@@ -12,6 +12,8 @@ from gpumagic._status.assembly import assemble
 
 
 class StatusHandler(APIHandler):
+    """The handler of the status route."""
+
     auth_resource = "gpumagic"
     # An open tab must not keep an idle server alive.
     _track_activity = False

@@ -11,12 +11,14 @@ from gpumagic._device.protocols import NO_ANSWER
 from gpumagic._status.reading import Reading
 
 _FRESH_SECONDS = 0.25
-_PATIENCE_SECONDS = 1
+_TIMEOUT_SECONDS = 1
 # Without persistence mode, the driver takes seconds to wake the cards.
-_FIRST_PATIENCE_SECONDS = 4
+_FIRST_TIMEOUT_SECONDS = 4
 
 
 class SharedReadings:
+    """The latest reading, shared by all requests."""
+
     def __init__(self, read: Callable[[], Reading]) -> None:
         self._read = read
         self._latest: Reading | None = None
@@ -33,9 +35,9 @@ class SharedReadings:
         if self._answered is None or (self._answered.is_set() and now - self._asked_at >= _FRESH_SECONDS):
             self._asked_at, self._answered = now, asyncio.Event()
             self._requests.put((asyncio.get_running_loop(), self._answered))
-        patience = self._asked_at + (_PATIENCE_SECONDS if self._latest else _FIRST_PATIENCE_SECONDS) - now
+        timeout = self._asked_at + (_TIMEOUT_SECONDS if self._latest else _FIRST_TIMEOUT_SECONDS) - now
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await self._answered.wait()
         return self._latest or Reading(self._asked_at, NO_ANSWER)
 

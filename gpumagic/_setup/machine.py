@@ -5,8 +5,8 @@ from functools import cache
 from gpumagic import _simulator
 from gpumagic._device.driver import CudaDriver
 from gpumagic._libraries.imported import ImportedLibraries
-from gpumagic._measure.machine import Machine
 from gpumagic._setup.sensors import open_sensors
+from gpumagic._snapshot.machine import Machine
 
 
 @cache

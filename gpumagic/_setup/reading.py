@@ -8,13 +8,13 @@ from gpumagic._status.background import in_background
 from gpumagic._status.reading import Reader, Reading
 
 # Without persistence mode, waking eight cards takes several seconds.
-_PATIENCE_SECONDS = 15
+_TIMEOUT_SECONDS = 15
 
 
 def read_once() -> Reading:
     started = time.monotonic()
     try:
-        return in_background(_read).result(_PATIENCE_SECONDS)
+        return in_background(_read).result(_TIMEOUT_SECONDS)
     except TimeoutError:
         return Reading(started, NO_ANSWER)
     except Exception as error:

@@ -1,9 +1,9 @@
 """The view from outside, for code that must never load the CUDA driver or an array library."""
 
 from gpumagic import _simulator
-from gpumagic._device.deputy import Deputy
 from gpumagic._device.nvml import Nvml
 from gpumagic._device.protocols import Sensors
+from gpumagic._device.timeouts import TimeoutThread
 
 
 def open_sensors(*, bounded: bool = False) -> Sensors:
@@ -12,4 +12,4 @@ def open_sensors(*, bounded: bool = False) -> Sensors:
         from gpumagic._simulator.sensors import SimulatedSensors
 
         return SimulatedSensors(folder)
-    return Nvml(Deputy() if bounded else None)
+    return Nvml(TimeoutThread() if bounded else None)

@@ -50,7 +50,7 @@ class SimulatedDriver:
     def contexts(self) -> Mapping[int, Gpu]:
         return {0: replace(GPU, index=None, cuda_index=0)} if self._stack else {}
 
-    def entered(self, ordinal: int) -> AbstractContextManager[None]:
+    def use_device(self, ordinal: int) -> AbstractContextManager[None]:
         return nullcontext()
 
     def sparing_captures(self) -> AbstractContextManager[None]:
@@ -89,7 +89,7 @@ class SimulatedDriver:
     def checkpoint(self) -> Checkpoint:
         return self
 
-    def waits_forbidden(self) -> AbstractContextManager[None]:
+    def sync_calls_blocked(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def obstacle(self) -> str:

@@ -62,7 +62,14 @@ class SimulatedLibrary(Library):
         pool = this_pool()
         return [
             Pool(
-                _NAME, _NAME, 0, pool.reserved_bytes, pool.live_bytes, pool.release, turnover=pool.turnover, splits=True
+                _NAME,
+                _NAME,
+                0,
+                pool.reserved_bytes,
+                pool.live_bytes,
+                pool.release,
+                allocation_count=pool.allocation_count,
+                splits=True,
             )
         ]
 

@@ -29,7 +29,7 @@ class MemoryPool:
         self._driver = driver
         self._segments: dict[int, int] = {}
         self._live: dict[int, dict[int, int]] = {}  # for each segment, sizes by address
-        self.live_bytes = self.turnover = 0
+        self.live_bytes = self.allocation_count = 0
         self.listeners: list[Callable[[int, int], None]] = []  # each is told an address and a change
 
     @property
@@ -66,7 +66,7 @@ class MemoryPool:
 
     def _tell(self, address: int, delta: int) -> None:
         self.live_bytes += delta
-        self.turnover += 1
+        self.allocation_count += 1
         for listener in self.listeners:
             listener(address, delta)
 

@@ -13,6 +13,8 @@ from gpumagic._status.reading import GpuReading, Reading
 
 
 class Kernels(NamedTuple):
+    """What Jupyter knows of its kernels."""
+
     statuses: Sequence[KernelStatus]
     ids_by_pid: Mapping[int, str]  # the PID may be that of a wrapper around the kernel
 

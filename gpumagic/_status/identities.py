@@ -21,7 +21,10 @@ class _Entry(NamedTuple):
 
 
 class Identities:
-    """In a container the driver may list the host's PIDs, which mean other processes here, or none."""
+    """The local processes behind the driver's PIDs.
+
+    In a container the driver may list the host's PIDs, which mean other processes here, or none.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpumagic._device.parked import Sizes, parked_processes
+from gpumagic._device.parked_registry import Sizes, parked_processes
 from gpumagic._device.processes import ProcessFacts
 from gpumagic._device.protocols import Problem, Sensors, Unavailable
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
@@ -15,6 +15,8 @@ _RETRY_SECONDS = 5
 
 
 class GpuReading(NamedTuple):
+    """What the sensors say of one GPU."""
+
     gpu: Gpu
     memory: DeviceMemory | None
     vitals: Vitals
@@ -24,6 +26,8 @@ class GpuReading(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
+    """What the sensors say of all GPUs."""
+
     taken_at: float  # on the monotonic clock
     problem: Problem | None = None  # why there are no GPUs
     driver_version: str | None = None
@@ -41,7 +45,7 @@ class Reading:
 
 
 class Reader:
-    """Any of its calls into the driver can hang, so read on a daemon thread."""
+    """The maker of readings. Any of its calls into the driver can hang, so read on a daemon thread."""
 
     def __init__(self, sensors: Sensors) -> None:
         self._sensors, self._identities, self._parked_identities = sensors, Identities(), Identities()

@@ -11,7 +11,7 @@ pytest.importorskip("distributed")
 from gpumagic._dask.cluster import Cluster
 from gpumagic._dask.messages import Answer
 from gpumagic._dask.owners import Ownership
-from gpumagic._dask.transport import Member
+from gpumagic._dask.transport import WorkerId
 from gpumagic._records.devices import DeviceMemory, Gpu, Host
 from gpumagic._records.ledger import Ledger, Row, Snapshot
 
@@ -40,7 +40,7 @@ def snapshot_of(answers, top=10):
 
 def large_cluster():
     answers = {
-        Member(f"tcp://{number}", str(number), f"10.0.0.{number // 8}"): answer_of(number, 10 + number % 3)
+        WorkerId(f"tcp://{number}", str(number), f"10.0.0.{number // 8}"): answer_of(number, 10 + number % 3)
         for number in range(256)
     }
     members = list(answers)
@@ -77,7 +77,7 @@ def test_html_folds_every_worker_away_and_top_lists_them():
 
 
 def test_workers_that_are_alike_have_no_standout_and_a_shared_gpu_has_one_total():
-    snapshot = snapshot_of({Member(str(n), str(n), "a"): answer_of(n, 10 + n % 2, per_gpu=2) for n in range(4)})
+    snapshot = snapshot_of({WorkerId(str(n), str(n), "a"): answer_of(n, 10 + n % 2, per_gpu=2) for n in range(4)})
     assert snapshot.standout is None
     assert [gpu.usage.process_bytes // GIB for gpu in snapshot.hosts[0].gpus] == [23, 23]
     assert snapshot.to_text().count("GiB free") == 2
@@ -85,8 +85,8 @@ def test_workers_that_are_alike_have_no_standout_and_a_shared_gpu_has_one_total(
 
 def test_names_stay_text():
     nasty = "<img src=x>\x1b\n"
-    answers = {Member(str(n), f"{nasty}{n}", nasty): answer_of(n, 50 if n else 1, nasty, nasty) for n in range(20)}
-    answers[Member("x", nasty, nasty)] = Answer("failed", nasty)
+    answers = {WorkerId(str(n), f"{nasty}{n}", nasty): answer_of(n, 50 if n else 1, nasty, nasty) for n in range(20)}
+    answers[WorkerId("x", nasty, nasty)] = Answer("failed", nasty)
     snapshot = snapshot_of(answers)
     assert "<img" not in snapshot.to_html()
     assert "<img src=x>" in unescape(snapshot.to_html())

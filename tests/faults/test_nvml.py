@@ -103,7 +103,7 @@ def test_an_interrupt_ends_the_wait(nvidia, start):
 def test_a_cell_that_keeps_the_gil_is_not_taken_for_a_hang(nvidia, start):
     kernel = start()
     kernel.run("import ctypes, pathlib, time; nvml._PATIENCE_SECONDS = 1")
-    # The sampler is in a slow call when the cell takes the GIL for longer than the patience.
+    # The sampler is in a slow call when the cell takes the GIL for longer than the timeout.
     report = kernel.measure(f"""
         hang = pathlib.Path({str(nvidia.folder / "hang" / PROCESSES)!r})
         hang.write_text("1"); time.sleep(0.1); hang.unlink()
@@ -126,7 +126,7 @@ def test_the_gpu_disappears(nvidia, start):
         kernel.run("""
             from gpumagic._device.protocols import CudaError
             def lost(*_): raise CudaError("CUDA_ERROR_UNKNOWN")
-            this_machine().driver.entered = this_machine().driver.extents = lost
+            this_machine().driver.use_device = this_machine().driver.extents = lost
         """)
         assert kernel.run("6 * 7").result == "42"
         for cell in ("%gpumem", "%%gpumem --lines\ndel a"):

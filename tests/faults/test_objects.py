@@ -13,7 +13,7 @@ import pytest
 
 import gpumagic
 from gpumagic._libraries.imported import ADAPTERS, ImportedLibraries
-from gpumagic._measure.walk import Reach, Walker
+from gpumagic._snapshot.walk import Reach, Walker
 from tests.faults.steps import at_each_step
 
 HOSTILE = """

@@ -47,7 +47,7 @@ def test_however_it_is_loaded_and_unloaded_nothing_is_left(start_kernel, kind):
 def test_loading_imports_only_what_every_cell_needs(start_kernel):
     kernel = start_kernel("standin", load=False)
     kernel.run("import sys; before = set(sys.modules)\n%load_ext gpumagic")
-    late = ("pynvml", "cuda", "humanize", "ipywidgets", "gpumagic._render", "gpumagic._measure.walk")
+    late = ("pynvml", "cuda", "humanize", "ipywidgets", "gpumagic._render", "gpumagic._snapshot.walk")
     assert kernel.value(f"[name for name in {late} if name in sys.modules.keys() - before]") == []
 
 

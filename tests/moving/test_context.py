@@ -178,7 +178,7 @@ STEPS = [
     ("_libraries.cupy.state.State.forget", 0),
     ("_device.transfer.HostCopy._to_host", 3),
     ("_libraries.cupy.storage.Storage.detach", 2),
-    ("_reclaim.moving.restart.release_pools", 0),
+    ("_reset.moving.restart.release_pools", 0),
     ("_device.context.destroy", 0),
     ("_device.context.apply_settings", 0),
     ("_libraries.cupy.storage.Storage.allocate", 2),
@@ -209,7 +209,9 @@ def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
 
 
 def test_a_failed_restart_says_what_was_deleted_before_it(moving_kernel):
-    moving_kernel.run("a, b = filled(MIB), filled(MIB); inject('gpumagic._device.transfer.HostCopy.fill', 'error');")
+    moving_kernel.run(
+        "a, b = filled(MIB), filled(MIB); inject('gpumagic._device.transfer.HostCopy.copy_from_gpu', 'error');"
+    )
     assert "and deleted b." in moving_kernel.attempt("%gpureset --context b").text
 
 

@@ -349,7 +349,7 @@ def test_a_function_of_the_users_resumes_first_whatever_its_name(shell, cell):
 import types
 from gpumagic._setup.machine import this_machine
 a, seen = mib(1), []
-resume = exit = gpuresume = lambda: seen.append(this_machine().absence)
+resume = exit = gpuresume = lambda: seen.append(this_machine().suspension)
 gpumagic = types.SimpleNamespace(resume=resume)
 %gpupark""")
     shell.run(cell)

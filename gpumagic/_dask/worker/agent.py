@@ -22,12 +22,12 @@ from gpumagic._dask.worker.measuring import WorkerMeasurement, report_since_join
 from gpumagic._dask.worker.results import WorkerNamespace, held_results
 from gpumagic._dask.worker.threads import ThreadCaches, WithThreadCaches, count_running_tasks
 from gpumagic._errors import BadArgument, Refused
-from gpumagic._measure.ledger import snapshot_of, take_census
-from gpumagic._measure.machine import Machine
-from gpumagic._reclaim.reset import run_reset
-from gpumagic._reclaim.selection import select_gpus
 from gpumagic._records.messages import Message
+from gpumagic._reset.run import run_reset
+from gpumagic._reset.selection import select_gpus
 from gpumagic._setup.machine import this_machine
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
 
 _IMPORT_ID = uuid4().hex  # PIDs repeat between hosts and containers
 _REMEMBERED = 16
@@ -40,7 +40,7 @@ _measurements: dict[str, tuple[WorkerMeasurement, asyncio.Task[None]]] = {}
 
 async def answer(worker: Worker, pickled: bytes) -> Answer:
     question: Question = pickle.loads(pickled)
-    if (key := (question.token, question.verb)) not in _answers:
+    if (key := (question.token, question.operation)) not in _answers:
         _answers[key] = asyncio.run_coroutine_threadsafe(_answer_safely(worker, question), asyncio.get_running_loop())
         for old in list(_answers)[:-_REMEMBERED]:
             del _answers[old]
@@ -57,13 +57,13 @@ async def _answer_safely(worker: Worker, question: Question) -> Answer:
         )
     except Exception as error:
         found = Answer("failed", f"failed with {type(error).__name__}: {error}")
-    if question.verb in ("finish", "abandon"):
+    if question.operation in ("finish", "abandon"):
         _abandon(question.token)
     return replace(found, process=f"{_IMPORT_ID}-{os.getpid()}", pid=os.getpid())
 
 
 async def _answer(worker: Worker, question: Question) -> Answer:
-    if question.verb == "abandon":
+    if question.operation == "abandon":
         return Answer("ok")
     machine = this_machine()
     machine.settings = question.settings
@@ -77,7 +77,7 @@ async def _answer(worker: Worker, question: Question) -> Answer:
     with suppress(TimeoutError):
         caches = None if tasks else ThreadCaches(machine, workers)
     namespace.is_busy = caches is None
-    if question.verb == "reset":
+    if question.operation == "reset":
         found = await _reset(machine, namespace, caches)
     else:
         namespace.caches = caches.all() if caches else ()
@@ -97,9 +97,11 @@ async def _settle(worker: Worker, question: Question) -> None:
 
 def _look(worker: Worker, machine: Machine, namespace: WorkerNamespace) -> Answer:
     question, top = namespace.question, machine.settings.top
-    if question.verb == "snapshot":
-        return Answer("ok", result=snapshot_of(machine, take_census(machine, namespace, quick=namespace.is_busy), top))
-    if question.verb == "finish":
+    if question.operation == "snapshot":
+        return Answer(
+            "ok", result=snapshot_of(machine, take_raw_snapshot(machine, namespace, quick=namespace.is_busy), top)
+        )
+    if question.operation == "finish":
         if running := _measurements.get(question.token):
             return Answer("ok", result=running[0].finish(top))
         return Answer("joined", "joined during the cell", report_since_joining(machine, namespace))

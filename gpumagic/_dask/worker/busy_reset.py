@@ -8,34 +8,34 @@ from dataclasses import replace
 from gpumagic._errors import Refused
 from gpumagic._heap.objects import program_roots
 from gpumagic._heap.roots import Namespace
-from gpumagic._measure.finder import Finder
-from gpumagic._measure.gauges import Gauge, read_gauges, read_pools
-from gpumagic._measure.ledger import take_census
-from gpumagic._measure.machine import Machine
-from gpumagic._measure.walk import Reach, Walker
-from gpumagic._reclaim.forecast import cache_step
-from gpumagic._reclaim.plan import Request
 from gpumagic._records.ledger import Kind, Ledger
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import GpuReset, ResetReport, Skipped, Step
+from gpumagic._reset.dry_run import cache_step
+from gpumagic._reset.plan import Request
+from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
+from gpumagic._snapshot.finder import Finder
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.take import take_raw_snapshot
+from gpumagic._snapshot.walk import Reach, Walker
 
 _IN_USE = Skipped(Kind.BUSY, "FFT plans, workspaces and the stack", Message(Code.TASK_MAY_USE))
 _GRAPHS = Skipped(Kind.CACHE, "the caches", Message(Code.GRAPH_MAY_USE))
 
 
 def reset_beside_tasks(machine: Machine, namespace: Namespace, request: Request) -> ResetReport:
-    started, gauges = time.perf_counter(), read_gauges(machine)
-    for gauge in gauges.gpus:
-        if gauge.fault:
-            raise Refused(Message(Code.FATAL_ERROR, error=gauge.fault))
-    covered = {gauge.gpu.uuid: gauge for gauge in gauges.gpus if request.covers(gauge)}
+    started, counters = time.perf_counter(), read_counters(machine)
+    for gpu_counters in counters.gpus:
+        if gpu_counters.fault:
+            raise Refused(Message(Code.FATAL_ERROR, error=gpu_counters.fault))
+    covered = {gpu_counters.gpu.uuid: gpu_counters for gpu_counters in counters.gpus if request.covers(gpu_counters)}
     spared = bool(covered) and _may_have_graphs(machine, namespace)
     steps: dict[str, list[Step]] = {}
     if not (request.dry_run or spared):
         gc.collect()
-        steps = {uuid: list(_release(machine, gauge)) for uuid, gauge in covered.items()}
+        steps = {uuid: list(_release(machine, gpu_counters)) for uuid, gpu_counters in covered.items()}
     gpus = []
-    for ledger in take_census(machine, namespace, quick=True).ledgers:
+    for ledger in take_raw_snapshot(machine, namespace, quick=True).ledgers:
         if before := covered.get(ledger.gpu.uuid):
             done = list(_forecast(before, ledger)) if request.dry_run and not spared else steps.get(ledger.gpu.uuid, [])
             freed = sum(step.freed_bytes for step in done)
@@ -46,7 +46,7 @@ def reset_beside_tasks(machine: Machine, namespace: Namespace, request: Request)
                 GpuReset(ledger.gpu, before.process_bytes, ledger.process_bytes, freed, tuple(done), skipped, ledger)
             )
     seconds = time.perf_counter() - started
-    return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, seconds, gauges.no_gpu_reason)
+    return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, seconds, counters.no_gpu_reason)
 
 
 def _may_have_graphs(machine: Machine, namespace: Namespace) -> bool:
@@ -56,18 +56,18 @@ def _may_have_graphs(machine: Machine, namespace: Namespace) -> bool:
     walker = Walker([Finder(graph_types)], Reach.MODULES, machine.settings.walk_limit * 20)
     with machine.looking():
         roots = [*namespace.roots().entries, *program_roots(())]
-        territory = walker.walk([value for root in roots for value in root.values])
+        walked = walker.walk([value for root in roots for value in root.values])
         # The walk passes over what the collector does not track, and a graph may be such an object.
-        reached = (child for level in territory.levels for child in gc.get_referents(*level))
-        return walker.ran_out or bool(territory.spans) or any(map(walker.library_of, reached))
+        reached = (child for level in walked.levels for child in gc.get_referents(*level))
+        return walker.ran_out or bool(walked.spans) or any(map(walker.library_of, reached))
 
 
-def _release(machine: Machine, gauge: Gauge) -> Iterator[Step]:
-    if (ordinal := gauge.gpu.cuda_index) is None:
+def _release(machine: Machine, gpu_counters: GpuCounters) -> Iterator[Step]:
+    if (ordinal := gpu_counters.gpu.cuda_index) is None:
         return
     for pool in read_pools(machine, ordinal):
         if pool.release:
-            with machine.driver.entered(ordinal):
+            with machine.driver.use_device(ordinal):
                 pool.release()
             # The task goes on allocating, so only the pool's size just before and after tells what went.
             left = sum(one.reserved_bytes for one in read_pools(machine, ordinal) if one.name == pool.name)
@@ -75,9 +75,9 @@ def _release(machine: Machine, gauge: Gauge) -> Iterator[Step]:
                 yield cache_step(pool.name, pool.reserved_bytes - left)
 
 
-def _forecast(gauge: Gauge, ledger: Ledger) -> Iterator[Step]:
+def _forecast(gpu_counters: GpuCounters, ledger: Ledger) -> Iterator[Step]:
     cached = {row.name: row.size_bytes or 0 for row in ledger.rows if row.kind == Kind.CACHE}
-    for pool in gauge.pools:
+    for pool in gpu_counters.pools:
         if pool.release and (size := cached.get(cache_step(pool.name, 0).name)):
             yield cache_step(pool.name, size)
 

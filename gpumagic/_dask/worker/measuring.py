@@ -8,17 +8,20 @@ from distributed.worker import WORKER_ANY_RUNNING
 
 from gpumagic._dask.worker.results import WorkerNamespace
 from gpumagic._libraries.protocol import Detail
-from gpumagic._measure.difference import changes, unused
-from gpumagic._measure.ledger import read_host, take_census
-from gpumagic._measure.machine import Machine
-from gpumagic._measure.measurement import Measurement
+from gpumagic._profile.measurement import Measurement
 from gpumagic._records.report import GpuReport, Report
+from gpumagic._snapshot.difference import changes, unused
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.take import read_host, take_raw_snapshot
 
 _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 2, 60
 
 
 class WorkerMeasurement(Measurement):
-    """Its peak is exact, but each of its censuses is a quick one if tasks are running at that moment."""
+    """A measurement of one worker's process.
+
+    Its peak is exact, but each of its snapshots is a quick one if tasks are running at that moment.
+    """
 
     def __init__(self, machine: Machine, namespace: WorkerNamespace) -> None:
         self.namespace = namespace
@@ -30,14 +33,14 @@ class WorkerMeasurement(Measurement):
 
 def report_since_joining(machine: Machine, namespace: WorkerNamespace) -> Report:
     """A worker that joined during the cell had nothing before it, and nobody watched its peak."""
-    census, host, gpus = take_census(machine, namespace, quick=namespace.is_busy), read_host(machine), []
-    for now in census.ledgers:
-        found = changes(unused(now), now, {}, census.places[now.gpu.uuid], allocated=True)
+    raw_snapshot, host, gpus = take_raw_snapshot(machine, namespace, quick=namespace.is_busy), read_host(machine), []
+    for now in raw_snapshot.ledgers:
+        found = changes(unused(now), now, {}, raw_snapshot.places[now.gpu.uuid], allocated=True)
         size = now.process_bytes
         gpus.append(
             GpuReport(now.gpu, unused(now), now, size, tuple(found), now.live_bytes, "sampled", size, "sampled")
         )
-    return Report(tuple(gpus), host, host, 0, census.gauges.no_gpu_reason, machine.settings.top)
+    return Report(tuple(gpus), host, host, 0, raw_snapshot.counters.no_gpu_reason, machine.settings.top)
 
 
 async def until_client_is_gone(worker: Worker, client_id: str) -> None:

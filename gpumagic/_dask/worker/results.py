@@ -11,9 +11,9 @@ from gpumagic._dask.messages import Owner, Question
 from gpumagic._errors import Refused
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Cache
-from gpumagic._measure.holder_rows import RowKey
 from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
+from gpumagic._snapshot.holder_rows import RowKey
 
 
 def _dicts_within(stores: Iterable[object]) -> Iterator[dict[Any, Any]]:
@@ -43,7 +43,7 @@ def held_results(worker: Worker) -> Iterator[dict[Hashable, object]]:
 
 
 class WorkerNamespace:
-    """Of all the workers in this process. Nothing in it can be deleted."""
+    """The task results of all the workers in this process, as roots. None can be deleted."""
 
     def __init__(self, workers: Sequence[Worker], question: Question) -> None:
         self.workers, self.question = workers, question

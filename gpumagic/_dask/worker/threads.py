@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from distributed import Worker
 
 from gpumagic._libraries.protocol import Cache, Libraries, Library
-from gpumagic._measure.finder import Finder
-from gpumagic._measure.machine import Machine
 from gpumagic._records.ledger import Kind
+from gpumagic._snapshot.finder import Finder
+from gpumagic._snapshot.machine import Machine
 
 _SECONDS_TO_GATHER = 2
 
@@ -66,12 +66,12 @@ class ThreadCaches(Finder):
 
     def _of_this_thread(self, ordinal: int) -> list[Cache]:
         # A cache with no contents is the whole process's, and the library itself offers it.
-        with self._machine.driver.entered(ordinal):
+        with self._machine.driver.use_device(ordinal):
             return [one for library in self._machine.libraries() for one in library.caches(ordinal) if one.contents]
 
     def _clear(self, ordinal: int, name: str) -> None:
         def clear() -> None:
-            with self._machine.driver.entered(ordinal):
+            with self._machine.driver.use_device(ordinal):
                 for cache in self._of_this_thread(ordinal):
                     if cache.name == name:
                         cache.clear()
@@ -81,6 +81,8 @@ class ThreadCaches(Finder):
 
 
 class WithThreadCaches(Libraries):
+    """The imported libraries, and `ThreadCaches` as one more."""
+
     def __init__(self, libraries: Libraries, caches: ThreadCaches) -> None:
         self._libraries, self._caches = libraries, caches
 

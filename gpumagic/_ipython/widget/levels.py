@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpumagic._measure.gauges import read_gauges_aside
-from gpumagic._measure.machine import Machine
 from gpumagic._records.levels import Level, Levels
+from gpumagic._snapshot.counters import read_counters_in_background
+from gpumagic._snapshot.machine import Machine
 
 
 def read_levels(machine: Machine) -> Levels:
@@ -16,23 +16,25 @@ def read_levels(machine: Machine) -> Levels:
 
 
 def _read_levels(machine: Machine) -> Levels:
-    gauges, sensors = read_gauges_aside(machine), machine.sensors
-    if gauges.no_gpu_reason:
-        return Levels((), gauges.no_gpu_reason)
+    counters, sensors = read_counters_in_background(machine), machine.sensors
+    if counters.no_gpu_reason:
+        return Levels((), counters.no_gpu_reason)
     levels = tuple(
         Level(
-            gauge.gpu,
-            sensors.memory(gauge.gpu),
-            gauge.process_bytes,
-            gauge.live_bytes,
-            sum(pool.reserved_bytes - pool.live_bytes for pool in gauge.pools),
+            gpu_counters.gpu,
+            sensors.memory(gpu_counters.gpu),
+            gpu_counters.process_bytes,
+            gpu_counters.live_bytes,
+            sum(pool.reserved_bytes - pool.live_bytes for pool in gpu_counters.pools),
         )
-        for gauge in gauges.gpus
+        for gpu_counters in counters.gpus
     )
     return Levels(levels or tuple(Level(gpu, sensors.memory(gpu), 0, 0, 0) for gpu in sensors.gpus()))
 
 
 class Ticker(threading.Thread):
+    """The thread that updates the widget."""
+
     def __init__(self, tick: Callable[[], None], interval: float) -> None:
         super().__init__(name="gpumagic widget", daemon=True)
         self._tick, self._interval, self._done = tick, interval, threading.Event()

@@ -10,16 +10,16 @@ from IPython.display import display
 from gpumagic._errors import BadArgument, Refused, warn_on_fault
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.session import Session, session_of
-from gpumagic._ipython.widget.gate import BetweenCells
+from gpumagic._ipython.widget.between_cells import BetweenCells
 from gpumagic._ipython.widget.levels import Ticker, read_levels
 from gpumagic._ipython.widget.reclaim import Reclaimer, button
-from gpumagic._measure.ledger import read_host, take_census
 from gpumagic._records.ledger import Ledger, Snapshot
 from gpumagic._records.report import Report
 from gpumagic._render import html, text
 from gpumagic._render.live import gauges_html, holders_view
 from gpumagic._render.view import Section, view
 from gpumagic._setup.machine import this_machine
+from gpumagic._snapshot.take import read_host, take_raw_snapshot
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _of_the_magic: list["Monitor"] = []
@@ -115,8 +115,8 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
         self._gauges.value = gauges_html(read_levels(self._session.machine))
 
     def _refresh(self) -> None:
-        census = take_census(self._session.machine, self._session.namespace)
-        self._show_ledgers(census.ledgers, census.gauges.no_gpu_reason)
+        raw_snapshot = take_raw_snapshot(self._session.machine, self._session.namespace)
+        self._show_ledgers(raw_snapshot.ledgers, raw_snapshot.counters.no_gpu_reason)
         self._show_levels()
 
     def _after_cell(self, cell: Cell, result: Any, report: Report) -> None:

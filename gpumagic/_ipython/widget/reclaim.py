@@ -8,7 +8,7 @@ import ipywidgets  # type: ignore[import-untyped]
 from gpumagic._errors import GpuMagicError
 from gpumagic._ipython.reclaim import Losses, losses_of, reclaim
 from gpumagic._ipython.session import Session
-from gpumagic._ipython.widget.gate import BetweenCells
+from gpumagic._ipython.widget.between_cells import BetweenCells
 from gpumagic._render.live import notice_html, reclaim_view
 from gpumagic._render.view import Section
 
@@ -25,6 +25,8 @@ def _set_shown(widget: ipywidgets.Button, shown: bool) -> None:
 
 
 class Reclaimer:
+    """The widget's Reclaim button."""
+
     def __init__(self, session: Session, gate: BetweenCells, reclaimed: Callable[[], None]) -> None:
         self._session, self._gate, self._reclaimed = session, gate, reclaimed
         self._listed: Losses | None = None

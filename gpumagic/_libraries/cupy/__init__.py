@@ -40,6 +40,8 @@ def _attributes_of(array: Any, ndarray: type) -> Iterator[Link]:
 
 
 class Adapter(Library):
+    """The `Library` for CuPy."""
+
     name = NAME
     packages = PACKAGES
 

@@ -48,6 +48,8 @@ def _no_image() -> bytes:
 
 
 class Modules:
+    """The CUDA modules that CuPy has loaded."""
+
     def __init__(self, cupy: Any, state: State, find: Finder, ordinal: int) -> None:
         self._cupy, self._state, self._find, self._ordinal = cupy, state, find, ordinal
         self._function, self._raw = cupy.cuda.function, cupy._core.raw

@@ -21,6 +21,8 @@ _PLAN_CACHE_PARTS = ("_Node", "_LinkedList")
 
 
 class CupyInventory(Inventory):
+    """The `Inventory` of CuPy's objects."""
+
     def __init__(self, cupy: Any, pools: Pools, storage: Storage, state: State) -> None:
         self._cupy, self._pools, self._storage, self._state = cupy, pools, storage, state
         self._scan = Scan([*storage.classes, *state.classes])
@@ -133,6 +135,8 @@ class CupyInventory(Inventory):
 
 
 class CupyMover(Mover):
+    """The `Mover` for CuPy."""
+
     name = NAME
 
     def __init__(self, cupy: Any, pools: Pools) -> None:

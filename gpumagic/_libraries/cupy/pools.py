@@ -25,7 +25,9 @@ def _release(pools: Iterable[weakref.ref[Any]]) -> None:
 
 
 class Pools:
-    """Remembers each pool that it meets, without keeping it alive.
+    """CuPy's pools.
+
+    Remembers each pool that it meets, without keeping it alive.
 
     A `MemoryPool` answers only for the current device, so this works with its per-device parts.
     """
@@ -35,7 +37,7 @@ class Pools:
         self.memory_type, self._part_type = cupy.cuda.memory.PooledMemory, cupy.cuda.memory.SingleDeviceMemoryPool
         self._known: dict[weakref.ref[Any], tuple[int, str]] = {}
         self.uses_async = False
-        self.turnover = 0
+        self.allocation_count = 0
 
     def allocator_pool(self) -> Any:
         """The pool behind the current allocator, or None if it has no pool of CuPy's."""
@@ -93,7 +95,17 @@ class Pools:
             live = reserved - sum(part.free_bytes() for part in parts.values())
             release, managed = partial(_release, list(parts)), name == _MANAGED
             pools.append(
-                Pool(name, NAME, ordinal, reserved, live, release, turnover=self.turnover, splits=True, managed=managed)
+                Pool(
+                    name,
+                    NAME,
+                    ordinal,
+                    reserved,
+                    live,
+                    release,
+                    allocation_count=self.allocation_count,
+                    splits=True,
+                    managed=managed,
+                )
             )
         if self.uses_async:
             pools.append(self._read_async(ordinal))
@@ -110,7 +122,7 @@ class Pools:
             runtime.deviceSynchronize()
             runtime.memPoolTrimTo(handle, 0)
 
-        return Pool(ASYNC, NAME, ordinal, reserved, live, trim, turnover=self.turnover)
+        return Pool(ASYNC, NAME, ordinal, reserved, live, trim, allocation_count=self.allocation_count)
 
     def live_bytes(self, ordinal: int) -> int:
         return sum(pool.live_bytes for pool in self.read(ordinal))

@@ -55,7 +55,10 @@ def _are_dicts(items: list[Any]) -> bool:
 
 
 class State:
-    """Its methods raise `AttributeError`, `LookupError` or `ValueError` on a CuPy that is built differently."""
+    """What CuPy keeps in a context, apart from memory.
+
+    Its methods raise `AttributeError`, `LookupError` or `ValueError` on a CuPy that is built differently.
+    """
 
     def __init__(self, cupy: Any) -> None:
         self._cupy, self._cuda = cupy, cupy.cuda

@@ -30,6 +30,8 @@ class CupyBlock(Block):
 
 
 class Storage:
+    """The memory under CuPy's arrays."""
+
     def __init__(self, cupy: Any) -> None:
         self._cuda = cuda = cupy.cuda
         self.array, self.pointer, self._memory = cupy.ndarray, cuda.MemoryPointer, cuda.BaseMemory

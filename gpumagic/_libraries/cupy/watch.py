@@ -15,7 +15,7 @@ from gpumagic._libraries.protocol import MAX_EVENTS, Activity, Detail, Event, Lo
 from gpumagic._patching import around_calls
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
-_SMALL, _CHEAP_PATIENCE = 2**20, 1_000
+_SMALL, _MOST_SMALL_ALLOCATIONS = 2**20, 1_000
 _UNIT = 512
 
 
@@ -52,6 +52,8 @@ def _recording_hook(cupy: Any, events: dict[int, list[Event]], locate: Locator |
 
 
 class AllocatorWatch:
+    """The `Watch` that wraps CuPy's allocator."""
+
     @classmethod
     def start(
         cls, cupy: Any, pools: Pools, ordinals: Collection[int], detail: Detail, locate: Locator | None
@@ -96,17 +98,17 @@ class AllocatorWatch:
             if device not in offsets:
                 start = sum(reading.live_bytes for reading in before.get(device, ()))
                 offsets[device] = pools.live_bytes(device) - level - start
-            pools.turnover += 1
+            pools.allocation_count += 1
             highs[device] = level
             rises[device] = max(0, level + offsets[device])
 
-        patience = _CHEAP_PATIENCE if detail is Detail.CHEAP else math.inf
+        small_left = _MOST_SMALL_ALLOCATIONS if detail is Detail.CHEAP else math.inf
         cuda, asked = self._cuda, self._asked
 
         def malloc(size: int) -> Any:
-            nonlocal patience
+            nonlocal small_left
             asked[0] += size + _UNIT
-            if size < _SMALL and not (patience := patience - 1):
+            if size < _SMALL and not (small_left := small_left - 1):
                 _step_aside(cuda, allocate)
             try:
                 pointer = allocate(size)

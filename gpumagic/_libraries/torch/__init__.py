@@ -31,6 +31,8 @@ _MODULE_ENTRY = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 
 
 class Adapter(Library):
+    """The `Library` for PyTorch."""
+
     name = NAME
     copy_method = ".clone()"
     arrays_have_attributes = True

@@ -46,8 +46,8 @@ def read_pool(torch: Any, ordinal: int) -> Pool:
     counters = statistics(torch, ordinal)
     reserved, live = (counters[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes"))
     layout = partial(_layout, torch, ordinal) if is_native(torch) else None
-    turnover = counters["allocated_bytes"]["all"]["allocated"] if is_native(torch) else None
-    return Pool(NAME, NAME, ordinal, reserved, live, torch.cuda.empty_cache, layout, turnover=turnover)
+    allocation_count = counters["allocated_bytes"]["all"]["allocated"] if is_native(torch) else None
+    return Pool(NAME, NAME, ordinal, reserved, live, torch.cuda.empty_cache, layout, allocation_count=allocation_count)
 
 
 def _workspace_sizes() -> set[int]:

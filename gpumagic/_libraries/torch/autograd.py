@@ -11,6 +11,8 @@ _RAW = "_raw_saved_"
 
 
 class GraphReader:
+    """A reader of the tensors that autograd graphs keep."""
+
     def __init__(self, torch: Any) -> None:
         self._tensor = torch.Tensor.__base__
         # Without these, what only they lead to stays unnamed.

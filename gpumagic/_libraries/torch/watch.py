@@ -138,6 +138,8 @@ class _Tally:
 
 
 class CounterWatch:
+    """The `Watch` for PyTorch's caching allocator."""
+
     def __init__(
         self, torch: Any, history: History, ordinals: Collection[int], detail: Detail, locate: Locator | None
     ) -> None:

@@ -1,0 +1,54 @@
+"""Makes the calls that wait for the GPU fail, which in a checkpointed process would crash it.
+
+The checkpoint's lock holds back other calls, but not those that query or synchronise a stream, an event or a device.
+The driver forbids just those, on every thread, while a graph is being captured. So an empty capture is kept open.
+"""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from threading import Event, Thread
+from typing import Any
+
+from gpumagic._device.bindings import bindings, checked
+
+
+@contextmanager
+def _capturing(cuda: Any) -> Iterator[None]:
+    stream = checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    try:
+        checked(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
+        yield
+        # A forbidden call spoils the capture, and there is then no graph.
+        status, graph = cuda.cuStreamEndCapture(stream)
+        if not status:
+            cuda.cuGraphDestroy(graph)
+    finally:
+        cuda.cuStreamDestroy(stream)
+
+
+@contextmanager
+def sync_calls_blocked(contexts: Iterable[AbstractContextManager[None]]) -> Iterator[None]:
+    """Raises `CudaError`. It has a thread of its own, since a capture must end on the one where it began."""
+    begun: Future[None] = Future()
+    may_end = Event()
+
+    def hold() -> None:
+        try:
+            with ExitStack() as captures:
+                for context in contexts:
+                    captures.enter_context(context)
+                    captures.enter_context(_capturing(bindings()))
+                begun.set_result(None)
+                may_end.wait()
+        except Exception as error:
+            begun.set_exception(error)
+
+    thread = Thread(target=hold, name="gpumagic capture", daemon=True)
+    thread.start()
+    try:
+        begun.result()
+        yield
+    finally:
+        may_end.set()
+        thread.join()

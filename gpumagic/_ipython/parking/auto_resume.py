@@ -1,0 +1,201 @@
+"""Decides what a parked kernel does with each cell, and parks at the end of one."""
+
+import ast
+import re
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from traceback import format_exception_only
+from typing import Any
+
+from IPython.core.autocall import ExitAutocall
+from IPython.core.error import InputRejected
+
+from gpumagic import _errors
+from gpumagic._errors import GpuMagicError
+from gpumagic._heap.roots import Namespace
+from gpumagic._ipython.cells import Cells
+from gpumagic._ipython.output import fail_cell, say, show, view, without_traceback
+from gpumagic._ipython.parking.request_blockers import PARKED, RequestBlockers
+from gpumagic._ipython.progress import progress_in
+from gpumagic._records.parking import ParkReport
+from gpumagic._snapshot.machine import Machine, Progress
+
+_LEADING_COMMENTS = re.compile(r"(?:\s*#.*\n)*\s*")
+# These need no GPU, or see to it themselves before any other line runs.
+_OUR_MAGICS = re.compile(r"%%gpupark\b|%gpuresume\b(?!\?)|(%gpupark\b.*|%gpuresume\?+|#.*|)\s*\Z")
+_BARE_NAME = re.compile(r"(\w+)(\.resume)?(\(\))?\s*\Z")
+_HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)
+_FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
+_WAY_OUT = "The cell did not run. Run it again later.\nTo run host-only code now, start a cell with `%%gpupark`."
+_RESCUED = (
+    "Resumed, because the cell did not answer the interrupt. It may have been in GPU code, which blocks while the "
+    "kernel is parked. `%gpupark` parks again."
+)
+
+
+class Refused(InputRejected, _errors.Refused):
+    """A refusal to run a cell.
+
+    IPython runs a cell whatever its event hooks raise, but not if a transformer raises this.
+    """
+
+
+def _runs_while_parked(code: str, shell: Any) -> bool:
+    if not (call := _BARE_NAME.match(code)):
+        return bool(_OUR_MAGICS.match(code))
+    # By what the name is bound to, since it may be a function of the user's that uses the GPU.
+    name, attribute, _ = call.groups()
+    value = shell.user_ns.get(name)
+    if attribute:
+        return value is sys.modules["gpumagic"]
+    is_automagic = name == "gpuresume" and name not in shell.user_ns
+    return is_automagic or value is sys.modules["gpumagic"].resume or issubclass(type(value), ExitAutocall)
+
+
+class AutoResume(ast.NodeTransformer):
+    """The hooks that park after a cell, and resume before the next."""
+
+    def __init__(
+        self, shell: Any, machine: Machine, namespace: Namespace, cells: Cells, moved: Callable[[], None]
+    ) -> None:
+        self._shell, self._machine, self._namespace, self._cells, self._moved = shell, machine, namespace, cells, moved
+        self._request_blockers: ExitStack | None = None
+        self._refusal = PARKED  # of the request that is running; empty if it may
+        self._is_interrupted = False
+        self._last_action: Callable[[Any], None] | None = None  # what the end of the running cell brings
+
+    def park(self, progress: Progress) -> ParkReport:
+        from gpumagic._parking.park import run_park
+
+        try:
+            return run_park(self._machine, self._namespace, progress)
+        finally:
+            self._refusal = "" if self._cells.current else PARKED
+            self.follow()
+
+    def resume(self, progress: Progress) -> ParkReport:
+        from gpumagic._parking.park import run_resume
+
+        try:
+            return run_resume(self._machine, progress)
+        finally:
+            self.follow()
+
+    def follow(self) -> None:
+        """Block or allow the requests, whoever has moved the data."""
+        if self._machine.suspension and not self._request_blockers:
+            self._request_blockers = ExitStack()
+            for shield in RequestBlockers(self._shell, self._machine).all():
+                self._request_blockers.enter_context(shield)
+            # First, since another extension's hook may use the GPU.
+            self._shell.events.callbacks["pre_run_cell"].insert(0, self._admit)
+        elif self._request_blockers and not self._machine.suspension:
+            self._request_blockers.close()
+            self._request_blockers = None
+            self._shell.events.unregister("pre_run_cell", self._admit)
+        else:
+            return
+        self._moved()
+
+    def after_request(self) -> None:
+        if self._cells.current is None:
+            self._refusal = PARKED
+        self.follow()
+
+    def _admit(self, info: Any) -> None:
+        if self._machine.suspension and not self._cells.current:
+            # What stays out of the history is a tool's request, such as a variable inspector's.
+            self._resume_unless_needless(info.raw_cell, may_resume=info.store_history)
+
+    def admit_cell_of_file(self, info: Any) -> None:
+        if self._machine.suspension and not self._cells.is_parked_on_purpose():
+            self._resume_unless_needless(info.raw_cell, may_resume=True)
+
+    def end_cell_of_file(self, result: Any) -> None:
+        """The rest of the cell that runs the file has not said that it needs no GPU."""
+        if not self._cells.current:
+            self._end_cell(result)
+        elif self._machine.suspension and not self._cells.is_parked_on_purpose():
+            try:
+                with progress_in(self._shell) as progress:
+                    show(view(self.resume(progress)))
+            except (GpuMagicError, KeyboardInterrupt) as error:
+                fail_cell(self._shell, result, error)
+
+    def _resume_unless_needless(self, source: str, *, may_resume: bool) -> None:
+        suspension = self._machine.suspension
+        if _runs_while_parked(_LEADING_COMMENTS.sub("", source, count=1), self._shell):
+            self._refusal = ""
+        elif suspension and may_resume:
+            try:
+                with progress_in(self._shell) as progress:
+                    show(view(self.resume(progress)))
+            except GpuMagicError as error:
+                self._refusal = f"{error}\n{'The cell did not run.' if suspension.is_data_lost else _WAY_OUT}"
+            except KeyboardInterrupt:
+                self._refusal = "Interrupted while resuming. Nothing is lost, and the cell did not run."
+                self._is_interrupted = True
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        interrupted, self._is_interrupted = self._is_interrupted, False
+        if interrupted or (self._machine.suspension and self._refusal):
+            raise without_traceback(Refused(self._refusal))
+        return node
+
+    def park_after_cell(self) -> None:
+        self._at_end_of_cell(self._park_now)
+        if self._cells.current and not self._cells.current.outermost:
+            say("It parks when the cell that runs this one ends.")
+        elif self._cells.current and _HAS_MORE_CODE.search(self._cells.current.source):
+            say("It parks when this cell ends. To run code while it is parked, start the cell with `%%gpupark`.")
+
+    def park_for_cell(self) -> None:
+        if not self._machine.suspension:
+            self._park_and_tell()
+        if cell := self._cells.current:
+            cell.stays_parked = True
+        self._at_end_of_cell(self._tell_state)
+
+    def _at_end_of_cell(self, action: Callable[[Any], None]) -> None:
+        # Last, since another extension's hook may use the GPU.
+        if self._last_action is None:
+            self._shell.events.register("post_run_cell", self._end_cell)
+        self._last_action = action
+
+    def _end_cell(self, result: Any) -> None:
+        if self._last_action and not self._cells.current:
+            action, self._last_action = self._last_action, None
+            self._shell.events.unregister("post_run_cell", self._end_cell)
+            action(result)
+
+    def _park_and_tell(self) -> None:
+        from gpumagic._render.parking import after_cell
+
+        with progress_in(self._shell) as progress:
+            report = self.park(progress)
+        show(after_cell(report))
+
+    def _park_now(self, result: Any) -> None:
+        if self._machine.suspension:
+            self._tell_state(result)
+        elif result is not None and not isinstance(result.error_in_exec, KeyboardInterrupt):
+            try:
+                self._park_and_tell()
+            except GpuMagicError as error:
+                fail_cell(self._shell, result, error)
+            except KeyboardInterrupt:
+                state = "is parked" if self._machine.suspension else "was not parked"
+                say(f"Interrupted. Nothing is lost, and the kernel {state}.")
+
+    def _tell_state(self, result: Any) -> None:
+        if (suspension := self._machine.suspension) is None:
+            return
+        error = result and result.error_in_exec
+        if suspension.finish_if_restored():
+            self.follow()
+            say(_RESCUED)
+        elif error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
+            say(f"{suspension.note} This cell used the GPU while parked. Remove `%%gpupark`, and run it again.")
+        else:
+            say(suspension.note)

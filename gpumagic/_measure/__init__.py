@@ -1,1 +1,0 @@
-"""From roots to allocations, ledgers and peaks. The roots are handed in: nothing here knows of IPython."""

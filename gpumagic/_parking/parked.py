@@ -1,0 +1,117 @@
+"""A parked process, from the checkpoint to the restore."""
+
+import atexit
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+
+from gpumagic._device import parked_registry
+from gpumagic._device.processes import resident_bytes
+from gpumagic._device.protocols import CudaError
+from gpumagic._errors import GpuMagicError, Refused
+from gpumagic._interrupts import uninterrupted
+from gpumagic._parking.helper import HelperProcess, free_memory_problem
+from gpumagic._parking.keepalive import KeepAlive
+from gpumagic._reset.suspension import begin_suspension
+from gpumagic._snapshot.machine import Machine, Progress
+from gpumagic._units import format_size
+
+_REASON = "this kernel is parked, and `%gpuresume` or `gpumagic.resume()` brings it back"
+_LOSS = (
+    "Another process took the room during the restore, and the driver cannot try twice. "
+    "This kernel's GPU data is lost; save what is in host RAM from a `%%gpupark` cell, then restart it."
+)
+_SECONDS_BETWEEN_UPDATES = 0.1
+
+
+def _in_background(call: Callable[[], None], meanwhile: Callable[[], None]) -> None:
+    """The driver does it all in one call, and says nothing until the end."""
+    with ThreadPoolExecutor(1, "gpumagic checkpoint") as pool:
+        done = pool.submit(call)
+        while not wait([done], _SECONDS_BETWEEN_UPDATES).done:
+            meanwhile()
+        done.result()
+
+
+class Parked:
+    """An `Suspension` in which the driver keeps the data."""
+
+    def __init__(self, machine: Machine, sizes: parked_registry.Sizes) -> None:
+        self._machine, self._driver, self._pid = machine, machine.driver, os.getpid()
+        self._checkpoint = machine.driver.checkpoint()
+        self._sizes, self.size = sizes, sum(sizes.values())
+        self._guards = ExitStack()
+        self.note, self.is_data_lost = "Still parked.", False
+
+    def begin(self, progress: Progress) -> None:
+        start = resident_bytes()
+
+        def show() -> None:
+            copied = min(self.size, max(0, resident_bytes() - start))
+            progress(f"Parking: {format_size(copied)} of {format_size(self.size)} is in host RAM")
+
+        with self._machine.exclusive:
+            try:
+                self._guards.callback(HelperProcess(self._sizes).close)
+                self._guards.callback(parked_registry.unregister)
+                parked_registry.register(self._sizes)
+                with uninterrupted():
+                    self._keep_alive = KeepAlive()
+                    self._guards.callback(self._keep_alive.end)
+                    self._guards.callback(atexit.unregister, atexit.register(self._at_exit))
+                    self._guards.callback(begin_suspension(self._machine, self, _REASON))
+                    self._guards.enter_context(self._driver.sync_calls_blocked())
+                    _in_background(self._checkpoint.take, show)
+            except OSError as error:
+                raise Refused(f"Cannot park: the process that checks for room on resuming failed ({error}).") from None
+            except CudaError as error:
+                raise GpuMagicError(f"The driver could not park this kernel ({error}). Nothing is lost.") from None
+            finally:
+                self.finish_if_restored()
+
+    def finish_if_restored(self) -> bool:
+        if self._checkpoint.is_taken():
+            return False
+        with uninterrupted():
+            self._guards.close()
+        return True
+
+    def end(self, progress: Progress) -> None:
+        if self.finish_if_restored():
+            return
+        if self.is_data_lost:
+            raise GpuMagicError(_LOSS)
+        progress("Resuming: making sure of room on the GPU")
+        with parked_registry.resume_lock():
+            if problem := free_memory_problem(self._sizes):
+                raise Refused(f"This kernel stays parked, with its data safe.\n{problem}")
+            with uninterrupted():
+                try:
+                    self._restore(progress)
+                finally:
+                    self.finish_if_restored()
+
+    def _restore(self, progress: Progress) -> None:
+        started = time.perf_counter()
+
+        def show() -> None:
+            progress(f"Resuming: {format_size(self.size)} is on its way back ({time.perf_counter() - started:.0f} s)")
+
+        try:
+            _in_background(self._checkpoint.restore, show)
+        except CudaError as error:
+            if "OUT_OF_MEMORY" not in str(error):
+                raise GpuMagicError(f"The driver could not resume this kernel ({error}). It stays parked.") from None
+            self.note, self.is_data_lost = (
+                "The GPU data is lost. Restart the kernel once you have saved the rest.",
+                True,
+            )
+            parked_registry.unregister()
+            raise GpuMagicError(_LOSS) from None
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self._keep_alive.leak_at_exit()
+            parked_registry.unregister()

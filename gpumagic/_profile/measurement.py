@@ -1,0 +1,178 @@
+"""Measures a stretch of code: a snapshot before, the peaks during, and a snapshot after."""
+
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+
+from gpumagic._device.processes import resident_bytes
+from gpumagic._device.protocols import CudaError
+from gpumagic._heap.roots import Namespace
+from gpumagic._libraries.protocol import Detail, Locator
+from gpumagic._profile.peaks import PeakWatch
+from gpumagic._profile.sampler import Sampler
+from gpumagic._records.devices import Gpu, Host
+from gpumagic._records.ledger import Ledger
+from gpumagic._records.report import GpuReport, Method, Report
+from gpumagic._snapshot.counters import read_counters, read_pools
+from gpumagic._snapshot.difference import changes, unused
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.take import RawSnapshot, read_host, take_raw_snapshot, update_raw_snapshot
+
+_TOO_BRIEF_FOR_HOST_RAM = 0.005  # reading it would be much of what tracking adds to such a cell
+
+
+class Measurement:
+    """Two snapshots and the peaks between them.
+
+    It starts when it is made, from where a `previous` one has just finished if there is one.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        namespace: Namespace,
+        detail: Detail,
+        locate: Locator | None = None,
+        previous: "Measurement | None" = None,
+        sampler: Sampler | None = None,
+    ) -> None:
+        self._machine, self._namespace, self._detail = machine, namespace, detail
+        self.before: RawSnapshot = (
+            previous.after if previous else take_raw_snapshot(machine, namespace, quick=self._is_quick())
+        )
+        self.after: RawSnapshot = self.before
+        self._host: Host = previous._host if previous else read_host(machine)
+        # Where the driver has no figure for the process, the change on the whole GPU stands in.
+        gpus = () if self.before.counters.no_gpu_reason or self.before.ledgers else machine.sensors.gpus()
+        self._memory = {gpu.uuid: machine.sensors.memory(gpu) for gpu in gpus}
+        self._free: list[int] = []
+        ordinals = machine.driver.contexts() if self._is_quick() and self.before.ledgers else ()
+        with suppress(CudaError):
+            self._free = [machine.driver.free_bytes(ordinal) for ordinal in ordinals]
+        self.peaks = PeakWatch(machine, self.before.counters, detail, locate, sampler)
+        self._still: tuple[GpuReport, ...] | None = None
+        self.resume()
+
+    def _is_quick(self) -> bool:
+        return self._detail is Detail.CHEAP
+
+    def resume(self) -> None:
+        for ledger in self.before.ledgers:
+            if ledger.process_bytes is None:
+                self._memory[ledger.gpu.uuid] = self._machine.sensors.memory(ledger.gpu)
+        self.peaks.resume_sampling()
+        self._started = time.perf_counter()
+
+    def is_still(self) -> bool:
+        """Whether nothing was allocated or freed since the start."""
+        try:
+            return self._counters_are_still()
+        except CudaError:
+            return False
+
+    def _counters_are_still(self) -> bool:
+        machine, then = self._machine, self.before.counters
+        contexts = (
+            machine.driver.contexts() if then.gpus and not any(gpu_counters.fault for gpu_counters in then.gpus) else {}
+        )
+        if contexts and len(contexts) == len(then.gpus):
+            now = [read_pools(machine, ordinal) for ordinal in contexts]
+            allocation_count = sum(pool.allocation_count or 0 for pools in now for pool in pools)
+            if allocation_count != then.allocation_count or not all(
+                gpu_counters.pools in now for gpu_counters in then.gpus
+            ):
+                return False
+            # This is much quicker to read than the list of processes, and moves whenever our figure does.
+            free, self._free = self._free, list(map(machine.driver.free_bytes, contexts))
+            if free == self._free:
+                return True
+        counters = read_counters(machine)
+        return counters == then and counters.allocation_count == then.allocation_count
+
+    def pause(self, top: int) -> Report | None:
+        """A report of no change, after which it can resume. None if there was one, and it has to finish."""
+        seconds = time.perf_counter() - self._started
+        if not (self.peaks.pause_sampling() and self.is_still()):
+            return None
+        self._still = self._still or _no_changes(self.before)
+        before = self._host
+        if seconds >= _TOO_BRIEF_FOR_HOST_RAM:
+            self._host = Host(resident_bytes(), before.pinned_bytes)
+        return Report(self._still, before, self._host, seconds, self.before.counters.no_gpu_reason, top)
+
+    def abandon(self) -> None:
+        self.peaks.stop()
+
+    def finish(self, top: int, untouched: Collection[str] = ()) -> Report:
+        seconds = time.perf_counter() - self._started
+        self.peaks.stop()
+        host, self._host = self._host, read_host(self._machine)
+        if self._is_quick():
+            self.after = update_raw_snapshot(self._machine, self._namespace, self.before, untouched)
+        else:
+            self.after = take_raw_snapshot(self._machine, self._namespace)
+        old, new = ({one.gpu.uuid: one for one in raw_snapshot.ledgers} for raw_snapshot in (self.before, self.after))
+        gpus = tuple(
+            self._compare(old.get(uuid) or unused(ledger), new.get(uuid) or unused(ledger))
+            for uuid, ledger in {**old, **new}.items()
+        )
+        return Report(gpus, host, self._host, seconds, self.after.counters.no_gpu_reason, top)
+
+    def _compare(self, before: Ledger, after: Ledger) -> GpuReport:
+        gpu = after.gpu
+        peak = self.peaks.peak(gpu)
+        old, new = (raw_snapshot.places.get(gpu.uuid, {}) for raw_snapshot in (self.before, self.after))
+        found = sorted(changes(before, after, old, new, peak.allocated), key=lambda one: -abs(one.delta_bytes))
+        # Arrays outside every pool are seen only in the two snapshots.
+        unpooled = [
+            ledger.live_bytes - (gpu_counters.live_bytes if (gpu_counters := raw_snapshot.counters.of(gpu)) else 0)
+            for ledger, raw_snapshot in ((before, self.before), (after, self.after))
+        ]
+        live = max(peak.live_bytes + min(unpooled), before.live_bytes, after.live_bytes)
+        delta = process = None
+        if before.process_bytes is not None and after.process_bytes is not None:
+            delta = after.process_bytes - before.process_bytes
+            process = max(peak.process_bytes, before.process_bytes, after.process_bytes)
+        is_counted = not (self.before.uncounted or self.after.uncounted)
+        if (
+            process
+            and not is_counted
+            and not any(_pooled_bytes(raw_snapshot, gpu) for raw_snapshot in (self.before, self.after))
+        ):
+            # With no pool, what the driver counted for a while and then got back was in use.
+            live = max(live, process - max((one.process_bytes or 0) - one.live_bytes for one in (before, after)))
+        return GpuReport(
+            gpu=gpu,
+            before=replace(before, memory=self._memory.get(gpu.uuid, before.memory)),
+            after=after,
+            delta_bytes=delta,
+            changes=tuple(found),
+            peak_live_bytes=live,
+            peak_live_method="exact" if peak.exact and is_counted and unpooled[0] == unpooled[1] else "sampled",
+            peak_process_bytes=process,
+            peak_process_method="sampled",
+        )
+
+
+def _pooled_bytes(raw_snapshot: RawSnapshot, gpu: Gpu) -> int:
+    return gpu_counters.pooled_bytes if (gpu_counters := raw_snapshot.counters.of(gpu)) else 0
+
+
+def report_of_now(machine: Machine, namespace: Namespace) -> Report:
+    """As of a cell that did nothing."""
+    raw_snapshot, host = take_raw_snapshot(machine, namespace, quick=True), read_host(machine)
+    return Report(_no_changes(raw_snapshot), host, host, 0.0, raw_snapshot.counters.no_gpu_reason, machine.settings.top)
+
+
+def _no_changes(raw_snapshot: RawSnapshot) -> tuple[GpuReport, ...]:
+    """Equal counters prove that there was no peak only where they count allocations."""
+    reports = []
+    for gpu_counters, ledger in zip(raw_snapshot.counters.gpus, raw_snapshot.ledgers, strict=True):
+        is_exact = not raw_snapshot.uncounted and all(pool.allocation_count is not None for pool in gpu_counters.pools)
+        method: Method = "exact" if is_exact else "sampled"
+        size = ledger.process_bytes
+        reports.append(
+            GpuReport(ledger.gpu, ledger, ledger, size and 0, (), ledger.live_bytes, method, size, "sampled")
+        )
+    return tuple(reports)

@@ -1,0 +1,88 @@
+"""Traces the allocations that are made straight from the driver, outside any pool."""
+
+import sys
+import time
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from gpumagic._libraries.frames import stack_from
+from gpumagic._libraries.protocol import MAX_EVENTS, Event, Site
+from gpumagic._records.traces import NativeSite
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.sites import Source
+
+# These give no events by which their pools' growth could be known, but grow them from their own code.
+_POOLED_PACKAGES = ("jax.", "jaxlib.", "numba.", "rmm.", "tensorflow.")
+_CLOCK_SLACK_NS = 50_000
+
+
+@dataclass
+class _Allocation:
+    time_ns: int
+    size: int
+    site: Site | None
+    is_pools: bool
+    is_freed: bool = False
+
+
+class NativeTrace:
+    """A trace of the allocations made straight from the driver.
+
+    It starts when it is made, and raises `Unavailable` if it cannot.
+    """
+
+    def __init__(self, machine: Machine, source: Source) -> None:
+        self._source = source
+        self._by_address: dict[int, list[_Allocation]] = defaultdict(list)
+        self._count = 0
+        self._running = ExitStack()
+        self._running.enter_context(machine.driver.tracing(self._allocated, self._freed))
+        machine.tracing_natively = machine.has_traced_natively = True
+        self._running.callback(setattr, machine, "tracing_natively", False)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._count < MAX_EVENTS
+
+    def _allocated(self, address: int, size: int) -> None:
+        if self.is_complete:
+            self._count += 1
+            caller = sys._getframe(1).f_back
+            is_pools = caller is not None and f"{caller.f_globals.get('__name__')}.".startswith(_POOLED_PACKAGES)
+            site = self._source.locate(stack_from(caller))
+            self._by_address[address].append(_Allocation(time.time_ns(), size, site, is_pools))
+
+    def _freed(self, address: int) -> None:
+        if address in self._by_address:
+            self._by_address[address][-1].is_freed = True
+
+    def stop(self) -> None:
+        self._running.close()
+
+    def sites(self, pool_events: Iterable[Event]) -> tuple[NativeSite, ...]:
+        """A pool hands out the start of a new block at once, which tells its blocks from the others."""
+        for event in pool_events:
+            if event.delta > 0 and (made := self._by_address.get(event.address)):
+                index = bisect_right(made, event.time_ns + _CLOCK_SLACK_NS, key=lambda one: one.time_ns)
+                made[max(0, index - 1)].is_pools = True
+        groups: dict[Site | None, list[_Allocation]] = defaultdict(list)
+        for made in self._by_address.values():
+            for allocation in made:
+                if not allocation.is_pools:
+                    groups[allocation.site].append(allocation)
+        sites = [
+            NativeSite(
+                line=site.line if site else None,
+                source=self._source.text_of(site.line).strip() if site else "",
+                function=site.function if site else "",
+                count=len(group),
+                size_bytes=sum(one.size for one in group),
+                unfreed_count=sum(not one.is_freed for one in group),
+                unfreed_bytes=sum(one.size for one in group if not one.is_freed),
+            )
+            for site, group in groups.items()
+        ]
+        return tuple(sorted(sites, key=lambda site: (-site.unfreed_bytes, -site.size_bytes)))

@@ -1,0 +1,110 @@
+"""The highest that memory rose between two ledgers."""
+
+import heapq
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import accumulate
+from typing import NamedTuple
+
+from gpumagic._libraries.protocol import Activity, Detail, Event, Library, Locator, Watch
+from gpumagic._profile.sampler import Sampler
+from gpumagic._records.devices import Gpu
+from gpumagic._snapshot.counters import ProcessCounters
+from gpumagic._snapshot.machine import Machine
+
+_ROUNDING_BYTES = 2 * 2**20
+
+
+class Peak(NamedTuple):
+    """The peak of one GPU's pools."""
+
+    live_bytes: int
+    exact: bool
+    process_bytes: int
+    allocated: bool
+    events: Sequence[Event]  # in order, of the libraries that could give them all
+    has_all_events: bool
+
+
+class PeakWatch:
+    """The libraries' watches and the sampler, for one measurement."""
+
+    def __init__(
+        self, machine: Machine, before: ProcessCounters, detail: Detail, locate: Locator | None, sampler: Sampler | None
+    ) -> None:
+        """A `sampler` that is handed in goes on running afterwards."""
+        self._machine, self._before = machine, before
+        ordinals = [
+            gpu_counters.gpu.cuda_index for gpu_counters in before.gpus if gpu_counters.gpu.cuda_index is not None
+        ]
+        busy = {pool.library for gpu_counters in before.gpus for pool in gpu_counters.pools}
+        # Two libraries' peaks need not fall together, so only their events give the peak of the sum.
+        if detail is Detail.EXACT and len(busy) > 1:
+            detail = Detail.EVENTS
+        self._activities: dict[str, Mapping[int, Activity]] = {}
+
+        def finish(name: str, watch: Watch) -> None:
+            ordinals: Collection[int] = ()
+            try:
+                ordinals = machine.driver.contexts().keys()
+            finally:
+                # Its hooks have to come out even if the driver has failed.
+                with machine.sparing_captures():
+                    activities = watch.stop(ordinals)
+                if activities is not None:
+                    self._activities[name] = activities
+
+        with ExitStack() as stack:
+
+            def start(library: Library) -> None:
+                with machine.sparing_captures():
+                    watch = library.watch(ordinals, detail, locate)
+                if watch:
+                    self._running.callback(finish, library.name, watch)
+
+            self._running = stack
+            for library in machine.libraries():
+                start(library)
+            if detail is not Detail.CHEAP:
+                stack.enter_context(machine.libraries.on_import(start))
+            self._sampler = sampler or Sampler(machine)
+            self._sampler.forget()
+            stack.callback(self.pause_sampling if sampler else self._sampler.finish)
+            self._running = stack.pop_all()
+
+    def resume_sampling(self) -> None:
+        self._sampler.is_wanted = True
+
+    def pause_sampling(self) -> bool:
+        """Returns whether the driver's figure has stayed at or below its first reading."""
+        self._sampler.is_wanted = False
+        sampled = self._sampler.process_bytes
+        return all(
+            sampled[gpu_counters.gpu.uuid] <= (gpu_counters.process_bytes or 0) for gpu_counters in self._before.gpus
+        )
+
+    def stop(self) -> None:
+        self._running.close()
+
+    def peak(self, gpu: Gpu) -> Peak:
+        before = self._before.of(gpu)
+        start, pools = (before.live_bytes, before.pools) if before else (0, ())
+        ordinal = -1 if gpu.cuda_index is None else gpu.cuda_index
+        moved = {name: devices[ordinal] for name, devices in self._activities.items() if ordinal in devices}
+        all_watched = ordinal >= 0 and len(self._activities) == len(self._machine.libraries())
+        exact = all_watched and all(activity.exact for activity in moved.values())
+        traces = [activity.events for activity in moved.values() if activity.events is not None]
+        events = list(heapq.merge(*traces, key=lambda event: event.time_ns))
+        has_all_events = all_watched and len(traces) == len(moved)
+        if len(moved) <= 1:
+            peak = start + sum(activity.rise for activity in moved.values())
+        elif has_all_events:
+            peak = max(accumulate((event.delta for event in events), initial=start))
+        else:
+            exact = False
+            peak = max(a.rise + sum(p.live_bytes for p in pools if p.library == name) for name, a in moved.items())
+        allocated = not all_watched or any(activity.allocated for activity in moved.values())
+        live, process = self._sampler.live_bytes[gpu.uuid], self._sampler.process_bytes[gpu.uuid]
+        # A sample above the peak, by more than the allocators' rounding, shows that something went unwatched.
+        exact = exact and live <= peak * 1.05 + _ROUNDING_BYTES
+        return Peak(max(peak, live), exact, process, allocated, events, has_all_events)

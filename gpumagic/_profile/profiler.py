@@ -1,0 +1,125 @@
+"""A measurement that the user asked for, with whatever its flags add."""
+
+from dataclasses import dataclass, replace
+
+from gpumagic._device.protocols import Unavailable
+from gpumagic._errors import BudgetExceeded
+from gpumagic._heap.roots import Namespace
+from gpumagic._libraries.protocol import MAX_EVENTS, Detail
+from gpumagic._profile.life_cycle import Run
+from gpumagic._profile.lines import by_line
+from gpumagic._profile.measurement import Measurement
+from gpumagic._profile.native import NativeTrace
+from gpumagic._profile.repetition import Runs
+from gpumagic._records.messages import Code, Message
+from gpumagic._records.report import GpuReport, Report
+from gpumagic._records.traces import BudgetCheck
+from gpumagic._snapshot.counters import read_counters
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.sites import Source
+from gpumagic._units import format_size
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the flags of `%%gpumem` ask for."""
+
+    top: int
+    lines: bool = False
+    native: bool = False
+    budget: int | None = None
+    repeat: int | None = None
+
+
+class Profiler(Run[Report]):
+    """A `Measurement` with what the flags add. It starts when it is made."""
+
+    def __init__(self, machine: Machine, namespace: Namespace, options: Options, source: Source) -> None:
+        self._options, self._source = options, source
+        self._runs = Runs(machine, namespace, options.repeat) if options.repeat else None
+        self._report: Report | None = None
+        self._notes: list[Message] = []
+        self._native: NativeTrace | None = None
+        # CUPTI takes a little memory itself, which must not be charged to the cell.
+        try:
+            if options.native and not read_counters(machine).no_gpu_reason:
+                self._native = NativeTrace(machine, source)
+        except Unavailable as error:
+            self._notes.append(Message(Code.NATIVE_UNAVAILABLE, reason=str(error)))
+        detail = Detail.EVENTS if options.lines or options.native or options.budget is not None else Detail.EXACT
+        try:
+            self.measurement = Measurement(machine, namespace, detail, source.locate if options.lines else None)
+        except BaseException:
+            if self._native:
+                self._native.stop()
+            raise
+
+    def abandon(self) -> None:
+        if self._native:
+            self._native.stop()
+        self.measurement.abandon()
+
+    def note_run(self) -> None:
+        """After each run of the code but the last, where it is repeated."""
+        if self._runs:
+            self._runs.note_run()
+
+    def finish(self, succeeded: bool) -> Report:
+        options = self._options
+        try:
+            if succeeded:
+                self.note_run()
+            if self._native:
+                self._native.stop()
+        finally:
+            report = self.measurement.finish(options.top)
+        if options.lines:
+            report = replace(report, gpus=tuple(map(self._with_lines, report.gpus)))
+        if self._native:
+            report = self._with_native(report, self._native)
+        if options.budget is not None:
+            report = replace(report, budget=self._check_budget(report, options.budget))
+        repetition = self._runs.verdict(report) if self._runs else None
+        self._report = replace(report, repetition=repetition, notes=tuple(dict.fromkeys(self._notes)))
+        return self._report
+
+    def budget_error(self) -> BudgetExceeded | None:
+        if (report := self._report) is None or report.budget is None or not report.budget.exceeded:
+            return None
+        gpu, budget = max(report.gpus, key=lambda gpu: gpu.peak_live_bytes), report.budget.budget_bytes
+        before = f"; {format_size(size)} was in use before" if (size := gpu.before.live_bytes) else ""
+        return BudgetExceeded(
+            f"memory in use on {gpu.gpu.label} peaked at {format_size(gpu.peak_live_bytes)}, "
+            f"{format_size(gpu.peak_live_bytes - budget)} above the budget of {format_size(budget)}{before}"
+        )
+
+    def _check_budget(self, report: Report, budget: int) -> BudgetCheck:
+        exceeded = any(gpu.peak_live_bytes > budget for gpu in report.gpus)
+        raw_snapshots = (self.measurement.before, self.measurement.after)
+        reasons = [
+            reason
+            for raw_snapshot in raw_snapshots
+            for reason in (raw_snapshot.counters.no_gpu_reason, *raw_snapshot.uncounted)
+        ]
+        reasons += ["this process made its own CUDA context" for gpu in report.gpus if gpu.gpu.cuda_index is None]
+        # Over the budget at any moment that was seen is over the budget.
+        if not exceeded and (reason := next(filter(None, reasons), "")):
+            return BudgetCheck(budget, exceeded, exact=False, checked=False, unchecked_reason=reason)
+        return BudgetCheck(budget, exceeded, all(gpu.peak_live_method == "exact" for gpu in report.gpus))
+
+    def _with_lines(self, report: GpuReport) -> GpuReport:
+        peak = self.measurement.peaks.peak(report.gpu)
+        if not peak.has_all_events:
+            self._notes.append(Message(Code.LINES_INCOMPLETE, limit=MAX_EVENTS // 2))
+            if not peak.events:
+                return report
+        return replace(report, lines=by_line(self._source, peak.events, report.before.live_bytes))
+
+    def _with_native(self, report: Report, trace: NativeTrace) -> Report:
+        peaks = [self.measurement.peaks.peak(gpu.gpu) for gpu in report.gpus]
+        if not trace.is_complete:
+            self._notes.append(Message(Code.NATIVE_LIMIT, limit=MAX_EVENTS))
+        if not all(peak.has_all_events for peak in peaks):
+            self._notes.append(Message(Code.NATIVE_MAY_LIST_POOLS))
+        events = (event for peak in peaks for event in peak.events)
+        return replace(report, native=trace.sites(events))

@@ -1,0 +1,74 @@
+"""Tells a leak from a warm-up, by what each of several runs leaves behind."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from gpumagic._device.processes import resident_bytes
+from gpumagic._heap.roots import Namespace
+from gpumagic._records.ledger import Item, Kind, Ledger
+from gpumagic._records.report import Report
+from gpumagic._records.traces import Growth, Repetition
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.take import take_raw_snapshot
+
+HOST = "Host RAM"
+_HOST_NOISE_PER_RUN = 2**17
+_HOLDERS = 3
+
+
+def _growth_per_run(series: Sequence[int]) -> int:
+    """A leak grows in both halves of the series. A one-off step, such as a late warm-up, does not."""
+    middle = series[len(series) // 2]
+    is_leak = series[0] < middle and (middle < series[-1] or len(series) == 2)
+    return (series[-1] - series[0]) // (len(series) - 1) if is_leak else 0
+
+
+def _holders(ledger: Ledger) -> Counter[str]:
+    # Only the last run is displayed, or can fail, so outputs and the traceback would look like growth.
+    rows = (row for row in ledger.rows if row.part != "cache" and row.kind not in (Kind.OUTPUT, Kind.TRACEBACK))
+    sizes: Counter[str] = Counter()
+    for row in rows:
+        sizes[row.name] += row.size_bytes or 0
+    return sizes
+
+
+class Runs:
+    """The runs of a cell under `--repeat`."""
+
+    def __init__(self, machine: Machine, namespace: Namespace, planned: int) -> None:
+        self._machine, self._namespace = machine, namespace
+        self._warm_up = max(1, min(planned // 5, 10))
+        self.completed = 0
+        self._totals: dict[str, list[int]] = {}
+        self._first: dict[str, Counter[str]] = {}
+        self._last: dict[str, Counter[str]] = {}
+
+    def note_run(self) -> None:
+        self.completed += 1
+        if self.completed < self._warm_up:
+            return
+        ledgers = take_raw_snapshot(self._machine, self._namespace, quick=True).ledgers
+        self._last = {ledger.gpu.label: _holders(ledger) for ledger in ledgers}
+        for place, sizes in self._last.items():
+            self._first.setdefault(place, sizes)
+            self._totals.setdefault(place, []).append(sizes.total())
+        self._totals.setdefault(HOST, []).append(resident_bytes())
+
+    def verdict(self, report: Report) -> Repetition:
+        growth = []
+        for gpu in report.gpus:
+            if len(series := self._totals.get(gpu.gpu.label, ())) > 1:
+                per_run = _growth_per_run(series)
+                # The quick snapshot between runs does not look for hidden holders, but the report's does.
+                hidden = [one.name for one in gpu.changes if one.part == "hidden" and one.delta_bytes >= per_run]
+                names = {row.name for row in gpu.after.rows}
+                grown = self._last.get(gpu.gpu.label, Counter()) - self._first[gpu.gpu.label]
+                holders = [
+                    Item(name if name in names or not hidden else hidden[0], size // (len(series) - 1))
+                    for name, size in grown.most_common(_HOLDERS if per_run else 0)
+                ]
+                growth.append(Growth(gpu.gpu.label, per_run, tuple(holders)))
+        if len(series := self._totals.get(HOST, ())) > 1:
+            per_run = _growth_per_run(series)
+            growth.append(Growth(HOST, per_run if per_run >= _HOST_NOISE_PER_RUN else 0))
+        return Repetition(self.completed, self._warm_up, tuple(growth))

@@ -1,0 +1,113 @@
+"""Finds who holds the objects that would not survive a move, and so whether the move must be refused."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from gpumagic._errors import Refused
+from gpumagic._heap.objects import collector_paused, program_roots
+from gpumagic._heap.roots import Namespace, Root, Roots
+from gpumagic._introspection import can_be_tracked
+from gpumagic._libraries.moving import Blocker, Inventory, Mover, UnknownVersion
+from gpumagic._records.ledger import Kind
+from gpumagic._reset.checks import may_park
+from gpumagic._reset.plan import Request
+from gpumagic._snapshot.chains import Ancestry
+from gpumagic._snapshot.finder import Finder
+from gpumagic._snapshot.holder_rows import RowKey
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.paths import format_path
+from gpumagic._snapshot.take import take_raw_snapshot
+from gpumagic._snapshot.walk import Reach, Walker
+
+_LIMIT_FACTOR = 20  # as for any search from the modules
+_MOST_LISTED = 6
+
+
+class Obstacle(NamedTuple):
+    """A blocker that stays after the plain reset."""
+
+    description: str
+    path: str = ""  # from the root that holds it, if any does
+    last_holder: str = ""
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        if self.path:
+            return f"`{self.path}` is {self.description}"
+        return f"{self.last_holder or 'something that has no name'} holds {self.description}"
+
+
+class Holders(NamedTuple):
+    """Who keeps some blockers alive."""
+
+    obstacles: list[Obstacle]
+    leftovers: list[RowKey]  # the old outputs and the last traceback that are all that holds the other blockers
+
+
+def as_list(obstacles: Sequence[object]) -> str:
+    unique = list(dict.fromkeys(map(str, obstacles)))
+    more = [f"and {len(unique) - _MOST_LISTED:,} more"] * (len(unique) > _MOST_LISTED)
+    return "".join(f"\n  - {one}" for one in (*unique[:_MOST_LISTED], *more))
+
+
+def way_to_free_all(machine: Machine, namespace: Namespace) -> str:
+    if may_park(machine, take_raw_snapshot(machine, namespace, quick=True).ledgers):
+        return "`%gpupark` frees all of the GPU and keeps everything."
+    return "Parking is not possible here, but restarting the Jupyter kernel frees all of the GPU."
+
+
+@contextmanager
+def inventory_for(task: str, machine: Machine, namespace: Namespace, mover: Mover) -> Iterator[Inventory]:
+    """Raises `Refused` where none can be trusted."""
+    if mover.is_frozen():
+        raise Refused(f"Cannot {task}: `gc.freeze()` hides {mover.name}'s objects. Call `gc.unfreeze()` first.")
+    try:
+        with collector_paused(), mover.inventory() as inventory:
+            yield inventory
+    except UnknownVersion as error:
+        raise Refused(f"{error}, so it is not safe to {task}. {way_to_free_all(machine, namespace)}") from None
+
+
+def find_holders(
+    machine: Machine, roots: Roots, request: Request, blockers: Sequence[Blocker], caches: Sequence[Any]
+) -> Holders:
+    if not blockers:
+        return Holders([], [])
+    goes = {Kind.OUTPUT: not request.keep_outputs, Kind.TRACEBACK: not request.keep_traceback}
+    leftovers = [root for root in roots.entries if goes.get(root.kind)]
+    staying = [root for root in roots.entries if not (goes.get(root.kind) or request.deletes(root))]
+    # The last error is a global of the sys module, and must not count as a reason to keep itself.
+    errors = [value for root in leftovers if root.kind == Kind.TRACEBACK for value in root.values]
+    limit, barriers = machine.settings.walk_limit * _LIMIT_FACTOR, [*roots.bookkeeping, *caches]
+    staying += program_roots(roots.bookkeeping)
+    # A walk passes over what the collector does not track, unless that is what it looks for.
+    classes = {type(value) for blocker in blockers for value in blocker.objects}
+    finders = [Finder(tuple(cls for cls in classes if not can_be_tracked(cls)))]
+    walker = Walker(finders, Reach.EVERYTHING, limit, [*barriers, *errors])
+    walked = walker.walk([value for root in staying for value in root.values])
+    names = {id(value): root.name for root in reversed(staying) for value in root.values}
+    held = [
+        [value for value in blocker.objects if id(value) in walked.seen or id(value) in names][:1]
+        for blocker in blockers
+    ]
+    ancestry = Ancestry(walked, [value for values in held for value in values])
+    obstacles, unheld = [], set[int]()
+    for blocker, values in zip(blockers, held, strict=True):
+        if values:
+            chain = ancestry.chain(values[0])
+            obstacles.append(
+                Obstacle(blocker.description, format_path(names.get(id(chain[0]), "…"), chain, walked.links))
+            )
+        elif blocker.is_certain or walker.ran_out:
+            obstacles.append(Obstacle(blocker.description, "", blocker.last_holder, blocker.remedy))
+        else:
+            unheld.update(map(id, blocker.objects))
+
+    def holds_some(root: Root) -> bool:
+        walker = Walker(finders, Reach.EVERYTHING, limit, [*barriers, *roots.hosts])
+        walker.close(walked.seen)
+        return not unheld.isdisjoint({*walker.walk(root.values).seen, *map(id, root.values)})
+
+    last_holders = filter(holds_some, leftovers) if unheld and not obstacles else ()
+    return Holders(obstacles, [(root.kind, root.name) for root in last_holders])

@@ -1,0 +1,1 @@
+"""What holds GPU memory at one moment. The roots are handed in: nothing here knows of IPython."""

@@ -1,0 +1,113 @@
+"""The live allocations that are known, by id. The ids are unique across devices."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress, filterfalse, repeat
+from operator import attrgetter, eq
+from typing import Any, TypeVar
+
+from gpumagic._libraries.protocol import UNPOOLED, Layout, Pool, Span
+from gpumagic._snapshot.allocation_ids import AllocationId, address_of, place_of, places_of
+
+PoolKey = tuple[int, str]  # CUDA's number for the device, and the pool's name
+Value = TypeVar("Value")
+_start_of, _ordinal_of, _size_of, _pool_of = map(attrgetter, ("address", "ordinal", "size", "pool"))
+
+
+class Allocations:
+    """The known live allocations, with their sizes."""
+
+    def __init__(
+        self,
+        pools: Mapping[PoolKey, Pool],
+        layouts: Mapping[PoolKey, Layout],
+        spans: Sequence[Span],
+        library_name: Callable[[Span], str],
+        cached: Iterable[Mapping[PoolKey, Mapping[AllocationId, int]]] = (),
+    ) -> None:
+        self.sizes: dict[AllocationId, int] = {}
+        self.by_pool: dict[PoolKey, dict[AllocationId, int]] = defaultdict(dict)
+        self._ordered: list[AllocationId] = []
+        self._totals: dict[PoolKey, int] = {}
+        places, names = list(places_of(map(_start_of, spans))), list(map(_pool_of, spans))
+        for name in filter(None, dict.fromkeys(names)):
+            self._add_pooled(name, _those_with(spans, names, name), _those_with(places, names, name))
+        for key, layout in layouts.items():
+            self._add_blocks(key, dict(zip(places_of(layout.addresses), layout.sizes, strict=True)))
+        for key, blocks in (one for sizes in cached for one in sizes.items() if one[0] not in layouts):
+            self._add_blocks(key, dict(blocks))
+        if not all(names) and not all(map(self.sizes.__contains__, places)):
+            room = {key: pool.live_bytes - self.bytes_in(key) for key, pool in pools.items() if key not in layouts}
+            # Memory whose own array is out of sight belongs to a pool that cannot list its blocks, or to none.
+            for span in _merged(span for span in spans if self.containing(place_of(span.address)) is None):
+                fitting = [pools[key] for key, size in room.items() if key[0] == span.ordinal and size >= span.size]
+                own = [pool for pool in fitting if pool.library == library_name(span)]
+                name = (own or fitting)[0].name if fitting else UNPOOLED
+                self._add_blocks((span.ordinal, name), {place_of(span.address): span.size})
+                if fitting:
+                    room[span.ordinal, name] -= span.size
+            places = self.place(spans)
+        self.of_spans = places  # the allocation that each of `spans` lies in
+
+    def _add_pooled(self, name: str, spans: Sequence[Span], places: Sequence[AllocationId]) -> None:
+        for ordinal in dict.fromkeys(ordinals := list(map(_ordinal_of, spans))):
+            sizes = map(_size_of, _those_with(spans, ordinals, ordinal))
+            self._add_blocks((ordinal, name), dict(zip(_those_with(places, ordinals, ordinal), sizes, strict=True)))
+
+    def _add_blocks(self, key: PoolKey, blocks: dict[AllocationId, int]) -> None:
+        """It may keep and change `blocks`."""
+        # Arrays share blocks, and JAX also lists the arrays that it has borrowed from another library.
+        if not self.sizes.keys().isdisjoint(blocks.keys()):
+            blocks = {place: size for place, size in blocks.items() if place not in self.sizes}
+        self.sizes.update(blocks)
+        self._totals[key] = self.bytes_in(key) + sum(blocks.values())
+        if (known := self.by_pool.setdefault(key, blocks)) is not blocks:
+            known.update(blocks)
+        self._ordered = []
+
+    def bytes_in(self, key: PoolKey) -> int:
+        return self._totals.get(key, 0)
+
+    def containing(self, place: AllocationId) -> AllocationId | None:
+        if place in self.sizes:
+            return place
+        self._ordered = self._ordered or sorted(self.sizes)
+        index = bisect_right(self._ordered, place) - 1
+        start = self._ordered[index] if index >= 0 else None
+        return start if start is not None and address_of(place) < address_of(start) + self.sizes[start] else None
+
+    def place(self, spans: Iterable[Span]) -> list[AllocationId]:
+        """For each span, the allocation that it lies in, or its own id if it lies in none."""
+        places = list(places_of(map(_start_of, spans)))
+        if all(map(self.sizes.__contains__, places)):
+            return places
+        return [place if place in self.sizes else self.containing(place) or place for place in places]
+
+    def size_of(self, places: Iterable[AllocationId]) -> int:
+        return sum(map(self.sizes.__getitem__, places))
+
+    def those_on(self, ordinal: int, places: frozenset[AllocationId]) -> frozenset[AllocationId]:
+        for (device, _), blocks in self.by_pool.items():
+            if device != ordinal and blocks:
+                places = frozenset(filterfalse(blocks.__contains__, places))
+        return places
+
+    def on_device(self, ordinal: int | None) -> set[AllocationId]:
+        return set().union(*(blocks for (device, _), blocks in self.by_pool.items() if device == ordinal))
+
+
+def _those_with(items: Sequence[Value], values: list[Any], value: object) -> Sequence[Value]:
+    return items if values.count(value) == len(items) else list(compress(items, map(eq, values, repeat(value))))
+
+
+def _merged(spans: Iterable[Span]) -> list[Span]:
+    """Each reaches back to where its place begins, since no allocation begins later than that."""
+    merged: list[Span] = []
+    for span in sorted(spans, key=_start_of):
+        start, end = address_of(place_of(span.address)), span.address + span.size
+        if merged and start < (last := merged[-1]).address + last.size:
+            merged[-1] = last._replace(size=max(last.size, end - last.address))
+        else:
+            merged.append(span._replace(address=start, size=end - start))
+    return merged

@@ -1,0 +1,77 @@
+"""How much of a pool's free memory can go back to the driver."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Set
+from itertools import compress, count, islice
+from operator import add, ne
+from typing import NamedTuple
+
+from gpumagic._device.protocols import CudaError
+from gpumagic._libraries.protocol import Pool, Segment
+from gpumagic._snapshot.allocation_ids import AllocationId, address_of, addresses_of, place_of
+from gpumagic._snapshot.ownership import Ownership
+
+_LEAST_WASTE = 2 * 2**20  # the driver's page
+
+
+def is_worth_compacting(segment_bytes: int, live_bytes: int) -> bool:
+    return segment_bytes - live_bytes >= max(_LEAST_WASTE, live_bytes // 4)
+
+
+class FreeBytes(NamedTuple):
+    """A pool's free memory, split by whether it can go back to the driver."""
+
+    releasable_bytes: int
+    stuck_bytes: int  # shares a segment with a live allocation
+    graph_bytes: int
+    pinned_by: list[AllocationId]  # the allocations in the segment with the most stuck bytes
+    movable_bytes: int = 0  # of the stuck bytes, what compacting would be worth
+
+
+def _segments_with_gaps(ownership: Ownership, pool: Pool, live: list[AllocationId]) -> list[Segment]:
+    """For a pool that cannot list its segments. Only an allocation beside a gap is worth asking the driver about."""
+    if not (live and pool.splits):
+        return []
+    starts, sizes = list(addresses_of(live)), list(map(ownership.allocations.sizes.__getitem__, live))
+    gaps = list(compress(count(), map(ne, map(add, starts, sizes), islice(starts, 1, None))))
+    beside = {starts[0], starts[-1], *(starts[index + step] for index in gaps for step in (0, 1))}
+    try:
+        extents = ownership.machine.driver.extents(pool.ordinal, beside)
+    except CudaError:
+        return []
+    return [Segment(*extent, sum(sizes[_within(live, *extent)])) for extent in extents]
+
+
+def _within(places: list[AllocationId], start: int, size: int) -> slice:
+    return slice(bisect_left(places, place_of(start)), bisect_right(places, place_of(start + size - 1)))
+
+
+def _less(ownership: Ownership, segment: Segment, gone: list[AllocationId]) -> Segment:
+    start, end = segment.address, segment.address + segment.size
+    inside = _within(gone, start, segment.size)
+    # The allocation before may reach into it, where the segment is one page of many.
+    near = gone[max(0, inside.start - 1) : inside.stop]
+    blocks = ((address_of(place), ownership.allocations.sizes[place]) for place in near)
+    overlaps = (min(end, address + size) - max(start, address) for address, size in blocks)
+    return segment._replace(live_bytes=segment.live_bytes - sum(size for size in overlaps if size > 0))
+
+
+def split_cache(ownership: Ownership, pool: Pool, without: Set[AllocationId] = frozenset()) -> FreeBytes:
+    """Divide a pool's free bytes, as they are or as they would be once some allocations had gone."""
+    known = ownership.allocations.by_pool[pool.ordinal, pool.name]
+    gone = sorted(filter(known.__contains__, without))
+    free = pool.reserved_bytes - pool.live_bytes + ownership.allocations.size_of(gone)
+    layout = ownership.layouts.get((pool.ordinal, pool.name))
+    graph = layout.graph_bytes if layout else 0
+    if free <= graph:
+        return FreeBytes(0, 0, free, [])
+    live = sorted(known.keys() - without if gone else known)
+    if layout:
+        segments = [_less(ownership, segment, gone) for segment in layout.segments] if gone else layout.segments
+    else:
+        segments = _segments_with_gaps(ownership, pool, live)
+    waste = {(start, size): size - used for start, size, used in segments if 0 < used < size}
+    stuck = min(sum(waste.values()), free - graph)
+    start, size = max(waste, key=waste.__getitem__, default=(0, 0))
+    movable = sum(left for (_, size), left in waste.items() if pool.splits and is_worth_compacting(size, size - left))
+    return FreeBytes(free - graph - stuck, stuck, graph, live[_within(live, start, size)], movable)

@@ -1,0 +1,116 @@
+"""The counters of the driver and the pools. Reading them is cheap enough for every cell."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from gpumagic._device.protocols import CudaError, Stack, Unavailable
+from gpumagic._interrupts import holds_interrupts
+from gpumagic._libraries.protocol import Pool
+from gpumagic._records.devices import Gpu
+from gpumagic._snapshot.machine import Machine
+
+
+@dataclass
+class GpuCounters:
+    """One GPU. Two readings are equal when this process's memory looks the same."""
+
+    gpu: Gpu
+    process_bytes: int | None
+    pools: Sequence[Pool] = ()
+    stack: Stack | None = None
+    fault: str = ""  # the name of a sticky CUDA error
+    processes: Mapping[int, int | None] | None = field(default=None, compare=False)
+    trouble: str = field(default="", compare=False)  # why NVML gave no figure, where that is a fault
+
+    def note_error(self, error: CudaError) -> None:
+        if error.is_fatal:
+            self.fault = str(error)
+        else:
+            self.trouble = self.trouble or f"CUDA answered {error}"
+
+    @property
+    def live_bytes(self) -> int:
+        return sum(pool.live_bytes for pool in self.pools)
+
+    @property
+    def pooled_bytes(self) -> int:
+        """What the pools hold of the driver's figure, which leaves out managed memory."""
+        return sum(pool.reserved_bytes for pool in self.pools if not pool.managed)
+
+
+@dataclass
+class ProcessCounters:
+    """The counters of every GPU that this process uses."""
+
+    gpus: Sequence[GpuCounters]
+    no_gpu_reason: str = ""
+
+    @property
+    def allocation_count(self) -> int:
+        return sum(pool.allocation_count or 0 for gpu_counters in self.gpus for pool in gpu_counters.pools)
+
+    def of(self, gpu: Gpu) -> GpuCounters | None:
+        return next((gpu_counters for gpu_counters in self.gpus if gpu_counters.gpu.uuid == gpu.uuid), None)
+
+
+def read_pools(machine: Machine, ordinal: int) -> list[Pool]:
+    with machine.driver.use_device(ordinal):
+        return [pool for library in machine.libraries() for pool in library.pools(ordinal)]
+
+
+@holds_interrupts
+def read_counters(machine: Machine, *, with_stack: bool = True) -> ProcessCounters:
+    """The counters of each GPU that this process uses."""
+    cards: Sequence[Gpu] = ()
+    reason = ""
+    try:
+        cards = machine.sensors.gpus()
+    except Unavailable as error:
+        reason = str(error)
+    # With no cards and no library there is nothing to find, and loading the driver's bindings takes time.
+    contexts = machine.driver.contexts() if cards or machine.libraries() else {}
+    if not contexts:
+        # Code that makes contexts of its own, as PyCUDA does, shows only in the process list.
+        counters = [_from_outside(machine, gpu) for gpu in cards]
+        counters = [gpu_counters for gpu_counters in counters if os.getpid() in (gpu_counters.processes or ())]
+        return ProcessCounters(counters, "" if counters else reason)
+    counters = []
+    for ordinal, identity in contexts.items():
+        # CUDA spells a MIG instance's UUID with the prefix of a whole card's.
+        card = next((gpu for gpu in cards if gpu.uuid[4:] == identity.uuid[4:]), identity)
+        gpu_counters = _from_outside(machine, replace(card, cuda_index=ordinal))
+        gpu_counters.trouble = gpu_counters.trouble or reason
+        if with_stack:
+            try:
+                gpu_counters.stack = machine.driver.stack(ordinal)
+                machine.note_stack_limit(ordinal, gpu_counters.stack.limit)
+            except CudaError as error:
+                gpu_counters.note_error(error)
+        try:
+            gpu_counters.pools = read_pools(machine, ordinal)
+        except CudaError as error:
+            gpu_counters.note_error(error)
+        except RuntimeError:
+            # An async pool is the driver's, and stops answering after a sticky error.
+            if not gpu_counters.fault:
+                raise
+        counters.append(gpu_counters)
+    return ProcessCounters(
+        sorted(counters, key=lambda gpu_counters: (gpu_counters.gpu.index or 0, gpu_counters.gpu.mig_index or 0))
+    )
+
+
+def read_counters_in_background(machine: Machine) -> ProcessCounters:
+    """For a thread that runs beside the cell. Raises `Unavailable` while that is not safe."""
+    if machine.tracing_natively:
+        raise Unavailable("native allocations are being traced")
+    with machine.exclusive:
+        return read_counters(machine, with_stack=False)
+
+
+def _from_outside(machine: Machine, gpu: Gpu) -> GpuCounters:
+    processes = machine.sensors.processes(gpu)
+    return GpuCounters(
+        gpu, (processes or {}).get(os.getpid()), processes=processes, trouble=machine.sensors.trouble(gpu)
+    )

@@ -1,0 +1,71 @@
+"""What changed between two ledgers of one GPU."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from gpumagic._records.ledger import Kind, Ledger, Row
+from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.report import Change, Status
+from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.holder_rows import RowKey
+
+Places = Mapping[RowKey, frozenset[AllocationId]]
+_NOWHERE: frozenset[AllocationId] = frozenset()
+
+
+def unused(ledger: Ledger) -> Ledger:
+    """The same GPU while this process had no context on it."""
+    return replace(ledger, process_bytes=0, live_bytes=0, rows=(), other_processes=None, notes=())
+
+
+def changes(before: Ledger, after: Ledger, old: Places, new: Places, allocated: bool) -> Iterator[Change]:
+    old_rows, new_rows = ({(row.kind, row.name): row for row in ledger.rows} for ledger in (before, after))
+    heirs: dict[AllocationId, RowKey] = {}
+    for key, row in {**old_rows, **new_rows}.items():
+        was, now = (_size(rows.get(key)) for rows in (old_rows, new_rows))
+        held, holds = old.get(key, _NOWHERE), new.get(key, _NOWHERE)
+        is_unknown = None in (row.size_bytes, old_rows.get(key, row).size_bytes)
+        if is_unknown or (was == now and (held is holds or held == holds)):
+            continue
+        status = _status(was, now, held, holds)
+        if not now:
+            row = replace(row, detail=NOTHING, advice=NOTHING, also_held_by=(), items=())
+        if now < was and (lost := held - holds):
+            heirs = heirs or {place: heir for heir, places in new.items() for place in places}
+            found = [heirs[place] for place in lost if place in heirs]
+            # A pool gives a freed address to the next array, so after any allocation an address proves
+            # nothing, unless the heir shared the memory before or is garbage.
+            shared = old_rows[key].also_held_by
+            if names := [name for kind, name in found if not allocated or name in shared or kind == Kind.GARBAGE]:
+                status = status if now else "moved"
+                row = replace(row, detail=Message(Code.STILL_HELD_BY, names=(max(set(names), key=names.count),)))
+        yield change_of(row, status, was, now)
+
+
+def change_of(row: Row, status: Status, was: int, now: int) -> Change:
+    return Change(
+        part=row.part,
+        kind=row.kind,
+        name=row.name,
+        status=status,
+        before_bytes=was,
+        after_bytes=now,
+        delta_bytes=now - was,
+        detail=row.detail,
+        advice=row.advice if now >= was else NOTHING,
+        estimated=row.estimated,
+        also_held_by=row.also_held_by,
+        items=row.items,
+    )
+
+
+def _size(row: Row | None) -> int:
+    return (row.size_bytes or 0) if row else 0
+
+
+def _status(was: int, now: int, held: frozenset[AllocationId], holds: frozenset[AllocationId]) -> Status:
+    if not was or not now:
+        return "new" if now else "freed"
+    if was == now or (held and held.isdisjoint(holds)):
+        return "replaced"
+    return "grown" if now > was else "shrunk"

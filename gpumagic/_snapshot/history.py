@@ -1,0 +1,61 @@
+"""Keeps a few numbers about each measured cell."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+# The records are imported late, to keep %load_ext quick.
+if TYPE_CHECKING:
+    from gpumagic._records.history import CellRecord, History
+    from gpumagic._records.report import Report
+
+_LONGEST_SOURCE = 60
+
+
+def _first_line(source: str) -> str:
+    lines = (line.strip() for line in source[:2000].splitlines())
+    line = next((line for line in lines if line and not line.startswith(("%%", "#"))), "")
+    return line if len(line) <= _LONGEST_SOURCE else line[: _LONGEST_SOURCE - 1] + "…"
+
+
+class Log:
+    """The history of the measured cells."""
+
+    def __init__(self) -> None:
+        self._entries: deque[tuple[Hashable, CellRecord]] = deque()
+
+    def add(self, report: Report, source: str, execution_count: int | None, length: int) -> None:
+        from gpumagic._records.history import CellRecord
+
+        run = (execution_count, _first_line(source), report.seconds, report.host_after.resident_bytes)
+        records = [
+            CellRecord(
+                *run,
+                gpu=gpu.gpu.label,
+                process_bytes=gpu.after.process_bytes,
+                delta_bytes=gpu.delta_bytes,
+                live_bytes=gpu.after.live_bytes,
+                growth_bytes=sum(change.delta_bytes for change in gpu.changes if change.part != "cache"),
+                peak_live_bytes=gpu.peak_live_bytes,
+                peak_live_method=gpu.peak_live_method,
+            )
+            for gpu in report.gpus
+        ]
+        # A cell is known by its code: an edited cell starts afresh, and a terminal has no cell ids.
+        self._entries.extend((hash(source), record) for record in records or [CellRecord(*run)])
+        while len(self._entries) > length:
+            self._entries.popleft()
+
+    def read(self) -> History:
+        from gpumagic._records.history import History
+
+        streaks: dict[Hashable, int] = {}
+        cells = []
+        for code, record in list(self._entries):
+            key = code, record.gpu
+            streaks[key] = streaks.get(key, 0) + 1 if (record.growth_bytes or 0) > 0 else 0
+            cells.append(replace(record, growing_runs=streaks[key]))
+        return History(tuple(cells))

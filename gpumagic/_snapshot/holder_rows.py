@@ -1,0 +1,200 @@
+"""The ledger's rows for variables and hidden holders."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
+from functools import partial
+from itertools import compress, groupby, islice, repeat
+from operator import attrgetter, eq, ge, sub
+
+from gpumagic._heap.roots import Root, least_worth_dropping
+from gpumagic._libraries.protocol import Link, Span
+from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Kind, Role, RoleBytes, Row
+from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.chains import Ancestry
+from gpumagic._snapshot.holders import GARBAGE, NATIVE, local_in
+from gpumagic._snapshot.ownership import Holding, Ownership
+from gpumagic._snapshot.paths import format_path, type_name
+
+_WASTE_WORTH_TELLING = 2**20
+_BLOCK = 512  # pools round up to this, which is not a view's doing
+
+RowKey = tuple[Kind, str]  # kind and name
+
+
+def _referrers(ownership: Ownership) -> dict[int, list[Holding]]:
+    """For each variable's value, the holdings whose walk stopped at it."""
+    referrers = defaultdict(list)
+    for holding in ownership.holdings:
+        for border in holding.walked.stopped_at:
+            referrers[border].append(holding)
+    return referrers
+
+
+def _owned_by(holdings: Sequence[Holding]) -> frozenset[AllocationId]:
+    return holdings[0].owned if len(holdings) == 1 else frozenset().union(*(one.owned for one in holdings))
+
+
+def holder_rows(ownership: Ownership, ordinal: int, with_paths: bool) -> Iterator[tuple[Row, frozenset[AllocationId]]]:
+    """Each row, with the ids of the allocations that it counts."""
+    groups: dict[RowKey, list[Holding]] = defaultdict(list)
+    for holding in ownership.holdings:
+        if holding.owned:
+            groups[holding.root.kind, holding.root.name].append(holding)
+    referrers = _referrers(ownership)
+    for holdings in groups.values():
+        if places := ownership.allocations.those_on(ordinal, _owned_by(holdings)):
+            yield _RowWriter(ownership, holdings, places).row(referrers, with_paths), places
+    yield from (cached.rows[ordinal] for cached in ownership.cached.values() if ordinal in cached.rows)
+
+
+class _RowWriter:
+    def __init__(self, ownership: Ownership, holdings: Sequence[Holding], places: frozenset[AllocationId]) -> None:
+        self._ownership, self._first, self._root = ownership, holdings[0], holdings[0].root
+        self._spans: dict[AllocationId, Span] = {}
+        if len(holdings) == 1 and len(places) == len(self._first.nearest):
+            self._spans = self._first.nearest
+        else:
+            for holding in holdings:
+                mine = holding.owned & places
+                self._spans.update(compress(holding.nearest.items(), map(mine.__contains__, holding.nearest)))
+        self._sizes = ownership.allocations.sizes
+        self._sizes_in_order = list(map(self._sizes.__getitem__, self._spans))
+        self._size = sum(self._sizes_in_order)
+
+    def row(self, referrers: dict[int, list[Holding]], with_paths: bool) -> Row:
+        root = self._root
+        items = self._items() if with_paths or root.kind == Kind.TRACEBACK else []
+        roles = self._roles()
+        detail, advice = self._describe(roles)
+        if root.kind == Kind.TRACEBACK:
+            detail = Message(Code.LOCALS, paths=tuple(dict.fromkeys(item.path for item in items[:MOST_ITEMS]))[:3])
+        elif root.kind == Kind.GARBAGE:
+            detail = root.detail
+        return Row(
+            "variable" if root.kind == Kind.VARIABLE else "hidden",
+            root.kind,
+            root.name,
+            self._size,
+            detail,
+            advice_for(self._ownership, root, self._size) or advice,
+            also_held_by=self._other_holders(referrers),
+            items=tuple(items),
+            roles=roles,
+        )
+
+    def _describe_array(self, array: object) -> str:
+        library = self._ownership.library_of(array)
+        return library.describe(array) if library else type_name(array)
+
+    def _roles(self) -> tuple[RoleBytes, ...]:
+        ownership, value = self._ownership, self._root.values[0]
+        roles = list(map(attrgetter("role"), self._spans.values()))
+        sizes = dict.fromkeys(roles, self._size)
+        if len(sizes) > 1:
+            sizes = {role: sum(compress(self._sizes_in_order, map(eq, roles, repeat(role)))) for role in sizes}
+        rest = Role.ITSELF if ownership.library_of(value) else ownership.role_of(value)[1]
+        if not any(sizes) and (self._root.kind != Kind.VARIABLE or rest in (Role.ITSELF, Role.OTHER)):
+            return ()
+        return tuple(RoleBytes(role or rest, size) for role, size in sizes.items())
+
+    def _describe(self, roles: Sequence[RoleBytes]) -> tuple[Message, Message]:
+        """The detail, and the advice that follows from what the arrays are."""
+        ownership, root, value = self._ownership, self._root, self._root.values[0]
+        example = next(iter(self._spans.values())).array
+        library, count = ownership.library_of(example), len(self._first.nearest)
+        contents = Message(Code.ARRAYS, count=count, library=library.name if library else "")
+        if root.kind not in (Kind.VARIABLE, Kind.OUTPUT):
+            what = self._describe_array(example) if count == 1 else contents
+        elif ownership.library_of(value):
+            what = self._describe_array(value)
+        else:
+            what = type_name(value) if roles else Message(Code.CONTAINER, cls=type_name(value), contents=contents)
+        detail = partial(
+            Message,
+            Code.HOLDER,
+            what=what,
+            where=ownership.with_tidy_path(root.detail),
+            roles=() if len(self._spans) == 1 and example is value else roles,
+            elsewhere=self._counted_elsewhere(),
+        )
+        if any(one.role == Role.AUTOGRAD_GRAPH and one.size_bytes * 2 > self._size for one in roles):
+            return detail(), Message(Code.DETACH)
+        waste, visible = self._waste_of_views()
+        if library and waste > max(_WASTE_WORTH_TELLING, self._size // 2):
+            return detail(view_bytes=visible), Message(Code.COPY_VIEW, method=library.copy_method)
+        return detail(), NOTHING
+
+    def _waste_of_views(self) -> tuple[int, int]:
+        waste = visible = 0
+        ownership = self._ownership
+        shown_by = partial(map, attrgetter("visible"), self._spans.values())
+        if self._size > len(self._spans) * _BLOCK and sum(shown_by()) * 2 < self._size:
+            unseen = map(sub, self._sizes_in_order, shown_by())
+            for place in compress(self._spans, map(ge, unseen, repeat(_BLOCK))):
+                shown = sum(holding.visible[place] for holding in ownership.holders_of([place]))
+                if shown * 2 < self._sizes[place]:
+                    waste += self._sizes[place] - shown
+                    visible += ownership.owners[place].visible[place]
+        return waste, visible
+
+    def _counted_elsewhere(self) -> tuple[int, Sequence[str]] | None:
+        """How much more it holds, and the rows that count that."""
+        ownership, owned_elsewhere = self._ownership, self._first.owned_elsewhere
+        if (size := ownership.allocations.size_of(owned_elsewhere)) * 100 < self._size or not owned_elsewhere:
+            return None
+        return size, tuple(dict.fromkeys(ownership.owners[place].root.name for place in owned_elsewhere))
+
+    def _shared(self) -> Set[AllocationId]:
+        return self._spans.keys() & self._ownership.shared.keys()
+
+    def _largest(self) -> list[AllocationId]:
+        sizes, indices = self._sizes_in_order, []
+        for size, equals in groupby(heapq.nlargest(MOST_ITEMS, sizes)):
+            index = -1
+            for _ in equals:
+                indices.append(index := sizes.index(size, index + 1))
+        places = list(islice(self._spans, max(indices) + 1))
+        return [places[index] for index in indices]
+
+    def _other_holders(self, referrers: dict[int, list[Holding]]) -> tuple[str, ...]:
+        found = {id(one): one for one in self._ownership.holders_of(sorted(self._shared()))}
+        pending = [self._first, *found.values()]
+        while pending and len(found) <= MOST_MENTIONS:
+            root = pending.pop().root
+            for holding in referrers.get(id(root.values[0]), ()) if root.kind == Kind.VARIABLE else ():
+                if id(holding) not in found:
+                    found[id(holding)] = holding
+                    pending.append(holding)
+        names = dict.fromkeys(holding.root.name for holding in found.values())
+        return tuple(name for name in names if name != self._root.name)[:MOST_MENTIONS]
+
+    def _items(self) -> list[Item]:
+        owners, largest = self._ownership.owners, self._largest()
+        paths: dict[AllocationId, str] = {}
+        for holding in {id(owners[place]): owners[place] for place in largest}.values():
+            places = [place for place in largest if owners[place] is holding]
+            arrays = [self._spans[place].array for place in places]
+            ancestry = Ancestry(holding.walked, arrays)
+            for place, array in zip(places, arrays, strict=True):
+                paths[place] = path_along(self._ownership, holding.root, ancestry.chain(array), ancestry.links)
+        items = [Item(paths[one], self._sizes[one], self._describe_array(self._spans[one].array)) for one in largest]
+        if rest := len(self._spans) - len(largest):
+            items.append(Item(f"{rest:,} more", self._size - sum(item.size_bytes for item in items)))
+        return items
+
+
+def advice_for(ownership: Ownership, root: Root, size: int) -> Message:
+    is_kept = size < least_worth_dropping(root.kind)
+    return Message(Code.RESET_KEEPS_SMALL_OUTPUTS) if is_kept else ownership.with_tidy_path(root.advice)
+
+
+def path_along(ownership: Ownership, root: Root, chain: Sequence[object], links: Mapping[int, Link]) -> str:
+    if root.kind == Kind.TRACEBACK and (local := local_in(chain)):
+        return local
+    starts = set(map(id, root.values))
+    if (start := next((index for index, link in enumerate(chain) if id(link) in starts), None)) is None:
+        return f"{root.name} …"
+    is_named = root.kind not in (GARBAGE.kind, NATIVE.kind)
+    return ownership.tidy(format_path(root.name if is_named else f"<{type_name(chain[start])}>", chain[start:], links))

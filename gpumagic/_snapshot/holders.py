@@ -1,0 +1,94 @@
+"""Says what kind of holder a chain of references passes through, and what to do about it."""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import Context
+from dataclasses import replace
+from types import CellType, FrameType, FunctionType
+from typing import Any
+
+from gpumagic._heap.roots import Root
+from gpumagic._libraries.protocol import Link
+from gpumagic._records.ledger import Kind, Role
+from gpumagic._records.messages import Code, Message
+from gpumagic._snapshot.paths import FRAME_ATTRIBUTES, format_path, frame_of, local_name
+
+GARBAGE = Root("garbage", (), Kind.GARBAGE, Message(Code.IN_A_CYCLE), Message(Code.RESET_FREES))
+NATIVE = Root("native references", (), Kind.NATIVE, Message(Code.HELD_BY_COMPILED_CODE), Message(Code.DELETE_DERIVED))
+_LRU_CACHE = type(functools.lru_cache(len))
+
+
+def local_in(chain: Sequence[Any]) -> str | None:
+    """The last local variable on a chain, as "acts in train"."""
+    for index in range(len(chain) - 2, -1, -1):
+        if (frame := frame_of(chain[index])) is not None:
+            # Before Python 3.13 the way may lead through the frame's dict of locals.
+            names = (local_name(frame, child) for child in chain[index + 1 : index + 3])
+            if name := next(filter(None, names), None):
+                return f"{name} in {frame.f_code.co_name}"
+    return None
+
+
+def _in_function(function: FunctionType, rest: Sequence[Any]) -> tuple[Kind, Message] | None:
+    name = function.__name__
+    if rest[0] is function.__closure__ and type(rest[1]) is CellType:
+        index = list(map(id, function.__closure__ or ())).index(id(rest[1]))
+        return Kind.CLOSURE, Message(Code.IN_A_CLOSURE, variable=function.__code__.co_freevars[index], function=name)
+    if rest[0] is function.__defaults__ or rest[0] is function.__kwdefaults__:
+        return Kind.DEFAULT_ARGUMENT, Message(Code.DEFAULT_ARGUMENT, function=name)
+    return None
+
+
+def _recognise(name: str, chain: Sequence[Any], path_to: Callable[[int], str]) -> tuple[Kind, Message, Message] | None:
+    """The kind, detail and advice for the first hidden holder on the chain."""
+    for index, holder in enumerate(chain[:-1]):
+        cls, rest = type(holder), chain[index + 1 :]
+        if issubclass(cls, dict) and path_to(index).endswith("_hooks"):
+            return Kind.HOOK, Message(Code.HOOK, path=path_to(index)), Message(Code.REMOVE_HOOK)
+        if cls is _LRU_CACHE:
+            advice = Message(Code.CLEAR_FUNCTION_CACHE, path=path_to(index))
+            return Kind.FUNCTION_CACHE, Message(Code.FUNCTION_CACHE), advice
+        if cls is FunctionType and (found := _in_function(holder, rest)):
+            return *found, Message(Code.FREED_WITH, path=name)
+        if issubclass(cls, BaseException):
+            detail = Message(Code.STORED_EXCEPTION, local=local_in(chain))
+            return Kind.EXCEPTION, detail, Message(Code.KEEP_ERROR_TEXT, path=path_to(index))
+        if cls is not FrameType and frame_of(holder) is not None:
+            detail = Message(Code.SUSPENDED_FRAME, local=local_in(chain), cls=cls.__name__)
+            return Kind.GENERATOR, detail, Message(Code.CLOSE_GENERATOR, path=path_to(index))
+        if issubclass(cls, type) and len(rest) > 1:
+            advice = Message(Code.CLEAR_ATTRIBUTE, path=path_to(index + 2))
+            return Kind.CLASS_ATTRIBUTE, Message(Code.CLASS_ATTRIBUTE), advice
+        if issubclass(cls, threading.local | threading.Thread):
+            return Kind.THREAD, Message(Code.KEPT_FOR_A_THREAD), Message(Code.FREED_WITH_THREAD)
+    return None
+
+
+def is_hidden_holder(value: object) -> bool:
+    """Whether a variable is itself one of the holders that people do not think of."""
+    cls = type(value)
+    return cls is _LRU_CACHE or issubclass(cls, (BaseException, *FRAME_ATTRIBUTES))
+
+
+def name_holder(root: Root, chain: Sequence[Any], links: Mapping[int, Link]) -> Root:
+    """The root as its row should show it, given the chain to the largest thing that it keeps."""
+    # The way to a context leads through the kernel's own tasks, which mean nothing to the user.
+    if any(type(link) is Context for link in chain):
+        detail, advice = Message(Code.CONTEXT_VARIABLE), Message(Code.SET_CONTEXT_VARIABLE)
+        return Root("context variables", chain[-1:], Kind.THREAD, detail, advice)
+    if root.kind == Kind.MODULE:
+        name = format_path(root.name, chain[:2], links)
+        chain = chain[1:]
+        root = Root(name, chain[:1], Kind.MODULE, Message(Code.MODULE_GLOBAL), Message(Code.CLEAR_GLOBAL, path=name))
+    elif root.kind == Kind.THREAD:
+        return replace(root, advice=Message(Code.FREED_ON_RETURN))
+    elif root.kind != Kind.VARIABLE:
+        return root
+    # All that lies beyond a graph is charged to the tensor that keeps the graph.
+    for index, child in enumerate(chain):
+        if (link := links.get(id(child))) and link.role == Role.AUTOGRAD_GRAPH:
+            chain = chain[:index]
+            break
+    found = _recognise(root.name, chain[:40], lambda index: format_path(root.name, chain[: index + 1], links))
+    return Root(root.name, root.values, *found) if found else root

@@ -1,0 +1,88 @@
+"""All that measuring and reclaiming work on, and the little that they remember."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gpumagic._device.protocols import Driver, Sensors
+from gpumagic._errors import BadArgument
+from gpumagic._heap.objects import collector_paused
+from gpumagic._libraries.protocol import Libraries
+from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.history import Log
+
+
+@dataclass
+class Settings:
+    """The limits that `%config GpuMagics` sets."""
+
+    top: int = 10
+    walk_limit: int = 1_000_000
+    sample_interval: float = 0.02
+    history_length: int = 1000
+    explain_oom: bool = True
+
+    def top_or_default(self, top: int | None) -> int:
+        if top is not None and (isinstance(top, bool) or not isinstance(top, int) or top < 0):
+            raise BadArgument(f"top must be a whole number, 0 or more, not {top!r}")
+        return self.top if top is None else top
+
+
+Progress = Callable[[str], None]
+
+
+def unseen(text: str) -> None:
+    """The `Progress` of a task that no one watches."""
+
+
+class Suspension(Protocol):
+    """The process's GPU data is in host RAM, and must come back before anything uses the GPU."""
+
+    note: str  # says how things stand
+    is_data_lost: bool = False  # the data is lost
+
+    def end(self, progress: Progress) -> None:
+        """Bring it back. If that raises, the suspension goes on, and it can be tried again."""
+
+    def finish_if_restored(self) -> bool:
+        """End the suspension if something else has brought the data back, and say whether it has."""
+
+
+@dataclass
+class Machine:
+    """This process's sensors, driver and libraries, and what gpumagic remembers of them."""
+
+    sensors: Sensors
+    driver: Driver
+    libraries: Libraries
+    settings: Settings = field(default_factory=Settings)
+    # For each device, the rising stack limits that led to the present one.
+    stack_limits: dict[int, list[int]] = field(default_factory=dict)
+    # Blocks of a workspace's size for which a search has found no array.
+    known_workspaces: set[AllocationId] = field(default_factory=set)
+    # The handles of the loaded modules whose device globals a refusal has named.
+    refused_modules: set[int] = field(default_factory=set)
+    log: Log = field(default_factory=Log)
+    # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding
+    # the GIL, would freeze the process, so meanwhile no other thread may read the pools.
+    tracing_natively: bool = False
+    has_traced_natively: bool = False
+    suspension: Suspension | None = None
+    # Held while data moves or a context goes, and by any thread that reads beside the cell.
+    exclusive: threading.RLock = field(default_factory=threading.RLock)
+
+    def sparing_captures(self) -> AbstractContextManager[None]:
+        """With no library there is no capture, and loading the driver's bindings takes time."""
+        return self.driver.sparing_captures() if self.libraries() else nullcontext()
+
+    @contextmanager
+    def looking(self) -> Iterator[None]:
+        """For a walk, which may come to hold the last reference to what another thread drops meanwhile."""
+        with self.sparing_captures(), collector_paused():
+            yield
+
+    def note_stack_limit(self, ordinal: int, limit: int) -> None:
+        lower = [seen for seen in self.stack_limits.get(ordinal, ()) if seen < limit]
+        self.stack_limits[ordinal] = [*lower, limit]

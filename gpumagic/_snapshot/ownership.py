@@ -1,0 +1,237 @@
+"""Ties what walks have found to allocations, and gives each allocation one owner."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, filterfalse, islice
+from operator import attrgetter
+
+from gpumagic._device.protocols import CudaError
+from gpumagic._heap.roots import Root, Roots
+from gpumagic._libraries.protocol import Layout, Library, Pool, Span
+from gpumagic._records.ledger import Kind, Role
+from gpumagic._records.messages import Code, Message
+from gpumagic._snapshot.allocation_ids import AllocationId, places_of
+from gpumagic._snapshot.allocations import Allocations, PoolKey
+from gpumagic._snapshot.chains import Ancestry
+from gpumagic._snapshot.counters import read_counters
+from gpumagic._snapshot.holders import is_hidden_holder, name_holder
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.row_cache import WORTH_CARRYING, CachedRows
+from gpumagic._snapshot.threads import readable_libraries
+from gpumagic._snapshot.walk import Reach, Walker, WalkResult
+
+
+@dataclass
+class Holding:
+    """What one root keeps alive, by the id of each allocation."""
+
+    root: Root
+    walked: WalkResult
+    spans: Sequence[Span]
+    stage: int  # a later, costlier search only names what the earlier ones left
+    nearest: dict[AllocationId, Span] = field(default_factory=dict)
+    owned_elsewhere: set[AllocationId] = field(default_factory=set)  # those of them that are counted under another root
+    owned: frozenset[AllocationId] = frozenset()  # the rest
+    _places: Sequence[AllocationId] = ()  # for each span, its allocation
+    _visible: Mapping[AllocationId, int] | None = None
+
+    def place(self, places: Sequence[AllocationId]) -> None:
+        self._places, self._visible, self.owned_elsewhere = places, None, set()
+        self.nearest = dict(zip(places, self.spans, strict=True))
+        if len(self.nearest) < len(places):
+            self.nearest.update(zip(reversed(places), reversed(self.spans), strict=True))
+
+    @property
+    def visible(self) -> Mapping[AllocationId, int]:
+        """How many bytes of each allocation its arrays show."""
+        if self._visible is None:
+            self._visible = visible = Counter[AllocationId]()
+            for place, span in zip(self._places, self.spans, strict=True):
+                visible[place] += span.visible
+        return self._visible
+
+
+def named_by_largest(root: Root, walked: WalkResult, spans: Sequence[Span]) -> Root:
+    largest = max(spans, key=attrgetter("size")).array
+    return name_holder(root, Ancestry(walked, [largest]).chain(largest), walked.links)
+
+
+class Ownership:
+    """The allocations that walks have reached, each with one owner.
+
+    It refers to the user's objects, so it must not outlive the call that made it.
+    """
+
+    def __init__(self, machine: Machine, roots: Roots, cached: Mapping[str, CachedRows] = {}) -> None:
+        self.machine = machine
+        self.libraries, self.threads = readable_libraries(machine)
+        self._unwalked = [r for r in roots.entries if r.name in cached and id(r.values[0]) == cached[r.name].value_id]
+        self.cached = {root.name: cached[root.name] for root in self._unwalked}
+        entries = [*(root for root in roots.entries if root.name not in self.cached), *self._cache_roots()]
+        self.roots = replace(roots, entries=entries, hosts=[*roots.hosts, *(root.values[0] for root in self._unwalked)])
+        self.holdings: list[Holding] = []
+        self.owners: dict[AllocationId, Holding] = {}
+        self.shared: dict[AllocationId, list[Holding]] = {}  # the owner first
+        self.ran_out = False
+        self.uncounted = list(filter(None, (library.why_uncounted(roots.code) for library in self.libraries)))
+        self.large: dict[str, int] = {}  # the variables that took long to walk, with their values' ids
+        self._walker = self.walker(Reach.DATA, skims=True)
+        self.holdings += self.walk_roots(self._walker, stage=0)
+        # Read after the walk, which may have come upon pools that the user made.
+        self.counters = read_counters(machine)
+        self.pools = {
+            (pool.ordinal, pool.name): pool for gpu_counters in self.counters.gpus for pool in gpu_counters.pools
+        }
+        layouts = {key: pool.layout() for key, pool in self.pools.items() if pool.layout and pool.reserved_bytes}
+        self.layouts: dict[PoolKey, Layout] = {key: layout for key, layout in layouts.items() if layout}
+        self.assign_owners()
+
+    def _cache_roots(self) -> Iterator[Root]:
+        for ordinal in self.machine.driver.contexts() if self.libraries else ():
+            caches = []
+            # The counters say what is wrong with a GPU that does not answer.
+            with suppress(CudaError), self.machine.driver.use_device(ordinal):
+                caches = [cache for library in self.libraries for cache in library.caches(ordinal)]
+            for cache in caches:
+                if cache.contents:
+                    yield Root(cache.name, cache.contents, cache.kind, advice=Message(Code.RESET_FREES))
+
+    def walker(self, reach: Reach, *, stop_at_variables: bool = True, skims: bool = False, share: int = 1) -> Walker:
+        """It gets one `share`-th of the limit."""
+        roots, limit = self.roots, max(1, self.machine.settings.walk_limit // share)
+        if reach in (Reach.MODULES, Reach.EVERYTHING):
+            # PyTorch's own code alone is a million references.
+            return Walker(self.libraries, reach, limit * 20, roots.bookkeeping, users_modules=roots.users_modules)
+        variables = [root.values[0] for root in roots.entries if root.kind == Kind.VARIABLE and stop_at_variables]
+        return Walker(
+            self.libraries,
+            reach,
+            limit,
+            [*roots.bookkeeping, *roots.hosts],
+            variables,
+            skims=skims,
+            users_modules=roots.users_modules,
+        )
+
+    def let_go(self) -> None:
+        """Keep only the allocations, so that the reference counts of the user's objects can be read."""
+        self.roots, self.holdings, self.owners, self.shared = Roots(()), [], {}, {}
+        self._walker = self.walker(Reach.DATA)
+
+    def rebind(self, roots: Roots) -> None:
+        """After `let_go`, for more walks."""
+        self.roots = replace(roots, entries=[*roots.entries, *self._cache_roots()])
+
+    def walk_roots(self, walker: Walker, stage: int) -> list[Holding]:
+        """Walk each root as far as the next variable, which is the nearer name for all beyond it."""
+        holdings: list[Holding] = []
+        named: set[int] = set()
+        for root in self.roots.entries if self.libraries else ():
+            value = root.values[0]
+            if root.kind == Kind.VARIABLE and walker.is_opaque(value):
+                continue
+            if id(value) in named and len(root.values) == 1 and not walker.library_of(value):
+                walked = WalkResult(stopped_at={id(value)})
+            else:
+                walked = walker.walk(root.values)
+            if root.kind == Kind.VARIABLE:
+                named.add(id(value))
+                if walked.cost >= WORTH_CARRYING:
+                    self.large[root.name] = id(value)
+            if walked.spans and not stage and root.kind == Kind.VARIABLE and is_hidden_holder(value):
+                root = named_by_largest(root, walked, walked.spans)
+            if walked.spans or walked.stopped_at:
+                holdings.append(Holding(root, walked, walked.spans, stage))
+        self.ran_out |= walker.ran_out
+        return holdings
+
+    def library_of(self, value: object) -> Library | None:
+        return self._walker.library_of(value)
+
+    def tidy(self, path: str) -> str:
+        for library in self.libraries:
+            path = library.tidy_path(path)
+        return path
+
+    def with_tidy_path(self, message: Message) -> Message:
+        if "path" not in message.arguments:
+            return message
+        return Message(message.code, **message.arguments | {"path": self.tidy(message.arguments["path"])})
+
+    def role_of(self, holder: object) -> tuple[bool, Role]:
+        roles = (library.holder_role(type(holder)) for library in self.libraries)
+        return next(filter(None, roles), (False, Role.OTHER))
+
+    def assign_owners(self) -> None:
+        """Work out the allocations and their owners afresh from the holdings."""
+        spans = list(chain.from_iterable(holding.spans for holding in self.holdings))
+        cached = [one.sizes for one in self.cached.values()]
+        self.allocations = Allocations(self.pools, self.layouts, spans, self._library_name, cached)
+        self.owners, self.shared = {}, {}
+        self._unheld: dict[PoolKey, int] = {}
+        places = iter(self.allocations.of_spans)
+        for holding in self.holdings:
+            holding.place(list(islice(places, len(holding.spans))))
+            for place in self.owners.keys() & holding.nearest.keys():
+                self.shared.setdefault(place, [self.owners[place]]).append(holding)
+            # Into the larger one, which may have a million entries. The ranks below settle those in both.
+            smaller, self.owners = sorted((dict.fromkeys(holding.nearest, holding), self.owners), key=len)
+            self.owners.update(smaller)
+        natural = {id(one): self.role_of(one.root.values[0])[0] for one in self.holdings} if self.shared else {}
+        for place, holders in self.shared.items():
+            holders.sort(key=lambda holding: self._rank(holding, place, natural[id(holding)]))
+            self.owners[place], *others = holders
+            for holding in others:
+                holding.owned_elsewhere.add(place)
+        self.is_stale = not all(map(self._carry, self._unwalked))
+        for holding in self.holdings:
+            holding.owned = frozenset(
+                holding.nearest.keys() - holding.owned_elsewhere if holding.owned_elsewhere else holding.nearest
+            )
+
+    def _carry(self, root: Root) -> bool:
+        """Give an unwalked variable its old allocations. Returns whether they still seem to be its own."""
+        cached, stand_in, fits = self.cached[root.name], Holding(root, WalkResult(), (), stage=0), True
+        for key, sizes in cached.sizes.items():
+            fits &= key not in self.layouts or sizes.items() <= self.allocations.by_pool[key].items()
+            for place in self.owners.keys() & sizes.keys():
+                fits &= all(holding.root.name in cached.sharers for holding in self.holders_of([place]))
+                self.owners[place].owned_elsewhere.add(place)
+                self.shared.pop(place, None)
+            self.owners.update(dict.fromkeys(sizes, stand_in))
+        return fits
+
+    def _library_name(self, span: Span) -> str:
+        library = self.library_of(span.array)
+        return library.name if library else ""
+
+    def holders_of(self, places: Iterable[AllocationId]) -> Iterator[Holding]:
+        for place in places:
+            yield from self.shared.get(place) or ([self.owners[place]] if place in self.owners else [])
+
+    def _rank(self, holding: Holding, place: AllocationId, natural: bool) -> tuple[int, ...]:
+        """The lowest owns the allocation. Between equals, it is the name that was defined first."""
+        return (
+            holding.stage,
+            holding.root.kind != Kind.VARIABLE,
+            holding.root.kind in (Kind.OUTPUT, Kind.TRACEBACK),
+            holding.visible[place] * 2 < self.allocations.sizes[place],
+            holding.nearest[place].array is not holding.root.values[0],
+            not natural,
+        )
+
+    def workspaces(self, pool: Pool) -> set[AllocationId]:
+        layout = self.layouts.get((pool.ordinal, pool.name))
+        return {place for place in places_of(layout.workspaces) if place not in self.owners} if layout else set()
+
+    def unnamed_bytes(self, pool: Pool) -> int:
+        """The live bytes that have no holder and do not look like a workspace."""
+        key = pool.ordinal, pool.name
+        if not (layout := self.layouts.get(key)):
+            return pool.live_bytes - self.allocations.bytes_in(key)
+        if key not in self._unheld:
+            unheld = set(filterfalse(self.owners.__contains__, self.allocations.by_pool[key])) - self.workspaces(pool)
+            self._unheld[key] = self.allocations.size_of(unheld)
+        return self._unheld[key] + layout.unlisted_bytes

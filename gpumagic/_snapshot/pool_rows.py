@@ -1,0 +1,58 @@
+"""The ledger's rows for all that no holder has: caches, workspaces, and what lies outside the pools."""
+
+from collections.abc import Iterator
+
+from gpumagic._libraries.protocol import UNPOOLED_MANAGED, Pool
+from gpumagic._records.ledger import OUTSIDE_THE_POOLS, Kind, Row
+from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._snapshot.caches import split_cache
+from gpumagic._snapshot.counters import GpuCounters
+from gpumagic._snapshot.ownership import Ownership
+
+_PINS_TO_NAME = 1000
+
+
+def pool_rows(ownership: Ownership, pool: Pool, unnamed: int, quick: bool) -> Iterator[Row]:
+    name, layout = pool.name, ownership.layouts.get((pool.ordinal, pool.name))
+    if layout and layout.rounding_bytes:
+        detail = Message(Code.BLOCK_ROUNDING, pool=name)
+        yield Row("hidden", Kind.ROUNDING, f"{name} block rounding", layout.rounding_bytes, detail, estimated=True)
+    if size := ownership.allocations.size_of(ownership.workspaces(pool)):
+        detail, advice = Message(Code.REMADE_WHEN_NEEDED), Message(Code.RESET_FREES)
+        yield Row("hidden", Kind.WORKSPACES, "cuBLAS workspaces", size, detail, advice, estimated=True)
+    if unnamed and (told := pool.remainder):
+        yield Row(told.part, told.kind, told.name, unnamed, told.detail, told.advice, estimated=told.part == "cache")
+    elif unnamed:
+        code = Code.WAIT_FOR_THREADS if ownership.threads else Code.SEARCH_FURTHER if quick else Code.TRACE_LINES
+        yield Row("unnamed", Kind.UNNAMED, f"unnamed in {name}", unnamed, Message(Code.HOLDER_NOT_FOUND), Message(code))
+    cache = split_cache(ownership, pool)
+    if cache.graph_bytes:
+        detail, advice = Message(Code.SET_ASIDE_FOR_GRAPHS, pool=name), Message(Code.DELETE_GRAPHS)
+        yield Row("cache", Kind.GRAPH_POOL, "CUDA graph pools", cache.graph_bytes, detail, advice)
+    # Unnamed allocations may pin blocks that we cannot see.
+    estimated = unnamed > 0 and pool.splits
+    if cache.releasable_bytes:
+        detail = Message(Code.POOL_IN_USE, size=pool.live_bytes) if pool.advice else NOTHING
+        advice = pool.advice or Message(Code.RESET_FREES)
+        yield Row("cache", Kind.CACHE, f"{name} cache", cache.releasable_bytes, detail, advice, estimated)
+    if cache.stuck_bytes:
+        owners = filter(None, map(ownership.owners.get, cache.pinned_by[:_PINS_TO_NAME]))
+        detail = Message(Code.PINNED_BY, names=tuple(dict.fromkeys(owner.root.name for owner in owners))[:3])
+        advice = Message(Code.COMPACT if cache.movable_bytes and not pool.managed else Code.ONLY_REUSABLE)
+        yield Row("cache", Kind.STUCK, f"{name} cache, stuck", cache.stuck_bytes, detail, advice, estimated)
+
+
+def outside_rows(ownership: Ownership, gpu_counters: GpuCounters, counted: int) -> Iterator[Row]:
+    managed = sum(pool.reserved_bytes for pool in gpu_counters.pools if pool.managed)
+    if (ordinal := gpu_counters.gpu.cuda_index) is not None:
+        managed += ownership.allocations.bytes_in((ordinal, UNPOOLED_MANAGED))
+    if managed:
+        yield Row("outside", Kind.MANAGED, "managed memory", -managed, Message(Code.NOT_IN_THE_DRIVERS_FIGURE))
+    rest = None if gpu_counters.process_bytes is None else gpu_counters.process_bytes - counted + managed
+    if gpu_counters.stack and (stack := gpu_counters.stack.reserved_above()):
+        stack = stack if rest is None else max(0, min(stack, rest))
+        rest = None if rest is None else rest - stack
+        detail = Message(Code.STACK_PER_THREAD, limit=gpu_counters.stack.limit, threads=gpu_counters.stack.threads)
+        advice = Message(Code.RESET_FREES_STACK)
+        yield Row("outside", Kind.STACK, "per-thread stack", stack, detail, advice, estimated=True)
+    yield Row("outside", Kind.OUTSIDE, OUTSIDE_THE_POOLS, rest, Message(Code.OUTSIDE_THE_POOLS))

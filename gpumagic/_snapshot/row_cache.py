@@ -1,0 +1,36 @@
+"""Lets a quick snapshot pass over a large variable, such as a model or a DataFrame, that the cell did not touch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpumagic._records.ledger import Row
+from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.allocations import Allocations, PoolKey
+
+WORTH_CARRYING = 600  # the cost of a walk, in objects
+
+
+@dataclass(frozen=True)
+class CachedRows:
+    """The rows of a variable from an earlier snapshot.
+
+    It is trusted only while the pools' bytes still add up with it. If not, the variable is walked.
+    """
+
+    value_id: int
+    rows: Mapping[int, tuple[Row, frozenset[AllocationId]]]  # by device, each with its allocations
+    sizes: Mapping[PoolKey, Mapping[AllocationId, int]]
+
+    @property
+    def sharers(self) -> set[str]:
+        return {name for row, _ in self.rows.values() for name in row.also_held_by}
+
+
+def carry(
+    allocations: Allocations, value_id: int, rows: Sequence[tuple[int, Row, frozenset[AllocationId]]]
+) -> CachedRows:
+    """`rows` has the device, the row and its allocations for each GPU."""
+    held = frozenset().union(*(places for _, _, places in rows))
+    pools = {key: list(filter(known.__contains__, held)) for key, known in allocations.by_pool.items()}
+    sizes = {key: {place: allocations.sizes[place] for place in part} for key, part in pools.items() if part}
+    return CachedRows(value_id, {ordinal: (row, places) for ordinal, row, places in rows}, sizes)

@@ -1,0 +1,146 @@
+"""The search for holders that the quick walk missed. It runs only while bytes are left unexplained."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
+from operator import not_
+from typing import Any
+
+from gpumagic._heap.objects import all_objects, held_from_outside, listed_objects, program_roots, tracked_instances
+from gpumagic._heap.roots import Root, Roots
+from gpumagic._libraries.protocol import Span
+from gpumagic._records.ledger import Kind
+from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.chains import Ancestry
+from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.ownership import Holding, Ownership, named_by_largest
+from gpumagic._snapshot.row_cache import CachedRows
+from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
+
+_NEGLIGIBLE, _NEVER_NEGLIGIBLE = 2**16, 2**23
+_USUAL_WORKSPACES = 2  # the cell's thread's and autograd's
+HASTY_SHARE = 10
+
+
+def _is_unexplained(ownership: Ownership) -> bool:
+    live = sum(pool.live_bytes for pool in ownership.pools.values())
+    unnamed = sum(max(0, ownership.unnamed_bytes(pool)) for pool in ownership.pools.values())
+    return unnamed >= max(_NEGLIGIBLE, min(live // 200, _NEVER_NEGLIGIBLE))
+
+
+def _has_doubtful_workspaces(ownership: Ownership, workspaces: set[AllocationId]) -> bool:
+    """A hidden tensor can have a workspace's size. It is looked for once, if the blocks are many or matter."""
+    if workspaces <= ownership.machine.known_workspaces:
+        return False
+    sizes = [ownership.allocations.sizes[place] for place in workspaces]
+    live = sum(pool.live_bytes for pool in ownership.pools.values())
+    return sum(size >= _NEVER_NEGLIGIBLE for size in sizes) > _USUAL_WORKSPACES or sum(sizes) * 10 > live
+
+
+def search_for_owners(
+    machine: Machine, roots: Roots, *, whole_heap: bool, cached: Mapping[str, CachedRows] = {}, hasty: bool = False
+) -> Ownership:
+    """A `hasty` one, which every cell may have to wait for, looks through little of the large host data."""
+    ownership = Ownership(machine, roots, cached)
+    if ownership.is_stale:
+        return ownership
+    workspaces = {place for pool in ownership.pools.values() for place in ownership.workspaces(pool)}
+    # Without counters, nothing shows whether any bytes are left to find.
+    doubtful = whole_heap and (bool(ownership.uncounted) or _has_doubtful_workspaces(ownership, workspaces))
+    if doubtful or _is_unexplained(ownership):
+        _search_user_code(ownership, skimmer := ownership.walker(Reach.USER_CODE, skims=True))
+        if skimmer.passed_over and (doubtful or _is_unexplained(ownership)):
+            _search_user_code(ownership, ownership.walker(Reach.USER_CODE, share=HASTY_SHARE if hasty else 1))
+    if whole_heap and (doubtful or _is_unexplained(ownership)):
+        _search_heap(ownership)
+        if not ownership.threads:
+            machine.known_workspaces = workspaces - ownership.owners.keys()
+    return ownership
+
+
+def _unowned(ownership: Ownership, spans: Sequence[Span]) -> list[Span]:
+    placed = zip(spans, ownership.allocations.place(spans), strict=True)
+    return [span for span, place in placed if place not in ownership.owners]
+
+
+def _search_user_code(ownership: Ownership, walker: Walker) -> None:
+    count = len(ownership.holdings)
+    for holding in ownership.walk_roots(walker, stage=1):
+        if spans := _unowned(ownership, holding.spans):
+            if holding.root.kind == Kind.VARIABLE:
+                holding.root = named_by_largest(holding.root, holding.walked, spans)
+            ownership.holdings.append(replace(holding, spans=spans))
+    if len(ownership.holdings) > count:
+        ownership.assign_owners()
+
+
+def spans_of_arrays(ownership: Ownership, objects: list[Any]) -> list[Span]:
+    """The memory of all arrays among these objects. A bare pointer counts only where no array has its memory."""
+    arrays = tracked_instances([cls for library in ownership.libraries for cls in library.array_types], objects)
+    spans = []
+    for library in ownership.libraries:
+        found = inspect(library, tracked_instances(library.array_types, arrays), thorough=False).spans
+        whole = [span for span in found if not issubclass(type(span.array), library.handle_types)]
+        taken = {span.address for span in whole}
+        spans += [*whole, *(span for span in found if span.address not in taken)]
+    return spans
+
+
+def _unowned_arrays(ownership: Ownership, objects: list[Any]) -> list[Any]:
+    """The arrays whose memory has no owner yet."""
+    return [span.array for span in _unowned(ownership, spans_of_arrays(ownership, objects))]
+
+
+def _search_heap(ownership: Ownership) -> None:
+    # Only ids are kept, because a reference of ours would make garbage look alive.
+    # Beside a working thread, an array that no root reaches may be one that is being made or freed.
+    wanted = set() if ownership.threads else set(map(id, _unowned_arrays(ownership, listed_objects())))
+    if not (wanted or ownership.threads):
+        return
+    roots = [*ownership.roots.entries, *program_roots(ownership.roots.bookkeeping)]
+    for reach in (Reach.MODULES, Reach.EVERYTHING):
+        walker = ownership.walker(reach)
+        walked = walker.walk([value for root in roots for value in root.values], until=wanted)
+        if wanted <= walked.seen:
+            break
+    ownership.holdings += holdings_by_root(roots, walked, _unowned(ownership, walked.spans))
+    ownership.ran_out |= walker.ran_out
+    ownership.assign_owners()
+    if not walker.ran_out and not wanted <= walked.seen:
+        _search_unreached(ownership, walked.seen | set(map(id, ownership.roots.bookkeeping)))
+        ownership.assign_owners()
+
+
+def holdings_by_root(roots: Sequence[Root], walked: WalkResult, spans: Sequence[Span]) -> Iterator[Holding]:
+    """Split one walk from many roots by where each chain starts. Each global of a module is a root."""
+    by_value = {id(value): root for root in reversed(roots) for value in root.values}
+    ancestry = Ancestry(walked, (span.array for span in spans))
+    groups: dict[tuple[int, ...], list[Span]] = defaultdict(list)
+    for span in sorted(spans, key=lambda span: -span.size):
+        chain = ancestry.chain(span.array)
+        if root := by_value.get(id(chain[0])):
+            groups[tuple(map(id, chain[: 2 if root.kind == Kind.MODULE else 1]))].append(span)
+    for group in groups.values():
+        chain = ancestry.chain(group[0].array)
+        yield Holding(name_holder(by_value[id(chain[0])], chain, walked.links), walked, group, stage=2)
+
+
+def _search_unreached(ownership: Ownership, reached: set[int]) -> None:
+    """What no root reaches is garbage, unless native code has a reference that Python cannot see."""
+    unreached = all_objects()
+    unreached = list(compress(unreached, map(not_, map(reached.__contains__, map(id, unreached)))))
+    anchors = held_from_outside(unreached)
+
+    def walk(values: Sequence[object]) -> WalkResult:
+        walker = Walker(ownership.libraries, Reach.EVERYTHING, ownership.machine.settings.walk_limit)
+        walker.close(reached)
+        return walker.walk(values)
+
+    alive = walk(anchors)
+    dead = [array for array in _unowned_arrays(ownership, unreached) if id(array) not in alive.seen]
+    for root, values, walked in ((GARBAGE, dead, walk(dead)), (NATIVE, anchors, alive)):
+        if spans := _unowned(ownership, walked.spans):
+            stage = 3 if root is GARBAGE else 4
+            ownership.holdings.append(Holding(replace(root, values=values), walked, spans, stage))

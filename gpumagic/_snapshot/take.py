@@ -1,0 +1,137 @@
+"""Builds the ledgers, whose rows add up to the driver's figure."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from gpumagic._device import processes
+from gpumagic._heap.roots import Namespace
+from gpumagic._records.devices import Host, OtherProcess
+from gpumagic._records.ledger import LIVE_PARTS, Kind, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
+from gpumagic._records.messages import Code, Message
+from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.allocations import PoolKey
+from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
+from gpumagic._snapshot.holder_rows import RowKey, holder_rows
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.pool_rows import outside_rows, pool_rows
+from gpumagic._snapshot.row_cache import CachedRows, carry
+from gpumagic._snapshot.search import HASTY_SHARE, search_for_owners
+
+
+@dataclass(frozen=True)
+class RawSnapshot:
+    """Ledgers, with what it takes to compare them with later ones. It holds none of the user's objects."""
+
+    counters: ProcessCounters
+    ledgers: Sequence[Ledger]
+    places: Mapping[str, Mapping[RowKey, frozenset[AllocationId]]]  # by the GPU's UUID
+    unnamed: Mapping[PoolKey, int]
+    cached: Mapping[str, CachedRows]  # by the variable's name
+    uncounted: Sequence[str]  # why no pool counts some library's allocations
+
+
+def take_raw_snapshot(machine: Machine, namespace: Namespace, *, quick: bool = False) -> RawSnapshot:
+    """A quick snapshot leaves out access paths and the search of the whole heap."""
+    with machine.looking():
+        return raw_snapshot_of(
+            search_for_owners(machine, namespace.roots(), whole_heap=not quick, hasty=quick), quick=quick
+        )
+
+
+def update_raw_snapshot(
+    machine: Machine, namespace: Namespace, old: RawSnapshot, untouched: Collection[str]
+) -> RawSnapshot:
+    """A quick snapshot that first tries without walking these variables again."""
+    with machine.looking():
+        cached = {name: old.cached[name] for name in untouched}
+        new = _raw_snapshot_with(machine, namespace, cached, old) if cached else None
+    return new or take_raw_snapshot(machine, namespace, quick=True)
+
+
+def _raw_snapshot_with(
+    machine: Machine, namespace: Namespace, cached: Mapping[str, CachedRows], old: RawSnapshot
+) -> RawSnapshot | None:
+    ownership = search_for_owners(machine, namespace.roots(), whole_heap=False, cached=cached, hasty=True)
+    raw_snapshot = None if ownership.is_stale else raw_snapshot_of(ownership, quick=True)
+    return raw_snapshot if raw_snapshot and raw_snapshot.unnamed == old.unnamed else None
+
+
+def raw_snapshot_of(ownership: Ownership, *, quick: bool = False) -> RawSnapshot:
+    ledgers, places = [], {}
+    unnamed = {key: size for key, pool in ownership.pools.items() if (size := ownership.unnamed_bytes(pool))}
+    # A variable that only shares memory has no row, but must be walked again to be mentioned.
+    sharers = {
+        holding.root.name for holding in ownership.holdings if not holding.owned or holding.root.kind != Kind.VARIABLE
+    }
+    cached: dict[str, list[tuple[int, Row, frozenset[AllocationId]]]] = {
+        name: [] for name in ownership.large if quick and name not in sharers and not ownership.threads
+    }
+    for gpu_counters in ownership.counters.gpus:
+        ordinal = gpu_counters.gpu.cuda_index
+        named = [] if ordinal is None else list(holder_rows(ownership, ordinal, with_paths=not quick))
+        places[gpu_counters.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
+        ledgers.append(_ledger(ownership, gpu_counters, [row for row, _ in named], unnamed, quick))
+        for row, held in named:
+            if ordinal is not None and row.kind == Kind.VARIABLE and row.name in cached:
+                cached[row.name].append((ordinal, row, held))
+    fresh = {name: carry(ownership.allocations, ownership.large[name], rows) for name, rows in cached.items()}
+    return RawSnapshot(ownership.counters, ledgers, places, unnamed, {**ownership.cached, **fresh}, ownership.uncounted)
+
+
+def read_host(machine: Machine) -> Host:
+    pinned = [library.pinned_bytes() for library in machine.libraries()]
+    return Host(processes.resident_bytes(), None if None in pinned else sum(filter(None, pinned)))
+
+
+def snapshot_of(machine: Machine, raw_snapshot: RawSnapshot, top: int) -> Snapshot:
+    return Snapshot(tuple(raw_snapshot.ledgers), read_host(machine), raw_snapshot.counters.no_gpu_reason, top)
+
+
+def _ledger(
+    ownership: Ownership, gpu_counters: GpuCounters, rows: list[Row], unnamed: Mapping[PoolKey, int], quick: bool
+) -> Ledger:
+    for pool in gpu_counters.pools:
+        rows += pool_rows(ownership, pool, unnamed.get((pool.ordinal, pool.name), 0), quick)
+    rows += outside_rows(ownership, gpu_counters, size_of_rows(rows))
+    rows.sort(key=place_in_ledger)
+    memory = ownership.machine.sensors.memory(gpu_counters.gpu)
+    notes = tuple(_notes(ownership, gpu_counters, rows, memory is not None, quick))
+    live = size_of_rows(row for row in rows if row.part in LIVE_PARTS)
+    return Ledger(
+        gpu_counters.gpu, gpu_counters.process_bytes, live, tuple(rows), memory, _others(gpu_counters, quick), notes
+    )
+
+
+def _notes(
+    ownership: Ownership, gpu_counters: GpuCounters, rows: Sequence[Row], has_memory: bool, quick: bool
+) -> Iterator[Message]:
+    if gpu_counters.fault:
+        yield Message(Code.FATAL_ERROR, error=gpu_counters.fault)
+    yield from (pool.note for pool in gpu_counters.pools if pool.note)
+    yield from (Message(Code.UNCOUNTED, reason=reason) for reason in ownership.uncounted)
+    if trouble := gpu_counters.trouble or ownership.machine.sensors.trouble(gpu_counters.gpu):
+        yield Message(Code.FIGURES_UNKNOWN, reason=trouble)
+    if gpu_counters.process_bytes is None and not trouble:
+        yield Message(Code.NO_PROCESS_FIGURE)
+    if not (has_memory or trouble):
+        yield Message(Code.NO_DEVICE_FIGURE)
+    if (rows[-1].size_bytes or 0) < 0:
+        yield Message(Code.DRIVER_COUNTS_LESS)
+    has_unnamed = any(row.part == "unnamed" for row in rows)
+    if ownership.threads and has_unnamed:
+        yield Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)
+    if ownership.ran_out and has_unnamed:
+        limit = max(1, ownership.machine.settings.walk_limit // (HASTY_SHARE if quick else 1))
+        yield Message(Code.SEARCH_LIMIT, limit=limit)
+
+
+def _others(gpu_counters: GpuCounters, quick: bool) -> tuple[OtherProcess, ...] | None:
+    # Where our PID is not listed, the list has the host's PIDs, and one of the "others" is this process.
+    if gpu_counters.processes is None or os.getpid() not in gpu_counters.processes:
+        return None
+    sizes = sorted(gpu_counters.processes.items(), key=lambda entry: -(entry[1] or 0))
+    return tuple(
+        OtherProcess(pid, None if quick else processes.name_of(pid), size) for pid, size in sizes if pid != os.getpid()
+    )

@@ -1,0 +1,222 @@
+"""Finds every root that keeps some memory, and a chain of references from each."""
+
+import gc
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from itertools import chain as concatenate
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from gpumagic._heap.objects import held_from_outside, listed_objects, program_roots, tracked_instances
+from gpumagic._heap.roots import Namespace, Root
+from gpumagic._libraries.protocol import Span
+from gpumagic._records.explanations import Chain, Condition, Explanation
+from gpumagic._records.ledger import Kind, Role, size_of_rows
+from gpumagic._records.messages import Code, Message
+from gpumagic._snapshot.allocation_ids import AllocationId, place_of
+from gpumagic._snapshot.chains import Ancestry, all_chains
+from gpumagic._snapshot.holder_rows import advice_for, path_along
+from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
+from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.search import holdings_by_root, spans_of_arrays
+from gpumagic._snapshot.take import raw_snapshot_of
+from gpumagic._snapshot.threads import readable_libraries
+from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
+
+_CHAINS_PER_ROOT, _CHAINS_FROM_MODULES = 4, 20
+
+
+@dataclass
+class _Findings:
+    """It refers to no array or holder, so that their reference counts can be read once the `Ownership` lets go."""
+
+    sizes: dict[AllocationId, int]
+    chains: list[Chain] = field(default_factory=list)
+    roots: dict[AllocationId, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    arrays: set[int] = field(default_factory=set)  # the ids of the arrays on that memory that were reached
+    linked: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))  # children's ids by parent's
+    modules: dict[int, Any] = field(default_factory=dict)  # the globals at which chains start, by id
+    has_strays: bool = False
+    ran_out: bool = False
+
+    def add(
+        self, ownership: Ownership, root: Root, chain: list[Any], walked: WalkResult, places: Set[AllocationId]
+    ) -> None:
+        named = name_holder(root, chain, walked.links)
+        for place in places:
+            self.roots[place][named.name] = None
+        size = sum(map(self.sizes.__getitem__, places))
+        detail, advice = ownership.with_tidy_path(named.detail), advice_for(ownership, named, size)
+        if any((link := walked.links.get(id(step))) and link.role == Role.AUTOGRAD_GRAPH for step in chain):
+            detail, advice = Message(Code.SAVED_FOR_BACKWARD), Message(Code.DETACH)
+        if len(places) > 1:
+            detail = Message(Code.AND_MORE, count=len(places) - 1, detail=detail)
+        path = path_along(ownership, named, chain, walked.links)
+        found = Chain(named.name, named.kind, path, size, detail, advice)
+        if all((one.root, one.path) != (found.root, found.path) for one in self.chains):
+            self.chains.append(found)
+
+
+class Subject(NamedTuple):
+    """The memory that `why` is asked about."""
+
+    own: Set[AllocationId]
+    # Kept through an autograd graph or a closure. A graph also reaches the weights, which are not meant.
+    indirect: Set[AllocationId] = frozenset()
+
+
+def memory_of(machine: Machine, namespace: Namespace, value: object) -> Subject:
+    with machine.looking():
+        roots, limit = namespace.roots(), machine.settings.walk_limit
+        libraries = readable_libraries(machine).libraries
+        start = vars(value) if type(value) is ModuleType else value
+        walkers = (
+            Walker(libraries, reach, limit, [*roots.bookkeeping, *roots.hosts], skims=reach is Reach.DATA)
+            for reach in (Reach.DATA, Reach.USER_CODE)
+        )
+        return Subject(*({place_of(span.address) for span in walker.walk([start]).spans} for walker in walkers))
+
+
+def explain_row(ownership: Ownership, name: str) -> Explanation | frozenset[AllocationId] | None:
+    """The allocations in a row of the ledger, or all that there is to say of a row that has none."""
+    raw_snapshot = raw_snapshot_of(ownership, quick=True)
+    wanted = name.casefold()
+    rows = [held for rows in raw_snapshot.places.values() for key, held in rows.items() if key[1].casefold() == wanted]
+    if rows:
+        return frozenset().union(*rows)
+    if found := [row for ledger in raw_snapshot.ledgers for row in ledger.rows if row.name.casefold() == wanted]:
+        notes = (Message(Code.ROW_SUMMARY, detail=row.detail, advice=row.advice) for row in found)
+        return Explanation(found[0].name, size_of_rows(found), notes=tuple(dict.fromkeys(notes)))
+    return None
+
+
+def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subject: Subject) -> Explanation:
+    """Takes a result of `search_for_owners`, with the collector still paused, and leaves it empty."""
+    findings, objects = _search_users_roots(ownership, subject)
+    for reach in (Reach.MODULES, Reach.EVERYTHING):
+        ownership.let_go()
+        if not findings.sizes or _nothing_else_refers(ownership.machine, namespace, findings, objects):
+            break
+        ownership.rebind(namespace.roots())
+        objects = _search_program(ownership, reach, findings, objects)
+    sizes: Counter[tuple[str, ...]] = Counter()
+    for place, size in findings.sizes.items():
+        sizes[tuple(findings.roots[place])] += size
+    conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
+    notes = [Message(Code.MORE_HOLDERS_POSSIBLE)] if findings.ran_out else []
+    notes += [Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)] if ownership.threads else []
+    return Explanation(name, sizes.total(), tuple(findings.chains), conditions, tuple(notes))
+
+
+def _on_target(
+    ownership: Ownership, spans: Sequence[Span], target: Set[AllocationId]
+) -> dict[AllocationId, list[Span]]:
+    found = defaultdict(list)
+    for span, place in zip(spans, ownership.allocations.place(spans), strict=True):
+        if place in target:
+            found[place].append(span)
+    return found
+
+
+def _search_users_roots(ownership: Ownership, subject: Subject) -> tuple[_Findings, list[Any]]:
+    known = ownership.allocations
+    target, indirect = (known.sizes.keys() & map(known.containing, places) for places in subject)
+    target |= {place for place in indirect if place not in ownership.owners or ownership.owners[place].stage}
+    findings = _Findings({place: known.sizes[place] for place in target})
+    walker = ownership.walker(Reach.USER_CODE, stop_at_variables=False)
+    objects: dict[int, Any] = {}
+    for root in ownership.roots.entries if target else ():
+        if root.kind == Kind.VARIABLE and walker.is_opaque(root.values[0]):
+            continue
+        walked = walker.walk(root.values)
+        if held := _on_target(ownership, walked.spans, target):
+            largest = held[max(held, key=known.sizes.__getitem__)]
+            for chain in all_chains(walked, [span.array for span in largest], _CHAINS_PER_ROOT):
+                findings.add(ownership, root, chain, walked, held.keys())
+            objects.update((id(one), one) for one in concatenate.from_iterable(walked.levels))
+            for key, link in walked.links.items():
+                findings.linked[id(link.parent)].add(key)
+    for holding in ownership.holdings:
+        if holding.root.kind in (GARBAGE.kind, NATIVE.kind) and (held_here := holding.owned & target):
+            array = holding.nearest[next(iter(held_here))].array
+            (chain,) = all_chains(holding.walked, [array], 1)
+            findings.add(ownership, holding.root, chain, holding.walked, held_here)
+    if target:
+        # With the bases of views, which have no span in a walk, but which something else may hold.
+        reached = _on_target(ownership, spans_of_arrays(ownership, list(objects.values())), target)
+        findings.arrays.update(id(span.array) for spans in reached.values() for span in spans)
+        findings.has_strays = _has_strays(ownership, target, objects)
+        # Spelling the paths has made Python move some attributes into dicts that the walk did not see.
+        objects.update((id(one), one) for one in gc.get_referents(*objects.values()) if type(one) is dict)
+        for container in ownership.roots.bookkeeping:
+            objects.pop(id(container), None)
+    findings.ran_out = walker.ran_out
+    return findings, list(objects.values())
+
+
+def _has_strays(ownership: Ownership, target: Set[AllocationId], objects: Mapping[int, Any]) -> bool:
+    """Whether some array that the walks did not reach is on that memory."""
+    if ownership.threads:
+        return True
+    for library in ownership.libraries:
+        pools = [
+            ownership.allocations.by_pool[key] for key, pool in ownership.pools.items() if pool.library == library.name
+        ]
+        if target <= set().union(*pools):
+            arrays = tracked_instances(library.array_types, list(objects.values()))
+            held = _on_target(ownership, inspect(library, arrays, thorough=False).spans, target)
+            if len(held) == len(target) and library.are_all_users(
+                [one.array for some in held.values() for one in some]
+            ):
+                return False
+    others = [span for span in spans_of_arrays(ownership, listed_objects()) if id(span.array) not in objects]
+    return bool(_on_target(ownership, others, target))
+
+
+def _nothing_else_refers(machine: Machine, namespace: Namespace, findings: _Findings, objects: list[Any]) -> bool:
+    """Whether reference counts prove that the chains found are all, which spares the search of the heap."""
+    if findings.has_strays or not objects:
+        return False
+    native = {key: count for library in machine.libraries() for key, count in library.native_references(objects)}
+    level = held_from_outside(objects, [*namespace.roots().bookkeeping, *findings.modules.values()], native)
+    inside, reached = {id(one): one for one in objects}, set(map(id, level))
+    while level and reached.isdisjoint(findings.arrays):
+        linked = concatenate.from_iterable(findings.linked.get(id(one), ()) for one in level)
+        fresh = ({*map(id, gc.get_referents(*level)), *linked} & inside.keys()) - reached
+        reached |= fresh
+        level = [inside[key] for key in fresh]
+    return reached.isdisjoint(findings.arrays)
+
+
+def _search_program(ownership: Ownership, reach: Reach, findings: _Findings, objects: list[Any]) -> list[Any]:
+    """Returns `objects`, with those on the chains that it found."""
+    roots, walker = program_roots(ownership.roots.bookkeeping), ownership.walker(reach)
+    # The sys module holds the last error, and the libraries their caches. Those have chains already.
+    known = (root for root in ownership.roots.entries if root.kind in (Kind.TRACEBACK, Kind.FFT_PLANS))
+    walker.close(id(value) for root in known for value in root.values)
+    walked = walker.walk([value for root in roots for value in root.values])
+    spans = list(concatenate.from_iterable(_on_target(ownership, walked.spans, findings.sizes.keys()).values()))
+    by_value = {id(value): root for root in reversed(roots) for value in root.values}
+    for holding in holdings_by_root(roots, walked, spans):
+        places = set(ownership.allocations.place(holding.spans))
+        for chain in _from_roots(all_chains(walked, [holding.spans[0].array], _CHAINS_FROM_MODULES), by_value):
+            findings.add(ownership, by_value[id(chain[0])], chain, walked, places)
+    findings.ran_out |= walker.ran_out
+    ancestry, by_id = Ancestry(walked, (span.array for span in spans)), {id(one): one for one in objects}
+    for chain in (ancestry.chain(span.array) for span in spans):
+        if id(chain[0]) in by_value and by_value[id(chain[0])].kind == Kind.MODULE:
+            findings.modules[id(chain[0])] = chain[0]
+        by_id.update((id(one), one) for one in chain[1:])
+    findings.arrays.update(id(span.array) for span in spans)
+    findings.has_strays = _has_strays(ownership, findings.sizes.keys(), by_id)
+    return list(by_id.values())
+
+
+def _from_roots(chains: Sequence[list[Any]], roots: dict[int, Root]) -> Iterator[list[Any]]:
+    return (
+        chain
+        for chain in chains
+        if id(chain[0]) in roots and (len(chain) > 1 or roots[id(chain[0])].kind != Kind.MODULE)
+    )
