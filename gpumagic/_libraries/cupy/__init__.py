@@ -18,6 +18,7 @@ from gpumagic._libraries.protocol import Cache, Detail, Findings, Library, Link,
 from gpumagic._records.ledger import Kind, Role
 
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED")
+_PER_THREAD_STREAM = 2
 
 
 def _have_no_other_references(parts: list[Any]) -> bool:
@@ -164,10 +165,14 @@ class Adapter(Library):
                     yield int(builder.stream.handle)
 
     def _is_valid(self, stream: Any) -> bool:
-        """Whatever made an external stream may have destroyed it, unless CuPy has begun a capture on it."""
+        """Two kinds of stream are safe to ask about only once CuPy has begun a capture on them.
+
+        Whatever made an external stream may have destroyed it. And asking about the per-thread default stream creates
+        it, which takes GPU memory and crashes a process that exits while parked.
+        """
         fields = vars(stream)
         is_cupys = issubclass(type(stream), self._cupy.cuda.Stream) and fields.get("_foreign_stream_ref") is None
-        return is_cupys or fields.get("_graph_host_funcargs") is not None
+        return (is_cupys and fields.get("ptr") != _PER_THREAD_STREAM) or fields.get("_graph_host_funcargs") is not None
 
     def why_uncounted(self, cells: Sequence[str]) -> str:
         has_pool = self._pools.allocator_pool() is not None or self._pools.uses_async
