@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from gpumagic import _simulator
 from gpumagic._cli.tour import copy_tour, name_of_copy
-from gpumagic._doctor import advice
+from gpumagic._doctor import packages
 from gpumagic._doctor.jupyter import check_panel
 from gpumagic._errors import GpuMagicError
 from gpumagic._setup.reading import read_once
@@ -18,7 +18,7 @@ from gpumagic._setup.reading import read_once
 
 def run_demo(simulate: bool, lab_arguments: Sequence[str]) -> None:
     if not find_spec("jupyterlab"):
-        raise GpuMagicError(f"the demo needs JupyterLab; {advice.INSTALL_LAB}")
+        raise GpuMagicError(f"the demo needs JupyterLab; {packages.INSTALL_LAB}")
     reason = "as asked" if simulate or _simulator.folder() else _why_not_the_real_gpu()
     if reason and not find_spec("numpy"):
         raise GpuMagicError("the simulated GPU needs NumPy; run `pip install numpy`, which the lab extra brings")
@@ -34,7 +34,7 @@ def run_demo(simulate: bool, lab_arguments: Sequence[str]) -> None:
 def _why_not_the_real_gpu() -> str:
     reading = read_once()
     if reading.gpus and not find_spec("cupy"):
-        return f"the real one needs CuPy; {advice.install_cupy(reading.driver_version)}"
+        return f"the real one needs CuPy; {packages.install_cupy(reading.driver_version)}"
     return reading.no_gpu_reason
 
 

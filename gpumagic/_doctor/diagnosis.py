@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Callable, Iterable
 
-from gpumagic._doctor import bindings, jupyter
+from gpumagic._doctor import jupyter, packages
 from gpumagic._doctor.driver import check_driver
-from gpumagic._doctor.libraries import check_libraries
 from gpumagic._records.diagnosis import Check, Diagnosis
 from gpumagic._setup.reading import read_once
 
@@ -15,9 +14,9 @@ def diagnose() -> Diagnosis:
     checks = [
         *_guarded("driver", lambda: check_driver(reading)),
         *_guarded(
-            "bindings", lambda: [bindings.check_nvml_bindings(), bindings.check_cuda_bindings(reading.driver_version)]
+            "bindings", lambda: [packages.check_nvml_bindings(), packages.check_cuda_bindings(reading.driver_version)]
         ),
-        *_guarded("array libraries", lambda: check_libraries(reading.driver_version)),
+        *_guarded("array libraries", lambda: packages.check_libraries(reading.driver_version)),
         *_guarded("server extension", lambda: [jupyter.check_server_extension()]),
         *_guarded("side panel", lambda: [jupyter.check_panel()]),
         *_guarded("widget", lambda: [jupyter.check_widget()]),

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from gpumagic._device.processes import sees_host_pids
-from gpumagic._doctor.versions import is_older
+from gpumagic._doctor.packages import is_older
 from gpumagic._records.diagnosis import Check
 from gpumagic._status.reading import GpuReading, Reading
 from gpumagic._units import format_list

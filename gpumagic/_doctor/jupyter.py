@@ -4,8 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gpumagic._doctor import advice
-from gpumagic._doctor.versions import installed, is_older
+from gpumagic._doctor.packages import INSTALL_LAB, REINSTALL, installed, is_older
 from gpumagic._records.diagnosis import Check
 
 _ELSEWHERE = "if Jupyter runs from another environment, install gpumagic there too"
@@ -26,13 +25,13 @@ def check_server_extension() -> Check:
 def check_panel() -> Check:
     subject, version = "side panel", installed("jupyterlab")
     if not find_spec("jupyterlab"):
-        return Check(subject, "note", "no JupyterLab in this environment", advice.INSTALL_LAB)
+        return Check(subject, "note", "no JupyterLab in this environment", INSTALL_LAB)
     if is_older(version, (4,)):
-        return Check(subject, "fault", f"not made for JupyterLab {version}", advice.INSTALL_LAB)
+        return Check(subject, "fault", f"not made for JupyterLab {version}", INSTALL_LAB)
     from jupyter_core.paths import jupyter_path
 
     if not any(Path(folder, "gpumagic/package.json").exists() for folder in jupyter_path("labextensions")):
-        return Check(subject, "fault", "not built", f"install Node.js 20 or later, then {advice.REINSTALL}")
+        return Check(subject, "fault", "not built", f"install Node.js 20 or later, then {REINSTALL}")
     disabled = _config("labconfig", "page_config").get("disabledExtensions", {})
     # JupyterLab still reads the list that its second version wrote.
     if disabled.get("gpumagic") if isinstance(disabled, dict) else "gpumagic" in disabled:

@@ -1,12 +1,44 @@
-"""The packages through which gpumagic reaches the driver."""
+"""The installed packages: the driver's bindings and the array libraries, and how to install what is missing.
 
+Versions come from metadata, so that nothing is imported. Advice names packages and not extras, since gpumagic itself is
+installed from source or a wheel.
+"""
+
+import re
 import sys
+from collections.abc import Iterator
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Literal
 
-from gpumagic._doctor.advice import FIRST_DRIVERS
-from gpumagic._doctor.versions import installed, is_older
 from gpumagic._records.diagnosis import Check
+
+# The first driver that runs each major version of CUDA.
+FIRST_DRIVERS = {12: 525, 13: 580}
+
+INSTALL_LAB = "run `pip install 'jupyterlab>=4' numpy`, which is what the lab extra brings"
+REINSTALL = "run the pip command that installed gpumagic again, with `--force-reinstall --no-deps --no-cache-dir`"
+
+_CUPY_BUILDS = {"cupy": None, "cupy-cuda11x": 11, "cupy-cuda12x": 12, "cupy-cuda13x": 13}
+_OTHERS = {"torch": "PyTorch", "jax": "JAX", "tensorflow": "TensorFlow", "numba": "Numba", "rmm": "RMM"}
+
+
+def installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def is_older(version: str | None, than: tuple[int, ...]) -> bool:
+    """False for a version that is unknown, or not a number."""
+    release = re.match(r"\d+(\.\d+)*", version or "")
+    return release is not None and tuple(map(int, release[0].split("."))) < than
+
+
+def install_cupy(driver_version: str | None) -> str:
+    major = 12 if is_older(driver_version, (FIRST_DRIVERS[13],)) else 13
+    return f"run `pip install cupy-cuda{major}x`, which is what the cuda{major} extra brings"
 
 
 def check_nvml_bindings() -> Check:
@@ -58,3 +90,35 @@ def _cuda_12_user(driver_version: str | None) -> str:
     if is_older(driver_version, (FIRST_DRIVERS[13],)):
         return f"driver {driver_version}"
     return "cupy-cuda12x" if installed("cupy-cuda12x") else ""
+
+
+def check_libraries(driver_version: str | None) -> Iterator[Check]:
+    found = [module for module in ("cupy", *_OTHERS) if module in sys.modules or find_spec(module)]
+    for module in found:
+        yield _check_cupy(driver_version) if module == "cupy" else _check_other(module)
+    if not found:
+        yield Check("array library", "note", "none is installed", install_cupy(driver_version))
+
+
+def _check_cupy(driver_version: str | None) -> Check:
+    builds = {name: version for name in _CUPY_BUILDS if (version := installed(name))}
+    replace = f"run `pip uninstall {' '.join(builds)}`, then {install_cupy(driver_version)}"
+    if len(builds) > 1:
+        return Check("CuPy", "fault", f"{' and '.join(builds)} overwrite each other's files", replace)
+    for name, version in builds.items():
+        first_driver = FIRST_DRIVERS.get(_CUPY_BUILDS[name] or 0, 0)
+        if is_older(driver_version, (first_driver,)):
+            return Check("CuPy", "fault", f"{name} needs driver {first_driver} or later", replace)
+        if is_older(version, (13,)):
+            return Check("CuPy", "fault", f"{name} {version} is too old", replace)
+        return Check("CuPy", "ok", f"{name} {version}")
+    return Check("CuPy", "ok", "installed")
+
+
+def _check_other(module: str) -> Check:
+    subject, version = _OTHERS[module], installed(module) or "installed"
+    if version.endswith("+cpu"):
+        return Check(subject, "note", f"{version} cannot use a GPU", "install a CUDA build of it")
+    if module == "tensorflow":
+        return Check(subject, "note", f"{version}: its memory is counted, but its tensors cannot be named")
+    return Check(subject, "ok", version)
