@@ -24,9 +24,10 @@ class _ThisPython(KernelSpecManager):
         return KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
 
 
-def kernel_manager(cls=KernelManager):
-    # Sockets in the file system, since parallel tests would race for ports.
-    return cls(kernel_spec_manager=_ThisPython(), transport="ipc" if os.name == "posix" else "tcp")
+def kernel_manager(folder, cls=KernelManager):
+    # Sockets in the test's own folder, since parallel tests would race for ports, or for the default names.
+    sockets = {"transport": "ipc", "ip": str(folder / "k")} if os.name == "posix" else {}
+    return cls(kernel_spec_manager=_ThisPython(), **sockets)
 
 
 def kernel_environment(extra):
@@ -47,8 +48,7 @@ class Kernel:
     def __init__(self, folder, environment, outside):
         """`outside` gives a process's GPU memory without asking the kernel."""
         self.outside = outside
-        self._manager = kernel_manager()
-        self._manager.ip = str(folder / "k") if self._manager.transport == "ipc" else self._manager.ip
+        self._manager = kernel_manager(folder)
         self._manager.start_kernel(cwd=folder, env=kernel_environment({"IPYTHONDIR": str(folder), **environment}))
         self.client = self._manager.client()
         self.client.start_channels()

@@ -44,7 +44,7 @@ class HelperProcess:
     """A process that restores this one if an interrupt finds its main thread stuck in a CUDA call."""
 
     def __init__(self, sizes: Sizes) -> None:
-        """Raises `OSError` if no keeper can read the GPUs here, in which case the process could never resume."""
+        """Raises `OSError` if the helper cannot read the GPUs here, in which case the process could never resume."""
         self._process = _launch("watch" if gets_signals() else "check", sizes)
         # At shutdown ipykernel ends its children and waits for them to go, which a zombie never does.
         self._reaper = Thread(target=self._process.wait, name="gpumagic reaper", daemon=True)

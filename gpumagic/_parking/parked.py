@@ -36,7 +36,7 @@ def _in_background(call: Callable[[], None], meanwhile: Callable[[], None]) -> N
 
 
 class Parked:
-    """An `Suspension` in which the driver keeps the data."""
+    """A `Suspension` in which the driver keeps the data."""
 
     def __init__(self, machine: Machine, sizes: parked_registry.Sizes) -> None:
         self._machine, self._driver, self._pid = machine, machine.driver, os.getpid()

@@ -92,7 +92,7 @@ def may_park(machine: Machine, ledgers: Iterable[Ledger]) -> bool:
 
 
 def safe_stack_limit(machine: Machine, ordinal: int, stack: Stack, code: Iterable[str]) -> int:
-    """The latest limit that no loaded kernel explains, and that the user may therefore have chosen."""
+    """The highest noted limit that no loaded CUDA kernel explains, and that the user may therefore have chosen."""
     if stack.limit <= DEFAULT_STACK_LIMIT:
         return stack.limit
     module_types = [cls for library in machine.libraries() for cls in library.module_types]

@@ -19,7 +19,7 @@ _LEFTOVERS = (Kind.OUTPUT, Kind.FFT_PLANS, Kind.GARBAGE)
 
 
 def find_shortage(machine: Machine, error: BaseException | None) -> Shortage | None:
-    """Frameworks often raise an error of their own from the library's."""
+    """Looks through the error's causes too, since frameworks often raise their own error from the library's."""
     for _ in range(_LONGEST_CAUSE_CHAIN):
         if error is None:
             break

@@ -75,7 +75,7 @@ class Plan:
 
 
 def make_plan(ownership: Ownership, request: Request) -> Plan:
-    """`ownership` must be explained. The plan refers to none of the user's objects."""
+    """Takes a result of `search_for_owners`. The plan refers to none of the user's objects."""
     named = {id(root.values[0]) for root in ownership.roots.entries if request.deletes(root)}
     plan = Plan(libraries_with_graphs(ownership.machine, going=named if request.dry_run else ()))
     plan.threads = [thread.name for thread in working_threads(ownership.machine)]

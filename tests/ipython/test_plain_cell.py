@@ -98,7 +98,7 @@ def test_the_debugger_does_not_keep_a_dropped_traceback(kernel):
 def test_nbclient_stops_at_a_failing_cell(tmp_path, cell, error):
     cells = ["%load_ext gpumagic\nfrom gpumagic._simulator import arrays as cp", "%%gpumem\n6 * 7", cell, "'too far'"]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-    client = NotebookClient(notebook, km=kernel_manager(AsyncKernelManager), timeout=120)
+    client = NotebookClient(notebook, km=kernel_manager(tmp_path, AsyncKernelManager), timeout=120)
     with pytest.raises(CellExecutionError, match=error):
         client.execute(env=kernel_environment({"GPUMAGIC_SIMULATE": str(tmp_path)}), cleanup_kc=True)
     assert [output.output_type for output in notebook.cells[1].outputs] == ["execute_result", "display_data"]
