@@ -10,7 +10,7 @@ pytest.importorskip("distributed")
 
 from gpumagic._dask.cluster import Cluster
 from gpumagic._dask.messages import Answer
-from gpumagic._dask.owners import Ownership
+from gpumagic._dask.owners import ResultOwners
 from gpumagic._dask.transport import WorkerId
 from gpumagic._records.devices import DeviceMemory, Gpu, Host
 from gpumagic._records.ledger import Ledger, Row, Snapshot
@@ -33,7 +33,7 @@ def snapshot_of(answers, top=10):
             pass
 
         def ask(self, verb):
-            return answers, Ownership({}, {}, ())
+            return answers, ResultOwners({}, {}, ())
 
     return Answered().snapshot(top)
 
