@@ -14,7 +14,9 @@ from tests.kernels import ROOT
 from tests.servers import TOKEN, Server
 
 TIMEOUT_MS = 90_000
+VIEWPORT = {"width": 1280, "height": 900}
 SETUP = "from gpumagic._simulator import arrays as cp\ndef mib(count): return cp.empty(count * 2**20, 'u1')"
+WAIT = "import os, time\nwhile not os.path.exists('gate'): time.sleep(0.05)"
 _QUIET = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
@@ -65,15 +67,62 @@ def start_jupyter(folder, environment, *flags, app="jupyterlab", settings=None):
     return server
 
 
+def new_lab(browser, folder, environment, *flags, **options):
+    server = start_jupyter(folder, environment, *flags, **options)
+    return Lab(browser.new_context(viewport=VIEWPORT).new_page(), server)
+
+
 class Lab:
-    def __init__(self, page, server):
-        self.page, self.server = page, server
+    def __init__(self, page, server, errors=None):
+        self.page, self.server, self._errors = page, server, [] if errors is None else errors
         page.set_default_timeout(TIMEOUT_MS)
+        page.on("pageerror", lambda error: self._errors.append(error.stack or ""))
         self.panel = page.locator("#gpumagic-panel")
         self.cards = self.panel.locator(".gm-Card")
         self.reclaim_box = self.panel.get_by_role("group", name="Reclaim")
         self.status_item = page.locator(".gm-StatusItem")
         self.cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Cell")
+
+    def take_errors(self):
+        """What the panel has raised in any tab, since this was last called."""
+        errors, self._errors[:] = [error for error in self._errors if "extensions/gpumagic" in error], []
+        return errors
+
+    def new_tab(self):
+        return Lab(self.page.context.new_page(), self.server, self._errors)
+
+    def close(self):
+        self.page.context.close()
+        self.server.close()
+
+    def clear(self, keep_page):
+        """Leaves nothing of a test to the next. After a failure, the page may be in any state."""
+        for page in self.page.context.pages:
+            if page is not self.page:
+                page.close()
+        self.page.unroute_all(behavior="ignoreErrors")
+        self.page.set_viewport_size(VIEWPORT)
+        if keep_page:
+            self.close_documents()
+        else:
+            self.page.goto("about:blank")
+            self.server.request("DELETE", "lab/api/workspaces/default")
+        for session in self.server.json("GET", "api/sessions"):
+            self.server.json("DELETE", f"api/sessions/{session['id']}")
+        for file in [*self.server.folder.glob("work/*"), *self.server.folder.glob("gpu/*.bytes")]:
+            shutil.rmtree(file) if file.is_dir() else file.unlink()
+        if keep_page:
+            self.page.evaluate("jupyterapp.serviceManager.sessions.refreshRunning()")
+            self.show_panel()
+            expect(self.panel.get_by_text("No process holds GPU memory.")).to_be_visible()
+
+    def close_documents(self):
+        """Without the question about unsaved changes. Their kernels run on."""
+        self.page.evaluate(
+            """[...jupyterapp.shell.widgets('main')]
+                .filter(widget => !widget.content?.hasClass('jp-Launcher'))
+                .forEach(widget => widget.dispose())"""
+        )
 
     def visit(self, path="lab"):
         info = self.server.info
@@ -92,10 +141,15 @@ class Lab:
     def write(self, name, *cells, kernel="python3"):
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in cells])
         notebook.metadata.kernelspec = {"name": kernel, "display_name": kernel}
-        nbformat.write(notebook, self.server.folder / "work" / name)
+        file = self.server.folder / "work" / name
+        file.parent.mkdir(exist_ok=True)
+        nbformat.write(notebook, file)
 
     def open(self, name, *cells, kernel="python3"):
         self.write(name, *cells, kernel=kernel)
+        self.reopen(name)
+
+    def reopen(self, name):
         self.command("docmanager:open", path=name)
         self.wait_for_kernel(name)
 
@@ -119,6 +173,10 @@ class Lab:
             }""",
             [index, wait],
         )
+
+    def end_wait(self):
+        """Lets a cell that runs `WAIT` go on."""
+        (self.server.folder / "work/gate").touch()
 
     def value(self, expression):
         """The repr, asked for outside any cell."""

@@ -152,6 +152,10 @@ def test_settings_apply_at_once(lab):
     lab.page.locator("input[id$='panel_showInStatusBar']").click()
     expect(lab.status_item).to_be_hidden()
 
+    lab.page.get_by_role("button", name="Restore to Defaults").click()
+    expect(lab.status_item).to_be_visible()
+    expect(lab.cards.locator(".gm-Flag")).to_have_count(0)
+
 
 def test_a_reload_restores_the_panel_and_tracking(lab):
     lab.open("kept.ipynb", f"{SETUP}\nx = mib(128)")

@@ -18,17 +18,16 @@ def opened(lab):
     return lab
 
 
-def test_no_driver(start_lab, nvidia):
+def test_no_driver_and_then_no_gpu(start_lab, nvidia):
     nvidia.fail("nvmlInitWithFlags", pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
     lab = opened(start_lab(nvidia.environment))
     expect(lab.panel.locator(".gm-Notice")).to_contain_text("driver")
     expect(lab.panel.locator(".gm-Notice")).to_contain_text("gpumagic doctor")
     expect(lab.status_item).to_have_count(0)
 
-
-def test_no_gpu(start_lab, nvidia):
     nvidia.set_gpus(0)
-    lab = opened(start_lab(nvidia.environment))
+    (nvidia.folder / "fail/nvmlInitWithFlags").unlink()
+    expect(lab.panel.locator(".gm-Notice")).to_contain_text("lists no GPU")
     expect(lab.panel.locator(".gm-Notice")).to_contain_text("No GPU on")
     expect(lab.panel.locator(".gm-Notice")).to_contain_text("gpumagic demo")
 
@@ -41,7 +40,8 @@ def test_server_extension_missing(start_lab, simulated, folder):
     expect(lab.panel.get_by_role("alert")).to_contain_text("jupyter server extension enable gpumagic")
 
 
-def test_a_lost_connection_looks_stale_and_recovers(lab, simulated):
+def test_a_lost_connection_looks_stale_and_recovers(start_lab, simulated):
+    lab = opened(start_lab(simulated))
     lab.server.run(lab.server.open("work.ipynb"), f"{SETUP}\nx = mib(312)")
     expect(lab.share("Notebooks")).to_have_text("512 MiB")
     lab.server.close()

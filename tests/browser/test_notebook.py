@@ -10,11 +10,10 @@ pytest.importorskip("playwright")
 
 from playwright.sync_api import expect
 
-from tests.browser.lab import SETUP
+from tests.browser.lab import SETUP, WAIT
 from tests.kernels import MIB
 
 FAIL = "def train():\n    acts = mib(256)\n    raise ValueError('mine')\ntrain()"
-WAIT = "import os, time\nwhile not os.path.exists('gate'): time.sleep(0.05)"
 
 
 def used_mib(lab):
@@ -73,7 +72,7 @@ def test_reclaim_from_a_closed_notebook_that_is_busy_and_then_fails(lab):
     expect(lab.reclaim_box).to_contain_text("The kernel is busy")
     expect(lab.reclaim_box).to_contain_text("closed.ipynb")
     expect(lab.reclaim_box.get_by_role("button", name="Cancel")).to_be_in_viewport(ratio=0.9)
-    (lab.server.folder / "work/gate").touch()
+    lab.end_wait()
     expect(lab.reclaim_box).to_contain_text("No variable, output or traceback is dropped")
     lab.click("Reclaim")
     expect(lab.reclaim_box).to_contain_text("Freed 512 MiB")
@@ -215,7 +214,7 @@ def test_the_ledger_looks_stale_during_a_long_cell(lab):
     stale = lab.panel.locator(".gm-mod-stale .gm-Ledger")
     expect(stale).to_contain_text("first")
     expect(lab.panel).to_contain_text("Updates when the cell ends")
-    (lab.server.folder / "work/gate").touch()
+    lab.end_wait()
     expect(lab.row("second")).to_have_text("32 MiB")
     expect(stale).to_have_count(0)
 
