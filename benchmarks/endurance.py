@@ -48,7 +48,7 @@ HASTEN = """([route, seconds]) => {
     window.poll = count => new Promise(resolve => { [left, done] = [count, resolve]; ask(); });
 }"""
 # Otherwise the server would answer most of the hastened polls from one reading.
-READ_FOR_EACH_POLL = "from gpumagic._server import readings; readings._FRESH_SECONDS = 0"
+READ_FOR_EACH_POLL = "from gpumagic import _server; _server._FRESH_SECONDS = 0"
 
 
 class Crowd:

@@ -11,8 +11,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from gpumagic._dask.clients import checked_client
-from gpumagic._dask.flags import check_measure, check_reset
+from gpumagic._dask.clients import check_measure, check_reset, checked_client
 from gpumagic._errors import BadArgument
 from gpumagic._heap.roots import FunctionNamespace, Namespace, ScriptNamespace
 from gpumagic._ipython.progress import progress_in
@@ -26,8 +25,7 @@ from gpumagic._records.parking import ParkReport
 from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
 from gpumagic._reset.plan import Request
-from gpumagic._reset.run import run_reset
-from gpumagic._reset.selection import select_gpus
+from gpumagic._reset.run import run_reset, select_gpus
 from gpumagic._setup.machine import this_machine
 from gpumagic._snapshot.sites import Source
 from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot

@@ -8,7 +8,7 @@ import sys
 import pynvml
 import pytest
 
-from gpumagic._doctor import driver, jupyter
+from gpumagic._doctor import check_driver, check_panel
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 from gpumagic._status.reading import GpuReading, Reading
 from tests.kernels import MIB
@@ -106,7 +106,7 @@ def test_extensions_that_were_switched_off(clinic):
 
 def test_a_panel_that_was_not_built(monkeypatch, tmp_path):
     monkeypatch.setattr("jupyter_core.paths.jupyter_path", lambda name: [str(tmp_path / name)])
-    check = jupyter.check_panel()
+    check = check_panel()
     assert (check.verdict, check.finding) == ("fault", "not built")
     assert re.search("Node.js .* then .*--force-reinstall", check.remedy)
 
@@ -114,7 +114,7 @@ def test_a_panel_that_was_not_built(monkeypatch, tmp_path):
 def test_an_old_driver_in_a_container(monkeypatch):
     monkeypatch.setattr(driver, "sees_host_pids", lambda: False)
     gpu = GpuReading(Gpu(0, "GPU-0", "card"), DeviceMemory(2, 1, 1), Vitals(), {}, {})
-    (check,) = (one for one in driver.check_driver(Reading(0, "", "550.54", [gpu])) if one.subject == "process memory")
+    (check,) = (one for one in check_driver(Reading(0, "", "550.54", [gpu])) if one.subject == "process memory")
     assert check.remedy == "use driver 565.57 or later"
 
 

@@ -8,7 +8,7 @@ import sysconfig
 import nbformat
 import pytest
 
-from gpumagic._cli.tour import copy_tour, name_of_copy
+from gpumagic._cli.demo import copy_tour, name_of_copy
 from tests.kernels import ROOT
 
 # What the outputs must show, in this order.

@@ -25,7 +25,7 @@ class CpuAdapter(Adapter):
 def _cpu_as_gpu(cp, monkeypatch):
     cp.empty(1)
     monkeypatch.setattr(this_machine(), "libraries", lambda: [CpuAdapter(torch)])
-    monkeypatch.setattr("gpumagic._snapshot.allocation_ids._ALIGNED_BITS", 6)  # PyTorch aligns CPU tensors to 64 bytes
+    monkeypatch.setattr("gpumagic._snapshot.allocations._ALIGNED_BITS", 6)  # PyTorch aligns CPU tensors to 64 bytes
 
 
 @pytest.fixture

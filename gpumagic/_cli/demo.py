@@ -1,5 +1,6 @@
-"""gpumagic demo"""
+"""gpumagic demo: JupyterLab, with the user's own copy of the tour notebook."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -9,16 +10,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gpumagic import _simulator
-from gpumagic._cli.tour import copy_tour, name_of_copy
-from gpumagic._doctor import packages
-from gpumagic._doctor.jupyter import check_panel
+from gpumagic._doctor import INSTALL_LAB, check_panel, install_cupy
 from gpumagic._errors import GpuMagicError
-from gpumagic._setup.reading import read_once
+from gpumagic._setup.sensors import open_sensors
+from gpumagic._status.reading import read_once
+
+_HERE = Path(__file__).parent
+# A wheel has it beside this file, and an editable install in the checkout.
+_PLACES = (_HERE / "tour.ipynb", _HERE.parent.parent / "notebooks/tour.ipynb")
+_SIMULATED_IMPORT = "from gpumagic._simulator import arrays as cp  # stands in for CuPy"
 
 
 def run_demo(simulate: bool, lab_arguments: Sequence[str]) -> None:
     if not find_spec("jupyterlab"):
-        raise GpuMagicError(f"the demo needs JupyterLab; {packages.INSTALL_LAB}")
+        raise GpuMagicError(f"the demo needs JupyterLab; {INSTALL_LAB}")
     reason = "as asked" if simulate or _simulator.folder() else _why_not_the_real_gpu()
     if reason and not find_spec("numpy"):
         raise GpuMagicError("the simulated GPU needs NumPy; run `pip install numpy`, which the lab extra brings")
@@ -32,9 +37,9 @@ def run_demo(simulate: bool, lab_arguments: Sequence[str]) -> None:
 
 
 def _why_not_the_real_gpu() -> str:
-    reading = read_once()
+    reading = read_once(open_sensors)
     if reading.gpus and not find_spec("cupy"):
-        return f"the real one needs CuPy; {packages.install_cupy(reading.driver_version)}"
+        return f"the real one needs CuPy; {install_cupy(reading.driver_version)}"
     return reading.no_gpu_reason
 
 
@@ -51,3 +56,35 @@ def _serve(simulated: bool, lab_arguments: Sequence[str]) -> None:
 
 def _say(message: str) -> None:
     print(message.replace("`", ""))
+
+
+def name_of_copy(simulated: bool) -> str:
+    return "gpumagic-tour-simulated.ipynb" if simulated else "gpumagic-tour.ipynb"
+
+
+def _without_outputs(text: str) -> str:
+    """They are from another GPU, and would give the tour away."""
+    notebook = json.loads(text)
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            cell.update(outputs=[], execution_count=None)
+    return json.dumps(notebook, indent=1)
+
+
+def copy_tour(folder: Path, simulated: bool) -> str:
+    """Never overwrites an earlier copy. Returns what to tell the user."""
+    source = next((place for place in _PLACES if place.exists()), None)
+    if source is None:
+        raise GpuMagicError("the tour notebook is missing from this install; install gpumagic again")
+    text = _without_outputs(source.read_text(encoding="utf-8"))
+    if simulated:
+        text = text.replace("import cupy as cp", _SIMULATED_IMPORT)
+    copy = folder / name_of_copy(simulated)
+    try:
+        with copy.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        return f"Opening your earlier copy, {copy}. Delete it to get a fresh one."
+    except OSError as error:
+        raise GpuMagicError(f"cannot write {copy} ({error.strerror}); run the demo in a folder of yours") from None
+    return f"Copied the tour to {copy}. It is yours to edit."

@@ -43,7 +43,7 @@ def _run(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> in
         print(json.dumps(status.to_dict(), indent=2) if flags.json else status.to_text())
         return 0 if status.gpus else 1
     if flags.command == "doctor":
-        from gpumagic._doctor.diagnosis import diagnose
+        from gpumagic._doctor import diagnose
 
         diagnosis = diagnose()
         print(diagnosis.to_text())

@@ -1,10 +1,11 @@
-"""Finds the client that the user means. Whoever has one has imported Dask, so this never does."""
+"""Finds the client that the user means, and refuses what has no meaning on a cluster. It never imports Dask."""
 
 import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from gpumagic._errors import BadArgument
+from gpumagic._errors import BadArgument, Refused
+from gpumagic._reset.plan import Request
 from gpumagic._snapshot.paths import type_name
 
 if TYPE_CHECKING:
@@ -43,3 +44,27 @@ def checked_client(value: object, name: str) -> "Client":
     if client.status != "running":
         raise BadArgument(f"{name} is not connected to a scheduler (its status is {client.status!r})")
     return client
+
+
+def check_measure(*, lines: bool, native: bool, repeat: bool = False) -> None:
+    if lines or native:
+        flag = "--lines" if lines else "--native"
+        raise BadArgument(f"{flag} does not work on a Dask cluster, since the workers run tasks and not these lines")
+    if repeat:
+        raise BadArgument("--repeat does not work on a Dask cluster, which answers a repeated task from its memory")
+
+
+def check_reset(request: Request) -> None:
+    if request.names:
+        raise BadArgument(
+            f"a reset of a Dask cluster never drops task results, so it takes no names. To let results go, `del` their "
+            f"variable first; to choose a client, write `--client {request.names[0]}`"
+        )
+    if request.context or request.compact:
+        flag = "--context" if request.context else "--compact"
+        raise Refused(
+            f"{flag} does not work on a Dask cluster, whose workers use the GPU from many threads; nothing was freed. "
+            "`client.restart()` gives each worker a new context, and drops all task results"
+        )
+    if request.force:
+        raise BadArgument("--force only goes with --context, which does not work on a Dask cluster")

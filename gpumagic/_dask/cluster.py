@@ -18,7 +18,7 @@ from gpumagic._profile.life_cycle import Run
 from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot
 from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
-from gpumagic._records.traces import BudgetCheck
+from gpumagic._records.report import BudgetCheck
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.machine import Settings
 from gpumagic._units import format_size

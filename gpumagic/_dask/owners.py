@@ -12,8 +12,7 @@ from gpumagic._dask.messages import Owner
 from gpumagic._heap.objects import collector_paused
 from gpumagic._heap.roots import Roots
 from gpumagic._records.ledger import Kind
-from gpumagic._snapshot.finder import Finder
-from gpumagic._snapshot.walk import Reach, Walker
+from gpumagic._snapshot.walk import Finder, Reach, Walker
 
 
 @dataclass(frozen=True)

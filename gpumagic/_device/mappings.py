@@ -1,8 +1,19 @@
-"""This process's address space. It is empty off Linux."""
+"""This process's address space, and the native libraries in it that can call CUDA. It is empty off Linux."""
 
+import mmap
+import re
 import sys
+from collections.abc import Collection
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+_CUDA = r"cuda|cudart|cublas\w*|cufft\w*|curand|cusolver\w*|cusparse\w*|cudnn\w*|cutensor\w*|nccl"
+# A library names CUDA's among its dependencies, or, where the runtime is linked in, in order to open the driver.
+_MENTION = re.compile(rf"lib(?:{_CUDA})[.-]".encode())
+_NVIDIAS_OWN = re.compile(
+    rf"lib(?:{_CUDA}|cupti|cufile\w*|cudadebugger|nvidia-[\w-]+|nv(?:rtc|JitLink|shmem|vm|perf)[\w-]*)\.so"
+)
 
 
 class Mapping(NamedTuple):
@@ -23,3 +34,20 @@ def read_mappings() -> list[Mapping]:
         start, end = span.split("-")
         mappings.append(Mapping(int(start, 16), int(end, 16), permissions, "".join(path)))
     return mappings
+
+
+def libraries_using_cuda(known_folders: Collection[Path]) -> list[Path]:
+    """Leaves out NVIDIA's own, which keep state only for their callers, and those below the known folders."""
+    paths = {Path(one.path) for one in read_mappings() if "x" in one.permissions and one.path.startswith("/")}
+    others = (path for path in paths if not (_NVIDIAS_OWN.match(path.name) or {*known_folders} & {*path.parents}))
+    return sorted(filter(_may_use_cuda, others))
+
+
+@cache
+def _may_use_cuda(path: Path) -> bool:
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            return _MENTION.search(contents) is not None
+    except (OSError, ValueError):
+        # A library that was rebuilt since it was loaded, as happens to one under development.
+        return ".so" in path.name and not path.name.startswith(("libc.", "libm.", "ld-"))

@@ -3,8 +3,7 @@
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from gpumagic._dask.clients import checked_client, default_client
-from gpumagic._dask.flags import check_measure, check_reset
+from gpumagic._dask.clients import check_measure, check_reset, checked_client, default_client
 from gpumagic._errors import BadArgument
 from gpumagic._ipython.output import deliver, plain_errors, show
 from gpumagic._ipython.session import Session

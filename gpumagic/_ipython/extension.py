@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from gpumagic._ipython.header import HeaderRewriter
+from gpumagic._ipython.auto_resume import AutoResume
+from gpumagic._ipython.header import HeaderRewriter, RepeatRewriter
 from gpumagic._ipython.magics import GpuMagics
 from gpumagic._ipython.output import plain_errors
-from gpumagic._ipython.parking.auto_resume import AutoResume
 from gpumagic._ipython.progress import progress_in
-from gpumagic._ipython.repeat import RepeatRewriter
 from gpumagic._ipython.session import Session, session_of
 from gpumagic._snapshot.machine import Settings
 

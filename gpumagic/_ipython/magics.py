@@ -1,6 +1,7 @@
 """The magics, which parse their flags and choose what to call. Each imports what it calls, to keep %load_ext quick."""
 
 import re
+from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,7 +14,7 @@ from gpumagic._ipython.header import is_header_call
 from gpumagic._ipython.output import deliver, hint_at_cluster, plain_errors, say, show, view
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
-from gpumagic._ipython.tools import TOOLS
+from gpumagic._setup.machine import this_machine
 from gpumagic._snapshot.machine import Settings
 
 if TYPE_CHECKING:
@@ -131,8 +132,7 @@ class GpuMagics(Magics):
     @_documented_by(parsers.RESET)
     def gpureset(self, line: str) -> None:
         from gpumagic._reset.plan import Request
-        from gpumagic._reset.run import run_reset
-        from gpumagic._reset.selection import select_gpus
+        from gpumagic._reset.run import run_reset, select_gpus
 
         flags, session = parsers.RESET.parse(line), self.session
         names = tuple(dict.fromkeys(" ".join(flags.names).replace(",", " ").split()))
@@ -182,3 +182,25 @@ class GpuMagics(Magics):
         with plain_errors(if_interrupted="nothing is lost"), progress_in(self.session.shell) as progress:
             report = self.session.gate.resume(progress)
         show(view(report))
+
+
+def _watch(flags: Namespace) -> None:
+    from gpumagic._ipython.widget.monitor import watch
+
+    if flags.store or flags.quiet:
+        parsers.LINE.error("'watch' takes only --top; to keep the widget in a variable, use gpumagic.Monitor()")
+    with plain_errors():
+        watch(flags.top)
+
+
+def _doctor(flags: Namespace) -> None:
+    from gpumagic._doctor import diagnose
+
+    if flags.store or flags.quiet or flags.top is not None:
+        parsers.LINE.error("'doctor' takes no flags")
+    if this_machine().suspension:
+        parsers.LINE.error("a parked kernel cannot ask the driver, so run '!gpumagic doctor' instead")
+    show(view(diagnose()))
+
+
+TOOLS = {"watch": _watch, "doctor": _doctor}

@@ -5,26 +5,72 @@ What measures and renders is imported where it is first needed, to keep %load_ex
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from gpumagic._device.protocols import CudaError
 from gpumagic._errors import warn_on_fault
-from gpumagic._interrupts import holds_interrupts
+from gpumagic._interrupts import holds_interrupts, interrupts_held
+from gpumagic._ipython.auto_resume import AutoResume
 from gpumagic._ipython.cells import Cell, Cells, is_cell_of_a_file
-from gpumagic._ipython.interrupted import after_cell, before_cell
 from gpumagic._ipython.namespace import ShellNamespace
-from gpumagic._ipython.output import show, view
-from gpumagic._ipython.parking.auto_resume import AutoResume
+from gpumagic._ipython.output import fail_cell, show, view
 from gpumagic._ipython.tracking import Tracker
 from gpumagic._setup.machine import this_machine
-from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.allocations import AllocationId
 
+Hook = Callable[[Any, Any], None]  # a method of the session
 if TYPE_CHECKING:
     from gpumagic._profile.measurement import Measurement
     from gpumagic._records.report import Report
     from gpumagic._snapshot.take import RawSnapshot
+
+
+class _Interruption(ast.NodeTransformer):
+    """Takes the place of the code of the cell that is about to run."""
+
+    def __init__(self, shell: Any) -> None:
+        self._transformers = shell.ast_transformers
+        self._transformers.append(self)
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        self.remove()
+        return ast.parse("raise KeyboardInterrupt")
+
+    def remove(self, result: Any = None) -> None:
+        if self in self._transformers:
+            self._transformers.remove(self)
+
+
+def before_cell(hook: Hook) -> Hook:
+    @wraps(hook)
+    def passing_on(session: Any, info: Any) -> None:
+        try:
+            with interrupts_held():
+                hook(session, info)
+        except KeyboardInterrupt:
+            interruption = _Interruption(session.shell)
+            # A cell with a syntax error is never transformed.
+            if cell := session.cells.current:
+                cell.at_end.append(interruption.remove)
+
+    return passing_on
+
+
+def after_cell(hook: Hook) -> Hook:
+    @wraps(hook)
+    def passing_on(session: Any, result: Any) -> None:
+        try:
+            with interrupts_held():
+                hook(session, result)
+        except KeyboardInterrupt:
+            if result is not None and result.success:
+                fail_cell(session.shell, result, KeyboardInterrupt("the cell had run, and was being measured"))
+
+    return passing_on
 
 
 def session_of(shell: Any) -> Session | None:

@@ -8,7 +8,7 @@ from gpumagic._errors import BadArgument
 from gpumagic._heap.roots import Namespace
 from gpumagic._records.explanations import Explanation
 from gpumagic._records.messages import Code, Message
-from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.machine import Machine
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.search import search_for_owners

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from gpumagic._libraries.counters import CounterPeakWatch, Counters
-from gpumagic._libraries.messages import message_of, shortage_in
+from gpumagic._libraries.oom import message_of, shortage_in
 from gpumagic._libraries.protocol import (
     Detail,
     Findings,

@@ -1,9 +1,10 @@
 """What gpumagic asks of an array library."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from gpumagic._libraries.moving import Mover
@@ -259,3 +260,10 @@ class Libraries(Protocol):
     def on_import(self, callback: Callable[[Library], None]) -> AbstractContextManager[None]:
         """Meanwhile, call `callback` with each library as soon as the user has imported it."""
         return nullcontext()
+
+
+def stack_from(frame: FrameType | None) -> Iterator[tuple[str, int, str]]:
+    """The call stack in the form that a `Locator` takes."""
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+        frame = frame.f_back

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpumagic._device.driver import device_of_address
 from gpumagic._libraries.counters import CounterPeakWatch, Counters
-from gpumagic._libraries.messages import message_of, shortage_in
+from gpumagic._libraries.oom import message_of, shortage_in
 from gpumagic._libraries.protocol import (
     UNPOOLED,
     UNPOOLED_MANAGED,

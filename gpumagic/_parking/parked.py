@@ -1,29 +1,64 @@
 """A parked process, from the checkpoint to the restore."""
 
 import atexit
+import gc
+import io
 import os
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import filterfalse
 
 from gpumagic._device import parked_registry
 from gpumagic._device.processes import resident_bytes
 from gpumagic._device.protocols import CudaError
 from gpumagic._errors import GpuMagicError, Refused
+from gpumagic._heap.objects import all_objects, keep_for_good, tracked_instances
 from gpumagic._interrupts import uninterrupted
 from gpumagic._parking.helper import HelperProcess, free_memory_problem
-from gpumagic._parking.keepalive import KeepAlive
 from gpumagic._reset.suspension import begin_suspension
 from gpumagic._snapshot.machine import Machine, Progress
 from gpumagic._units import format_size
 
+# These are whole only once they are closed.
+_ARCHIVES = (
+    ("shelve", "Shelf"),
+    ("zipfile", "ZipFile"),
+    ("gzip", "GzipFile"),
+    ("bz2", "BZ2File"),
+    ("lzma", "LZMAFile"),
+    ("compression.zstd", "ZstdFile"),
+)
+_BUFFERS = ((io.BufferedWriter, "flush"), (io.BufferedRandom, "flush"))
 _REASON = "this kernel is parked, and `%gpuresume` or `gpumagic.resume()` brings it back"
 _LOSS = (
     "Another process took the room during the restore, and the driver cannot try twice. "
     "This kernel's GPU data is lost; save what is in host RAM from a `%%gpupark` cell, then restart it."
 )
 _SECONDS_BETWEEN_UPDATES = 0.1
+
+
+class KeepAlive:
+    """A reference to every object. Turning the collector off would stop neither `gc.collect()` nor a `del`."""
+
+    def __init__(self) -> None:
+        self._objects = all_objects()
+        self._objects += filterfalse(gc.is_tracked, gc.get_referents(*self._objects))
+
+    def end(self) -> None:
+        self._objects = []
+
+    def leak_at_exit(self) -> None:
+        """At exit, those finalisers crash the process. A file's would have completed it, so that is done here."""
+        keep_for_good(self._objects)
+        archives = [getattr(sys.modules[module], name) for module, name in _ARCHIVES if module in sys.modules]
+        # From the outside in: text may go to an archive, which may lie in another, and that in a plain file.
+        for cls, finish in ((io.TextIOWrapper, "flush"), *((one, "close") for one in archives), *_BUFFERS):
+            for file in tracked_instances([cls], self._objects):
+                with suppress(OSError, ValueError):
+                    getattr(file, finish)()
 
 
 def _in_background(call: Callable[[], None], meanwhile: Callable[[], None]) -> None:

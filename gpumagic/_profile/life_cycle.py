@@ -12,7 +12,7 @@ from gpumagic._errors import BudgetExceeded, warn_on_fault
 from gpumagic._interrupts import interrupts_held
 
 if TYPE_CHECKING:
-    from gpumagic._records.traces import BudgetCheck
+    from gpumagic._records.report import BudgetCheck
 
 AnyReport = TypeVar("AnyReport")
 AnyReport_co = TypeVar("AnyReport_co", covariant=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpumagic._libraries.protocol import Event, Site
 from gpumagic._records.ledger import Item
-from gpumagic._records.traces import SourceLine
+from gpumagic._records.report import SourceLine
 from gpumagic._snapshot.sites import Source
 
 _OTHER_THREAD = "another thread, such as backward's"

@@ -9,8 +9,7 @@ from gpumagic._device.processes import resident_bytes
 from gpumagic._device.protocols import CudaError
 from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import Detail, Locator
-from gpumagic._profile.peaks import PeakWatch
-from gpumagic._profile.sampler import Sampler
+from gpumagic._profile.peaks import PeakWatch, Sampler
 from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import Ledger
 from gpumagic._records.report import GpuReport, Method, Report

@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from gpumagic._libraries.frames import stack_from
-from gpumagic._libraries.protocol import MAX_EVENTS, Event, Site
-from gpumagic._records.traces import NativeSite
+from gpumagic._libraries.protocol import MAX_EVENTS, Event, Site, stack_from
+from gpumagic._records.report import NativeSite
 from gpumagic._snapshot.machine import Machine
 from gpumagic._snapshot.sites import Source
 

@@ -12,8 +12,7 @@ from gpumagic._profile.measurement import Measurement
 from gpumagic._profile.native import NativeTrace
 from gpumagic._profile.repetition import Runs
 from gpumagic._records.messages import Code, Message
-from gpumagic._records.report import GpuReport, Report
-from gpumagic._records.traces import BudgetCheck
+from gpumagic._records.report import BudgetCheck, GpuReport, Report
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.machine import Machine
 from gpumagic._snapshot.sites import Source

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from gpumagic._device.processes import resident_bytes
 from gpumagic._heap.roots import Namespace
 from gpumagic._records.ledger import Item, Kind, Ledger
-from gpumagic._records.report import Report
-from gpumagic._records.traces import Growth, Repetition
+from gpumagic._records.report import Growth, Repetition, Report
 from gpumagic._snapshot.machine import Machine
 from gpumagic._snapshot.take import take_raw_snapshot
 

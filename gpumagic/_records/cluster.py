@@ -8,9 +8,8 @@ from gpumagic._records.base import Result
 from gpumagic._records.devices import DeviceMemory, Gpu, OtherProcess
 from gpumagic._records.ledger import Row, Snapshot
 from gpumagic._records.messages import Message
-from gpumagic._records.report import Change, Report
+from gpumagic._records.report import BudgetCheck, Change, Report
 from gpumagic._records.reset import ResetReport, Skipped, Step
-from gpumagic._records.traces import BudgetCheck
 
 State = Literal["ok", "joined", "shared", "left", "timed_out", "no_gpumagic", "refused", "failed"]
 COUNTED: tuple[State, ...] = ("ok", "joined", "shared")

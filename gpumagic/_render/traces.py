@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gpumagic._records.ledger import OUTSIDE_THE_POOLS
-from gpumagic._records.report import Report
-from gpumagic._records.traces import BudgetCheck, Growth, NativeSite, Repetition, SourceLine
+from gpumagic._records.report import BudgetCheck, Growth, NativeSite, Repetition, Report, SourceLine
 from gpumagic._render.view import Grid, Line, Section
 from gpumagic._units import format_count, format_delta, format_size
 

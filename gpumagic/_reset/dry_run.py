@@ -7,7 +7,7 @@ from gpumagic._records.ledger import Kind, Ledger, Row, size_of_rows
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.reset import GpuReset, Step
 from gpumagic._reset.plan import Plan, Request
-from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.caches import split_cache
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.ownership import Ownership

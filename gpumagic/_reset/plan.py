@@ -11,7 +11,7 @@ from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.reset import Skipped
 from gpumagic._reset.checks import libraries_with_graphs, safe_stack_limit
-from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.holder_rows import RowKey, holder_rows
 from gpumagic._snapshot.ownership import Ownership

@@ -5,7 +5,6 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from gpumagic._libraries.frames import stack_from
 from gpumagic._libraries.protocol import (
     MAX_EVENTS,
     Activity,
@@ -18,6 +17,7 @@ from gpumagic._libraries.protocol import (
     Pool,
     Shortage,
     Span,
+    stack_from,
 )
 from gpumagic._simulator.arrays import ndarray
 from gpumagic._simulator.pool import OutOfMemoryError, this_pool

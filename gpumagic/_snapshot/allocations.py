@@ -1,18 +1,39 @@
-"""The live allocations that are known, by id. The ids are unique across devices."""
+"""The live allocations that are known, by id: the address in units of CUDA's alignment, unique across devices.
+
+Python's sets and dicts choose a slot by the low bits of a number, and those are zero in every allocation's address.
+Tables of addresses collide so often that they are about twice as slow.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, filterfalse, repeat
-from operator import attrgetter, eq
-from typing import Any, TypeVar
+from operator import attrgetter, eq, lshift, rshift
+from typing import Any, NewType, TypeVar
 
 from gpumagic._libraries.protocol import UNPOOLED, Layout, Pool, Span
-from gpumagic._snapshot.allocation_ids import AllocationId, address_of, place_of, places_of
 
+AllocationId = NewType("AllocationId", int)
+_ALIGNED_BITS = 8
 PoolKey = tuple[int, str]  # CUDA's number for the device, and the pool's name
 Value = TypeVar("Value")
 _start_of, _ordinal_of, _size_of, _pool_of = map(attrgetter, ("address", "ordinal", "size", "pool"))
+
+
+def place_of(address: int) -> AllocationId:
+    return AllocationId(address >> _ALIGNED_BITS)
+
+
+def places_of(addresses: Iterable[int]) -> Iterator[AllocationId]:
+    return map(rshift, addresses, repeat(_ALIGNED_BITS))
+
+
+def address_of(place: AllocationId) -> int:
+    return place << _ALIGNED_BITS
+
+
+def addresses_of(places: Iterable[AllocationId]) -> Iterator[int]:
+    return map(lshift, places, repeat(_ALIGNED_BITS))
 
 
 class Allocations:

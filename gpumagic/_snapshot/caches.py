@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Pool, Segment
-from gpumagic._snapshot.allocation_ids import AllocationId, address_of, addresses_of, place_of
+from gpumagic._snapshot.allocations import AllocationId, address_of, addresses_of, place_of
 from gpumagic._snapshot.ownership import Ownership
 
 _LEAST_WASTE = 2 * 2**20  # the driver's page

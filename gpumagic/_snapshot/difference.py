@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpumagic._records.ledger import Kind, Ledger, Row
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.report import Change, Status
-from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.holder_rows import RowKey
 
 Places = Mapping[RowKey, frozenset[AllocationId]]

@@ -11,7 +11,7 @@ from gpumagic._heap.roots import Root, least_worth_dropping
 from gpumagic._libraries.protocol import Link, Span
 from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Kind, Role, RoleBytes, Row
 from gpumagic._records.messages import NOTHING, Code, Message
-from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, local_in
 from gpumagic._snapshot.ownership import Holding, Ownership

@@ -10,7 +10,7 @@ from gpumagic._device.protocols import Driver, Sensors
 from gpumagic._errors import BadArgument
 from gpumagic._heap.objects import collector_paused
 from gpumagic._libraries.protocol import Libraries
-from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.history import Log
 
 

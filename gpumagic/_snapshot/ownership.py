@@ -12,8 +12,7 @@ from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Layout, Library, Pool, Span
 from gpumagic._records.ledger import Kind, Role
 from gpumagic._records.messages import Code, Message
-from gpumagic._snapshot.allocation_ids import AllocationId, places_of
-from gpumagic._snapshot.allocations import Allocations, PoolKey
+from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey, places_of
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.holders import is_hidden_holder, name_holder

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpumagic._records.ledger import Row
-from gpumagic._snapshot.allocation_ids import AllocationId
-from gpumagic._snapshot.allocations import Allocations, PoolKey
+from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey
 
 WORTH_CARRYING = 600  # the cost of a walk, in objects
 

@@ -11,7 +11,7 @@ from gpumagic._heap.objects import all_objects, held_from_outside, listed_object
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Span
 from gpumagic._records.ledger import Kind
-from gpumagic._snapshot.allocation_ids import AllocationId
+from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._snapshot.machine import Machine

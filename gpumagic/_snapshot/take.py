@@ -9,8 +9,7 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._records.devices import Host, OtherProcess
 from gpumagic._records.ledger import LIVE_PARTS, Kind, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
 from gpumagic._records.messages import Code, Message
-from gpumagic._snapshot.allocation_ids import AllocationId
-from gpumagic._snapshot.allocations import PoolKey
+from gpumagic._snapshot.allocations import AllocationId, PoolKey
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
 from gpumagic._snapshot.holder_rows import RowKey, holder_rows
 from gpumagic._snapshot.machine import Machine

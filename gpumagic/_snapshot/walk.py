@@ -17,7 +17,7 @@ from typing import Any
 from gpumagic._heap.objects import numpys_array_type
 from gpumagic._interrupts import allow_interrupt
 from gpumagic._introspection import can_be_tracked, mro_of, package_of
-from gpumagic._libraries.protocol import Findings, Library, Link, Span
+from gpumagic._libraries.protocol import Findings, Library, Link, Pool, Span
 from gpumagic._records.ledger import Role
 
 
@@ -312,3 +312,24 @@ class Walker:
             held = compress(enumerate(items), map(or_, map(gc.is_tracked, items), is_array))
             links.append([Link(array, f".flat[{index}]", item) for index, item in held])
         return chain.from_iterable(links)
+
+
+class Finder(Library):
+    """A library with no memory, which lets a walk find other objects than arrays.
+
+    Its spans are the `wanted` objects, and a walk enters neither those nor `walls`.
+    """
+
+    name = "gpumagic"
+
+    def __init__(self, wanted: tuple[type, ...] = (), walls: tuple[type, ...] = ()) -> None:
+        self._wanted, self.array_types = wanted, (*wanted, *walls)
+
+    def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
+        return Findings([Span(one, 0, id(one), 0, 0) for one in arrays if issubclass(type(one), self._wanted)], [])
+
+    def describe(self, array: Any) -> str:
+        return ""
+
+    def pools(self, ordinal: int) -> Sequence[Pool]:
+        return ()

@@ -14,7 +14,7 @@ from gpumagic._libraries.protocol import Span
 from gpumagic._records.explanations import Chain, Condition, Explanation
 from gpumagic._records.ledger import Kind, Role, size_of_rows
 from gpumagic._records.messages import Code, Message
-from gpumagic._snapshot.allocation_ids import AllocationId, place_of
+from gpumagic._snapshot.allocations import AllocationId, place_of
 from gpumagic._snapshot.chains import Ancestry, all_chains
 from gpumagic._snapshot.holder_rows import advice_for, path_along
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder

@@ -1,17 +1,22 @@
 """One pass over the sensors and the processes that they list."""
 
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gpumagic._device.parked_registry import Sizes, parked_processes
 from gpumagic._device.processes import ProcessFacts
-from gpumagic._device.protocols import Problem, Sensors, Unavailable
+from gpumagic._device.protocols import NO_ANSWER, Problem, Sensors, Unavailable
 from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
 from gpumagic._status.identities import Identities
 
 _RETRY_SECONDS = 5
+Value = TypeVar("Value")
+# Without persistence mode, waking eight cards takes several seconds.
+_TIMEOUT_SECONDS = 15
 
 
 class GpuReading(NamedTuple):
@@ -79,3 +84,29 @@ class Reader:
             except Unavailable as error:
                 self._problem, self._retry_at = error.problem, now + _RETRY_SECONDS
         return ()
+
+
+def in_background(call: Callable[[], Value]) -> Future[Value]:
+    """On a daemon thread, since Python waits at exit for the threads of an executor."""
+    future: Future[Value] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="gpumagic background", daemon=True).start()
+    return future
+
+
+def read_once(open_sensors: Callable[[], Sensors]) -> Reading:
+    """For a command that must end even if the driver hangs."""
+    started = time.monotonic()
+    try:
+        return in_background(lambda: Reader(open_sensors()).read()).result(_TIMEOUT_SECONDS)
+    except TimeoutError:
+        return Reading(started, NO_ANSWER)
+    except Exception as error:
+        return Reading.failed(error)

@@ -95,7 +95,7 @@ def test_pytorch_still_names_tensors(torch, monkeypatch, recwarn, path):
     adapter.devices_of = lambda tensors: [0] * len(tensors)
     monkeypatch.setattr(this_machine(), "libraries", lambda: [adapter])
     monkeypatch.setattr("gpumagic._snapshot.search._is_unexplained", lambda _: True)
-    monkeypatch.setattr("gpumagic._snapshot.allocation_ids._ALIGNED_BITS", 6)  # PyTorch aligns CPU tensors to 64 bytes
+    monkeypatch.setattr("gpumagic._snapshot.allocations._ALIGNED_BITS", 6)  # PyTorch aligns CPU tensors to 64 bytes
     assert sizes(variables, quick=True)["weights"] == 4
     assert adapter.are_all_users([weights]) is (path != "_C._storage_Use_Count")
     assert len(our_warnings(recwarn)) == (path == "_C._storage_Use_Count")

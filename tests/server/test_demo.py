@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpumagic._cli.tour import copy_tour
+from gpumagic._cli.demo import copy_tour
 from gpumagic._errors import GpuMagicError
 from tests.kernels import TIMEOUT
 from tests.servers import eventually, gpumagic, jupyter_environment

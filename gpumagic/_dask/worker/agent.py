@@ -23,8 +23,7 @@ from gpumagic._dask.worker.results import WorkerNamespace, held_results
 from gpumagic._dask.worker.threads import ThreadCaches, WithThreadCaches, count_running_tasks
 from gpumagic._errors import BadArgument, Refused
 from gpumagic._records.messages import Message
-from gpumagic._reset.run import run_reset
-from gpumagic._reset.selection import select_gpus
+from gpumagic._reset.run import run_reset, select_gpus
 from gpumagic._setup.machine import this_machine
 from gpumagic._snapshot.machine import Machine
 from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot

@@ -14,10 +14,9 @@ from gpumagic._records.reset import GpuReset, ResetReport, Skipped, Step
 from gpumagic._reset.dry_run import cache_step
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
-from gpumagic._snapshot.finder import Finder
 from gpumagic._snapshot.machine import Machine
 from gpumagic._snapshot.take import take_raw_snapshot
-from gpumagic._snapshot.walk import Reach, Walker
+from gpumagic._snapshot.walk import Finder, Reach, Walker
 
 _IN_USE = Skipped(Kind.BUSY, "FFT plans, workspaces and the stack", Message(Code.TASK_MAY_USE))
 _GRAPHS = Skipped(Kind.CACHE, "the caches", Message(Code.GRAPH_MAY_USE))

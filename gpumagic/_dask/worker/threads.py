@@ -9,8 +9,8 @@ from distributed import Worker
 
 from gpumagic._libraries.protocol import Cache, Libraries, Library
 from gpumagic._records.ledger import Kind
-from gpumagic._snapshot.finder import Finder
 from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.walk import Finder
 
 _SECONDS_TO_GATHER = 2
 

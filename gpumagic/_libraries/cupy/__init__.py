@@ -12,8 +12,8 @@ from gpumagic._introspection import dict_of, mro_of
 from gpumagic._libraries.cupy.classes import PACKAGES, core_classes, graph_classes
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.watch import AllocatorWatch
-from gpumagic._libraries.messages import message_of, shortage_in
 from gpumagic._libraries.moving import Mover
+from gpumagic._libraries.oom import message_of, shortage_in
 from gpumagic._libraries.protocol import Cache, Detail, Findings, Library, Link, Locator, Pool, Shortage, Span, Watch
 from gpumagic._records.ledger import Kind, Role
 

@@ -10,8 +10,7 @@ from itertools import accumulate
 from typing import Any, Self
 
 from gpumagic._libraries.cupy.pools import Pools, is_wrapper
-from gpumagic._libraries.frames import stack_from
-from gpumagic._libraries.protocol import MAX_EVENTS, Activity, Detail, Event, Locator
+from gpumagic._libraries.protocol import MAX_EVENTS, Activity, Detail, Event, Locator, stack_from
 from gpumagic._patching import around_calls
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from itertools import compress, repeat
 from typing import Any
 
-from gpumagic._libraries.messages import message_of, shortage_in
+from gpumagic._libraries.oom import message_of, shortage_in
 from gpumagic._libraries.protocol import Cache, Detail, Findings, Library, Link, Locator, Pool, Shortage, Span, Watch
 from gpumagic._libraries.torch.allocator import NAME, has_counters, read_pool, why_uncounted
 from gpumagic._libraries.torch.autograd import GraphReader

@@ -13,12 +13,11 @@ from gpumagic._records.ledger import Kind
 from gpumagic._reset.checks import may_park
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.chains import Ancestry
-from gpumagic._snapshot.finder import Finder
 from gpumagic._snapshot.holder_rows import RowKey
 from gpumagic._snapshot.machine import Machine
 from gpumagic._snapshot.paths import format_path
 from gpumagic._snapshot.take import take_raw_snapshot
-from gpumagic._snapshot.walk import Reach, Walker
+from gpumagic._snapshot.walk import Finder, Reach, Walker
 
 _LIMIT_FACTOR = 20  # as for any search from the modules
 _MOST_LISTED = 6

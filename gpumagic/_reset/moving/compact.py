@@ -18,7 +18,7 @@ from gpumagic._reset.checks import lack_of_host_ram, release_pools
 from gpumagic._reset.moving.blockers import as_list, find_holders, inventory_for
 from gpumagic._reset.moving.offload import Offload
 from gpumagic._reset.plan import Request
-from gpumagic._snapshot.allocation_ids import AllocationId, place_of
+from gpumagic._snapshot.allocations import AllocationId, place_of
 from gpumagic._snapshot.caches import is_worth_compacting
 from gpumagic._snapshot.holder_rows import RowKey
 from gpumagic._snapshot.machine import Machine, Progress

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpumagic._device.native_libraries import libraries_using_cuda
+from gpumagic._device.mappings import libraries_using_cuda
 from gpumagic._device.pinned import pinned_allocations
 from gpumagic._errors import Refused
 from gpumagic._heap.roots import Namespace, Roots
@@ -15,10 +15,9 @@ from gpumagic._libraries.moving import Blocker, Inventory, Mover, StatefulModule
 from gpumagic._reset.checks import lack_of_host_ram
 from gpumagic._reset.moving.blockers import Obstacle, as_list, find_holders, inventory_for, way_to_free_all
 from gpumagic._reset.plan import Request
-from gpumagic._snapshot.finder import Finder
 from gpumagic._snapshot.holder_rows import RowKey
 from gpumagic._snapshot.machine import Machine
-from gpumagic._snapshot.walk import Reach, Walker
+from gpumagic._snapshot.walk import Finder, Reach, Walker
 from gpumagic._units import format_list, format_size
 
 # These make CUDA handles as soon as they are used, and show no sign of it.

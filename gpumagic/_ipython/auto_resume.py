@@ -16,8 +16,8 @@ from gpumagic._errors import GpuMagicError
 from gpumagic._heap.roots import Namespace
 from gpumagic._ipython.cells import Cells
 from gpumagic._ipython.output import fail_cell, say, show, view, without_traceback
-from gpumagic._ipython.parking.request_blockers import PARKED, RequestBlockers
 from gpumagic._ipython.progress import progress_in
+from gpumagic._ipython.request_blockers import PARKED, RequestBlockers
 from gpumagic._records.parking import ParkReport
 from gpumagic._snapshot.machine import Machine, Progress
 

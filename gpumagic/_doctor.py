@@ -1,0 +1,252 @@
+"""Checks the set-up. It imports no array library, and never initialises CUDA.
+
+Versions come from metadata, so that nothing is imported. Advice names packages and not extras, since gpumagic itself is
+installed from source or a wheel.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+from gpumagic._device.processes import sees_host_pids
+from gpumagic._records.diagnosis import Check, Diagnosis
+from gpumagic._setup.sensors import open_sensors
+from gpumagic._status.reading import GpuReading, Reading, read_once
+from gpumagic._units import format_list
+
+_FIRST_GOOD_IN_CONTAINERS = (565, 57)
+# The first driver that runs each major version of CUDA.
+FIRST_DRIVERS = {12: 525, 13: 580}
+
+INSTALL_LAB = "run `pip install 'jupyterlab>=4' numpy`, which is what the lab extra brings"
+REINSTALL = "run the pip command that installed gpumagic again, with `--force-reinstall --no-deps --no-cache-dir`"
+
+_CUPY_BUILDS = {"cupy": None, "cupy-cuda11x": 11, "cupy-cuda12x": 12, "cupy-cuda13x": 13}
+_OTHERS = {"torch": "PyTorch", "jax": "JAX", "tensorflow": "TensorFlow", "numba": "Numba", "rmm": "RMM"}
+_ELSEWHERE = "if Jupyter runs from another environment, install gpumagic there too"
+
+
+def diagnose() -> Diagnosis:
+    reading = read_once(open_sensors)
+    checks = [
+        *_guarded("driver", lambda: check_driver(reading)),
+        *_guarded("bindings", lambda: [check_nvml_bindings(), check_cuda_bindings(reading.driver_version)]),
+        *_guarded("array libraries", lambda: check_libraries(reading.driver_version)),
+        *_guarded("server extension", lambda: [check_server_extension()]),
+        *_guarded("side panel", lambda: [check_panel()]),
+        *_guarded("widget", lambda: [check_widget()]),
+    ]
+    return Diagnosis(sys.modules["gpumagic"].__version__, sys.executable, tuple(checks))
+
+
+def _guarded(subject: str, checks: Callable[[], Iterable[Check]]) -> list[Check]:
+    """The doctor is called to broken environments, where one check must not take the others with it."""
+    try:
+        return list(checks())
+    except Exception as error:
+        finding = f"could not be checked ({type(error).__name__}: {error})"
+        return [Check(subject, "fault", finding, "look for a broken package with `pip check`")]
+
+
+def check_driver(reading: Reading) -> Iterator[Check]:
+    if problem := reading.problem:
+        remedy = problem.remedy or "install the driver, or try `gpumagic demo --simulate`"
+        yield Check("driver", "fault", problem.finding.replace("`", ""), remedy)
+        return
+    names = format_list(list(dict.fromkeys(one.gpu.name for one in reading.gpus)))
+    yield Check("driver", "ok", f"{reading.driver_version or 'unknown version'}, with {len(reading.gpus)} × {names}")
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        yield Check("devices", "note", "CUDA_VISIBLE_DEVICES hides every GPU from CUDA", "unset it")
+    yield _check_memory(reading.gpus)
+    yield _check_processes(reading)
+    yield _check_vitals(reading.gpus)
+
+
+def _labels(gpus: Sequence[GpuReading]) -> str:
+    return format_list([one.gpu.label for one in gpus])
+
+
+def _check_memory(gpus: Sequence[GpuReading]) -> Check:
+    if silent := [one for one in gpus if one.memory is None]:
+        finding = f"not given for {_labels(silent)}, as happens with unified memory"
+        return Check("GPU memory", "note", finding, "`%gpumem` still shows the libraries' own counters")
+    return Check("GPU memory", "ok", "used and free can be read")
+
+
+def _check_processes(reading: Reading) -> Check:
+    subject, fallback = "process memory", "`%gpumem` falls back on the libraries' own counters"
+    if silent := [one for one in reading.gpus if one.sizes is None]:
+        return Check(subject, "note", f"the driver lists no processes for {_labels(silent)}", fallback)
+    listed = [entry for one in reading.gpus for entry in (one.sizes or {}).items()]
+    if listed and not reading.processes:
+        finding = "no process that the driver lists can be seen here, so the PIDs may be the host's"
+        return Check(subject, "note", finding, "use driver 565.57 or later, or run the container with `--pid=host`")
+    if any(size for pid, size in listed if pid in reading.processes):
+        return Check(subject, "ok", "each process's share can be read")
+    if not sees_host_pids() and is_older(reading.driver_version, _FIRST_GOOD_IN_CONTAINERS):
+        return Check(subject, "note", "this driver may not give it in a container", "use driver 565.57 or later")
+    if listed:
+        return Check(subject, "note", "not given, as happens on Windows and under WSL2", fallback)
+    return Check(subject, "note", "untested, since nothing is using a GPU", "run this again while something is")
+
+
+def _check_vitals(gpus: Sequence[GpuReading]) -> Check:
+    fields = {"utilisation": "utilization_percent", "temperature": "temperature_celsius", "power": "power_watts"}
+    gaps = [
+        f"no {word} for {_labels(silent)}"
+        for word, field in fields.items()
+        if (silent := [one for one in gpus if getattr(one.vitals, field) is None])
+    ]
+    return Check("sensors", "note", "; ".join(gaps)) if gaps else Check("sensors", "ok", ", ".join(fields))
+
+
+def installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def is_older(version: str | None, than: tuple[int, ...]) -> bool:
+    """False for a version that is unknown, or not a number."""
+    release = re.match(r"\d+(\.\d+)*", version or "")
+    return release is not None and tuple(map(int, release[0].split("."))) < than
+
+
+def install_cupy(driver_version: str | None) -> str:
+    major = 12 if is_older(driver_version, (FIRST_DRIVERS[13],)) else 13
+    return f"run `pip install cupy-cuda{major}x`, which is what the cuda{major} extra brings"
+
+
+def check_nvml_bindings() -> Check:
+    subject, version = "NVML bindings", installed("nvidia-ml-py")
+    if rival := installed("pynvml"):
+        # The two can own the same files, so removing one damages the other.
+        remedy = "run `pip uninstall pynvml`, then `pip install --force-reinstall nvidia-ml-py`"
+        if is_older(rival, (12,)):
+            return Check(subject, "fault", f"the package pynvml {rival} shadows nvidia-ml-py", remedy)
+        if version:
+            return Check(subject, "note", f"nvidia-ml-py {version}, beside the deprecated pynvml {rival}", remedy)
+    if version is None or is_older(version, (12, 535, 108)):
+        finding = f"nvidia-ml-py {version} is too old" if version else "nvidia-ml-py is not installed"
+        return Check(subject, "fault", finding, "run `pip install --upgrade nvidia-ml-py`")
+    return Check(subject, "ok", f"nvidia-ml-py {version}")
+
+
+def check_cuda_bindings(driver_version: str | None) -> Check:
+    subject, version, bundle = "CUDA bindings", installed("cuda-bindings"), installed("cuda-python")
+    # Until 12.8, cuda-python held the bindings itself. Since then it only depends on cuda-bindings.
+    if is_older(bundle, (12, 8)) and not any("cuda-bindings" in one for one in metadata.requires("cuda-python") or ()):
+        if version:
+            finding = f"cuda-bindings {version} has overwritten the files of cuda-python {bundle}"
+            restore = f"pip install --force-reinstall --no-deps cuda-python=={bundle}"
+            catch = ", which is too old for gpumagic" if is_older(bundle, (12, 6, 1)) else ""
+            return Check(subject, "fault", finding, f"run `pip uninstall cuda-bindings`, then `{restore}`{catch}")
+        verdict: Literal["fault", "note"] = "fault" if is_older(bundle, (12, 6, 1)) else "note"
+        lack = "no variable can be named" if verdict == "fault" else "the kernel cannot park"
+        remedy = "if your other packages allow it, run `pip install 'cuda-python>=12.8,<13'`"
+        return Check(subject, verdict, f"cuda-python {bundle}, with which {lack}", remedy)
+    if version is None and sys.platform not in ("linux", "win32"):
+        return Check(subject, "note", "CUDA does not run on this system")
+    user = _cuda_12_user(driver_version)
+    install = "run `pip install 'cuda-bindings>=12.8,<13'`" if user else "run `pip install cuda-bindings`"
+    if version is None:
+        return Check(subject, "fault", "missing, so no variable can be named", install)
+    if user and not is_older(version, (13,)):
+        return Check(subject, "fault", f"cuda-bindings {version} is for CUDA 13, but {user} is for CUDA 12", install)
+    if bundle and is_older(version, (13,)) and not is_older(bundle, (13,)):
+        finding = f"cuda-bindings {version} is for CUDA 12, but cuda-python {bundle} is not"
+        return Check(subject, "fault", finding, "run `pip install --upgrade cuda-python`")
+    return Check(subject, "ok", f"cuda-bindings {version}")
+
+
+def _cuda_12_user(driver_version: str | None) -> str:
+    """Something here that needs the bindings for CUDA 12, or nothing."""
+    if is_older(bundle := installed("cuda-python"), (13,)):
+        return f"cuda-python {bundle}"
+    if is_older(driver_version, (FIRST_DRIVERS[13],)):
+        return f"driver {driver_version}"
+    return "cupy-cuda12x" if installed("cupy-cuda12x") else ""
+
+
+def check_libraries(driver_version: str | None) -> Iterator[Check]:
+    found = [module for module in ("cupy", *_OTHERS) if module in sys.modules or find_spec(module)]
+    for module in found:
+        yield _check_cupy(driver_version) if module == "cupy" else _check_other(module)
+    if not found:
+        yield Check("array library", "note", "none is installed", install_cupy(driver_version))
+
+
+def _check_cupy(driver_version: str | None) -> Check:
+    builds = {name: version for name in _CUPY_BUILDS if (version := installed(name))}
+    replace = f"run `pip uninstall {' '.join(builds)}`, then {install_cupy(driver_version)}"
+    if len(builds) > 1:
+        return Check("CuPy", "fault", f"{' and '.join(builds)} overwrite each other's files", replace)
+    for name, version in builds.items():
+        first_driver = FIRST_DRIVERS.get(_CUPY_BUILDS[name] or 0, 0)
+        if is_older(driver_version, (first_driver,)):
+            return Check("CuPy", "fault", f"{name} needs driver {first_driver} or later", replace)
+        if is_older(version, (13,)):
+            return Check("CuPy", "fault", f"{name} {version} is too old", replace)
+        return Check("CuPy", "ok", f"{name} {version}")
+    return Check("CuPy", "ok", "installed")
+
+
+def _check_other(module: str) -> Check:
+    subject, version = _OTHERS[module], installed(module) or "installed"
+    if version.endswith("+cpu"):
+        return Check(subject, "note", f"{version} cannot use a GPU", "install a CUDA build of it")
+    if module == "tensorflow":
+        return Check(subject, "note", f"{version}: its memory is counted, but its tensors cannot be named")
+    return Check(subject, "ok", version)
+
+
+def check_server_extension() -> Check:
+    subject, version = "server extension", installed("jupyter_server")
+    if not find_spec("jupyter_server"):
+        return Check(subject, "note", "no Jupyter server in this environment", _ELSEWHERE)
+    if is_older(version, (2,)):
+        return Check(subject, "fault", f"jupyter_server {version} is too old", "run `pip install 'jupyter_server>=2'`")
+    if _config("", "jupyter_server_config").get("ServerApp", {}).get("jpserver_extensions", {}).get("gpumagic"):
+        return Check(subject, "ok", "enabled")
+    remedy = "run `jupyter server extension enable gpumagic`, then restart Jupyter"
+    return Check(subject, "fault", "not enabled", remedy)
+
+
+def check_panel() -> Check:
+    subject, version = "side panel", installed("jupyterlab")
+    if not find_spec("jupyterlab"):
+        return Check(subject, "note", "no JupyterLab in this environment", INSTALL_LAB)
+    if is_older(version, (4,)):
+        return Check(subject, "fault", f"not made for JupyterLab {version}", INSTALL_LAB)
+    from jupyter_core.paths import jupyter_path
+
+    if not any(Path(folder, "gpumagic/package.json").exists() for folder in jupyter_path("labextensions")):
+        return Check(subject, "fault", "not built", f"install Node.js 20 or later, then {REINSTALL}")
+    disabled = _config("labconfig", "page_config").get("disabledExtensions", {})
+    # JupyterLab still reads the list that its second version wrote.
+    if disabled.get("gpumagic") if isinstance(disabled, dict) else "gpumagic" in disabled:
+        return Check(subject, "fault", "disabled", "run `jupyter labextension enable gpumagic`")
+    return Check(subject, "ok", f"installed for JupyterLab {version}")
+
+
+def check_widget() -> Check:
+    version = installed("ipywidgets")
+    if version is None or is_older(version, (7, 7)):
+        finding = f"ipywidgets {version} is too old" if version else "ipywidgets is not installed"
+        return Check("widget", "fault", finding, "run `pip install 'ipywidgets>=7.7'`")
+    return Check("widget", "ok", f"ipywidgets {version}")
+
+
+def _config(subfolder: str, section: str) -> Any:
+    """A section of Jupyter's JSON configuration, merged as Jupyter merges it."""
+    from jupyter_core.paths import jupyter_config_path
+    from jupyter_server.services.config.manager import ConfigManager
+
+    manager: Any = ConfigManager(read_config_path=[str(Path(folder, subfolder)) for folder in jupyter_config_path()])
+    return manager.get(section)

@@ -1,1 +1,0 @@
-"""Keeps a parked kernel usable, and brings it back for the next cell."""

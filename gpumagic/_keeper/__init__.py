@@ -1,1 +1,0 @@
-"""A small program that looks after a parked process from outside."""
