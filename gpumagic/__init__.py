@@ -54,7 +54,7 @@ def load_ipython_extension(shell: "InteractiveShell") -> None:
     """Called by ``%load_ext gpumagic``."""
     from gpumagic._ipython.extension import load
 
-    load(shell)
+    load(shell, by_load_ext=True)
 
 
 def unload_ipython_extension(shell: "InteractiveShell") -> None:

@@ -1,5 +1,6 @@
 """Installs the extension in a shell, and takes all of it out again."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from gpumagic._ipython.auto_resume import AutoResume
@@ -8,16 +9,30 @@ from gpumagic._ipython.magics import GpuMagics
 from gpumagic._ipython.output import plain_errors
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session, session_of
+from gpumagic._patching import replaced
 from gpumagic._snapshot.machine import Settings
 
 _EVENTS = ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell")
 
 
-def load(shell: Any) -> Session:
-    """Called other than through the extension manager, it leaves the user's own %load_ext nothing to complain of."""
+def _allow_unloading(manager: Any) -> AbstractContextManager[None]:
+    """IPython unloads only what it lists as loaded. But if we were listed, the user's own %load_ext would complain."""
+    unload_extension = manager.unload_extension
+
+    def list_and_unload(module_str: str) -> Any:
+        if module_str == "gpumagic":
+            manager.loaded.add(module_str)
+        return unload_extension(module_str)
+
+    return replaced(manager, "unload_extension", list_and_unload)
+
+
+def load(shell: Any, *, by_load_ext: bool = False) -> Session:
     if session := session_of(shell):
         return session
     session = Session(shell)
+    if not by_load_ext:
+        session.patches.enter_context(_allow_unloading(shell.extension_manager))
     shell.register_magics(GpuMagics(shell, session))
     shell.input_transformers_cleanup.append(HeaderRewriter(shell))
     shell.ast_transformers.extend([session.gate, RepeatRewriter()])
@@ -34,6 +49,7 @@ def unload(shell: Any) -> None:
         with plain_errors(), progress_in(shell) as progress:
             session.gate.resume(progress)
     session.close()
+    session.patches.close()
     session.machine.settings = Settings()
     for event in _EVENTS:
         shell.events.unregister(event, getattr(session, event))

@@ -21,17 +21,42 @@ from gpumagic._units import format_list
 CHANNEL = "gpumagic-panel"
 
 
+class _Flag:
+    """An entry among the kernel's comms, by which a page learns that tracking is on without running code.
+
+    It is never opened as a comm: a front end without the panel would close it for all.
+    """
+
+    comm_id = target_name = CHANNEL
+
+    def close(self, *_: object, **__: object) -> None:
+        """Whatever is done to all comms leaves tracking alone."""
+
+    handle_msg = handle_close = close
+
+
 class _Publisher:
-    """Sends the ledger after each cell, from when it is made."""
+    """Tracking is on while there is one. It sends the ledger after each cell, to every page."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._shell = session, session.shell
+        self._kernel: Any = getattr(self._shell, "kernel", None)
+        self._comms = getattr(getattr(self._kernel, "comm_manager", None), "comms", {})
+        self._comms[CHANNEL] = _Flag()
         session.listeners.append(self)
         self._shell.events.register("post_run_cell", self._follow_extension)
 
     def close(self) -> None:
         self._shell.events.unregister("post_run_cell", self._follow_extension)
         self._session.listeners.remove(self)
+        self._comms.pop(CHANNEL, None)
+
+    def say_started(self, ledgers: dict[str, Any]) -> None:
+        self._send({**ledgers, "cell_id": None, "execution_count": None, "changes": []})
+
+    def say_stopped(self) -> None:
+        # The name by which released panels know it.
+        self._send({"unloaded": True})
 
     def __call__(self, cell: Cell, result: Any, report: Report) -> None:
         ledgers = _ledgers([gpu.after for gpu in report.gpus], report.no_gpu_reason, report.top)
@@ -45,14 +70,14 @@ class _Publisher:
         self.close()
         with warn_on_fault("update the side panel"):
             if session:
-                self._send({**_track(self._shell), "cell_id": None, "execution_count": None, "changes": []})
+                _track(self._shell)
             else:
-                self._send({"unloaded": True})
+                self.say_stopped()
 
     def _send(self, data: dict[str, Any]) -> None:
-        # No comm is opened: a front end without the panel would close it for all, and each reload would leak one.
-        kernel, content = self._shell.kernel, {"comm_id": CHANNEL, "data": data}
-        kernel.session.send(kernel.iopub_socket, "comm_msg", content, parent=kernel.get_parent())
+        if kernel := self._kernel:
+            content = {"comm_id": CHANNEL, "data": data}
+            kernel.session.send(kernel.iopub_socket, "comm_msg", content, parent=kernel.get_parent())
 
 
 def _changes(gpus: Sequence[GpuReport]) -> Iterator[dict[str, Any]]:
@@ -89,19 +114,32 @@ def _ledgers(ledgers: Sequence[Ledger], no_gpu_reason: str, top: int) -> dict[st
     return {"ledgers": gpus, "no_gpu_reason": no_gpu_reason}
 
 
-def _track(shell: Any) -> dict[str, Any]:
-    session = load(shell)
-    if not any(isinstance(listener, _Publisher) for listener in session.listeners):
-        _Publisher(session)
+def _publisher_of(session: Session) -> _Publisher | None:
+    return next((one for one in session.listeners if isinstance(one, _Publisher)), None)
+
+
+def _ledgers_now(session: Session) -> dict[str, Any]:
     raw_snapshot = take_raw_snapshot(session.machine, session.namespace)
     return _ledgers(raw_snapshot.ledgers, raw_snapshot.counters.no_gpu_reason, session.machine.settings.top)
 
 
+def _track(shell: Any) -> dict[str, Any]:
+    session = load(shell)
+    ledgers = _ledgers_now(session)
+    (_publisher_of(session) or _Publisher(session)).say_started(ledgers)
+    return ledgers
+
+
+def _read(shell: Any) -> dict[str, Any] | None:
+    """None unless tracking is on."""
+    session = session_of(shell)
+    return _ledgers_now(session) if session and _publisher_of(session) else None
+
+
 def _untrack(shell: Any) -> None:
-    if session := session_of(shell):
-        for listener in list(session.listeners):
-            if isinstance(listener, _Publisher):
-                listener.close()
+    if (session := session_of(shell)) and (publisher := _publisher_of(session)):
+        publisher.close()
+        publisher.say_stopped()
         session.rest()
 
 
@@ -112,6 +150,7 @@ def _reset_data(shell: Any, report: ResetReport) -> dict[str, Any]:
             "freed_bytes": gpu.freed_bytes,
             "steps": [plain_data(step) for step in gpu.steps],
             "skipped": [plain_data(skipped) for skipped in gpu.skipped],
+            "kept_cache": [plain_data(row) for row in gpu.kept_cache],
         }
         for gpu in report.gpus
     ]
@@ -137,6 +176,7 @@ def _resume(shell: Any) -> dict[str, Any]:
 
 ACTIONS: dict[str, Any] = {
     "track": _track,
+    "read": _read,
     "untrack": _untrack,
     "preview": _preview,
     "reclaim": _reclaim,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +95,7 @@ class Session:
         self._tracker = Tracker(self.machine, self.namespace, self._tracked)
         self.gate = AutoResume(shell, self.machine, self.namespace, self.cells, self._data_moved)
         self.has_said_why_no_gpu = False
+        self.patches = ExitStack()  # of the shell, undone by unloading
         # For `%gpumem why`: the allocations that each row of the last report had.
         self.last_rows: dict[str, frozenset[AllocationId]] = {}
 

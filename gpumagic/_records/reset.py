@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import Gpu
-from gpumagic._records.ledger import Item, Kind, Ledger
+from gpumagic._records.ledger import Item, Kind, Ledger, Row
 from gpumagic._records.messages import NOTHING, Message
 
 
@@ -49,6 +49,10 @@ class GpuReset:
     still_held: Ledger
     moved: tuple[Item, ...] = ()  # by the holder's name
     restart: Restart | None = None
+
+    @property
+    def kept_cache(self) -> tuple[Row, ...]:
+        return tuple(row for row in self.still_held.rows if row.part == "cache")
 
 
 @dataclass(frozen=True, repr=False)

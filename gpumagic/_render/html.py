@@ -4,6 +4,7 @@ An untrusted notebook keeps only inline styles, and GitHub keeps none. So every 
 the bar is decoration, and text takes its colour from the theme.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
@@ -29,11 +30,17 @@ _COLUMN_STYLES = {
     "<": "text-align:left",
 }
 _CHART_HEIGHT = 60
+_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=([KMGTPE]iB|Bytes?)\b)")
+
+
+def _prose(text: str) -> str:
+    """No line ends between a size's number and its unit."""
+    return _SPACE_BEFORE_UNIT.sub("&nbsp;", escape(text))
 
 
 def _with_code(text: str) -> str:
-    pieces = escape(text).split("`")
-    return "".join(f"<code>{piece}</code>" if index % 2 else piece for index, piece in enumerate(pieces))
+    pieces = enumerate(text.split("`"))
+    return "".join(f"<code>{escape(piece)}</code>" if index % 2 else _prose(piece) for index, piece in pieces)
 
 
 def _swatch(part: str) -> str:
@@ -58,7 +65,7 @@ def _bar(sizes: Sequence[tuple[str, int]]) -> str:
 
 def _remark(line: Line) -> str:
     advice = f"<em>{_with_code(line.advice)}</em>" if line.advice else ""
-    remark = " · ".join(filter(None, [escape(line.detail), advice]))
+    remark = " · ".join(filter(None, [_prose(line.detail), advice]))
     if not line.children:
         return remark
     return f'<details><summary style="cursor:pointer">{remark or "parts"}</summary>{_table(line.children)}</details>'
@@ -114,9 +121,12 @@ def _folded(section: Section) -> str:
     return f'<details>{summary}<pre style="{style}">{body}</pre></details>'
 
 
+def heading_of(title: str, facts: Sequence[str]) -> str:
+    return " · ".join([*([f"<b>{_prose(title)}</b>"] if title else []), *map(_with_code, facts)])
+
+
 def _section(section: Section) -> str:
-    title = [f"<b>{escape(section.title)}</b>"] if section.title else []
-    heading = " · ".join([*title, *map(_with_code, section.facts)])
+    heading = heading_of(section.title, section.facts)
     notes = "".join(f'<div style="margin-top:2px">{_with_code(note)}</div>' for note in section.notes)
     body = _bar(section.bar) + _chart(section.chart) + (_grid(section.grid) if section.grid else "")
     body += _folded(section.folded) if section.folded else ""

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from html import escape
+from datetime import datetime
 
 from gpumagic._records.devices import Level, Levels
-from gpumagic._records.ledger import Ledger
+from gpumagic._records.ledger import Ledger, Snapshot
 from gpumagic._records.reset import ResetReport
 from gpumagic._render import html
 from gpumagic._render.ledger import no_gpu_section, row_lines, title_of
-from gpumagic._render.view import Line, Section
+from gpumagic._render.view import Line, Section, view
 from gpumagic._units import format_size
 
+BUSY_HTML = '<span role="status">A cell is running. A click takes effect when it ends.</span>'
 _OTHERS_COLOUR = "#8e6bbf"
 _TRACK_COLOUR = "rgba(128,128,128,0.2)"
 
@@ -45,7 +46,7 @@ def _gauge(level: Level) -> str:
     )
     return (
         '<div style="font-size:13px;line-height:1.45;margin-bottom:6px;font-variant-numeric:tabular-nums">'
-        f"<div>{' · '.join([f'<b>{escape(title_of(level.gpu))}</b>', *facts])}</div>"
+        f"<div>{html.heading_of(title_of(level.gpu), facts)}</div>"
         f'<div aria-hidden="true" style="display:flex;height:14px;margin:4px 0;border-radius:3px;overflow:hidden">'
         f'{pieces}</div><div style="display:flex;flex-wrap:wrap;gap:0 14px;font-size:12px">{keys}</div></div>'
     )
@@ -76,6 +77,8 @@ def reclaim_view(report: ResetReport) -> list[Section]:
         lines = [Line(format_size(step.freed_bytes), step.name, step.detail) for step in steps]
         notes = [f"Skipped {one.name}: {one.reason}." for one in gpu.skipped]
         sections.append(Section(f"{title} on {gpu.gpu.label}", lines=lines, notes=notes))
+        if rows := gpu.kept_cache:
+            sections.append(Section("Reclaim cannot free", lines=[replace(one, part="") for one in row_lines(rows, 0)]))
     if losses := [*report.dropped_outputs, *["the last traceback"] * report.dropped_traceback]:
         verb = "This drops" if report.dry_run else "Dropped"
         listed = " and ".join(filter(None, [", ".join(losses[:-1]), losses[-1]]))
@@ -87,3 +90,26 @@ def notice_html(sections: Sequence[Section], is_question: bool) -> str:
     colour = html.PART_COLOURS["hidden" if is_question else "outside"]
     style = f"border-left:3px solid {colour};padding-left:10px;margin-bottom:4px"
     return f'<div role="status" style="{style}">{html.write(sections)}</div>' if sections else ""
+
+
+def table_view(snapshot: Snapshot, time: datetime) -> list[Section]:
+    note = f"Not live: these figures are from {time:%Y-%m-%d %H:%M:%S %Z}. Run `%gpumem watch` for live ones."
+    return [*view(snapshot), Section(notes=[note])]
+
+
+def _live(widget_class: str) -> str:
+    """JupyterLab goes on showing a widget whose kernel has gone, but marks it."""
+    return f".{widget_class}:not(.jupyter-widgets-disconnected)"
+
+
+def hide_table_html(table_class: str, widget_class: str) -> str:
+    """Only the widget has this style, so the table shows wherever there is no live one."""
+    table = f":is(.{table_class}, .jp-OutputArea-child:has(.{table_class}))"
+    return f"<style>body:has({_live(widget_class)}) {table} {{display:none}}</style>"
+
+
+def saved_html(sections: Sequence[Section], table_class: str, widget_class: str) -> str:
+    """Its style hides the next output, if that has JupyterLab's error in the widget's place."""
+    next_output = f".jp-OutputArea-child:has(.{table_class}) + .jp-OutputArea-child"
+    style = f"<style>{next_output}:not(:has({_live(widget_class)})) {{display:none}}</style>"
+    return f'<div class="{table_class}">{style}{html.write(sections)}</div>'

@@ -9,7 +9,7 @@ from gpumagic._render.ledger import no_gpu_section, title_of
 from gpumagic._render.view import Line, Section, view
 from gpumagic._units import format_list, format_size
 
-_LONGEST_COMMAND = 60
+_LONGEST_COMMAND, _LONGEST_NAME = 60, 60
 
 
 def _facts(gpu: GpuStatus) -> Iterator[str]:
@@ -50,11 +50,15 @@ def _line(process: ProcessStatus, kernels: Mapping[str | None, KernelStatus]) ->
         details.append(_short(process.command))
     advice = f"end it with `{process.end_command}`" if process.end_command else ""
     size = format_size(process.size_bytes) if process.parked_bytes is None else "parked"
+    # The end of a path says most.
+    name = name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :]
     return Line(size, name, ", ".join(details), advice)
 
 
 def _notes(gpu: GpuStatus) -> Iterator[str]:
-    if gpu.processes is None:
+    if gpu.trouble:
+        yield f"Figures are missing: {gpu.trouble}."
+    elif gpu.processes is None:
         yield "The driver does not list this GPU's processes."
     elif any(process.name is None for process in gpu.processes):
         yield "Unknown processes cannot be seen from here. In a container, their PIDs are the host's: look there."
@@ -69,6 +73,7 @@ def _(status: Status) -> list[Section]:
             [*_facts(gpu), *["no compute processes"] * (gpu.processes == ())],
             lines=[_line(process, kernels) for process in gpu.processes or ()],
             notes=list(_notes(gpu)),
+            widest_name=_LONGEST_NAME,
         )
         for gpu in status.gpus
     ] or [no_gpu_section(status.no_gpu_reason)]

@@ -1,17 +1,23 @@
 """The text form."""
 
 import math
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 from gpumagic._render.view import Column, Grid, Section
 
-_WIDEST_NAME = 28
 _HEIGHTS = " ▁▂▃▄▅▆▇█"
 
 
 def _printable(text: str) -> str:
     """Names come from the user's data, and must not move the cursor or start a line."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns."""
+    characters = (one for one in _printable(text) if not unicodedata.combining(one))
+    return sum(2 if unicodedata.east_asian_width(one) in "WF" else 1 for one in characters)
 
 
 def _chart(columns: Sequence[Column]) -> str:
@@ -37,10 +43,11 @@ def _section(section: Section) -> Iterator[str]:
     if section.grid:
         yield from _grid(section.grid)
     size_width = max((len(line.size) for line in section.lines), default=0)
-    name_width = max((len(line.name) for line in section.lines if len(line.name) <= _WIDEST_NAME), default=0)
+    name_width = max((_width(line.name) for line in section.lines if len(line.name) <= section.widest_name), default=0)
     for line in section.lines:
         remark = "; ".join(filter(None, [line.detail, line.advice.replace("`", "")]))
-        yield f"  {line.size:>{size_width}}  {line.name:<{name_width}}  {remark}".rstrip()
+        name = line.name + " " * (name_width - _width(line.name))
+        yield f"  {line.size:>{size_width}}  {name}  {remark}".rstrip()
     yield from (note.replace("`", "") for note in section.notes)
 
 

@@ -47,6 +47,7 @@ class Section:
     chart: Sequence[Column] = ()
     grid: Grid | None = None
     folded: "Section | None" = None  # only HTML has it, and opens it by its title
+    widest_name: int = 28  # in text, a name with more characters juts out of its column
 
 
 @singledispatch

@@ -85,7 +85,12 @@ def _remains(
         less += freed.get(row.kind, 0) if row.kind in (Kind.WORKSPACES, Kind.STACK) else 0
         if row.part != "cache" and (row.size_bytes is None or row.size_bytes != less):
             rows.append(replace(row, size_bytes=row.size_bytes and row.size_bytes - less))
-    if cache := size_of_rows(row for row in ledger.rows if row.part == "cache") - freed.get(Kind.CACHE, 0):
+    cache = size_of_rows(row for row in ledger.rows if row.part == "cache") - freed.get(Kind.CACHE, 0)
+    # The ledger's rows say why they stay, but hold only while the reset adds nothing to them.
+    staying = [row for row in ledger.rows if row.part == "cache" and row.kind != Kind.CACHE]
+    if size_of_rows(staying) == cache:
+        rows += staying
+    elif cache:
         rows.append(Row("cache", Kind.STUCK, "cache", cache, estimated=True))
     return replace(
         ledger,

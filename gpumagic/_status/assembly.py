@@ -39,7 +39,10 @@ def assemble(reading: Reading, kernels: Kernels) -> Status:
         age_seconds=round(time.monotonic() - reading.taken_at, 3),
         driver_version=reading.driver_version,
         no_gpu_reason=reading.no_gpu_reason,
-        gpus=tuple(GpuStatus(one.gpu, one.gpu.label, one.memory, one.vitals, processes(one)) for one in reading.gpus),
+        gpus=tuple(
+            GpuStatus(one.gpu, one.gpu.label, one.memory, one.vitals, processes(one), one.trouble)
+            for one in reading.gpus
+        ),
         kernels=tuple(kernels.statuses),
     )
 

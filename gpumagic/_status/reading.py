@@ -27,6 +27,7 @@ class GpuReading(NamedTuple):
     vitals: Vitals
     sizes: Mapping[int, int | None] | None  # by PID
     parked: Mapping[int, int]  # likewise
+    trouble: str = ""
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Reader:
         sensors = self._sensors
         sizes = sensors.processes(gpu)
         away = {pid: own[gpu.uuid] for pid, own in parked.items() if gpu.uuid in own and not (sizes or {}).get(pid)}
-        return GpuReading(gpu, sensors.memory(gpu), sensors.vitals(gpu), sizes, away)
+        return GpuReading(gpu, sensors.memory(gpu), sensors.vitals(gpu), sizes, away, sensors.trouble(gpu))
 
     def _cards(self, now: float) -> Sequence[Gpu]:
         # A start that fails is slow: NVML first tries to load the kernel module.

@@ -1,11 +1,12 @@
 import type { JupyterFrontEnd } from '@jupyterlab/application';
 import { Dialog, showDialog, showErrorMessage } from '@jupyterlab/apputils';
 
-import { formatSize } from './format';
+import { formatList, formatSize, keepUnits } from './format';
 import type { Notebooks } from './kernel/notebooks';
 import { messageOf } from './kernel/request';
 import { type Holder, parkedSize } from './server/holders';
 import type { Monitor } from './server/monitor';
+import type { KernelStatus } from './server/records';
 
 /** What the panel does to the rest of the application. */
 export class Actions {
@@ -16,7 +17,13 @@ export class Actions {
   ) {}
 
   open(path: string): void {
-    void this.app.commands.execute('docmanager:open', { path });
+    // Notebook 7 opens every document in a new tab, and disposes of its widget here, even if that is the one on show.
+    const widgetId = this.notebooks.widgetOf(path);
+    if (widgetId === null) {
+      void this.app.commands.execute('docmanager:open', { path });
+    } else {
+      this.app.shell.activateById(widgetId);
+    }
   }
 
   revealCell(cellId: string | null): void {
@@ -26,12 +33,15 @@ export class Actions {
     }
   }
 
-  async shutDown(kernelId: string, { name, size, processes }: Holder): Promise<void> {
+  async shutDown(kernel: KernelStatus, { name, size, processes }: Holder): Promise<void> {
+    const isBusy =
+      kernel.execution_state === 'busy' || this.notebooks.using(kernel.id).some(one => one.events.isInLongCell);
+    const running = isBusy ? 'A cell is running, and will be stopped. ' : '';
     const holds = size === null ? '' : ` It holds ${formatSize(size)} of GPU memory.`;
     const held = parkedSize(processes) === null ? holds : ' It is parked, so this frees only host RAM.';
     const { button } = await showDialog({
       title: 'Shut down kernel?',
-      body: `All variables of ${name} will be lost.${held}`,
+      body: `${running}All variables of ${formatList(kernel.notebooks) || name} will be lost.${keepUnits(held)}`,
       buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Shut Down' })],
       defaultButton: 0,
     });
@@ -41,8 +51,8 @@ export class Actions {
     const { kernels, sessions } = this.app.serviceManager;
     try {
       await sessions.refreshRunning();
-      const session = [...sessions.running()].find(one => one.kernel?.id === kernelId);
-      await (session ? sessions.shutdown(session.id) : kernels.shutdown(kernelId));
+      const session = [...sessions.running()].find(one => one.kernel?.id === kernel.id);
+      await (session ? sessions.shutdown(session.id) : kernels.shutdown(kernel.id));
     } catch (error) {
       await showErrorMessage('The kernel could not be shut down', messageOf(error));
     }

@@ -25,7 +25,7 @@ export function addCommands(
     label: 'Track GPU Memory of This Notebook',
     isEnabled: () => notebooks.active?.isOn === false,
     execute: () => {
-      notebooks.setTracked(true);
+      notebooks.active?.start();
       show('notebook');
     },
   });
@@ -34,14 +34,14 @@ export function addCommands(
     caption: 'Search again for what holds memory',
     icon: refreshIcon,
     isEnabled: isTracked,
-    execute: () => notebooks.setTracked(true),
+    execute: () => notebooks.active?.start(),
   });
   commands.addCommand(Command.untrack, {
     label: 'Stop Tracking GPU Memory of This Notebook',
     caption: 'Stop tracking',
     icon: closeIcon,
     isEnabled: isTracked,
-    execute: () => notebooks.setTracked(false),
+    execute: () => notebooks.active?.stop(),
   });
 
   const addKernelCommand = (id: string, label: string, run: (kernelId: string) => unknown) =>

@@ -9,6 +9,11 @@ export function formatSize(bytes: number | null): string {
   return `${exponent >= 3 ? Number(value).toFixed(2) : Number(Number(value).toPrecision(4))} ${symbol}`;
 }
 
+/** So that no line ends between a size's number and its unit. */
+export function keepUnits(text: string): string {
+  return text.replace(/(\d) (?=(([KMGTPE]i)?B|Bytes?)\b)/g, '$1\u00a0');
+}
+
 export function formatDelta(bytes: number): string {
   return `${bytes < 0 ? '−' : '+'}${formatSize(Math.abs(bytes))}`;
 }
@@ -21,6 +26,10 @@ export function formatDuration(seconds: number): string {
     return `${Math.floor(seconds / 60)} min`;
   }
   return seconds < 48 * 3600 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86400)} days`;
+}
+
+export function formatList(items: string[]): string {
+  return new Intl.ListFormat('en-GB').format(items);
 }
 
 export function joinFacts(...facts: (string | false | null | undefined)[]): string {

@@ -3,7 +3,6 @@ import { ICommandPalette } from '@jupyterlab/apputils';
 import { PageConfig } from '@jupyterlab/coreutils';
 import { INotebookTracker } from '@jupyterlab/notebook';
 import { ISettingRegistry } from '@jupyterlab/settingregistry';
-import { IStateDB } from '@jupyterlab/statedb';
 import { IStatusBar } from '@jupyterlab/statusbar';
 
 import { Actions } from './actions';
@@ -23,7 +22,6 @@ async function activate(
   app: JupyterFrontEnd,
   registry: ISettingRegistry,
   tracker: INotebookTracker | null,
-  state: IStateDB | null,
   restorer: ILayoutRestorer | null,
   palette: ICommandPalette | null,
   statusBar: IStatusBar | null,
@@ -33,12 +31,18 @@ async function activate(
   const monitor = new Monitor(app.serviceManager.serverSettings, current());
   settings.changed.connect(() => monitor.configure(current()));
 
-  const notebooks = new Notebooks(tracker, state);
+  const notebooks = new Notebooks(tracker);
   const connector = new Connector(app.serviceManager.kernels, notebooks);
   const reclaims = new Reclaims(connector, notebooks);
   const parkings = new Parkings(connector, notebooks);
   reclaims.freed.connect(() => monitor.refresh());
   parkings.moved.connect(() => monitor.refresh());
+  for (const signal of [notebooks.processChanged, monitor.kernelLeft]) {
+    signal.connect((_, kernelId) => {
+      reclaims.dismissUnlessAsking(kernelId);
+      parkings.dismissUnlessAsking(kernelId);
+    });
+  }
   const models = { monitor, notebooks, reclaims, parkings, actions: new Actions(app, monitor, notebooks) };
 
   const show = (section?: 'notebook') => {
@@ -48,8 +52,9 @@ async function activate(
     }
     if (section) {
       panel.expandNotebookSection();
+    } else {
+      panel.activate();
     }
-    panel.activate();
   };
   addCommands(app, models, show);
   const panel = new GpuPanel(models, app.commands);
@@ -75,7 +80,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
   description: 'Shows what holds GPU memory, and gives it back.',
   autoStart: true,
   requires: [ISettingRegistry],
-  optional: [INotebookTracker, IStateDB, ILayoutRestorer, ICommandPalette, IStatusBar],
+  optional: [INotebookTracker, ILayoutRestorer, ICommandPalette, IStatusBar],
   activate,
 };
 

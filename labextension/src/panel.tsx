@@ -3,6 +3,7 @@ import { CommandToolbarButton, PanelWithToolbar, SidePanel } from '@jupyterlab/u
 import { AccordionPanel } from '@lumino/widgets';
 import React from 'react';
 
+import { ignoreRepeatedClicks } from './clicks';
 import { Command } from './commands';
 import { GpuSection } from './components/GpuSection';
 import { HolderSection } from './components/HolderSection';
@@ -31,6 +32,7 @@ export class GpuPanel extends SidePanel {
     this.title.caption = 'GPU Memory';
     this.addClass('gm-Panel');
     this.content.node.setAttribute('aria-label', 'GPU side panel');
+    ignoreRepeatedClicks(this.node);
 
     const { monitor, notebooks, reclaims, parkings } = models;
     const everything = [monitor, notebooks, reclaims, parkings];

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from traceback import walk_stack
@@ -27,6 +28,7 @@ class BetweenCells:
     def __init__(self, shell: Any) -> None:
         self._shell, self._lock = shell, threading.RLock()
         self._depths = _cells_running_now()
+        self._began_at = time.monotonic()
         self._action: Callable[[], None] | None = None
         shell.events.register("pre_run_cell", self._begin)
         shell.events.register("post_run_cell", self._end)
@@ -34,6 +36,11 @@ class BetweenCells:
     @property
     def is_cell_running(self) -> bool:
         return any(list(self._depths.values()))
+
+    @property
+    def cell_seconds(self) -> float:
+        """For how long cells have been running without a pause."""
+        return time.monotonic() - self._began_at if self.is_cell_running else 0.0
 
     def run(self, action: Callable[[], None] | None) -> None:
         """Replaces any action that is still waiting."""
@@ -54,6 +61,8 @@ class BetweenCells:
 
     def _begin(self, info: Any) -> None:
         with self._lock:
+            if not self.is_cell_running:
+                self._began_at = time.monotonic()
             self._depths[threading.get_ident()] += 1
 
     def _end(self, result: Any) -> None:

@@ -12,16 +12,17 @@ from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.session import Session, session_of
 from gpumagic._ipython.widget.between_cells import BetweenCells
 from gpumagic._ipython.widget.levels import Ticker, read_levels
+from gpumagic._ipython.widget.outputs import Outputs
 from gpumagic._ipython.widget.reclaim import Reclaimer, button
 from gpumagic._records.ledger import Ledger, Snapshot
 from gpumagic._records.report import Report
 from gpumagic._render import html, text
-from gpumagic._render.live import gauges_html, holders_view
-from gpumagic._render.view import Section, view
+from gpumagic._render.live import BUSY_HTML, gauges_html, holders_view
+from gpumagic._render.view import view
 from gpumagic._setup.machine import this_machine
 from gpumagic._snapshot.take import read_host, take_raw_snapshot
 
-_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_LONG_CELL_SECONDS = 2
 _of_the_magic: list["Monitor"] = []
 
 
@@ -54,15 +55,18 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
         self._top = this_machine().settings.top_or_default(top)
         self._session = session = _this_session()
         self._gauges, self._holders = ipywidgets.HTML(), ipywidgets.HTML()
-        self._displays: list[Any] = []
+        self._outputs = Outputs(Snapshot((), read_host(session.machine), "", self._top))
         self._refresh()
 
         self._gate, self._ticker = BetweenCells(session.shell), Ticker(self._tick, interval)
         self._reclaimer = Reclaimer(session, self._gate, self._refresh)
         buttons = [*self._reclaimer.buttons, button("Stop watching", "Keep the last figures", self.close)]
-        parts = [self._gauges, self._holders, self._reclaimer.message, ipywidgets.HBox(buttons)]
+        self._busy_note = ipywidgets.HTML()
+        row = ipywidgets.HBox([*buttons, self._busy_note], layout=ipywidgets.Layout(flex_flow="row wrap"))
+        parts = [self._gauges, self._holders, self._reclaimer.message, row]
         super().__init__(parts, layout=ipywidgets.Layout(max_width="760px"))
-        self._parts = [self.layout, *buttons, *parts]
+        self.add_class(self._outputs.widget_class)
+        self._parts = [self.layout, *row.children, *parts]
 
         self._is_open = True
         self.comm.on_close(lambda _: self.close())
@@ -81,8 +85,7 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
         self._session.listeners.remove(self._after_cell)
         self._session.shell.kernel.io_loop.add_callback(self._session.rest)
         with warn_on_fault("show the last figures"):
-            for handle in self._displays:
-                handle.update(self._still(), raw=True)
+            self._outputs.close()
         super().close()
         for part in self._parts:
             for widget in (part, getattr(part, "layout", None), getattr(part, "style", None)):
@@ -90,29 +93,30 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
                     widget.close()
 
     def _ipython_display_(self) -> None:
-        """With a still beside the widget, for a saved notebook. Both ipywidgets 7 and 8 give way to this method."""
-        if not self._is_open:
-            display(self._still(), raw=True)
-            return
-        live = {_WIDGET_VIEW: {"version_major": 2, "version_minor": 0, "model_id": self.model_id}}
-        self._displays.append(display({**self._still(), **live}, raw=True, display_id=True))
+        """Both ipywidgets 7 and 8 give way to this method."""
+        if self._is_open:
+            self._outputs.show_live(self.model_id)
+        else:
+            self._outputs.show_closed()
 
     def __repr__(self) -> str:
-        return text.write(view(self._snapshot))
-
-    def _still(self) -> dict[str, str]:
-        sections = [*view(self._snapshot), Section(notes=["Not live. Run `%gpumem watch` for live figures."])]
-        return {"text/plain": text.write(sections), "text/html": html.write(sections)}
+        return text.write(view(self._outputs.snapshot))
 
     def _tick(self) -> None:
         if session_of(self._session.shell) is not self._session:
             self._session.shell.kernel.io_loop.add_callback(self.close)
         else:
             self._show_levels()
+            self._show_whether_busy()
+
+    def _show_whether_busy(self) -> None:
+        """Said before any click, since a click may not reach the kernel until the cell ends."""
+        is_busy = self._gate.cell_seconds > _LONG_CELL_SECONDS and not self._reclaimer.is_waiting
+        self._busy_note.value = BUSY_HTML if is_busy else ""
 
     def _show_levels(self) -> None:
         # An equal value sends nothing. That matters, as each message keeps the kernel from being culled.
-        self._gauges.value = gauges_html(read_levels(self._session.machine))
+        self._gauges.value = gauges_html(read_levels(self._session.machine)) + self._outputs.style_html
 
     def _refresh(self) -> None:
         raw_snapshot = take_raw_snapshot(self._session.machine, self._session.namespace)
@@ -122,9 +126,10 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
     def _after_cell(self, cell: Cell, result: Any, report: Report) -> None:
         self._show_ledgers([gpu.after for gpu in report.gpus], report.no_gpu_reason)
         self._reclaimer.forget_result()
+        self._busy_note.value = ""
 
     def _show_ledgers(self, ledgers: Sequence[Ledger], no_gpu_reason: str) -> None:
-        self._snapshot = Snapshot(tuple(ledgers), read_host(self._session.machine), no_gpu_reason, self._top)
+        self._outputs.update(Snapshot(tuple(ledgers), read_host(self._session.machine), no_gpu_reason, self._top))
         self._holders.value = html.write(holders_view(ledgers, self._top))
 
 

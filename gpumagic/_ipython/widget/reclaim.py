@@ -30,6 +30,7 @@ class Reclaimer:
     def __init__(self, session: Session, gate: BetweenCells, reclaimed: Callable[[], None]) -> None:
         self._session, self._gate, self._reclaimed = session, gate, reclaimed
         self._listed: Losses | None = None
+        self._result: Sequence[Section] = []  # of the last reclaim that freed something, since the last cell
         self.message = ipywidgets.HTML()
         self.buttons = self._start, self._confirm, self._cancel = (
             button("Reclaim", "Give back all GPU memory that can safely go", lambda: self._ask(None), "primary"),
@@ -40,11 +41,12 @@ class Reclaimer:
 
     def forget_result(self) -> None:
         """What was given back before the last cell says nothing about now."""
+        self._result = []
         if self._is_at_rest:
             self._show([])
 
     def _show(self, sections: Sequence[Section], *, listed: Losses | None = None, waiting: bool = False) -> None:
-        self._listed, self._is_at_rest = listed, not (listed or waiting)
+        self._listed, self.is_waiting, self._is_at_rest = listed, waiting, not (listed or waiting)
         self.message.value = notice_html(sections, is_question=listed is not None)
         _set_shown(self._start, self._is_at_rest)
         _set_shown(self._confirm, listed is not None)
@@ -68,7 +70,12 @@ class Reclaimer:
             self._show([Section("Could not reclaim", notes=[cause])])
 
     def _reclaim(self, agreed: Losses | None) -> None:
+        earlier = self._result
         report = reclaim(self._session.shell, agreed)
-        if not report.dry_run:
-            self._reclaimed()
-        self._show(reclaim_view(report), listed=losses_of(self._session.shell, report) if report.dry_run else None)
+        if report.dry_run:
+            self._show(reclaim_view(report), listed=losses_of(self._session.shell, report))
+            return
+        self._reclaimed()
+        # Clicks made during a cell arrive together, and the later ones must not wipe out the answer to the first.
+        self._result = reclaim_view(report) if any(gpu.steps for gpu in report.gpus) else earlier
+        self._show(self._result or reclaim_view(report))

@@ -1,28 +1,44 @@
 import { Button } from '@jupyterlab/ui-components';
 import React, { type ReactNode, useEffect, useRef } from 'react';
 
+import { asSentence } from '../format';
+import type { CommonStep } from '../kernel/steps';
+import { Prose } from './Prose';
+
+const QUEUED = 'The kernel is busy. This continues when its cells have run.';
+const ASKING = {
+  preview: 'Looking for what can go…',
+  reclaim: 'Reclaiming…',
+  park: 'Parking…',
+  resume: 'Resuming…',
+};
+
 interface Props {
   label: string;
+  steps: { dismiss(kernelId: string): void; takeWishForFocus(kernelId: string): boolean };
+  kernelId: string;
   /** The box is scrolled into view whenever this changes. */
-  state: { stage: string };
+  step: CommonStep | { stage: 'confirming' | 'done' };
   /** Whose memory it is, where the row that says so can scroll out of sight. */
   owner: string | undefined;
-  /** Each is missing while the user has no such choice. */
-  dismiss: { label: string; run: () => void } | null;
+  /** Missing while the user has no such choice. */
   confirm: (() => void) | null;
+  /** What to show for a step that is not a common one. */
   children: ReactNode;
 }
 
+function textOf(step: Props['step']): string | null {
+  if (step.stage === 'asking') {
+    return step.isQueued ? QUEUED : ASKING[step.request];
+  }
+  return step.stage === 'failed' ? asSentence(step.error) : null;
+}
+
 /** In the panel and not in a dialog, since a busy kernel may answer much later, while the user is typing. */
-export function ActionBox({ label, state, owner, dismiss, confirm, children }: Props) {
+export function ActionBox({ label, steps, kernelId, step, owner, confirm, children }: Props) {
   const box = useRef<HTMLDivElement>(null);
   useEffect(() => {
     const opener = document.activeElement;
-    const node = box.current;
-    // Focus is never taken from a cell, and goes back to where it came from.
-    if (node?.closest('.gm-Panel')?.contains(opener)) {
-      node.focus();
-    }
     return () => {
       if (opener instanceof HTMLElement && document.activeElement === document.body) {
         opener.focus();
@@ -30,41 +46,46 @@ export function ActionBox({ label, state, owner, dismiss, confirm, children }: P
     };
   }, []);
   useEffect(() => {
+    if (steps.takeWishForFocus(kernelId)) {
+      box.current?.focus();
+    }
     box.current?.scrollIntoView({ block: 'nearest' });
-  }, [state]);
+  }, [steps, kernelId, step]);
 
-  const onConfirm = () => {
-    box.current?.focus();
-    confirm?.();
-  };
+  const text = textOf(step);
+  const canDismiss = step.stage !== 'asking' || step.isQueued || step.request === 'preview';
   const onKeyDown = (event: React.KeyboardEvent) => {
-    if (event.key === 'Escape') {
-      dismiss?.run();
+    if (event.key === 'Escape' && canDismiss) {
+      steps.dismiss(kernelId);
     }
   };
   return (
     // eslint-disable-next-line jsx-a11y/no-noninteractive-element-interactions -- Escape bubbles up from the buttons
     <div
       ref={box}
-      className={`gm-Action gm-mod-${state.stage}`}
+      className={`gm-Action gm-mod-${step.stage}`}
       role="group"
       aria-label={label}
       tabIndex={-1}
       onKeyDown={onKeyDown}
     >
-      {owner !== undefined && (
-        <div className="gm-Name gm-Detail" title={owner}>
-          {owner}
-        </div>
-      )}
-      <div aria-live="polite">{children}</div>
-      {dismiss && (
+      {owner !== undefined && <div className="gm-Detail">{owner}</div>}
+      <div aria-live="polite">
+        {text === null ? (
+          children
+        ) : (
+          <p>
+            <Prose text={text} />
+          </p>
+        )}
+      </div>
+      {canDismiss && (
         <div className="gm-Buttons">
-          <Button className="jp-mod-styled jp-mod-reject" onClick={dismiss.run}>
-            {dismiss.label}
+          <Button className="jp-mod-styled jp-mod-reject" onClick={() => steps.dismiss(kernelId)}>
+            {confirm || step.stage === 'asking' ? 'Cancel' : 'Close'}
           </Button>
           {confirm && (
-            <Button className="jp-mod-styled jp-mod-accept" onClick={onConfirm}>
+            <Button className="jp-mod-styled jp-mod-accept" onClick={confirm}>
               {label}
             </Button>
           )}

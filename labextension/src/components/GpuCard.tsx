@@ -3,6 +3,7 @@ import React, { useState } from 'react';
 
 import { joinFacts } from '../format';
 import type { Models } from '../models';
+import { isUsedBy } from '../server/holders';
 import type { GpuStatus, Vitals } from '../server/records';
 import { percentFull, sharesOf, type Usage, usageOf } from '../server/shares';
 import { Legend, type Segment, StackedBar } from './StackedBar';
@@ -45,8 +46,7 @@ interface Props extends Models {
 export function GpuCard({ status, isOneOfMany, kernelId, monitor, notebooks, actions }: Props) {
   const { gpu, label, memory } = status;
   const [chosen, choose] = useState<boolean | null>(null);
-  const isUsedHere = kernelId !== null && status.processes?.some(process => process.kernel_id === kernelId) === true;
-  const isOpen = chosen ?? (!isOneOfMany || isUsedHere);
+  const isOpen = chosen ?? (!isOneOfMany || isUsedBy(status, kernelId));
   const usage = usageOf(status);
   const segments = usage ? segmentsOf(usage, memory?.free_bytes, kernelId) : [];
   const percent = memory && percentFull(memory);
@@ -60,6 +60,7 @@ export function GpuCard({ status, isOneOfMany, kernelId, monitor, notebooks, act
           <strong>{label}</strong> {isOpen && <span className="gm-Detail">{gpu.name}</span>}
         </span>
         {!isOpen && memory && <StackedBar segments={segments} />}
+        {percent === null && status.trouble && <span className="gm-Flag">no figures</span>}
         {percent !== null && (
           <span className="gm-Size">
             <span className={isNearlyFull ? 'gm-Flag' : undefined} title={isNearlyFull ? 'Nearly full' : undefined}>
@@ -70,9 +71,8 @@ export function GpuCard({ status, isOneOfMany, kernelId, monitor, notebooks, act
       </button>
       {isOpen && (
         <>
-          {memory ? (
-            <StackedBar segments={segments} />
-          ) : (
+          {memory && <StackedBar segments={segments} />}
+          {!memory && !status.trouble && (
             <div className="gm-Detail">The driver does not report this GPU&apos;s memory size.</div>
           )}
           <Legend segments={segments} />

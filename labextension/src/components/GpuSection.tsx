@@ -1,17 +1,22 @@
 import React from 'react';
 
 import type { Models } from '../models';
+import { isUsedBy } from '../server/holders';
 import { GpuCard } from './GpuCard';
 import { Notice } from './Notice';
 import { ServerNotice } from './ServerNotice';
+import { TroubleNotices } from './TroubleNotices';
 
 export function GpuSection(models: Models) {
   const { status, isStale } = models.monitor;
   const kernelId = models.notebooks.activeKernelId;
   const isRemote = status?.kernels.find(kernel => kernel.id === kernelId)?.is_local === false;
+  // The notebook's own come first, or among many they would be out of sight.
+  const gpus = status?.gpus.toSorted((a, b) => Number(isUsedBy(b, kernelId)) - Number(isUsedBy(a, kernelId))) ?? [];
   return (
     <>
       <ServerNotice monitor={models.monitor} />
+      {status && !isStale && <TroubleNotices gpus={status.gpus} />}
       {status && isRemote && (
         <Notice
           tone="info"
@@ -20,13 +25,13 @@ export function GpuSection(models: Models) {
         />
       )}
       <div className={isStale ? 'gm-mod-stale' : undefined}>
-        {status?.gpus.map(gpu => (
+        {gpus.map(gpu => (
           <GpuCard
             key={gpu.gpu.uuid}
             {...models}
             status={gpu}
             kernelId={isRemote ? null : kernelId}
-            isOneOfMany={status.gpus.length > 1}
+            isOneOfMany={gpus.length > 1}
           />
         ))}
       </div>

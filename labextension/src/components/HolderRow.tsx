@@ -44,8 +44,8 @@ interface Props extends Models {
   namesGpus: boolean;
 }
 
-function KernelButtons(props: Props & { kernelId: string; isParked: boolean }) {
-  const { holder, kernelId, isParked, reclaims, parkings, actions } = props;
+function KernelButtons(props: Props & { kernel: KernelStatus; isParked: boolean }) {
+  const { holder, kernel, isParked, reclaims, parkings, actions } = props;
   const button = (text: string, label: string, onClick: () => unknown) => (
     <Button minimal small aria-label={`${label} ${holder.name}`} onClick={() => void onClick()}>
       {text}
@@ -53,11 +53,11 @@ function KernelButtons(props: Props & { kernelId: string; isParked: boolean }) {
   );
   return (
     <div className="gm-Line gm-KernelButtons">
-      {!isParked && button('Reclaim…', 'Reclaim from', () => reclaims.preview(kernelId, 'holders'))}
+      {!isParked && button('Reclaim…', 'Reclaim from', () => reclaims.preview(kernel.id, 'holders'))}
       {isParked
-        ? button('Resume', 'Resume', () => parkings.move(kernelId, 'holders', 'resume'))
-        : button('Park…', 'Park', () => parkings.propose(kernelId, 'holders'))}
-      {button('Shut down…', 'Shut down', () => actions.shutDown(kernelId, holder))}
+        ? button('Resume', 'Resume', () => parkings.move(kernel.id, 'holders', 'resume'))
+        : button('Park…', 'Park', () => parkings.propose(kernel.id, 'holders'))}
+      {button('Shut down…', 'Shut down', () => actions.shutDown(kernel, holder))}
     </div>
   );
 }
@@ -84,7 +84,7 @@ export function HolderRow(props: Props) {
         {path === undefined ? (
           <span className="gm-Name">{name}</span>
         ) : (
-          <button className="gm-Name gm-Link" title={`Open ${path}`} onClick={() => actions.open(path)}>
+          <button className="gm-Name gm-mod-whole gm-Link" title={`Open ${path}`} onClick={() => actions.open(path)}>
             {name}
           </button>
         )}
@@ -109,7 +109,7 @@ export function HolderRow(props: Props) {
         {[...troubled.values()].map(process => (
           <Trouble key={process.pid} process={process} />
         ))}
-        {kernel && <KernelButtons {...props} kernelId={kernel.id} isParked={parked !== null} />}
+        {kernel && <KernelButtons {...props} kernel={kernel} isParked={parked !== null} />}
       </div>
       {kernel && <ReclaimBox reclaims={reclaims} kernelId={kernel.id} place="holders" owner={name} />}
       {kernel && <ParkBox parkings={parkings} kernelId={kernel.id} place="holders" owner={name} />}

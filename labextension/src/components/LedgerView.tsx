@@ -1,6 +1,6 @@
 import React from 'react';
 
-import { formatSize, joinFacts } from '../format';
+import { formatSize, joinFacts, keepUnits } from '../format';
 import type { Ledger, Part, Row } from '../kernel/records';
 import { Prose } from './Prose';
 import { StackedBar } from './StackedBar';
@@ -13,7 +13,7 @@ const PARTS: [Part, string][] = [
   ['outside', 'Outside the pools'],
 ];
 
-function LedgerRow({ row }: { row: Row }) {
+export function LedgerRow({ row }: { row: Row }) {
   const shared = row.also_held_by.length > 0 && `also held by ${row.also_held_by.slice(0, 3).join(', ')}`;
   const remark = joinFacts(row.detail, shared);
   return (
@@ -30,7 +30,7 @@ function LedgerRow({ row }: { row: Row }) {
       </div>
       {(remark || row.advice) && (
         <div className="gm-Indent gm-Detail">
-          {remark}
+          {keepUnits(remark)}
           {remark && row.advice && ' · '}
           <Prose text={row.advice} />
         </div>

@@ -1,11 +1,10 @@
-import { PathExt } from '@jupyterlab/coreutils';
 import { Button } from '@jupyterlab/ui-components';
 import React, { useRef } from 'react';
 
 import { asSentence } from '../format';
 import type { Tracking } from '../kernel/tracking';
 import type { Models } from '../models';
-import { isParked } from '../server/holders';
+import { isParked, shortPath } from '../server/holders';
 import { LedgerView } from './LedgerView';
 import { Notice } from './Notice';
 import { ParkBox } from './ParkBox';
@@ -23,12 +22,15 @@ function button(text: string, onClick: () => unknown) {
   );
 }
 
-function hintFor({ kernel, isOn, isQueued, isBehind, snapshot }: Tracking): string | null {
+function hintFor({ kernel, isOn, isQueued, events, snapshot }: Tracking, isCutOff: boolean): string | null {
   if (!kernel) {
     return 'This notebook has no running kernel.';
   }
   if (!isOn) {
     return 'Track this notebook to see which variables hold GPU memory, and which cell allocated it.';
+  }
+  if (isCutOff && snapshot) {
+    return 'There is no connection to the kernel, so these figures may be out of date.';
   }
   if (isQueued) {
     return 'The kernel is busy. Its memory is read when its cells have run.';
@@ -39,7 +41,7 @@ function hintFor({ kernel, isOn, isQueued, isBehind, snapshot }: Tracking): stri
   if (snapshot.no_gpu_reason) {
     return asSentence(snapshot.no_gpu_reason);
   }
-  if (isBehind) {
+  if (events.isInLongCell) {
     return 'Updates when the cell ends.';
   }
   return snapshot.ledgers.length === 0 ? 'Tracking is on. This notebook holds no GPU memory yet.' : null;
@@ -53,23 +55,27 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, action
   }
   const { kernel, session, snapshot, error, isOn } = tracking;
   const parked = kernel !== null && isParked(monitor.status, kernel.id);
-  const hint = parked ? PARKED : error === null ? hintFor(tracking) : null;
+  const isCutOff = !tracking.isConnected || monitor.fault === 'unreachable';
+  const hint = parked ? PARKED : error === null ? hintFor(tracking, isCutOff) : null;
   const track = () => {
     // The button is about to go, and the keyboard's place would go with it.
     heading.current?.focus();
-    notebooks.setTracked(true);
+    tracking.start();
   };
   return (
     <>
       <div ref={heading} className="gm-Line gm-Heading" tabIndex={-1}>
-        <span className="gm-Name" title={session.path}>
-          {PathExt.basename(session.path)}
+        <span className="gm-Name gm-mod-whole" title={session.path}>
+          {shortPath(session.path, monitor.status)}
         </span>
-        {kernel && !parked && button('Reclaim…', () => reclaims.preview(kernel.id, 'notebook'))}
-        {kernel &&
-          (parked
-            ? button('Resume', () => parkings.move(kernel.id, 'notebook', 'resume'))
-            : button('Park…', () => parkings.propose(kernel.id, 'notebook')))}
+        {kernel && (
+          <span className="gm-Line">
+            {!parked && button('Reclaim…', () => reclaims.preview(kernel.id, 'notebook'))}
+            {parked
+              ? button('Resume', () => parkings.move(kernel.id, 'notebook', 'resume'))
+              : button('Park…', () => parkings.propose(kernel.id, 'notebook'))}
+          </span>
+        )}
       </div>
       {kernel && <ReclaimBox key={kernel.id} reclaims={reclaims} kernelId={kernel.id} place="notebook" />}
       {kernel && <ParkBox key={`park ${kernel.id}`} parkings={parkings} kernelId={kernel.id} place="notebook" />}
@@ -86,7 +92,7 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, action
           </Button>
         </div>
       )}
-      <div className={tracking.isBehind ? 'gm-mod-stale' : undefined}>
+      <div className={isCutOff || tracking.events.isInLongCell ? 'gm-mod-stale' : undefined}>
         {snapshot?.ledgers.map(ledger => (
           <LedgerView key={ledger.uuid} ledger={ledger} />
         ))}

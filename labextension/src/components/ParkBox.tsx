@@ -1,36 +1,8 @@
 import React from 'react';
 
-import { asSentence } from '../format';
-import type { Place } from '../kernel/connection';
-import type { Parking, Parkings } from '../kernel/parkings';
+import type { Parkings } from '../kernel/parkings';
+import type { Place } from '../kernel/steps';
 import { ActionBox } from './ActionBox';
-import { Prose } from './Prose';
-
-function Progress({ parking }: { parking: Parking }) {
-  switch (parking.stage) {
-    case 'confirming':
-      return (
-        <>
-          <p>All of this kernel's GPU memory moves to host RAM, and comes back when you next run a cell.</p>
-          <p>
-            Resuming checks for room first. But if another process takes that room during the restore, the GPU data is
-            lost, so save what you cannot make again.
-          </p>
-        </>
-      );
-    case 'failed':
-      return (
-        <p>
-          <Prose text={asSentence(parking.error)} />
-        </p>
-      );
-    default:
-      if (parking.isQueued) {
-        return <p>The kernel is busy. This continues when its cells have run.</p>;
-      }
-      return <p>{parking.stage === 'park' ? 'Parking…' : 'Resuming…'}</p>;
-  }
-}
 
 interface Props {
   parkings: Parkings;
@@ -40,21 +12,18 @@ interface Props {
 }
 
 export function ParkBox({ parkings, kernelId, place, owner }: Props) {
-  const parking = parkings.of(kernelId, place);
-  if (!parking) {
+  const step = parkings.of(kernelId, place);
+  if (!step) {
     return null;
   }
-  const canConfirm = parking.stage === 'confirming';
-  const dismiss = { label: canConfirm ? 'Cancel' : 'Close', run: () => parkings.dismiss(kernelId) };
+  const confirm = step.stage === 'confirming' ? () => void parkings.move(kernelId, place, 'park') : null;
   return (
-    <ActionBox
-      label="Park"
-      state={parking}
-      owner={owner}
-      dismiss={'isQueued' in parking ? null : dismiss}
-      confirm={canConfirm ? () => void parkings.move(kernelId, place, 'park') : null}
-    >
-      <Progress parking={parking} />
+    <ActionBox label="Park" steps={parkings} kernelId={kernelId} step={step} owner={owner} confirm={confirm}>
+      <p>All of this kernel's GPU memory moves to host RAM, and comes back when you next run a cell.</p>
+      <p>
+        Resuming checks for room first. But if another process takes that room during the restore, the GPU data is lost,
+        so save what you cannot make again.
+      </p>
     </ActionBox>
   );
 }

@@ -1,37 +1,9 @@
 import React from 'react';
 
-import { asSentence } from '../format';
-import type { Place } from '../kernel/connection';
-import type { Reclaim, Reclaims } from '../kernel/reclaims';
+import type { Reclaims } from '../kernel/reclaims';
+import type { Place } from '../kernel/steps';
 import { ActionBox } from './ActionBox';
-import { Prose } from './Prose';
 import { ResetSummary } from './ResetSummary';
-
-function Progress({ reclaim }: { reclaim: Reclaim }) {
-  switch (reclaim.stage) {
-    case 'previewing':
-    case 'reclaiming':
-      if (reclaim.isQueued) {
-        return <p>The kernel is busy. This continues when its cells have run.</p>;
-      }
-      return <p>{reclaim.stage === 'previewing' ? 'Looking for what can go…' : 'Reclaiming…'}</p>;
-    case 'failed':
-      return (
-        <p>
-          <Prose text={asSentence(reclaim.error)} />
-        </p>
-      );
-    default:
-      return (
-        <>
-          {reclaim.stage === 'confirming' && reclaim.isRevised && (
-            <p>The kernel has run code since the preview, so nothing was touched. Check it again.</p>
-          )}
-          <ResetSummary reset={reclaim.reset} />
-        </>
-      );
-  }
-}
 
 interface Props {
   reclaims: Reclaims;
@@ -41,24 +13,18 @@ interface Props {
 }
 
 export function ReclaimBox({ reclaims, kernelId, place, owner }: Props) {
-  const reclaim = reclaims.of(kernelId, place);
-  if (!reclaim) {
+  const step = reclaims.of(kernelId, place);
+  if (!step) {
     return null;
   }
-  const canConfirm = reclaim.stage === 'confirming' && reclaim.reset.gpus.some(gpu => gpu.steps.length > 0);
-  const dismiss = {
-    label: canConfirm || reclaim.stage === 'previewing' ? 'Cancel' : 'Close',
-    run: () => reclaims.dismiss(kernelId),
-  };
+  const canConfirm = step.stage === 'confirming' && step.reset.gpus.some(gpu => gpu.steps.length > 0);
+  const confirm = canConfirm ? () => reclaims.confirm(kernelId, place, step.reset) : null;
   return (
-    <ActionBox
-      label="Reclaim"
-      state={reclaim}
-      owner={owner}
-      dismiss={reclaim.stage === 'reclaiming' ? null : dismiss}
-      confirm={canConfirm ? () => reclaims.confirm(kernelId) : null}
-    >
-      <Progress reclaim={reclaim} />
+    <ActionBox label="Reclaim" steps={reclaims} kernelId={kernelId} step={step} owner={owner} confirm={confirm}>
+      {step.stage === 'confirming' && step.isRevised && (
+        <p>The kernel has run code since the preview, so nothing was touched. Check it again.</p>
+      )}
+      {'reset' in step && <ResetSummary reset={step.reset} />}
     </ActionBox>
   );
 }

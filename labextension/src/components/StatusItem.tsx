@@ -2,14 +2,15 @@ import React from 'react';
 
 import { formatSize } from '../format';
 import type { Models } from '../models';
+import { isUsedBy } from '../server/holders';
 import { percentFull } from '../server/shares';
 
 /** The fullest GPU that the active notebook uses, or else the fullest of all. */
 export function StatusItem({ monitor, notebooks, onClick }: Models & { onClick: () => void }) {
   const kernelId = notebooks.activeKernelId;
-  const gpus = (monitor.status?.gpus ?? []).flatMap(({ label, memory, processes }) => {
-    const isUsedHere = kernelId !== null && processes?.some(process => process.kernel_id === kernelId) === true;
-    return memory ? [{ label, memory, isUsedHere, percent: percentFull(memory) }] : [];
+  const gpus = (monitor.status?.gpus ?? []).flatMap(status => {
+    const { label, memory } = status;
+    return memory ? [{ label, memory, isUsedHere: isUsedBy(status, kernelId), percent: percentFull(memory) }] : [];
   });
   const [gpu] = gpus.sort((a, b) => Number(b.isUsedHere) - Number(a.isUsedHere) || b.percent - a.percent);
   if (!gpu) {

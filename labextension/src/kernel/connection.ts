@@ -2,9 +2,6 @@ import type { Kernel } from '@jupyterlab/services';
 
 import type { Notebooks } from './notebooks';
 
-/** The section in which an action on a kernel was begun, and so is shown. */
-export type Place = 'holders' | 'notebook';
-
 /** Connects to any running kernel for as long as a task takes. */
 export class Connector {
   constructor(

@@ -1,26 +1,20 @@
 import { type ISessionContext, Notification } from '@jupyterlab/apputils';
 import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
-import type { IStateDB } from '@jupyterlab/statedb';
 import { Signal } from '@lumino/signaling';
 
 import { Tracking } from './tracking';
 
-const STATE_KEY = 'gpumagic:tracked';
-
-/** The open notebooks, with the tracking of each. Which of them are tracked survives a reload. */
+/** The notebooks that are open in this page, with the tracking of each. */
 export class Notebooks {
   readonly changed = new Signal<this, void>(this);
-  readonly cellBegan = new Signal<this, Tracking>(this);
+  /** These two give the kernel's ID. */
+  readonly cellBegan = new Signal<this, string>(this);
+  readonly processChanged = new Signal<this, string>(this);
 
   // Several views of one notebook share a session.
   private readonly trackings = new Map<ISessionContext, Tracking>();
-  private readonly remembered: Promise<unknown>;
 
-  constructor(
-    private readonly tracker: INotebookTracker | null,
-    private readonly state: IStateDB | null,
-  ) {
-    this.remembered = state?.fetch(STATE_KEY).catch(() => []) ?? Promise.resolve([]);
+  constructor(private readonly tracker: INotebookTracker | null) {
     tracker?.forEach(panel => this.trackingOf(panel));
     tracker?.widgetAdded.connect((_, panel) => this.trackingOf(panel));
     tracker?.currentChanged.connect(() => this.changed.emit());
@@ -39,16 +33,16 @@ export class Notebooks {
     return [...this.trackings.values()].filter(tracking => tracking.kernel?.id === kernelId);
   }
 
-  setTracked(on: boolean): void {
-    this.active?.[on ? 'start' : 'stop']();
-    this.remember();
+  /** The ID of the widget that shows this notebook, if it is open. */
+  widgetOf(path: string): string | null {
+    return this.tracker?.find(panel => panel.context.path === path)?.id ?? null;
   }
 
   /** Tracks the active notebook, or else the first to become active. */
   trackFirst(): void {
     if (this.active) {
       this.changed.disconnect(this.trackFirst, this);
-      this.setTracked(true);
+      this.active.start();
     } else {
       this.changed.connect(this.trackFirst, this);
     }
@@ -68,33 +62,23 @@ export class Notebooks {
     return panel.id;
   }
 
-  private remember(): void {
-    const paths = [...this.trackings.values()].filter(one => one.isOn).map(one => one.session.path);
-    void this.state?.save(STATE_KEY, paths);
-  }
-
   private trackingOf({ sessionContext: session }: NotebookPanel): Tracking {
     const known = this.trackings.get(session);
     if (known) {
       return known;
     }
     const tracking = new Tracking(session);
+    const passOn = (signal: Signal<this, string>) => () => {
+      if (tracking.kernel) {
+        signal.emit(tracking.kernel.id);
+      }
+    };
     this.trackings.set(session, tracking);
     tracking.changed.connect(() => this.changed.emit());
-    tracking.cellBegan.connect(() => this.cellBegan.emit(tracking));
-    tracking.unloaded.connect(() => this.remember());
-    session.propertyChanged.connect(() => {
-      if (tracking.isOn) {
-        this.remember();
-      }
-      this.changed.emit();
-    });
+    tracking.events.cellBegan.connect(passOn(this.cellBegan));
+    tracking.events.processChanged.connect(passOn(this.processChanged));
+    session.propertyChanged.connect(() => this.changed.emit());
     session.disposed.connect(() => this.trackings.delete(session));
-    void this.remembered.then(paths => {
-      if (Array.isArray(paths) && paths.includes(session.path) && !tracking.isOn) {
-        tracking.start();
-      }
-    });
     return tracking;
   }
 }

@@ -44,7 +44,8 @@ export interface CellReport extends Snapshot {
   changes: Change[];
 }
 
-export interface Unloaded {
+/** Tracking has ended, for whatever reason. */
+export interface Stopped {
   unloaded: true;
 }
 
@@ -59,6 +60,8 @@ export interface GpuReset {
   freed_bytes: number;
   steps: { name: string; freed_bytes: number; detail: string }[];
   skipped: { name: string; reason: string }[];
+  /** The cache that is not given back. Missing where the kernel has version 0.1.0. */
+  kept_cache?: Row[];
 }
 
 export interface Reset {
@@ -74,6 +77,7 @@ export interface ParkReport {
 
 export interface Answers {
   track: Snapshot;
+  read: Snapshot | null;
   untrack: null;
   preview: Reset;
   reclaim: Reset;

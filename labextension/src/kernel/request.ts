@@ -1,6 +1,6 @@
 import { type Kernel, KernelMessage } from '@jupyterlab/services';
 
-import { type Answers, PROTOCOL } from './records';
+import { type Answers, CHANNEL, PROTOCOL } from './records';
 
 const QUEUED_AFTER_MS = 700;
 const ATTEMPTS = 5;
@@ -10,11 +10,14 @@ const NOT_PYTHON = 'This is not an IPython kernel, so gpumagic cannot look insid
 const PROGRAM = `
 import importlib.util, json, IPython.display
 try:
-    if importlib.util.find_spec("gpumagic") is None:
+    shell, (count, *request) = IPython.get_ipython(), json.loads(request)
+    if count not in (None, shell.execution_count):
+        reply = {"count": shell.execution_count}
+    elif importlib.util.find_spec("gpumagic") is None:
         reply = {"error": "This kernel's environment does not have gpumagic. Install it there, then try again."}
     else:
         from gpumagic._ipython.panel import answer
-        reply = answer(IPython.get_ipython(), *json.loads(request))
+        reply = answer(shell, *request)
 except KeyboardInterrupt:
     reply = {"error": "The kernel was interrupted."}
 except Exception as error:
@@ -22,8 +25,23 @@ except Exception as error:
 reply = IPython.display.JSON(reply)
 `;
 
+/** The execution count at which the kernel may act, or null for any. */
+type Count = number | null;
+
+interface Options {
+  arguments?: object;
+  /** Hears when the request is waiting behind a cell, and when no longer. */
+  onQueued?: (queued: boolean) => void;
+}
+
+interface Reply {
+  value?: unknown;
+  error?: string;
+  count?: number;
+}
+
 interface Evaluated {
-  data?: { 'application/json'?: { value?: unknown; error?: string } };
+  data?: { 'application/json'?: Reply };
 }
 
 /** Runs the program in a scope of its own, so that it binds none of the user's names. */
@@ -33,7 +51,7 @@ function expressionFor(request: unknown[]): string {
   return `(lambda scope: __import__("builtins").exec(${JSON.stringify(PROGRAM)}, scope) or scope.pop("reply"))(${scope})`;
 }
 
-async function evaluate(kernel: Kernel.IKernelConnection, expression: string, onQueued?: (queued: boolean) => void) {
+async function evaluate(kernel: Kernel.IKernelConnection, expression: string, onQueued: Options['onQueued']) {
   const future = kernel.requestExecute({
     code: '',
     silent: true,
@@ -58,20 +76,12 @@ async function evaluate(kernel: Kernel.IKernelConnection, expression: string, on
   }
 }
 
-/**
- * Asks through the kernel's ordinary queue, so that nothing happens in the middle of a cell.
- * `onQueued` hears when the request is waiting behind one. An error's message is fit to show.
- */
-export async function ask<Action extends keyof Answers>(
-  kernel: Kernel.IKernelConnection,
-  action: Action,
-  options: { arguments?: object; onQueued?: (queued: boolean) => void } = {},
-): Promise<Answers[Action]> {
+async function send(kernel: Kernel.IKernelConnection, action: string, options: Options, count: Count): Promise<Reply> {
   const language = (await kernel.spec)?.language ?? (await kernel.info).language_info.name;
   if (!language.toLowerCase().startsWith('python')) {
     throw new Error(NOT_PYTHON);
   }
-  const expression = expressionFor([PROTOCOL, action, options.arguments ?? {}]);
+  const expression = expressionFor([count, PROTOCOL, action, options.arguments ?? {}]);
   for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
     const content = await evaluate(kernel, expression, options.onQueued);
     // Otherwise a failing cell has aborted all that was queued behind it.
@@ -81,10 +91,48 @@ export async function ask<Action extends keyof Answers>(
       if (!reply || reply.error !== undefined) {
         throw new Error(reply?.error ?? NOT_PYTHON);
       }
-      return reply.value as Answers[Action];
+      return reply;
     }
   }
   throw new Error('The kernel did not run the request. Try again.');
+}
+
+/**
+ * Asks through the kernel's ordinary queue, so that nothing happens in the middle of a cell.
+ * An error's message is fit to show.
+ */
+export async function ask<Action extends keyof Answers>(
+  kernel: Kernel.IKernelConnection,
+  action: Action,
+  options: Options = {},
+): Promise<Answers[Action]> {
+  return (await send(kernel, action, options, null)).value as Answers[Action];
+}
+
+/**
+ * Like `ask`, but can be cancelled, though no request can be taken out of a kernel's queue. The kernel acts only if the
+ * request names its execution count, and otherwise replies with that. So one that has waited for a cell does nothing.
+ */
+export async function askWhenFree<Action extends keyof Answers>(
+  kernel: Kernel.IKernelConnection,
+  action: Action,
+  options: Options,
+  isWanted: () => boolean,
+): Promise<Answers[Action]> {
+  let reply: Reply = { count: -1 };
+  while (reply.count !== undefined) {
+    if (!isWanted()) {
+      throw new Error('Cancelled.');
+    }
+    reply = await send(kernel, action, options, reply.count);
+  }
+  return reply.value as Answers[Action];
+}
+
+/** Runs no code, since every kernel is asked this, and some start a cluster at their first execution. */
+export async function isTracked(kernel: Kernel.IKernelConnection): Promise<boolean> {
+  const { content } = await kernel.requestCommInfo({ target_name: CHANNEL });
+  return content.status === 'ok' && CHANNEL in content.comms;
 }
 
 export function messageOf(error: unknown): string {

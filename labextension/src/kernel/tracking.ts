@@ -2,11 +2,11 @@ import type { ISessionContext } from '@jupyterlab/apputils';
 import { type Kernel, KernelMessage } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
 
-import { type CellReport, type Change, CHANNEL, type Snapshot, type Unloaded } from './records';
-import { ask, messageOf } from './request';
+import { KernelEvents } from './events';
+import { type CellReport, type Change, CHANNEL, type Snapshot, type Stopped } from './records';
+import { ask, isTracked, messageOf } from './request';
 
 const MOST_MARKERS = 200;
-const BEHIND_AFTER_MS = 1000;
 
 /** A cell that changed one GPU's memory. */
 export interface Marker extends Change {
@@ -16,30 +16,34 @@ export interface Marker extends Change {
   executionCount: number | null;
 }
 
-/** Follows one notebook's ledger. Once on, it stays on through restarts and changes of kernel. */
+/**
+ * Follows one notebook's ledger. Only the kernel knows whether tracking is on: it is asked at each connection, and tells
+ * every page of a change. A new process knows nothing, so a page that had tracking on turns it on there.
+ */
 export class Tracking {
   readonly changed = new Signal<this, void>(this);
-  readonly cellBegan = new Signal<this, void>(this);
-  readonly unloaded = new Signal<this, void>(this);
+  readonly events: KernelEvents;
   isOn = false;
   isQueued = false;
-  /** A cell has been running for a while, so the snapshot may be out of date. */
-  isBehind = false;
   snapshot: Snapshot | null = null;
   error: string | null = null;
   markers: Marker[] = [];
 
-  private kernelKnows = false;
+  /** What to ask the kernel as soon as it can be reached. */
+  private due: 'check' | 'track' | null = 'check';
+  private pendingStops = 0;
   private latestRequest = 0;
   private serial = 0;
-  private runningCell: { requestId: string | undefined; timer: number } | null = null;
 
   constructor(readonly session: ISessionContext) {
-    session.kernelChanged.connect(this.onNewKernel, this);
-    session.statusChanged.connect(this.onStatus, this);
-    session.connectionStatusChanged.connect(this.resume, this);
-    session.iopubMessage.connect(this.followCells, this);
+    this.events = new KernelEvents(session);
+    this.events.changed.connect(() => this.changed.emit());
+    this.events.processChanged.connect(this.onNewProcess, this);
+    session.kernelChanged.connect(this.onConnection, this);
+    session.connectionStatusChanged.connect(this.onConnection, this);
+    session.statusChanged.connect(this.askWhatIsDue, this);
     session.iopubMessage.connect(this.onMessage, this);
+    this.askWhatIsDue();
   }
 
   get kernel(): Kernel.IKernelConnection | null {
@@ -47,108 +51,110 @@ export class Tracking {
     return kernel && kernel.status !== 'dead' ? kernel : null;
   }
 
+  get isConnected(): boolean {
+    return this.kernel?.connectionStatus === 'connected';
+  }
+
   /** When it is on already, this takes a new and thorough ledger. */
   start(): void {
     this.isOn = true;
-    this.kernelKnows = false;
     this.error = null;
-    this.resume();
+    this.due = 'track';
+    this.askWhatIsDue();
     this.changed.emit();
   }
 
   stop(): void {
     if (this.kernel) {
-      // A kernel that cannot answer is not tracking either.
-      ask(this.kernel, 'untrack').catch(() => undefined);
+      this.pendingStops++;
+      void ask(this.kernel, 'untrack')
+        // A kernel that cannot answer is not tracking either.
+        .catch(() => undefined)
+        .finally(() => this.pendingStops--);
     }
+    this.due = null;
+    this.turnOff();
+  }
+
+  private turnOff(): void {
     this.isOn = false;
     this.forget();
   }
 
   private forget(): void {
     this.latestRequest++;
-    this.endCell();
-    this.kernelKnows = this.isQueued = false;
+    this.isQueued = false;
     this.snapshot = this.error = null;
     this.markers = [];
     this.changed.emit();
   }
 
-  private onNewKernel(): void {
+  private onNewProcess(): void {
+    if (this.isOn) {
+      this.due = 'track';
+    }
     this.forget();
-    this.resume();
+    this.askWhatIsDue();
   }
 
-  private onStatus(_: unknown, status: Kernel.Status): void {
-    if (['starting', 'restarting', 'autorestarting', 'dead'].includes(status)) {
-      this.forget();
-    } else {
-      this.resume();
+  private onConnection(): void {
+    // What the kernel announced while there was no connection is lost.
+    this.due ??= 'check';
+    this.askWhatIsDue();
+    this.changed.emit();
+  }
+
+  private askWhatIsDue(): void {
+    const { kernel, due } = this;
+    if (due && kernel && this.isConnected && !this.events.isStarting) {
+      this.due = null;
+      void this.request(kernel, due);
     }
   }
 
-  private resume(): void {
-    const kernel = this.kernel;
-    if (this.isOn && !this.kernelKnows && kernel?.connectionStatus === 'connected') {
-      this.kernelKnows = true;
-      void this.request(kernel);
-    }
-  }
-
-  private async request(kernel: Kernel.IKernelConnection): Promise<void> {
+  private async request(kernel: Kernel.IKernelConnection, kind: 'check' | 'track'): Promise<void> {
     const request = ++this.latestRequest;
-    const update = (state: Partial<Pick<Tracking, 'snapshot' | 'error' | 'isQueued'>>) => {
+    const update = (state: Partial<Pick<Tracking, 'isOn' | 'snapshot' | 'error' | 'isQueued'>>) => {
       if (request === this.latestRequest) {
         Object.assign(this, state);
         this.changed.emit();
       }
     };
+    const options = { onQueued: (isQueued: boolean) => update({ isQueued }) };
     try {
-      update({ snapshot: await ask(kernel, 'track', { onQueued: isQueued => update({ isQueued }) }), error: null });
+      let snapshot = null;
+      if (kind === 'track') {
+        snapshot = await ask(kernel, 'track', options);
+      } else if (await isTracked(kernel)) {
+        update({ isOn: true });
+        snapshot = await ask(kernel, 'read', options);
+      }
+      if (snapshot) {
+        update({ snapshot, error: null });
+      } else if (request === this.latestRequest) {
+        this.turnOff();
+      }
     } catch (error) {
-      update({ snapshot: null, error: messageOf(error), isQueued: false });
-    }
-  }
-
-  /** The kernel's status will not do: a widget's message makes it idle in the middle of a cell. */
-  private followCells(_: unknown, message: KernelMessage.IMessage): void {
-    const requestId = (message.parent_header as Partial<KernelMessage.IHeader>).msg_id;
-    if (KernelMessage.isExecuteInputMsg(message)) {
-      this.endCell();
-      this.runningCell = { requestId, timer: window.setTimeout(() => this.setBehind(true), BEHIND_AFTER_MS) };
-      this.cellBegan.emit();
-    } else if (KernelMessage.isStatusMsg(message) && requestId === this.runningCell?.requestId) {
-      this.endCell();
-    }
-  }
-
-  private endCell(): void {
-    window.clearTimeout(this.runningCell?.timer);
-    this.runningCell = null;
-    this.setBehind(false);
-  }
-
-  private setBehind(isBehind: boolean): void {
-    if (this.isBehind !== isBehind) {
-      this.isBehind = isBehind;
-      this.changed.emit();
+      if (this.isOn) {
+        update({ snapshot: null, error: messageOf(error), isQueued: false });
+      }
     }
   }
 
   private onMessage(_: unknown, message: KernelMessage.IMessage): void {
-    if (!this.isOn || !KernelMessage.isCommMsgMsg(message) || message.content.comm_id !== CHANNEL) {
+    // A cell that ends ahead of this page's request to stop still reports.
+    if (this.pendingStops > 0 || !KernelMessage.isCommMsgMsg(message) || message.content.comm_id !== CHANNEL) {
       return;
     }
-    const report = message.content.data as unknown as CellReport | Unloaded;
+    const report = message.content.data as unknown as CellReport | Stopped;
     if ('unloaded' in report) {
-      this.isOn = false;
-      this.forget();
-      this.unloaded.emit();
+      this.turnOff();
       return;
     }
     const cell = { time: Date.now(), cellId: report.cell_id, executionCount: report.execution_count };
     const markers = report.changes.map(change => ({ ...change, ...cell, serial: this.serial++ }));
     this.markers = [...this.markers, ...markers].slice(-MOST_MARKERS);
+    this.isOn = true;
     this.snapshot = report;
     this.error = null;
     this.changed.emit();

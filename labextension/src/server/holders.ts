@@ -1,6 +1,6 @@
 import { PathExt } from '@jupyterlab/coreutils';
 
-import type { KernelStatus, ProcessStatus, Status } from './records';
+import type { GpuStatus, KernelStatus, ProcessStatus, Status } from './records';
 import { totalSize } from './shares';
 
 export interface PlacedProcess extends ProcessStatus {
@@ -16,11 +16,22 @@ export interface Holder {
   size: number | null;
 }
 
-function nameOf(process: ProcessStatus, kernel: KernelStatus | undefined): string {
+/** A notebook's file name, or its whole path where another running notebook has the same file name. */
+export function shortPath(path: string, status: Status | null): string {
+  const name = PathExt.basename(path);
+  const paths = status?.kernels.flatMap(kernel => kernel.notebooks) ?? [];
+  return paths.some(other => other !== path && PathExt.basename(other) === name) ? path : name;
+}
+
+function nameOf(process: ProcessStatus, kernel: KernelStatus | undefined, status: Status): string {
   if (!kernel) {
     return process.name ?? 'Unknown process';
   }
-  return kernel.notebooks.map(path => PathExt.basename(path)).join(', ') || `Kernel ${kernel.id.slice(0, 8)}`;
+  return kernel.notebooks.map(path => shortPath(path, status)).join(', ') || `Kernel ${kernel.id.slice(0, 8)}`;
+}
+
+function processesOf(status: Status | null): ProcessStatus[] {
+  return status?.gpus.flatMap(gpu => gpu.processes ?? []) ?? [];
 }
 
 /** The largest first. */
@@ -31,7 +42,7 @@ export function holdersOf(status: Status): Holder[] {
       const kernel = status.kernels.find(one => one.id === process.kernel_id);
       const key = kernel?.id ?? String(process.pid);
       const processes = [...(holders.get(key)?.processes ?? []), { ...process, gpuLabel: gpu.label }];
-      holders.set(key, { key, name: nameOf(process, kernel), kernel, processes, size: totalSize(processes) });
+      holders.set(key, { key, name: nameOf(process, kernel, status), kernel, processes, size: totalSize(processes) });
     }
   }
   return [...holders.values()].sort((a, b) => (b.size ?? 0) - (a.size ?? 0));
@@ -44,6 +55,16 @@ export function parkedSize(processes: ProcessStatus[]): number | null {
 }
 
 export function isParked(status: Status | null, kernelId: string): boolean {
-  const processes = status?.gpus.flatMap(gpu => gpu.processes ?? []) ?? [];
-  return parkedSize(processes.filter(process => process.kernel_id === kernelId)) !== null;
+  return parkedSize(processesOf(status).filter(process => process.kernel_id === kernelId)) !== null;
+}
+
+export function isUsedBy({ processes }: GpuStatus, kernelId: string | null): boolean {
+  return kernelId !== null && processes?.some(process => process.kernel_id === kernelId) === true;
+}
+
+export function kernelsThatLeft(before: Status, now: Status): string[] {
+  const pids = new Set(processesOf(now).map(process => process.pid));
+  const earlier = processesOf(before);
+  const stayed = new Set(earlier.filter(process => pids.has(process.pid)).map(process => process.kernel_id));
+  return [...new Set(earlier.flatMap(process => process.kernel_id ?? []))].filter(id => !stayed.has(id));
 }

@@ -5,6 +5,7 @@ import { Signal } from '@lumino/signaling';
 import type { Settings } from '../settings';
 import { type Fault, fetchStatus } from './client';
 import { History } from './history';
+import { kernelsThatLeft } from './holders';
 import type { Status } from './records';
 
 const STATUS_BAR_INTERVAL_MS = 5000;
@@ -17,6 +18,8 @@ export type Viewer = 'panel' | 'statusBar';
 export class Monitor {
   readonly changed = new Signal<this, void>(this);
   readonly configured = new Signal<this, void>(this);
+  /** Gives the ID of a kernel none of whose processes is listed any more, as after a restart. */
+  readonly kernelLeft = new Signal<this, string>(this);
   readonly history = new History();
   status: Status | null = null;
   fault: Fault | null = null;
@@ -80,6 +83,9 @@ export class Monitor {
       this.changed.emit();
       // A rejection makes the poll back off.
       throw new Error(answer);
+    }
+    for (const kernelId of this.status ? kernelsThatLeft(this.status, answer) : []) {
+      this.kernelLeft.emit(kernelId);
     }
     this.status = answer;
     this.fault = null;

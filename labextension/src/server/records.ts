@@ -16,6 +16,7 @@ export interface GpuStatus {
   memory: DeviceMemory | null;
   vitals: Vitals;
   processes: ProcessStatus[] | null;
+  trouble: string;
 }
 
 export interface DeviceMemory {
