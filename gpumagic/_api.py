@@ -26,7 +26,7 @@ from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
 from gpumagic._reset.plan import Request
 from gpumagic._reset.run import run_reset, select_gpus
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.sites import Source
 from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
 from gpumagic._units import parse_size
@@ -55,7 +55,7 @@ def _cluster_of(client: object, caller: FrameType) -> "Cluster":
     checked = checked_client(client, "client")
     from gpumagic._dask.cluster import Cluster
 
-    return Cluster(checked, _namespace_of(caller), this_machine().settings)
+    return Cluster(checked, _namespace_of(caller), this_runtime().settings)
 
 
 class Measured(Generic[AnyReport]):
@@ -110,8 +110,8 @@ def measure(
     With a Dask `client`, its workers are measured instead of this process.
     """
     caller = sys._getframe(1)
-    machine, source = this_machine(), _source_at(caller)
-    options = Options(machine.settings.top_or_default(top), lines, native, _checked_budget(budget))
+    runtime, source = this_runtime(), _source_at(caller)
+    options = Options(runtime.settings.top_or_default(top), lines, native, _checked_budget(budget))
     measured = Measured[Any]()
     if client is not None:
         check_measure(lines=lines, native=native)
@@ -121,9 +121,9 @@ def measure(
     def deliver(report: Report) -> None:
         measured.report = report
         place = f"{source.function}, {Path(source.filename).name}:{source.first_line}"
-        machine.log.add(report, place, None, machine.settings.history_length)
+        runtime.log.add(report, place, None, runtime.settings.history_length)
 
-    life_cycle = LifeCycle(partial(Profiler, machine, _namespace_of(caller), options, source), deliver)
+    life_cycle = LifeCycle(partial(Profiler, runtime, _namespace_of(caller), options, source), deliver)
     return _measuring(life_cycle, measured, source)
 
 
@@ -137,7 +137,7 @@ def _measuring(life_cycle: LifeCycle[Any], measured: Measured[Any], source: Sour
 
 def history() -> History:
     """The cells and `measure` blocks measured so far. `pandas.DataFrame(gpumagic.history())` loads them."""
-    return this_machine().log.read()
+    return this_runtime().log.read()
 
 
 @overload
@@ -146,11 +146,11 @@ def snapshot(*, top: int | None = ..., client: None = ...) -> Snapshot: ...
 def snapshot(*, top: int | None = ..., client: "Client") -> ClusterSnapshot: ...
 def snapshot(*, top: int | None = None, client: "Client | None" = None) -> Snapshot | ClusterSnapshot:
     """What holds GPU memory now, here or on a Dask `client`'s workers. `top` is how many holders are listed."""
-    machine = this_machine()
-    top = machine.settings.top_or_default(top)
+    runtime = this_runtime()
+    top = runtime.settings.top_or_default(top)
     if client is not None:
         return _cluster_of(client, sys._getframe(1)).snapshot(top)
-    return snapshot_of(machine, take_raw_snapshot(machine, _namespace_of(sys._getframe(1))), top)
+    return snapshot_of(runtime, take_raw_snapshot(runtime, _namespace_of(sys._getframe(1))), top)
 
 
 @overload
@@ -189,15 +189,15 @@ def reset(
     """
     if not all(isinstance(name, str) for name in names):
         raise BadArgument('give variables by name, as in reset("model"); nothing was freed')
-    machine = this_machine()
+    runtime = this_runtime()
     request = Request(tuple(dict.fromkeys(names)), dry_run, keep_traceback, keep_outputs, stack)
     request = replace(request, compact=compact, context=context, force=force)
     if client is not None:
         check_reset(request)
         return _cluster_of(client, sys._getframe(1)).reset(request, device)
-    uuids = None if device is None else select_gpus(machine, device)
+    uuids = None if device is None else select_gpus(runtime, device)
     with progress_in(_shell()) as progress:
-        return run_reset(machine, _namespace_of(sys._getframe(1)), replace(request, uuids=uuids), progress)
+        return run_reset(runtime, _namespace_of(sys._getframe(1)), replace(request, uuids=uuids), progress)
 
 
 def park() -> ParkReport:
@@ -207,13 +207,13 @@ def park() -> ParkReport:
     """
     with progress_in(shell := _shell()) as progress:
         if shell is None:
-            return run_park(this_machine(), _namespace_of(sys._getframe(1)), progress)
+            return run_park(this_runtime(), _namespace_of(sys._getframe(1)), progress)
         from gpumagic._ipython.extension import load
 
-        return load(shell).gate.park(progress)
+        return load(shell).auto_resume.park(progress)
 
 
 def resume() -> ParkReport:
     """Come back to the GPU. Without room it raises `Refused`, stays parked, and can be called again."""
     with progress_in(_shell()) as progress:
-        return run_resume(this_machine(), progress)
+        return run_resume(this_runtime(), progress)

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from gpumagic._device.processes import sees_host_pids
 from gpumagic._records.diagnosis import Check, Diagnosis
-from gpumagic._setup.sensors import open_sensors
+from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._status.reading import GpuReading, Reading, read_once
 from gpumagic._units import format_list
 
@@ -32,7 +32,7 @@ _ELSEWHERE = "if Jupyter runs from another environment, install gpumagic there t
 
 
 def diagnose() -> Diagnosis:
-    reading = read_once(open_sensors)
+    reading = read_once(open_monitor)
     checks = [
         *_guarded("driver", lambda: check_driver(reading)),
         *_guarded("bindings", lambda: [check_nvml_bindings(), check_cuda_bindings(reading.driver_version)]),

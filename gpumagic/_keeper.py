@@ -18,9 +18,9 @@ from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.checkpoint import ProcessCheckpoint
 from gpumagic._device.parked_registry import Sizes, resume_lock
 from gpumagic._device.processes import main_thread_seconds
-from gpumagic._device.protocols import Sensors
+from gpumagic._device.protocols import GpuMonitor
 from gpumagic._records.devices import DeviceMemory, Gpu
-from gpumagic._setup.sensors import open_sensors
+from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._units import format_list, format_size
 
 _LEAST_MARGIN, _MARGIN_SHARE = 256 * 2**20, 0.05
@@ -30,22 +30,22 @@ _SWING_FACTOR = 4
 _TIMEOUT_SECONDS = 3
 
 
-def free_memory_problem(sensors: Sensors, sizes: Sizes) -> str:
+def free_memory_problem(gpu_monitor: GpuMonitor, sizes: Sizes) -> str:
     """What is wrong, or nothing."""
-    gpus = [gpu for gpu in sensors.gpus() if gpu.uuid in sizes]
+    gpus = [gpu for gpu in gpu_monitor.gpus() if gpu.uuid in sizes]
     if len(gpus) < len(sizes):
         return "The driver no longer lists a GPU that this kernel used."
-    by_gpu = zip(gpus, zip(*_readings(sensors, gpus), strict=True), strict=True)
-    return "\n".join(filter(None, (_verdict(sensors, gpu, sizes[gpu.uuid], readings) for gpu, readings in by_gpu)))
+    by_gpu = zip(gpus, zip(*_readings(gpu_monitor, gpus), strict=True), strict=True)
+    return "\n".join(filter(None, (_verdict(gpu_monitor, gpu, sizes[gpu.uuid], readings) for gpu, readings in by_gpu)))
 
 
-def _readings(sensors: Sensors, gpus: Sequence[Gpu]) -> Iterator[list[DeviceMemory | None]]:
+def _readings(gpu_monitor: GpuMonitor, gpus: Sequence[Gpu]) -> Iterator[list[DeviceMemory | None]]:
     for number in range(_READINGS):
         time.sleep(_SECONDS_APART if number else 0)
-        yield [sensors.memory(gpu) for gpu in gpus]
+        yield [gpu_monitor.memory(gpu) for gpu in gpus]
 
 
-def _verdict(sensors: Sensors, gpu: Gpu, size: int, readings: Sequence[DeviceMemory | None]) -> str:
+def _verdict(gpu_monitor: GpuMonitor, gpu: Gpu, size: int, readings: Sequence[DeviceMemory | None]) -> str:
     if None in readings or (last := readings[-1]) is None:
         return f"The driver does not say how much of {gpu.label} is free."
     # A process that filled the GPU must still be let back onto an empty one.
@@ -58,21 +58,21 @@ def _verdict(sensors: Sensors, gpu: Gpu, size: int, readings: Sequence[DeviceMem
         state = f"only {format_size(last.free_bytes)} is free"
     else:
         state = f"what is free is not steady ({format_size(min(free))} to {format_size(max(free))})"
-    return f"It needs {format_size(needed)} on {gpu.label} with a margin, and {state}.{_holders(sensors, gpu)}"
+    return f"It needs {format_size(needed)} on {gpu.label} with a margin, and {state}.{_holders(gpu_monitor, gpu)}"
 
 
-def _holders(sensors: Sensors, gpu: Gpu) -> str:
-    largest_first = sorted((sensors.processes(gpu) or {}).items(), key=lambda entry: -(entry[1] or 0))
+def _holders(gpu_monitor: GpuMonitor, gpu: Gpu) -> str:
+    largest_first = sorted((gpu_monitor.processes(gpu) or {}).items(), key=lambda entry: -(entry[1] or 0))
     names = [f"{processes.name_of(pid) or 'unknown'} (PID {pid}, {format_size(size)})" for pid, size in largest_first]
     return f"\nThe GPU is held by {format_list(names)}; `gpumagic ps` in a terminal says more." if names else ""
 
 
-class _Answer(NamedTuple):
+class _SignOfLife(NamedTuple):
     has_come: bool
     is_computing: bool
 
 
-def watch(sensors: Sensors, sizes: Sizes, parent: int) -> None:
+def watch(gpu_monitor: GpuMonitor, sizes: Sizes, parent: int) -> None:
     """Jupyter and terminals interrupt a whole process group, so this process hears of it too."""
     interrupts: list[int] = []
     signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
@@ -87,18 +87,18 @@ def watch(sensors: Sensors, sizes: Sizes, parent: int) -> None:
             if answer.is_computing and not interrupts:
                 continue
             with resume_lock():
-                if not free_memory_problem(sensors, sizes):
+                if not free_memory_problem(gpu_monitor, sizes):
                     checked(bindings().cuInit(0))
                     ProcessCheckpoint(parent).restore()
                     return
 
 
-def _ask(parent: int) -> _Answer:
+def _ask(parent: int) -> _SignOfLife:
     """The parent answers this signal from Python, which only a main thread that is running can do."""
     before = main_thread_seconds(parent)
     os.kill(parent, signal.SIGURG)
     has_come = _hears(_TIMEOUT_SECONDS)
-    return _Answer(has_come, main_thread_seconds(parent) - before > _TIMEOUT_SECONDS / 10)
+    return _SignOfLife(has_come, main_thread_seconds(parent) - before > _TIMEOUT_SECONDS / 10)
 
 
 def _hears(seconds: float) -> bool:
@@ -110,13 +110,13 @@ def _hears(seconds: float) -> bool:
 
 
 def main(task: str, needs: str) -> None:
-    sensors, sizes = open_sensors(), json.loads(needs)
+    gpu_monitor, sizes = open_monitor(), json.loads(needs)
     if task == "room":
-        print(free_memory_problem(sensors, sizes))
-    elif not sizes.keys() <= {gpu.uuid for gpu in sensors.gpus() if sensors.memory(gpu)}:
+        print(free_memory_problem(gpu_monitor, sizes))
+    elif not sizes.keys() <= {gpu.uuid for gpu in gpu_monitor.gpus() if gpu_monitor.memory(gpu)}:
         sys.exit("it cannot see how full the GPUs are")
     elif task == "watch":
-        watch(sensors, sizes, os.getppid())
+        watch(gpu_monitor, sizes, os.getppid())
     else:
         print("ready")
 

@@ -21,7 +21,7 @@ from tornado.web import Application
 
 from gpumagic._device.protocols import NO_ANSWER
 from gpumagic._records.status import KernelStatus
-from gpumagic._setup.sensors import open_sensors
+from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._status.assembly import Kernels, assemble, idle_seconds
 from gpumagic._status.reading import Reader, Reading
 
@@ -122,6 +122,6 @@ class StatusHandler(APIHandler):
 
 def _load_jupyter_server_extension(server: ServerApp) -> None:
     route = url_path_join(server.base_url, "gpumagic/v1/status")
-    readings = SharedReadings(Reader(open_sensors()).read)
+    readings = SharedReadings(Reader(open_monitor()).read)
     application: Application = server.web_app
     application.add_handlers(".*$", [(route, StatusHandler, {"readings": readings})])

@@ -187,14 +187,14 @@ def torch_kernel(start_kernel):
 @pytest.fixture
 def cp(tmp_path, monkeypatch):
     """A fresh simulated GPU in this process. No hook, thread or array may be left on it."""
-    from gpumagic._setup.machine import this_machine
+    from gpumagic._setup.runtime import this_runtime
     from gpumagic._simulator import arrays
     from gpumagic._simulator.driver import this_driver
     from gpumagic._simulator.pool import this_pool
 
     monkeypatch.setenv("GPUMAGIC_SIMULATE", str(tmp_path / "gpu"))
     # An earlier test may have made the real one.
-    this_machine.cache_clear()
+    this_runtime.cache_clear()
     finders = list(sys.meta_path)
     yield arrays
     assert not this_pool().listeners
@@ -202,7 +202,7 @@ def cp(tmp_path, monkeypatch):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("gpumagic")]
     gc.collect()
     left = this_pool().live_bytes
-    for cached in (this_machine, this_driver, this_pool):
+    for cached in (this_runtime, this_driver, this_pool):
         cached.cache_clear()
     assert not left, "an array that outlives its test would share an address with the next test's"
 

@@ -1,13 +1,13 @@
 """Takes ledgers of plain dicts of variables, in this process."""
 
 from gpumagic._heap.roots import ScriptNamespace
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.take import take_raw_snapshot
 from tests.kernels import MIB
 
 
 def ledger_of(variables, quick=False):
-    (ledger,) = take_raw_snapshot(this_machine(), ScriptNamespace(variables), quick=quick).ledgers
+    (ledger,) = take_raw_snapshot(this_runtime(), ScriptNamespace(variables), quick=quick).ledgers
     assert sum(row.size_bytes for row in ledger.rows) == ledger.process_bytes
     return ledger
 

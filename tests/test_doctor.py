@@ -9,7 +9,7 @@ import pynvml
 import pytest
 
 from gpumagic._doctor import check_driver, check_panel
-from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
+from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
 from gpumagic._status.reading import GpuReading, Reading
 from tests.kernels import MIB
 from tests.servers import gpumagic, jupyter_environment
@@ -112,8 +112,8 @@ def test_a_panel_that_was_not_built(monkeypatch, tmp_path):
 
 
 def test_an_old_driver_in_a_container(monkeypatch):
-    monkeypatch.setattr(driver, "sees_host_pids", lambda: False)
-    gpu = GpuReading(Gpu(0, "GPU-0", "card"), DeviceMemory(2, 1, 1), Vitals(), {}, {})
+    monkeypatch.setattr("gpumagic._doctor.sees_host_pids", lambda: False)
+    gpu = GpuReading(Gpu(0, "GPU-0", "card"), DeviceMemory(2, 1, 1), GpuStats(), {}, {})
     (check,) = (one for one in check_driver(Reading(0, "", "550.54", [gpu])) if one.subject == "process memory")
     assert check.remedy == "use driver 565.57 or later"
 

@@ -10,7 +10,7 @@ import pytest
 
 import gpumagic
 from gpumagic._ipython import parsers
-from gpumagic._snapshot.machine import Settings
+from gpumagic._snapshot.runtime import Settings
 from tests.kernels import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

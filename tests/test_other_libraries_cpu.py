@@ -15,9 +15,9 @@ def test_jax_arrays_in_pytrees(start_kernel):
         {kernel.import_cp}; cp.empty(1)
         import jax, jax.numpy as jnp, gpumagic
         from gpumagic._libraries.jax import Adapter
-        from gpumagic._setup.machine import this_machine
+        from gpumagic._setup.runtime import this_runtime
         adapter = Adapter(jax); adapter.platform = 'cpu'
-        this_machine().libraries = lambda: [adapter]
+        this_runtime().libraries = lambda: [adapter]
         gpumagic.snapshot()
         assert not jax._src.xla_bridge._backends, 'looking must not start JAX'
         params = {{'layers': [jnp.ones(2**18), jnp.ones(2**19)]}}

@@ -14,7 +14,7 @@ import pytest
 
 import gpumagic
 from gpumagic._heap.objects import all_instances, all_objects
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.threads import gpu_threads
 from tests.conftest import REAL
 
@@ -22,9 +22,9 @@ STRESS = """
     import gpumagic, sys
     from gpumagic._snapshot.take import take_raw_snapshot
     from gpumagic._heap.roots import ScriptNamespace
-    from gpumagic._setup.machine import this_machine
+    from gpumagic._setup.runtime import this_runtime
     magic = get_ipython().run_line_magic
-    def tracked(): take_raw_snapshot(this_machine(), ScriptNamespace({"training": training}), quick=True)
+    def tracked(): take_raw_snapshot(this_runtime(), ScriptNamespace({"training": training}), quick=True)
     sys.setswitchinterval(1e-4)
     for _ in range(looks): tracked()
     for command in ["gpumem -q", "gpumem why training.model", "gpureset --keep-outputs"]:
@@ -69,7 +69,7 @@ def run_thread(cp):
 
 
 def found(limit=100_000):
-    return [(one.name, one.is_blocked) for one in gpu_threads(this_machine().libraries(), limit)]
+    return [(one.name, one.is_blocked) for one in gpu_threads(this_runtime().libraries(), limit)]
 
 
 class Holder:
@@ -161,7 +161,7 @@ def test_instances_are_found_in_tuples_and_in_a_frozen_heap(monkeypatch, freezes
 def test_a_reset_beside_a_thread_frees_the_cache_and_leaves_the_stack(mib, run_thread):
     array = mib(1)
     mib(64)
-    this_machine().driver.set_stack_limit(0, 4096)
+    this_runtime().driver.set_stack_limit(0, 4096)
     run_thread(lambda done: done.wait(30) and array)
     (gpu,) = gpumagic.reset(stack=True).gpus
     assert gpu.freed_bytes == 64 * 2**20

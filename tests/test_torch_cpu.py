@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpumagic._libraries.torch import Adapter
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 from tests.ledgers import holders, paths, sizes
 
 torch = pytest.importorskip("torch")
@@ -24,7 +24,7 @@ class CpuAdapter(Adapter):
 @pytest.fixture(autouse=True)
 def _cpu_as_gpu(cp, monkeypatch):
     cp.empty(1)
-    monkeypatch.setattr(this_machine(), "libraries", lambda: [CpuAdapter(torch)])
+    monkeypatch.setattr(this_runtime(), "libraries", lambda: [CpuAdapter(torch)])
     monkeypatch.setattr("gpumagic._snapshot.allocations._ALIGNED_BITS", 6)  # PyTorch aligns CPU tensors to 64 bytes
 
 
@@ -140,7 +140,7 @@ def test_a_hook_that_keeps_activations():
 
 
 def test_tensors_off_the_gpu_are_left_out(monkeypatch):
-    monkeypatch.setattr(this_machine(), "libraries", lambda: [Adapter(torch)])
+    monkeypatch.setattr(this_runtime(), "libraries", lambda: [Adapter(torch)])
     assert sizes({"host": torch.ones(FLOATS_PER_MIB), "meta": torch.ones(8, device="meta")}) == {}
 
 

@@ -21,7 +21,7 @@ from gpumagic._heap.objects import all_objects
 from gpumagic._heap.roots import ScriptNamespace
 from gpumagic._reset.plan import Request
 from gpumagic._reset.run import run_reset
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 from gpumagic._simulator.pool import this_pool
 from tests.ledgers import holders, ledger_of, paths, sizes
 
@@ -157,7 +157,7 @@ def test_arrays_behind_large_host_data_are_found(mib):
 
 
 def test_a_container_of_arrays_does_not_count_against_the_limit(mib):
-    this_machine().settings.walk_limit = 1_000
+    this_runtime().settings.walk_limit = 1_000
     whole = mib(6)
     variables = {"views": [*(whole[n : n + 1] for n in range(6_000)), mib(2)]}
     assert sizes(variables, quick=True) == {"views": 8}
@@ -170,7 +170,7 @@ def test_a_pools_rounding_is_not_taken_for_a_view(cp, monkeypatch):
 
 @pytest.mark.parametrize(("quick", "limit"), [(False, "10,000"), (True, "1,000")])
 def test_past_the_limit_the_totals_stay_right(mib, quick, limit):
-    this_machine().settings.walk_limit = 10_000
+    this_runtime().settings.walk_limit = 10_000
     variables = {"numbers": [*[1.5] * 50_000, mib(2), *[1.5] * 50_000], "plain": mib(4)}
     ledger = ledger_of(variables, quick)
     assert [(row.part, row.size_bytes >> 20) for row in ledger.rows[:2]] == [("variable", 4), ("unnamed", 2)]
@@ -215,8 +215,8 @@ def test_each_byte_counts_once_and_a_forecast_is_what_deleting_frees(cp, arrays,
     live = this_pool().live_bytes
     assert sum(row.size_bytes for row in holders(variables).values() if row.part == "variable") == live
     names = tuple(f"v{index}" for index in doomed)
-    (forecast,) = run_reset(this_machine(), ScriptNamespace(variables), Request(names, dry_run=True)).gpus
-    (result,) = run_reset(this_machine(), ScriptNamespace(variables), Request(names)).gpus
+    (forecast,) = run_reset(this_runtime(), ScriptNamespace(variables), Request(names, dry_run=True)).gpus
+    (result,) = run_reset(this_runtime(), ScriptNamespace(variables), Request(names)).gpus
     assert forecast.freed_bytes == result.freed_bytes == result.before_bytes - result.after_bytes
     assert forecast.still_held.live_bytes == this_pool().live_bytes
 

@@ -55,7 +55,7 @@ class Training:
 def count_cpu_tensors():
     """Has the simulated GPU's ledger list CPU tensors, and always search as far as it can."""
     from gpumagic._libraries.torch import Adapter
-    from gpumagic._setup.machine import this_machine
+    from gpumagic._setup.runtime import this_runtime
     from gpumagic._simulator.library import SimulatedLibraries, SimulatedLibrary
     from gpumagic._snapshot import allocation_ids, search
 
@@ -67,6 +67,6 @@ def count_cpu_tensors():
         def __call__(self):
             return [SimulatedLibrary(), adapter]
 
-    adapter, this_machine().libraries = CpuAdapter(torch), Both()
+    adapter, this_runtime().libraries = CpuAdapter(torch), Both()
     search._is_unexplained = lambda _: True
     allocation_ids._ALIGNED_BITS = 6  # PyTorch aligns CPU tensors to 64 bytes

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from gpumagic import _simulator
 from gpumagic._doctor import INSTALL_LAB, check_panel, install_cupy
 from gpumagic._errors import GpuMagicError
-from gpumagic._setup.sensors import open_sensors
+from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._status.reading import read_once
 
 _HERE = Path(__file__).parent
@@ -37,7 +37,7 @@ def run_demo(simulate: bool, lab_arguments: Sequence[str]) -> None:
 
 
 def _why_not_the_real_gpu() -> str:
-    reading = read_once(open_sensors)
+    reading = read_once(open_monitor)
     if reading.gpus and not find_spec("cupy"):
         return f"the real one needs CuPy; {install_cupy(reading.driver_version)}"
     return reading.no_gpu_reason

@@ -11,7 +11,7 @@ from http.client import HTTPException
 from gpumagic._cli.servers import Server, running_servers
 from gpumagic._device.processes import command_of
 from gpumagic._records.status import KernelStatus, Status
-from gpumagic._setup.sensors import open_sensors
+from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._status.assembly import Kernels, assemble, idle_seconds
 from gpumagic._status.reading import in_background, read_once
 
@@ -21,7 +21,7 @@ _TIMEOUT_SECONDS = 3
 
 
 def read_status() -> Status:
-    reading = read_once(open_sensors)
+    reading = read_once(open_monitor)
     family = {pid for facts in reading.processes.values() for pid in facts.lineage}
     # A server that started none of these processes has no name to give, and its file may be a stale one.
     statuses = _ask_all([server for server in running_servers() if server.pid in family])

@@ -8,9 +8,9 @@ from uuid import uuid4
 from distributed import Client
 
 from gpumagic._dask.holders import merge_changes, merge_rows, merge_steps
-from gpumagic._dask.messages import Answer, Operation, Question, on_a_cluster
+from gpumagic._dask.messages import Operation, Reply, WorkerRequest, on_a_cluster
 from gpumagic._dask.owners import ResultOwners, find_owners
-from gpumagic._dask.totals import Reading, by_host, find_standout, list_workers, readings_of, total_of
+from gpumagic._dask.totals import WorkerFigures, by_host, find_standout, list_workers, readings_of, total_of
 from gpumagic._dask.transport import LEFT, Transport, WorkerId
 from gpumagic._errors import BadArgument, BudgetExceeded
 from gpumagic._heap.roots import Namespace
@@ -20,7 +20,7 @@ from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import BudgetCheck
 from gpumagic._reset.plan import Request
-from gpumagic._snapshot.machine import Settings
+from gpumagic._snapshot.runtime import Settings
 from gpumagic._units import format_size
 
 
@@ -33,13 +33,13 @@ class Cluster:
 
     def ask(
         self, operation: Operation, but: Collection[WorkerId] = (), **more: Any
-    ) -> tuple[dict[WorkerId, Answer], ResultOwners]:
+    ) -> tuple[dict[WorkerId, Reply], ResultOwners]:
         result_owners = find_owners(self._client, self._namespace.roots(), self._settings.walk_limit)
-        question = Question(operation, self._token, self._client.id, self._settings, result_owners.owners, **more)
+        question = WorkerRequest(operation, self._token, self._client.id, self._settings, result_owners.owners, **more)
         return self._transport.ask(question, but), result_owners
 
     def abandon(self, members: Collection[WorkerId] | None = None) -> None:
-        self._transport.tell(Question("abandon", self._token, self._client.id, self._settings), members)
+        self._transport.tell(WorkerRequest("abandon", self._token, self._client.id, self._settings), members)
 
     def measure(self, top: int, budget: int | None) -> "ClusterMeasurement":
         return ClusterMeasurement(self, top, budget)
@@ -60,7 +60,7 @@ class Cluster:
         elsewhere = [member for member, answer in answers.items() if answer.unknown_device]
         if elsewhere and len(elsewhere) == len(answers):
             raise BadArgument(f"on {elsewhere[0].host}, {answers[elsewhere[0]].reason}. No other worker has it either")
-        workers = list_workers(answers | dict.fromkeys(elsewhere, Answer("ok", "has no such GPU, and was left alone")))
+        workers = list_workers(answers | dict.fromkeys(elsewhere, Reply("ok", "has no such GPU, and was left alone")))
         readings = list(readings_of(workers))
         steps, skipped = merge_steps(workers)
         return ClusterReset(
@@ -82,7 +82,7 @@ class ClusterMeasurement(Run[ClusterReport]):
 
     def __init__(self, cluster: Cluster, top: int, budget: int | None) -> None:
         self._cluster, self._top, self._budget = cluster, top, budget
-        self._highest: Reading | None = None
+        self._highest: WorkerFigures | None = None
         try:
             self._first_answers, self._first_ownership = cluster.ask("start")
         except BaseException:
@@ -130,7 +130,7 @@ class ClusterMeasurement(Run[ClusterReport]):
             f"{format_size(peak)}, {format_size(peak - self._budget)} above the budget of {format_size(self._budget)}"
         )
 
-    def _last_answers(self) -> tuple[dict[WorkerId, Answer], ResultOwners]:
+    def _last_answers(self) -> tuple[dict[WorkerId, Reply], ResultOwners]:
         # A worker that could not start has nothing to add, and must not make the user wait twice.
         unstarted = {member: answer for member, answer in self._first_answers.items() if answer.state != "ok"}
         try:
@@ -141,19 +141,19 @@ class ClusterMeasurement(Run[ClusterReport]):
         answers |= unstarted
         for member, first in self._first_answers.items():
             if answers.get(member, LEFT).state == "left":
-                answers[member] = Answer("left", "died or left during the cell", pid=first.pid)
+                answers[member] = Reply("left", "died or left during the cell", pid=first.pid)
         if silent := [member for member, answer in answers.items() if answer.state == "timed_out"]:
             self._cluster.abandon(silent)
         return answers, result_owners
 
 
 def _rows(
-    readings: Iterable[Reading], answers: Mapping[Any, Answer], result_owners: ResultOwners
+    readings: Iterable[WorkerFigures], answers: Mapping[Any, Reply], result_owners: ResultOwners
 ) -> tuple[ClusterRow, ...]:
     return merge_rows(((one.worker.name, one.ledger) for one in readings), answers.values(), result_owners)
 
 
-def _notes(readings: Sequence[Reading], result_owners: ResultOwners) -> tuple[Message, ...]:
+def _notes(readings: Sequence[WorkerFigures], result_owners: ResultOwners) -> tuple[Message, ...]:
     workers: dict[Message, dict[str, None]] = {}
     for worker, ledger, _ in readings:
         for note in ledger.notes:

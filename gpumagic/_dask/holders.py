@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
 
-from gpumagic._dask.messages import Answer, Owner, on_a_cluster
+from gpumagic._dask.messages import Owner, Reply, on_a_cluster
 from gpumagic._dask.owners import ResultOwners
 from gpumagic._records.cluster import ClusterChange, ClusterRow, ClusterSkipped, Worker
 from gpumagic._records.ledger import (
@@ -50,7 +50,7 @@ def _detail_and_advice(row: Row, prefixes: Sequence[str]) -> tuple[Message, Mess
 
 
 def merge_rows(
-    ledgers: Iterable[tuple[str, Ledger]], answers: Iterable[Answer], result_owners: ResultOwners
+    ledgers: Iterable[tuple[str, Ledger]], answers: Iterable[Reply], result_owners: ResultOwners
 ) -> tuple[ClusterRow, ...]:
     """Each ledger comes with its worker's name."""
     groups: dict[RowKey, list[tuple[str, Row]]] = defaultdict(list)

@@ -9,7 +9,7 @@ from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.holder_rows import RowKey
-from gpumagic._snapshot.machine import Settings
+from gpumagic._snapshot.runtime import Settings
 
 Operation = Literal["snapshot", "start", "finish", "abandon", "reset"]
 
@@ -27,7 +27,7 @@ class Owner(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Question:
+class WorkerRequest:
     """What the client asks of each worker."""
 
     operation: Operation
@@ -41,7 +41,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Reply:
     """What one worker replies."""
 
     state: State

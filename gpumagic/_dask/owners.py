@@ -12,7 +12,7 @@ from gpumagic._dask.messages import Owner
 from gpumagic._heap.objects import collector_paused
 from gpumagic._heap.roots import Roots
 from gpumagic._records.ledger import Kind
-from gpumagic._snapshot.walk import Finder, Reach, Walker
+from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def _is_on_cluster(future: "Future[object]", client: Client) -> bool:
 
 
 def find_owners(client: Client, roots: Roots, limit: int) -> ResultOwners:
-    finder = Finder((Future,), walls=(Client, Cluster, Server))
+    finder = TypeMatcher((Future,), walls=(Client, Cluster, Server))
     walker = Walker([finder], Reach.DATA, limit, [*roots.bookkeeping, *roots.hosts])
     claims = []
     with collector_paused():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import median_low
 from typing import Any, NamedTuple
 
-from gpumagic._dask.messages import Answer
+from gpumagic._dask.messages import Reply
 from gpumagic._dask.transport import WorkerId
 from gpumagic._records.cluster import ClusterGpu, ClusterHost, Share, Standout, Usage, Worker
 from gpumagic._records.ledger import LIVE_PARTS, Ledger, size_of_rows
@@ -17,7 +17,7 @@ from gpumagic._records.reset import GpuReset
 _STANDS_OUT_RATIO, _STANDS_OUT_BYTES = 1.25, 16 * 2**20
 
 
-class Reading(NamedTuple):
+class WorkerFigures(NamedTuple):
     """One worker on one GPU."""
 
     worker: Worker[Any]
@@ -30,7 +30,7 @@ def _naturally(text: str) -> list[Any]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d{1,30})", text))]
 
 
-def list_workers(answers: Mapping[WorkerId, Answer]) -> tuple[Worker[Any], ...]:
+def list_workers(answers: Mapping[WorkerId, Reply]) -> tuple[Worker[Any], ...]:
     """Only the first worker of each process keeps the result, which covers them all."""
     workers: list[Worker[Any]] = []
     firsts: dict[str, WorkerId] = {}
@@ -49,7 +49,7 @@ def _usage_of(ledger: Ledger) -> Usage:
     return Usage(ledger.process_bytes, ledger.live_bytes, cache)
 
 
-def readings_of(workers: Iterable[Worker[Any]]) -> Iterator[Reading]:
+def readings_of(workers: Iterable[Worker[Any]]) -> Iterator[WorkerFigures]:
     for worker in workers:
         gpus: Sequence[Ledger | GpuReport | GpuReset] = worker.result.gpus if worker.result else ()
         for gpu in gpus:
@@ -60,18 +60,20 @@ def readings_of(workers: Iterable[Worker[Any]]) -> Iterator[Reading]:
                     peak_live_bytes=gpu.peak_live_bytes,
                     peak_live_method=gpu.peak_live_method,
                 )
-                yield Reading(worker, gpu.after, usage)
+                yield WorkerFigures(worker, gpu.after, usage)
             elif isinstance(gpu, GpuReset):
-                yield Reading(worker, gpu.still_held, replace(_usage_of(gpu.still_held), freed_bytes=gpu.freed_bytes))
+                yield WorkerFigures(
+                    worker, gpu.still_held, replace(_usage_of(gpu.still_held), freed_bytes=gpu.freed_bytes)
+                )
             else:
-                yield Reading(worker, gpu, _usage_of(gpu))
+                yield WorkerFigures(worker, gpu, _usage_of(gpu))
 
 
-def total_of(readings: Sequence[Reading]) -> Usage:
+def total_of(readings: Sequence[WorkerFigures]) -> Usage:
     return Usage.total([reading.usage for reading in readings])
 
 
-def _gpu(readings: Sequence[Reading], freed_meanwhile: bool) -> ClusterGpu:
+def _gpu(readings: Sequence[WorkerFigures], freed_meanwhile: bool) -> ClusterGpu:
     ledgers = [reading.ledger for reading in readings]
     pids = {reading.worker.pid for reading in readings}
     lists = [ledger.other_processes for ledger in ledgers if ledger.other_processes is not None]
@@ -85,9 +87,9 @@ def _gpu(readings: Sequence[Reading], freed_meanwhile: bool) -> ClusterGpu:
     return ClusterGpu(gpu, total_of(readings), shares, memory, others)
 
 
-def by_host(readings: Iterable[Reading]) -> tuple[ClusterHost, ...]:
+def by_host(readings: Iterable[WorkerFigures]) -> tuple[ClusterHost, ...]:
     # By UUID alone, since containers on one machine share its cards under addresses of their own.
-    by_gpu: dict[str, list[Reading]] = defaultdict(list)
+    by_gpu: dict[str, list[WorkerFigures]] = defaultdict(list)
     for reading in readings:
         by_gpu[reading.ledger.gpu.uuid].append(reading)
     hosts: dict[str, list[ClusterGpu]] = defaultdict(list)
@@ -106,7 +108,7 @@ def _size_of(usage: Usage) -> int:
     return usage.live_bytes + usage.cache_bytes if usage.process_bytes is None else usage.process_bytes
 
 
-def find_standout(readings: Sequence[Reading]) -> Standout | None:
+def find_standout(readings: Sequence[WorkerFigures]) -> Standout | None:
     sizes: Counter[str] = Counter()
     rows: dict[str, Counter[str]] = defaultdict(Counter)
     for worker, ledger, usage in readings:

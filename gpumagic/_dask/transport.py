@@ -13,10 +13,10 @@ from distributed import Client
 from distributed.comm.core import CommClosedError
 from distributed.protocol import pickle
 
-from gpumagic._dask.messages import Answer, Owner, Question
+from gpumagic._dask.messages import Owner, Reply, WorkerRequest
 from gpumagic._errors import GpuMagicError
 
-LEFT = Answer("left", "died or left the cluster")
+LEFT = Reply("left", "died or left the cluster")
 _VERSION = sys.modules["gpumagic"].__version__
 
 
@@ -53,18 +53,18 @@ class Transport:
         self._client: Any = client
         self._timeout: float = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
 
-    def ask(self, question: Question, but: Collection[WorkerId] = ()) -> dict[WorkerId, Answer]:
+    def ask(self, question: WorkerRequest, but: Collection[WorkerId] = ()) -> dict[WorkerId, Reply]:
         """The answer of each worker that the scheduler lists now."""
         if self._client.status != "running":
             raise GpuMagicError(f"the Dask client has lost its scheduler (its status is {self._client.status!r})")
         try:
-            answers: dict[WorkerId, Answer] = self._client.sync(self._ask_all, question, but)
+            answers: dict[WorkerId, Reply] = self._client.sync(self._ask_all, question, but)
         except OSError as error:
             cause = str(error) or f"no answer in {self._timeout:g} s"
             raise GpuMagicError(f"the Dask scheduler cannot be reached: {cause}") from None
         return answers
 
-    def tell(self, question: Question, members: Collection[WorkerId] | None = None) -> None:
+    def tell(self, question: WorkerRequest, members: Collection[WorkerId] | None = None) -> None:
         """Waits for no answer. Without `members`, it goes to all."""
 
         async def send() -> None:
@@ -81,7 +81,7 @@ class Transport:
         identity = await asyncio.wait_for(self._client.scheduler.identity(), self._timeout)
         return [WorkerId(address, str(one["name"]), one["host"]) for address, one in identity["workers"].items()]
 
-    async def _ask_all(self, question: Question, but: Collection[WorkerId]) -> dict[WorkerId, Answer]:
+    async def _ask_all(self, question: WorkerRequest, but: Collection[WorkerId]) -> dict[WorkerId, Reply]:
         await asyncio.wait_for(self._flush(), self._timeout)
         members = [member for member in await self._members() if member not in but]
         owners = await asyncio.wait_for(self._owners_by_host(question.owners, members), self._timeout)
@@ -107,11 +107,11 @@ class Transport:
                 held[hosts.get(address or "")][key] = owner
         return {host: held[host] | held[None] for host in set(hosts.values())}
 
-    async def _ask_each(self, questions: Mapping[WorkerId, Question]) -> dict[WorkerId, Answer]:
+    async def _ask_each(self, questions: Mapping[WorkerId, WorkerRequest]) -> dict[WorkerId, Reply]:
         answers = await asyncio.gather(*(self._ask_one(member.address, one) for member, one in questions.items()))
         return dict(zip(questions, answers, strict=True))
 
-    async def _ask_one(self, address: str, question: Question) -> Answer:
+    async def _ask_one(self, address: str, question: WorkerRequest) -> Reply:
         # One call for each worker, since a call for several returns nothing until the last has answered.
         call = self._client.run(_entry_point(), _VERSION, pickle.dumps(question), workers=[address])
         try:
@@ -119,7 +119,7 @@ class Transport:
         except CommClosedError:
             return LEFT
         except OSError:
-            return Answer("timed_out", f"did not answer in {self._timeout:g} s")
+            return Reply("timed_out", f"did not answer in {self._timeout:g} s")
         except Exception as error:
-            return Answer("failed", f"failed with {type(error).__name__}: {error}")
-        return answer if isinstance(answer, Answer) else Answer("no_gpumagic", answer)
+            return Reply("failed", f"failed with {type(error).__name__}: {error}")
+        return answer if isinstance(answer, Reply) else Reply("no_gpumagic", answer)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpumagic._device.protocols import NO_ANSWER, Problem, Unavailable
 from gpumagic._device.timeouts import TimeoutThread
-from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
+from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
 
 _NONSENSE = Problem("the NVIDIA driver gave an impossible figure", "see what `nvidia-smi` says")
 # By NVML's error code. A figure that the platform does not have is no fault.
@@ -29,7 +29,7 @@ _MOST_DEVICES, _MOST_BYTES, _MOST_CELSIUS, _MOST_MILLIWATTS = 256, 2**46, 200, 1
 
 class _Answer(NamedTuple):
     value: Any = None
-    trouble: Problem | None = None
+    last_error: Problem | None = None
 
 
 def _call(pynvml: Any, name: str, *arguments: object) -> _Answer:
@@ -53,7 +53,7 @@ def _watts(milliwatts: int | None) -> float | None:
 
 
 class Nvml:
-    """`Sensors` for real cards. NVML starts at the first call. With a `timeout_thread`, no call waits for long."""
+    """`GpuMonitor` for real cards. NVML starts at the first call. With a `timeout_thread`, no call waits for long."""
 
     lists_local_pids = False
 
@@ -64,7 +64,7 @@ class Nvml:
         self._handles: dict[str, Any] = {}
         self._cards: dict[str, Any] = {}
         self._totals: dict[str, int] = {}
-        self._troubles: dict[tuple[str, str], Problem | None] = {}  # by UUID and figure
+        self._errors: dict[tuple[str, str], Problem | None] = {}  # by UUID and figure
 
     def _ask(self, name: str, *arguments: object, timeout: float | None = None) -> _Answer:
         self._pynvml = self._pynvml or import_module("pynvml")
@@ -75,10 +75,10 @@ class Nvml:
             return _Answer(None, NO_ANSWER)
 
     def _ask_at_start(self, name: str, *arguments: object, is_vital: bool = False) -> Any:
-        value, trouble = self._ask(name, *arguments, timeout=_WAKING_SECONDS)
+        value, last_error = self._ask(name, *arguments, timeout=_WAKING_SECONDS)
         # What is found at the start is kept, so a hang must not pass for a missing card.
-        if trouble and (is_vital or trouble is NO_ANSWER):
-            raise Unavailable(*trouble)
+        if last_error and (is_vital or last_error is NO_ANSWER):
+            raise Unavailable(*last_error)
         return value
 
     def gpus(self) -> Sequence[Gpu]:
@@ -117,12 +117,12 @@ class Nvml:
         if (handle := self._handles.get(gpu.uuid)) is None:
             return None
         # The first version counts the driver's own reserve as used, which nvidia-smi does not.
-        memory, trouble = self._ask("nvmlDeviceGetMemoryInfo", handle, self._pynvml.nvmlMemory_v2)
+        memory, last_error = self._ask("nvmlDeviceGetMemoryInfo", handle, self._pynvml.nvmlMemory_v2)
         if memory is None:
-            memory, trouble = self._ask("nvmlDeviceGetMemoryInfo", handle)
+            memory, last_error = self._ask("nvmlDeviceGetMemoryInfo", handle)
         if memory is not None and not max(memory.used, memory.free) <= memory.total <= _MOST_BYTES:
-            memory, trouble = None, _NONSENSE
-        self._troubles[gpu.uuid, "memory"] = trouble
+            memory, last_error = None, _NONSENSE
+        self._errors[gpu.uuid, "memory"] = last_error
         if memory is None or not memory.total:
             return None
         self._totals[gpu.uuid] = memory.total
@@ -131,25 +131,25 @@ class Nvml:
     def processes(self, gpu: Gpu) -> Mapping[int, int | None] | None:
         if (handle := self._handles.get(gpu.uuid)) is None:
             return None
-        listed, trouble = self._ask("nvmlDeviceGetComputeRunningProcesses", handle)
+        listed, last_error = self._ask("nvmlDeviceGetComputeRunningProcesses", handle)
         most = self._totals.get(gpu.uuid, _MOST_BYTES)
         if any((process.usedGpuMemory or 0) > most for process in listed or ()):
-            trouble = _NONSENSE
-        self._troubles[gpu.uuid, "processes"] = trouble
+            last_error = _NONSENSE
+        self._errors[gpu.uuid, "processes"] = last_error
         if listed is None:
             return None
         # A context is never free, so zero is some drivers' way to say "unknown" in a container.
         return {process.pid: _at_most(most, process.usedGpuMemory) or None for process in listed}
 
-    def trouble(self, gpu: Gpu) -> str:
-        return str(self._troubles.get((gpu.uuid, "processes")) or self._troubles.get((gpu.uuid, "memory")) or "")
+    def last_error(self, gpu: Gpu) -> str:
+        return str(self._errors.get((gpu.uuid, "processes")) or self._errors.get((gpu.uuid, "memory")) or "")
 
-    def vitals(self, gpu: Gpu) -> Vitals:
+    def vitals(self, gpu: Gpu) -> GpuStats:
         if (card := self._cards.get(gpu.uuid)) is None:
-            return Vitals()
+            return GpuStats()
         rates = self._ask("nvmlDeviceGetUtilizationRates", self._handles[gpu.uuid]).value
         celsius = self._ask("nvmlDeviceGetTemperature", card, self._pynvml.NVML_TEMPERATURE_GPU).value
-        return Vitals(
+        return GpuStats(
             utilization_percent=None if rates is None else _at_most(100, rates.gpu),
             temperature_celsius=_at_most(_MOST_CELSIUS, celsius),
             power_watts=_watts(self._ask("nvmlDeviceGetPowerUsage", card).value),

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from gpumagic._errors import GpuMagicError
-from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
+from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
 
 DEFAULT_STACK_LIMIT = 1024
 _FATAL_ERRORS = {
@@ -45,7 +45,7 @@ class CudaError(GpuMagicError):
         return str(self).removeprefix("CUDA_ERROR_") in _FATAL_ERRORS
 
 
-class Sensors(Protocol):
+class GpuMonitor(Protocol):
     """What nvidia-smi shows. Reading it never initialises CUDA, and each figure can be missing alone."""
 
     lists_local_pids: bool  # False where the PIDs may be those of a container's host
@@ -58,11 +58,11 @@ class Sensors(Protocol):
     def processes(self, gpu: Gpu) -> Mapping[int, int | None] | None:
         """Bytes by PID, for the processes that compute on this GPU."""
 
-    def vitals(self, gpu: Gpu) -> Vitals: ...
+    def vitals(self, gpu: Gpu) -> GpuStats: ...
 
     def driver_version(self) -> str | None: ...
 
-    def trouble(self, gpu: Gpu) -> str:
+    def last_error(self, gpu: Gpu) -> str:
         """Why the last reading of memory or processes failed, unless the platform simply has no such figure."""
         return ""
 
@@ -116,7 +116,7 @@ class Driver(Protocol):
         """Meanwhile, no call on this thread spoils a graph capture, not even the freeing of another thread's array."""
 
     def free_bytes(self, ordinal: int) -> int:
-        """On the whole device. It is quicker to read than any figure of `Sensors`."""
+        """On the whole device. It is quicker to read than any figure of `GpuMonitor`."""
 
     def stack(self, ordinal: int) -> Stack:
         """Raises `CudaError` once the context has had a sticky error."""

@@ -19,7 +19,7 @@ from gpumagic._ipython.output import fail_cell, say, show, view, without_traceba
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.request_blockers import PARKED, RequestBlockers
 from gpumagic._records.parking import ParkReport
-from gpumagic._snapshot.machine import Machine, Progress
+from gpumagic._snapshot.runtime import Progress, Runtime
 
 _LEADING_COMMENTS = re.compile(r"(?:\s*#.*\n)*\s*")
 # These need no GPU, or see to it themselves before any other line runs.
@@ -57,9 +57,9 @@ class AutoResume(ast.NodeTransformer):
     """The hooks that park after a cell, and resume before the next."""
 
     def __init__(
-        self, shell: Any, machine: Machine, namespace: Namespace, cells: Cells, moved: Callable[[], None]
+        self, shell: Any, runtime: Runtime, namespace: Namespace, cells: Cells, moved: Callable[[], None]
     ) -> None:
-        self._shell, self._machine, self._namespace, self._cells, self._moved = shell, machine, namespace, cells, moved
+        self._shell, self._runtime, self._namespace, self._cells, self._moved = shell, runtime, namespace, cells, moved
         self._request_blockers: ExitStack | None = None
         self._refusal = PARKED  # of the request that is running; empty if it may
         self._is_interrupted = False
@@ -69,28 +69,28 @@ class AutoResume(ast.NodeTransformer):
         from gpumagic._parking.park import run_park
 
         try:
-            return run_park(self._machine, self._namespace, progress)
+            return run_park(self._runtime, self._namespace, progress)
         finally:
             self._refusal = "" if self._cells.current else PARKED
-            self.follow()
+            self.sync_blockers()
 
     def resume(self, progress: Progress) -> ParkReport:
         from gpumagic._parking.park import run_resume
 
         try:
-            return run_resume(self._machine, progress)
+            return run_resume(self._runtime, progress)
         finally:
-            self.follow()
+            self.sync_blockers()
 
-    def follow(self) -> None:
+    def sync_blockers(self) -> None:
         """Block or allow the requests, whoever has moved the data."""
-        if self._machine.suspension and not self._request_blockers:
+        if self._runtime.suspension and not self._request_blockers:
             self._request_blockers = ExitStack()
-            for shield in RequestBlockers(self._shell, self._machine).all():
+            for shield in RequestBlockers(self._shell, self._runtime).all():
                 self._request_blockers.enter_context(shield)
             # First, since another extension's hook may use the GPU.
             self._shell.events.callbacks["pre_run_cell"].insert(0, self._admit)
-        elif self._request_blockers and not self._machine.suspension:
+        elif self._request_blockers and not self._runtime.suspension:
             self._request_blockers.close()
             self._request_blockers = None
             self._shell.events.unregister("pre_run_cell", self._admit)
@@ -101,22 +101,22 @@ class AutoResume(ast.NodeTransformer):
     def after_request(self) -> None:
         if self._cells.current is None:
             self._refusal = PARKED
-        self.follow()
+        self.sync_blockers()
 
     def _admit(self, info: Any) -> None:
-        if self._machine.suspension and not self._cells.current:
+        if self._runtime.suspension and not self._cells.current:
             # What stays out of the history is a tool's request, such as a variable inspector's.
             self._resume_unless_needless(info.raw_cell, may_resume=info.store_history)
 
     def admit_cell_of_file(self, info: Any) -> None:
-        if self._machine.suspension and not self._cells.is_parked_on_purpose():
+        if self._runtime.suspension and not self._cells.is_parked_on_purpose():
             self._resume_unless_needless(info.raw_cell, may_resume=True)
 
     def end_cell_of_file(self, result: Any) -> None:
         """The rest of the cell that runs the file has not said that it needs no GPU."""
         if not self._cells.current:
             self._end_cell(result)
-        elif self._machine.suspension and not self._cells.is_parked_on_purpose():
+        elif self._runtime.suspension and not self._cells.is_parked_on_purpose():
             try:
                 with progress_in(self._shell) as progress:
                     show(view(self.resume(progress)))
@@ -124,7 +124,7 @@ class AutoResume(ast.NodeTransformer):
                 fail_cell(self._shell, result, error)
 
     def _resume_unless_needless(self, source: str, *, may_resume: bool) -> None:
-        suspension = self._machine.suspension
+        suspension = self._runtime.suspension
         if _runs_while_parked(_LEADING_COMMENTS.sub("", source, count=1), self._shell):
             self._refusal = ""
         elif suspension and may_resume:
@@ -139,7 +139,7 @@ class AutoResume(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> ast.AST:
         interrupted, self._is_interrupted = self._is_interrupted, False
-        if interrupted or (self._machine.suspension and self._refusal):
+        if interrupted or (self._runtime.suspension and self._refusal):
             raise without_traceback(Refused(self._refusal))
         return node
 
@@ -151,7 +151,7 @@ class AutoResume(ast.NodeTransformer):
             say("It parks when this cell ends. To run code while it is parked, start the cell with `%%gpupark`.")
 
     def park_for_cell(self) -> None:
-        if not self._machine.suspension:
+        if not self._runtime.suspension:
             self._park_and_tell()
         if cell := self._cells.current:
             cell.stays_parked = True
@@ -177,7 +177,7 @@ class AutoResume(ast.NodeTransformer):
         show(after_cell(report))
 
     def _park_now(self, result: Any) -> None:
-        if self._machine.suspension:
+        if self._runtime.suspension:
             self._tell_state(result)
         elif result is not None and not isinstance(result.error_in_exec, KeyboardInterrupt):
             try:
@@ -185,15 +185,15 @@ class AutoResume(ast.NodeTransformer):
             except GpuMagicError as error:
                 fail_cell(self._shell, result, error)
             except KeyboardInterrupt:
-                state = "is parked" if self._machine.suspension else "was not parked"
+                state = "is parked" if self._runtime.suspension else "was not parked"
                 say(f"Interrupted. Nothing is lost, and the kernel {state}.")
 
     def _tell_state(self, result: Any) -> None:
-        if (suspension := self._machine.suspension) is None:
+        if (suspension := self._runtime.suspension) is None:
             return
         error = result and result.error_in_exec
         if suspension.finish_if_restored():
-            self.follow()
+            self.sync_blockers()
             say(_RESCUED)
         elif error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
             say(f"{suspension.note} This cell used the GPU while parked. Remove `%%gpupark`, and run it again.")

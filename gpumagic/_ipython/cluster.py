@@ -28,14 +28,14 @@ def _cluster(session: Session, flags: Namespace) -> "Cluster":
     client = _client(session, flags)
     from gpumagic._dask.cluster import Cluster
 
-    return Cluster(client, session.namespace, session.machine.settings)
+    return Cluster(client, session.namespace, session.runtime.settings)
 
 
 def show_snapshot(session: Session, flags: Namespace) -> None:
     with plain_errors():
         if flags.action:
             raise BadArgument(f"'{flags.action}' works on this kernel only, so it takes no --dask or --client")
-        snapshot = _cluster(session, flags).snapshot(session.machine.settings.top_or_default(flags.top))
+        snapshot = _cluster(session, flags).snapshot(session.runtime.settings.top_or_default(flags.top))
     deliver(session.shell, flags, snapshot)
 
 

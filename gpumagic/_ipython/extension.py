@@ -8,7 +8,7 @@ from gpumagic._ipython.magics import GpuMagics
 from gpumagic._ipython.output import plain_errors
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session, session_of
-from gpumagic._snapshot.machine import Settings
+from gpumagic._snapshot.runtime import Settings
 
 _EVENTS = ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell")
 
@@ -20,7 +20,7 @@ def load(shell: Any) -> Session:
     session = Session(shell)
     shell.register_magics(GpuMagics(shell, session))
     shell.input_transformers_cleanup.append(HeaderRewriter(shell))
-    shell.ast_transformers.extend([session.gate, RepeatRewriter()])
+    shell.ast_transformers.extend([session.auto_resume, RepeatRewriter()])
     for event in _EVENTS:
         shell.events.register(event, getattr(session, event))
     return session
@@ -30,11 +30,11 @@ def unload(shell: Any) -> None:
     if (session := session_of(shell)) is None:
         return
     # Nothing would stop the next cell from blocking.
-    if session.machine.suspension:
+    if session.runtime.suspension:
         with plain_errors(), progress_in(shell) as progress:
-            session.gate.resume(progress)
+            session.auto_resume.resume(progress)
     session.close()
-    session.machine.settings = Settings()
+    session.runtime.settings = Settings()
     for event in _EVENTS:
         shell.events.unregister(event, getattr(session, event))
     transformers = shell.input_transformers_cleanup

@@ -14,8 +14,8 @@ from gpumagic._ipython.header import is_header_call
 from gpumagic._ipython.output import deliver, hint_at_cluster, plain_errors, say, show, view
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
-from gpumagic._setup.machine import this_machine
-from gpumagic._snapshot.machine import Settings
+from gpumagic._setup.runtime import this_runtime
+from gpumagic._snapshot.runtime import Settings
 
 if TYPE_CHECKING:
     from gpumagic._records.base import Result
@@ -54,7 +54,7 @@ class GpuMagics(Magics):
 
     @observe(*Settings.__dataclass_fields__)
     def _pass_on(self, change: Any) -> None:
-        setattr(self.session.machine.settings, change["name"], change["new"])
+        setattr(self.session.runtime.settings, change["name"], change["new"])
 
     @cell_magic("gpumem")  # type: ignore[arg-type]
     @_documented_by(parsers.CELL)
@@ -80,7 +80,7 @@ class GpuMagics(Magics):
         # What follows "why" is Python, and must reach eval as it was typed.
         question = _WHY.fullmatch(line)
         flags, session = parsers.LINE.parse(question[1] if question else line), self.session
-        top = session.machine.settings.top_or_default(flags.top)
+        top = session.runtime.settings.top_or_default(flags.top)
         result: Result
         is_empty = False
         if question and _CLUSTER_FLAG.search(question[2]):
@@ -102,15 +102,15 @@ class GpuMagics(Magics):
             if not question:
                 parsers.LINE.error("say what to explain, as in '%gpumem why model'")
             with plain_errors():
-                result = explain(session.shell, session.machine, session.namespace, question[2], session.last_rows)
+                result = explain(session.shell, session.runtime, session.namespace, question[2], session.last_rows)
             is_empty = not result.size_bytes
         elif flags.action == "history":
-            result = session.machine.log.read()
+            result = session.runtime.log.read()
             result = result if flags.top is None else replace(result, top=top)
         else:
-            raw_snapshot = take_raw_snapshot(session.machine, session.namespace)
+            raw_snapshot = take_raw_snapshot(session.runtime, session.namespace)
             session.remember(raw_snapshot)
-            result, is_empty = snapshot_of(session.machine, raw_snapshot, top), not raw_snapshot.ledgers
+            result, is_empty = snapshot_of(session.runtime, raw_snapshot, top), not raw_snapshot.ledgers
         deliver(session.shell, flags, result)
         if is_empty and not flags.quiet:
             hint_at_cluster()
@@ -123,7 +123,7 @@ class GpuMagics(Magics):
             parsers.LINE.error(f"'{flags.action}' has no result for -o or --top")
         self.session.prints_lines = flags.action == "on"
         if self.session.prints_lines and not flags.quiet:
-            if reason := read_counters(self.session.machine).no_gpu_reason:
+            if reason := read_counters(self.session.runtime).no_gpu_reason:
                 show([no_gpu_section(reason)])
             else:
                 say("Each cell that changes GPU memory now gets one line; `%gpumem off` ends that.")
@@ -144,8 +144,8 @@ class GpuMagics(Magics):
             show_reset(session, flags, request)
             return
         with plain_errors(if_interrupted="no array is lost"), progress_in(session.shell) as progress:
-            uuids = None if flags.device is None else select_gpus(session.machine, flags.device)
-            report = run_reset(session.machine, session.namespace, replace(request, uuids=uuids), progress)
+            uuids = None if flags.device is None else select_gpus(session.runtime, flags.device)
+            report = run_reset(session.runtime, session.namespace, replace(request, uuids=uuids), progress)
         if cell := session.cells.current:
             cell.reported = not flags.dry_run
         show(view(report))
@@ -160,9 +160,9 @@ class GpuMagics(Magics):
         parsers.PARK.parse(line)
         session = self.session
         with plain_errors():
-            if not session.machine.suspension:
-                check_parking(session.machine, session.namespace)
-            session.gate.park_after_cell()
+            if not session.runtime.suspension:
+                check_parking(session.runtime, session.namespace)
+            session.auto_resume.park_after_cell()
 
     @cell_magic("gpupark")  # type: ignore[arg-type]
     @_documented_by(parsers.PARK)
@@ -170,7 +170,7 @@ class GpuMagics(Magics):
         parsers.PARK.parse(line)
         session = self.session
         with plain_errors():
-            session.gate.park_for_cell()
+            session.auto_resume.park_for_cell()
         # After a rewritten header, the body follows as plain code.
         if body is not None and not is_header_call(body):
             session.shell.ex(session.shell.transform_cell(body))
@@ -180,7 +180,7 @@ class GpuMagics(Magics):
     def gpuresume(self, line: str) -> None:
         parsers.RESUME.parse(line)
         with plain_errors(if_interrupted="nothing is lost"), progress_in(self.session.shell) as progress:
-            report = self.session.gate.resume(progress)
+            report = self.session.auto_resume.resume(progress)
         show(view(report))
 
 
@@ -198,7 +198,7 @@ def _doctor(flags: Namespace) -> None:
 
     if flags.store or flags.quiet or flags.top is not None:
         parsers.LINE.error("'doctor' takes no flags")
-    if this_machine().suspension:
+    if this_runtime().suspension:
         parsers.LINE.error("a parked kernel cannot ask the driver, so run '!gpumagic doctor' instead")
     show(view(diagnose()))
 

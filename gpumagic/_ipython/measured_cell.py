@@ -32,7 +32,7 @@ class _MeasuredCell:
         self._profiler: Profiler | None = None
         self.report: Report | ClusterReport | None = None
         self.result: Any = None  # IPython's, once the cell has ended
-        top = session.machine.settings.top_or_default(flags.top)
+        top = session.runtime.settings.top_or_default(flags.top)
         self._options = Options(top, flags.lines, flags.native, flags.budget, flags.repeat)
         self.life_cycle: LifeCycle[Any] = LifeCycle(self._start, self._deliver)
         if wants_cluster(flags):
@@ -44,7 +44,7 @@ class _MeasuredCell:
             )
 
     def _start(self) -> Profiler:
-        self._profiler = Profiler(self._session.machine, self._session.namespace, self._options, self._source)
+        self._profiler = Profiler(self._session.runtime, self._session.namespace, self._options, self._source)
         return self._profiler
 
     def earlier_runs(self) -> EarlierRuns:

@@ -14,7 +14,7 @@ from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Kind, Ledger, Row, siz
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._records.reset import ResetReport
-from gpumagic._snapshot.machine import unseen
+from gpumagic._snapshot.runtime import no_progress
 from gpumagic._snapshot.take import take_raw_snapshot
 from gpumagic._units import format_list
 
@@ -93,8 +93,8 @@ def _track(shell: Any) -> dict[str, Any]:
     session = load(shell)
     if not any(isinstance(listener, _Publisher) for listener in session.listeners):
         _Publisher(session)
-    raw_snapshot = take_raw_snapshot(session.machine, session.namespace)
-    return _ledgers(raw_snapshot.ledgers, raw_snapshot.counters.no_gpu_reason, session.machine.settings.top)
+    raw_snapshot = take_raw_snapshot(session.runtime, session.namespace)
+    return _ledgers(raw_snapshot.ledgers, raw_snapshot.counters.no_gpu_reason, session.runtime.settings.top)
 
 
 def _untrack(shell: Any) -> None:
@@ -102,7 +102,7 @@ def _untrack(shell: Any) -> None:
         for listener in list(session.listeners):
             if isinstance(listener, _Publisher):
                 listener.close()
-        session.rest()
+        session.stop_if_unused()
 
 
 def _reset_data(shell: Any, report: ResetReport) -> dict[str, Any]:
@@ -128,11 +128,11 @@ def _reclaim(shell: Any, accepted: Losses) -> dict[str, Any]:
 
 
 def _park(shell: Any) -> dict[str, Any]:
-    return load(shell).gate.park(unseen).to_dict()
+    return load(shell).auto_resume.park(no_progress).to_dict()
 
 
 def _resume(shell: Any) -> dict[str, Any]:
-    return load(shell).gate.resume(unseen).to_dict()
+    return load(shell).auto_resume.resume(no_progress).to_dict()
 
 
 ACTIONS: dict[str, Any] = {

@@ -9,7 +9,7 @@ from gpumagic._ipython.session import session_of
 from gpumagic._records.reset import ResetReport
 from gpumagic._reset.plan import Request
 from gpumagic._reset.run import run_reset
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 
 
 class Losses(TypedDict):
@@ -26,7 +26,7 @@ def losses_of(shell: Any, report: ResetReport) -> Losses:
 
 
 def preview(shell: Any) -> ResetReport:
-    return run_reset(this_machine(), ShellNamespace(shell), Request(dry_run=True))
+    return run_reset(this_runtime(), ShellNamespace(shell), Request(dry_run=True))
 
 
 def reclaim(shell: Any, accepted: Losses | None) -> ResetReport:
@@ -35,7 +35,7 @@ def reclaim(shell: Any, accepted: Losses | None) -> ResetReport:
     if (losses["outputs"] or losses["traceback"]) and losses != accepted:
         return plan
     request = Request(keep_outputs=not losses["outputs"], keep_traceback=not losses["traceback"])
-    report = run_reset(this_machine(), ShellNamespace(shell), request)
+    report = run_reset(this_runtime(), ShellNamespace(shell), request)
     if session := session_of(shell):
         session.announce_reclaim()
     return report

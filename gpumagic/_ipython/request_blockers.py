@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gpumagic._patching import replaced
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 
 PARKED = "This kernel is parked, and runs nothing in the background. Run a cell to resume it."
 _PLAIN_NAME = re.compile(r"\s*%{0,2}\w*")
@@ -17,8 +17,8 @@ class RequestBlockers:
     IPython has no hook for these requests, so its methods are shadowed for as long as the kernel is parked.
     """
 
-    def __init__(self, shell: Any, machine: Machine) -> None:
-        self._shell, self._machine = shell, machine
+    def __init__(self, shell: Any, runtime: Runtime) -> None:
+        self._shell, self._runtime = shell, runtime
 
     def all(self) -> list[Any]:
         completer = self._shell.Completer
@@ -34,7 +34,7 @@ class RequestBlockers:
 
         def shielded(*arguments: Any, **keywords: Any) -> Any:
             return (
-                shield(method, *arguments, **keywords) if self._machine.suspension else method(*arguments, **keywords)
+                shield(method, *arguments, **keywords) if self._runtime.suspension else method(*arguments, **keywords)
             )
 
         return replaced(owner, name, shielded)

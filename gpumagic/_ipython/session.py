@@ -19,7 +19,7 @@ from gpumagic._ipython.cells import Cell, Cells, is_cell_of_a_file
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._ipython.output import fail_cell, show, view
 from gpumagic._ipython.tracking import Tracker
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.allocations import AllocationId
 
 Hook = Callable[[Any, Any], None]  # a method of the session
@@ -87,13 +87,13 @@ class Session:
     """The extension's state and hooks in one shell."""
 
     def __init__(self, shell: Any) -> None:
-        self.shell, self.machine = shell, this_machine()
+        self.shell, self.runtime = shell, this_runtime()
         self.namespace, self.cells = ShellNamespace(shell), Cells()
         self.prints_lines = False
         # While there are any, every cell is measured, and each is called with the cell, its result and its report.
         self.listeners: list[Callable[[Cell, Any, Report], None]] = []
-        self._tracker = Tracker(self.machine, self.namespace, self._tracked)
-        self.gate = AutoResume(shell, self.machine, self.namespace, self.cells, self._data_moved)
+        self._tracker = Tracker(self.runtime, self.namespace, self._tracked)
+        self.auto_resume = AutoResume(shell, self.runtime, self.namespace, self.cells, self._data_moved)
         self.has_said_why_no_gpu = False
         # For `%gpumem why`: the allocations that each row of the last report had.
         self.last_rows: dict[str, frozenset[AllocationId]] = {}
@@ -103,15 +103,15 @@ class Session:
         cell = self.cells.begin(info.raw_cell, getattr(info, "cell_id", None))
         with warn_on_fault("start measuring"):
             if self._is_tracking() and cell.outermost:
-                self._tracker.follow(cell)
-            elif self.machine.libraries():
+                self._tracker.track(cell)
+            elif self.runtime.libraries():
                 self._note_stack_limits()
 
     def pre_execute(self) -> None:
         """IPython announces neither the start nor the end of a cell of `%run x.ipynb` or `ipython x.ipynb`."""
         with warn_on_fault("start measuring"):
             if is_cell_of_a_file() and (result := self.cells.unannounced()):
-                self.gate.admit_cell_of_file(result.info)
+                self.auto_resume.admit_cell_of_file(result.info)
                 self._begin_silent(result)
 
     def running_cell(self) -> Cell | None:
@@ -129,22 +129,22 @@ class Session:
         """Also called after silent requests and widgets' callbacks."""
         if result := self.cells.ended_silently():
             self.post_run_cell(result)
-            self.gate.end_cell_of_file(result)
+            self.auto_resume.end_cell_of_file(result)
             return
         if self.cells.current is None:
             self._tracker.something_ran = True
-        self.gate.after_request()
+        self.auto_resume.after_request()
 
     @after_cell
     def post_run_cell(self, result: Any) -> None:
         self.cells.end(result)
-        self.gate.after_request()
-        if self.machine.settings.explain_oom and (error := getattr(result, "error_in_exec", None)) is not None:
+        self.auto_resume.after_request()
+        if self.runtime.settings.explain_oom and (error := getattr(result, "error_in_exec", None)) is not None:
             with warn_on_fault("explain the error"):
                 self._explain_failure(error)
-        self.rest()
+        self.stop_if_unused()
 
-    def rest(self) -> None:
+    def stop_if_unused(self) -> None:
         """Between cells, stop measuring if no one wants it any more."""
         if not (self._is_tracking() or self.cells.current):
             self._tracker.stop()
@@ -155,7 +155,7 @@ class Session:
             self.cells.end_all()
         finally:
             self._tracker.stop()
-            self.machine.sensors.close()
+            self.runtime.gpu_monitor.close()
 
     def _data_moved(self) -> None:
         """Inside a cell, its own report says so."""
@@ -168,28 +168,30 @@ class Session:
 
     def _note_stack_limits(self) -> None:
         """A limit that the user chose is lost from sight once a kernel raises it further."""
-        for ordinal in self.machine.driver.contexts():
+        for ordinal in self.runtime.driver.contexts():
             with suppress(CudaError):
-                self.machine.note_stack_limit(ordinal, self.machine.driver.stack(ordinal).limit)
+                self.runtime.note_stack_limit(ordinal, self.runtime.driver.stack(ordinal).limit)
 
     def _explain_failure(self, error: BaseException) -> None:
-        if not self.machine.libraries():
+        if not self.runtime.libraries():
             return
-        from gpumagic._reset.oom import diagnose, find_shortage
+        from gpumagic._reset.oom import diagnose, find_failed_allocation
 
-        if shortage := find_shortage(self.machine, error):
-            show(view(diagnose(self.machine, self.namespace, error, shortage)))
+        if failed := find_failed_allocation(self.runtime, error):
+            show(view(diagnose(self.runtime, self.namespace, error, failed)))
 
     def remember(self, *raw_snapshots: RawSnapshot) -> None:
-        rows = (row for raw_snapshot in raw_snapshots for rows in raw_snapshot.places.values() for row in rows.items())
-        self.last_rows = {name: places for (_, name), places in rows}
+        rows = (
+            row for raw_snapshot in raw_snapshots for rows in raw_snapshot.ids_by_row.values() for row in rows.items()
+        )
+        self.last_rows = {name: ids for (_, name), ids in rows}
 
     def record(self, report: Report, measurement: Measurement, source: str, result: Any) -> None:
         """For `%gpumem why` and `%gpumem history`."""
         if measurement.after is not measurement.before:
             self.remember(measurement.before, measurement.after)
         count = getattr(result, "execution_count", None)
-        self.machine.log.add(report, source, count, self.machine.settings.history_length)
+        self.runtime.log.add(report, source, count, self.runtime.settings.history_length)
 
     def _tracked(self, cell: Cell, result: Any, report: Report, measurement: Measurement) -> None:
         has_changed = measurement.after is not measurement.before
@@ -212,5 +214,5 @@ class Session:
             with warn_on_fault("pass a report on"):
                 from gpumagic._profile.measurement import report_of_now
 
-                report = report_of_now(self.machine, self.namespace)
+                report = report_of_now(self.runtime, self.namespace)
                 self.announce(Cell("", None, outermost=True), None, report)

@@ -11,7 +11,7 @@ from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._libraries.protocol import Detail
 from gpumagic._profile.life_cycle import LifeCycle, Run
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 
 if TYPE_CHECKING:
     from gpumagic._profile.measurement import Measurement
@@ -33,15 +33,15 @@ class Tracker:
     """The measurement of every cell, for `%gpumem on` and the side panel."""
 
     def __init__(
-        self, machine: Machine, namespace: ShellNamespace, measured: Callable[[Cell, Any, Report, Measurement], None]
+        self, runtime: Runtime, namespace: ShellNamespace, measured: Callable[[Cell, Any, Report, Measurement], None]
     ) -> None:
-        self._machine, self._namespace, self._measured = machine, namespace, measured
+        self._runtime, self._namespace, self._measured = runtime, namespace, measured
         self._measurement: Measurement | None = None
         self._sampler: Sampler | None = None
         self._bindings: dict[str, int] = {}
         self.something_ran = False  # since the last cell
 
-    def follow(self, cell: Cell) -> None:
+    def track(self, cell: Cell) -> None:
         outcome: list[tuple[Report, Measurement]] = []
         life_cycle = LifeCycle(partial(self._start, cell), outcome.append)
 
@@ -76,7 +76,7 @@ class Tracker:
             measurement.abandon()
 
     def finish_cell(self, cell: Cell) -> tuple[Report, Measurement] | None:
-        measurement, top = self._measurement, self._machine.settings.top
+        measurement, top = self._measurement, self._runtime.settings.top
         if measurement is None or cell.measured is not None:
             self.stop()
             return None
@@ -103,8 +103,8 @@ class Tracker:
 
         self._abandon()
         # Each sample takes the GIL from the cell, which is too dear where every cell pays for it.
-        self._sampler = self._sampler or Sampler(self._machine, slowness=10)
-        self._measurement = Measurement(self._machine, self._namespace, Detail.CHEAP, None, previous, self._sampler)
+        self._sampler = self._sampler or Sampler(self._runtime, slowness=10)
+        self._measurement = Measurement(self._runtime, self._namespace, Detail.CHEAP, None, previous, self._sampler)
         self._measurement.peaks.pause_sampling()
         ledgers = self._measurement.before.ledgers
         rows = [row for ledger in ledgers for row in ledger.rows if row.part in ("variable", "hidden")]

@@ -9,25 +9,25 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._records.explanations import Explanation
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId
-from gpumagic._snapshot.machine import Machine
 from gpumagic._snapshot.ownership import Ownership
-from gpumagic._snapshot.search import search_for_owners
+from gpumagic._snapshot.runtime import Runtime
+from gpumagic._snapshot.search import Depth, search_for_owners
 from gpumagic._snapshot.why import Subject, explain_memory, explain_row, memory_of
 
 
 def explain(
-    shell: Any, machine: Machine, namespace: Namespace, subject: str, last_rows: Mapping[str, frozenset[AllocationId]]
+    shell: Any, runtime: Runtime, namespace: Namespace, subject: str, last_rows: Mapping[str, frozenset[AllocationId]]
 ) -> Explanation:
     """The subject is an expression, a row of the ledger, or a row of the last report that has gone since."""
     name = subject.strip("'\"")
     try:
         code = compile(subject, "<why>", "eval") if name == subject else None
-        memory = memory_of(machine, namespace, eval(code, shell.user_global_ns, shell.user_ns)) if code else None
+        memory = memory_of(runtime, namespace, eval(code, shell.user_global_ns, shell.user_ns)) if code else None
         problem = "it is no row of the last report"
     except Exception as error:
         memory, problem = None, f"{type(error).__name__}: {error}"
-    with machine.looking():
-        ownership = search_for_owners(machine, namespace.roots(), whole_heap=True)
+    with runtime.looking():
+        ownership = search_for_owners(runtime, namespace.roots(), Depth.WHOLE_HEAP)
         explanation = _answer(ownership, namespace, name, memory, last_rows)
     if explanation is None:
         raise BadArgument(f"{subject!r} is neither an expression that works nor a row of a report ({problem})")

@@ -31,7 +31,7 @@ _NO_ANSWERS: dict[str, object] = {
     "native_references": (),
     "pinned_bytes": None,
     "pools": (),
-    "shortage": None,
+    "failed_allocation": None,
     "watch": None,
     "why_uncounted": "",
 }

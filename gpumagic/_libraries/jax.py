@@ -8,16 +8,16 @@ from functools import partial
 from typing import Any
 
 from gpumagic._libraries.counters import CounterPeakWatch, Counters
-from gpumagic._libraries.oom import message_of, shortage_in
+from gpumagic._libraries.oom import failed_allocation_in, message_of
 from gpumagic._libraries.protocol import (
     Detail,
+    FailedAllocation,
     Findings,
     Layout,
     Library,
     Link,
     Locator,
     Pool,
-    Shortage,
     Span,
     Watch,
 )
@@ -101,10 +101,10 @@ class Adapter(Library):
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
         return CounterPeakWatch(self._counters, ordinals)
 
-    def shortage(self, error: BaseException) -> Shortage | None:
+    def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)
         if not (issubclass(type(error), self._error | ValueError) and message.startswith("RESOURCE_EXHAUSTED")):
             return None
-        shortage = shortage_in(self.name, message)
-        statistics = self._statistics(shortage.ordinal or 0) or {}
-        return shortage._replace(limit_bytes=statistics.get("bytes_limit"), limit_name="XLA_PYTHON_CLIENT_MEM_FRACTION")
+        failed = failed_allocation_in(self.name, message)
+        statistics = self._statistics(failed.ordinal or 0) or {}
+        return failed._replace(limit_bytes=statistics.get("bytes_limit"), limit_name="XLA_PYTHON_CLIENT_MEM_FRACTION")

@@ -10,12 +10,12 @@ from gpumagic._libraries.counters import CounterPeakWatch, Counters
 from gpumagic._libraries.protocol import (
     UNPOOLED_MANAGED,
     Detail,
+    FailedAllocation,
     Findings,
     Layout,
     Library,
     Locator,
     Pool,
-    Shortage,
     Span,
     Watch,
 )
@@ -84,9 +84,9 @@ class Adapter(Library):
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
         return CounterPeakWatch(self._counters, ordinals)
 
-    def shortage(self, error: BaseException) -> Shortage | None:
+    def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         if type(error).__name__ != "CudaAPIError" or vars(error).get("code") != _OUT_OF_MEMORY:
             return None
         # The message gives no size.
         frames = [frame for frame, _ in walk_tb(error.__traceback__) if frame.f_code.co_name == "memalloc"]
-        return Shortage(self.name, frames[-1].f_locals.get("size") if frames else None)
+        return FailedAllocation(self.name, frames[-1].f_locals.get("size") if frames else None)

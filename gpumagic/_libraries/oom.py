@@ -2,7 +2,7 @@
 
 import re
 
-from gpumagic._libraries.protocol import Shortage
+from gpumagic._libraries.protocol import FailedAllocation
 from gpumagic._units import parse_size
 
 _ASKED = re.compile(r"allocat(?:e|ing) ([\d,]{1,26}(?:\.\d{1,6})? ?(?:bytes|[KMGTPE]iB|B))")
@@ -14,8 +14,8 @@ def message_of(error: BaseException) -> str:
     return " ".join(argument[:2000] for argument in _arguments_of(error) if type(argument) is str)
 
 
-def shortage_in(library: str, message: str) -> Shortage:
+def failed_allocation_in(library: str, message: str) -> FailedAllocation:
     asked, device = _ASKED.search(message), _DEVICE.search(message)
-    return Shortage(
+    return FailedAllocation(
         library, parse_size(asked[1].replace(",", "")) if asked else None, int(device[1]) if device else None
     )

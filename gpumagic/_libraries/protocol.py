@@ -104,7 +104,7 @@ class Cache(NamedTuple):
     contents: tuple[object, ...] = ()  # empty for workspaces, which no Python object holds
 
 
-class Shortage(NamedTuple):
+class FailedAllocation(NamedTuple):
     """What an out-of-memory error says."""
 
     library: str
@@ -221,7 +221,7 @@ class Library(Protocol):
         """True only if the library's own counts prove that no other array uses these arrays' memory."""
         return False
 
-    def shortage(self, error: BaseException) -> Shortage | None:
+    def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         """None unless this is the library's out-of-memory error."""
         return None
 

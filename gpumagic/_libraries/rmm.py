@@ -5,17 +5,17 @@ from typing import Any
 
 from gpumagic._device.driver import device_of_address
 from gpumagic._libraries.counters import CounterPeakWatch, Counters
-from gpumagic._libraries.oom import message_of, shortage_in
+from gpumagic._libraries.oom import failed_allocation_in, message_of
 from gpumagic._libraries.protocol import (
     UNPOOLED,
     UNPOOLED_MANAGED,
     Detail,
+    FailedAllocation,
     Findings,
     Library,
     Locator,
     Pool,
     Remainder,
-    Shortage,
     Span,
     Watch,
 )
@@ -73,6 +73,10 @@ class Adapter(Library):
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
         return CounterPeakWatch(lambda _: Counters(allocations=None), ordinals)
 
-    def shortage(self, error: BaseException) -> Shortage | None:
+    def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)
-        return shortage_in(self.name, message) if type(error) is MemoryError and "out_of_memory" in message else None
+        return (
+            failed_allocation_in(self.name, message)
+            if type(error) is MemoryError and "out_of_memory" in message
+            else None
+        )

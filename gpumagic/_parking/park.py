@@ -19,7 +19,7 @@ from gpumagic._reset.checks import (
 )
 from gpumagic._reset.plan import Plan
 from gpumagic._snapshot.counters import ProcessCounters, read_counters
-from gpumagic._snapshot.machine import Machine, Progress
+from gpumagic._snapshot.runtime import Progress, Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
 from gpumagic._snapshot.threads import gpu_tasks, gpu_threads
 
@@ -27,18 +27,18 @@ _NOTHING_TO_PARK = "this process is not using a GPU, so there is nothing to park
 _SECONDS_TO_FINISH = 2
 
 
-def check_parking(machine: Machine, namespace: Namespace) -> None:
+def check_parking(runtime: Runtime, namespace: Namespace) -> None:
     """Raises `Refused`, and touches nothing."""
-    if machine.driver.contexts():
-        _require_nothing_running(machine)
-    require_working_cuda(machine, wait=True)
-    if not (ledgers := take_raw_snapshot(machine, namespace, quick=True).ledgers):
+    if runtime.driver.contexts():
+        _require_nothing_running(runtime)
+    require_working_cuda(runtime, wait=True)
+    if not (ledgers := take_raw_snapshot(runtime, namespace, quick=True).ledgers):
         return
-    if machine.tracing_natively:
+    if runtime.tracing_natively:
         _refuse("native allocations are being traced; park outside the measured block")
-    for name in polling_libraries(machine):
+    for name in polling_libraries(runtime):
         _refuse(f"{name} polls the GPU from its own thread, and would not survive. Only a kernel restart frees all")
-    _refuse(machine.driver.checkpoint().obstacle())
+    _refuse(runtime.driver.checkpoint().obstacle())
     for ledger in ledgers:
         if ledger.process_bytes is None or ledger.memory is None:
             _refuse(f"the driver gives no memory figures for {ledger.gpu.label}, so resuming could not check for room")
@@ -47,9 +47,9 @@ def check_parking(machine: Machine, namespace: Namespace) -> None:
     _refuse(lack_of_host_ram(sum(map(_without_caches, ledgers))))
 
 
-def _require_nothing_running(machine: Machine) -> None:
+def _require_nothing_running(runtime: Runtime) -> None:
     """While the kernel is parked, a thread that waits for the GPU gets an error, and a task blocks every cell."""
-    libraries, limit = machine.libraries(), machine.settings.walk_limit
+    libraries, limit = runtime.libraries(), runtime.settings.walk_limit
     # Even a blocked thread counts, since a `%%gpupark` cell can wake it.
     refuse_beside(gpu_threads(libraries, limit), "park this kernel")
     for task in gpu_tasks(libraries, limit):
@@ -70,26 +70,26 @@ def _without_caches(ledger: Ledger) -> int:
     return size_of_rows(row for row in ledger.rows if row.kind != Kind.CACHE)
 
 
-def _release_caches(machine: Machine) -> None:
+def _release_caches(runtime: Runtime) -> None:
     """They would take host RAM now, and room on the way back."""
-    plan = Plan(libraries_with_graphs(machine))
-    for ordinal in machine.driver.contexts():
-        release_pools(machine, ordinal, plan.may_release)
+    plan = Plan(libraries_with_graphs(runtime))
+    for ordinal in runtime.driver.contexts():
+        release_pools(runtime, ordinal, plan.may_release)
 
 
 def _sizes(counters: ProcessCounters) -> dict[str, int]:
     return {gpu_counters.gpu.uuid: gpu_counters.process_bytes or 0 for gpu_counters in counters.gpus}
 
 
-def run_park(machine: Machine, namespace: Namespace, progress: Progress) -> ParkReport:
+def run_park(runtime: Runtime, namespace: Namespace, progress: Progress) -> ParkReport:
     started = time.perf_counter()
-    if isinstance(machine.suspension, Parked) and not machine.suspension.finish_if_restored():
-        return ParkReport(True, (), machine.suspension.size, 0.0)
-    check_parking(machine, namespace)
-    if not (before := read_counters(machine)).gpus:
+    if isinstance(runtime.suspension, Parked) and not runtime.suspension.finish_if_restored():
+        return ParkReport(True, (), runtime.suspension.size, 0.0)
+    check_parking(runtime, namespace)
+    if not (before := read_counters(runtime)).gpus:
         return ParkReport(False, (), 0, 0.0, before.no_gpu_reason or _NOTHING_TO_PARK)
-    _release_caches(machine)
-    parked = Parked(machine, _sizes(read_counters(machine)))
+    _release_caches(runtime)
+    parked = Parked(runtime, _sizes(read_counters(runtime)))
     # Some caches cannot be released.
     _refuse(lack_of_host_ram(parked.size))
     parked.begin(progress)
@@ -97,15 +97,15 @@ def run_park(machine: Machine, namespace: Namespace, progress: Progress) -> Park
     return ParkReport(True, gpus, parked.size, time.perf_counter() - started)
 
 
-def run_resume(machine: Machine, progress: Progress) -> ParkReport:
+def run_resume(runtime: Runtime, progress: Progress) -> ParkReport:
     """It also finishes a restart or a compaction whose arrays could not come back."""
     started = time.perf_counter()
-    with machine.exclusive:
-        if (suspension := machine.suspension) is None:
+    with runtime.exclusive:
+        if (suspension := runtime.suspension) is None:
             return ParkReport(False, (), 0, 0.0)
         suspension.end(progress)
     before = 0 if isinstance(suspension, Parked) else None
     gpus = tuple(
-        GpuParking(gpu_counters.gpu, before, gpu_counters.process_bytes) for gpu_counters in read_counters(machine).gpus
+        GpuParking(gpu_counters.gpu, before, gpu_counters.process_bytes) for gpu_counters in read_counters(runtime).gpus
     )
     return ParkReport(False, gpus, 0, time.perf_counter() - started)

@@ -19,7 +19,7 @@ from gpumagic._heap.objects import all_objects, keep_for_good, tracked_instances
 from gpumagic._interrupts import uninterrupted
 from gpumagic._parking.helper import HelperProcess, free_memory_problem
 from gpumagic._reset.suspension import begin_suspension
-from gpumagic._snapshot.machine import Machine, Progress
+from gpumagic._snapshot.runtime import Progress, Runtime
 from gpumagic._units import format_size
 
 # These are whole only once they are closed.
@@ -41,7 +41,10 @@ _SECONDS_BETWEEN_UPDATES = 0.1
 
 
 class KeepAlive:
-    """A reference to every object. Turning the collector off would stop neither `gc.collect()` nor a `del`."""
+    """A reference to every object, since a finaliser that frees GPU memory would block a parked process.
+
+    Turning the collector off would stop neither `gc.collect()` nor a `del`.
+    """
 
     def __init__(self) -> None:
         self._objects = all_objects()
@@ -73,9 +76,9 @@ def _in_background(call: Callable[[], None], meanwhile: Callable[[], None]) -> N
 class Parked:
     """A `Suspension` in which the driver keeps the data."""
 
-    def __init__(self, machine: Machine, sizes: parked_registry.Sizes) -> None:
-        self._machine, self._driver, self._pid = machine, machine.driver, os.getpid()
-        self._checkpoint = machine.driver.checkpoint()
+    def __init__(self, runtime: Runtime, sizes: parked_registry.Sizes) -> None:
+        self._runtime, self._driver, self._pid = runtime, runtime.driver, os.getpid()
+        self._checkpoint = runtime.driver.checkpoint()
         self._sizes, self.size = sizes, sum(sizes.values())
         self._guards = ExitStack()
         self.note, self.is_data_lost = "Still parked.", False
@@ -87,7 +90,7 @@ class Parked:
             copied = min(self.size, max(0, resident_bytes() - start))
             progress(f"Parking: {format_size(copied)} of {format_size(self.size)} is in host RAM")
 
-        with self._machine.exclusive:
+        with self._runtime.exclusive:
             try:
                 self._guards.callback(HelperProcess(self._sizes).close)
                 self._guards.callback(parked_registry.unregister)
@@ -96,7 +99,7 @@ class Parked:
                     self._keep_alive = KeepAlive()
                     self._guards.callback(self._keep_alive.end)
                     self._guards.callback(atexit.unregister, atexit.register(self._at_exit))
-                    self._guards.callback(begin_suspension(self._machine, self, _REASON))
+                    self._guards.callback(begin_suspension(self._runtime, self, _REASON))
                     self._guards.enter_context(self._driver.sync_calls_blocked())
                     _in_background(self._checkpoint.take, show)
             except OSError as error:

@@ -15,7 +15,7 @@ from gpumagic._records.ledger import Ledger
 from gpumagic._records.report import GpuReport, Method, Report
 from gpumagic._snapshot.counters import read_counters, read_pools
 from gpumagic._snapshot.difference import changes, unused
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import RawSnapshot, read_host, take_raw_snapshot, update_raw_snapshot
 
 _TOO_BRIEF_FOR_HOST_RAM = 0.005  # reading it would be much of what tracking adds to such a cell
@@ -29,27 +29,27 @@ class Measurement:
 
     def __init__(
         self,
-        machine: Machine,
+        runtime: Runtime,
         namespace: Namespace,
         detail: Detail,
         locate: Locator | None = None,
         previous: "Measurement | None" = None,
         sampler: Sampler | None = None,
     ) -> None:
-        self._machine, self._namespace, self._detail = machine, namespace, detail
+        self._runtime, self._namespace, self._detail = runtime, namespace, detail
         self.before: RawSnapshot = (
-            previous.after if previous else take_raw_snapshot(machine, namespace, quick=self._is_quick())
+            previous.after if previous else take_raw_snapshot(runtime, namespace, quick=self._is_quick())
         )
         self.after: RawSnapshot = self.before
-        self._host: Host = previous._host if previous else read_host(machine)
+        self._host: Host = previous._host if previous else read_host(runtime)
         # Where the driver has no figure for the process, the change on the whole GPU stands in.
-        gpus = () if self.before.counters.no_gpu_reason or self.before.ledgers else machine.sensors.gpus()
-        self._memory = {gpu.uuid: machine.sensors.memory(gpu) for gpu in gpus}
+        gpus = () if self.before.counters.no_gpu_reason or self.before.ledgers else runtime.gpu_monitor.gpus()
+        self._memory = {gpu.uuid: runtime.gpu_monitor.memory(gpu) for gpu in gpus}
         self._free: list[int] = []
-        ordinals = machine.driver.contexts() if self._is_quick() and self.before.ledgers else ()
+        ordinals = runtime.driver.contexts() if self._is_quick() and self.before.ledgers else ()
         with suppress(CudaError):
-            self._free = [machine.driver.free_bytes(ordinal) for ordinal in ordinals]
-        self.peaks = PeakWatch(machine, self.before.counters, detail, locate, sampler)
+            self._free = [runtime.driver.free_bytes(ordinal) for ordinal in ordinals]
+        self.peaks = PeakWatch(runtime, self.before.counters, detail, locate, sampler)
         self._still: tuple[GpuReport, ...] | None = None
         self.resume()
 
@@ -59,7 +59,7 @@ class Measurement:
     def resume(self) -> None:
         for ledger in self.before.ledgers:
             if ledger.process_bytes is None:
-                self._memory[ledger.gpu.uuid] = self._machine.sensors.memory(ledger.gpu)
+                self._memory[ledger.gpu.uuid] = self._runtime.gpu_monitor.memory(ledger.gpu)
         self.peaks.resume_sampling()
         self._started = time.perf_counter()
 
@@ -71,22 +71,22 @@ class Measurement:
             return False
 
     def _counters_are_still(self) -> bool:
-        machine, then = self._machine, self.before.counters
+        runtime, then = self._runtime, self.before.counters
         contexts = (
-            machine.driver.contexts() if then.gpus and not any(gpu_counters.fault for gpu_counters in then.gpus) else {}
+            runtime.driver.contexts() if then.gpus and not any(gpu_counters.fault for gpu_counters in then.gpus) else {}
         )
         if contexts and len(contexts) == len(then.gpus):
-            now = [read_pools(machine, ordinal) for ordinal in contexts]
+            now = [read_pools(runtime, ordinal) for ordinal in contexts]
             allocation_count = sum(pool.allocation_count or 0 for pools in now for pool in pools)
             if allocation_count != then.allocation_count or not all(
                 gpu_counters.pools in now for gpu_counters in then.gpus
             ):
                 return False
             # This is much quicker to read than the list of processes, and moves whenever our figure does.
-            free, self._free = self._free, list(map(machine.driver.free_bytes, contexts))
+            free, self._free = self._free, list(map(runtime.driver.free_bytes, contexts))
             if free == self._free:
                 return True
-        counters = read_counters(machine)
+        counters = read_counters(runtime)
         return counters == then and counters.allocation_count == then.allocation_count
 
     def pause(self, top: int) -> Report | None:
@@ -106,11 +106,11 @@ class Measurement:
     def finish(self, top: int, untouched: Collection[str] = ()) -> Report:
         seconds = time.perf_counter() - self._started
         self.peaks.stop()
-        host, self._host = self._host, read_host(self._machine)
+        host, self._host = self._host, read_host(self._runtime)
         if self._is_quick():
-            self.after = update_raw_snapshot(self._machine, self._namespace, self.before, untouched)
+            self.after = update_raw_snapshot(self._runtime, self._namespace, self.before, untouched)
         else:
-            self.after = take_raw_snapshot(self._machine, self._namespace)
+            self.after = take_raw_snapshot(self._runtime, self._namespace)
         old, new = ({one.gpu.uuid: one for one in raw_snapshot.ledgers} for raw_snapshot in (self.before, self.after))
         gpus = tuple(
             self._compare(old.get(uuid) or unused(ledger), new.get(uuid) or unused(ledger))
@@ -121,7 +121,7 @@ class Measurement:
     def _compare(self, before: Ledger, after: Ledger) -> GpuReport:
         gpu = after.gpu
         peak = self.peaks.peak(gpu)
-        old, new = (raw_snapshot.places.get(gpu.uuid, {}) for raw_snapshot in (self.before, self.after))
+        old, new = (raw_snapshot.ids_by_row.get(gpu.uuid, {}) for raw_snapshot in (self.before, self.after))
         found = sorted(changes(before, after, old, new, peak.allocated), key=lambda one: -abs(one.delta_bytes))
         # Arrays outside every pool are seen only in the two snapshots.
         unpooled = [
@@ -158,10 +158,10 @@ def _pooled_bytes(raw_snapshot: RawSnapshot, gpu: Gpu) -> int:
     return gpu_counters.pooled_bytes if (gpu_counters := raw_snapshot.counters.of(gpu)) else 0
 
 
-def report_of_now(machine: Machine, namespace: Namespace) -> Report:
+def report_of_now(runtime: Runtime, namespace: Namespace) -> Report:
     """As of a cell that did nothing."""
-    raw_snapshot, host = take_raw_snapshot(machine, namespace, quick=True), read_host(machine)
-    return Report(_no_changes(raw_snapshot), host, host, 0.0, raw_snapshot.counters.no_gpu_reason, machine.settings.top)
+    raw_snapshot, host = take_raw_snapshot(runtime, namespace, quick=True), read_host(runtime)
+    return Report(_no_changes(raw_snapshot), host, host, 0.0, raw_snapshot.counters.no_gpu_reason, runtime.settings.top)
 
 
 def _no_changes(raw_snapshot: RawSnapshot) -> tuple[GpuReport, ...]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from gpumagic._libraries.protocol import MAX_EVENTS, Event, Site, stack_from
 from gpumagic._records.report import NativeSite
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.sites import Source
 
 # These give no events by which their pools' growth could be known, but grow them from their own code.
@@ -33,14 +33,14 @@ class NativeTrace:
     It starts when it is made, and raises `Unavailable` if it cannot.
     """
 
-    def __init__(self, machine: Machine, source: Source) -> None:
+    def __init__(self, runtime: Runtime, source: Source) -> None:
         self._source = source
         self._by_address: dict[int, list[_Allocation]] = defaultdict(list)
         self._count = 0
         self._running = ExitStack()
-        self._running.enter_context(machine.driver.tracing(self._allocated, self._freed))
-        machine.tracing_natively = machine.has_traced_natively = True
-        self._running.callback(setattr, machine, "tracing_natively", False)
+        self._running.enter_context(runtime.driver.tracing(self._allocated, self._freed))
+        runtime.tracing_natively = runtime.has_traced_natively = True
+        self._running.callback(setattr, runtime, "tracing_natively", False)
 
     @property
     def is_complete(self) -> bool:

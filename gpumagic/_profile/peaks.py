@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpumagic._libraries.protocol import Activity, Detail, Event, Library, Locator, Watch
 from gpumagic._records.devices import Gpu
 from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 
 _ROUNDING_BYTES = 2 * 2**20
 
@@ -23,9 +23,9 @@ class Sampler(threading.Thread):
     It starts when it is made, and samples while `is_wanted`. Its peaks are by the GPU's UUID.
     """
 
-    def __init__(self, machine: Machine, slowness: int = 1) -> None:
+    def __init__(self, runtime: Runtime, slowness: int = 1) -> None:
         super().__init__(name="gpumagic sampler", daemon=True)
-        self._machine, self._slowness = machine, slowness
+        self._runtime, self._slowness = runtime, slowness
         self.is_wanted = False
         # Not an Event, whose own lock a forked child may inherit as held.
         self._done: SimpleQueue[None] = SimpleQueue()
@@ -37,12 +37,12 @@ class Sampler(threading.Thread):
         self.live_bytes: Counter[str] = Counter()
 
     def run(self) -> None:
-        while not self._is_done(self._machine.settings.sample_interval * self._slowness):
+        while not self._is_done(self._runtime.settings.sample_interval * self._slowness):
             # Taken first, so that a reading which straddles `forget` is forgotten too.
             process, live = self.process_bytes, self.live_bytes
             # A reading can fail while the cell changes what is being read. The next one may not.
             with suppress(Exception):
-                for gpu_counters in read_counters_in_background(self._machine).gpus if self.is_wanted else ():
+                for gpu_counters in read_counters_in_background(self._runtime).gpus if self.is_wanted else ():
                     uuid = gpu_counters.gpu.uuid
                     process[uuid] = max(process[uuid], gpu_counters.process_bytes or 0)
                     live[uuid] = max(live[uuid], gpu_counters.live_bytes)
@@ -74,10 +74,10 @@ class PeakWatch:
     """The libraries' watches and the sampler, for one measurement."""
 
     def __init__(
-        self, machine: Machine, before: ProcessCounters, detail: Detail, locate: Locator | None, sampler: Sampler | None
+        self, runtime: Runtime, before: ProcessCounters, detail: Detail, locate: Locator | None, sampler: Sampler | None
     ) -> None:
         """A `sampler` that is handed in goes on running afterwards."""
-        self._machine, self._before = machine, before
+        self._runtime, self._before = runtime, before
         ordinals = [
             gpu_counters.gpu.cuda_index for gpu_counters in before.gpus if gpu_counters.gpu.cuda_index is not None
         ]
@@ -90,10 +90,10 @@ class PeakWatch:
         def finish(name: str, watch: Watch) -> None:
             ordinals: Collection[int] = ()
             try:
-                ordinals = machine.driver.contexts().keys()
+                ordinals = runtime.driver.contexts().keys()
             finally:
                 # Its hooks have to come out even if the driver has failed.
-                with machine.sparing_captures():
+                with runtime.sparing_captures():
                     activities = watch.stop(ordinals)
                 if activities is not None:
                     self._activities[name] = activities
@@ -101,17 +101,17 @@ class PeakWatch:
         with ExitStack() as stack:
 
             def start(library: Library) -> None:
-                with machine.sparing_captures():
+                with runtime.sparing_captures():
                     watch = library.watch(ordinals, detail, locate)
                 if watch:
                     self._running.callback(finish, library.name, watch)
 
             self._running = stack
-            for library in machine.libraries():
+            for library in runtime.libraries():
                 start(library)
             if detail is not Detail.CHEAP:
-                stack.enter_context(machine.libraries.on_import(start))
-            self._sampler = sampler or Sampler(machine)
+                stack.enter_context(runtime.libraries.on_import(start))
+            self._sampler = sampler or Sampler(runtime)
             self._sampler.forget()
             stack.callback(self.pause_sampling if sampler else self._sampler.finish)
             self._running = stack.pop_all()
@@ -135,7 +135,7 @@ class PeakWatch:
         start, pools = (before.live_bytes, before.pools) if before else (0, ())
         ordinal = -1 if gpu.cuda_index is None else gpu.cuda_index
         moved = {name: devices[ordinal] for name, devices in self._activities.items() if ordinal in devices}
-        all_watched = ordinal >= 0 and len(self._activities) == len(self._machine.libraries())
+        all_watched = ordinal >= 0 and len(self._activities) == len(self._runtime.libraries())
         exact = all_watched and all(activity.exact for activity in moved.values())
         traces = [activity.events for activity in moved.values() if activity.events is not None]
         events = list(heapq.merge(*traces, key=lambda event: event.time_ns))

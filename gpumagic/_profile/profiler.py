@@ -14,7 +14,7 @@ from gpumagic._profile.repetition import Runs
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import BudgetCheck, GpuReport, Report
 from gpumagic._snapshot.counters import read_counters
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.sites import Source
 from gpumagic._units import format_size
 
@@ -33,21 +33,21 @@ class Options:
 class Profiler(Run[Report]):
     """A `Measurement` with what the flags add. It starts when it is made."""
 
-    def __init__(self, machine: Machine, namespace: Namespace, options: Options, source: Source) -> None:
+    def __init__(self, runtime: Runtime, namespace: Namespace, options: Options, source: Source) -> None:
         self._options, self._source = options, source
-        self._runs = Runs(machine, namespace, options.repeat) if options.repeat else None
+        self._runs = Runs(runtime, namespace, options.repeat) if options.repeat else None
         self._report: Report | None = None
         self._notes: list[Message] = []
         self._native: NativeTrace | None = None
         # CUPTI takes a little memory itself, which must not be charged to the cell.
         try:
-            if options.native and not read_counters(machine).no_gpu_reason:
-                self._native = NativeTrace(machine, source)
+            if options.native and not read_counters(runtime).no_gpu_reason:
+                self._native = NativeTrace(runtime, source)
         except Unavailable as error:
             self._notes.append(Message(Code.NATIVE_UNAVAILABLE, reason=str(error)))
         detail = Detail.EVENTS if options.lines or options.native or options.budget is not None else Detail.EXACT
         try:
-            self.measurement = Measurement(machine, namespace, detail, source.locate if options.lines else None)
+            self.measurement = Measurement(runtime, namespace, detail, source.locate if options.lines else None)
         except BaseException:
             if self._native:
                 self._native.stop()

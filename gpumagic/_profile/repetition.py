@@ -7,7 +7,7 @@ from gpumagic._device.processes import resident_bytes
 from gpumagic._heap.roots import Namespace
 from gpumagic._records.ledger import Item, Kind, Ledger
 from gpumagic._records.report import Growth, Repetition, Report
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
 
 HOST = "Host RAM"
@@ -34,8 +34,8 @@ def _holders(ledger: Ledger) -> Counter[str]:
 class Runs:
     """The runs of a cell under `--repeat`."""
 
-    def __init__(self, machine: Machine, namespace: Namespace, planned: int) -> None:
-        self._machine, self._namespace = machine, namespace
+    def __init__(self, runtime: Runtime, namespace: Namespace, planned: int) -> None:
+        self._runtime, self._namespace = runtime, namespace
         self._warm_up = max(1, min(planned // 5, 10))
         self.completed = 0
         self._totals: dict[str, list[int]] = {}
@@ -46,7 +46,7 @@ class Runs:
         self.completed += 1
         if self.completed < self._warm_up:
             return
-        ledgers = take_raw_snapshot(self._machine, self._namespace, quick=True).ledgers
+        ledgers = take_raw_snapshot(self._runtime, self._namespace, quick=True).ledgers
         self._last = {ledger.gpu.label: _holders(ledger) for ledger in ledgers}
         for place, sizes in self._last.items():
             self._first.setdefault(place, sizes)

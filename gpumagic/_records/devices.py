@@ -36,7 +36,7 @@ class DeviceMemory:
 
 
 @dataclass(frozen=True)
-class Vitals:
+class GpuStats:
     utilization_percent: int | None = None
     temperature_celsius: int | None = None
     power_watts: float | None = None

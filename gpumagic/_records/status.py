@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpumagic._records.base import Result
-from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
+from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class GpuStatus:
     gpu: Gpu
     label: str
     memory: DeviceMemory | None
-    vitals: Vitals
+    vitals: GpuStats
     processes: tuple[ProcessStatus, ...] | None  # the largest first
 
 

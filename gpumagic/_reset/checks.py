@@ -12,7 +12,7 @@ from gpumagic._libraries.protocol import Pool
 from gpumagic._records.ledger import Kind, Ledger
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.threads import GpuThread
 from gpumagic._units import format_size, format_threads
 
@@ -20,28 +20,28 @@ _HOST_RAM_MARGIN = 256 * 2**20
 _END_CAPTURE = "End the capture first, with `stream.end_capture()` in CuPy or `graph.capture_end()` in PyTorch."
 
 
-def require_working_cuda(machine: Machine, *, wait: bool) -> None:
-    for gpu_counters in failed_gpus(machine, wait=wait):
+def require_working_cuda(runtime: Runtime, *, wait: bool) -> None:
+    for gpu_counters in failed_gpus(runtime, wait=wait):
         raise Refused(Message(Code.FATAL_ERROR, error=gpu_counters.fault))
 
 
-def failed_gpus(machine: Machine, *, wait: bool) -> Iterator[GpuCounters]:
+def failed_gpus(runtime: Runtime, *, wait: bool) -> Iterator[GpuCounters]:
     """Those whose context is proven dead. With `wait`, queued work finishes first, and so shows any error it has."""
-    if machine.suspension:
+    if runtime.suspension:
         raise Refused("This process's GPU data is in host RAM. `%gpuresume` or `gpumagic.resume()` brings it back.")
-    for gpu_counters in read_counters(machine).gpus:
+    for gpu_counters in read_counters(runtime).gpus:
         if (ordinal := gpu_counters.gpu.cuda_index) is None:
             continue
-        if fault := gpu_counters.fault or _fatal_error(machine, ordinal, wait):
+        if fault := gpu_counters.fault or _fatal_error(runtime, ordinal, wait):
             yield replace(gpu_counters, fault=fault)
 
 
-def _fatal_error(machine: Machine, ordinal: int, wait: bool) -> str:
+def _fatal_error(runtime: Runtime, ordinal: int, wait: bool) -> str:
     """Its name, or nothing. Raises `Refused` if the context is alive, but cannot be worked on."""
-    driver = machine.driver
+    driver = runtime.driver
     try:
         with driver.use_device(ordinal):
-            streams = [stream for library in machine.libraries() for stream in library.streams(all_instances)]
+            streams = [stream for library in runtime.libraries() for stream in library.streams(all_instances)]
         if driver.is_capturing(ordinal, filter(None, streams)):
             raise Refused(f"A CUDA graph is being captured, and this would spoil it. {_END_CAPTURE}")
         if wait:
@@ -49,15 +49,15 @@ def _fatal_error(machine: Machine, ordinal: int, wait: bool) -> str:
     except CudaError as error:
         if "CAPTURE" in str(error):
             raise Refused(f"A CUDA graph capture is open, and has failed. No array is harmed. {_END_CAPTURE}") from None
-        if not (error.is_fatal and _fails_again(machine, ordinal)):
+        if not (error.is_fatal and _fails_again(runtime, ordinal)):
             raise Refused(f"CUDA answered {error} when asked to finish its work, so nothing was touched.") from None
         return str(error)
     return ""
 
 
-def _fails_again(machine: Machine, ordinal: int) -> bool:
+def _fails_again(runtime: Runtime, ordinal: int) -> bool:
     try:
-        machine.driver.synchronize(ordinal)
+        runtime.driver.synchronize(ordinal)
     except CudaError as error:
         return error.is_fatal
     return False
@@ -70,34 +70,34 @@ def refuse_beside(threads: Sequence[GpuThread], task: str) -> None:
         raise Refused(f"Cannot {task}: {reason}. Let {them} end, then try again.")
 
 
-def libraries_with_graphs(machine: Machine, going: Collection[int] = ()) -> set[str]:
+def libraries_with_graphs(runtime: Runtime, going: Collection[int] = ()) -> set[str]:
     """A graph replays raw addresses, which may lie in any cache, plan or workspace."""
-    classes = {library.name: library.graph_types() for library in machine.libraries()}
+    classes = {library.name: library.graph_types() for library in runtime.libraries()}
     graphs = [one for one in all_instances([*chain.from_iterable(classes.values())]) if id(one) not in going]
     return {name for name, own in classes.items() if tracked_instances(own, graphs)}
 
 
-def polling_libraries(machine: Machine) -> list[str]:
+def polling_libraries(runtime: Runtime) -> list[str]:
     """Those with which the process cannot be parked."""
-    return [library.name for library in machine.libraries() if library.polls_the_gpu and library.has_used_gpu()]
+    return [library.name for library in runtime.libraries() if library.polls_the_gpu and library.has_used_gpu()]
 
 
 def has_managed_memory(ledgers: Iterable[Ledger]) -> bool:
     return any(row.kind == Kind.MANAGED for ledger in ledgers for row in ledger.rows)
 
 
-def may_park(machine: Machine, ledgers: Iterable[Ledger]) -> bool:
+def may_park(runtime: Runtime, ledgers: Iterable[Ledger]) -> bool:
     """Whether parking is worth suggesting. The driver is not asked, and may still refuse."""
-    return not (machine.has_traced_natively or polling_libraries(machine) or has_managed_memory(ledgers))
+    return not (runtime.has_traced_natively or polling_libraries(runtime) or has_managed_memory(ledgers))
 
 
-def safe_stack_limit(machine: Machine, ordinal: int, stack: Stack, code: Iterable[str]) -> int:
+def safe_stack_limit(runtime: Runtime, ordinal: int, stack: Stack, code: Iterable[str]) -> int:
     """The highest noted limit that no loaded CUDA kernel explains, and that the user may therefore have chosen."""
     if stack.limit <= DEFAULT_STACK_LIMIT:
         return stack.limit
-    module_types = [cls for library in machine.libraries() for cls in library.module_types]
-    needs = machine.driver.stack_needs(ordinal, [module.ptr for module in all_instances(module_types) if module.ptr])
-    chosen = [limit for limit in (*machine.stack_limits.get(ordinal, ()), stack.limit) if limit not in needs]
+    module_types = [cls for library in runtime.libraries() for cls in library.module_types]
+    needs = runtime.driver.stack_needs(ordinal, [module.ptr for module in all_instances(module_types) if module.ptr])
+    chosen = [limit for limit in (*runtime.stack_limits.get(ordinal, ()), stack.limit) if limit not in needs]
     limit = max([*chosen, DEFAULT_STACK_LIMIT])
     # A kernel may have raised the user's limit further before we first saw it.
     return stack.limit if limit == DEFAULT_STACK_LIMIT and any("SetLimit" in cell for cell in code) else limit
@@ -111,8 +111,8 @@ def lack_of_host_ram(size: int) -> str:
     return f"it needs {format_size(needed)} of host RAM, and this process can have {format_size(available)} more"
 
 
-def release_pools(machine: Machine, ordinal: int, allowed: Callable[[Pool], bool] = lambda _: True) -> None:
-    with machine.driver.use_device(ordinal):
-        for pool in read_pools(machine, ordinal):
+def release_pools(runtime: Runtime, ordinal: int, allowed: Callable[[Pool], bool] = lambda _: True) -> None:
+    with runtime.driver.use_device(ordinal):
+        for pool in read_pools(runtime, ordinal):
             if pool.release and allowed(pool):
                 pool.release()

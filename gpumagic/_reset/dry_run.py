@@ -47,12 +47,12 @@ def _steps(
     ordinal, steps = gpu_counters.gpu.cuda_index, []
     gone: set[AllocationId] = set()
 
-    def add(kind: Kind, name: str, places: frozenset[AllocationId], detail: Message = NOTHING) -> None:
-        here = (places - gone) & ownership.allocations.on_device(ordinal)
+    def add(kind: Kind, name: str, ids: frozenset[AllocationId], detail: Message = NOTHING) -> None:
+        here = (ids - gone) & ownership.allocations.on_device(ordinal)
         steps.append(Step(kind, name, ownership.allocations.size_of(here), detail))
         gone.update(here)
 
-    rows = raw_snapshot.places[gpu_counters.gpu.uuid]
+    rows = raw_snapshot.ids_by_row[gpu_counters.gpu.uuid]
     add(Kind.GARBAGE, "garbage", rows.get((Kind.GARBAGE, "garbage"), frozenset()))
     for drop in plan.drops:
         add(drop.kind, drop.title, drop.frees, drop.detail)
@@ -80,8 +80,8 @@ def _remains(
         freed[step.kind] += step.freed_bytes
     rows = []
     for row in ledger.rows:
-        places = raw_snapshot.places[ledger.gpu.uuid].get((row.kind, row.name), frozenset())
-        less = ownership.allocations.size_of(places & gone)
+        ids = raw_snapshot.ids_by_row[ledger.gpu.uuid].get((row.kind, row.name), frozenset())
+        less = ownership.allocations.size_of(ids & gone)
         less += freed.get(row.kind, 0) if row.kind in (Kind.WORKSPACES, Kind.STACK) else 0
         if row.part != "cache" and (row.size_bytes is None or row.size_bytes != less):
             rows.append(replace(row, size_bytes=row.size_bytes and row.size_bytes - less))

@@ -9,7 +9,7 @@ from gpumagic._records.messages import NOTHING, Message
 from gpumagic._records.reset import Step
 from gpumagic._reset.dry_run import cache_step
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters, read_counters
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 
 
 def _cached_bytes(gpu_counters: GpuCounters | None) -> dict[str, int]:
@@ -28,15 +28,15 @@ def _busy_bytes(gpu_counters: GpuCounters | None) -> int:
 class Meter:
     """A record of what each step of a reset gave back."""
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
-        self.first = self._last = read_counters(machine)
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.first = self._last = read_counters(runtime)
         self.steps: dict[str, list[Step]] = defaultdict(list)
 
     @contextmanager
     def step(self, kind: Kind, name: str, detail: Message = NOTHING) -> Iterator[None]:
         yield
-        before, self._last = self._last, read_counters(self._machine)
+        before, self._last = self._last, read_counters(self._runtime)
         for gpu_counters in before.gpus:
             freed = _busy_bytes(gpu_counters) - _busy_bytes(self._last.of(gpu_counters.gpu))
             self.steps[gpu_counters.gpu.uuid].append(Step(kind, name, freed, detail))

@@ -77,8 +77,8 @@ class Plan:
 def make_plan(ownership: Ownership, request: Request) -> Plan:
     """Takes a result of `search_for_owners`. The plan refers to none of the user's objects."""
     named = {id(root.values[0]) for root in ownership.roots.entries if request.deletes(root)}
-    plan = Plan(libraries_with_graphs(ownership.machine, going=named if request.dry_run else ()))
-    plan.threads = [thread.name for thread in working_threads(ownership.machine)]
+    plan = Plan(libraries_with_graphs(ownership.runtime, going=named if request.dry_run else ()))
+    plan.threads = [thread.name for thread in working_threads(ownership.runtime)]
     counters = {
         g.gpu.cuda_index: g for g in ownership.counters.gpus if request.covers(g) and g.gpu.cuda_index is not None
     }
@@ -96,7 +96,7 @@ def make_plan(ownership: Ownership, request: Request) -> Plan:
             limit = (
                 DEFAULT_STACK_LIMIT
                 if request.stack
-                else safe_stack_limit(ownership.machine, ordinal, gpu_counters.stack, ownership.roots.code)
+                else safe_stack_limit(ownership.runtime, ordinal, gpu_counters.stack, ownership.roots.code)
             )
             plan.stack_limits[ordinal] = limit
             if left := gpu_counters.stack._replace(limit=limit).reserved_above():
@@ -160,7 +160,7 @@ def _reach_of(ownership: Ownership, going: set[RowKey]) -> dict[RowKey, set[Allo
     stopped_at: dict[RowKey, set[RowKey]] = {key: set() for key in going}
     for holding in ownership.holdings:
         if (key := kinds.get(id(holding.root.values))) in going and key is not None:
-            reach[key].update(holding.nearest)
+            reach[key].update(holding.first_spans)
             stopped_at[key].update(keys[border] for border in holding.walked.stopped_at if keys[border] in going)
     for _ in range(sum(kind == Kind.VARIABLE for kind, _ in going)):
         for key, others in stopped_at.items():
@@ -168,12 +168,12 @@ def _reach_of(ownership: Ownership, going: set[RowKey]) -> dict[RowKey, set[Allo
     return reach
 
 
-def _freed_without(ownership: Ownership, going: set[RowKey], places: set[AllocationId]) -> set[AllocationId]:
+def _freed_without(ownership: Ownership, going: set[RowKey], ids: set[AllocationId]) -> set[AllocationId]:
     staying = [root for root in ownership.roots.entries if (root.kind, root.name) not in going]
     stays = {id(root.values) for root in staying}
-    places = {at for at in places if not any(id(one.root.values) in stays for one in ownership.holders_of([at]))}
-    if not places:
-        return places
+    ids = {at for at in ids if not any(id(one.root.values) in stays for one in ownership.holders_of([at]))}
+    if not ids:
+        return ids
     walker = ownership.walker(Reach.EVERYTHING)
     # The last error is a global of the sys module, and must not count as a reason to keep itself.
     errors = [
@@ -182,7 +182,7 @@ def _freed_without(ownership: Ownership, going: set[RowKey], places: set[Allocat
     walker.close(id(value) for root in errors for value in root.values)
     roots = [*staying, *program_roots(ownership.roots.bookkeeping)]
     reached = walker.walk([value for root in roots for value in root.values]).spans
-    return places.difference(ownership.allocations.place(reached))
+    return ids.difference(ownership.allocations.ids_of_spans(reached))
 
 
 def _detail(ownership: Ownership, kind: Kind, kept: set[AllocationId], going: set[RowKey]) -> Message:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpumagic._heap.roots import frame_locals
 from gpumagic._records.ledger import Kind, Ledger
 from gpumagic._records.messages import Code, Message
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.threads import readable_libraries
 from gpumagic._snapshot.walk import Reach, Walker
 
@@ -38,10 +38,10 @@ def _failed_assignment(traceback: TracebackType) -> ast.Assign | ast.AnnAssign |
     return None
 
 
-def _local_bytes(machine: Machine, traceback: TracebackType, ledger: Ledger, name: str) -> int:
+def _local_bytes(runtime: Runtime, traceback: TracebackType, ledger: Ledger, name: str) -> int:
     others = frame_locals(traceback.tb_frame)
     value = others.pop(name, None)
-    walker = Walker(readable_libraries(machine).libraries, Reach.DATA, machine.settings.walk_limit)
+    walker = Walker(readable_libraries(runtime).libraries, Reach.DATA, runtime.settings.walk_limit)
     if id(value) in walker.walk([*others.values()]).seen:
         return 0
     path = f"{name} in {traceback.tb_frame.f_code.co_name}"
@@ -49,7 +49,7 @@ def _local_bytes(machine: Machine, traceback: TracebackType, ledger: Ledger, nam
     return sum(item.size_bytes for item in items if item.path == path)
 
 
-def _in_frame(machine: Machine, traceback: TracebackType, ledger: Ledger) -> Iterator[Replaced]:
+def _in_frame(runtime: Runtime, traceback: TracebackType, ledger: Ledger) -> Iterator[Replaced]:
     if (statement := _failed_assignment(traceback)) is None:
         return
     names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
@@ -57,7 +57,7 @@ def _in_frame(machine: Machine, traceback: TracebackType, ledger: Ledger) -> Ite
     for name in dict.fromkeys(node.id for node in names if isinstance(node.ctx, ast.Store)):
         advice = Message(Code.WORK_IN_PLACE) if name in read else Message(Code.DELETE_FIRST, name=name)
         if not traceback.tb_frame.f_code.co_name.startswith("<"):
-            yield Replaced(name, _local_bytes(machine, traceback, ledger, name), advice)
+            yield Replaced(name, _local_bytes(runtime, traceback, ledger, name), advice)
             continue
         for row in ledger.rows:
             # Deleting a name frees nothing while another holds the same memory.
@@ -69,12 +69,12 @@ def _in_frame(machine: Machine, traceback: TracebackType, ledger: Ledger) -> Ite
 
 
 def replaced_values(
-    machine: Machine, error: BaseException, ledger: Ledger, users_modules: Collection[str]
+    runtime: Runtime, error: BaseException, ledger: Ledger, users_modules: Collection[str]
 ) -> Iterator[Replaced]:
     traceback = error.__traceback__
     for _ in range(_FRAMES_READ):
         if traceback is None:
             break
         if str(traceback.tb_frame.f_globals.get("__name__")) in users_modules:
-            yield from _in_frame(machine, traceback, ledger)
+            yield from _in_frame(runtime, traceback, ledger)
         traceback = traceback.tb_next

@@ -27,9 +27,9 @@ from gpumagic._reset.dry_run import forecast, gpu_reset
 from gpumagic._reset.meter import Meter
 from gpumagic._reset.plan import Plan, Request, make_plan
 from gpumagic._snapshot.counters import read_counters
-from gpumagic._snapshot.machine import Machine, Progress, unseen
 from gpumagic._snapshot.ownership import Ownership
-from gpumagic._snapshot.search import search_for_owners
+from gpumagic._snapshot.runtime import Progress, Runtime, no_progress
+from gpumagic._snapshot.search import Depth, search_for_owners
 from gpumagic._snapshot.take import RawSnapshot, raw_snapshot_of, read_host, take_raw_snapshot
 from gpumagic._snapshot.threads import working_threads
 from gpumagic._units import format_list
@@ -38,43 +38,45 @@ if TYPE_CHECKING:
     from gpumagic._reset.moving.steps import CompactStep, ContextResetStep
 
 
-def run_reset(machine: Machine, namespace: Namespace, request: Request, progress: Progress = unseen) -> ResetReport:
+def run_reset(
+    runtime: Runtime, namespace: Namespace, request: Request, progress: Progress = no_progress
+) -> ResetReport:
     try:
-        with machine.sparing_captures():
-            return _run(machine, namespace, request, progress)
+        with runtime.sparing_captures():
+            return _run(runtime, namespace, request, progress)
     except (GpuMagicError, KeyboardInterrupt) as error:
         # A kept error's frames would keep every array and kernel that the checks had in hand.
         error.__context__ = None
         raise error.with_traceback(None) from None
 
 
-def _run(machine: Machine, namespace: Namespace, request: Request, progress: Progress) -> ResetReport:
+def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Progress) -> ResetReport:
     started = time.perf_counter()
     _require_variables(namespace, request.names)
     if request.force and not request.context:
         raise BadArgument(
             "--force only goes with --context, to go ahead despite an unknown CUDA library or a fatal error"
         )
-    threads = working_threads(machine)
+    threads = working_threads(runtime)
     if request.context or request.compact:
         refuse_beside(threads, "restart the context" if request.context else "compact")
-    if request.context and (failed := list(filter(request.covers, failed_gpus(machine, wait=True)))):
+    if request.context and (failed := list(filter(request.covers, failed_gpus(runtime, wait=True)))):
         from gpumagic._reset.moving.failed_context import destroy_failed_context
 
-        gpus = destroy_failed_context(machine, namespace, request, failed)
+        gpus = destroy_failed_context(runtime, namespace, request, failed)
         return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, time.perf_counter() - started)
     # Waiting would spoil a graph capture that another thread begins meanwhile.
-    require_working_cuda(machine, wait=not threads and (request.compact or not request.dry_run))
-    pinned = read_host(machine).pinned_bytes
-    moving = _moving(machine, namespace, request)
+    require_working_cuda(runtime, wait=not threads and (request.compact or not request.dry_run))
+    pinned = read_host(runtime).pinned_bytes
+    moving = _moving(runtime, namespace, request)
     if request.dry_run:
-        plan, _, gpus = rehearse(machine, namespace, request)
+        plan, _, gpus = run_dry(runtime, namespace, request)
         if moving:
             gpus = [moving.add_to_dry_run(gpu, plan) for gpu in gpus]
             plan.drops += moving.drops
     else:
-        plan, gpus = _perform(machine, namespace, request, moving, progress)
-    left = read_host(machine).pinned_bytes
+        plan, gpus = _perform(runtime, namespace, request, moving, progress)
+    left = read_host(runtime).pinned_bytes
     return ResetReport(
         dry_run=request.dry_run,
         gpus=tuple(gpus),
@@ -83,18 +85,18 @@ def _run(machine: Machine, namespace: Namespace, request: Request, progress: Pro
         dropped_traceback=bool(plan.names_of(Kind.TRACEBACK)),
         pinned_freed_bytes=None if request.dry_run or pinned is None or left is None else pinned - left,
         seconds=time.perf_counter() - started,
-        no_gpu_reason=read_counters(machine).no_gpu_reason,
-        suggests_parking=not threads and may_park(machine, (gpu.still_held for gpu in gpus)),
+        no_gpu_reason=read_counters(runtime).no_gpu_reason,
+        suggests_parking=not threads and may_park(runtime, (gpu.still_held for gpu in gpus)),
     )
 
 
-def _moving(machine: Machine, namespace: Namespace, request: Request) -> "ContextResetStep | CompactStep | None":
+def _moving(runtime: Runtime, namespace: Namespace, request: Request) -> "ContextResetStep | CompactStep | None":
     if not (request.context or request.compact):
         return None
     from gpumagic._reset.moving.steps import CompactStep, ContextResetStep
 
     # A restart leaves no block split.
-    return (ContextResetStep if request.context else CompactStep)(machine, namespace, request)
+    return (ContextResetStep if request.context else CompactStep)(runtime, namespace, request)
 
 
 def _require_variables(namespace: Namespace, names: tuple[str, ...]) -> None:
@@ -111,46 +113,46 @@ def _require_variables(namespace: Namespace, names: tuple[str, ...]) -> None:
         raise BadArgument(f"{name!r} is not a variable that can be deleted; {hint or 'nothing was freed'}")
 
 
-def rehearse(machine: Machine, namespace: Namespace, request: Request) -> tuple[Plan, RawSnapshot, list[GpuReset]]:
-    with machine.looking():
-        ownership = search_for_owners(machine, namespace.roots(), whole_heap=True)
+def run_dry(runtime: Runtime, namespace: Namespace, request: Request) -> tuple[Plan, RawSnapshot, list[GpuReset]]:
+    with runtime.looking():
+        ownership = search_for_owners(runtime, namespace.roots(), Depth.WHOLE_HEAP)
         plan, raw_snapshot = make_plan(ownership, request), raw_snapshot_of(ownership)
         return plan, raw_snapshot, list(forecast(ownership, raw_snapshot, plan, request))
 
 
-def _plan(machine: Machine, namespace: Namespace, request: Request) -> Plan:
-    with machine.looking():
-        return make_plan(search_for_owners(machine, namespace.roots(), whole_heap=False), request)
+def _plan(runtime: Runtime, namespace: Namespace, request: Request) -> Plan:
+    with runtime.looking():
+        return make_plan(search_for_owners(runtime, namespace.roots(), Depth.VARIABLES), request)
 
 
 def _perform(
-    machine: Machine,
+    runtime: Runtime,
     namespace: Namespace,
     request: Request,
     moving: "ContextResetStep | CompactStep | None",
     progress: Progress,
 ) -> tuple[Plan, list[GpuReset]]:
     # The walk may come upon pools that the user made, which the first reading has to include.
-    Ownership(machine, namespace.roots())
-    meter = Meter(machine)
+    Ownership(runtime, namespace.roots())
+    meter = Meter(runtime)
     # Collecting first keeps old garbage out of the figures of the steps that follow.
     with meter.step(Kind.GARBAGE, "garbage"):
         gc.collect()
-    plan = _plan(machine, namespace, request)
+    plan = _plan(runtime, namespace, request)
     plan.drops += moving.drops if moving else ()
     for drop in plan.drops:
         with meter.step(drop.kind, drop.title, drop.detail):
             namespace.drop(drop.kind, drop.names)
             gc.collect()
-    if plan.graphs and plan.drops and not libraries_with_graphs(machine):
+    if plan.graphs and plan.drops and not libraries_with_graphs(runtime):
         # The graphs have gone with what was dropped, so the libraries' memory is free to go.
-        rest = _plan(machine, namespace, Request(keep_outputs=True, stack=request.stack, uuids=request.uuids))
+        rest = _plan(runtime, namespace, Request(keep_outputs=True, stack=request.stack, uuids=request.uuids))
         plan = replace(rest, drops=plan.drops)
     for gpu_counters in filter(request.covers, meter.first.gpus):
         if gpu_counters.gpu.cuda_index is not None:
-            _release(machine, plan, meter, gpu_counters.gpu.cuda_index)
+            _release(runtime, plan, meter, gpu_counters.gpu.cuda_index)
     if request.uuids is None and not plan.graphs:
-        for library in machine.libraries():
+        for library in runtime.libraries():
             library.release_pinned()
     try:
         if moving:
@@ -158,7 +160,7 @@ def _perform(
     except GpuMagicError as error:
         deleted = f", and deleted {format_list(request.names, most=10)}" if request.names else ""
         raise GpuMagicError(f"{error}\nThe plain reset before that was done{deleted}.") from None
-    raw_snapshot = take_raw_snapshot(machine, namespace)
+    raw_snapshot = take_raw_snapshot(runtime, namespace)
     meter.close(raw_snapshot.counters)
     gpus = []
     ledgers = {ledger.gpu.uuid: ledger for ledger in raw_snapshot.ledgers}
@@ -171,18 +173,18 @@ def _perform(
     return plan, gpus
 
 
-def _release(machine: Machine, plan: Plan, meter: Meter, ordinal: int) -> None:
-    with machine.driver.use_device(ordinal):
-        for library in () if plan.graphs else machine.libraries():
+def _release(runtime: Runtime, plan: Plan, meter: Meter, ordinal: int) -> None:
+    with runtime.driver.use_device(ordinal):
+        for library in () if plan.graphs else runtime.libraries():
             # A cache with contents is this thread's own. Any other is shared by all.
             for cache in (one for one in library.caches(ordinal) if one.contents or not plan.threads):
                 with meter.step(cache.kind, cache.name):
                     cache.clear()
     with meter.step(Kind.OUTSIDE, "the pools' own overhead"):
-        release_pools(machine, ordinal, plan.may_release)
+        release_pools(runtime, ordinal, plan.may_release)
     if ordinal in plan.stack_limits:
         with meter.step(Kind.STACK, "per-thread stack"):
-            machine.driver.set_stack_limit(ordinal, plan.stack_limits[ordinal])
+            runtime.driver.set_stack_limit(ordinal, plan.stack_limits[ordinal])
 
 
 def _matching(gpus: Sequence[Gpu], text: str) -> list[Gpu]:
@@ -195,11 +197,11 @@ def _matching(gpus: Sequence[Gpu], text: str) -> list[Gpu]:
     return found
 
 
-def select_gpus(machine: Machine, device: int | str) -> set[str]:
+def select_gpus(runtime: Runtime, device: int | str) -> set[str]:
     """The UUIDs for nvidia-smi's number, cuda:N, or the start of a UUID."""
-    gpus = {gpu_counters.gpu.uuid: gpu_counters.gpu for gpu_counters in read_counters(machine).gpus}
+    gpus = {gpu_counters.gpu.uuid: gpu_counters.gpu for gpu_counters in read_counters(runtime).gpus}
     with suppress(Unavailable):
-        gpus = {gpu.uuid: gpu for gpu in machine.sensors.gpus()} | gpus
+        gpus = {gpu.uuid: gpu for gpu in runtime.gpu_monitor.gpus()} | gpus
     if found := _matching(list(gpus.values()), str(device).strip().lower()):
         return {gpu.uuid for gpu in found}
     known = ", ".join(gpu.label for gpu in gpus.values()) or "no GPU"

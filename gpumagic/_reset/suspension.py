@@ -1,17 +1,17 @@
-"""While a process's data is away from the GPU, its `Machine` has no GPU, so nothing of ours can touch one."""
+"""While a process's data is away from the GPU, its `Runtime` has no GPU, so nothing of ours can touch one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
-from gpumagic._device.protocols import Driver, Sensors, Unavailable
+from gpumagic._device.protocols import Driver, GpuMonitor, Unavailable
 from gpumagic._libraries.protocol import Libraries, Library
 from gpumagic._records.devices import Gpu
-from gpumagic._snapshot.machine import Machine, Suspension
+from gpumagic._snapshot.runtime import Runtime, Suspension
 
 
 class _Nothing(Libraries):
-    """Stands for the sensors, the driver and the libraries. What else they have needs a GPU or a context."""
+    """Stands for the GPU monitor, the driver and the libraries. What else they have needs a GPU or a context."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
@@ -32,14 +32,14 @@ class _Nothing(Libraries):
         return ()
 
 
-def begin_suspension(machine: Machine, suspension: Suspension, reason: str) -> Callable[[], None]:
+def begin_suspension(runtime: Runtime, suspension: Suspension, reason: str) -> Callable[[], None]:
     """Returns what ends it."""
-    real, nothing = replace(machine), _Nothing(reason)
-    machine.sensors, machine.driver, machine.libraries = cast(Sensors, nothing), cast(Driver, nothing), nothing
-    machine.suspension = suspension
+    real, nothing = replace(runtime), _Nothing(reason)
+    runtime.gpu_monitor, runtime.driver, runtime.libraries = cast(GpuMonitor, nothing), cast(Driver, nothing), nothing
+    runtime.suspension = suspension
 
     def end() -> None:
-        machine.sensors, machine.driver, machine.libraries = real.sensors, real.driver, real.libraries
-        machine.suspension = None
+        runtime.gpu_monitor, runtime.driver, runtime.libraries = real.gpu_monitor, real.driver, real.libraries
+        runtime.suspension = None
 
     return end

@@ -11,7 +11,7 @@ from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, Checkpoint, Extent, 
 from gpumagic._errors import GpuMagicError
 from gpumagic._records.devices import Gpu
 from gpumagic._simulator import folder
-from gpumagic._simulator.sensors import GPU, SimulatedSensors
+from gpumagic._simulator.gpu_monitor import GPU, SimulatedMonitor
 
 _CONTEXT_BYTES = 200 * 2**20
 _THREADS = 2**15
@@ -19,7 +19,7 @@ _THREADS = 2**15
 
 class SimulatedDriver:
     def __init__(self, shared: Path) -> None:
-        self._shared, self._sensors = shared, SimulatedSensors(shared)
+        self._shared, self._gpu_monitor = shared, SimulatedMonitor(shared)
         self._sizes: dict[int, int] = {}
         self._next_address = 2**40
         self._stack: Stack | None = None  # None until there is a context
@@ -57,7 +57,7 @@ class SimulatedDriver:
         return nullcontext()
 
     def free_bytes(self, ordinal: int) -> int:
-        return self._sensors.memory(GPU).free_bytes
+        return self._gpu_monitor.memory(GPU).free_bytes
 
     def stack(self, ordinal: int) -> Stack:
         assert self._stack is not None

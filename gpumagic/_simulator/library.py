@@ -10,12 +10,12 @@ from gpumagic._libraries.protocol import (
     Activity,
     Detail,
     Event,
+    FailedAllocation,
     Findings,
     Libraries,
     Library,
     Locator,
     Pool,
-    Shortage,
     Span,
     stack_from,
 )
@@ -76,8 +76,8 @@ class SimulatedLibrary(Library):
     def has_used_gpu(self) -> bool:
         return True
 
-    def shortage(self, error: BaseException) -> Shortage | None:
-        return Shortage(_NAME, error.size) if isinstance(error, OutOfMemoryError) else None
+    def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
+        return FailedAllocation(_NAME, error.size) if isinstance(error, OutOfMemoryError) else None
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> _Watch:
         return _Watch(detail, locate)

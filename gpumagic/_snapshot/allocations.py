@@ -20,20 +20,20 @@ Value = TypeVar("Value")
 _start_of, _ordinal_of, _size_of, _pool_of = map(attrgetter, ("address", "ordinal", "size", "pool"))
 
 
-def place_of(address: int) -> AllocationId:
+def id_of(address: int) -> AllocationId:
     return AllocationId(address >> _ALIGNED_BITS)
 
 
-def places_of(addresses: Iterable[int]) -> Iterator[AllocationId]:
+def ids_of(addresses: Iterable[int]) -> Iterator[AllocationId]:
     return map(rshift, addresses, repeat(_ALIGNED_BITS))
 
 
-def address_of(place: AllocationId) -> int:
-    return place << _ALIGNED_BITS
+def address_of(allocation: AllocationId) -> int:
+    return allocation << _ALIGNED_BITS
 
 
-def addresses_of(places: Iterable[AllocationId]) -> Iterator[int]:
-    return map(lshift, places, repeat(_ALIGNED_BITS))
+def addresses_of(ids: Iterable[AllocationId]) -> Iterator[int]:
+    return map(lshift, ids, repeat(_ALIGNED_BITS))
 
 
 class Allocations:
@@ -51,36 +51,36 @@ class Allocations:
         self.by_pool: dict[PoolKey, dict[AllocationId, int]] = defaultdict(dict)
         self._ordered: list[AllocationId] = []
         self._totals: dict[PoolKey, int] = {}
-        places, names = list(places_of(map(_start_of, spans))), list(map(_pool_of, spans))
+        ids, names = list(ids_of(map(_start_of, spans))), list(map(_pool_of, spans))
         for name in filter(None, dict.fromkeys(names)):
-            self._add_pooled(name, _those_with(spans, names, name), _those_with(places, names, name))
+            self._add_pooled(name, _those_with(spans, names, name), _those_with(ids, names, name))
         for key, layout in layouts.items():
-            self._add_blocks(key, dict(zip(places_of(layout.addresses), layout.sizes, strict=True)))
+            self._add_blocks(key, dict(zip(ids_of(layout.addresses), layout.sizes, strict=True)))
         for key, blocks in (one for sizes in cached for one in sizes.items() if one[0] not in layouts):
             self._add_blocks(key, dict(blocks))
-        if not all(names) and not all(map(self.sizes.__contains__, places)):
+        if not all(names) and not all(map(self.sizes.__contains__, ids)):
             room = {key: pool.live_bytes - self.bytes_in(key) for key, pool in pools.items() if key not in layouts}
             # Memory whose own array is out of sight belongs to a pool that cannot list its blocks, or to none.
-            for span in _merged(span for span in spans if self.containing(place_of(span.address)) is None):
+            for span in _merged(span for span in spans if self.containing(id_of(span.address)) is None):
                 fitting = [pools[key] for key, size in room.items() if key[0] == span.ordinal and size >= span.size]
                 own = [pool for pool in fitting if pool.library == library_name(span)]
                 name = (own or fitting)[0].name if fitting else UNPOOLED
-                self._add_blocks((span.ordinal, name), {place_of(span.address): span.size})
+                self._add_blocks((span.ordinal, name), {id_of(span.address): span.size})
                 if fitting:
                     room[span.ordinal, name] -= span.size
-            places = self.place(spans)
-        self.of_spans = places  # the allocation that each of `spans` lies in
+            ids = self.ids_of_spans(spans)
+        self.of_spans = ids  # the allocation that each of `spans` lies in
 
-    def _add_pooled(self, name: str, spans: Sequence[Span], places: Sequence[AllocationId]) -> None:
+    def _add_pooled(self, name: str, spans: Sequence[Span], ids: Sequence[AllocationId]) -> None:
         for ordinal in dict.fromkeys(ordinals := list(map(_ordinal_of, spans))):
             sizes = map(_size_of, _those_with(spans, ordinals, ordinal))
-            self._add_blocks((ordinal, name), dict(zip(_those_with(places, ordinals, ordinal), sizes, strict=True)))
+            self._add_blocks((ordinal, name), dict(zip(_those_with(ids, ordinals, ordinal), sizes, strict=True)))
 
     def _add_blocks(self, key: PoolKey, blocks: dict[AllocationId, int]) -> None:
         """It may keep and change `blocks`."""
         # Arrays share blocks, and JAX also lists the arrays that it has borrowed from another library.
         if not self.sizes.keys().isdisjoint(blocks.keys()):
-            blocks = {place: size for place, size in blocks.items() if place not in self.sizes}
+            blocks = {allocation: size for allocation, size in blocks.items() if allocation not in self.sizes}
         self.sizes.update(blocks)
         self._totals[key] = self.bytes_in(key) + sum(blocks.values())
         if (known := self.by_pool.setdefault(key, blocks)) is not blocks:
@@ -90,29 +90,31 @@ class Allocations:
     def bytes_in(self, key: PoolKey) -> int:
         return self._totals.get(key, 0)
 
-    def containing(self, place: AllocationId) -> AllocationId | None:
-        if place in self.sizes:
-            return place
+    def containing(self, allocation: AllocationId) -> AllocationId | None:
+        if allocation in self.sizes:
+            return allocation
         self._ordered = self._ordered or sorted(self.sizes)
-        index = bisect_right(self._ordered, place) - 1
+        index = bisect_right(self._ordered, allocation) - 1
         start = self._ordered[index] if index >= 0 else None
-        return start if start is not None and address_of(place) < address_of(start) + self.sizes[start] else None
+        return start if start is not None and address_of(allocation) < address_of(start) + self.sizes[start] else None
 
-    def place(self, spans: Iterable[Span]) -> list[AllocationId]:
+    def ids_of_spans(self, spans: Iterable[Span]) -> list[AllocationId]:
         """For each span, the allocation that it lies in, or its own id if it lies in none."""
-        places = list(places_of(map(_start_of, spans)))
-        if all(map(self.sizes.__contains__, places)):
-            return places
-        return [place if place in self.sizes else self.containing(place) or place for place in places]
+        ids = list(ids_of(map(_start_of, spans)))
+        if all(map(self.sizes.__contains__, ids)):
+            return ids
+        return [
+            allocation if allocation in self.sizes else self.containing(allocation) or allocation for allocation in ids
+        ]
 
-    def size_of(self, places: Iterable[AllocationId]) -> int:
-        return sum(map(self.sizes.__getitem__, places))
+    def size_of(self, ids: Iterable[AllocationId]) -> int:
+        return sum(map(self.sizes.__getitem__, ids))
 
-    def those_on(self, ordinal: int, places: frozenset[AllocationId]) -> frozenset[AllocationId]:
+    def those_on(self, ordinal: int, ids: frozenset[AllocationId]) -> frozenset[AllocationId]:
         for (device, _), blocks in self.by_pool.items():
             if device != ordinal and blocks:
-                places = frozenset(filterfalse(blocks.__contains__, places))
-        return places
+                ids = frozenset(filterfalse(blocks.__contains__, ids))
+        return ids
 
     def on_device(self, ordinal: int | None) -> set[AllocationId]:
         return set().union(*(blocks for (device, _), blocks in self.by_pool.items() if device == ordinal))
@@ -123,10 +125,10 @@ def _those_with(items: Sequence[Value], values: list[Any], value: object) -> Seq
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:
-    """Each reaches back to where its place begins, since no allocation begins later than that."""
+    """Each reaches back to where its id begins, since no allocation begins later than that."""
     merged: list[Span] = []
     for span in sorted(spans, key=_start_of):
-        start, end = address_of(place_of(span.address)), span.address + span.size
+        start, end = address_of(id_of(span.address)), span.address + span.size
         if merged and start < (last := merged[-1]).address + last.size:
             merged[-1] = last._replace(size=max(last.size, end - last.address))
         else:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Pool, Segment
-from gpumagic._snapshot.allocations import AllocationId, address_of, addresses_of, place_of
+from gpumagic._snapshot.allocations import AllocationId, address_of, addresses_of, id_of
 from gpumagic._snapshot.ownership import Ownership
 
 _LEAST_WASTE = 2 * 2**20  # the driver's page
@@ -36,14 +36,14 @@ def _segments_with_gaps(ownership: Ownership, pool: Pool, live: list[AllocationI
     gaps = list(compress(count(), map(ne, map(add, starts, sizes), islice(starts, 1, None))))
     beside = {starts[0], starts[-1], *(starts[index + step] for index in gaps for step in (0, 1))}
     try:
-        extents = ownership.machine.driver.extents(pool.ordinal, beside)
+        extents = ownership.runtime.driver.extents(pool.ordinal, beside)
     except CudaError:
         return []
     return [Segment(*extent, sum(sizes[_within(live, *extent)])) for extent in extents]
 
 
-def _within(places: list[AllocationId], start: int, size: int) -> slice:
-    return slice(bisect_left(places, place_of(start)), bisect_right(places, place_of(start + size - 1)))
+def _within(ids: list[AllocationId], start: int, size: int) -> slice:
+    return slice(bisect_left(ids, id_of(start)), bisect_right(ids, id_of(start + size - 1)))
 
 
 def _less(ownership: Ownership, segment: Segment, gone: list[AllocationId]) -> Segment:
@@ -51,7 +51,7 @@ def _less(ownership: Ownership, segment: Segment, gone: list[AllocationId]) -> S
     inside = _within(gone, start, segment.size)
     # The allocation before may reach into it, where the segment is one page of many.
     near = gone[max(0, inside.start - 1) : inside.stop]
-    blocks = ((address_of(place), ownership.allocations.sizes[place]) for place in near)
+    blocks = ((address_of(allocation), ownership.allocations.sizes[allocation]) for allocation in near)
     overlaps = (min(end, address + size) - max(start, address) for address, size in blocks)
     return segment._replace(live_bytes=segment.live_bytes - sum(size for size in overlaps if size > 0))
 

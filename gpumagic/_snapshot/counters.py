@@ -8,7 +8,7 @@ from gpumagic._device.protocols import CudaError, Stack, Unavailable
 from gpumagic._interrupts import holds_interrupts
 from gpumagic._libraries.protocol import Pool
 from gpumagic._records.devices import Gpu
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 
 
 @dataclass
@@ -21,13 +21,13 @@ class GpuCounters:
     stack: Stack | None = None
     fault: str = ""  # the name of a sticky CUDA error
     processes: Mapping[int, int | None] | None = field(default=None, compare=False)
-    trouble: str = field(default="", compare=False)  # why NVML gave no figure, where that is a fault
+    last_error: str = field(default="", compare=False)  # why NVML gave no figure, where that is a fault
 
     def note_error(self, error: CudaError) -> None:
         if error.is_fatal:
             self.fault = str(error)
         else:
-            self.trouble = self.trouble or f"CUDA answered {error}"
+            self.last_error = self.last_error or f"CUDA answered {error}"
 
     @property
     def live_bytes(self) -> int:
@@ -54,41 +54,41 @@ class ProcessCounters:
         return next((gpu_counters for gpu_counters in self.gpus if gpu_counters.gpu.uuid == gpu.uuid), None)
 
 
-def read_pools(machine: Machine, ordinal: int) -> list[Pool]:
-    with machine.driver.use_device(ordinal):
-        return [pool for library in machine.libraries() for pool in library.pools(ordinal)]
+def read_pools(runtime: Runtime, ordinal: int) -> list[Pool]:
+    with runtime.driver.use_device(ordinal):
+        return [pool for library in runtime.libraries() for pool in library.pools(ordinal)]
 
 
 @holds_interrupts
-def read_counters(machine: Machine, *, with_stack: bool = True) -> ProcessCounters:
+def read_counters(runtime: Runtime, *, with_stack: bool = True) -> ProcessCounters:
     """The counters of each GPU that this process uses."""
     cards: Sequence[Gpu] = ()
     reason = ""
     try:
-        cards = machine.sensors.gpus()
+        cards = runtime.gpu_monitor.gpus()
     except Unavailable as error:
         reason = str(error)
     # With no cards and no library there is nothing to find, and loading the driver's bindings takes time.
-    contexts = machine.driver.contexts() if cards or machine.libraries() else {}
+    contexts = runtime.driver.contexts() if cards or runtime.libraries() else {}
     if not contexts:
         # Code that makes contexts of its own, as PyCUDA does, shows only in the process list.
-        counters = [_from_outside(machine, gpu) for gpu in cards]
+        counters = [_from_outside(runtime, gpu) for gpu in cards]
         counters = [gpu_counters for gpu_counters in counters if os.getpid() in (gpu_counters.processes or ())]
         return ProcessCounters(counters, "" if counters else reason)
     counters = []
     for ordinal, identity in contexts.items():
         # CUDA spells a MIG instance's UUID with the prefix of a whole card's.
         card = next((gpu for gpu in cards if gpu.uuid[4:] == identity.uuid[4:]), identity)
-        gpu_counters = _from_outside(machine, replace(card, cuda_index=ordinal))
-        gpu_counters.trouble = gpu_counters.trouble or reason
+        gpu_counters = _from_outside(runtime, replace(card, cuda_index=ordinal))
+        gpu_counters.last_error = gpu_counters.last_error or reason
         if with_stack:
             try:
-                gpu_counters.stack = machine.driver.stack(ordinal)
-                machine.note_stack_limit(ordinal, gpu_counters.stack.limit)
+                gpu_counters.stack = runtime.driver.stack(ordinal)
+                runtime.note_stack_limit(ordinal, gpu_counters.stack.limit)
             except CudaError as error:
                 gpu_counters.note_error(error)
         try:
-            gpu_counters.pools = read_pools(machine, ordinal)
+            gpu_counters.pools = read_pools(runtime, ordinal)
         except CudaError as error:
             gpu_counters.note_error(error)
         except RuntimeError:
@@ -101,16 +101,16 @@ def read_counters(machine: Machine, *, with_stack: bool = True) -> ProcessCounte
     )
 
 
-def read_counters_in_background(machine: Machine) -> ProcessCounters:
+def read_counters_in_background(runtime: Runtime) -> ProcessCounters:
     """For a thread that runs beside the cell. Raises `Unavailable` while that is not safe."""
-    if machine.tracing_natively:
+    if runtime.tracing_natively:
         raise Unavailable("native allocations are being traced")
-    with machine.exclusive:
-        return read_counters(machine, with_stack=False)
+    with runtime.exclusive:
+        return read_counters(runtime, with_stack=False)
 
 
-def _from_outside(machine: Machine, gpu: Gpu) -> GpuCounters:
-    processes = machine.sensors.processes(gpu)
+def _from_outside(runtime: Runtime, gpu: Gpu) -> GpuCounters:
+    processes = runtime.gpu_monitor.processes(gpu)
     return GpuCounters(
-        gpu, (processes or {}).get(os.getpid()), processes=processes, trouble=machine.sensors.trouble(gpu)
+        gpu, (processes or {}).get(os.getpid()), processes=processes, last_error=runtime.gpu_monitor.last_error(gpu)
     )

@@ -9,7 +9,7 @@ from gpumagic._records.report import Change, Status
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.holder_rows import RowKey
 
-Places = Mapping[RowKey, frozenset[AllocationId]]
+IdsByRow = Mapping[RowKey, frozenset[AllocationId]]
 _NOWHERE: frozenset[AllocationId] = frozenset()
 
 
@@ -18,7 +18,7 @@ def unused(ledger: Ledger) -> Ledger:
     return replace(ledger, process_bytes=0, live_bytes=0, rows=(), other_processes=None, notes=())
 
 
-def changes(before: Ledger, after: Ledger, old: Places, new: Places, allocated: bool) -> Iterator[Change]:
+def changes(before: Ledger, after: Ledger, old: IdsByRow, new: IdsByRow, allocated: bool) -> Iterator[Change]:
     old_rows, new_rows = ({(row.kind, row.name): row for row in ledger.rows} for ledger in (before, after))
     heirs: dict[AllocationId, RowKey] = {}
     for key, row in {**old_rows, **new_rows}.items():
@@ -31,8 +31,8 @@ def changes(before: Ledger, after: Ledger, old: Places, new: Places, allocated: 
         if not now:
             row = replace(row, detail=NOTHING, advice=NOTHING, also_held_by=(), items=())
         if now < was and (lost := held - holds):
-            heirs = heirs or {place: heir for heir, places in new.items() for place in places}
-            found = [heirs[place] for place in lost if place in heirs]
+            heirs = heirs or {allocation: heir for heir, ids in new.items() for allocation in ids}
+            found = [heirs[allocation] for allocation in lost if allocation in heirs]
             # A pool gives a freed address to the next array, so after any allocation an address proves
             # nothing, unless the heir shared the memory before or is garbage.
             shared = old_rows[key].also_held_by

@@ -44,21 +44,21 @@ def holder_rows(ownership: Ownership, ordinal: int, with_paths: bool) -> Iterato
             groups[holding.root.kind, holding.root.name].append(holding)
     referrers = _referrers(ownership)
     for holdings in groups.values():
-        if places := ownership.allocations.those_on(ordinal, _owned_by(holdings)):
-            yield _RowWriter(ownership, holdings, places).row(referrers, with_paths), places
+        if ids := ownership.allocations.those_on(ordinal, _owned_by(holdings)):
+            yield _RowWriter(ownership, holdings, ids).row(referrers, with_paths), ids
     yield from (cached.rows[ordinal] for cached in ownership.cached.values() if ordinal in cached.rows)
 
 
 class _RowWriter:
-    def __init__(self, ownership: Ownership, holdings: Sequence[Holding], places: frozenset[AllocationId]) -> None:
+    def __init__(self, ownership: Ownership, holdings: Sequence[Holding], ids: frozenset[AllocationId]) -> None:
         self._ownership, self._first, self._root = ownership, holdings[0], holdings[0].root
         self._spans: dict[AllocationId, Span] = {}
-        if len(holdings) == 1 and len(places) == len(self._first.nearest):
-            self._spans = self._first.nearest
+        if len(holdings) == 1 and len(ids) == len(self._first.first_spans):
+            self._spans = self._first.first_spans
         else:
             for holding in holdings:
-                mine = holding.owned & places
-                self._spans.update(compress(holding.nearest.items(), map(mine.__contains__, holding.nearest)))
+                mine = holding.owned & ids
+                self._spans.update(compress(holding.first_spans.items(), map(mine.__contains__, holding.first_spans)))
         self._sizes = ownership.allocations.sizes
         self._sizes_in_order = list(map(self._sizes.__getitem__, self._spans))
         self._size = sum(self._sizes_in_order)
@@ -103,7 +103,7 @@ class _RowWriter:
         """The detail, and the advice that follows from what the arrays are."""
         ownership, root, value = self._ownership, self._root, self._root.values[0]
         example = next(iter(self._spans.values())).array
-        library, count = ownership.library_of(example), len(self._first.nearest)
+        library, count = ownership.library_of(example), len(self._first.first_spans)
         contents = Message(Code.ARRAYS, count=count, library=library.name if library else "")
         if root.kind not in (Kind.VARIABLE, Kind.OUTPUT):
             what = self._describe_array(example) if count == 1 else contents
@@ -132,11 +132,11 @@ class _RowWriter:
         shown_by = partial(map, attrgetter("visible"), self._spans.values())
         if self._size > len(self._spans) * _BLOCK and sum(shown_by()) * 2 < self._size:
             unseen = map(sub, self._sizes_in_order, shown_by())
-            for place in compress(self._spans, map(ge, unseen, repeat(_BLOCK))):
-                shown = sum(holding.visible[place] for holding in ownership.holders_of([place]))
-                if shown * 2 < self._sizes[place]:
-                    waste += self._sizes[place] - shown
-                    visible += ownership.owners[place].visible[place]
+            for allocation in compress(self._spans, map(ge, unseen, repeat(_BLOCK))):
+                shown = sum(holding.visible[allocation] for holding in ownership.holders_of([allocation]))
+                if shown * 2 < self._sizes[allocation]:
+                    waste += self._sizes[allocation] - shown
+                    visible += ownership.owners[allocation].visible[allocation]
         return waste, visible
 
     def _counted_elsewhere(self) -> tuple[int, Sequence[str]] | None:
@@ -144,7 +144,7 @@ class _RowWriter:
         ownership, owned_elsewhere = self._ownership, self._first.owned_elsewhere
         if (size := ownership.allocations.size_of(owned_elsewhere)) * 100 < self._size or not owned_elsewhere:
             return None
-        return size, tuple(dict.fromkeys(ownership.owners[place].root.name for place in owned_elsewhere))
+        return size, tuple(dict.fromkeys(ownership.owners[allocation].root.name for allocation in owned_elsewhere))
 
     def _shared(self) -> Set[AllocationId]:
         return self._spans.keys() & self._ownership.shared.keys()
@@ -155,8 +155,8 @@ class _RowWriter:
             index = -1
             for _ in equals:
                 indices.append(index := sizes.index(size, index + 1))
-        places = list(islice(self._spans, max(indices) + 1))
-        return [places[index] for index in indices]
+        ids = list(islice(self._spans, max(indices) + 1))
+        return [ids[index] for index in indices]
 
     def _other_holders(self, referrers: dict[int, list[Holding]]) -> tuple[str, ...]:
         found = {id(one): one for one in self._ownership.holders_of(sorted(self._shared()))}
@@ -173,12 +173,12 @@ class _RowWriter:
     def _items(self) -> list[Item]:
         owners, largest = self._ownership.owners, self._largest()
         paths: dict[AllocationId, str] = {}
-        for holding in {id(owners[place]): owners[place] for place in largest}.values():
-            places = [place for place in largest if owners[place] is holding]
-            arrays = [self._spans[place].array for place in places]
+        for holding in {id(owners[allocation]): owners[allocation] for allocation in largest}.values():
+            ids = [allocation for allocation in largest if owners[allocation] is holding]
+            arrays = [self._spans[allocation].array for allocation in ids]
             ancestry = Ancestry(holding.walked, arrays)
-            for place, array in zip(places, arrays, strict=True):
-                paths[place] = path_along(self._ownership, holding.root, ancestry.chain(array), ancestry.links)
+            for allocation, array in zip(ids, arrays, strict=True):
+                paths[allocation] = path_along(self._ownership, holding.root, ancestry.chain(array), ancestry.links)
         items = [Item(paths[one], self._sizes[one], self._describe_array(self._spans[one].array)) for one in largest]
         if rest := len(self._spans) - len(largest):
             items.append(Item(f"{rest:,} more", self._size - sum(item.size_bytes for item in items)))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
 from itertools import chain, filterfalse, islice
 from operator import attrgetter
 
@@ -12,14 +13,24 @@ from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Layout, Library, Pool, Span
 from gpumagic._records.ledger import Kind, Role
 from gpumagic._records.messages import Code, Message
-from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey, places_of
+from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey, ids_of
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.holders import is_hidden_holder, name_holder
-from gpumagic._snapshot.machine import Machine
-from gpumagic._snapshot.row_cache import WORTH_CARRYING, CachedRows
+from gpumagic._snapshot.row_cache import WORTH_CACHING, CachedRows
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.threads import readable_libraries
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult
+
+
+class Stage(IntEnum):
+    """The step of the search that found a holder. A later, costlier one only names what the earlier ones left."""
+
+    DATA = auto()
+    USER_CODE = auto()
+    MODULES = auto()
+    GARBAGE = auto()
+    NATIVE = auto()
 
 
 @dataclass
@@ -29,26 +40,26 @@ class Holding:
     root: Root
     walked: WalkResult
     spans: Sequence[Span]
-    stage: int  # a later, costlier search only names what the earlier ones left
-    nearest: dict[AllocationId, Span] = field(default_factory=dict)
+    stage: Stage
+    first_spans: dict[AllocationId, Span] = field(default_factory=dict)
     owned_elsewhere: set[AllocationId] = field(default_factory=set)  # those of them that are counted under another root
     owned: frozenset[AllocationId] = frozenset()  # the rest
-    _places: Sequence[AllocationId] = ()  # for each span, its allocation
+    _ids: Sequence[AllocationId] = ()  # for each span, its allocation
     _visible: Mapping[AllocationId, int] | None = None
 
-    def place(self, places: Sequence[AllocationId]) -> None:
-        self._places, self._visible, self.owned_elsewhere = places, None, set()
-        self.nearest = dict(zip(places, self.spans, strict=True))
-        if len(self.nearest) < len(places):
-            self.nearest.update(zip(reversed(places), reversed(self.spans), strict=True))
+    def set_ids(self, ids: Sequence[AllocationId]) -> None:
+        self._ids, self._visible, self.owned_elsewhere = ids, None, set()
+        self.first_spans = dict(zip(ids, self.spans, strict=True))
+        if len(self.first_spans) < len(ids):
+            self.first_spans.update(zip(reversed(ids), reversed(self.spans), strict=True))
 
     @property
     def visible(self) -> Mapping[AllocationId, int]:
         """How many bytes of each allocation its arrays show."""
         if self._visible is None:
             self._visible = visible = Counter[AllocationId]()
-            for place, span in zip(self._places, self.spans, strict=True):
-                visible[place] += span.visible
+            for allocation, span in zip(self._ids, self.spans, strict=True):
+                visible[allocation] += span.visible
         return self._visible
 
 
@@ -63,9 +74,9 @@ class Ownership:
     It refers to the user's objects, so it must not outlive the call that made it.
     """
 
-    def __init__(self, machine: Machine, roots: Roots, cached: Mapping[str, CachedRows] = {}) -> None:
-        self.machine = machine
-        self.libraries, self.threads = readable_libraries(machine)
+    def __init__(self, runtime: Runtime, roots: Roots, cached: Mapping[str, CachedRows] = {}) -> None:
+        self.runtime = runtime
+        self.libraries, self.threads = readable_libraries(runtime)
         self._unwalked = [r for r in roots.entries if r.name in cached and id(r.values[0]) == cached[r.name].value_id]
         self.cached = {root.name: cached[root.name] for root in self._unwalked}
         entries = [*(root for root in roots.entries if root.name not in self.cached), *self._cache_roots()]
@@ -76,10 +87,10 @@ class Ownership:
         self.ran_out = False
         self.uncounted = list(filter(None, (library.why_uncounted(roots.code) for library in self.libraries)))
         self.large: dict[str, int] = {}  # the variables that took long to walk, with their values' ids
-        self._walker = self.walker(Reach.DATA, skims=True)
-        self.holdings += self.walk_roots(self._walker, stage=0)
+        self._walker = self.walker(Reach.DATA, skips_host_data=True)
+        self.holdings += self.walk_roots(self._walker, Stage.DATA)
         # Read after the walk, which may have come upon pools that the user made.
-        self.counters = read_counters(machine)
+        self.counters = read_counters(runtime)
         self.pools = {
             (pool.ordinal, pool.name): pool for gpu_counters in self.counters.gpus for pool in gpu_counters.pools
         }
@@ -88,18 +99,20 @@ class Ownership:
         self.assign_owners()
 
     def _cache_roots(self) -> Iterator[Root]:
-        for ordinal in self.machine.driver.contexts() if self.libraries else ():
+        for ordinal in self.runtime.driver.contexts() if self.libraries else ():
             caches = []
             # The counters say what is wrong with a GPU that does not answer.
-            with suppress(CudaError), self.machine.driver.use_device(ordinal):
+            with suppress(CudaError), self.runtime.driver.use_device(ordinal):
                 caches = [cache for library in self.libraries for cache in library.caches(ordinal)]
             for cache in caches:
                 if cache.contents:
                     yield Root(cache.name, cache.contents, cache.kind, advice=Message(Code.RESET_FREES))
 
-    def walker(self, reach: Reach, *, stop_at_variables: bool = True, skims: bool = False, share: int = 1) -> Walker:
+    def walker(
+        self, reach: Reach, *, stop_at_variables: bool = True, skips_host_data: bool = False, share: int = 1
+    ) -> Walker:
         """It gets one `share`-th of the limit."""
-        roots, limit = self.roots, max(1, self.machine.settings.walk_limit // share)
+        roots, limit = self.roots, max(1, self.runtime.settings.walk_limit // share)
         if reach in (Reach.MODULES, Reach.EVERYTHING):
             # PyTorch's own code alone is a million references.
             return Walker(self.libraries, reach, limit * 20, roots.bookkeeping, users_modules=roots.users_modules)
@@ -110,20 +123,20 @@ class Ownership:
             limit,
             [*roots.bookkeeping, *roots.hosts],
             variables,
-            skims=skims,
+            skips_host_data=skips_host_data,
             users_modules=roots.users_modules,
         )
 
-    def let_go(self) -> None:
+    def release_objects(self) -> None:
         """Keep only the allocations, so that the reference counts of the user's objects can be read."""
         self.roots, self.holdings, self.owners, self.shared = Roots(()), [], {}, {}
         self._walker = self.walker(Reach.DATA)
 
     def rebind(self, roots: Roots) -> None:
-        """After `let_go`, for more walks."""
+        """After `release_objects`, for more walks."""
         self.roots = replace(roots, entries=[*roots.entries, *self._cache_roots()])
 
-    def walk_roots(self, walker: Walker, stage: int) -> list[Holding]:
+    def walk_roots(self, walker: Walker, stage: Stage) -> list[Holding]:
         """Walk each root as far as the next variable, which is the nearer name for all beyond it."""
         holdings: list[Holding] = []
         named: set[int] = set()
@@ -137,9 +150,9 @@ class Ownership:
                 walked = walker.walk(root.values)
             if root.kind == Kind.VARIABLE:
                 named.add(id(value))
-                if walked.cost >= WORTH_CARRYING:
+                if walked.cost >= WORTH_CACHING:
                     self.large[root.name] = id(value)
-            if walked.spans and not stage and root.kind == Kind.VARIABLE and is_hidden_holder(value):
+            if walked.spans and stage is Stage.DATA and root.kind == Kind.VARIABLE and is_hidden_holder(value):
                 root = named_by_largest(root, walked, walked.spans)
             if walked.spans or walked.stopped_at:
                 holdings.append(Holding(root, walked, walked.spans, stage))
@@ -170,35 +183,35 @@ class Ownership:
         self.allocations = Allocations(self.pools, self.layouts, spans, self._library_name, cached)
         self.owners, self.shared = {}, {}
         self._unheld: dict[PoolKey, int] = {}
-        places = iter(self.allocations.of_spans)
+        ids = iter(self.allocations.of_spans)
         for holding in self.holdings:
-            holding.place(list(islice(places, len(holding.spans))))
-            for place in self.owners.keys() & holding.nearest.keys():
-                self.shared.setdefault(place, [self.owners[place]]).append(holding)
+            holding.set_ids(list(islice(ids, len(holding.spans))))
+            for allocation in self.owners.keys() & holding.first_spans.keys():
+                self.shared.setdefault(allocation, [self.owners[allocation]]).append(holding)
             # Into the larger one, which may have a million entries. The ranks below settle those in both.
-            smaller, self.owners = sorted((dict.fromkeys(holding.nearest, holding), self.owners), key=len)
+            smaller, self.owners = sorted((dict.fromkeys(holding.first_spans, holding), self.owners), key=len)
             self.owners.update(smaller)
         natural = {id(one): self.role_of(one.root.values[0])[0] for one in self.holdings} if self.shared else {}
-        for place, holders in self.shared.items():
-            holders.sort(key=lambda holding: self._rank(holding, place, natural[id(holding)]))
-            self.owners[place], *others = holders
+        for allocation, holders in self.shared.items():
+            holders.sort(key=lambda holding: self._rank(holding, allocation, natural[id(holding)]))
+            self.owners[allocation], *others = holders
             for holding in others:
-                holding.owned_elsewhere.add(place)
-        self.is_stale = not all(map(self._carry, self._unwalked))
+                holding.owned_elsewhere.add(allocation)
+        self.is_stale = not all(map(self._reuse_cached, self._unwalked))
         for holding in self.holdings:
             holding.owned = frozenset(
-                holding.nearest.keys() - holding.owned_elsewhere if holding.owned_elsewhere else holding.nearest
+                holding.first_spans.keys() - holding.owned_elsewhere if holding.owned_elsewhere else holding.first_spans
             )
 
-    def _carry(self, root: Root) -> bool:
+    def _reuse_cached(self, root: Root) -> bool:
         """Give an unwalked variable its old allocations. Returns whether they still seem to be its own."""
-        cached, stand_in, fits = self.cached[root.name], Holding(root, WalkResult(), (), stage=0), True
+        cached, stand_in, fits = self.cached[root.name], Holding(root, WalkResult(), (), Stage.DATA), True
         for key, sizes in cached.sizes.items():
             fits &= key not in self.layouts or sizes.items() <= self.allocations.by_pool[key].items()
-            for place in self.owners.keys() & sizes.keys():
-                fits &= all(holding.root.name in cached.sharers for holding in self.holders_of([place]))
-                self.owners[place].owned_elsewhere.add(place)
-                self.shared.pop(place, None)
+            for allocation in self.owners.keys() & sizes.keys():
+                fits &= all(holding.root.name in cached.sharers for holding in self.holders_of([allocation]))
+                self.owners[allocation].owned_elsewhere.add(allocation)
+                self.shared.pop(allocation, None)
             self.owners.update(dict.fromkeys(sizes, stand_in))
         return fits
 
@@ -206,24 +219,28 @@ class Ownership:
         library = self.library_of(span.array)
         return library.name if library else ""
 
-    def holders_of(self, places: Iterable[AllocationId]) -> Iterator[Holding]:
-        for place in places:
-            yield from self.shared.get(place) or ([self.owners[place]] if place in self.owners else [])
+    def holders_of(self, ids: Iterable[AllocationId]) -> Iterator[Holding]:
+        for allocation in ids:
+            yield from self.shared.get(allocation) or ([self.owners[allocation]] if allocation in self.owners else [])
 
-    def _rank(self, holding: Holding, place: AllocationId, natural: bool) -> tuple[int, ...]:
+    def _rank(self, holding: Holding, allocation: AllocationId, natural: bool) -> tuple[int, ...]:
         """The lowest owns the allocation. Between equals, it is the name that was defined first."""
         return (
             holding.stage,
             holding.root.kind != Kind.VARIABLE,
             holding.root.kind in (Kind.OUTPUT, Kind.TRACEBACK),
-            holding.visible[place] * 2 < self.allocations.sizes[place],
-            holding.nearest[place].array is not holding.root.values[0],
+            holding.visible[allocation] * 2 < self.allocations.sizes[allocation],
+            holding.first_spans[allocation].array is not holding.root.values[0],
             not natural,
         )
 
     def workspaces(self, pool: Pool) -> set[AllocationId]:
         layout = self.layouts.get((pool.ordinal, pool.name))
-        return {place for place in places_of(layout.workspaces) if place not in self.owners} if layout else set()
+        return (
+            {allocation for allocation in ids_of(layout.workspaces) if allocation not in self.owners}
+            if layout
+            else set()
+        )
 
     def unnamed_bytes(self, pool: Pool) -> int:
         """The live bytes that have no holder and do not look like a workspace."""

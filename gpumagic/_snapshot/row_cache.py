@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpumagic._records.ledger import Row
 from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey
 
-WORTH_CARRYING = 600  # the cost of a walk, in objects
+WORTH_CACHING = 600  # the cost of a walk, in objects
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,13 @@ class CachedRows:
         return {name for row, _ in self.rows.values() for name in row.also_held_by}
 
 
-def carry(
+def cache_rows(
     allocations: Allocations, value_id: int, rows: Sequence[tuple[int, Row, frozenset[AllocationId]]]
 ) -> CachedRows:
     """`rows` has the device, the row and its allocations for each GPU."""
-    held = frozenset().union(*(places for _, _, places in rows))
+    held = frozenset().union(*(ids for _, _, ids in rows))
     pools = {key: list(filter(known.__contains__, held)) for key, known in allocations.by_pool.items()}
-    sizes = {key: {place: allocations.sizes[place] for place in part} for key, part in pools.items() if part}
-    return CachedRows(value_id, {ordinal: (row, places) for ordinal, row, places in rows}, sizes)
+    sizes = {
+        key: {allocation: allocations.sizes[allocation] for allocation in part} for key, part in pools.items() if part
+    }
+    return CachedRows(value_id, {ordinal: (row, ids) for ordinal, row, ids in rows}, sizes)

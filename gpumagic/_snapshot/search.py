@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from itertools import compress
 from operator import not_
 from typing import Any
@@ -14,14 +15,14 @@ from gpumagic._records.ledger import Kind
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
-from gpumagic._snapshot.machine import Machine
-from gpumagic._snapshot.ownership import Holding, Ownership, named_by_largest
+from gpumagic._snapshot.ownership import Holding, Ownership, Stage, named_by_largest
 from gpumagic._snapshot.row_cache import CachedRows
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
 
 _NEGLIGIBLE, _NEVER_NEGLIGIBLE = 2**16, 2**23
 _USUAL_WORKSPACES = 2  # the cell's thread's and autograd's
-HASTY_SHARE = 10
+QUICK_SHARE = 10
 
 
 def _is_unexplained(ownership: Ownership) -> bool:
@@ -32,42 +33,50 @@ def _is_unexplained(ownership: Ownership) -> bool:
 
 def _has_doubtful_workspaces(ownership: Ownership, workspaces: set[AllocationId]) -> bool:
     """A hidden tensor can have a workspace's size. It is looked for once, if the blocks are many or matter."""
-    if workspaces <= ownership.machine.known_workspaces:
+    if workspaces <= ownership.runtime.known_workspaces:
         return False
-    sizes = [ownership.allocations.sizes[place] for place in workspaces]
+    sizes = [ownership.allocations.sizes[allocation] for allocation in workspaces]
     live = sum(pool.live_bytes for pool in ownership.pools.values())
     return sum(size >= _NEVER_NEGLIGIBLE for size in sizes) > _USUAL_WORKSPACES or sum(sizes) * 10 > live
 
 
-def search_for_owners(
-    machine: Machine, roots: Roots, *, whole_heap: bool, cached: Mapping[str, CachedRows] = {}, hasty: bool = False
-) -> Ownership:
-    """A `hasty` one, which every cell may have to wait for, looks through little of the large host data."""
-    ownership = Ownership(machine, roots, cached)
+class Depth(Enum):
+    """How far a search for owners may go."""
+
+    QUICK = auto()  # through little of the large host data, since every cell may have to wait for it
+    VARIABLES = auto()  # through all that the variables lead to
+    WHOLE_HEAP = auto()
+
+
+def search_for_owners(runtime: Runtime, roots: Roots, depth: Depth, cached: Mapping[str, CachedRows] = {}) -> Ownership:
+    whole_heap = depth is Depth.WHOLE_HEAP
+    ownership = Ownership(runtime, roots, cached)
     if ownership.is_stale:
         return ownership
-    workspaces = {place for pool in ownership.pools.values() for place in ownership.workspaces(pool)}
+    workspaces = {allocation for pool in ownership.pools.values() for allocation in ownership.workspaces(pool)}
     # Without counters, nothing shows whether any bytes are left to find.
     doubtful = whole_heap and (bool(ownership.uncounted) or _has_doubtful_workspaces(ownership, workspaces))
     if doubtful or _is_unexplained(ownership):
-        _search_user_code(ownership, skimmer := ownership.walker(Reach.USER_CODE, skims=True))
-        if skimmer.passed_over and (doubtful or _is_unexplained(ownership)):
-            _search_user_code(ownership, ownership.walker(Reach.USER_CODE, share=HASTY_SHARE if hasty else 1))
+        _search_user_code(ownership, walker := ownership.walker(Reach.USER_CODE, skips_host_data=True))
+        if walker.passed_over and (doubtful or _is_unexplained(ownership)):
+            _search_user_code(
+                ownership, ownership.walker(Reach.USER_CODE, share=QUICK_SHARE if depth is Depth.QUICK else 1)
+            )
     if whole_heap and (doubtful or _is_unexplained(ownership)):
         _search_heap(ownership)
         if not ownership.threads:
-            machine.known_workspaces = workspaces - ownership.owners.keys()
+            runtime.known_workspaces = workspaces - ownership.owners.keys()
     return ownership
 
 
 def _unowned(ownership: Ownership, spans: Sequence[Span]) -> list[Span]:
-    placed = zip(spans, ownership.allocations.place(spans), strict=True)
-    return [span for span, place in placed if place not in ownership.owners]
+    placed = zip(spans, ownership.allocations.ids_of_spans(spans), strict=True)
+    return [span for span, allocation in placed if allocation not in ownership.owners]
 
 
 def _search_user_code(ownership: Ownership, walker: Walker) -> None:
     count = len(ownership.holdings)
-    for holding in ownership.walk_roots(walker, stage=1):
+    for holding in ownership.walk_roots(walker, Stage.USER_CODE):
         if spans := _unowned(ownership, holding.spans):
             if holding.root.kind == Kind.VARIABLE:
                 holding.root = named_by_largest(holding.root, holding.walked, spans)
@@ -124,7 +133,7 @@ def holdings_by_root(roots: Sequence[Root], walked: WalkResult, spans: Sequence[
             groups[tuple(map(id, chain[: 2 if root.kind == Kind.MODULE else 1]))].append(span)
     for group in groups.values():
         chain = ancestry.chain(group[0].array)
-        yield Holding(name_holder(by_value[id(chain[0])], chain, walked.links), walked, group, stage=2)
+        yield Holding(name_holder(by_value[id(chain[0])], chain, walked.links), walked, group, Stage.MODULES)
 
 
 def _search_unreached(ownership: Ownership, reached: set[int]) -> None:
@@ -134,7 +143,7 @@ def _search_unreached(ownership: Ownership, reached: set[int]) -> None:
     anchors = held_from_outside(unreached)
 
     def walk(values: Sequence[object]) -> WalkResult:
-        walker = Walker(ownership.libraries, Reach.EVERYTHING, ownership.machine.settings.walk_limit)
+        walker = Walker(ownership.libraries, Reach.EVERYTHING, ownership.runtime.settings.walk_limit)
         walker.close(reached)
         return walker.walk(values)
 
@@ -142,5 +151,5 @@ def _search_unreached(ownership: Ownership, reached: set[int]) -> None:
     dead = [array for array in _unowned_arrays(ownership, unreached) if id(array) not in alive.seen]
     for root, values, walked in ((GARBAGE, dead, walk(dead)), (NATIVE, anchors, alive)):
         if spans := _unowned(ownership, walked.spans):
-            stage = 3 if root is GARBAGE else 4
+            stage = Stage.GARBAGE if root is GARBAGE else Stage.NATIVE
             ownership.holdings.append(Holding(replace(root, values=values), walked, spans, stage))

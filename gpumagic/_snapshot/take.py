@@ -12,11 +12,11 @@ from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, PoolKey
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
 from gpumagic._snapshot.holder_rows import RowKey, holder_rows
-from gpumagic._snapshot.machine import Machine
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.pool_rows import outside_rows, pool_rows
-from gpumagic._snapshot.row_cache import CachedRows, carry
-from gpumagic._snapshot.search import HASTY_SHARE, search_for_owners
+from gpumagic._snapshot.row_cache import CachedRows, cache_rows
+from gpumagic._snapshot.runtime import Runtime
+from gpumagic._snapshot.search import QUICK_SHARE, Depth, search_for_owners
 
 
 @dataclass(frozen=True)
@@ -25,40 +25,40 @@ class RawSnapshot:
 
     counters: ProcessCounters
     ledgers: Sequence[Ledger]
-    places: Mapping[str, Mapping[RowKey, frozenset[AllocationId]]]  # by the GPU's UUID
+    ids_by_row: Mapping[str, Mapping[RowKey, frozenset[AllocationId]]]  # by the GPU's UUID
     unnamed: Mapping[PoolKey, int]
     cached: Mapping[str, CachedRows]  # by the variable's name
     uncounted: Sequence[str]  # why no pool counts some library's allocations
 
 
-def take_raw_snapshot(machine: Machine, namespace: Namespace, *, quick: bool = False) -> RawSnapshot:
+def take_raw_snapshot(runtime: Runtime, namespace: Namespace, *, quick: bool = False) -> RawSnapshot:
     """A quick snapshot leaves out access paths and the search of the whole heap."""
-    with machine.looking():
+    with runtime.looking():
         return raw_snapshot_of(
-            search_for_owners(machine, namespace.roots(), whole_heap=not quick, hasty=quick), quick=quick
+            search_for_owners(runtime, namespace.roots(), Depth.QUICK if quick else Depth.WHOLE_HEAP), quick=quick
         )
 
 
 def update_raw_snapshot(
-    machine: Machine, namespace: Namespace, old: RawSnapshot, untouched: Collection[str]
+    runtime: Runtime, namespace: Namespace, old: RawSnapshot, untouched: Collection[str]
 ) -> RawSnapshot:
     """A quick snapshot that first tries without walking these variables again."""
-    with machine.looking():
+    with runtime.looking():
         cached = {name: old.cached[name] for name in untouched}
-        new = _raw_snapshot_with(machine, namespace, cached, old) if cached else None
-    return new or take_raw_snapshot(machine, namespace, quick=True)
+        new = _raw_snapshot_with(runtime, namespace, cached, old) if cached else None
+    return new or take_raw_snapshot(runtime, namespace, quick=True)
 
 
 def _raw_snapshot_with(
-    machine: Machine, namespace: Namespace, cached: Mapping[str, CachedRows], old: RawSnapshot
+    runtime: Runtime, namespace: Namespace, cached: Mapping[str, CachedRows], old: RawSnapshot
 ) -> RawSnapshot | None:
-    ownership = search_for_owners(machine, namespace.roots(), whole_heap=False, cached=cached, hasty=True)
+    ownership = search_for_owners(runtime, namespace.roots(), Depth.QUICK, cached)
     raw_snapshot = None if ownership.is_stale else raw_snapshot_of(ownership, quick=True)
     return raw_snapshot if raw_snapshot and raw_snapshot.unnamed == old.unnamed else None
 
 
 def raw_snapshot_of(ownership: Ownership, *, quick: bool = False) -> RawSnapshot:
-    ledgers, places = [], {}
+    ledgers, ids = [], {}
     unnamed = {key: size for key, pool in ownership.pools.items() if (size := ownership.unnamed_bytes(pool))}
     # A variable that only shares memory has no row, but must be walked again to be mentioned.
     sharers = {
@@ -70,22 +70,22 @@ def raw_snapshot_of(ownership: Ownership, *, quick: bool = False) -> RawSnapshot
     for gpu_counters in ownership.counters.gpus:
         ordinal = gpu_counters.gpu.cuda_index
         named = [] if ordinal is None else list(holder_rows(ownership, ordinal, with_paths=not quick))
-        places[gpu_counters.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
+        ids[gpu_counters.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
         ledgers.append(_ledger(ownership, gpu_counters, [row for row, _ in named], unnamed, quick))
         for row, held in named:
             if ordinal is not None and row.kind == Kind.VARIABLE and row.name in cached:
                 cached[row.name].append((ordinal, row, held))
-    fresh = {name: carry(ownership.allocations, ownership.large[name], rows) for name, rows in cached.items()}
-    return RawSnapshot(ownership.counters, ledgers, places, unnamed, {**ownership.cached, **fresh}, ownership.uncounted)
+    fresh = {name: cache_rows(ownership.allocations, ownership.large[name], rows) for name, rows in cached.items()}
+    return RawSnapshot(ownership.counters, ledgers, ids, unnamed, {**ownership.cached, **fresh}, ownership.uncounted)
 
 
-def read_host(machine: Machine) -> Host:
-    pinned = [library.pinned_bytes() for library in machine.libraries()]
+def read_host(runtime: Runtime) -> Host:
+    pinned = [library.pinned_bytes() for library in runtime.libraries()]
     return Host(processes.resident_bytes(), None if None in pinned else sum(filter(None, pinned)))
 
 
-def snapshot_of(machine: Machine, raw_snapshot: RawSnapshot, top: int) -> Snapshot:
-    return Snapshot(tuple(raw_snapshot.ledgers), read_host(machine), raw_snapshot.counters.no_gpu_reason, top)
+def snapshot_of(runtime: Runtime, raw_snapshot: RawSnapshot, top: int) -> Snapshot:
+    return Snapshot(tuple(raw_snapshot.ledgers), read_host(runtime), raw_snapshot.counters.no_gpu_reason, top)
 
 
 def _ledger(
@@ -95,7 +95,7 @@ def _ledger(
         rows += pool_rows(ownership, pool, unnamed.get((pool.ordinal, pool.name), 0), quick)
     rows += outside_rows(ownership, gpu_counters, size_of_rows(rows))
     rows.sort(key=place_in_ledger)
-    memory = ownership.machine.sensors.memory(gpu_counters.gpu)
+    memory = ownership.runtime.gpu_monitor.memory(gpu_counters.gpu)
     notes = tuple(_notes(ownership, gpu_counters, rows, memory is not None, quick))
     live = size_of_rows(row for row in rows if row.part in LIVE_PARTS)
     return Ledger(
@@ -110,11 +110,11 @@ def _notes(
         yield Message(Code.FATAL_ERROR, error=gpu_counters.fault)
     yield from (pool.note for pool in gpu_counters.pools if pool.note)
     yield from (Message(Code.UNCOUNTED, reason=reason) for reason in ownership.uncounted)
-    if trouble := gpu_counters.trouble or ownership.machine.sensors.trouble(gpu_counters.gpu):
-        yield Message(Code.FIGURES_UNKNOWN, reason=trouble)
-    if gpu_counters.process_bytes is None and not trouble:
+    if last_error := gpu_counters.last_error or ownership.runtime.gpu_monitor.last_error(gpu_counters.gpu):
+        yield Message(Code.FIGURES_UNKNOWN, reason=last_error)
+    if gpu_counters.process_bytes is None and not last_error:
         yield Message(Code.NO_PROCESS_FIGURE)
-    if not (has_memory or trouble):
+    if not (has_memory or last_error):
         yield Message(Code.NO_DEVICE_FIGURE)
     if (rows[-1].size_bytes or 0) < 0:
         yield Message(Code.DRIVER_COUNTS_LESS)
@@ -122,7 +122,7 @@ def _notes(
     if ownership.threads and has_unnamed:
         yield Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)
     if ownership.ran_out and has_unnamed:
-        limit = max(1, ownership.machine.settings.walk_limit // (HASTY_SHARE if quick else 1))
+        limit = max(1, ownership.runtime.settings.walk_limit // (QUICK_SHARE if quick else 1))
         yield Message(Code.SEARCH_LIMIT, limit=limit)
 
 

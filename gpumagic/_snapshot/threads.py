@@ -21,7 +21,7 @@ from gpumagic._heap.objects import collector_paused, items_of, object_arrays, ot
 from gpumagic._heap.roots import frame_locals
 from gpumagic._introspection import class_name, globals_of, is_within, mro_of, package_of
 from gpumagic._libraries.protocol import Library
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.sites import is_users_file
 
 # These run the user's code and refer to all of it, but use no GPU themselves.
@@ -214,15 +214,15 @@ def gpu_threads(libraries: Sequence[Library], limit: int) -> list[GpuThread]:
     return [GpuThread(one.name, one.reaches, one in blocked) for one in examined if one.reaches]
 
 
-def working_threads(machine: Machine, libraries: Sequence[Library] | None = None) -> list[GpuThread]:
+def working_threads(runtime: Runtime, libraries: Sequence[Library] | None = None) -> list[GpuThread]:
     """The threads that may use these libraries, or any, before the present command is done."""
-    threads = gpu_threads(machine.libraries() if libraries is None else libraries, machine.settings.walk_limit)
+    threads = gpu_threads(runtime.libraries() if libraries is None else libraries, runtime.settings.walk_limit)
     return [thread for thread in threads if not thread.is_blocked]
 
 
-def readable_libraries(machine: Machine) -> Readable:
-    libraries = machine.libraries()
-    threads = working_threads(machine, [library for library in libraries if not library.is_thread_safe])
+def readable_libraries(runtime: Runtime) -> Readable:
+    libraries = runtime.libraries()
+    threads = working_threads(runtime, [library for library in libraries if not library.is_thread_safe])
     return Readable(
         [library.beside_threads() for library in libraries] if threads else libraries, [one.name for one in threads]
     )

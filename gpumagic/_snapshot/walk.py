@@ -37,9 +37,9 @@ _LARGE = 5_000  # a container this long is sampled before it is walked
 _SAMPLE = 8
 _BATCH = 500  # one odd array, such as a sparse tensor, puts its whole batch on the adapter's slow path
 _COST_PER_ARRAY = 3  # in its container, when it is visited, and for its key or its gradient
-_TIMEOUT = 30_000  # how much a quick walk may spend on one root before it has found an array
+_MOST_COST_WITHOUT_ARRAYS = 30_000  # how much a quick walk may spend on one root before it has found an array
 _LEVEL_COST = 100  # a level takes about as long as this many objects
-_BARREN_LEVELS = 100  # how much deeper a quick walk goes after the last array that it found
+_MOST_EMPTY_LEVELS = 100  # how much deeper a quick walk goes after the last array that it found
 
 
 @dataclass
@@ -98,13 +98,13 @@ class Walker:
         barriers: Iterable[object] = (),
         stopped_at: Iterable[object] = (),
         *,
-        skims: bool = False,
+        skips_host_data: bool = False,
         users_modules: Collection[str] = ("__main__",),
     ) -> None:
-        """One that `skims` passes over large host data."""
+        """With `skips_host_data`, it passes over large containers in which a sample shows no array."""
         self._libraries, self._reach, self._budget = libraries, reach, limit
         self._users_modules = users_modules
-        self._skims, self._ndarray = skims, numpys_array_type()
+        self._skims, self._ndarray = skips_host_data, numpys_array_type()
         # By id, since hashing a class would call its metaclass.
         self._codes: dict[int, int] = {}
         self._array_codes = {
@@ -113,7 +113,7 @@ class Walker:
         self._classes: list[type] = []
         # Grows by each walk that held nothing, so that shared host data is walked once.
         self._closed = set(map(id, barriers))
-        self._borders = {id(value) for value in stopped_at if _SKIP < self._code_of(value) < _FIRST_LIBRARY}
+        self._other_variables = {id(value) for value in stopped_at if _SKIP < self._code_of(value) < _FIRST_LIBRARY}
         self._least_allowance = limit // 100
         self.ran_out = self.passed_over = False
 
@@ -162,12 +162,12 @@ class Walker:
         walked, objects, wanted = WalkResult(), list(values), set(until)
         # One huge root must leave something for the roots after it.
         walked.allowance = max(self._budget // 2, self._least_allowance)
-        barren_levels = 0
+        empty_levels = 0
         while objects:
             allow_interrupt()
             found = len(walked.spans)
             children, links = self._visit(objects, walked, probing)
-            barren_levels = 0 if len(walked.spans) > found else barren_levels + 1
+            empty_levels = 0 if len(walked.spans) > found else empty_levels + 1
             for link in links:
                 if id(link.child) not in walked.seen:
                     walked.links.setdefault(id(link.child), link)
@@ -175,8 +175,8 @@ class Walker:
             objects = [] if until and not wanted else children
             objects[:0] = [link.child for link in links]
             walked.cost += _LEVEL_COST + len(objects)
-            is_barren = walked.cost > _TIMEOUT and not (walked.spans or walked.is_promising)
-            if self._skims and objects and (is_barren or barren_levels > _BARREN_LEVELS):
+            is_empty = walked.cost > _MOST_COST_WITHOUT_ARRAYS and not (walked.spans or walked.is_promising)
+            if self._skims and objects and (is_empty or empty_levels > _MOST_EMPTY_LEVELS):
                 self.passed_over = True
                 break
             if objects and walked.cost > walked.allowance:
@@ -209,7 +209,7 @@ class Walker:
         fresh = set(ids := list(map(id, objects)))
         stops = (fresh & walked.seen) | (fresh & self._closed)
         if walked.levels:
-            stopped_at = (fresh & self._borders) - walked.seen
+            stopped_at = (fresh & self._other_variables) - walked.seen
             walked.stopped_at |= stopped_at
             stops |= stopped_at
         fresh -= stops
@@ -261,7 +261,7 @@ class Walker:
 
     def _worth_walking(self, members: list[Any], sizes: list[int], walked: WalkResult, probing: bool) -> list[Any]:
         # Many containers of middling length are as slow as one large one.
-        is_bulk = self._skims and not walked.spans and sum(sizes) > _TIMEOUT and max(sizes) <= _LARGE
+        is_bulk = self._skims and not walked.spans and sum(sizes) > _MOST_COST_WITHOUT_ARRAYS and max(sizes) <= _LARGE
         if is_bulk and (probing or not self.walk([members[0], members[-1]], probing=True).spans):
             self.passed_over = True
             return []
@@ -314,7 +314,7 @@ class Walker:
         return chain.from_iterable(links)
 
 
-class Finder(Library):
+class TypeMatcher(Library):
     """A library with no memory, which lets a walk find other objects than arrays.
 
     Its spans are the `wanted` objects, and a walk enters neither those nor `walls`.

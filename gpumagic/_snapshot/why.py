@@ -14,12 +14,12 @@ from gpumagic._libraries.protocol import Span
 from gpumagic._records.explanations import Chain, Condition, Explanation
 from gpumagic._records.ledger import Kind, Role, size_of_rows
 from gpumagic._records.messages import Code, Message
-from gpumagic._snapshot.allocations import AllocationId, place_of
+from gpumagic._snapshot.allocations import AllocationId, id_of
 from gpumagic._snapshot.chains import Ancestry, all_chains
 from gpumagic._snapshot.holder_rows import advice_for, path_along
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
-from gpumagic._snapshot.machine import Machine
-from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.ownership import Ownership, Stage
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.search import holdings_by_root, spans_of_arrays
 from gpumagic._snapshot.take import raw_snapshot_of
 from gpumagic._snapshot.threads import readable_libraries
@@ -29,7 +29,7 @@ _CHAINS_PER_ROOT, _CHAINS_FROM_MODULES = 4, 20
 
 
 @dataclass
-class _Findings:
+class _FoundChains:
     """It refers to no array or holder, so that their reference counts can be read once the `Ownership` lets go."""
 
     sizes: dict[AllocationId, int]
@@ -42,17 +42,17 @@ class _Findings:
     ran_out: bool = False
 
     def add(
-        self, ownership: Ownership, root: Root, chain: list[Any], walked: WalkResult, places: Set[AllocationId]
+        self, ownership: Ownership, root: Root, chain: list[Any], walked: WalkResult, ids: Set[AllocationId]
     ) -> None:
         named = name_holder(root, chain, walked.links)
-        for place in places:
-            self.roots[place][named.name] = None
-        size = sum(map(self.sizes.__getitem__, places))
+        for allocation in ids:
+            self.roots[allocation][named.name] = None
+        size = sum(map(self.sizes.__getitem__, ids))
         detail, advice = ownership.with_tidy_path(named.detail), advice_for(ownership, named, size)
         if any((link := walked.links.get(id(step))) and link.role == Role.AUTOGRAD_GRAPH for step in chain):
             detail, advice = Message(Code.SAVED_FOR_BACKWARD), Message(Code.DETACH)
-        if len(places) > 1:
-            detail = Message(Code.AND_MORE, count=len(places) - 1, detail=detail)
+        if len(ids) > 1:
+            detail = Message(Code.AND_MORE, count=len(ids) - 1, detail=detail)
         path = path_along(ownership, named, chain, walked.links)
         found = Chain(named.name, named.kind, path, size, detail, advice)
         if all((one.root, one.path) != (found.root, found.path) for one in self.chains):
@@ -67,23 +67,25 @@ class Subject(NamedTuple):
     indirect: Set[AllocationId] = frozenset()
 
 
-def memory_of(machine: Machine, namespace: Namespace, value: object) -> Subject:
-    with machine.looking():
-        roots, limit = namespace.roots(), machine.settings.walk_limit
-        libraries = readable_libraries(machine).libraries
+def memory_of(runtime: Runtime, namespace: Namespace, value: object) -> Subject:
+    with runtime.looking():
+        roots, limit = namespace.roots(), runtime.settings.walk_limit
+        libraries = readable_libraries(runtime).libraries
         start = vars(value) if type(value) is ModuleType else value
         walkers = (
-            Walker(libraries, reach, limit, [*roots.bookkeeping, *roots.hosts], skims=reach is Reach.DATA)
+            Walker(libraries, reach, limit, [*roots.bookkeeping, *roots.hosts], skips_host_data=reach is Reach.DATA)
             for reach in (Reach.DATA, Reach.USER_CODE)
         )
-        return Subject(*({place_of(span.address) for span in walker.walk([start]).spans} for walker in walkers))
+        return Subject(*({id_of(span.address) for span in walker.walk([start]).spans} for walker in walkers))
 
 
 def explain_row(ownership: Ownership, name: str) -> Explanation | frozenset[AllocationId] | None:
     """The allocations in a row of the ledger, or all that there is to say of a row that has none."""
     raw_snapshot = raw_snapshot_of(ownership, quick=True)
     wanted = name.casefold()
-    rows = [held for rows in raw_snapshot.places.values() for key, held in rows.items() if key[1].casefold() == wanted]
+    rows = [
+        held for rows in raw_snapshot.ids_by_row.values() for key, held in rows.items() if key[1].casefold() == wanted
+    ]
     if rows:
         return frozenset().union(*rows)
     if found := [row for ledger in raw_snapshot.ledgers for row in ledger.rows if row.name.casefold() == wanted]:
@@ -96,14 +98,14 @@ def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subjec
     """Takes a result of `search_for_owners`, with the collector still paused, and leaves it empty."""
     findings, objects = _search_users_roots(ownership, subject)
     for reach in (Reach.MODULES, Reach.EVERYTHING):
-        ownership.let_go()
-        if not findings.sizes or _nothing_else_refers(ownership.machine, namespace, findings, objects):
+        ownership.release_objects()
+        if not findings.sizes or _nothing_else_refers(ownership.runtime, namespace, findings, objects):
             break
         ownership.rebind(namespace.roots())
         objects = _search_program(ownership, reach, findings, objects)
     sizes: Counter[tuple[str, ...]] = Counter()
-    for place, size in findings.sizes.items():
-        sizes[tuple(findings.roots[place])] += size
+    for allocation, size in findings.sizes.items():
+        sizes[tuple(findings.roots[allocation])] += size
     conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
     notes = [Message(Code.MORE_HOLDERS_POSSIBLE)] if findings.ran_out else []
     notes += [Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)] if ownership.threads else []
@@ -114,17 +116,21 @@ def _on_target(
     ownership: Ownership, spans: Sequence[Span], target: Set[AllocationId]
 ) -> dict[AllocationId, list[Span]]:
     found = defaultdict(list)
-    for span, place in zip(spans, ownership.allocations.place(spans), strict=True):
-        if place in target:
-            found[place].append(span)
+    for span, allocation in zip(spans, ownership.allocations.ids_of_spans(spans), strict=True):
+        if allocation in target:
+            found[allocation].append(span)
     return found
 
 
-def _search_users_roots(ownership: Ownership, subject: Subject) -> tuple[_Findings, list[Any]]:
+def _search_users_roots(ownership: Ownership, subject: Subject) -> tuple[_FoundChains, list[Any]]:
     known = ownership.allocations
-    target, indirect = (known.sizes.keys() & map(known.containing, places) for places in subject)
-    target |= {place for place in indirect if place not in ownership.owners or ownership.owners[place].stage}
-    findings = _Findings({place: known.sizes[place] for place in target})
+    target, indirect = (known.sizes.keys() & map(known.containing, ids) for ids in subject)
+    target |= {
+        allocation
+        for allocation in indirect
+        if allocation not in ownership.owners or ownership.owners[allocation].stage > Stage.DATA
+    }
+    findings = _FoundChains({allocation: known.sizes[allocation] for allocation in target})
     walker = ownership.walker(Reach.USER_CODE, stop_at_variables=False)
     objects: dict[int, Any] = {}
     for root in ownership.roots.entries if target else ():
@@ -140,7 +146,7 @@ def _search_users_roots(ownership: Ownership, subject: Subject) -> tuple[_Findin
                 findings.linked[id(link.parent)].add(key)
     for holding in ownership.holdings:
         if holding.root.kind in (GARBAGE.kind, NATIVE.kind) and (held_here := holding.owned & target):
-            array = holding.nearest[next(iter(held_here))].array
+            array = holding.first_spans[next(iter(held_here))].array
             (chain,) = all_chains(holding.walked, [array], 1)
             findings.add(ownership, holding.root, chain, holding.walked, held_here)
     if target:
@@ -175,11 +181,11 @@ def _has_strays(ownership: Ownership, target: Set[AllocationId], objects: Mappin
     return bool(_on_target(ownership, others, target))
 
 
-def _nothing_else_refers(machine: Machine, namespace: Namespace, findings: _Findings, objects: list[Any]) -> bool:
+def _nothing_else_refers(runtime: Runtime, namespace: Namespace, findings: _FoundChains, objects: list[Any]) -> bool:
     """Whether reference counts prove that the chains found are all, which spares the search of the heap."""
     if findings.has_strays or not objects:
         return False
-    native = {key: count for library in machine.libraries() for key, count in library.native_references(objects)}
+    native = {key: count for library in runtime.libraries() for key, count in library.native_references(objects)}
     level = held_from_outside(objects, [*namespace.roots().bookkeeping, *findings.modules.values()], native)
     inside, reached = {id(one): one for one in objects}, set(map(id, level))
     while level and reached.isdisjoint(findings.arrays):
@@ -190,7 +196,7 @@ def _nothing_else_refers(machine: Machine, namespace: Namespace, findings: _Find
     return reached.isdisjoint(findings.arrays)
 
 
-def _search_program(ownership: Ownership, reach: Reach, findings: _Findings, objects: list[Any]) -> list[Any]:
+def _search_program(ownership: Ownership, reach: Reach, findings: _FoundChains, objects: list[Any]) -> list[Any]:
     """Returns `objects`, with those on the chains that it found."""
     roots, walker = program_roots(ownership.roots.bookkeeping), ownership.walker(reach)
     # The sys module holds the last error, and the libraries their caches. Those have chains already.
@@ -200,9 +206,9 @@ def _search_program(ownership: Ownership, reach: Reach, findings: _Findings, obj
     spans = list(concatenate.from_iterable(_on_target(ownership, walked.spans, findings.sizes.keys()).values()))
     by_value = {id(value): root for root in reversed(roots) for value in root.values}
     for holding in holdings_by_root(roots, walked, spans):
-        places = set(ownership.allocations.place(holding.spans))
+        ids = set(ownership.allocations.ids_of_spans(holding.spans))
         for chain in _from_roots(all_chains(walked, [holding.spans[0].array], _CHAINS_FROM_MODULES), by_value):
-            findings.add(ownership, by_value[id(chain[0])], chain, walked, places)
+            findings.add(ownership, by_value[id(chain[0])], chain, walked, ids)
     findings.ran_out |= walker.ran_out
     ancestry, by_id = Ancestry(walked, (span.array for span in spans)), {id(one): one for one in objects}
     for chain in (ancestry.chain(span.array) for span in spans):

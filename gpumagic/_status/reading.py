@@ -1,4 +1,4 @@
-"""One pass over the sensors and the processes that they list."""
+"""One pass over the GPUs and the processes that hold them."""
 
 import threading
 import time
@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 
 from gpumagic._device.parked_registry import Sizes, parked_processes
 from gpumagic._device.processes import ProcessFacts
-from gpumagic._device.protocols import NO_ANSWER, Problem, Sensors, Unavailable
-from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
+from gpumagic._device.protocols import NO_ANSWER, GpuMonitor, Problem, Unavailable
+from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
 from gpumagic._status.identities import Identities
 
 _RETRY_SECONDS = 5
@@ -20,18 +20,18 @@ _TIMEOUT_SECONDS = 15
 
 
 class GpuReading(NamedTuple):
-    """What the sensors say of one GPU."""
+    """What NVML says of one GPU."""
 
     gpu: Gpu
     memory: DeviceMemory | None
-    vitals: Vitals
+    vitals: GpuStats
     sizes: Mapping[int, int | None] | None  # by PID
     parked: Mapping[int, int]  # likewise
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What the sensors say of all GPUs."""
+    """What NVML says of all GPUs."""
 
     taken_at: float  # on the monotonic clock
     problem: Problem | None = None  # why there are no GPUs
@@ -52,35 +52,35 @@ class Reading:
 class Reader:
     """The maker of readings. Any of its calls into the driver can hang, so read on a daemon thread."""
 
-    def __init__(self, sensors: Sensors) -> None:
-        self._sensors, self._identities, self._parked_identities = sensors, Identities(), Identities()
+    def __init__(self, gpu_monitor: GpuMonitor) -> None:
+        self._gpu_monitor, self._identities, self._parked_identities = gpu_monitor, Identities(), Identities()
         self._driver_version: str | None = None
         self._problem: Problem | None = None
         self._retry_at = 0.0
 
     def read(self) -> Reading:
-        sensors, now = self._sensors, time.monotonic()
+        gpu_monitor, now = self._gpu_monitor, time.monotonic()
         if not (cards := self._cards(now)):
             return Reading(now, self._problem)
-        self._driver_version = self._driver_version or sensors.driver_version()
+        self._driver_version = self._driver_version or gpu_monitor.driver_version()
         parked = parked_processes()
         gpus = [self._read_gpu(gpu, parked) for gpu in cards]
         pids = {pid for gpu in gpus for pid in gpu.sizes or ()}
-        processes = self._identities.of(pids, known_local=sensors.lists_local_pids)
+        processes = self._identities.of(pids, known_local=gpu_monitor.lists_local_pids)
         processes |= self._parked_identities.of(parked, known_local=True)
         return Reading(now, None, self._driver_version, gpus, processes)
 
     def _read_gpu(self, gpu: Gpu, parked: Mapping[int, Sizes]) -> GpuReading:
-        sensors = self._sensors
-        sizes = sensors.processes(gpu)
+        gpu_monitor = self._gpu_monitor
+        sizes = gpu_monitor.processes(gpu)
         away = {pid: own[gpu.uuid] for pid, own in parked.items() if gpu.uuid in own and not (sizes or {}).get(pid)}
-        return GpuReading(gpu, sensors.memory(gpu), sensors.vitals(gpu), sizes, away)
+        return GpuReading(gpu, gpu_monitor.memory(gpu), gpu_monitor.vitals(gpu), sizes, away)
 
     def _cards(self, now: float) -> Sequence[Gpu]:
         # A start that fails is slow: NVML first tries to load the kernel module.
         if now >= self._retry_at:
             try:
-                return self._sensors.gpus()
+                return self._gpu_monitor.gpus()
             except Unavailable as error:
                 self._problem, self._retry_at = error.problem, now + _RETRY_SECONDS
         return ()
@@ -101,11 +101,11 @@ def in_background(call: Callable[[], Value]) -> Future[Value]:
     return future
 
 
-def read_once(open_sensors: Callable[[], Sensors]) -> Reading:
+def read_once(open_monitor: Callable[[], GpuMonitor]) -> Reading:
     """For a command that must end even if the driver hangs."""
     started = time.monotonic()
     try:
-        return in_background(lambda: Reader(open_sensors()).read()).result(_TIMEOUT_SECONDS)
+        return in_background(lambda: Reader(open_monitor()).read()).result(_TIMEOUT_SECONDS)
     except TimeoutError:
         return Reading(started, NO_ANSWER)
     except Exception as error:

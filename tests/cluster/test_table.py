@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("distributed")
 
 from gpumagic._dask.cluster import Cluster
-from gpumagic._dask.messages import Answer
+from gpumagic._dask.messages import Reply
 from gpumagic._dask.owners import ResultOwners
 from gpumagic._dask.transport import WorkerId
 from gpumagic._records.devices import DeviceMemory, Gpu, Host
@@ -24,7 +24,7 @@ def answer_of(number, gib, variable="frame", prefix="read-parquet", per_gpu=1):
     rows = (Row("variable", "variable", variable, gib * GIB), Row("outside", "outside", "outside the pools", GIB))
     memory = DeviceMemory(80 * GIB, (gib + 1) * GIB, (79 - gib) * GIB)
     result = Snapshot((Ledger(gpu, (gib + 1) * GIB, gib * GIB, rows, memory, ()),), Host(0, 0))
-    return Answer("ok", "", result, str(number), number, prefixes={("variable", variable): frozenset([prefix])})
+    return Reply("ok", "", result, str(number), number, prefixes={("variable", variable): frozenset([prefix])})
 
 
 def snapshot_of(answers, top=10):
@@ -45,8 +45,8 @@ def large_cluster():
     }
     members = list(answers)
     answers[members[77]] = answer_of(77, 60)
-    answers[members[5]] = Answer("timed_out", "did not answer in 30 s")
-    answers |= dict.fromkeys(members[216:], Answer("no_gpumagic", "has no gpumagic; install 0.1.0 there"))
+    answers[members[5]] = Reply("timed_out", "did not answer in 30 s")
+    answers |= dict.fromkeys(members[216:], Reply("no_gpumagic", "has no gpumagic; install 0.1.0 there"))
     return answers
 
 
@@ -86,7 +86,7 @@ def test_workers_that_are_alike_have_no_standout_and_a_shared_gpu_has_one_total(
 def test_names_stay_text():
     nasty = "<img src=x>\x1b\n"
     answers = {WorkerId(str(n), f"{nasty}{n}", nasty): answer_of(n, 50 if n else 1, nasty, nasty) for n in range(20)}
-    answers[WorkerId("x", nasty, nasty)] = Answer("failed", nasty)
+    answers[WorkerId("x", nasty, nasty)] = Reply("failed", nasty)
     snapshot = snapshot_of(answers)
     assert "<img" not in snapshot.to_html()
     assert "<img src=x>" in unescape(snapshot.to_html())

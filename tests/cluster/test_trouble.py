@@ -72,7 +72,7 @@ def test_a_worker_without_gpumagic_with_another_version_or_with_a_fault_says_so(
             elif dask_worker.name == 2:
                 importlib.import_module("gpumagic").__version__ = "0.0.1"
             elif dask_worker.name == 3:
-                importlib.import_module("gpumagic._dask.worker.agent").this_machine = lambda: 1 / 0
+                importlib.import_module("gpumagic._dask.worker.agent").this_runtime = lambda: 1 / 0
         client.run(spoil); a = on(0, mib, 16)
     """)
     for result in (notebook.reset(), notebook.snapshot(), notebook.measure("pass")):

@@ -16,14 +16,14 @@ FRESH_START = """
 import gpumagic
 from dataclasses import asdict
 from gpumagic._device import nvml
-from gpumagic._setup.machine import this_machine
-from gpumagic._setup.sensors import open_sensors
+from gpumagic._setup.runtime import this_runtime
+from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._status.reading import Reader
 def start_afresh():
-    this_machine().sensors.close()
-    this_machine().sensors = open_sensors(bounded=True)
+    this_runtime().gpu_monitor.close()
+    this_runtime().gpu_monitor = open_monitor(bounded=True)
 def as_the_server_reads():
-    reading = Reader(this_machine().sensors).read()
+    reading = Reader(this_runtime().gpu_monitor).read()
     return [[gpu.memory and gpu.memory.total_bytes, *asdict(gpu.vitals).values()] for gpu in reading.gpus]
 """
 
@@ -126,7 +126,7 @@ def test_the_gpu_disappears(nvidia, start):
         kernel.run("""
             from gpumagic._device.protocols import CudaError
             def lost(*_): raise CudaError("CUDA_ERROR_UNKNOWN")
-            this_machine().driver.use_device = this_machine().driver.extents = lost
+            this_runtime().driver.use_device = this_runtime().driver.extents = lost
         """)
         assert kernel.run("6 * 7").result == "42"
         for cell in ("%gpumem", "%%gpumem --lines\ndel a"):

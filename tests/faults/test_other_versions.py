@@ -11,18 +11,18 @@ import pytest
 import gpumagic
 from gpumagic._libraries.imported import ImportedLibraries
 from gpumagic._libraries.protocol import Detail, Libraries
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 from tests.ledgers import sizes
 
 MIB = 2**20
 CUPY_WITHOUT = """
 import types
 from gpumagic._libraries.imported import ImportedLibraries
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 real = cp.cuda.memory
 def go_without(name):
     cp.cuda.memory = types.SimpleNamespace(**{key: value for key, value in vars(real).items() if key != name})
-    this_machine().libraries = ImportedLibraries()
+    this_runtime().libraries = ImportedLibraries()
 a = cp.empty(8 * MIB, "u1")
 """
 
@@ -93,7 +93,7 @@ def test_pytorch_still_names_tensors(torch, monkeypatch, recwarn, path):
     adapter = adapter_of("torch")
     # CPU tensors stand in for the GPU's. They have no pool whose unexplained bytes would start the search.
     adapter.devices_of = lambda tensors: [0] * len(tensors)
-    monkeypatch.setattr(this_machine(), "libraries", lambda: [adapter])
+    monkeypatch.setattr(this_runtime(), "libraries", lambda: [adapter])
     monkeypatch.setattr("gpumagic._snapshot.search._is_unexplained", lambda _: True)
     monkeypatch.setattr("gpumagic._snapshot.allocations._ALIGNED_BITS", 6)  # PyTorch aligns CPU tensors to 64 bytes
     assert sizes(variables, quick=True)["weights"] == 4
@@ -161,7 +161,7 @@ def cuda(torch, monkeypatch):
 def test_pytorchs_allocator(torch, cuda, monkeypatch, recwarn, path, records, warning_count):
     without(monkeypatch, torch, path)
     adapter = adapter_of("torch")
-    monkeypatch.setattr(this_machine(), "libraries", Only(adapter))
+    monkeypatch.setattr(this_runtime(), "libraries", Only(adapter))
     for _ in range(2):
         with gpumagic.measure(lines=True) as measured:
             assert cuda.is_recording is records
@@ -204,7 +204,7 @@ def test_the_other_libraries(mib, monkeypatch, recwarn, name, can_be_adopted):
     monkeypatch.setitem(sys.modules, name, _module(name, **at_start[name] if can_be_adopted else {}))
     for private in ("jax._src.xla_bridge", "jax._src.array", "tensorflow.python.eager.context"):
         monkeypatch.setitem(sys.modules, private, _module(private, ArrayImpl=array))
-    monkeypatch.setattr(this_machine(), "libraries", Only(*this_machine().libraries(), adapter_of(name)))
+    monkeypatch.setattr(this_runtime(), "libraries", Only(*this_runtime().libraries(), adapter_of(name)))
     for _ in range(2):
         with gpumagic.measure() as measured:
             kept.append(array())

@@ -347,9 +347,9 @@ def test_a_host_thread_goes_on_building_its_tuple_while_parked(any_kernel):
 def test_a_function_of_the_users_resumes_first_whatever_its_name(shell, cell):
     shell.run("""
 import types
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 a, seen = mib(1), []
-resume = exit = gpuresume = lambda: seen.append(this_machine().suspension)
+resume = exit = gpuresume = lambda: seen.append(this_runtime().suspension)
 gpumagic = types.SimpleNamespace(resume=resume)
 %gpupark""")
     shell.run(cell)

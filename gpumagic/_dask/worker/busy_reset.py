@@ -14,27 +14,27 @@ from gpumagic._records.reset import GpuReset, ResetReport, Skipped, Step
 from gpumagic._reset.dry_run import cache_step
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
-from gpumagic._snapshot.walk import Finder, Reach, Walker
+from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
 
 _IN_USE = Skipped(Kind.BUSY, "FFT plans, workspaces and the stack", Message(Code.TASK_MAY_USE))
 _GRAPHS = Skipped(Kind.CACHE, "the caches", Message(Code.GRAPH_MAY_USE))
 
 
-def reset_beside_tasks(machine: Machine, namespace: Namespace, request: Request) -> ResetReport:
-    started, counters = time.perf_counter(), read_counters(machine)
+def reset_beside_tasks(runtime: Runtime, namespace: Namespace, request: Request) -> ResetReport:
+    started, counters = time.perf_counter(), read_counters(runtime)
     for gpu_counters in counters.gpus:
         if gpu_counters.fault:
             raise Refused(Message(Code.FATAL_ERROR, error=gpu_counters.fault))
     covered = {gpu_counters.gpu.uuid: gpu_counters for gpu_counters in counters.gpus if request.covers(gpu_counters)}
-    spared = bool(covered) and _may_have_graphs(machine, namespace)
+    spared = bool(covered) and _may_have_graphs(runtime, namespace)
     steps: dict[str, list[Step]] = {}
     if not (request.dry_run or spared):
         gc.collect()
-        steps = {uuid: list(_release(machine, gpu_counters)) for uuid, gpu_counters in covered.items()}
+        steps = {uuid: list(_release(runtime, gpu_counters)) for uuid, gpu_counters in covered.items()}
     gpus = []
-    for ledger in take_raw_snapshot(machine, namespace, quick=True).ledgers:
+    for ledger in take_raw_snapshot(runtime, namespace, quick=True).ledgers:
         if before := covered.get(ledger.gpu.uuid):
             done = list(_forecast(before, ledger)) if request.dry_run and not spared else steps.get(ledger.gpu.uuid, [])
             freed = sum(step.freed_bytes for step in done)
@@ -48,12 +48,12 @@ def reset_beside_tasks(machine: Machine, namespace: Namespace, request: Request)
     return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, seconds, counters.no_gpu_reason)
 
 
-def _may_have_graphs(machine: Machine, namespace: Namespace) -> bool:
+def _may_have_graphs(runtime: Runtime, namespace: Namespace) -> bool:
     """By following references, since listing the heap can break a running task."""
-    if not (graph_types := tuple(cls for library in machine.libraries() for cls in library.graph_types())):
+    if not (graph_types := tuple(cls for library in runtime.libraries() for cls in library.graph_types())):
         return False
-    walker = Walker([Finder(graph_types)], Reach.MODULES, machine.settings.walk_limit * 20)
-    with machine.looking():
+    walker = Walker([TypeMatcher(graph_types)], Reach.MODULES, runtime.settings.walk_limit * 20)
+    with runtime.looking():
         roots = [*namespace.roots().entries, *program_roots(())]
         walked = walker.walk([value for root in roots for value in root.values])
         # The walk passes over what the collector does not track, and a graph may be such an object.
@@ -61,15 +61,15 @@ def _may_have_graphs(machine: Machine, namespace: Namespace) -> bool:
         return walker.ran_out or bool(walked.spans) or any(map(walker.library_of, reached))
 
 
-def _release(machine: Machine, gpu_counters: GpuCounters) -> Iterator[Step]:
+def _release(runtime: Runtime, gpu_counters: GpuCounters) -> Iterator[Step]:
     if (ordinal := gpu_counters.gpu.cuda_index) is None:
         return
-    for pool in read_pools(machine, ordinal):
+    for pool in read_pools(runtime, ordinal):
         if pool.release:
-            with machine.driver.use_device(ordinal):
+            with runtime.driver.use_device(ordinal):
                 pool.release()
             # The task goes on allocating, so only the pool's size just before and after tells what went.
-            left = sum(one.reserved_bytes for one in read_pools(machine, ordinal) if one.name == pool.name)
+            left = sum(one.reserved_bytes for one in read_pools(runtime, ordinal) if one.name == pool.name)
             if left < pool.reserved_bytes:
                 yield cache_step(pool.name, pool.reserved_bytes - left)
 

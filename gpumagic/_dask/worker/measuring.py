@@ -11,7 +11,7 @@ from gpumagic._libraries.protocol import Detail
 from gpumagic._profile.measurement import Measurement
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._snapshot.difference import changes, unused
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import read_host, take_raw_snapshot
 
 _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 2, 60
@@ -23,24 +23,24 @@ class WorkerMeasurement(Measurement):
     Its peak is exact, but each of its snapshots is a quick one if tasks are running at that moment.
     """
 
-    def __init__(self, machine: Machine, namespace: WorkerNamespace) -> None:
+    def __init__(self, runtime: Runtime, namespace: WorkerNamespace) -> None:
         self.namespace = namespace
-        super().__init__(machine, namespace, Detail.EXACT)
+        super().__init__(runtime, namespace, Detail.EXACT)
 
     def _is_quick(self) -> bool:
         return self.namespace.is_busy
 
 
-def report_since_joining(machine: Machine, namespace: WorkerNamespace) -> Report:
+def report_since_joining(runtime: Runtime, namespace: WorkerNamespace) -> Report:
     """A worker that joined during the cell had nothing before it, and nobody watched its peak."""
-    raw_snapshot, host, gpus = take_raw_snapshot(machine, namespace, quick=namespace.is_busy), read_host(machine), []
+    raw_snapshot, host, gpus = take_raw_snapshot(runtime, namespace, quick=namespace.is_busy), read_host(runtime), []
     for now in raw_snapshot.ledgers:
-        found = changes(unused(now), now, {}, raw_snapshot.places[now.gpu.uuid], allocated=True)
+        found = changes(unused(now), now, {}, raw_snapshot.ids_by_row[now.gpu.uuid], allocated=True)
         size = now.process_bytes
         gpus.append(
             GpuReport(now.gpu, unused(now), now, size, tuple(found), now.live_bytes, "sampled", size, "sampled")
         )
-    return Report(tuple(gpus), host, host, 0, raw_snapshot.counters.no_gpu_reason, machine.settings.top)
+    return Report(tuple(gpus), host, host, 0, raw_snapshot.counters.no_gpu_reason, runtime.settings.top)
 
 
 async def until_client_is_gone(worker: Worker, client_id: str) -> None:

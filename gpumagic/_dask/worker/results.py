@@ -7,7 +7,7 @@ from typing import Any
 from dask.utils import key_split
 from distributed import Worker
 
-from gpumagic._dask.messages import Owner, Question
+from gpumagic._dask.messages import Owner, WorkerRequest
 from gpumagic._errors import Refused
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Cache
@@ -45,7 +45,7 @@ def held_results(worker: Worker) -> Iterator[dict[Hashable, object]]:
 class WorkerNamespace:
     """The task results of all the workers in this process, as roots. None can be deleted."""
 
-    def __init__(self, workers: Sequence[Worker], question: Question) -> None:
+    def __init__(self, workers: Sequence[Worker], question: WorkerRequest) -> None:
         self.workers, self.question = workers, question
         self.is_busy = True  # until its task threads have been seen idle
         self.caches: Sequence[Cache] = ()  # those threads'

@@ -9,8 +9,8 @@ from distributed import Worker
 
 from gpumagic._libraries.protocol import Cache, Libraries, Library
 from gpumagic._records.ledger import Kind
-from gpumagic._snapshot.machine import Machine
-from gpumagic._snapshot.walk import Finder
+from gpumagic._snapshot.runtime import Runtime
+from gpumagic._snapshot.walk import TypeMatcher
 
 _SECONDS_TO_GATHER = 2
 
@@ -42,13 +42,13 @@ def _on_each_thread(pool: Any, function: Callable[[], Value]) -> list[Value]:
         barrier.abort()
 
 
-class ThreadCaches(Finder):
+class ThreadCaches(TypeMatcher):
     """Offers the task threads' caches as those of one more library. Make it only while no task runs."""
 
-    def __init__(self, machine: Machine, workers: Sequence[Worker]) -> None:
+    def __init__(self, runtime: Runtime, workers: Sequence[Worker]) -> None:
         super().__init__()
-        self._machine, self._pools = machine, _thread_pools(workers)
-        self._caches = {ordinal: self._gather(ordinal) for ordinal in machine.driver.contexts()}
+        self._runtime, self._pools = runtime, _thread_pools(workers)
+        self._caches = {ordinal: self._gather(ordinal) for ordinal in runtime.driver.contexts()}
 
     def caches(self, ordinal: int) -> Sequence[Cache]:
         return self._caches.get(ordinal, ())
@@ -66,12 +66,12 @@ class ThreadCaches(Finder):
 
     def _of_this_thread(self, ordinal: int) -> list[Cache]:
         # A cache with no contents is the whole process's, and the library itself offers it.
-        with self._machine.driver.use_device(ordinal):
-            return [one for library in self._machine.libraries() for one in library.caches(ordinal) if one.contents]
+        with self._runtime.driver.use_device(ordinal):
+            return [one for library in self._runtime.libraries() for one in library.caches(ordinal) if one.contents]
 
     def _clear(self, ordinal: int, name: str) -> None:
         def clear() -> None:
-            with self._machine.driver.use_device(ordinal):
+            with self._runtime.driver.use_device(ordinal):
                 for cache in self._of_this_thread(ordinal):
                     if cache.name == name:
                         cache.clear()

@@ -1,4 +1,4 @@
-"""The widget's thread. It reads only sensors and pool counters, since a cell may be changing everything else."""
+"""The widget's thread. It reads only NVML and the pool counters, since a cell may be changing everything else."""
 
 import threading
 from collections.abc import Callable
@@ -6,30 +6,30 @@ from contextlib import suppress
 
 from gpumagic._records.devices import Level, Levels
 from gpumagic._snapshot.counters import read_counters_in_background
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 
 
-def read_levels(machine: Machine) -> Levels:
+def read_levels(runtime: Runtime) -> Levels:
     """The GPUs that this process uses, or all of them while it uses none."""
-    with machine.exclusive:
-        return _read_levels(machine)
+    with runtime.exclusive:
+        return _read_levels(runtime)
 
 
-def _read_levels(machine: Machine) -> Levels:
-    counters, sensors = read_counters_in_background(machine), machine.sensors
+def _read_levels(runtime: Runtime) -> Levels:
+    counters, gpu_monitor = read_counters_in_background(runtime), runtime.gpu_monitor
     if counters.no_gpu_reason:
         return Levels((), counters.no_gpu_reason)
     levels = tuple(
         Level(
             gpu_counters.gpu,
-            sensors.memory(gpu_counters.gpu),
+            gpu_monitor.memory(gpu_counters.gpu),
             gpu_counters.process_bytes,
             gpu_counters.live_bytes,
             sum(pool.reserved_bytes - pool.live_bytes for pool in gpu_counters.pools),
         )
         for gpu_counters in counters.gpus
     )
-    return Levels(levels or tuple(Level(gpu, sensors.memory(gpu), 0, 0, 0) for gpu in sensors.gpus()))
+    return Levels(levels or tuple(Level(gpu, gpu_monitor.memory(gpu), 0, 0, 0) for gpu in gpu_monitor.gpus()))
 
 
 class Ticker(threading.Thread):

@@ -18,7 +18,7 @@ from gpumagic._records.report import Report
 from gpumagic._render import html, text
 from gpumagic._render.live import gauges_html, holders_view
 from gpumagic._render.view import Section, view
-from gpumagic._setup.machine import this_machine
+from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.take import read_host, take_raw_snapshot
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -51,14 +51,14 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
 
     def __init__(self, *, top: int | None = None, interval: float = 0.5) -> None:
         _check(interval)
-        self._top = this_machine().settings.top_or_default(top)
+        self._top = this_runtime().settings.top_or_default(top)
         self._session = session = _this_session()
         self._gauges, self._holders = ipywidgets.HTML(), ipywidgets.HTML()
         self._displays: list[Any] = []
         self._refresh()
 
-        self._gate, self._ticker = BetweenCells(session.shell), Ticker(self._tick, interval)
-        self._reclaimer = Reclaimer(session, self._gate, self._refresh)
+        self._between_cells, self._ticker = BetweenCells(session.shell), Ticker(self._tick, interval)
+        self._reclaimer = Reclaimer(session, self._between_cells, self._refresh)
         buttons = [*self._reclaimer.buttons, button("Stop watching", "Keep the last figures", self.close)]
         parts = [self._gauges, self._holders, self._reclaimer.message, ipywidgets.HBox(buttons)]
         super().__init__(parts, layout=ipywidgets.Layout(max_width="760px"))
@@ -68,7 +68,7 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
         self.comm.on_close(lambda _: self.close())
         session.listeners.append(self._after_cell)
         # This cell began before there was a listener, so what the rest of it does may go unreported.
-        self._gate.run(self._refresh)
+        self._between_cells.run(self._refresh)
         self._ticker.start()
 
     def close(self) -> None:
@@ -77,9 +77,9 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
             return
         self._is_open = False
         self._ticker.finish()
-        self._gate.close()
+        self._between_cells.close()
         self._session.listeners.remove(self._after_cell)
-        self._session.shell.kernel.io_loop.add_callback(self._session.rest)
+        self._session.shell.kernel.io_loop.add_callback(self._session.stop_if_unused)
         with warn_on_fault("show the last figures"):
             for handle in self._displays:
                 handle.update(self._still(), raw=True)
@@ -112,10 +112,10 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
 
     def _show_levels(self) -> None:
         # An equal value sends nothing. That matters, as each message keeps the kernel from being culled.
-        self._gauges.value = gauges_html(read_levels(self._session.machine))
+        self._gauges.value = gauges_html(read_levels(self._session.runtime))
 
     def _refresh(self) -> None:
-        raw_snapshot = take_raw_snapshot(self._session.machine, self._session.namespace)
+        raw_snapshot = take_raw_snapshot(self._session.runtime, self._session.namespace)
         self._show_ledgers(raw_snapshot.ledgers, raw_snapshot.counters.no_gpu_reason)
         self._show_levels()
 
@@ -124,7 +124,7 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
         self._reclaimer.forget_result()
 
     def _show_ledgers(self, ledgers: Sequence[Ledger], no_gpu_reason: str) -> None:
-        self._snapshot = Snapshot(tuple(ledgers), read_host(self._session.machine), no_gpu_reason, self._top)
+        self._snapshot = Snapshot(tuple(ledgers), read_host(self._session.runtime), no_gpu_reason, self._top)
         self._holders.value = html.write(holders_view(ledgers, self._top))
 
 

@@ -27,8 +27,8 @@ def _set_shown(widget: ipywidgets.Button, shown: bool) -> None:
 class Reclaimer:
     """The widget's Reclaim button."""
 
-    def __init__(self, session: Session, gate: BetweenCells, reclaimed: Callable[[], None]) -> None:
-        self._session, self._gate, self._reclaimed = session, gate, reclaimed
+    def __init__(self, session: Session, between_cells: BetweenCells, reclaimed: Callable[[], None]) -> None:
+        self._session, self._between_cells, self._reclaimed = session, between_cells, reclaimed
         self._listed: Losses | None = None
         self.message = ipywidgets.HTML()
         self.buttons = self._start, self._confirm, self._cancel = (
@@ -51,12 +51,12 @@ class Reclaimer:
         _set_shown(self._cancel, not self._is_at_rest)
 
     def _ask(self, agreed: Losses | None) -> None:
-        note = "Waiting for the running cell to end…" if self._gate.is_cell_running else "Working…"
+        note = "Waiting for the running cell to end…" if self._between_cells.is_cell_running else "Working…"
         self._show([Section(notes=[note])], waiting=True)
-        self._gate.run(partial(self._act, agreed))
+        self._between_cells.run(partial(self._act, agreed))
 
     def _withdraw(self) -> None:
-        self._gate.run(None)
+        self._between_cells.run(None)
         self._show([])
 
     def _act(self, agreed: Losses | None) -> None:

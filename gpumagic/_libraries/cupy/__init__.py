@@ -13,8 +13,19 @@ from gpumagic._libraries.cupy.classes import PACKAGES, core_classes, graph_class
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.watch import AllocatorWatch
 from gpumagic._libraries.moving import Mover
-from gpumagic._libraries.oom import message_of, shortage_in
-from gpumagic._libraries.protocol import Cache, Detail, Findings, Library, Link, Locator, Pool, Shortage, Span, Watch
+from gpumagic._libraries.oom import failed_allocation_in, message_of
+from gpumagic._libraries.protocol import (
+    Cache,
+    Detail,
+    FailedAllocation,
+    Findings,
+    Library,
+    Link,
+    Locator,
+    Pool,
+    Span,
+    Watch,
+)
 from gpumagic._records.ledger import Kind, Role
 
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED")
@@ -120,13 +131,13 @@ class Adapter(Library):
             return False
         return _have_no_other_references([pointer.mem for pointer in {id(one): one for one in pointers}.values()])
 
-    def shortage(self, error: BaseException) -> Shortage | None:
+    def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)
         if issubclass(type(error), self._cupy.cuda.memory.OutOfMemoryError):
             limit = vars(error).get("_limit") or None
-            return shortage_in(NAME, message)._replace(limit_bytes=limit, limit_name="set_limit")
-        is_shortage = any(words in message for words in _NO_MEMORY)
-        return Shortage(NAME) if is_shortage and str(type(error).__module__).startswith("cupy") else None
+            return failed_allocation_in(NAME, message)._replace(limit_bytes=limit, limit_name="set_limit")
+        is_out_of_memory = any(words in message for words in _NO_MEMORY)
+        return FailedAllocation(NAME) if is_out_of_memory and str(type(error).__module__).startswith("cupy") else None
 
     def caches(self, ordinal: int) -> Sequence[Cache]:
         plans = self._cupy.fft.config.get_plan_cache()

@@ -8,12 +8,23 @@ from contextlib import nullcontext, suppress
 from itertools import compress, repeat
 from typing import Any
 
-from gpumagic._libraries.oom import message_of, shortage_in
-from gpumagic._libraries.protocol import Cache, Detail, Findings, Library, Link, Locator, Pool, Shortage, Span, Watch
+from gpumagic._libraries.oom import failed_allocation_in, message_of
+from gpumagic._libraries.protocol import (
+    Cache,
+    Detail,
+    FailedAllocation,
+    Findings,
+    Library,
+    Link,
+    Locator,
+    Pool,
+    Span,
+    Watch,
+)
 from gpumagic._libraries.torch.allocator import NAME, has_counters, read_pool, why_uncounted
 from gpumagic._libraries.torch.autograd import GraphReader
 from gpumagic._libraries.torch.loaders import batches_to_pin
-from gpumagic._libraries.torch.watch import CounterWatch, History
+from gpumagic._libraries.torch.watch import AllocatorHistory, CounterWatch
 from gpumagic._records.ledger import Kind, Role
 from gpumagic._units import parse_size
 
@@ -48,7 +59,7 @@ class Adapter(Library):
         self._tensor = torch.Tensor.__base__
         self._plain_types = {id(torch.Tensor), id(torch.nn.Parameter)}
         self._graphs = GraphReader(torch)
-        self._history = History(torch)
+        self._history = AllocatorHistory(torch)
         self._without_overrides = torch._C.DisableTorchFunction
         self._without_modes = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
         self.array_types = (torch.Tensor, torch.UntypedStorage, *self._graphs.saved_types)
@@ -170,7 +181,7 @@ class Adapter(Library):
         users = Counter(storage._cdata for storage in storages)
         return all(self._torch._C._storage_Use_Count(handle) == count + 1 for handle, count in users.items())
 
-    def shortage(self, error: BaseException) -> Shortage | None:
+    def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)
         if not issubclass(type(error), RuntimeError) or not (
             issubclass(type(error), self._torch.cuda.OutOfMemoryError) or message.startswith(_NO_MEMORY)
@@ -178,7 +189,9 @@ class Adapter(Library):
             return None
         allowed = _ALLOWED.search(message)
         limit = parse_size(allowed[1]) if allowed else None
-        return shortage_in(NAME, message)._replace(limit_bytes=limit, limit_name="set_per_process_memory_fraction")
+        return failed_allocation_in(NAME, message)._replace(
+            limit_bytes=limit, limit_name="set_per_process_memory_fraction"
+        )
 
     def has_used_gpu(self) -> bool:
         # Some of the allocator's functions crash the process until this is true.

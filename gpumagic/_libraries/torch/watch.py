@@ -26,7 +26,7 @@ _BLOCK = 512
 _SIGNS = {"alloc": 1, "free_requested": -1}
 
 
-class History:
+class AllocatorHistory:
     """Borrows the allocator's history while the user has it off, and gives way if they turn it on."""
 
     def __init__(self, torch: Any) -> None:
@@ -141,7 +141,7 @@ class CounterWatch:
     """The `Watch` for PyTorch's caching allocator."""
 
     def __init__(
-        self, torch: Any, history: History, ordinals: Collection[int], detail: Detail, locate: Locator | None
+        self, torch: Any, history: AllocatorHistory, ordinals: Collection[int], detail: Detail, locate: Locator | None
     ) -> None:
         self._torch, self._history, self._detail, self._locate = torch, history, detail, locate
         self._borrowed = False

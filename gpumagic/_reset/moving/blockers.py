@@ -14,10 +14,10 @@ from gpumagic._reset.checks import may_park
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holder_rows import RowKey
-from gpumagic._snapshot.machine import Machine
 from gpumagic._snapshot.paths import format_path
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
-from gpumagic._snapshot.walk import Finder, Reach, Walker
+from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
 
 _LIMIT_FACTOR = 20  # as for any search from the modules
 _MOST_LISTED = 6
@@ -50,14 +50,14 @@ def as_list(obstacles: Sequence[object]) -> str:
     return "".join(f"\n  - {one}" for one in (*unique[:_MOST_LISTED], *more))
 
 
-def way_to_free_all(machine: Machine, namespace: Namespace) -> str:
-    if may_park(machine, take_raw_snapshot(machine, namespace, quick=True).ledgers):
+def way_to_free_all(runtime: Runtime, namespace: Namespace) -> str:
+    if may_park(runtime, take_raw_snapshot(runtime, namespace, quick=True).ledgers):
         return "`%gpupark` frees all of the GPU and keeps everything."
     return "Parking is not possible here, but restarting the Jupyter kernel frees all of the GPU."
 
 
 @contextmanager
-def inventory_for(task: str, machine: Machine, namespace: Namespace, mover: Mover) -> Iterator[Inventory]:
+def inventory_for(task: str, runtime: Runtime, namespace: Namespace, mover: Mover) -> Iterator[Inventory]:
     """Raises `Refused` where none can be trusted."""
     if mover.is_frozen():
         raise Refused(f"Cannot {task}: `gc.freeze()` hides {mover.name}'s objects. Call `gc.unfreeze()` first.")
@@ -65,11 +65,11 @@ def inventory_for(task: str, machine: Machine, namespace: Namespace, mover: Move
         with collector_paused(), mover.inventory() as inventory:
             yield inventory
     except UnknownVersion as error:
-        raise Refused(f"{error}, so it is not safe to {task}. {way_to_free_all(machine, namespace)}") from None
+        raise Refused(f"{error}, so it is not safe to {task}. {way_to_free_all(runtime, namespace)}") from None
 
 
 def find_holders(
-    machine: Machine, roots: Roots, request: Request, blockers: Sequence[Blocker], caches: Sequence[Any]
+    runtime: Runtime, roots: Roots, request: Request, blockers: Sequence[Blocker], caches: Sequence[Any]
 ) -> Holders:
     if not blockers:
         return Holders([], [])
@@ -78,11 +78,11 @@ def find_holders(
     staying = [root for root in roots.entries if not (goes.get(root.kind) or request.deletes(root))]
     # The last error is a global of the sys module, and must not count as a reason to keep itself.
     errors = [value for root in leftovers if root.kind == Kind.TRACEBACK for value in root.values]
-    limit, barriers = machine.settings.walk_limit * _LIMIT_FACTOR, [*roots.bookkeeping, *caches]
+    limit, barriers = runtime.settings.walk_limit * _LIMIT_FACTOR, [*roots.bookkeeping, *caches]
     staying += program_roots(roots.bookkeeping)
     # A walk passes over what the collector does not track, unless that is what it looks for.
     classes = {type(value) for blocker in blockers for value in blocker.objects}
-    finders = [Finder(tuple(cls for cls in classes if not can_be_tracked(cls)))]
+    finders = [TypeMatcher(tuple(cls for cls in classes if not can_be_tracked(cls)))]
     walker = Walker(finders, Reach.EVERYTHING, limit, [*barriers, *errors])
     walked = walker.walk([value for root in staying for value in root.values])
     names = {id(value): root.name for root in reversed(staying) for value in root.values}

@@ -18,11 +18,11 @@ from gpumagic._reset.checks import lack_of_host_ram, release_pools
 from gpumagic._reset.moving.blockers import as_list, find_holders, inventory_for
 from gpumagic._reset.moving.offload import Offload
 from gpumagic._reset.plan import Request
-from gpumagic._snapshot.allocations import AllocationId, place_of
+from gpumagic._snapshot.allocations import AllocationId, id_of
 from gpumagic._snapshot.caches import is_worth_compacting
 from gpumagic._snapshot.holder_rows import RowKey
-from gpumagic._snapshot.machine import Machine, Progress
-from gpumagic._snapshot.search import search_for_owners
+from gpumagic._snapshot.runtime import Progress, Runtime
+from gpumagic._snapshot.search import Depth, search_for_owners
 from gpumagic._snapshot.walk import inspect
 
 
@@ -38,10 +38,10 @@ class Compaction:
     skipped: list[Skipped] = field(default_factory=list)
 
 
-def check_compaction(machine: Machine, namespace: Namespace, request: Request, mover: Mover) -> list[RowKey]:
+def check_compaction(runtime: Runtime, namespace: Namespace, request: Request, mover: Mover) -> list[RowKey]:
     """Raises `Refused` if something holds an address that cannot be read. Gives the outputs that have to go first."""
-    with inventory_for("compact", machine, namespace, mover) as inventory:
-        obstacles, leftovers = find_holders(machine, namespace.roots(), request, inventory.address_blockers(), ())
+    with inventory_for("compact", runtime, namespace, mover) as inventory:
+        obstacles, leftovers = find_holders(runtime, namespace.roots(), request, inventory.address_blockers(), ())
     if obstacles:
         raise Refused(
             f"Cannot compact, since some objects may hold the raw address of an array:{as_list(obstacles)}\n"
@@ -51,24 +51,24 @@ def check_compaction(machine: Machine, namespace: Namespace, request: Request, m
 
 
 def plan_compaction(
-    machine: Machine, namespace: Namespace, mover: Mover, ordinal: int, going: frozenset[AllocationId] = frozenset()
+    runtime: Runtime, namespace: Namespace, mover: Mover, ordinal: int, going: frozenset[AllocationId] = frozenset()
 ) -> Compaction:
     """Raises `Refused`. `going` has the allocations that the steps before it will have freed."""
-    with inventory_for("compact", machine, namespace, mover) as inventory:
-        blocks = [one for one in inventory.blocks(ordinal, only_pooled=True) if place_of(one.address) not in going]
+    with inventory_for("compact", runtime, namespace, mover) as inventory:
+        blocks = [one for one in inventory.blocks(ordinal, only_pooled=True) if id_of(one.address) not in going]
         left = sorted({one.description for one in inventory.address_blockers()})
         plan = Compaction(streams=inventory.streams(ordinal), blockers=left)
-        if segments := [one for one in _segments(machine, ordinal, blocks) if _is_worthwhile(*one)]:
-            fixed = dict((*_borrowed_addresses(machine, mover), *inventory.fixed_addresses()))
-            _choose(plan, machine, namespace, segments, fixed)
+        if segments := [one for one in _segments(runtime, ordinal, blocks) if _is_worthwhile(*one)]:
+            fixed = dict((*_borrowed_addresses(runtime, mover), *inventory.fixed_addresses()))
+            _choose(plan, runtime, namespace, segments, fixed)
     if lack := lack_of_host_ram(sum(block.size for group in plan.groups for block in group)):
         raise Refused(f"Cannot compact: {lack}.")
     return plan
 
 
-def _segments(machine: Machine, ordinal: int, blocks: Sequence[Block]) -> Iterator[tuple[Extent, list[Block]]]:
+def _segments(runtime: Runtime, ordinal: int, blocks: Sequence[Block]) -> Iterator[tuple[Extent, list[Block]]]:
     addresses = [block.address for block in blocks]
-    for extent in machine.driver.extents(ordinal, addresses):
+    for extent in runtime.driver.extents(ordinal, addresses):
         yield extent, list(blocks[bisect_left(addresses, extent.address) : bisect_left(addresses, sum(extent))])
 
 
@@ -78,17 +78,17 @@ def _is_worthwhile(extent: Extent, blocks: Sequence[Block]) -> bool:
 
 def _choose(
     plan: Compaction,
-    machine: Machine,
+    runtime: Runtime,
     namespace: Namespace,
     segments: Sequence[tuple[Extent, list[Block]]],
     fixed: dict[int, Message],
 ) -> None:
-    ownership = search_for_owners(machine, namespace.roots(), whole_heap=True)
+    ownership = search_for_owners(runtime, namespace.roots(), Depth.WHOLE_HEAP)
     known, moved = sorted(fixed), Counter[str]()
 
     def name_of(address: int) -> str:
-        place = place_of(address)
-        owner = ownership.owners.get(ownership.allocations.containing(place) or place)
+        allocation = id_of(address)
+        owner = ownership.owners.get(ownership.allocations.containing(allocation) or allocation)
         return owner.root.name if owner else "an array with no name"
 
     for extent, blocks in segments:
@@ -109,20 +109,20 @@ def _choose(
     plan.moved = tuple(Item(name, size) for name, size in moved.most_common())
 
 
-def _borrowed_addresses(machine: Machine, mover: Mover) -> Iterator[tuple[int, Message]]:
-    for library in machine.libraries():
+def _borrowed_addresses(runtime: Runtime, mover: Mover) -> Iterator[tuple[int, Message]]:
+    for library in runtime.libraries():
         if library.name != mover.name and library.array_types:
             spans = inspect(library, all_instances(library.array_types), thorough=False).spans
             yield from ((span.address, Message(Code.SHARED_WITH_LIBRARY, library=library.name)) for span in spans)
 
 
-def compact(machine: Machine, mover: Mover, ordinal: int, plan: Compaction, progress: Progress) -> None:
+def compact(runtime: Runtime, mover: Mover, ordinal: int, plan: Compaction, progress: Progress) -> None:
     if not plan.groups:
         return
     if plan.blockers:
         raise GpuMagicError(f"Nothing was moved, since compiled code holds {' and '.join(plan.blockers)}.")
-    real, blocks = replace(machine), [block for group in plan.groups for block in group]
-    with Offload(machine, mover, ordinal, blocks, lambda: None).away(progress), real.driver.use_device(ordinal):
+    real, blocks = replace(runtime), [block for group in plan.groups for block in group]
+    with Offload(runtime, mover, ordinal, blocks, lambda: None).away(progress), real.driver.use_device(ordinal):
         for group in plan.groups:
             mover.detach_segment(group, plan.streams)
         release_pools(real, ordinal)

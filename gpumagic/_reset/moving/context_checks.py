@@ -16,8 +16,8 @@ from gpumagic._reset.checks import lack_of_host_ram
 from gpumagic._reset.moving.blockers import Obstacle, as_list, find_holders, inventory_for, way_to_free_all
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.holder_rows import RowKey
-from gpumagic._snapshot.machine import Machine
-from gpumagic._snapshot.walk import Finder, Reach, Walker
+from gpumagic._snapshot.runtime import Runtime
+from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
 from gpumagic._units import format_list, format_size
 
 # These make CUDA handles as soon as they are used, and show no sign of it.
@@ -56,35 +56,35 @@ def _refuse(obstacles: Sequence[object], *advice: str) -> Refused:
 
 
 def check_restart(
-    machine: Machine, namespace: Namespace, request: Request, mover: Mover, ordinals: Collection[int]
+    runtime: Runtime, namespace: Namespace, request: Request, mover: Mover, ordinals: Collection[int]
 ) -> Permission:
     """Raises `Refused`."""
-    if others := list(_other_libraries(machine, mover)):
-        raise _refuse(others, way_to_free_all(machine, namespace))
-    if machine.tracing_natively:
+    if others := list(_other_libraries(runtime, mover)):
+        raise _refuse(others, way_to_free_all(runtime, namespace))
+    if runtime.tracing_natively:
         raise _refuse(["native allocations are being traced"], "Run it outside the measured cell.")
-    found = _examine(machine, namespace, request, mover, ordinals)
+    found = _examine(runtime, namespace, request, mover, ordinals)
     # What has no name may be garbage, which only collecting it can show.
     if not all(one.path for one in found.obstacles) and gc.collect():
-        found = _examine(machine, namespace, request, mover, ordinals)
+        found = _examine(runtime, namespace, request, mover, ordinals)
     if found.problems or found.obstacles:
         remedies = [_DELETE if one.path else one.remedy for one in found.obstacles]
-        raise _refuse([*found.problems, *found.obstacles], *remedies, way_to_free_all(machine, namespace))
+        raise _refuse([*found.problems, *found.obstacles], *remedies, way_to_free_all(runtime, namespace))
     # Parking is not suggested here, since it needs even more.
     if lack := lack_of_host_ram(found.size):
         raise _refuse([lack], "Delete some arrays first.")
-    unknown = _unknown_libraries(machine)
+    unknown = _unknown_libraries(runtime)
     if unknown and not request.force:
         raise _refuse(
             [f"{name} may use CUDA, and would be left with dangling handles and addresses" for name in unknown],
             "Add `--force` if it keeps nothing on the GPU that it will use again.",
-            way_to_free_all(machine, namespace),
+            way_to_free_all(runtime, namespace),
         )
     return Permission(found.leftovers, unknown)
 
 
-def _other_libraries(machine: Machine, mover: Mover) -> Iterator[str]:
-    uses = {library.name: library.has_used_gpu() for library in machine.libraries() if library.name != mover.name}
+def _other_libraries(runtime: Runtime, mover: Mover) -> Iterator[str]:
+    uses = {library.name: library.has_used_gpu() for library in runtime.libraries() if library.name != mover.name}
     uses |= {name: None for module, name in _OTHER_LIBRARIES.items() if module in sys.modules}
     for name, has_used in uses.items():
         if has_used is not False:
@@ -92,59 +92,59 @@ def _other_libraries(machine: Machine, mover: Mover) -> Iterator[str]:
             yield f"the {name} library {use} the GPU, and does not survive a restart of the CUDA context"
 
 
-def _unknown_libraries(machine: Machine) -> list[str]:
+def _unknown_libraries(runtime: Runtime) -> list[str]:
     if sys.platform != "linux":
         return ["a native library (they cannot be listed on this platform)"]
-    packages = ["cuda.bindings", *(package for library in machine.libraries() for package in library.packages)]
+    packages = ["cuda.bindings", *(package for library in runtime.libraries() for package in library.packages)]
     modules = filter(None, map(sys.modules.get, packages))
     folders = [Path(folder).resolve() for module in modules for folder in vars(module).get("__path__", ())]
     return [path.name for path in libraries_using_cuda(folders)]
 
 
 def _examine(
-    machine: Machine, namespace: Namespace, request: Request, mover: Mover, ordinals: Collection[int]
+    runtime: Runtime, namespace: Namespace, request: Request, mover: Mover, ordinals: Collection[int]
 ) -> _Examination:
-    with inventory_for("restart the CUDA context", machine, namespace, mover) as inventory:
-        problems = list(_problems(machine, mover, inventory, ordinals))
+    with inventory_for("restart the CUDA context", runtime, namespace, mover) as inventory:
+        problems = list(_problems(runtime, mover, inventory, ordinals))
         blockers, unowned = inventory.context_blockers(ordinals), 0
         for ordinal in ordinals:
-            with machine.driver.use_device(ordinal):
-                blockers += _module_blockers(machine, namespace.roots(), request, inventory.stateful_modules(ordinal))
+            with runtime.driver.use_device(ordinal):
+                blockers += _module_blockers(runtime, namespace.roots(), request, inventory.stateful_modules(ordinal))
                 unowned = max(unowned, inventory.unowned_bytes(ordinal))
-        obstacles, leftovers = find_holders(machine, namespace.roots(), request, blockers, inventory.caches())
+        obstacles, leftovers = find_holders(runtime, namespace.roots(), request, blockers, inventory.caches())
         if unowned and not (problems or obstacles):
             problems = [f"{format_size(unowned)} of {mover.name}'s pools is in use by something that was not found"]
         size = sum(block.size for ordinal in ordinals for block in inventory.blocks(ordinal))
         return _Examination(problems, obstacles, leftovers, size)
 
 
-def _problems(machine: Machine, mover: Mover, inventory: Inventory, ordinals: Collection[int]) -> Iterator[str]:
+def _problems(runtime: Runtime, mover: Mover, inventory: Inventory, ordinals: Collection[int]) -> Iterator[str]:
     yield from inventory.context_obstacles(ordinals)
     if inventory.is_used_by_other_threads():
         yield f"another thread has used {mover.name}{_users_threads()}; let it end"
     known = inventory.pinned_addresses()
-    with machine.driver.use_device(next(iter(ordinals))):
+    with runtime.driver.use_device(next(iter(ordinals))):
         size = sum(size for address, size in pinned_allocations() if address not in known)
     if size:
         yield f"{format_size(size)} of pinned host memory, such as a tensor's from `pin_memory()`, would be destroyed"
 
 
 def _module_blockers(
-    machine: Machine, roots: Roots, request: Request, modules: Sequence[StatefulModule]
+    runtime: Runtime, roots: Roots, request: Request, modules: Sequence[StatefulModule]
 ) -> Iterator[Blocker]:
     """A library may keep a module after its last CUDA kernel has gone, for the next one with the same source.
 
     So the loss of its globals is accepted only if the user names it, or has deleted it since a refusal named it.
     """
     named = [root.values[0] for root in roots.entries if request.deletes(root)]
-    finder = Finder(tuple({type(owner) for module in modules for owner in module.blocker.objects}))
-    walker = Walker([finder], Reach.USER_CODE, machine.settings.walk_limit, roots.bookkeeping)
+    finder = TypeMatcher(tuple({type(owner) for module in modules for owner in module.blocker.objects}))
+    walker = Walker([finder], Reach.USER_CODE, runtime.settings.walk_limit, roots.bookkeeping)
     going = walker.walk(named).seen if modules else set()
     for handle, blocker in modules:
         if blocker.objects:
-            machine.refused_modules.add(handle)
+            runtime.refused_modules.add(handle)
         owners = set(map(id, blocker.objects))
-        yield blocker._replace(is_certain=going.isdisjoint(owners) if owners else handle not in machine.refused_modules)
+        yield blocker._replace(is_certain=going.isdisjoint(owners) if owners else handle not in runtime.refused_modules)
 
 
 def _users_threads() -> str:

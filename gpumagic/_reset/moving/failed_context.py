@@ -17,24 +17,24 @@ from gpumagic._reset.checks import lack_of_host_ram
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.counters import GpuCounters, read_counters
 from gpumagic._snapshot.difference import unused
-from gpumagic._snapshot.machine import Machine
+from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import read_host, take_raw_snapshot
 from gpumagic._units import format_list, format_size
 
 
-def _never_free(machine: Machine, pinned: Sequence[Mapping]) -> None:
+def _never_free(runtime: Runtime, pinned: Sequence[Mapping]) -> None:
     def is_pinned(address: int) -> bool:
         return any(one.start <= address < one.end for one in pinned)
 
-    for library in machine.libraries() if pinned else ():
+    for library in runtime.libraries() if pinned else ():
         keep_for_good(library.pinned_objects(all_instances, is_pinned))
 
 
 def destroy_failed_context(
-    machine: Machine, namespace: Namespace, request: Request, failed: Sequence[GpuCounters]
+    runtime: Runtime, namespace: Namespace, request: Request, failed: Sequence[GpuCounters]
 ) -> list[GpuReset]:
     faults = {gpu_counters.gpu.uuid: gpu_counters.fault for gpu_counters in failed}
-    ledgers = [one for one in take_raw_snapshot(machine, namespace, quick=True).ledgers if one.gpu.uuid in faults]
+    ledgers = [one for one in take_raw_snapshot(runtime, namespace, quick=True).ledgers if one.gpu.uuid in faults]
     holders = {one.gpu.uuid: [row.name for row in one.rows if row.part in LIVE_PARTS] for one in ledgers}
     if not request.force:
         names = [name for names in holders.values() for name in names]
@@ -45,17 +45,17 @@ def destroy_failed_context(
             f"`%gpureset --context --force` gives its {format_size(size)} back to the GPU's other users; "
             "host variables stay."
         )
-    if sys.platform != "linux" and read_host(machine).pinned_bytes != 0:
+    if sys.platform != "linux" and read_host(runtime).pinned_bytes != 0:
         raise Refused("Pinned host memory would be destroyed with the context. Save it, then restart the kernel.")
     pinned = pinned_mappings()
     if lack := lack_of_host_ram(sum(one.end - one.start for one in pinned)):
         raise Refused(f"Pinned host memory has to be copied before the context is destroyed, but {lack}.")
     if not request.dry_run:
-        with machine.exclusive, uninterrupted(), contents_kept(pinned):
+        with runtime.exclusive, uninterrupted(), contents_kept(pinned):
             for ledger in ledgers:
                 context.destroy(ledger.gpu.cuda_index or 0)
-        _never_free(machine, pinned)
-    counters, results = read_counters(machine), []
+        _never_free(runtime, pinned)
+    counters, results = read_counters(runtime), []
     for ledger in ledgers:
         after = (
             0

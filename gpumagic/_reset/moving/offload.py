@@ -13,7 +13,7 @@ from gpumagic._interrupts import allow_interrupt, uninterrupted
 from gpumagic._libraries.moving import Block, Mover
 from gpumagic._reset.checks import release_pools
 from gpumagic._reset.suspension import begin_suspension
-from gpumagic._snapshot.machine import Machine, Progress
+from gpumagic._snapshot.runtime import Progress, Runtime
 from gpumagic._units import format_size
 
 _REASON = "this kernel's arrays are in host RAM, and `%gpuresume` brings them back"
@@ -30,14 +30,14 @@ class Offload:
 
     def __init__(
         self,
-        machine: Machine,
+        runtime: Runtime,
         mover: Mover,
         ordinal: int,
         blocks: Sequence[Block],
         prepare: Callable[[], None],
     ) -> None:
         """`prepare` makes the device ready for their return, and may be called again."""
-        self._machine, self._real = machine, replace(machine)
+        self._runtime, self._real = runtime, replace(runtime)
         self._mover, self._ordinal, self._blocks, self._prepare = mover, ordinal, blocks, prepare
         self.size = sum(block.size for block in blocks)
         self.copy_seconds = 0.0
@@ -47,7 +47,7 @@ class Offload:
     @contextmanager
     def away(self, progress: Progress) -> Iterator[None]:
         """Copies the values out. In the block, which no interrupt ends, the memory can be detached."""
-        with self._machine.exclusive:
+        with self._runtime.exclusive:
             try:
                 self._copy_out(progress)
             except Exception as error:
@@ -56,7 +56,7 @@ class Offload:
                 ) from None
             allow_interrupt()
             with uninterrupted():
-                self._end_suspension = begin_suspension(self._machine, self, _REASON)
+                self._end_suspension = begin_suspension(self._runtime, self, _REASON)
                 try:
                     yield
                 except Exception as error:

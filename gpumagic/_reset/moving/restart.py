@@ -13,22 +13,22 @@ from gpumagic._records.reset import Restart
 from gpumagic._reset.checks import release_pools
 from gpumagic._reset.moving.offload import Offload
 from gpumagic._snapshot.counters import read_pools
-from gpumagic._snapshot.machine import Machine, Progress
+from gpumagic._snapshot.runtime import Progress, Runtime
 
 
-def restart_context(machine: Machine, mover: Mover, ordinal: int, progress: Progress) -> Restart:
-    with machine.exclusive, collector_paused():
+def restart_context(runtime: Runtime, mover: Mover, ordinal: int, progress: Progress) -> Restart:
+    with runtime.exclusive, collector_paused():
         try:
-            return _restart(machine, mover, ordinal, progress)
+            return _restart(runtime, mover, ordinal, progress)
         finally:
             # CUDA kernels are forgotten on all devices at once, and whether or not the restart follows.
-            for device in machine.driver.contexts():
-                with uninterrupted(), suppress(RuntimeError), machine.driver.use_device(device):
+            for device in runtime.driver.contexts():
+                with uninterrupted(), suppress(RuntimeError), runtime.driver.use_device(device):
                     mover.restore_settings(device)
 
 
-def _restart(machine: Machine, mover: Mover, ordinal: int, progress: Progress) -> Restart:
-    real, driver = replace(machine), machine.driver
+def _restart(runtime: Runtime, mover: Mover, ordinal: int, progress: Progress) -> Restart:
+    real, driver = replace(runtime), runtime.driver
     with driver.use_device(ordinal):
         settings = context.read_settings(ordinal)
     with uninterrupted():
@@ -45,7 +45,7 @@ def _restart(machine: Machine, mover: Mover, ordinal: int, progress: Progress) -
         is_needed |= context.apply_settings(ordinal, settings)
         is_needed |= mover.restore_settings(ordinal)
 
-    offload, had_random_state = Offload(machine, mover, ordinal, blocks, prepare), mover.has_random_state(ordinal)
+    offload, had_random_state = Offload(runtime, mover, ordinal, blocks, prepare), mover.has_random_state(ordinal)
     with offload.away(progress):
         with driver.use_device(ordinal):
             mover.drop_random_state(ordinal)
@@ -54,8 +54,8 @@ def _restart(machine: Machine, mover: Mover, ordinal: int, progress: Progress) -
             _empty_pools(real, ordinal)
             native = context.plain_allocations(ordinal)
         context.destroy(ordinal)
-    machine.stack_limits.pop(ordinal, None)
-    machine.refused_modules.clear()
+    runtime.stack_limits.pop(ordinal, None)
+    runtime.refused_modules.clear()
     # Where nothing has made a new context, entering the device would.
     if ordinal in driver.contexts():
         _test(real, mover, ordinal)
@@ -84,14 +84,14 @@ def _blocks_and_nothing_else(mover: Mover, ordinal: int) -> list[Block]:
     )
 
 
-def _empty_pools(machine: Machine, ordinal: int) -> None:
-    release_pools(machine, ordinal)
-    if any(pool.live_bytes or (pool.splits and pool.reserved_bytes) for pool in read_pools(machine, ordinal)):
+def _empty_pools(runtime: Runtime, ordinal: int) -> None:
+    release_pools(runtime, ordinal)
+    if any(pool.live_bytes or (pool.splits and pool.reserved_bytes) for pool in read_pools(runtime, ordinal)):
         raise GpuMagicError("a pool is still in use")
 
 
-def _test(machine: Machine, mover: Mover, ordinal: int) -> None:
-    with machine.driver.use_device(ordinal):
+def _test(runtime: Runtime, mover: Mover, ordinal: int) -> None:
+    with runtime.driver.use_device(ordinal):
         try:
             problem = "" if mover.passes_self_test() else "a wrong result"
         except Exception as error:
@@ -101,4 +101,4 @@ def _test(machine: Machine, mover: Mover, ordinal: int) -> None:
             f"The context was restarted and the arrays are back, but the self-test gave {problem}. "
             "Save them, then restart the Jupyter kernel."
         )
-    release_pools(machine, ordinal)
+    release_pools(runtime, ordinal)

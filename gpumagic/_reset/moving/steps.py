@@ -17,15 +17,15 @@ from gpumagic._reset.moving.context_checks import check_restart
 from gpumagic._reset.moving.restart import restart_context
 from gpumagic._reset.plan import Drop, Plan, Request
 from gpumagic._snapshot.counters import read_counters
-from gpumagic._snapshot.machine import Machine, Progress
+from gpumagic._snapshot.runtime import Progress, Runtime
 
 
-def _mover(machine: Machine) -> Mover:
-    return next(filter(None, (library.mover() for library in machine.libraries())), Mover())
+def _mover(runtime: Runtime) -> Mover:
+    return next(filter(None, (library.mover() for library in runtime.libraries())), Mover())
 
 
-def _ordinals(machine: Machine, request: Request) -> list[int]:
-    counters = filter(request.covers, read_counters(machine).gpus)
+def _ordinals(runtime: Runtime, request: Request) -> list[int]:
+    counters = filter(request.covers, read_counters(runtime).gpus)
     return [gpu_counters.gpu.cuda_index for gpu_counters in counters if gpu_counters.gpu.cuda_index is not None]
 
 
@@ -57,18 +57,18 @@ def _less_cache(gpu: GpuReset, library: str, size: int) -> GpuReset:
 class ContextResetStep:
     """The step that `--context` adds to a reset. Making it runs the checks, which may raise `Refused`."""
 
-    def __init__(self, machine: Machine, namespace: Namespace, request: Request) -> None:
-        self._machine, self._mover, self._ordinals = machine, _mover(machine), _ordinals(machine, request)
+    def __init__(self, runtime: Runtime, namespace: Namespace, request: Request) -> None:
+        self._runtime, self._mover, self._ordinals = runtime, _mover(runtime), _ordinals(runtime, request)
         self._results: dict[int | None, Restart] = {}
         leftovers, self._forced = (
-            check_restart(machine, namespace, request, self._mover, self._ordinals) if self._ordinals else ([], [])
+            check_restart(runtime, namespace, request, self._mover, self._ordinals) if self._ordinals else ([], [])
         )
         self.drops = _drops(leftovers)
 
     def perform(self, meter: Meter, progress: Progress) -> None:
         for ordinal in self._ordinals:
             with meter.step(Kind.CONTEXT, "CUDA context and loaded CUDA kernels"):
-                self._results[ordinal] = restart_context(self._machine, self._mover, ordinal, progress)
+                self._results[ordinal] = restart_context(self._runtime, self._mover, ordinal, progress)
 
     def add_to_report(self, gpu: GpuReset) -> GpuReset:
         if (restart := self._results.get(gpu.gpu.cuda_index)) is None:
@@ -87,11 +87,11 @@ class ContextResetStep:
         """It leaves out the loaded CUDA kernels and the context itself, which cannot be told apart beforehand."""
         if (ordinal := gpu.gpu.cuda_index) not in self._ordinals or ordinal is None:
             return gpu
-        with self._machine.driver.use_device(ordinal):
+        with self._runtime.driver.use_device(ordinal):
             everything = context.plain_allocations(ordinal)
         pools = (
             pool
-            for gpu_counters in read_counters(self._machine).gpus
+            for gpu_counters in read_counters(self._runtime).gpus
             for pool in gpu_counters.pools
             if pool.ordinal == ordinal
         )
@@ -118,22 +118,22 @@ def _native_step(restart: Restart, size: int) -> Step:
 class CompactStep:
     """The step that `--compact` adds to a reset. Making it runs the checks, which may raise `Refused`."""
 
-    def __init__(self, machine: Machine, namespace: Namespace, request: Request) -> None:
-        self._machine, self._namespace, self._mover = machine, namespace, _mover(machine)
-        self._ordinals = _ordinals(machine, request) if self._mover.name else []
+    def __init__(self, runtime: Runtime, namespace: Namespace, request: Request) -> None:
+        self._runtime, self._namespace, self._mover = runtime, namespace, _mover(runtime)
+        self._ordinals = _ordinals(runtime, request) if self._mover.name else []
         self._results: dict[int | None, Compaction] = {}
         named = {id(r.values[0]) for r in namespace.roots().entries if request.deletes(r)}
-        if self._ordinals and libraries_with_graphs(machine, going=named):
+        if self._ordinals and libraries_with_graphs(runtime, going=named):
             raise Refused("A live CUDA graph replays raw addresses, so no array can move. Delete the graph first.")
-        self.drops = _drops(check_compaction(machine, namespace, request, self._mover) if self._ordinals else [])
+        self.drops = _drops(check_compaction(runtime, namespace, request, self._mover) if self._ordinals else [])
         for ordinal in () if request.dry_run else self._ordinals:
-            plan_compaction(machine, namespace, self._mover, ordinal)
+            plan_compaction(runtime, namespace, self._mover, ordinal)
 
     def perform(self, meter: Meter, progress: Progress) -> None:
         for ordinal in self._ordinals:
-            plan = plan_compaction(self._machine, self._namespace, self._mover, ordinal)
+            plan = plan_compaction(self._runtime, self._namespace, self._mover, ordinal)
             with meter.step(Kind.OUTSIDE, "the pools' own overhead"):
-                compact(self._machine, self._mover, ordinal, plan, progress)
+                compact(self._runtime, self._mover, ordinal, plan, progress)
             self._results[ordinal] = plan
 
     def add_to_report(self, gpu: GpuReset) -> GpuReset:
@@ -145,7 +145,7 @@ class CompactStep:
             return gpu
         going = frozenset().union(*(drop.frees for drop in plan.drops))
         self._results[ordinal] = compaction = plan_compaction(
-            self._machine, self._namespace, self._mover, ordinal, going
+            self._runtime, self._namespace, self._mover, ordinal, going
         )
         stuck = size_of_rows(row for row in gpu.still_held.rows if row.part == "cache")
         return self.add_to_report(_less_cache(gpu, self._mover.name, min(stuck, compaction.freed_bytes)))

@@ -2,14 +2,14 @@
 
 from gpumagic import _simulator
 from gpumagic._device.nvml import Nvml
-from gpumagic._device.protocols import Sensors
+from gpumagic._device.protocols import GpuMonitor
 from gpumagic._device.timeouts import TimeoutThread
 
 
-def open_sensors(*, bounded: bool = False) -> Sensors:
+def open_monitor(*, bounded: bool = False) -> GpuMonitor:
     """`bounded` is for a caller that has no thread of its own to lose to a hanging driver."""
     if folder := _simulator.folder():
-        from gpumagic._simulator.sensors import SimulatedSensors
+        from gpumagic._simulator.gpu_monitor import SimulatedMonitor
 
-        return SimulatedSensors(folder)
+        return SimulatedMonitor(folder)
     return Nvml(TimeoutThread() if bounded else None)

@@ -1,19 +1,19 @@
-"""The one `Machine` of this process."""
+"""The one `Runtime` of this process."""
 
 from functools import cache
 
 from gpumagic import _simulator
 from gpumagic._device.driver import CudaDriver
 from gpumagic._libraries.imported import ImportedLibraries
-from gpumagic._setup.sensors import open_sensors
-from gpumagic._snapshot.machine import Machine
+from gpumagic._setup.gpu_monitor import open_monitor
+from gpumagic._snapshot.runtime import Runtime
 
 
 @cache
-def this_machine() -> Machine:
+def this_runtime() -> Runtime:
     if _simulator.folder():
         from gpumagic._simulator.driver import this_driver
         from gpumagic._simulator.library import SimulatedLibraries
 
-        return Machine(open_sensors(), this_driver(), SimulatedLibraries())
-    return Machine(open_sensors(bounded=True), CudaDriver(), ImportedLibraries())
+        return Runtime(open_monitor(), this_driver(), SimulatedLibraries())
+    return Runtime(open_monitor(bounded=True), CudaDriver(), ImportedLibraries())

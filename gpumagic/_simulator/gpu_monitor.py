@@ -7,15 +7,15 @@ from pathlib import Path
 
 import psutil
 
-from gpumagic._device.protocols import Sensors
-from gpumagic._records.devices import DeviceMemory, Gpu, Vitals
+from gpumagic._device.protocols import GpuMonitor
+from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
 
 GPU = Gpu(0, "GPU-00000000-0000-0000-0000-000000000000", "Demo card", simulated=True)
 TOTAL_BYTES = 4 * 2**30
 _IDLE_AFTER_SECONDS = 2
 
 
-class SimulatedSensors(Sensors):
+class SimulatedMonitor(GpuMonitor):
     lists_local_pids = True
 
     def __init__(self, folder: Path) -> None:
@@ -36,12 +36,12 @@ class SimulatedSensors(Sensors):
         used = sum(self.processes(gpu).values())
         return DeviceMemory(TOTAL_BYTES, used, TOTAL_BYTES - used)
 
-    def vitals(self, gpu: Gpu) -> Vitals:
+    def vitals(self, gpu: Gpu) -> GpuStats:
         """The card counts as busy just after any process has allocated or freed."""
         load = 0.0
         with suppress(OSError):
             load = min(1.0, max(0.0, 1 - (time.time() - self._folder.stat().st_mtime) / _IDLE_AFTER_SECONDS))
-        return Vitals(round(100 * load), round(35 + 25 * load), 20 + 130 * load, 150)
+        return GpuStats(round(100 * load), round(35 + 25 * load), 20 + 130 * load, 150)
 
     def driver_version(self) -> str:
         return "simulated"

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gpumagic._device.protocols import Driver, Sensors
+from gpumagic._device.protocols import Driver, GpuMonitor
 from gpumagic._errors import BadArgument
 from gpumagic._heap.objects import collector_paused
 from gpumagic._libraries.protocol import Libraries
@@ -33,7 +33,7 @@ class Settings:
 Progress = Callable[[str], None]
 
 
-def unseen(text: str) -> None:
+def no_progress(text: str) -> None:
     """The `Progress` of a task that no one watches."""
 
 
@@ -51,10 +51,10 @@ class Suspension(Protocol):
 
 
 @dataclass
-class Machine:
-    """This process's sensors, driver and libraries, and what gpumagic remembers of them."""
+class Runtime:
+    """This process's GPU monitor, driver and libraries, and what gpumagic remembers of them."""
 
-    sensors: Sensors
+    gpu_monitor: GpuMonitor
     driver: Driver
     libraries: Libraries
     settings: Settings = field(default_factory=Settings)
