@@ -14,7 +14,7 @@ from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Kind, Ledger, Row, siz
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._records.reset import ResetReport
-from gpumagic._snapshot.machine import unseen
+from gpumagic._snapshot.runtime import no_progress
 from gpumagic._snapshot.take import take_raw_snapshot
 from gpumagic._units import format_list
 
@@ -119,8 +119,8 @@ def _publisher_of(session: Session) -> _Publisher | None:
 
 
 def _ledgers_now(session: Session) -> dict[str, Any]:
-    raw_snapshot = take_raw_snapshot(session.machine, session.namespace)
-    return _ledgers(raw_snapshot.ledgers, raw_snapshot.counters.no_gpu_reason, session.machine.settings.top)
+    raw_snapshot = take_raw_snapshot(session.runtime, session.namespace)
+    return _ledgers(raw_snapshot.ledgers, raw_snapshot.counters.no_gpu_reason, session.runtime.settings.top)
 
 
 def _track(shell: Any) -> dict[str, Any]:
@@ -140,7 +140,7 @@ def _untrack(shell: Any) -> None:
     if (session := session_of(shell)) and (publisher := _publisher_of(session)):
         publisher.close()
         publisher.say_stopped()
-        session.rest()
+        session.stop_if_unused()
 
 
 def _reset_data(shell: Any, report: ResetReport) -> dict[str, Any]:
@@ -167,11 +167,11 @@ def _reclaim(shell: Any, accepted: Losses) -> dict[str, Any]:
 
 
 def _park(shell: Any) -> dict[str, Any]:
-    return load(shell).gate.park(unseen).to_dict()
+    return load(shell).auto_resume.park(no_progress).to_dict()
 
 
 def _resume(shell: Any) -> dict[str, Any]:
-    return load(shell).gate.resume(unseen).to_dict()
+    return load(shell).auto_resume.resume(no_progress).to_dict()
 
 
 ACTIONS: dict[str, Any] = {
