@@ -36,7 +36,7 @@ class GpuStatus:
     memory: DeviceMemory | None
     vitals: GpuStats
     processes: tuple[ProcessStatus, ...] | None  # the largest first
-    trouble: str = ""  # why figures are missing, where that is a fault; commands stand between backticks
+    error: str = ""  # why figures are missing, where that is a fault; commands stand between backticks
 
 
 @dataclass(frozen=True, repr=False)

@@ -56,8 +56,8 @@ def _line(process: ProcessStatus, kernels: Mapping[str | None, KernelStatus]) ->
 
 
 def _notes(gpu: GpuStatus) -> Iterator[str]:
-    if gpu.trouble:
-        yield f"Figures are missing: {gpu.trouble}."
+    if gpu.error:
+        yield f"Figures are missing: {gpu.error}."
     elif gpu.processes is None:
         yield "The driver does not list this GPU's processes."
     elif any(process.name is None for process in gpu.processes):

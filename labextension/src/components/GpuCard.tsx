@@ -60,7 +60,7 @@ export function GpuCard({ status, isOneOfMany, kernelId, monitor, notebooks, act
           <strong>{label}</strong> {isOpen && <span className="gm-Detail">{gpu.name}</span>}
         </span>
         {!isOpen && memory && <StackedBar segments={segments} />}
-        {percent === null && status.trouble && <span className="gm-Flag">no figures</span>}
+        {percent === null && status.error && <span className="gm-Flag">no figures</span>}
         {percent !== null && (
           <span className="gm-Size">
             <span className={isNearlyFull ? 'gm-Flag' : undefined} title={isNearlyFull ? 'Nearly full' : undefined}>
@@ -72,7 +72,7 @@ export function GpuCard({ status, isOneOfMany, kernelId, monitor, notebooks, act
       {isOpen && (
         <>
           {memory && <StackedBar segments={segments} />}
-          {!memory && !status.trouble && (
+          {!memory && !status.error && (
             <div className="gm-Detail">The driver does not report this GPU&apos;s memory size.</div>
           )}
           <Legend segments={segments} />

@@ -5,7 +5,7 @@ import { isUsedBy } from '../server/holders';
 import { GpuCard } from './GpuCard';
 import { Notice } from './Notice';
 import { ServerNotice } from './ServerNotice';
-import { TroubleNotices } from './TroubleNotices';
+import { GpuErrorNotices } from './GpuErrorNotices';
 
 export function GpuSection(models: Models) {
   const { status, isStale } = models.monitor;
@@ -16,7 +16,7 @@ export function GpuSection(models: Models) {
   return (
     <>
       <ServerNotice monitor={models.monitor} />
-      {status && !isStale && <TroubleNotices gpus={status.gpus} />}
+      {status && !isStale && <GpuErrorNotices gpus={status.gpus} />}
       {status && isRemote && (
         <Notice
           tone="info"

@@ -16,7 +16,7 @@ export interface GpuStatus {
   memory: DeviceMemory | null;
   vitals: Vitals;
   processes: ProcessStatus[] | null;
-  trouble: string;
+  error: string;
 }
 
 export interface DeviceMemory {
