@@ -40,8 +40,7 @@ def assemble(reading: Reading, kernels: Kernels) -> Status:
         driver_version=reading.driver_version,
         no_gpu_reason=reading.no_gpu_reason,
         gpus=tuple(
-            GpuStatus(one.gpu, one.gpu.label, one.memory, one.vitals, processes(one), one.error)
-            for one in reading.gpus
+            GpuStatus(one.gpu, one.gpu.label, one.memory, one.vitals, processes(one), one.error) for one in reading.gpus
         ),
         kernels=tuple(kernels.statuses),
     )

@@ -75,7 +75,9 @@ class Reader:
         gpu_monitor = self._gpu_monitor
         sizes = gpu_monitor.processes(gpu)
         away = {pid: own[gpu.uuid] for pid, own in parked.items() if gpu.uuid in own and not (sizes or {}).get(pid)}
-        return GpuReading(gpu, gpu_monitor.memory(gpu), gpu_monitor.vitals(gpu), sizes, away, gpu_monitor.last_error(gpu))
+        return GpuReading(
+            gpu, gpu_monitor.memory(gpu), gpu_monitor.vitals(gpu), sizes, away, gpu_monitor.last_error(gpu)
+        )
 
     def _cards(self, now: float) -> Sequence[Gpu]:
         # A start that fails is slow: NVML first tries to load the kernel module.

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
-from tests.kernels import ROOT
+from tests.kernels import MIB, ROOT
 from tests.servers import TOKEN, Server
 
 TIMEOUT_MS = 90_000
@@ -80,8 +80,15 @@ class Lab:
         self.panel = page.locator("#gpumagic-panel")
         self.cards = self.panel.locator(".gm-Card")
         self.reclaim_box = self.panel.get_by_role("group", name="Reclaim")
+        self.track_button = self.panel.get_by_role("button", name="Track this notebook")
+        self.dialog = page.locator(".jp-Dialog")
         self.status_item = page.locator(".gm-StatusItem")
         self.cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Cell")
+
+    @property
+    def used_mib(self):
+        """Of the simulated GPU, read without Jupyter."""
+        return sum(int(file.read_text()) for file in (self.server.folder / "gpu").glob("*.bytes")) // MIB
 
     def take_errors(self):
         """What the panel has raised in any tab, since this was last called."""
@@ -102,6 +109,7 @@ class Lab:
                 page.close()
         self.page.unroute_all(behavior="ignoreErrors")
         self.page.set_viewport_size(VIEWPORT)
+        keep_page = keep_page and not self.dialog.count()
         if keep_page:
             self.close_documents()
         else:
@@ -153,6 +161,16 @@ class Lab:
         self.command("docmanager:open", path=name)
         self.wait_for_kernel(name)
 
+    def close_and_reopen(self, name):
+        self.close_documents()
+        self.reopen(name)
+
+    def save(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+    def restart_kernel(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+
     def wait_for_kernel(self, name):
         self.page.wait_for_function(
             """name => {
@@ -195,7 +213,7 @@ class Lab:
         (within or self.panel).get_by_role("button", name=name, exact=True).click()
 
     def track(self):
-        self.click("Track this notebook")
+        self.track_button.click()
         expect(self.panel.locator(".gm-Ledger").or_(self.panel.get_by_text("Tracking is on")).first).to_be_visible()
 
     def share(self, label):

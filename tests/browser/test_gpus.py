@@ -10,9 +10,8 @@ pytest.importorskip("playwright")
 
 from playwright.sync_api import expect
 
-from tests.browser.lab import SETUP
+from tests.browser.lab import SETUP, WAIT
 from tests.kernels import MIB
-from tests.servers import eventually
 
 CONTEXT = 200  # MiB, on the simulated GPU
 
@@ -34,10 +33,10 @@ def test_two_notebooks_are_told_apart(lab):
     expect(lab.share("This notebook")).to_have_text(f"{100 + CONTEXT} MiB")
 
     lab.click("Shut down large.ipynb")
-    lab.click("Cancel", within=lab.page.locator(".jp-Dialog"))
+    lab.click("Cancel", within=lab.dialog)
     assert len(lab.server.status()["kernels"]) == 2
     lab.click("Shut down large.ipynb")
-    lab.click("Shut Down", within=lab.page.locator(".jp-Dialog"))
+    lab.click("Shut Down", within=lab.dialog)
     expect(lab.panel.locator(".gm-Holder .gm-Link")).to_have_text(["small.ipynb"])
     expect(lab.share("Other notebooks")).to_have_text("0 B")
 
@@ -72,8 +71,9 @@ def test_names_like_html_stay_text(lab):
     expect(lab.holder(name)).to_be_visible()
     expect(lab.row("<b>bold</b>")).to_have_text("64 MiB")
     lab.click(f"Shut down {name}")
-    expect(lab.page.locator(".jp-Dialog")).to_contain_text(name)
+    expect(lab.dialog).to_contain_text(name)
     expect(lab.page.locator("#gpumagic-panel, .jp-Dialog").locator("img, b")).to_have_count(0)
+    lab.click("Cancel", within=lab.dialog)
 
 
 def test_a_child_counts_with_its_kernel_and_a_stopped_process_is_flagged(lab, request):
@@ -96,7 +96,7 @@ def test_a_child_counts_with_its_kernel_and_a_stopped_process_is_flagged(lab, re
     assert lab.page.evaluate("navigator.clipboard.readText()") == command
 
 
-def test_eight_gpus_with_mig_fit_250_pixels(start_lab, nvidia, cuda_pid):
+def test_eight_gpus_fit_250_pixels_with_the_notebooks_own_first(start_lab, nvidia, cuda_pid):
     nvidia.set_gpus(8, mig_instances=3)
     nvidia.add_process(15_000 * MIB, cuda_pid, row=2)
     nvidia.add_process(1024 * MIB, cuda_pid, row=9)
@@ -123,6 +123,13 @@ def test_eight_gpus_with_mig_fit_250_pixels(start_lab, nvidia, cuda_pid):
         return node.getBoundingClientRect().right > frame.getBoundingClientRect().right;
     }).map(node => node.textContent)"""
     assert lab.panel.locator(".gm-Size, .gm-Flag, strong, .gm-Section-body button").evaluate_all(cut_off) == []
+
+    lab.open("work.ipynb", "import ctypes, os; driver = ctypes.CDLL('libcuda.so.1')")
+    lab.run(0)
+    nvidia.add_process(512 * MIB, int(lab.value("os.getpid()")), row=6)
+    expect(lab.cards.first.locator("strong")).to_have_text("GPU 6")
+    expect(lab.share("This notebook").first).to_have_text("512 MiB")
+    expect(lab.share("This notebook").first).to_be_in_viewport()
 
 
 def test_a_hidden_panel_is_not_drawn(lab):
@@ -157,19 +164,15 @@ def test_settings_apply_at_once(lab):
     expect(lab.cards.locator(".gm-Flag")).to_have_count(0)
 
 
-def test_a_reload_restores_the_panel_and_tracking(lab):
-    lab.open("kept.ipynb", f"{SETUP}\nx = mib(128)")
-    lab.track()
-    lab.run(0)
-    lab.command("docmanager:save")
-    expect(lab.page.locator(".jp-mod-dirty")).to_have_count(0)
-
-    def is_saved():
-        data = lab.server.json("GET", "lab/api/workspaces/default")["data"]
-        layout = data.get("layout-restorer:data", {})
-        return data.get("gpumagic:tracked") and layout["right"].get("current") and layout["main"].get("current")
-
-    eventually(is_saved)
-    lab.visit()
-    expect(lab.row("x")).to_be_visible()
-    expect(lab.row("x")).to_have_text("128 MiB")
+def test_notebooks_of_one_name_are_told_apart_before_a_shutdown(lab):
+    idle, busy = (lab.server.open(f"{folder}/train.ipynb") for folder in ("idle", "busy"))
+    lab.server.run(idle, f"{SETUP}\nx = mib(100)")
+    lab.server.run(busy, f"{SETUP}\nx = mib(200)\n{WAIT}", wait=False)
+    expect(lab.holder("busy/train.ipynb")).to_contain_text("400 MiB")
+    lab.click("Shut down idle/train.ipynb")
+    expect(lab.dialog).to_contain_text("All variables of idle/train.ipynb will be lost. It holds 300 MiB")
+    expect(lab.dialog).not_to_contain_text("A cell is running")
+    lab.click("Cancel", within=lab.dialog)
+    lab.click("Shut down busy/train.ipynb")
+    expect(lab.dialog).to_contain_text("A cell is running, and will be stopped. All variables of busy/train.ipynb")
+    lab.click("Cancel", within=lab.dialog)

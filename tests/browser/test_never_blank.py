@@ -42,17 +42,22 @@ def test_server_extension_missing(start_lab, simulated, folder):
 
 def test_a_lost_connection_looks_stale_and_recovers(start_lab, simulated):
     lab = opened(start_lab(simulated))
-    lab.server.run(lab.server.open("work.ipynb"), f"{SETUP}\nx = mib(312)")
-    expect(lab.share("Notebooks")).to_have_text("512 MiB")
+    lab.open("work.ipynb", f"{SETUP}\nx = mib(312)")
+    lab.track()
+    lab.run(0)
+    expect(lab.share("This notebook")).to_have_text("512 MiB")
     lab.server.close()
     expect(lab.panel.locator(".gm-Notice")).to_contain_text("Connection lost")
     expect(lab.panel.locator(".gm-mod-stale .gm-Card")).to_be_visible()
     expect(lab.status_item).to_contain_text("stale")
+    expect(lab.panel.locator(".gm-mod-stale .gm-Ledger")).to_contain_text("312 MiB")
+    expect(lab.panel).to_contain_text("There is no connection to the kernel")
 
     for file in (lab.server.folder / "jupyter_runtime_dir").glob("jpserver-*"):
         file.unlink()
     lab.server = start_jupyter(lab.server.folder, simulated, f"--port={lab.server.info['port']}")
-    expect(lab.share("Notebooks")).to_have_text("0 B")
+    expect(lab.share("Free")).to_have_text("4.00 GiB")
+    expect(lab.row("x")).to_have_count(0)
     expect(lab.panel.locator(".gm-Notice, .gm-mod-stale")).to_have_count(0)
 
 
@@ -73,6 +78,11 @@ def test_a_hanging_driver_and_figures_that_it_does_not_give(start_lab, nvidia, c
     for function in ("nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetMemoryInfo"):
         nvidia.fail(function, pynvml.NVML_ERROR_NOT_SUPPORTED)
     expect(lab.cards).to_contain_text("does not report this GPU's memory size")
+    expect(lab.panel.get_by_role("alert")).to_have_count(0)
+
+    for function in ("GetMemoryInfo_v2", "GetMemoryInfo", "GetComputeRunningProcesses_v3"):
+        nvidia.fail(f"nvmlDevice{function}", pynvml.NVML_ERROR_GPU_IS_LOST)
+    expect(lab.panel.get_by_role("alert")).to_contain_text("The driver has lost this GPU, which needs a reset")
 
 
 def test_other_answers_of_the_server(lab):

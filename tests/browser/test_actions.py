@@ -1,0 +1,223 @@
+"""Reclaim, Park and Resume in the panel."""
+
+import pytest
+
+pytest.importorskip("playwright")
+
+from playwright.sync_api import expect
+
+from tests.browser.lab import SETUP, WAIT
+
+FAIL = "def train():\n    acts = mib(256)\n    raise ValueError('mine')\ntrain()"
+
+
+def test_reclaim_lists_what_it_drops_and_frees_it(lab):
+    lab.open("work.ipynb", f"{SETUP}\nkeep = mib(100)", "mib(128)", FAIL, "old = mib(64); del old")
+    lab.track()
+    for index in range(4):
+        lab.run(index)
+    expect(lab.panel.locator(".gm-Row .gm-Name")).to_contain_text(["keep", "last traceback", "Out[2]", "cache"])
+    before = lab.used_mib
+
+    lab.click("Reclaim…")
+    expect(lab.reclaim_box).to_contain_text("Would free about 448 MiB")
+    expect(lab.reclaim_box).to_contain_text("This drops Out[2] and the last traceback")
+    lab.click("Cancel")
+    assert lab.used_mib == before
+
+    lab.command("gpumagic:reclaim")
+    lab.click("Reclaim")
+    expect(lab.reclaim_box).to_contain_text("Freed 448 MiB")
+    assert lab.used_mib == before - 448
+    expect(lab.row("Out[2]")).to_have_count(0)
+    expect(lab.row("keep")).to_have_text("100 MiB")
+    lab.run(1)
+    expect(lab.reclaim_box).to_have_count(0)
+
+
+def test_reclaim_asks_again_when_there_is_more_to_lose(lab):
+    lab.open("work.ipynb", f"{SETUP}\nmib(128)", "mib(64)", FAIL)
+    lab.run(0)
+    lab.click("Reclaim…")
+    expect(lab.reclaim_box).to_contain_text("This drops Out[1].")
+    lab.run(1)
+    lab.run(2)
+    lab.click("Reclaim")
+    expect(lab.reclaim_box).to_contain_text("Out[1], Out[2] and the last traceback")
+    expect(lab.reclaim_box).to_contain_text("nothing was touched")
+
+    # The list reads the same, but this is another traceback.
+    lab.run(2)
+    before = lab.used_mib
+    lab.click("Reclaim")
+    assert lab.value("sorted(Out), __import__('sys').last_value") == "([1, 2], ValueError('mine'))"
+    assert lab.used_mib == before
+
+
+def test_reclaim_from_a_closed_notebook_that_is_busy_and_then_fails(lab):
+    session = lab.server.open("closed.ipynb")
+    lab.server.run(session, f"{SETUP}\nx = mib(512); del x")
+    lab.server.run(session, f"{WAIT}\n1 / 0", wait=False)
+    lab.page.set_viewport_size({"width": 1280, "height": 768})
+    lab.click("Reclaim from closed.ipynb")
+    expect(lab.reclaim_box).to_contain_text("The kernel is busy")
+    expect(lab.reclaim_box).to_contain_text("closed.ipynb")
+    expect(lab.reclaim_box.get_by_role("button", name="Cancel")).to_be_in_viewport(ratio=0.9)
+    lab.end_wait()
+    expect(lab.reclaim_box).to_contain_text("No variable, output or traceback is dropped")
+    lab.click("Reclaim")
+    expect(lab.reclaim_box).to_contain_text("Freed 512 MiB")
+    expect(lab.holder("closed.ipynb").locator(".gm-Size").first).to_have_text("200 MiB")
+
+
+def test_actions_leave_no_trace(lab):
+    lab.open("work.ipynb", f"{SETUP}\nimport sys\nx = mib(64); del x", "raise KeyError('mine')", "%load_ext gpumagic")
+    lab.run(0)
+    lab.run(1)
+    state = "sorted(globals()), In, Out, get_ipython().execution_count, sys.last_value, id(sys.last_traceback)"
+    before = lab.value(state)
+    lab.track()
+    lab.click("Reclaim…")
+    lab.click("Reclaim")
+    expect(lab.reclaim_box).to_contain_text("Freed 64 MiB")
+    assert lab.value(state) == before
+
+    lab.run(2)
+    expect(lab.cells.nth(2).locator(".jp-OutputArea-child")).to_have_count(0)
+    listeners = "len(sys.modules['gpumagic._ipython.extension'].session_of(get_ipython()).listeners)"
+    assert lab.value(listeners) == "1"
+    lab.command("gpumagic:untrack")
+    expect(lab.track_button).to_be_visible()
+    assert lab.value(listeners) == "0"
+
+
+def test_tracking_and_reclaim_by_keyboard(lab):
+    lab.open("work.ipynb", f"{SETUP}\nmib(64)")
+    lab.run(0)
+    lab.track_button.press("Enter")
+    expect(lab.row("Out[1]")).to_have_text("64 MiB")
+    lab.page.keyboard.press("Tab")
+    opener = lab.panel.get_by_role("button", name="Reclaim…")
+    expect(opener).to_be_focused()
+    lab.page.keyboard.press("Enter")
+    expect(lab.reclaim_box).to_contain_text("Would free")
+    lab.page.keyboard.press("Escape")
+    expect(lab.reclaim_box).to_have_count(0)
+    expect(opener).to_be_focused()
+
+
+def test_park_and_resume(lab):
+    lab.open("work.ipynb", f"{SETUP}\nkeep = mib(100)", "more = mib(50)", "%gpupark")
+    lab.run(0)
+    lab.track()
+    box, row, before = lab.panel.get_by_role("group", name="Park"), lab.holder("work.ipynb"), lab.used_mib
+
+    lab.click("Park…")
+    expect(box).to_contain_text("the GPU data is lost")
+    lab.click("Cancel")
+    lab.click("Park work.ipynb")
+    lab.click("Park")
+    expect(row).to_contain_text(f"{before} MiB in host RAM")
+    expect(lab.panel.get_by_text("This notebook is parked")).to_be_visible()
+    lab.command("gpumagic:refresh")
+    assert lab.value("'after the refresh'")
+    assert lab.used_mib == 0
+
+    lab.click("Resume")
+    expect(lab.row("keep")).to_have_text("100 MiB")
+    expect(row).not_to_contain_text("parked")
+    assert lab.used_mib == before
+
+    lab.run(2)
+    expect(row).to_contain_text("parked")
+    lab.run(1)
+    expect(lab.row("more")).to_have_text("50 MiB")
+
+
+def test_a_resume_without_room_says_who_has_it(lab):
+    closed, other = lab.server.open("closed.ipynb"), lab.server.open("other.ipynb")
+    lab.server.run(closed, f"{SETUP}\nkeep = mib(1024)")
+    lab.click("Park closed.ipynb")
+    lab.click("Park")
+    expect(lab.holder("closed.ipynb")).to_contain_text("parked")
+    lab.server.run(other, f"{SETUP}\nfill = mib(3000)")
+    lab.click("Resume closed.ipynb")
+    expect(lab.panel.get_by_role("group", name="Park")).to_contain_text("stays parked, with its data safe")
+    lab.server.run(other, "del fill\n%load_ext gpumagic\n%gpureset")
+    lab.click("Resume closed.ipynb")
+    expect(lab.holder("closed.ipynb").locator(".gm-Size").first).to_have_text("1.20 GiB")
+
+
+def test_a_restart_removes_what_reclaim_said(lab):
+    lab.open("work.ipynb", f"{SETUP}\nx = mib(200); del x")
+    for opener in ("Reclaim…", "Reclaim from work.ipynb"):
+        lab.run(0)
+        lab.click(opener)
+        lab.click("Reclaim")
+        expect(lab.reclaim_box).to_contain_text("Freed 200 MiB")
+        lab.restart_kernel()
+        expect(lab.reclaim_box).to_have_count(0)
+
+
+def test_reclaim_says_why_cache_stays(lab):
+    lab.open("work.ipynb", f"{SETUP}\nx = mib(600); del x\nsmall = mib(64)")
+    lab.run(0)
+    lab.click("Reclaim…")
+    expect(lab.reclaim_box).to_contain_text("Nothing to reclaim")
+    expect(lab.reclaim_box.locator(".gm-Row")).to_contain_text(["536 MiB"])
+    expect(lab.reclaim_box.locator(".gm-Row")).to_contain_text("pinned by small")
+
+
+def test_a_request_that_waits_for_a_cell_can_be_cancelled(lab):
+    lab.open("work.ipynb", f"{SETUP}\nkeep = mib(8)\nx = mib(128); del x", f"{WAIT}\nos.remove('gate')")
+    lab.run(0)
+    before = lab.used_mib
+    for action in ("Reclaim", "Park"):
+        box = lab.panel.get_by_role("group", name=action)
+        lab.click(f"{action}…")
+        expect(box.get_by_role("button", name=action)).to_be_visible()
+        lab.run(1, wait=False)
+        lab.click(action)
+        expect(box).to_contain_text("The kernel is busy")
+        lab.click("Cancel")
+        lab.end_wait()
+        # The panel would answer the kernel's first reply with a second request.
+        assert [lab.value("keep.nbytes >> 20") for _ in range(2)] == ["8", "8"]
+        assert lab.used_mib == before
+        expect(box).to_have_count(0)
+
+
+def test_a_double_click_does_not_reach_the_next_row(lab):
+    for name, size in (("large.ipynb", 600), ("small.ipynb", 100)):
+        lab.server.run(lab.server.open(name), f"{SETUP}\nkeep = mib({size})\nx = mib(64); del x")
+    expect(lab.holder("small.ipynb")).to_be_visible()
+    lab.click("Reclaim from large.ipynb")
+    lab.click("Reclaim")
+    expect(lab.reclaim_box).to_contain_text("Freed 64 MiB")
+    lab.click("Close")
+
+    # Where the second click lands depends on how quick the kernel is, so this aims it at the worst place.
+    shut_down = lab.panel.get_by_role("button", name="Shut down small.ipynb")
+    shut_down.hover()
+    lab.page.mouse.down(click_count=2)
+    lab.page.mouse.up(click_count=2)
+    lab.click("Park small.ipynb")
+    expect(lab.panel.get_by_role("group", name="Park")).to_be_visible()
+    expect(lab.dialog).to_have_count(0)
+
+
+def test_escape_cancels_a_command_from_the_palette(lab):
+    lab.open("work.ipynb", f"{SETUP}\nmib(64)")
+    lab.run(0)
+    for action, label in (("Reclaim", "Reclaim GPU Memory"), ("Park", "Park This Notebook")):
+        editor, box = lab.cells.first.get_by_role("textbox"), lab.panel.get_by_role("group", name=action)
+        editor.click()
+        lab.page.keyboard.press("Control+Shift+C")
+        lab.page.locator(".lm-CommandPalette-input").fill(label)
+        expect(lab.page.locator(".lm-CommandPalette-item.lm-mod-active")).to_contain_text(label)
+        lab.page.keyboard.press("Enter")
+        expect(box.get_by_role("button", name=action)).to_be_visible()
+        expect(box).to_be_focused()
+        lab.page.keyboard.press("Escape")
+        expect(box).to_have_count(0)
+        expect(editor).to_be_focused()
