@@ -13,6 +13,11 @@ export const Command = {
   resume: 'gpumagic:resume',
 } as const;
 
+/** The command palette gives the focus back to the notebook just after it has run a command. */
+function paletteClosed(): Promise<void> {
+  return new Promise(resolve => setTimeout(resolve));
+}
+
 export function addCommands(
   { commands }: JupyterFrontEnd,
   { notebooks, reclaims, parkings }: Models,
@@ -20,7 +25,7 @@ export function addCommands(
 ): void {
   const isTracked = () => notebooks.active?.isOn === true;
 
-  commands.addCommand(Command.show, { label: 'GPU Memory', execute: () => show() });
+  commands.addCommand(Command.show, { label: 'GPU Memory', execute: () => paletteClosed().then(() => show()) });
   commands.addCommand(Command.track, {
     label: 'Track GPU Memory of This Notebook',
     isEnabled: () => notebooks.active?.isOn === false,
@@ -48,10 +53,12 @@ export function addCommands(
     commands.addCommand(id, {
       label,
       isEnabled: () => notebooks.activeKernelId !== null,
-      execute: () => {
-        if (notebooks.activeKernelId !== null) {
+      execute: async () => {
+        const kernelId = notebooks.activeKernelId;
+        await paletteClosed();
+        if (kernelId !== null) {
           show('notebook');
-          void run(notebooks.activeKernelId);
+          void run(kernelId);
         }
       },
     });

@@ -196,6 +196,12 @@ class Lab:
         """Lets a cell that runs `WAIT` go on."""
         (self.server.folder / "work/gate").touch()
 
+    def wait_for_queue(self):
+        """Until the kernel has dealt with all that this page has asked of it."""
+        self.page.evaluate(
+            "jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestKernelInfo().then(() => {})"
+        )
+
     def value(self, expression):
         """The repr, asked for outside any cell."""
         answer = self.page.evaluate(

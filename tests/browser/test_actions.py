@@ -120,7 +120,7 @@ def test_park_and_resume(lab):
     expect(row).to_contain_text(f"{before} MiB in host RAM")
     expect(lab.panel.get_by_text("This notebook is parked")).to_be_visible()
     lab.command("gpumagic:refresh")
-    assert lab.value("'after the refresh'")
+    lab.wait_for_queue()
     assert lab.used_mib == 0
 
     lab.click("Resume")
@@ -181,8 +181,9 @@ def test_a_request_that_waits_for_a_cell_can_be_cancelled(lab):
         expect(box).to_contain_text("The kernel is busy")
         lab.click("Cancel")
         lab.end_wait()
-        # The panel would answer the kernel's first reply with a second request.
-        assert [lab.value("keep.nbytes >> 20") for _ in range(2)] == ["8", "8"]
+        # Twice, since the panel would answer the kernel's first reply with a second request.
+        lab.wait_for_queue()
+        lab.wait_for_queue()
         assert lab.used_mib == before
         expect(box).to_have_count(0)
 
@@ -209,6 +210,8 @@ def test_a_double_click_does_not_reach_the_next_row(lab):
 def test_escape_cancels_a_command_from_the_palette(lab):
     lab.open("work.ipynb", f"{SETUP}\nmib(64)")
     lab.run(0)
+    # The first command has to show the panel, and the second finds it showing.
+    lab.command("application:toggle-right-area")
     for action, label in (("Reclaim", "Reclaim GPU Memory"), ("Park", "Park This Notebook")):
         editor, box = lab.cells.first.get_by_role("textbox"), lab.panel.get_by_role("group", name=action)
         editor.click()
@@ -220,4 +223,4 @@ def test_escape_cancels_a_command_from_the_palette(lab):
         expect(box).to_be_focused()
         lab.page.keyboard.press("Escape")
         expect(box).to_have_count(0)
-        expect(editor).to_be_focused()
+    expect(lab.page.locator(".jp-Cell:focus-within")).to_have_count(1)

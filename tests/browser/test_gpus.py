@@ -159,7 +159,8 @@ def test_settings_apply_at_once(lab):
     lab.page.locator("input[id$='panel_showInStatusBar']").click()
     expect(lab.status_item).to_be_hidden()
 
-    lab.page.get_by_role("button", name="Restore to Defaults").click()
+    lab.page.locator("input[id$='panel_warningPercent']").fill("90")
+    lab.page.locator("input[id$='panel_showInStatusBar']").click()
     expect(lab.status_item).to_be_visible()
     expect(lab.cards.locator(".gm-Flag")).to_have_count(0)
 

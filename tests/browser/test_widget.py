@@ -32,7 +32,7 @@ def test_the_widget_and_the_panel_see_each_others_reclaim(lab):
 
 
 def test_clicks_during_a_cell_are_answered(lab):
-    lab.open("work.ipynb", f"{SETUP}\nx = mib(64); del x", "%gpumem watch", f"{WAIT}\nos.remove('gate')")
+    lab.open("work.ipynb", f"%load_ext gpumagic\n{SETUP}\nx = mib(64); del x", "%gpumem watch", f"{WAIT}\nos.remove('gate')")
     lab.run(0)
     lab.run(1)
     widget = lab.cells.nth(1)
@@ -41,7 +41,7 @@ def test_clicks_during_a_cell_are_answered(lab):
     widget.get_by_role("button", name="Reclaim", exact=True).dblclick()
     lab.end_wait()
     expect(widget).to_contain_text("Gave back 64 MiB")
-    assert lab.value("'after the second click'")
+    lab.wait_for_queue()
     expect(widget).to_contain_text("Gave back 64 MiB")
     expect(widget).not_to_contain_text("A cell is running")
 
@@ -54,7 +54,7 @@ def test_clicks_during_a_cell_are_answered(lab):
 
 
 def test_a_widget_that_was_saved_live_reopens_as_its_last_figures(lab):
-    lab.open("work.ipynb", SETUP, "%gpumem watch", "late = mib(64)")
+    lab.open("work.ipynb", f"%load_ext gpumagic\n{SETUP}", "%gpumem watch", "late = mib(64)")
     for index in range(3):
         lab.run(index)
     outputs = lab.cells.nth(1).locator(".jp-OutputArea-output").filter(visible=True)

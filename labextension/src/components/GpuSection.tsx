@@ -1,4 +1,4 @@
-import React from 'react';
+import React, { useEffect, useRef } from 'react';
 
 import type { Models } from '../models';
 import { isUsedBy } from '../server/holders';
@@ -13,6 +13,13 @@ export function GpuSection(models: Models) {
   const isRemote = status?.kernels.find(kernel => kernel.id === kernelId)?.is_local === false;
   // The notebook's own come first, or among many they would be out of sight.
   const gpus = status?.gpus.toSorted((a, b) => Number(isUsedBy(b, kernelId)) - Number(isUsedBy(a, kernelId))) ?? [];
+  const ownGpu = gpus.find(gpu => isUsedBy(gpu, kernelId))?.gpu.uuid;
+  const cards = useRef<HTMLDivElement>(null);
+  useEffect(() => {
+    if (ownGpu) {
+      cards.current?.parentElement?.scrollTo({ top: 0 });
+    }
+  }, [ownGpu]);
   return (
     <>
       <ServerNotice monitor={models.monitor} />
@@ -24,7 +31,7 @@ export function GpuSection(models: Models) {
           text={`Shown here are the GPUs of ${status.hostname}, where Jupyter runs. Track the notebook to see its own.`}
         />
       )}
-      <div className={isStale ? 'gm-mod-stale' : undefined}>
+      <div ref={cards} className={isStale ? 'gm-mod-stale' : undefined}>
         {gpus.map(gpu => (
           <GpuCard
             key={gpu.gpu.uuid}

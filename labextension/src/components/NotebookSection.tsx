@@ -92,7 +92,7 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, action
           </Button>
         </div>
       )}
-      <div className={isCutOff || tracking.events.isInLongCell ? 'gm-mod-stale' : undefined}>
+      <div className={snapshot && (isCutOff || tracking.events.isInLongCell) ? 'gm-mod-stale' : undefined}>
         {snapshot?.ledgers.map(ledger => (
           <LedgerView key={ledger.uuid} ledger={ledger} />
         ))}
