@@ -18,7 +18,7 @@ def opened(lab):
     return lab
 
 
-def test_no_driver_and_then_no_gpu(start_lab, nvidia):
+def test_each_fault_of_the_driver_in_turn(start_lab, nvidia, cuda_pid):
     nvidia.fail("nvmlInitWithFlags", pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
     lab = opened(start_lab(nvidia.environment))
     expect(lab.panel.locator(".gm-Notice")).to_contain_text("driver")
@@ -30,6 +30,28 @@ def test_no_driver_and_then_no_gpu(start_lab, nvidia):
     expect(lab.panel.locator(".gm-Notice")).to_contain_text("lists no GPU")
     expect(lab.panel.locator(".gm-Notice")).to_contain_text("No GPU on")
     expect(lab.panel.locator(".gm-Notice")).to_contain_text("gpumagic demo")
+
+    nvidia.set_gpus(1)
+    nvidia.add_process(512 * MIB, cuda_pid)
+    expect(lab.share("Other processes")).to_have_text("512 MiB")
+
+    nvidia.write("hang/nvmlDeviceGetMemoryInfo_v2", 1)
+    expect(lab.panel.get_by_role("alert")).to_contain_text("The driver is not answering")
+    expect(lab.panel.locator(".gm-mod-stale .gm-Card")).to_be_visible()
+    (nvidia.folder / "hang/nvmlDeviceGetMemoryInfo_v2").unlink()
+    expect(lab.panel.locator(".gm-Notice, .gm-mod-stale")).to_have_count(0)
+
+    nvidia.fail("nvmlDeviceGetComputeRunningProcesses_v3", pynvml.NVML_ERROR_NOT_SUPPORTED)
+    expect(lab.share("Used, holders unknown")).to_have_text("512 MiB")
+    expect(lab.panel).to_contain_text("The driver does not list the processes on GPU 0")
+    for function in ("nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetMemoryInfo"):
+        nvidia.fail(function, pynvml.NVML_ERROR_NOT_SUPPORTED)
+    expect(lab.cards).to_contain_text("does not report this GPU's memory size")
+    expect(lab.panel.get_by_role("alert")).to_have_count(0)
+
+    for function in ("GetMemoryInfo_v2", "GetMemoryInfo", "GetComputeRunningProcesses_v3"):
+        nvidia.fail(f"nvmlDevice{function}", pynvml.NVML_ERROR_GPU_IS_LOST)
+    expect(lab.panel.get_by_role("alert")).to_contain_text("The driver has lost this GPU, which needs a reset")
 
 
 def test_server_extension_missing(start_lab, simulated, folder):
@@ -59,30 +81,6 @@ def test_a_lost_connection_looks_stale_and_recovers(start_lab, simulated):
     expect(lab.share("Free")).to_have_text("4.00 GiB")
     expect(lab.row("x")).to_have_count(0)
     expect(lab.panel.locator(".gm-Notice, .gm-mod-stale")).to_have_count(0)
-
-
-def test_a_hanging_driver_and_figures_that_it_does_not_give(start_lab, nvidia, cuda_pid):
-    nvidia.add_process(512 * MIB, cuda_pid)
-    lab = opened(start_lab(nvidia.environment))
-    expect(lab.share("Other processes")).to_have_text("512 MiB")
-
-    nvidia.write("hang/nvmlDeviceGetMemoryInfo_v2", 1)
-    expect(lab.panel.get_by_role("alert")).to_contain_text("The driver is not answering")
-    expect(lab.panel.locator(".gm-mod-stale .gm-Card")).to_be_visible()
-    (nvidia.folder / "hang/nvmlDeviceGetMemoryInfo_v2").unlink()
-    expect(lab.panel.locator(".gm-Notice, .gm-mod-stale")).to_have_count(0)
-
-    nvidia.fail("nvmlDeviceGetComputeRunningProcesses_v3", pynvml.NVML_ERROR_NOT_SUPPORTED)
-    expect(lab.share("Used, holders unknown")).to_have_text("512 MiB")
-    expect(lab.panel).to_contain_text("The driver does not list the processes on GPU 0")
-    for function in ("nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetMemoryInfo"):
-        nvidia.fail(function, pynvml.NVML_ERROR_NOT_SUPPORTED)
-    expect(lab.cards).to_contain_text("does not report this GPU's memory size")
-    expect(lab.panel.get_by_role("alert")).to_have_count(0)
-
-    for function in ("GetMemoryInfo_v2", "GetMemoryInfo", "GetComputeRunningProcesses_v3"):
-        nvidia.fail(f"nvmlDevice{function}", pynvml.NVML_ERROR_GPU_IS_LOST)
-    expect(lab.panel.get_by_role("alert")).to_contain_text("The driver has lost this GPU, which needs a reset")
 
 
 def test_other_answers_of_the_server(lab):

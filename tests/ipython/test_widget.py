@@ -206,6 +206,15 @@ def test_closing_leaves_the_last_figures_and_nothing_else(page, how):
     assert page.kernel.value(hooks) == before - (4 if "unload" in how else 0)
 
 
+def test_a_saved_notebook_has_the_figures_of_the_last_change(page):
+    page.run("%gpumem watch")
+    page.run("late = mib(8)")
+    assert re.search(r"8 MiB +late.*figures are from 2", page.displays[-1]["text/plain"], re.DOTALL)
+    updates = len(page.displays)
+    page.run("pass")
+    assert len(page.displays) == updates
+
+
 def test_watching_again_replaces_the_widget(page):
     page.run("a, b = mib(8), mib(4)\n%gpumem watch")
     page.run("%gpumem watch --top 1")

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import pynvml
 import pytest
 
 from tests.kernels import MIB, TIMEOUT
@@ -77,6 +78,24 @@ def test_the_table_flags_strays_and_keeps_names_as_text(server, nvidia, start_ho
     assert second.endswith(f"; end it with kill -9 {stopped}")
     assert f"PID {orphan}, ORPHANED, python" in third
     assert empty.endswith("no compute processes")
+
+
+def test_long_and_wide_names_keep_their_columns(server, nvidia):
+    names = ("a.ipynb", "実験.ipynb", f"{'experiments/' * 3}train.ipynb", f"{'experiments/' * 8}test.ipynb")
+    for name in names:
+        nvidia.add_process(300 * MIB, int(server.run(server.open(name), JOIN_GPU)))
+    text = eventually(lambda: (text := gpumagic(server.environment, "ps").stdout).count("ipynb") == 4 and text)
+    # Each of these two characters takes two columns.
+    rows = text.replace("実験", "wide").splitlines()[1:]
+    assert len({row.index("PID") for row in rows}) == 1
+    assert names[2] in text
+    assert "experiments/test.ipynb" in text
+
+
+def test_it_says_that_a_gpu_is_lost(nvidia, tmp_path):
+    nvidia.fail("nvmlDeviceGetComputeRunningProcesses_v3", pynvml.NVML_ERROR_GPU_IS_LOST)
+    text = gpumagic(jupyter_environment(tmp_path, nvidia.environment), "ps").stdout
+    assert "Figures are missing: the driver has lost this GPU" in text
 
 
 def test_it_names_notebooks_over_tls_without_the_extension(launch, nvidia, tmp_path):

@@ -5,7 +5,7 @@ import { asSentence } from '../format';
 import type { CommonStep } from '../kernel/steps';
 import { Prose } from './Prose';
 
-const QUEUED = 'The kernel is busy. This continues when its cells have run.';
+const ACTION = { preview: 'Reclaim', reclaim: 'Reclaim', park: 'Park', resume: 'Resume' };
 const ASKING = {
   preview: 'Looking for what can go…',
   reclaim: 'Reclaiming…',
@@ -29,7 +29,9 @@ interface Props {
 
 function textOf(step: Props['step']): string | null {
   if (step.stage === 'asking') {
-    return step.isQueued ? QUEUED : ASKING[step.request];
+    return step.isQueued
+      ? `The kernel is busy. ${ACTION[step.request]} waits until its cells have run.`
+      : ASKING[step.request];
   }
   return step.stage === 'failed' ? asSentence(step.error) : null;
 }

@@ -11,9 +11,7 @@ export function GpuErrorNotices({ gpus }: { gpus: GpuStatus[] }) {
     <>
       {[...errors].map(error => {
         const labels = gpus.filter(gpu => gpu.error === error).map(gpu => gpu.label);
-        return (
-          <Notice key={error} title={`Figures of ${formatList(labels)} are missing`} text={asSentence(error)} />
-        );
+        return <Notice key={error} title={`Figures of ${formatList(labels)} are missing`} text={asSentence(error)} />;
       })}
     </>
   );

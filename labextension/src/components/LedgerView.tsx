@@ -20,7 +20,7 @@ export function LedgerRow({ row }: { row: Row }) {
     <li className="gm-Row">
       <div className="gm-Line">
         <span className={`gm-Swatch gm-mod-${row.part}`} />
-        <span className={row.kind === 'variable' ? 'gm-Name gm-Code' : 'gm-Name'} title={row.name}>
+        <span className={row.kind === 'variable' ? 'gm-Name gm-Code' : 'gm-Name gm-mod-whole'} title={row.name}>
           {row.name}
         </span>
         <span className="gm-Size">
