@@ -84,7 +84,13 @@ def _source_at(caller: FrameType) -> Source:
 
 @overload
 def measure(
-    *, top: int | None = ..., lines: bool = ..., native: bool = ..., budget: int | str | None = ..., client: None = ...
+    *,
+    top: int | None = ...,
+    peak: bool = ...,
+    lines: bool = ...,
+    native: bool = ...,
+    budget: int | str | None = ...,
+    client: None = ...,
 ) -> AbstractContextManager[Measured[Report]]: ...
 @overload
 def measure(
@@ -93,6 +99,7 @@ def measure(
 def measure(
     *,
     top: int | None = None,
+    peak: bool = False,
     lines: bool = False,
     native: bool = False,
     budget: int | str | None = None,
@@ -111,10 +118,10 @@ def measure(
     """
     caller = sys._getframe(1)
     runtime, source = this_runtime(), _source_at(caller)
-    options = Options(runtime.settings.top_or_default(top), lines, native, _checked_budget(budget))
+    options = Options(runtime.settings.top_or_default(top), lines, native, _checked_budget(budget), peak=peak)
     measured = Measured[Any]()
     if client is not None:
-        check_measure(lines=lines, native=native)
+        check_measure(lines=lines, native=native, peak=peak)
         start = partial(_cluster_of(client, caller).measure, options.top, options.budget)
         return _measuring(LifeCycle(start, partial(setattr, measured, "report"), is_remote=True), measured, source)
 

@@ -46,9 +46,9 @@ def checked_client(value: object, name: str) -> "Client":
     return client
 
 
-def check_measure(*, lines: bool, native: bool, repeat: bool = False) -> None:
-    if lines or native:
-        flag = "--lines" if lines else "--native"
+def check_measure(*, lines: bool, native: bool, peak: bool, repeat: bool = False) -> None:
+    if lines or native or peak:
+        flag = "--lines" if lines else "--native" if native else "--peak"
         raise BadArgument(f"{flag} does not work on a Dask cluster, since the workers run tasks and not these lines")
     if repeat:
         raise BadArgument("--repeat does not work on a Dask cluster, which answers a repeated task from its memory")

@@ -48,5 +48,5 @@ def show_reset(session: Session, flags: Namespace, request: Request) -> None:
 
 def cluster_to_measure(session: Session, flags: Namespace) -> "Cluster":
     with plain_errors():
-        check_measure(lines=flags.lines, native=flags.native, repeat=bool(flags.repeat))
+        check_measure(lines=flags.lines, native=flags.native, peak=flags.peak, repeat=bool(flags.repeat))
         return _cluster(session, flags)

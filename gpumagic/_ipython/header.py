@@ -41,26 +41,39 @@ class HeaderRewriter:
         return [call, *["\n"] * blanks, *body.splitlines(keepends=True)]
 
 
-def _is_repeating_header(statement: ast.stmt) -> bool:
+def is_fit_header(flags: str) -> bool:
+    return bool(re.search(r"(?<!\S)--fit\b", flags.partition("#")[0], re.IGNORECASE))
+
+
+def _flags_of(statement: ast.stmt) -> str:
+    """Empty unless it is a rewritten header."""
     match statement:
         case ast.Expr(
-            ast.Call(ast.Attribute(attr="run_cell_magic"), [ast.Constant("gpumem"), flags, ast.Constant(body)])
+            ast.Call(
+                ast.Attribute(attr="run_cell_magic"), [ast.Constant("gpumem"), ast.Constant(flags), ast.Constant(body)]
+            )
         ) if isinstance(body, str | None) and is_header_call(body):
-            # The flag may come from a variable, which IPython fills in only when the header runs.
-            return isinstance(flags, ast.Constant) and bool(re.search(r"--repeat|[${]", str(flags.value).lower()))
-    return False
+            return str(flags)
+    return ""
 
 
 class RepeatRewriter(ast.NodeTransformer):
-    """Puts a copy of the body in a loop over what the header returns. The body itself is the last run."""
+    """Puts a copy of the body in a loop over what the header returns. The body itself is the last run.
+
+    Under `--fit` only the loop is left, since no run is known beforehand to be the last.
+    """
 
     def visit(self, node: ast.AST) -> Any:
-        if not (isinstance(node, ast.Module) and node.body and _is_repeating_header(header := node.body[0])):
+        if not (isinstance(node, ast.Module) and node.body):
+            return node
+        flags = _flags_of(header := node.body[0])
+        # The flag may come from a variable, which IPython fills in only when the header runs.
+        if not (is_fit_header(flags) or re.search(r"--repeat|[${]", flags.lower())):
             return node
         assert isinstance(header, ast.Expr)
         body = [one for one in node.body[1:] if not (isinstance(one, ast.ImportFrom) and one.module == "__future__")]
         # An empty tuple as the target binds no name.
         runs = ast.BoolOp(ast.Or(), [header.value, ast.Tuple([], ast.Load())])
         loop = ast.For(ast.Tuple([], ast.Store()), runs, copy.deepcopy(body) or [ast.Pass()], [])
-        node.body[0] = ast.copy_location(loop, header)
+        node.body = [ast.copy_location(loop, header), *([] if is_fit_header(flags) else node.body[1:])]
         return node

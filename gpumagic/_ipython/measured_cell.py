@@ -8,13 +8,17 @@ from typing import Any
 
 from gpumagic._errors import BudgetExceeded, warn_on_fault
 from gpumagic._ipython.cells import Cell
+from gpumagic._ipython.fit import checked_fit
+from gpumagic._ipython.header import is_fit_header
 from gpumagic._ipython.output import deliver, fail_cell, hint_at_cluster, show, without_traceback
-from gpumagic._ipython.parsers import wants_cluster
+from gpumagic._ipython.parsers import CELL, wants_cluster
 from gpumagic._ipython.progress import ProgressLine
 from gpumagic._ipython.session import Session
+from gpumagic._profile.fit.runs import FitRuns
 from gpumagic._profile.life_cycle import LifeCycle, warn_if_unchecked
 from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._records.cluster import ClusterReport
+from gpumagic._records.fit import Fit
 from gpumagic._records.report import Report
 from gpumagic._render.report import host_only
 from gpumagic._render.view import view
@@ -30,17 +34,21 @@ class _MeasuredCell:
         self._session, self._flags, self._source, self._code = session, flags, source, code
         self._progress = ProgressLine(session.shell)
         self._profiler: Profiler | None = None
-        self.report: Report | ClusterReport | None = None
+        self._fit: FitRuns | None = None
+        self.report: Report | ClusterReport | Fit | None = None
         self.result: Any = None  # IPython's, once the cell has ended
         top = session.runtime.settings.top_or_default(flags.top)
-        self._options = Options(top, flags.lines, flags.native, flags.budget, flags.repeat)
+        self._options = Options(top, flags.lines, flags.native, flags.budget, flags.repeat, flags.peak)
         self.life_cycle: LifeCycle[Any] = LifeCycle(self._start, self._deliver)
-        if wants_cluster(flags):
+        if flags.fit:
+            self._fit = fit = checked_fit(session, flags, code)
+            self.life_cycle = LifeCycle(lambda: fit, self._deliver_as_it_is)
+        elif wants_cluster(flags):
             from gpumagic._ipython.cluster import cluster_to_measure
 
             cluster = cluster_to_measure(session, flags)
             self.life_cycle = LifeCycle(
-                lambda: cluster.measure(top, flags.budget), self._deliver_from_cluster, is_remote=True
+                lambda: cluster.measure(top, flags.budget), self._deliver_as_it_is, is_remote=True
             )
 
     def _start(self) -> Profiler:
@@ -48,7 +56,10 @@ class _MeasuredCell:
         return self._profiler
 
     def earlier_runs(self) -> EarlierRuns:
-        """With --repeat, one item for each run of the body but the last."""
+        """With --repeat, one item for each run of the body but the last. With --fit, one for each run."""
+        for value in self._fit.values() if self._fit else ():
+            self._progress.show(f"Trying {self._flags.fit} = {value:,}. Interrupt to stop early.")
+            yield ()
         for number in range(1, self._flags.repeat or 1):
             if self._profiler is None:
                 return
@@ -70,14 +81,15 @@ class _MeasuredCell:
                 hint_at_cluster()
             session.has_said_why_no_gpu |= bool(report.no_gpu_reason)
 
-    def _deliver_from_cluster(self, report: ClusterReport) -> None:
+    def _deliver_as_it_is(self, report: ClusterReport | Fit) -> None:
+        self._progress.clear()
         self.report = report
         deliver(self._session.shell, self._flags, report)
 
     def close(self) -> None:
         """The life cycle refers back to this object, which would leave the report to the garbage collector."""
         del self.life_cycle
-        if self._flags.quiet and self.report:
+        if self._flags.quiet and isinstance(self.report, Report | ClusterReport):
             warn_if_unchecked(self.report.budget, "%%gpumem", 1)
 
 
@@ -92,8 +104,11 @@ def _source_of_running_cell(shell: Any, raw: str) -> Source:
 
 
 def measure_running_cell(session: Session, cell: Cell, line: str, flags: argparse.Namespace) -> EarlierRuns | None:
-    """For a rewritten header. With --repeat, returns what the loop of earlier runs goes over."""
-    measured = _MeasuredCell(session, flags, _source_of_running_cell(session.shell, cell.source), cell.source)
+    """For a rewritten header. With --repeat or --fit, returns what the loop of earlier runs goes over."""
+    source = _source_of_running_cell(session.shell, cell.source)
+    if bool(flags.fit) != is_fit_header(source.text_of(1)):
+        CELL.error("write --fit itself in the first line, and not in a variable")
+    measured = _MeasuredCell(session, flags, source, cell.source)
 
     def finish(result: Any) -> None:
         measured.result = result
@@ -112,7 +127,7 @@ def measure_running_cell(session: Session, cell: Cell, line: str, flags: argpars
     cell.at_end.append(finish)
     cell.measured = line
     measured.life_cycle.start()
-    return measured.earlier_runs() if flags.repeat else None
+    return measured.earlier_runs() if flags.repeat or flags.fit else None
 
 
 def _fail(session: Session, result: Any, error: BudgetExceeded) -> None:
@@ -136,6 +151,8 @@ def measure_code(session: Session, flags: argparse.Namespace, body: str) -> obje
         with measured.life_cycle.around():
             for () in measured.earlier_runs():
                 exec(whole, *names)
+            if flags.fit:
+                return None
             exec(shell.compile(ast.Module(statements, []), name, "exec"), *names)
             return last and eval(shell.compile(ast.Expression(last), name, "eval"), *names)
     except BudgetExceeded as error:

@@ -97,9 +97,13 @@ CELL = Parser(
 The cell behaves as it would without the magic, and gets its report even if it fails.""",
 )
 _add_output_flags(CELL)
+CELL.add_argument("--peak", action="store_true", help="show what was alive at the highest moment, and a timeline")
 CELL.add_argument("--lines", action="store_true", help="show kept and peak bytes beside each source line")
 CELL.add_argument("--native", action="store_true", help="also trace allocations outside any pool; rules out %%gpupark")
 CELL.add_argument("--repeat", type=_runs, metavar="N", help="run the cell N times, and say whether it leaks")
+CELL.add_argument(
+    "--fit", type=_variable, metavar="NAME", help="run the cell up to 8 times, to find the largest NAME that fits"
+)
 CELL.add_argument("--budget", type=_size, metavar="SIZE", help="fail the cell if memory in use peaks above SIZE")
 _add_cluster_flags(CELL)
 

@@ -28,10 +28,12 @@ _NO_ANSWERS: dict[str, object] = {
     "caches": (),
     "describe": "array",
     "holder_role": None,
+    "limit_bytes": None,
     "native_references": (),
     "pinned_bytes": None,
     "pools": (),
     "failed_allocation": None,
+    "trace": None,
     "watch": None,
     "why_uncounted": "",
 }

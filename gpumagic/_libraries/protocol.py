@@ -1,13 +1,13 @@
 """What gpumagic asks of an array library."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from gpumagic._libraries.moving import Mover
+from gpumagic._libraries.tracing import Frame, Tracer, Training
 from gpumagic._records.ledger import Kind, Part, Role
 from gpumagic._records.messages import NOTHING, Message
 
@@ -88,6 +88,7 @@ class Pool:
     layout: Callable[[], Layout | None] | None = field(default=None, compare=False)
     # Moves if anything is allocated while it is watched. None where the library does not count allocations.
     allocation_count: int | None = field(default=None, compare=False)
+    failure_count: int = field(default=0, compare=False)  # its out-of-memory errors, at least while it is watched
     splits: bool = False  # it cuts the driver's allocations up, so a live piece pins its neighbours
     managed: bool = False
     advice: Message = NOTHING  # for a pool that cannot be released
@@ -118,6 +119,7 @@ class Detail(Enum):
     """How closely to watch allocations. Each level costs more than the one before."""
 
     CHEAP = auto()
+    COUNTERS = auto()  # for `--peak`, whose own trace makes the peak exact
     EXACT = auto()
     EVENTS = auto()
 
@@ -129,8 +131,7 @@ class Site(NamedTuple):
     function: str  # the user's innermost function, with its place, or ""
 
 
-# Takes (file, line, function) for each frame, innermost first.
-Locator = Callable[[Iterable[tuple[str, int, str]]], Site | None]
+Locator = Callable[[Iterable[Frame]], Site | None]
 
 
 class Event(NamedTuple):
@@ -140,9 +141,6 @@ class Event(NamedTuple):
     address: int
     delta: int
     site: Site | None = None
-
-
-MAX_EVENTS = 500_000
 
 
 class Activity(NamedTuple):
@@ -184,6 +182,7 @@ class Library(Protocol):
     polls_the_gpu: bool = False  # from a thread of its own, so it does not survive parking
     host_threads: tuple[str, ...] = ()  # its modules whose own threads leave GPU memory alone
     is_thread_safe: bool = True  # whether `inspect` is safe while another thread uses the library
+    training: Training | None = None
 
     def mover(self) -> Mover | None:
         """A new one for each command. None if its memory cannot be moved."""
@@ -250,6 +249,14 @@ class Library(Protocol):
         """Follow live bytes until stopped, or return None to be sampled. `ordinals` have a context now."""
         return None
 
+    def trace(self) -> Tracer | None:
+        """Record each allocation with its call stack, until stopped."""
+        return None
+
+    def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
+        """The most that the user lets its pool take of a device, which is current."""
+        return None
+
 
 class Libraries(Protocol):
     """The source of the adapters."""
@@ -260,10 +267,3 @@ class Libraries(Protocol):
     def on_import(self, callback: Callable[[Library], None]) -> AbstractContextManager[None]:
         """Meanwhile, call `callback` with each library as soon as the user has imported it."""
         return nullcontext()
-
-
-def stack_from(frame: FrameType | None) -> Iterator[tuple[str, int, str]]:
-    """The call stack in the form that a `Locator` takes."""
-    while frame is not None:
-        yield frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
-        frame = frame.f_back

@@ -16,7 +16,7 @@ from gpumagic._records.report import GpuReport, Method, Report
 from gpumagic._snapshot.counters import read_counters, read_pools
 from gpumagic._snapshot.difference import changes, unused
 from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.take import RawSnapshot, read_host, take_raw_snapshot, update_raw_snapshot
+from gpumagic._snapshot.take import RawSnapshot, Reader, read_host, take_raw_snapshot, update_raw_snapshot
 
 _TOO_BRIEF_FOR_HOST_RAM = 0.005  # reading it would be much of what tracking adds to such a cell
 
@@ -35,10 +35,11 @@ class Measurement:
         locate: Locator | None = None,
         previous: "Measurement | None" = None,
         sampler: Sampler | None = None,
+        reader: Reader | None = None,
     ) -> None:
         self._runtime, self._namespace, self._detail = runtime, namespace, detail
         self.before: RawSnapshot = (
-            previous.after if previous else take_raw_snapshot(runtime, namespace, quick=self._is_quick())
+            previous.after if previous else take_raw_snapshot(runtime, namespace, quick=self._is_quick(), reader=reader)
         )
         self.after: RawSnapshot = self.before
         self._host: Host = previous._host if previous else read_host(runtime)
@@ -103,14 +104,14 @@ class Measurement:
     def abandon(self) -> None:
         self.peaks.stop()
 
-    def finish(self, top: int, untouched: Collection[str] = ()) -> Report:
+    def finish(self, top: int, untouched: Collection[str] = (), reader: Reader | None = None) -> Report:
         seconds = time.perf_counter() - self._started
         self.peaks.stop()
         host, self._host = self._host, read_host(self._runtime)
         if self._is_quick():
             self.after = update_raw_snapshot(self._runtime, self._namespace, self.before, untouched)
         else:
-            self.after = take_raw_snapshot(self._runtime, self._namespace)
+            self.after = take_raw_snapshot(self._runtime, self._namespace, reader=reader)
         old, new = ({one.gpu.uuid: one for one in raw_snapshot.ledgers} for raw_snapshot in (self.before, self.after))
         gpus = tuple(
             self._compare(old.get(uuid) or unused(ledger), new.get(uuid) or unused(ledger))
@@ -151,7 +152,14 @@ class Measurement:
             peak_live_method="exact" if peak.exact and is_counted and unpooled[0] == unpooled[1] else "sampled",
             peak_process_bytes=process,
             peak_process_method="sampled",
+            failed_allocations=max(0, _failures(self.after, gpu) - _failures(self.before, gpu)),
         )
+
+
+def _failures(raw_snapshot: RawSnapshot, gpu: Gpu) -> int:
+    pools = gpu_counters.pools if (gpu_counters := raw_snapshot.counters.of(gpu)) else ()
+    # The pools of one library share its count.
+    return sum({pool.library: pool.failure_count for pool in pools if pool.failure_count}.values())
 
 
 def _pooled_bytes(raw_snapshot: RawSnapshot, gpu: Gpu) -> int:

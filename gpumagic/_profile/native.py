@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from gpumagic._libraries.protocol import MAX_EVENTS, Event, Site, stack_from
+from gpumagic._libraries.protocol import Event, Site
+from gpumagic._libraries.tracing import MAX_EVENTS, stack_from
 from gpumagic._records.report import NativeSite
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.sites import Source

@@ -17,6 +17,11 @@ from gpumagic._snapshot.runtime import Runtime
 _ROUNDING_BYTES = 2 * 2**20
 
 
+def is_within_rounding(difference: int, peak: int) -> bool:
+    """Whether the way in which allocators round their blocks can explain a difference between two figures."""
+    return difference <= peak * 0.05 + _ROUNDING_BYTES
+
+
 class Sampler(threading.Thread):
     """A thread that samples what no library counts: the driver's figure, and the sum over several libraries.
 
@@ -150,5 +155,5 @@ class PeakWatch:
         allocated = not all_watched or any(activity.allocated for activity in moved.values())
         live, process = self._sampler.live_bytes[gpu.uuid], self._sampler.process_bytes[gpu.uuid]
         # A sample above the peak, by more than the allocators' rounding, shows that something went unwatched.
-        exact = exact and live <= peak * 1.05 + _ROUNDING_BYTES
+        exact = exact and is_within_rounding(live - peak, peak)
         return Peak(max(peak, live), exact, process, allocated, events, has_all_events)

@@ -1,11 +1,14 @@
 """A measurement that the user asked for, with whatever its flags add."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from gpumagic._device.protocols import Unavailable
 from gpumagic._errors import BudgetExceeded
 from gpumagic._heap.roots import Namespace
-from gpumagic._libraries.protocol import MAX_EVENTS, Detail
+from gpumagic._libraries.protocol import Detail
+from gpumagic._libraries.tracing import MAX_EVENTS
+from gpumagic._profile.breakdown.trace import PeakTrace
 from gpumagic._profile.life_cycle import Run
 from gpumagic._profile.lines import by_line
 from gpumagic._profile.measurement import Measurement
@@ -28,6 +31,13 @@ class Options:
     native: bool = False
     budget: int | None = None
     repeat: int | None = None
+    peak: bool = False
+
+    @property
+    def detail(self) -> Detail:
+        if self.lines or self.native or self.budget is not None:
+            return Detail.EVENTS
+        return Detail.COUNTERS if self.peak else Detail.EXACT
 
 
 class Profiler(Run[Report]):
@@ -45,18 +55,20 @@ class Profiler(Run[Report]):
                 self._native = NativeTrace(runtime, source)
         except Unavailable as error:
             self._notes.append(Message(Code.NATIVE_UNAVAILABLE, reason=str(error)))
-        detail = Detail.EVENTS if options.lines or options.native or options.budget is not None else Detail.EXACT
-        try:
-            self.measurement = Measurement(runtime, namespace, detail, source.locate if options.lines else None)
-        except BaseException:
+        self._trace = trace = PeakTrace(runtime, source) if options.peak else None
+        with ExitStack() as self._hooks:
             if self._native:
-                self._native.stop()
-            raise
+                self._hooks.callback(self._native.stop)
+            locate, reader = source.locate if options.lines else None, trace.read_start if trace else None
+            self.measurement = Measurement(runtime, namespace, options.detail, locate, reader=reader)
+            self._hooks.callback(self.measurement.abandon)
+            if trace:
+                self._hooks.callback(trace.stop)
+                trace.start()
+            self._hooks = self._hooks.pop_all()
 
     def abandon(self) -> None:
-        if self._native:
-            self._native.stop()
-        self.measurement.abandon()
+        self._hooks.close()
 
     def note_run(self) -> None:
         """After each run of the code but the last, where it is repeated."""
@@ -70,8 +82,16 @@ class Profiler(Run[Report]):
                 self.note_run()
             if self._native:
                 self._native.stop()
+            if self._trace:
+                self._trace.stop()
         finally:
-            report = self.measurement.finish(options.top)
+            report = self.measurement.finish(options.top, reader=self._trace.read_end if self._trace else None)
+        if self._trace:
+            report = replace(report, gpus=tuple(map(self._trace.with_breakdown, report.gpus)))
+            self._notes += self._trace.notes
+        # A cell that fails may have failed of the last one.
+        if (caught := sum(gpu.failed_allocations for gpu in report.gpus) - (not succeeded)) > 0:
+            self._notes.append(Message(Code.ERRORS_WERE_CAUGHT, count=caught))
         if options.lines:
             report = replace(report, gpus=tuple(map(self._with_lines, report.gpus)))
         if self._native:

@@ -114,6 +114,17 @@ class Code(Enum):
     ABOUT_WORKERS = auto()
     TASKS_RUNNING = auto()
     NOT_COMPUTED_YET = auto()
+    ERRORS_WERE_CAUGHT = auto()
+    NOT_TRACED = auto()
+    COMPILED_CODE = auto()
+
+    # What would lower a peak.
+    FIT_THE_BATCH = auto()
+    CHECKPOINT_ACTIVATIONS = auto()
+    CLEAR_GRADIENTS_FIRST = auto()
+    FUSE_THE_OPTIMISER = auto()
+    USE_NO_GRAD = auto()
+    WORK_IN_PIECES = auto()
 
     # Why an allocation failed.
     OTHERS_FILL_THE_GPU = auto()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpumagic._records.base import Result
+from gpumagic._records.breakdown import Breakdown
 from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import Item, Kind, Ledger, Part
 from gpumagic._records.messages import NOTHING, Message
@@ -90,6 +91,8 @@ class GpuReport:
     peak_process_bytes: int | None  # what the driver counted
     peak_process_method: Method
     lines: tuple[SourceLine, ...] | None = None
+    breakdown: Breakdown | None = None
+    failed_allocations: int = 0  # out-of-memory errors, whether caught or not
 
 
 @dataclass(frozen=True, repr=False)

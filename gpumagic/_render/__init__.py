@@ -4,6 +4,7 @@ from gpumagic._render import (  # noqa: F401 (the views register themselves)
     cluster,
     diagnosis,
     explanations,
+    fit,
     history,
     html,
     ledger,

@@ -7,7 +7,9 @@ the bar is decoration, and text takes its colour from the theme.
 from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
+from itertools import accumulate
 
+from gpumagic._records.breakdown import PeakRole
 from gpumagic._render.text import write as write_text
 from gpumagic._render.view import Column, Grid, Line, Section
 from gpumagic._units import format_size
@@ -19,6 +21,15 @@ PART_COLOURS = {
     "unnamed": "#cc79a7",
     "cache": "#1fa883",
     "outside": "#8c8c8c",
+    "in use": "#3b86d6",
+    "more at the peak": "#e69f00",
+    PeakRole.WEIGHTS: "#3b86d6",
+    PeakRole.OPTIMISER_STATE: "#1fa883",
+    PeakRole.WORKSPACES: "#8c8c8c",
+    PeakRole.VARIABLES: "#8e6fd0",
+    PeakRole.GRADIENTS: "#7cc4ee",
+    PeakRole.ACTIVATIONS: "#e69f00",
+    PeakRole.TEMPORARIES: "#d55e00",
 }
 _PART_LABELS = {"variable": "variables", "outside": "outside the pools"}
 _CELL = "padding:2px 12px 2px 0;vertical-align:top;max-width:none;background:none;border:none"
@@ -28,7 +39,7 @@ _COLUMN_STYLES = {
     "`": "text-align:left;white-space:pre;font-family:monospace",
     "<": "text-align:left",
 }
-_CHART_HEIGHT = 60
+_CHART_HEIGHT = 80
 
 
 def _with_code(text: str) -> str:
@@ -79,16 +90,20 @@ def _table(lines: Sequence[Line]) -> str:
 def _chart(columns: Sequence[Column]) -> str:
     if not (highest := max((column.total_bytes for column in columns), default=0)):
         return ""
-    bars = ""
+    bars, width = "", min(18, 600 // len(columns))
     for column in columns:
-        parts = (("outside", max(0, column.total_bytes - column.live_bytes)), ("variable", column.live_bytes))
+        # The edges are rounded and not the heights, so that the errors do not add up.
+        edges = [round(level / highest * _CHART_HEIGHT) for level in accumulate(size for _, size in column.sizes)]
+        pieces = [(part, top - foot) for (part, _), foot, top in zip(column.sizes, [0, *edges], edges, strict=False)]
         stack = "".join(
-            f'<div style="height:{size / highest * _CHART_HEIGHT:.0f}px;background-color:{PART_COLOURS[part]}"></div>'
-            for part, size in parts
+            f'<div style="height:{height}px;background-color:{PART_COLOURS[part]}"></div>'
+            for part, height in reversed(pieces)
+            if height
         )
         title = escape(f"{column.label}: {format_size(column.total_bytes)}")
-        bars += f'<div title="{title}" style="width:{min(18, 600 // len(columns))}px;margin-right:1px">{stack}</div>'
-    keys = f"{_swatch('variable')}in use &nbsp; {_swatch('outside')}the rest of the process"
+        bars += f'<div title="{title}" style="width:{width}px;margin-right:{int(width > 12)}px">{stack}</div>'
+    parts = dict.fromkeys(part for column in columns for part, size in column.sizes if size * _CHART_HEIGHT >= highest)
+    keys = " &nbsp; ".join(f'<span style="white-space:nowrap">{_swatch(part)}{part}</span>' for part in parts)
     return (
         f'<div style="display:flex;align-items:flex-end;height:{_CHART_HEIGHT}px;margin:6px 0 2px">{bars}</div>'
         f'<div style="font-size:85%;margin-bottom:4px">{keys} &nbsp; highest {format_size(highest)}</div>'

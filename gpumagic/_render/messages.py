@@ -177,6 +177,39 @@ _NOTES: dict[Code, Wording] = {
     Code.NOT_COMPUTED_YET: lambda names: (
         f"Not all computed yet: {format_list(names)}. To count all of it, `distributed.wait` first."
     ),
+    Code.ERRORS_WERE_CAUGHT: lambda count: (
+        f"The cell ran out of GPU memory {format_count(count, 'time')} and went on, since the error was caught."
+    ),
+    Code.NOT_TRACED: lambda libraries: (
+        f"--peak could not follow every allocation{f' of {format_list(libraries)}' if libraries else ''}. "
+        "It follows CuPy's ordinary pools on the cell's thread, and PyTorch's own allocator while you are not "
+        "recording its memory history."
+    ),
+    Code.COMPILED_CODE: "Modules and lines inside `torch.compile` cannot be told apart, so they count as the call.",
+}
+
+_TO_LOWER_A_PEAK: dict[Code, Wording] = {
+    Code.FIT_THE_BATCH: lambda size: (
+        f"{format_size(size)} of this is made anew in each pass. `%%gpumem --fit NAME` finds the batch size that fits."
+    ),
+    Code.CHECKPOINT_ACTIVATIONS: (
+        "Gradient checkpointing (`torch.utils.checkpoint`) keeps fewer activations, at the cost of time."
+    ),
+    Code.CLEAR_GRADIENTS_FIRST: lambda size: (
+        f"{format_size(size)} of gradients is left from an earlier step. "
+        "Unless you accumulate them, call `zero_grad()` before the forward pass."
+    ),
+    Code.FUSE_THE_OPTIMISER: lambda size: (
+        f"The optimiser takes {format_size(size)} to update all weights at once. "
+        "`foreach=False` avoids that, as does `fused=True` where the optimiser has it."
+    ),
+    Code.USE_NO_GRAD: lambda size: (
+        f"{format_size(size)} is kept for a backward pass that this cell never ran. "
+        "If none follows, use `with torch.no_grad():`."
+    ),
+    Code.WORK_IN_PIECES: lambda size: (
+        f"{format_size(size)} of this is freed again within the cell. Working in pieces or in place needs less at once."
+    ),
 }
 
 
@@ -236,7 +269,8 @@ def _on_a_cluster(message: Message) -> str:
     return _fill_in(_ON_A_CLUSTER[message.code], message.arguments) if message.code in _ON_A_CLUSTER else message
 
 
-WORDINGS = _DETAILS | _ADVICE | _REASONS_TO_SKIP | _NOTES | _OUT_OF_MEMORY_CAUSES | {Code.ON_A_CLUSTER: _on_a_cluster}
+WORDINGS = _DETAILS | _ADVICE | _REASONS_TO_SKIP | _NOTES | _TO_LOWER_A_PEAK | _OUT_OF_MEMORY_CAUSES
+WORDINGS |= {Code.ON_A_CLUSTER: _on_a_cluster}
 
 
 def word(code: Code, arguments: Mapping[str, Any]) -> str:

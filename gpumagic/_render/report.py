@@ -1,6 +1,7 @@
 """The views of a cell's report: in full, and as one line."""
 
 from gpumagic._records.report import GpuReport, Report
+from gpumagic._render.breakdown import breakdown_sections
 from gpumagic._render.ledger import bar_of, change_lines, free_fact, host_section, no_gpu_section, notes_of, title_of
 from gpumagic._render.traces import added_sections, lines_section
 from gpumagic._render.view import Section, view
@@ -38,7 +39,9 @@ def _(report: Report) -> list[Section]:
         return [no_gpu_section(report.no_gpu_reason), *host_only(report)]
     sections = []
     for gpu in report.gpus:
-        sections += [_section(gpu, report.top), *([lines_section(gpu.lines)] if gpu.lines else [])]
+        sections.append(_section(gpu, report.top))
+        sections += breakdown_sections(gpu.breakdown, gpu.gpu, report.top) if gpu.breakdown else ()
+        sections += [lines_section(gpu.lines)] if gpu.lines else ()
     return [*sections, *host_only(report)]
 
 

@@ -31,8 +31,11 @@ class Column:
     """One bar of a chart."""
 
     label: str
-    live_bytes: int
-    total_bytes: int
+    sizes: Sequence[tuple[str, int]]  # bytes by part, from the bottom up
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(size for _, size in self.sizes)
 
 
 @dataclass(frozen=True)

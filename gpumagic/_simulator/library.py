@@ -3,10 +3,10 @@
 import sys
 import time
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from gpumagic._libraries.protocol import (
-    MAX_EVENTS,
     Activity,
     Detail,
     Event,
@@ -17,8 +17,8 @@ from gpumagic._libraries.protocol import (
     Locator,
     Pool,
     Span,
-    stack_from,
 )
+from gpumagic._libraries.tracing import MAX_EVENTS, QueueTracer, Tracer, stack_from
 from gpumagic._simulator.arrays import ndarray
 from gpumagic._simulator.pool import OutOfMemoryError, this_pool
 
@@ -46,6 +46,16 @@ class _Watch:
         return {0: Activity(self._rise, True, self._allocated, self._events)} if self._moved else {}
 
 
+class _Tracer(QueueTracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._listener = partial(self.note, 0)
+        this_pool().listeners.append(self._listener)
+
+    def stop(self) -> None:
+        this_pool().listeners.remove(self._listener)
+
+
 class SimulatedLibrary(Library):
     name = _NAME
     array_types = (ndarray,)
@@ -69,6 +79,7 @@ class SimulatedLibrary(Library):
                 pool.live_bytes,
                 pool.release,
                 allocation_count=pool.allocation_count,
+                failure_count=pool.failure_count,
                 splits=True,
             )
         ]
@@ -81,6 +92,9 @@ class SimulatedLibrary(Library):
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> _Watch:
         return _Watch(detail, locate)
+
+    def trace(self) -> Tracer:
+        return _Tracer()
 
 
 class SimulatedLibraries(Libraries):

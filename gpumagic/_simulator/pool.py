@@ -29,7 +29,7 @@ class MemoryPool:
         self._driver = driver
         self._segments: dict[int, int] = {}
         self._live: dict[int, dict[int, int]] = {}  # for each segment, sizes by address
-        self.live_bytes = self.allocation_count = 0
+        self.live_bytes = self.allocation_count = self.failure_count = 0
         self.listeners: list[Callable[[int, int], None]] = []  # each is told an address and a change
 
     @property
@@ -57,6 +57,7 @@ class MemoryPool:
         if (segment := self._driver.malloc(size)) is None:
             self.release()
             if (segment := self._driver.malloc(size)) is None:
+                self.failure_count += 1
                 raise OutOfMemoryError(size)
         self._segments[segment], self._live[segment] = size, {}
         return segment

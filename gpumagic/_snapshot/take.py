@@ -1,7 +1,7 @@
 """Builds the ledgers, whose rows add up to the driver's figure."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpumagic._device import processes
@@ -31,12 +31,22 @@ class RawSnapshot:
     uncounted: Sequence[str]  # why no pool counts some library's allocations
 
 
-def take_raw_snapshot(runtime: Runtime, namespace: Namespace, *, quick: bool = False) -> RawSnapshot:
-    """A quick snapshot leaves out access paths and the search of the whole heap."""
+Reader = Callable[[Ownership, RawSnapshot], None]
+
+
+def take_raw_snapshot(
+    runtime: Runtime, namespace: Namespace, *, quick: bool = False, reader: Reader | None = None
+) -> RawSnapshot:
+    """A quick snapshot leaves out access paths and the search of the whole heap.
+
+    A `reader` can take more from what the walks found, and must keep none of the user's objects.
+    """
     with runtime.looking():
-        return raw_snapshot_of(
-            search_for_owners(runtime, namespace.roots(), Depth.QUICK if quick else Depth.WHOLE_HEAP), quick=quick
-        )
+        ownership = search_for_owners(runtime, namespace.roots(), Depth.QUICK if quick else Depth.WHOLE_HEAP)
+        raw_snapshot = raw_snapshot_of(ownership, quick=quick)
+        if reader:
+            reader(ownership, raw_snapshot)
+        return raw_snapshot
 
 
 def update_raw_snapshot(

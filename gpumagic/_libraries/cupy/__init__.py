@@ -11,6 +11,7 @@ from typing import Any
 from gpumagic._introspection import dict_of, mro_of
 from gpumagic._libraries.cupy.classes import PACKAGES, core_classes, graph_classes
 from gpumagic._libraries.cupy.pools import NAME, Pools
+from gpumagic._libraries.cupy.trace import HookTracer
 from gpumagic._libraries.cupy.watch import AllocatorWatch
 from gpumagic._libraries.moving import Mover
 from gpumagic._libraries.oom import failed_allocation_in, message_of
@@ -26,6 +27,7 @@ from gpumagic._libraries.protocol import (
     Span,
     Watch,
 )
+from gpumagic._libraries.tracing import Tracer
 from gpumagic._records.ledger import Kind, Role
 
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED")
@@ -191,3 +193,10 @@ class Adapter(Library):
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch | None:
         return AllocatorWatch.start(self._cupy, self._pools, ordinals, detail, locate)
+
+    def trace(self) -> Tracer:
+        return HookTracer(self._cupy)
+
+    def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
+        pool = self._pools.allocator_pool()
+        return (pool.get_limit() or None) if pool else None

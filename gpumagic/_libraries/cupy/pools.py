@@ -37,7 +37,7 @@ class Pools:
         self.memory_type, self._part_type = cupy.cuda.memory.PooledMemory, cupy.cuda.memory.SingleDeviceMemoryPool
         self._known: dict[weakref.ref[Any], tuple[int, str]] = {}
         self.uses_async = False
-        self.allocation_count = 0
+        self.allocation_count = self.failure_count = 0
 
     def allocator_pool(self) -> Any:
         """The pool behind the current allocator, or None if it has no pool of CuPy's."""
@@ -103,6 +103,7 @@ class Pools:
                     live,
                     release,
                     allocation_count=self.allocation_count,
+                    failure_count=self.failure_count,
                     splits=True,
                     managed=managed,
                 )

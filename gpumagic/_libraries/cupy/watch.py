@@ -10,7 +10,8 @@ from itertools import accumulate
 from typing import Any, Self
 
 from gpumagic._libraries.cupy.pools import Pools, is_wrapper
-from gpumagic._libraries.protocol import MAX_EVENTS, Activity, Detail, Event, Locator, stack_from
+from gpumagic._libraries.protocol import Activity, Detail, Event, Locator
+from gpumagic._libraries.tracing import MAX_EVENTS, stack_from
 from gpumagic._patching import around_calls
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
@@ -112,6 +113,7 @@ class AllocatorWatch:
             try:
                 pointer = allocate(size)
             except BaseException as error:
+                pools.failure_count += isinstance(error, MemoryError)
                 # Leave this frame out of the user's traceback.
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise

@@ -23,8 +23,12 @@ from gpumagic._libraries.protocol import (
 )
 from gpumagic._libraries.torch.allocator import NAME, has_counters, read_pool, why_uncounted
 from gpumagic._libraries.torch.autograd import GraphReader
+from gpumagic._libraries.torch.history import AllocatorHistory
 from gpumagic._libraries.torch.loaders import batches_to_pin
-from gpumagic._libraries.torch.watch import AllocatorHistory, CounterWatch
+from gpumagic._libraries.torch.trace import HistoryTracer
+from gpumagic._libraries.torch.training import TorchTraining
+from gpumagic._libraries.torch.watch import CounterWatch
+from gpumagic._libraries.tracing import Tracer
 from gpumagic._records.ledger import Kind, Role
 from gpumagic._units import parse_size
 
@@ -60,6 +64,7 @@ class Adapter(Library):
         self._plain_types = {id(torch.Tensor), id(torch.nn.Parameter)}
         self._graphs = GraphReader(torch)
         self._history = AllocatorHistory(torch)
+        self.training = TorchTraining(torch)
         self._without_overrides = torch._C.DisableTorchFunction
         self._without_modes = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
         self.array_types = (torch.Tensor, torch.UntypedStorage, *self._graphs.saved_types)
@@ -233,3 +238,12 @@ class Adapter(Library):
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
         return CounterWatch(self._torch, self._history, ordinals, detail, locate)
+
+    def trace(self) -> Tracer:
+        return HistoryTracer(self._torch, self._history)
+
+    def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
+        if not (self.has_used_gpu() and has_counters(self._torch)):
+            return None
+        fraction = self._torch.cuda.get_per_process_memory_fraction(ordinal)
+        return int(fraction * total_bytes) if fraction < 1 else None

@@ -47,7 +47,8 @@ def read_pool(torch: Any, ordinal: int) -> Pool:
     reserved, live = (counters[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes"))
     layout = partial(_layout, torch, ordinal) if is_native(torch) else None
     allocation_count = counters["allocated_bytes"]["all"]["allocated"] if is_native(torch) else None
-    return Pool(NAME, NAME, ordinal, reserved, live, torch.cuda.empty_cache, layout, allocation_count=allocation_count)
+    release, failure_count = torch.cuda.empty_cache, counters.get("num_ooms", 0)
+    return Pool(NAME, NAME, ordinal, reserved, live, release, layout, allocation_count, failure_count)
 
 
 def _workspace_sizes() -> set[int]:

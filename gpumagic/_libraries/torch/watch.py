@@ -5,97 +5,23 @@ If the cell resets the counters, they are read just before and just after.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from gpumagic._errors import warn_on_fault
-from gpumagic._libraries.protocol import MAX_EVENTS, Activity, Detail, Event, Locator
+from gpumagic._libraries.protocol import Activity, Detail, Event, Locator
 from gpumagic._libraries.torch.allocator import has_counters, is_native, statistics
+from gpumagic._libraries.torch.history import SIGNS, AllocatorHistory, Stacks, size_of_entry
 from gpumagic._patching import around_calls
 
-_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 _RESETS = (
     *("_cuda_resetPeakMemoryStats", "_cuda_resetAccumulatedMemoryStats"),
     *("_accelerator_resetPeakStats", "_accelerator_resetAccumulatedStats"),
 )
 _CACHING_SWITCH = "_cuda_cudaCachingAllocator_enable"
-_BLOCK = 512
-_SIGNS = {"alloc": 1, "free_requested": -1}
-
-
-class AllocatorHistory:
-    """Borrows the allocator's history while the user has it off, and gives way if they turn it on."""
-
-    def __init__(self, torch: Any) -> None:
-        self._torch = torch
-        self._borrowers = 0
-        self._switches: dict[str, Any] = {}
-        self._with_stacks = False
-        self.at_start: list[Callable[[], None]] = []
-        self._awaits_start = False
-
-    def call_at_start(self, borrow: Callable[[], None]) -> None:
-        """PyTorch keeps each call that it is given until CUDA starts, which may be never. So it gets only one."""
-        if not self._awaits_start:
-            self._torch.cuda._lazy_call(self._started)
-            self._awaits_start = True
-        self.at_start.append(borrow)
-
-    def _started(self) -> None:
-        while self.at_start:
-            # An error here would keep PyTorch from starting.
-            with warn_on_fault("watch PyTorch"):
-                self.at_start.pop(0)()
-
-    @property
-    def can_be_borrowed(self) -> bool:
-        memory = self._torch.cuda.memory
-        has_names = all(hasattr(memory, name) for name in ("_record_memory_history", "_snapshot"))
-        return has_names and hasattr(self._torch._C, _SWITCHES[0]) and is_native(self._torch)
-
-    @property
-    def is_ours(self) -> bool:
-        return bool(self._switches)
-
-    def borrow(self, with_stacks: bool) -> None:
-        is_on = getattr(self._torch._C, "_cuda_isHistoryEnabled", lambda: True)
-        if self.is_ours or not is_on():
-            self._switch_on(with_stacks)
-        self._borrowers += 1
-
-    def _switch_on(self, with_stacks: bool) -> None:
-        self._with_stacks = with_stacks or (self.is_ours and self._with_stacks)
-        self._restore_switches()
-        context = "alloc" if self._with_stacks else None
-        # Each allocation and its free take three entries.
-        self._torch.cuda.memory._record_memory_history("all", context, "python", MAX_EVENTS * 3 // 2)
-        for name in filter(partial(hasattr, self._torch._C), _SWITCHES):
-            self._switches[name] = getattr(self._torch._C, name)
-            setattr(self._torch._C, name, self._giving_way(self._switches[name]))
-
-    def give_back(self) -> None:
-        self._borrowers -= 1
-        if not self._borrowers:
-            self._switch_off()
-
-    def _giving_way(self, switch: Callable[..., Any]) -> Callable[..., Any]:
-        def users_switch(*arguments: object, **keywords: object) -> Any:
-            self._switch_off()
-            return switch(*arguments, **keywords)
-
-        return users_switch
-
-    def _switch_off(self) -> None:
-        if self.is_ours:
-            self._restore_switches()
-            self._torch.cuda.memory._record_memory_history(None)
-
-    def _restore_switches(self) -> None:
-        while self._switches:
-            setattr(self._torch._C, *self._switches.popitem())
 
 
 def _counters(torch: Any, ordinal: int) -> Mapping[str, int]:
@@ -169,7 +95,7 @@ class CounterWatch:
 
     def _borrow(self) -> None:
         if self._history.can_be_borrowed:
-            self._history.borrow(with_stacks=self._locate is not None)
+            self._history.borrow(Stacks.ALLOCATIONS if self._locate else Stacks.NONE)
             self._borrowed = True
 
     @contextmanager
@@ -188,8 +114,7 @@ class CounterWatch:
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity] | None:
         self._hooks.close()
-        if self._borrow in self._history.at_start:
-            self._history.at_start.remove(self._borrow)
+        self._history.cancel_at_start(self._borrow)
         try:
             # PyTorch counts nothing while its caching is off.
             if self._was_caching_switched:
@@ -217,14 +142,13 @@ class CounterWatch:
         return activities
 
     def _events(self, trace: Sequence[Any], count: int) -> list[Event] | None:
-        entries = [entry for entry in trace if entry["action"] in _SIGNS]
+        entries = [entry for entry in trace if entry["action"] in SIGNS]
         if not 0 < count <= len(entries):
             return None
         events = []
         for entry in entries[-count:]:
-            sign, site = _SIGNS[entry["action"]], None
-            if sign > 0 and self._locate:
+            delta, site = size_of_entry(entry), None
+            if delta > 0 and self._locate:
                 site = self._locate((f["filename"], f["line"], f["name"]) for f in entry.get("frames", ()))
-            size = entry["size"] + -entry["size"] % _BLOCK
-            events.append(Event(entry.get("time_us", 0) * 1000, entry["addr"], sign * size, site))
+            events.append(Event(entry.get("time_us", 0) * 1000, entry["addr"], delta, site))
         return events

@@ -1,0 +1,30 @@
+"""Checks a `%%gpumem --fit` cell before it runs."""
+
+import ast
+from argparse import Namespace
+from contextlib import suppress
+
+from gpumagic._ipython.output import plain_errors
+from gpumagic._ipython.parsers import CELL
+from gpumagic._ipython.session import Session
+from gpumagic._profile.fit.runs import FitRuns
+
+_OTHER_FLAGS = ("peak", "lines", "native", "repeat", "dask", "client")
+_OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.comprehension)
+
+
+def _assigns(node: ast.AST, name: str) -> bool:
+    if isinstance(node, ast.Name):
+        return node.id == name and isinstance(node.ctx, ast.Store)
+    return not isinstance(node, _OWN_SCOPES) and any(_assigns(child, name) for child in ast.iter_child_nodes(node))
+
+
+def checked_fit(session: Session, flags: Namespace, code: str) -> FitRuns:
+    if other := next((flag for flag in _OTHER_FLAGS if getattr(flags, flag)), None):
+        CELL.error(f"--fit does not go with --{other}")
+    # Every run would have the cell's own value, which may be the one that does not fit.
+    with suppress(SyntaxError):
+        if _assigns(ast.parse(session.shell.transform_cell(code)), flags.fit):
+            CELL.error(f"--fit cannot vary {flags.fit}, since this cell sets it; set it in an earlier cell")
+    with plain_errors():
+        return FitRuns(session.runtime, session.namespace, session.shell.user_ns, flags.fit, flags.budget)

@@ -1,0 +1,106 @@
+"""The history of allocations that PyTorch's allocator can keep."""
+
+from collections.abc import Callable, Mapping
+from enum import IntEnum, auto
+from functools import partial
+from typing import Any
+
+from gpumagic._errors import warn_on_fault
+from gpumagic._libraries.torch.allocator import is_native
+from gpumagic._libraries.tracing import MAX_EVENTS
+
+
+class Stacks(IntEnum):
+    """Which entries have a call stack."""
+
+    NONE = auto()
+    ALLOCATIONS = auto()
+    ALL = auto()
+
+
+SIGNS = {"alloc": 1, "free_requested": -1}
+_CONTEXTS = {Stacks.NONE: None, Stacks.ALLOCATIONS: "alloc", Stacks.ALL: "all"}
+_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+_BLOCK = 512
+
+
+def size_of_entry(entry: Mapping[str, Any]) -> int:
+    """Negative for a free."""
+    size: int = entry["size"]
+    return SIGNS[entry["action"]] * (size + -size % _BLOCK)
+
+
+class AllocatorHistory:
+    """Borrows the allocator's history while the user has it off, and gives way if they turn it on."""
+
+    capacity = MAX_EVENTS * 3 // 2  # each allocation and its free take three entries
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._borrowers = 0
+        self._switches: dict[str, Any] = {}
+        self._stacks = Stacks.NONE
+        self._at_start: list[Callable[[], None]] = []
+        self._awaits_start = False
+
+    def call_at_start(self, borrow: Callable[[], None]) -> None:
+        """PyTorch keeps each call that it is given until CUDA starts, which may be never. So it gets only one."""
+        if not self._awaits_start:
+            self._torch.cuda._lazy_call(self._started)
+            self._awaits_start = True
+        self._at_start.append(borrow)
+
+    def cancel_at_start(self, borrow: Callable[[], None]) -> None:
+        if borrow in self._at_start:
+            self._at_start.remove(borrow)
+
+    def _started(self) -> None:
+        while self._at_start:
+            # An error here would keep PyTorch from starting.
+            with warn_on_fault("watch PyTorch"):
+                self._at_start.pop(0)()
+
+    @property
+    def can_be_borrowed(self) -> bool:
+        memory = self._torch.cuda.memory
+        has_names = all(hasattr(memory, name) for name in ("_record_memory_history", "_snapshot"))
+        return has_names and hasattr(self._torch._C, _SWITCHES[0]) and is_native(self._torch)
+
+    @property
+    def is_ours(self) -> bool:
+        return bool(self._switches)
+
+    def borrow(self, stacks: Stacks) -> None:
+        is_on = getattr(self._torch._C, "_cuda_isHistoryEnabled", lambda: True)
+        if self.is_ours or not is_on():
+            self._switch_on(stacks)
+        self._borrowers += 1
+
+    def _switch_on(self, stacks: Stacks) -> None:
+        self._stacks = max(stacks, self._stacks) if self.is_ours else stacks
+        self._restore_switches()
+        self._torch.cuda.memory._record_memory_history("all", _CONTEXTS[self._stacks], "python", self.capacity)
+        for name in filter(partial(hasattr, self._torch._C), _SWITCHES):
+            self._switches[name] = getattr(self._torch._C, name)
+            setattr(self._torch._C, name, self._giving_way(self._switches[name]))
+
+    def give_back(self) -> None:
+        self._borrowers -= 1
+        if not self._borrowers:
+            self._switch_off()
+
+    def _giving_way(self, switch: Callable[..., Any]) -> Callable[..., Any]:
+        def users_switch(*arguments: object, **keywords: object) -> Any:
+            self._switch_off()
+            return switch(*arguments, **keywords)
+
+        return users_switch
+
+    def _switch_off(self) -> None:
+        if self.is_ours:
+            self._restore_switches()
+            self._torch.cuda.memory._record_memory_history(None)
+
+    def _restore_switches(self) -> None:
+        while self._switches:
+            setattr(self._torch._C, *self._switches.popitem())

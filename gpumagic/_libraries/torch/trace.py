@@ -1,0 +1,112 @@
+"""Reads PyTorch's allocator history piece by piece. The history is a ring, whose oldest entries are overwritten."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any
+
+from gpumagic._libraries.torch.allocator import statistics
+from gpumagic._libraries.torch.history import SIGNS, AllocatorHistory, Stacks, size_of_entry
+from gpumagic._libraries.tracing import Stack, TracedEvent, Tracer
+
+_OVERLAP = 32
+_identity, _frame = itemgetter("action", "addr", "size"), itemgetter("filename", "line", "name")
+
+
+@dataclass
+class _Position:
+    """How far one device's history has been read."""
+
+    offset: int = 0  # in entries, which holds until the ring is full
+    count: int = 0  # PyTorch's count of allocations and frees, just before the reading
+    tail: list[Any] = field(default_factory=list)  # the last few of them
+
+
+def _events_in(trace: Sequence[Any]) -> list[Any]:
+    return [entry for entry in trace if entry["action"] in SIGNS]
+
+
+def _after_tail(entries: list[Any], tail: list[Any], least: int) -> list[Any] | None:
+    """The counters say how many entries are new, but for the few that were made between reading them and the ring."""
+    for start in range(min(len(entries), len(entries) - least + _OVERLAP), len(tail) - 1, -1):
+        if list(map(_identity, entries[start - len(tail) : start])) == tail:
+            return entries[start:]
+    return None
+
+
+class HistoryTracer(Tracer):
+    """The `Tracer` for PyTorch's caching allocator."""
+
+    def __init__(self, torch: Any, history: AllocatorHistory) -> None:
+        self._torch, self._history = torch, history
+        self._positions: dict[int, _Position] = defaultdict(_Position)
+        self._has_borrowed, self.is_complete = False, True
+        if torch.cuda.is_initialized():
+            self._start()
+        else:
+            history.call_at_start(self._start)
+
+    def _start(self) -> None:
+        self.is_complete = False
+        if not self._history.can_be_borrowed:
+            return
+        had_entries = self._history.is_ours
+        self._history.borrow(Stacks.ALL)
+        self._has_borrowed, self.is_complete = True, self._history.is_ours
+        if had_entries:
+            self._read()
+            self.is_complete = True
+        else:
+            self._positions.update({ordinal: _Position(count=count) for ordinal, count in enumerate(self._counts())})
+
+    def _is_running(self) -> bool:
+        return self._has_borrowed and self._history.is_ours and bool(self._torch.cuda.is_initialized())
+
+    def _counts(self) -> list[int]:
+        ordinals = range(self._torch.cuda.device_count()) if self._is_running() else ()
+        counts = (statistics(self._torch, ordinal)["allocation"]["all"] for ordinal in ordinals)
+        return [count["allocated"] + count["freed"] for count in counts]
+
+    def is_filling(self) -> bool:
+        # An allocation and its free take three entries, so this leaves a third of the ring.
+        most = self._history.capacity * 4 // 9
+        return any(count - self._positions[ordinal].count > most for ordinal, count in enumerate(self._counts()))
+
+    def take(self) -> Sequence[TracedEvent]:
+        if self._has_borrowed and not self._history.is_ours:
+            self.is_complete = False
+        return [event for ordinal, entries in self._read().items() for event in _traced(ordinal, entries)]
+
+    def _read(self) -> dict[int, list[Any]]:
+        counts, fresh = self._counts(), {}
+        traces = self._torch.cuda.memory._snapshot()["device_traces"] if counts else ()
+        for ordinal, (count, trace) in enumerate(zip(counts, traces, strict=False)):
+            position = self._positions[ordinal]
+            if position.offset <= len(trace) < self._history.capacity:
+                entries: list[Any] | None = _events_in(trace[position.offset :])
+            elif position.tail and count >= position.count:
+                entries = _after_tail(_events_in(trace), position.tail, count - position.count)
+            else:
+                entries = None
+            self.is_complete &= entries is not None
+            fresh[ordinal] = _events_in(trace) if entries is None else entries
+            tail = [*position.tail, *map(_identity, fresh[ordinal][-_OVERLAP:])][-_OVERLAP:]
+            self._positions[ordinal] = _Position(len(trace), count, tail)
+        return fresh
+
+    def stop(self) -> None:
+        self._history.cancel_at_start(self._start)
+        if self._has_borrowed:
+            self._has_borrowed = False
+            self._history.give_back()
+
+
+def _traced(ordinal: int, entries: list[Any]) -> Iterator[TracedEvent]:
+    # Within one reading, PyTorch uses one dict for all frames at the same place.
+    stacks: dict[tuple[int, ...], Stack] = {}
+    for entry in entries:
+        frames = entry.get("frames", ())
+        if (stack := stacks.get(key := tuple(map(id, frames)))) is None:
+            stack = stacks[key] = tuple(map(_frame, frames))
+        yield entry.get("time_us", 0) * 1000, ordinal, entry["addr"], size_of_entry(entry), stack

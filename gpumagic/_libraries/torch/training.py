@@ -1,0 +1,88 @@
+"""Reads PyTorch's models, optimisers and call stacks.
+
+No hook is installed, since `torch.compile` would trace it. The stack says which phase and module an allocation is in.
+"""
+
+import linecache
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from gpumagic._libraries.torch.modules import ModuleNamer, attributes_of, named_modules
+from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack, Training
+from gpumagic._records.breakdown import Phase
+
+_COMPILED, _RUNTIME = ("_dynamo/eval_frame.py", "compile_wrapper"), "_functorch/_aot_autograd/"
+_PHASES = {
+    ("nn/modules/module.py", "_call_impl"): Phase.FORWARD,
+    ("autograd/__init__.py", "backward"): Phase.BACKWARD,
+    ("autograd/__init__.py", "grad"): Phase.BACKWARD,
+    ("_tensor.py", "backward"): Phase.BACKWARD,
+    ("optim/optimizer.py", "wrapper"): Phase.OPTIMISER,
+}
+# One of these is in every stack but those of autograd's own threads, which Python did not start.
+_THREAD_STARTS = {"<module>", "_bootstrap"}
+
+
+@lru_cache(maxsize=1024)
+def _within_torch(filename: str) -> str:
+    _, found, path = filename.replace("\\", "/").rpartition("/torch/")
+    return path if found else ""
+
+
+def _calls_closure(frame: Frame) -> bool:
+    return "closure(" in linecache.getline(*frame[:2])
+
+
+class TorchTraining(Training):
+    """The `Training` for PyTorch."""
+
+    def __init__(self, torch: Any) -> None:
+        self._tensor = torch.Tensor
+        self.module_type, self.optimiser_type = torch.nn.Module, torch.optim.Optimizer
+
+    def purpose_of(self, stack: Stack) -> tuple[Purpose, Stack]:
+        places = [(_within_torch(filename), function) for filename, _, function in stack]
+        phases = list(map(_PHASES.get, places))
+        if _THREAD_STARTS.isdisjoint(function for _, function in places):
+            phases.append(Phase.BACKWARD)
+        phase = next(filter(None, phases), Phase.NONE)
+        # Lightning and L-BFGS run the whole step inside the optimiser's call.
+        if phase is Phase.OPTIMISER and any(map(_calls_closure, stack[: phases.index(phase)])):
+            phase = Phase.NONE
+        is_recomputed = Phase.BACKWARD in phases and (
+            phase is Phase.FORWARD or ("utils/checkpoint.py", "recompute_fn") in places
+        )
+        compiled = [index for index, place in enumerate(places) if place == _COMPILED or place[0].startswith(_RUNTIME)]
+        purpose = Purpose(
+            Phase.BACKWARD if is_recomputed else phase,
+            starts_backward=("autograd/__init__.py", "_make_grads") in places,
+            is_recomputed=is_recomputed,
+            is_compiled=bool(compiled),
+            is_for_weights=any(
+                path.startswith("nn/modules/") and name in ("_apply", "__init__") for path, name in places
+            ),
+            is_for_all_weights=any(function.startswith("_multi_tensor_") for _, function in places),
+        )
+        return purpose, stack[compiled[-1] :] if compiled else stack
+
+    def state_of(self, optimiser: Any) -> list[Any]:
+        state = attributes_of(optimiser).get("state")
+        entries = list(dict.values(state)) if isinstance(state, dict) else []
+        values = [value for entry in entries if type(entry) is dict for value in list(entry.values())]
+        return [value for value in values if issubclass(type(value), self._tensor)]
+
+    def models_among(self, modules: Iterable[Any]) -> list[Any]:
+        unique = {id(module): module for module in modules}
+        inner: set[int] = set()
+        for key, model in unique.items():
+            if key not in inner:
+                inner.update(id(module) for path, module in named_modules(model) if path)
+        return [model for key, model in unique.items() if key not in inner]
+
+    def module_namer(self, models: Mapping[str, Any]) -> Callable[[Stack], ModuleName | None]:
+        return ModuleNamer(models).name
+
+    def path_to(self, model: Any, module: Any) -> str | None:
+        paths = (path for path, candidate in named_modules(model) if candidate is module)
+        return next(("".join(f".{step}" for step in path) for path in paths), None)

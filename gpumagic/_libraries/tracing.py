@@ -1,0 +1,99 @@
+"""What `--peak` asks of an array library: each allocation with its call stack, and what it knows about training."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
+
+from gpumagic._records.breakdown import Phase
+
+MAX_EVENTS = 500_000
+Frame = tuple[str, int, str]  # file, line and function
+Stack = tuple[Frame, ...]  # the innermost frame first
+# Time in nanoseconds, device, address, change in bytes, and stack. Plain tuples, since there are millions.
+TracedEvent = tuple[int, int, int, int, Stack]
+
+
+def stack_from(frame: FrameType | None) -> Iterator[Frame]:
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+        frame = frame.f_back
+
+
+class Tracer(Protocol):
+    """A running record of one library's allocations and frees. It holds a bounded number of them."""
+
+    is_complete: bool  # False once it has missed any
+
+    def is_filling(self) -> bool:
+        """Whether `take` should be called soon. Both are called from another thread."""
+
+    def take(self) -> Sequence[TracedEvent]:
+        """Those since the last call, in order. Equal stacks are one object."""
+
+    def stop(self) -> None: ...
+
+
+class QueueTracer(Tracer):
+    """The `Tracer` for a library that calls `note` at each allocation and free."""
+
+    def __init__(self) -> None:
+        self.is_complete = True
+        self._events: deque[TracedEvent] = deque()
+        self._stacks: dict[Stack, Stack] = {}
+
+    def note(self, ordinal: int, address: int, delta: int) -> None:
+        if len(self._events) >= MAX_EVENTS:
+            self.is_complete = False
+            return
+        stack = tuple(stack_from(sys._getframe(1))) if delta > 0 else ()
+        self._events.append((time.time_ns(), ordinal, address, delta, self._stacks.setdefault(stack, stack)))
+
+    def is_filling(self) -> bool:
+        return len(self._events) >= MAX_EVENTS // 10
+
+    def take(self) -> Sequence[TracedEvent]:
+        self._stacks = {}
+        return [self._events.popleft() for _ in range(len(self._events))]
+
+
+class Purpose(NamedTuple):
+    """What a call stack shows about an allocation or a free."""
+
+    phase: Phase = Phase.NONE
+    starts_backward: bool = False
+    is_recomputed: bool = False  # by a forward pass inside the backward pass, as in gradient checkpointing
+    is_compiled: bool = False
+    is_for_weights: bool = False  # a model is being built or moved
+    is_for_all_weights: bool = False  # an optimiser is updating all weights at once
+
+
+class ModuleName(NamedTuple):
+    """A module of a model, such as `model.layers.*.mlp`, and how many the name stands for."""
+
+    name: str
+    instances: int
+
+
+class Training(Protocol):
+    """A library's models and optimisers. Reading them runs none of the user's code."""
+
+    module_type: type
+    optimiser_type: type
+
+    def purpose_of(self, stack: Stack) -> tuple[Purpose, Stack]:
+        """With the frames that belong to source code, and not to a compiler's output."""
+
+    def state_of(self, optimiser: Any) -> list[Any]:
+        """Its arrays, without the weights."""
+
+    def models_among(self, modules: Iterable[Any]) -> list[Any]:
+        """Those that are not inside another."""
+
+    def module_namer(self, models: Mapping[str, Any]) -> Callable[[Stack], ModuleName | None]:
+        """A function that says in which module of these models a stack is. It keeps none of them alive."""
+
+    def path_to(self, model: Any, module: Any) -> str | None:
+        """Such as ".layers.3.mlp". None if the module is not in the model."""

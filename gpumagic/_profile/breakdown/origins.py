@@ -1,0 +1,78 @@
+"""Turns a call stack into the source lines that a reader cares about."""
+
+import linecache
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack
+from gpumagic._snapshot.sites import Source, is_users_file
+
+_MOST_STACKS = 50_000  # recursion can make any number of them
+
+
+class Line(NamedTuple):
+    place: str
+    source: str
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Where and why an allocation was made or freed. Allocations that are equal in this are reported together."""
+
+    purpose: Purpose
+    line: Line | None = None  # the user's innermost
+    library_line: Line | None = None  # inside that, the innermost of a library that is not the array library
+    stack: Stack = ()  # kept only where it can show a module
+
+
+ModuleOf = Callable[[Origin], ModuleName | None]
+
+
+class Origins:
+    """Gives one `Origin` object for all stacks that mean the same."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._by_stack: dict[tuple[str, Stack], Origin] = {}
+        self._by_meaning: dict[tuple[Purpose, Line | None, Line | None, Stack], Origin] = {}
+
+    def of(self, library: Library, stack: Stack) -> Origin:
+        if (origin := self._by_stack.get(key := (library.name, stack))) is None:
+            if len(self._by_stack) >= _MOST_STACKS:
+                self._by_stack.clear()
+            purpose, stack = library.training.purpose_of(stack) if library.training else (Purpose(), stack)
+            user = next((index for index, frame in enumerate(stack) if is_users_file(frame[0])), len(stack))
+            inner = next((frame for frame in stack[:user] if _is_other_library(frame[0], library.packages)), None)
+            origin = self._by_stack[key] = self.with_meaning(
+                purpose,
+                self._line(stack[user]) if user < len(stack) else None,
+                inner and _line_of_file(inner),
+                stack if any(function == "forward" for *_, function in stack) else (),
+            )
+        return origin
+
+    def with_meaning(self, purpose: Purpose, line: Line | None, library_line: Line | None, stack: Stack) -> Origin:
+        meaning = purpose, line, library_line, stack
+        return self._by_meaning.get(meaning) or self._by_meaning.setdefault(meaning, Origin(*meaning))
+
+    def _line(self, frame: Frame) -> Line:
+        filename, number, function = frame
+        inside = "" if function.startswith("<") else f" in {function}()"
+        if filename == self._source.filename:
+            return Line(f"line {number}{inside}", self._source.text_of(number).strip())
+        if filename.endswith(".py") and Path(filename).stem.isidentifier():
+            return _line_of_file(frame)
+        return Line(f"line {number}{inside or ' of another cell'}", linecache.getline(filename, number).strip())
+
+
+def _is_other_library(filename: str, own_packages: Sequence[str]) -> bool:
+    path = PurePath(filename).as_posix()
+    return "-packages/" in path and not any(f"/{name}/" in path for name in (*own_packages, "gpumagic", "IPython"))
+
+
+def _line_of_file(frame: Frame) -> Line:
+    filename, number, _ = frame
+    return Line(f"{Path(filename).name}:{number}", linecache.getline(filename, number).strip())

@@ -1,0 +1,130 @@
+"""Adds the highest sample of a replay up by role, module and line, and says what would lower it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+
+from gpumagic._libraries.tracing import ModuleName
+from gpumagic._profile.breakdown.origins import Line, ModuleOf
+from gpumagic._profile.breakdown.replay import Label, Replay, Sample
+from gpumagic._records.breakdown import Accumulation, Breakdown, PeakLine, PeakPart, PeakRole, Phase, Series, Share
+from gpumagic._records.messages import Code, Message
+
+_MOST_SHARES = 20
+_PER_PASS = (PeakRole.ACTIVATIONS, PeakRole.TEMPORARIES)
+_WORTH_ADVICE = 2**24
+
+
+def highest(replay: Replay) -> Sample:
+    return max(replay.samples, key=attrgetter("level"))
+
+
+def summarise(replay: Replay, module_of: ModuleOf, growth: Sequence[Accumulation]) -> Breakdown:
+    peak = highest(replay)
+    sizes = {label: size for label, size in peak.sizes.items() if size > 0}
+    modules: Counter[ModuleName] = Counter()
+    for label, size in sizes.items():
+        if label.origin and (module := module_of(label.origin)):
+            modules[module] += size
+    phase, step = _moment(peak, replay.steps)
+    totals = [_by_role(sample.sizes) for sample in replay.samples]
+    return Breakdown(
+        peak.level,
+        tuple(sorted(_parts(sizes, module_of), key=lambda part: -part.size_bytes)),
+        phase,
+        step,
+        replay.steps,
+        peak.origin.line.place if peak.origin and peak.origin.line else "",
+        _shares(modules),
+        _lines(sizes),
+        tuple(Series(role, series) for role in PeakRole if any(series := tuple(one[role] for one in totals))),
+        tuple(growth),
+        tuple(_advice(sizes, phase, replay)),
+    )
+
+
+def with_size(breakdown: Breakdown, size: int) -> Breakdown:
+    """For a peak that the pools' own counters put higher. PyTorch's history leaves out how blocks are rounded up."""
+    if (rest := size - breakdown.size_bytes) <= 0:
+        return breakdown
+    parts = {part.role: part for part in breakdown.parts}
+    unnamed = parts.get(PeakRole.UNNAMED, PeakPart(PeakRole.UNNAMED, 0, ()))
+    parts[PeakRole.UNNAMED] = replace(unnamed, size_bytes=unnamed.size_bytes + rest)
+    return replace(breakdown, size_bytes=size, parts=tuple(sorted(parts.values(), key=lambda part: -part.size_bytes)))
+
+
+def _moment(peak: Sample, steps: int) -> tuple[Phase, int | None]:
+    # A loss is often computed outside any module, between the forward pass and the backward pass.
+    if peak.phase is Phase.FORWARD and peak.steps < steps:
+        return Phase.FORWARD, peak.steps + 1
+    phase = peak.origin.purpose.phase if peak.origin else Phase.NONE
+    return phase, peak.steps if peak.steps and phase in (Phase.BACKWARD, Phase.OPTIMISER) else None
+
+
+def _by_role(sizes: Mapping[Label, int]) -> Counter[PeakRole]:
+    totals: Counter[PeakRole] = Counter()
+    for label, size in sizes.items():
+        totals[label.role] += size
+    return totals
+
+
+def _shares(sizes: Counter[ModuleName]) -> tuple[Share, ...]:
+    # Where some lines run in only a few of the layers, one name stands for different numbers of them.
+    totals, counts = Counter[str](), Counter[str]()
+    for (name, count), size in sizes.items():
+        totals[name] += size
+        counts[name] = max(counts[name], count)
+    return tuple(Share(name, size, counts[name]) for name, size in totals.most_common(_MOST_SHARES))
+
+
+def _parts(sizes: Mapping[Label, int], module_of: ModuleOf) -> Iterator[PeakPart]:
+    shares: dict[PeakRole, Counter[ModuleName]] = defaultdict(Counter)
+    for (role, origin, holder, _), size in sizes.items():
+        module = module_of(origin) if origin and role is PeakRole.ACTIVATIONS else None
+        line = origin.line if origin and role in _PER_PASS else None
+        if module or holder or line:
+            shares[role][module or ModuleName(holder or (line.place if line else ""), 1)] += size
+    return (PeakPart(role, size, _shares(shares[role])) for role, size in _by_role(sizes).items())
+
+
+def _lines(sizes: Mapping[Label, int]) -> tuple[PeakLine, ...]:
+    totals: Counter[Line] = Counter()
+    inside: dict[Line, Counter[Line]] = defaultdict(Counter)
+    for label, size in sizes.items():
+        if (origin := label.origin) and origin.line:
+            totals[origin.line] += size
+            if origin.library_line:
+                inside[origin.line][origin.library_line] += size
+    return tuple(
+        PeakLine(*line, size, tuple(PeakLine(*inner, part) for inner, part in inside[line].most_common(_MOST_SHARES)))
+        for line, size in totals.most_common(_MOST_SHARES)
+    )
+
+
+def _advice(sizes: Mapping[Label, int], phase: Phase, replay: Replay) -> Iterator[Message]:
+    totals, peak = _by_role(sizes), sum(sizes.values())
+    made = [(label.role, label.origin.purpose, size) for label, size in sizes.items() if label.origin]
+
+    def matters(size: int, share: float) -> bool:
+        return size >= max(_WORTH_ADVICE, peak * share)
+
+    activations = sum(size for role, _, size in made if role is PeakRole.ACTIVATIONS)
+    temporaries = sum(size for role, _, size in made if role is PeakRole.TEMPORARIES)
+    if phase is Phase.OPTIMISER:
+        at_once = sum(
+            size for role, purpose, size in made if role is PeakRole.TEMPORARIES and purpose.is_for_all_weights
+        )
+        if matters(at_once, 0.1):
+            yield Message(Code.FUSE_THE_OPTIMISER, size=at_once)
+    elif activations and matters(activations + temporaries, 0.25):
+        yield Message(Code.FIT_THE_BATCH, size=activations + temporaries)
+    elif not (phase or replay.steps) and matters(temporaries, 0.5):
+        yield Message(Code.WORK_IN_PIECES, size=temporaries)
+    if replay.steps and not replay.has_recomputed and matters(activations, 0.4):
+        yield Message(Code.CHECKPOINT_ACTIVATIONS)
+    if phase is Phase.FORWARD and replay.steps and matters(totals[PeakRole.GRADIENTS], 0.1):
+        yield Message(Code.CLEAR_GRADIENTS_FIRST, size=totals[PeakRole.GRADIENTS])
+    saved = sum(size for label, size in sizes.items() if label.is_saved)
+    if not replay.steps and matters(saved, 0.25):
+        yield Message(Code.USE_NO_GRAD, size=saved)

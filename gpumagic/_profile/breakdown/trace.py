@@ -1,0 +1,142 @@
+"""Runs the libraries' tracers for the length of a cell, and feeds what they record to a replay for each GPU."""
+
+import heapq
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cache
+from operator import itemgetter
+from queue import Empty, SimpleQueue
+
+from gpumagic._errors import warn_on_fault
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.tracing import ModuleName, Tracer
+from gpumagic._profile.breakdown.growth import accumulations
+from gpumagic._profile.breakdown.holders import held_on, models_of
+from gpumagic._profile.breakdown.origins import Origin, Origins
+from gpumagic._profile.breakdown.replay import Replay
+from gpumagic._profile.breakdown.summary import highest, summarise, with_size
+from gpumagic._profile.capacity import capacity
+from gpumagic._profile.peaks import is_within_rounding
+from gpumagic._records.breakdown import Breakdown
+from gpumagic._records.messages import Code, Message
+from gpumagic._records.report import GpuReport
+from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
+from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.runtime import Runtime
+from gpumagic._snapshot.sites import Source
+from gpumagic._snapshot.take import RawSnapshot
+
+_SECONDS_BETWEEN_CHECKS = 0.05
+
+
+class PeakTrace:
+    """What `--peak` adds to a measurement. Its methods are called in the order in which they stand."""
+
+    def __init__(self, runtime: Runtime, source: Source) -> None:
+        self._runtime, self._origins = runtime, Origins(source)
+        self._before = ProcessCounters(())
+        self._tracers: list[tuple[Library, Tracer]] = []
+        self._replays: dict[int, Replay] = {}
+        self._running, self._tracing = ExitStack(), ExitStack()
+        self._done: SimpleQueue[None] = SimpleQueue()
+        self._has_failed = False
+        self._breakdowns: dict[str, tuple[Breakdown, bool]] = {}  # by UUID, with whether it saw every allocation
+        self.notes: list[Message] = []
+
+    def read_start(self, ownership: Ownership, snapshot: RawSnapshot) -> None:
+        self._before = snapshot.counters
+        for ledger in snapshot.ledgers:
+            if (ordinal := ledger.gpu.cuda_index) is not None:
+                self._replays[ordinal] = Replay(self._origins, ledger.live_bytes, held_on(ownership, ordinal))
+
+    def start(self) -> None:
+        self._running.push(self._tracing)
+        self._running.callback(self._replay, only_if_filling=False)
+        for library in self._runtime.libraries():
+            self._trace(library)
+        self._running.enter_context(self._runtime.libraries.on_import(self._trace))
+        thread = threading.Thread(target=self._keep_up, name="gpumagic tracer", daemon=True)
+        thread.start()
+        self._running.callback(thread.join)
+        self._running.callback(self._done.put, None)
+
+    def _trace(self, library: Library) -> None:
+        if tracer := library.trace():
+            self._tracing.callback(tracer.stop)
+            self._tracers.append((library, tracer))
+
+    def _keep_up(self) -> None:
+        """Empties the tracers before they overflow. A short cell is over before it has to."""
+        while True:
+            with suppress(Empty):
+                return self._done.get(timeout=_SECONDS_BETWEEN_CHECKS)
+            if not (self._runtime.tracing_natively or self._runtime.suspension):
+                self._replay(only_if_filling=True)
+
+    def _replay(self, only_if_filling: bool) -> None:
+        if self._has_failed:
+            return
+        self._has_failed = True
+        with warn_on_fault("follow the allocations"):
+            if not only_if_filling or any(tracer.is_filling() for _, tracer in self._tracers):
+                streams = [self._events(library, tracer) for library, tracer in self._tracers]
+                for _, ordinal, address, delta, origin in heapq.merge(*streams, key=itemgetter(0)):
+                    if (replay := self._replays.get(ordinal)) is None:
+                        replay = self._replays[ordinal] = Replay(self._origins, 0, {})
+                    if delta > 0:
+                        replay.allocate(address, delta, origin)
+                    else:
+                        replay.free(address, -delta, origin.purpose.phase)
+            self._has_failed = False
+
+    def _events(self, library: Library, tracer: Tracer) -> Iterator[tuple[int, int, int, int, Origin]]:
+        origins: dict[int, Origin] = {}
+        for time_ns, ordinal, address, delta, stack in tracer.take():
+            if (origin := origins.get(id(stack))) is None:
+                origin = origins[id(stack)] = self._origins.of(library, stack)
+            yield time_ns, ordinal, address, delta, origin
+
+    def stop(self) -> None:
+        self._running.close()
+
+    def read_end(self, ownership: Ownership, snapshot: RawSnapshot) -> None:
+        with warn_on_fault("say what the peak was made of"):
+            namers = [training.module_namer(models) for training, models in models_of(ownership)]
+
+            @cache
+            def module_of(origin: Origin) -> ModuleName | None:
+                return next(filter(None, (name(origin.stack) for name in namers)), None)
+
+            for counters, ledger in zip(snapshot.counters.gpus, snapshot.ledgers, strict=True):
+                if (ordinal := ledger.gpu.cuda_index) is not None and self._can_explain(counters):
+                    replay = self._replays.get(ordinal) or Replay(self._origins, 0, {})
+                    replay.close(held_on(ownership, ordinal))
+                    most = capacity(self._runtime, self._before.of(ledger.gpu), counters, ledger)
+                    room = most and most - highest(replay).level
+                    breakdown = summarise(replay, module_of, list(accumulations(replay, ownership, room, module_of)))
+                    drift = abs(replay.level - ledger.live_bytes)
+                    is_whole = not snapshot.uncounted and is_within_rounding(drift, breakdown.size_bytes)
+                    self._breakdowns[ledger.gpu.uuid] = breakdown, is_whole
+                    if any(label.origin and label.origin.purpose.is_compiled for label in highest(replay).sizes):
+                        self.notes.append(Message(Code.COMPILED_CODE))
+
+    def _can_explain(self, counters: GpuCounters) -> bool:
+        """Not if a library that has memory there lost track of it, since its frees are missing too."""
+        lost = {library.name for library, tracer in self._tracers if self._has_failed or not tracer.is_complete}
+        if names := sorted(lost & {pool.library for pool in counters.pools if pool.reserved_bytes}):
+            self.notes.append(Message(Code.NOT_TRACED, libraries=names))
+        return not names
+
+    def with_breakdown(self, report: GpuReport) -> GpuReport:
+        if report.gpu.uuid not in self._breakdowns:
+            return report
+        breakdown, is_whole = self._breakdowns[report.gpu.uuid]
+        peak = max(report.peak_live_bytes, breakdown.size_bytes)
+        is_whole = is_whole and is_within_rounding(peak - breakdown.size_bytes, peak)
+        if not is_whole:
+            self.notes.append(Message(Code.NOT_TRACED, libraries=()))
+        has_untraced = len(self._tracers) < len(self._runtime.libraries())
+        method = "exact" if is_whole and not has_untraced else report.peak_live_method
+        return replace(report, breakdown=with_size(breakdown, peak), peak_live_bytes=peak, peak_live_method=method)

@@ -1,0 +1,153 @@
+"""Chooses the next value to try. It approaches from below, so that no run is out of memory."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpumagic._records.fit import Trial, Verdict
+
+MOST_RUNS = 8
+_MARGIN = 0.08  # of the room for what grows, since a pool cannot use every byte
+_CLOSE_ENOUGH = 1.03
+_LAST_DISTANCE = 0.4  # what the last run may cover with no caution
+_TINY = 2**14
+_LARGEST_BLIND_FACTOR = 16
+_FAR_ENOUGH, _QUICK_SECONDS = 256, 0.1
+
+
+class Point(NamedTuple):
+    """What a value needs."""
+
+    value: int
+    size: int
+    trial: Trial
+
+    @property
+    def rise(self) -> int:
+        return max(1, self.size - self.trial.start_bytes)
+
+
+class Curve(NamedTuple):
+    """A straight line or a parabola that opens upwards."""
+
+    constant: float
+    linear: float
+    square: float = 0.0
+
+    @classmethod
+    def through(cls, points: Sequence[Point]) -> "Curve":
+        """Two or three points, in order."""
+        *others, middle, last = points
+        slope, square = _slope(middle, last), 0.0
+        if others:
+            square = max(0.0, (slope - _slope(others[0], middle)) / (last.value - others[0].value))
+        linear = slope - square * (middle.value + last.value)
+        return cls(last.size - linear * last.value - square * last.value**2, linear, square)
+
+    def at(self, value: float) -> float:
+        return self.constant + self.linear * value + self.square * value**2
+
+    def reaches(self, size: float, start: int) -> float:
+        """The value at which it does, from a smaller one on."""
+        slope, rest = self.linear + 2 * self.square * start, max(0.0, size - self.at(start))
+        root = slope + math.sqrt(slope**2 + 4 * self.square * rest)
+        return start + 2 * rest / root if root > 0 else math.inf
+
+
+def _slope(lower: Point, upper: Point) -> float:
+    return (upper.size - lower.size) / (upper.value - lower.value)
+
+
+def _grows(lower: Point, upper: Point) -> bool:
+    return upper.size - lower.size > lower.rise / 100
+
+
+def first_value(original: int) -> int:
+    # Batch normalisation cannot train on one sample.
+    return 1 if original == 1 else 2
+
+
+class Search:
+    """What the runs so far show."""
+
+    def __init__(self, trials: Sequence[Trial], original: int, capacity: int, budget: int | None) -> None:
+        self._trials, self._original, self._capacity = trials, original, capacity
+        # The next run starts with what this one has kept. A first run that keeps something has set it up, as an
+        # optimiser's state is, and says nothing about the later ones.
+        steady = trials[1:] if trials[0].kept_bytes * 100 > trials[0].peak_bytes - trials[0].start_bytes else trials
+        points = {one.value: Point(one.value, one.peak_bytes + max(0, one.kept_bytes), one) for one in steady}
+        self.points = sorted(points.values())
+        least = min(capacity, *(trial.peak_bytes for trial in trials))
+        goal = int(capacity - (capacity - least) * _MARGIN)
+        self.is_budget = budget is not None and budget <= goal
+        self._goal, self.limit = (budget, budget) if budget is not None and self.is_budget else (goal, capacity)
+        self._over = [point for point in self.points if point.size > self._goal][:1]
+        self._under = self.points[: self.points.index(self._over[0])] if self._over else self.points
+        self.best = self._under[-1] if self._under else None
+
+    def _is_flat(self) -> bool:
+        return not self._over and (len(self._under) < 2 or not _grows(*self._under[-2:]))
+
+    def next_value(self) -> int | None:
+        """None once there is no need of another run."""
+        if self.best is None:
+            if self._over:
+                return self._over[0].value // 2 or None
+            first = self._trials[0]
+            return first.value * 2 if first.peak_bytes + first.kept_bytes <= self._goal else 1
+        if self._is_flat():
+            return self._beyond_flat(self.best)
+        value = self.best.value
+        estimate = Curve.through([*self._under, *self._over][-3:]).reaches(self._goal, value)
+        if self._over:
+            estimate = min(estimate, self._over[0].value - 1)
+        if int(estimate) <= value * _CLOSE_ENOUGH:
+            return None
+        # A little less, so that the allocator's rounding does not spoil the check.
+        aim = max(estimate * 0.99, min(int(estimate), 50))
+        return max(value + 1, int(aim if self._over else min(aim, value * self._safe_factor())))
+
+    def _safe_factor(self) -> float:
+        """How far the value can rise even if memory starts to grow with its square, as far as the runs left allow."""
+        *others, middle, last = self._under[-3:]
+        power, growing = max(1.0, math.log(last.rise / middle.rise, last.value / middle.value)), float(last.rise)
+        # Just after a knee, the slope between the last two is too low.
+        if others and _slope(middle, last) < _slope(others[0], middle) * 2:
+            growing = min(growing, _slope(middle, last) * last.value)
+        # Distances are logarithms of how many times the growing part can be multiplied.
+        distance, to_goal = (math.log1p((size - last.size) / growing) for size in (self._capacity, self._goal))
+        if not (runs := MOST_RUNS - 1 - len(self._trials)):
+            return math.exp(distance / power)
+        needed = 1 - ((distance - to_goal + _LAST_DISTANCE) / distance) ** (1 / runs) if distance else 0
+        # A pool rounds tiny arrays up, which hides how fast they grow.
+        feared = max(3 if middle.rise < _TINY else 2, power + 0.5)
+        return math.exp(distance * max(needed / power, 1 / feared))
+
+    def _beyond_flat(self, best: Point) -> int | None:
+        """What grows may still lie under another moment's peak, such as the optimiser's."""
+        # The variable may count epochs, and then it is the time that grows.
+        before = self._under[-2].trial.seconds if self._under[1:] else math.inf
+        if best.value >= max(_FAR_ENOUGH, self._original) and best.trial.seconds > max(_QUICK_SECONDS, before * 2):
+            return None
+        room = (self._capacity - best.trial.start_bytes) / best.rise
+        return int(best.value * min(_LARGEST_BLIND_FACTOR, max(math.sqrt(room), min(room, 4), 2)))
+
+    def verdict(self) -> Verdict:
+        is_done = self.next_value() is None
+        if self.best is None:
+            return Verdict.NOTHING_FITS if is_done else Verdict.UNKNOWN
+        if is_done or len(self._trials) == MOST_RUNS:
+            if self._is_flat() and not _grows(self._under[0], self.best):
+                return Verdict.INDEPENDENT
+            if is_done and not self._is_flat():
+                return Verdict.FOUND
+        return Verdict.AT_LEAST
+
+    def formula(self) -> tuple[float, ...]:
+        """The simplest curve that the three largest values lie on, or four for a parabola."""
+        for count in (2, 3):
+            if len(self.points) > count:
+                curve, (value, size, _) = Curve.through(self.points[-count:]), self.points[-count - 1]
+                if min(curve) > -size / 100 and _grows(*self.points[-2:]) and abs(curve.at(value) - size) <= size / 20:
+                    return tuple(max(0.0, factor) for factor in curve[:count])
+        return ()

@@ -1,0 +1,48 @@
+"""The largest value of a variable with which a cell fits."""
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+from gpumagic._records.base import Result
+from gpumagic._records.devices import Gpu
+
+
+class Verdict(StrEnum):
+    """How a search ended."""
+
+    FOUND = auto()
+    AT_LEAST = auto()  # the runs were used up or broken off, and a larger value may fit
+    INDEPENDENT = auto()  # the peak did not grow with the values that were tried
+    NOTHING_FITS = auto()
+    UNKNOWN = auto()
+
+    __repr__ = str.__repr__
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of the cell."""
+
+    value: int
+    start_bytes: int  # what was in use before it
+    peak_bytes: int
+    kept_bytes: int  # how much more was in use after it
+    seconds: float
+    is_exact: bool = True
+
+
+@dataclass(frozen=True, repr=False)
+class Fit(Result):
+    name: str
+    original_value: int
+    verdict: Verdict
+    runs: int  # with one that failed or was interrupted
+    trials: tuple[Trial, ...] = ()
+    gpu: Gpu | None = None
+    value: int | None = None  # the largest that a run has shown to fit
+    needed_bytes: int | None = None  # by that value, or by the smallest if nothing fits
+    limit_bytes: int | None = None
+    is_budget: bool = False  # False where the limit is what this process can have
+    # In bytes: the constant, and the factors of the value and of its square. Empty if no such curve fits the runs.
+    formula: tuple[float, ...] = ()
+    no_gpu_reason: str | None = None  # empty if there is a GPU, but the cell used none

@@ -1,0 +1,80 @@
+"""The sections that --peak adds to a report."""
+
+from collections.abc import Iterator, Sequence
+
+from gpumagic._records.breakdown import Accumulation, Breakdown, PeakLine, PeakPart, Phase, Share
+from gpumagic._records.devices import Gpu
+from gpumagic._render.view import Column, Grid, Line, Section
+from gpumagic._units import format_size
+
+_PHASES = {Phase.FORWARD: "the forward pass", Phase.BACKWARD: "the backward pass", Phase.OPTIMISER: "the optimiser"}
+_SHARES, _LIBRARY_LINES, _LONGEST_SOURCE = 3, 5, 90
+
+
+def _when(breakdown: Breakdown) -> str:
+    step = f" of step {breakdown.step:,} of {breakdown.steps:,}" if breakdown.step and breakdown.steps > 1 else ""
+    phase = f"in {_PHASES[breakdown.phase]}{step}" if breakdown.phase else ""
+    return ", ".join(filter(None, [phase, breakdown.place and f"at {breakdown.place}"]))
+
+
+def _name(share: Share, shares: Sequence[Share]) -> str:
+    is_parent = any(other.name.startswith(f"{share.name}.") for other in shares)
+    return share.name + f" ×{share.count}" * (share.count > 1) + " itself" * is_parent
+
+
+def _part(part: PeakPart) -> Line:
+    lines = [Line(format_size(share.size_bytes), _name(share, part.shares)) for share in part.shares]
+    large = sum(share.size_bytes * 100 > part.size_bytes for share in part.shares[:_SHARES])
+    detail = ", ".join(f"{line.name} ({line.size})" for line in lines[:large])
+    if lines and part.shares[0].size_bytes * 100 >= part.size_bytes * 99:
+        detail = lines[0].name
+    return Line(
+        format_size(part.size_bytes), part.role, detail, part=part.role, children=lines if lines[_SHARES:] else ()
+    )
+
+
+def _row(line: PeakLine, indent: str = "") -> tuple[str, str, str]:
+    source = line.source if len(line.source) <= _LONGEST_SOURCE else line.source[: _LONGEST_SOURCE - 1] + "…"
+    return format_size(line.size_bytes), indent + line.place, source
+
+
+def _rows(breakdown: Breakdown, top: int) -> Iterator[tuple[str, str, str]]:
+    def is_large(line: PeakLine) -> bool:
+        return line.size_bytes * 200 >= breakdown.size_bytes
+
+    total = sum(line.size_bytes for line in breakdown.lines)
+    for line in filter(is_large, breakdown.lines[:top]):
+        yield _row(line)
+        if line.size_bytes * 2 > total:
+            yield from (_row(inner, "  ") for inner in filter(is_large, line.library_lines[:_LIBRARY_LINES]))
+
+
+def _growth(growth: Accumulation, steps: int) -> str:
+    where = f"in {growth.holder}" if growth.holder else f"from {growth.place or 'an unknown line'}"
+    text = f"Memory grows {format_size(growth.bytes_per_step)} {'per step' if steps else 'at a time'}, {where}"
+    if (left := growth.steps_until_full) is None:
+        return f"{text}."
+    return f"{text}; " + (
+        f"full near step {_roughly(steps + left)}." if steps else f"full after about {_roughly(left)} more."
+    )
+
+
+def _roughly(count: int) -> str:
+    return f"{round(count, 2 - len(str(count))):,}"
+
+
+def _timeline(breakdown: Breakdown) -> Sequence[Column]:
+    roles = [series.role for series in breakdown.timeline]
+    moments = zip(*(series.sizes_bytes for series in breakdown.timeline), strict=True)
+    return [Column("in use", list(zip(roles, sizes, strict=True))) for sizes in moments]
+
+
+def breakdown_sections(breakdown: Breakdown, gpu: Gpu, top: int) -> Iterator[Section]:
+    title = f"Peak {format_size(breakdown.size_bytes)} on {gpu.label}"
+    timeline = _timeline(breakdown)
+    facts = list(filter(None, [_when(breakdown)]))
+    yield Section(title, facts, chart=timeline if timeline[1:] else (), lines=list(map(_part, breakdown.parts)))
+    if rows := list(_rows(breakdown, top)):
+        yield Section(grid=Grid(("at the peak", "made by", ""), ">``", rows))
+    if notes := [*(_growth(one, breakdown.steps) for one in breakdown.growth), *breakdown.advice]:
+        yield Section(notes=notes)

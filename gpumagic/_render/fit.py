@@ -1,0 +1,57 @@
+"""The view of what --fit found."""
+
+from collections.abc import Iterator
+
+from gpumagic._records.fit import Fit, Verdict
+from gpumagic._render.ledger import no_gpu_section
+from gpumagic._render.view import Grid, Section, view
+from gpumagic._units import format_count, format_size
+
+
+def _limit(fit: Fit) -> str:
+    size = format_size(fit.limit_bytes)
+    return f"the budget of {size}" if fit.is_budget else f"the {size} that this process can have"
+
+
+def _answer(fit: Fit) -> Section:
+    if fit.verdict is Verdict.INDEPENDENT:
+        return Section(
+            f"The peak does not depend on {fit.name}",
+            [f"it was {format_size(fit.needed_bytes)} up to {fit.name} = {fit.value:,}"],
+        )
+    if fit.verdict is Verdict.NOTHING_FITS:
+        return Section(
+            f"No value of {fit.name} fits in {_limit(fit)}", [f"{fit.name} = 1 needs {format_size(fit.needed_bytes)}"]
+        )
+    if fit.value is None or fit.needed_bytes is None or fit.limit_bytes is None:
+        reason = "too few runs were completed"
+        if fit.trials and fit.limit_bytes is None:
+            reason = "the driver does not say how much memory is free"
+        return Section(f"No value of {fit.name} was found", [reason])
+    spare = fit.limit_bytes - fit.needed_bytes
+    facts = [
+        f"checked at {format_size(fit.needed_bytes)}",
+        f"{format_size(spare)} ({spare / max(1, fit.limit_bytes):.0%}) to spare",
+    ]
+    facts += ["a larger value may fit too"] * (fit.verdict is Verdict.AT_LEAST)
+    return Section(f"{fit.name} = {fit.value:,} fits in {_limit(fit)}", facts)
+
+
+def _notes(fit: Fit) -> Iterator[str]:
+    factors = zip(fit.formula, ("", f" × {fit.name}", f" × {fit.name}²"), strict=False)
+    if terms := [format_size(round(factor)) + power for factor, power in factors if factor >= 1]:
+        yield f"On {fit.gpu.label if fit.gpu else 'the GPU'} the cell needs about {' + '.join(terms)}."
+    if any(trial.kept_bytes * 100 > trial.peak_bytes for trial in fit.trials[1:]):
+        yield "What a run keeps is added to its peak, since the next run starts with it."
+    if not all(trial.is_exact for trial in fit.trials):
+        yield "Some peaks were sampled, so a brief one may have been missed."
+    yield f"The cell ran {format_count(fit.runs, 'time')}. {fit.name} is {fit.original_value:,} again."
+
+
+@view.register
+def _(fit: Fit) -> list[Section]:
+    if fit.no_gpu_reason is not None:
+        return [no_gpu_section(fit.no_gpu_reason), Section(notes=list(_notes(fit)))]
+    rows = [(f"{one.value:,}", format_size(one.peak_bytes), format_size(max(0, one.kept_bytes))) for one in fit.trials]
+    grid = Grid((fit.name, "peak", "kept"), ">>>", rows) if rows else None
+    return [_answer(fit), Section(grid=grid, notes=list(_notes(fit)))]

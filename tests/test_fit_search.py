@@ -1,0 +1,101 @@
+"""The search behind --fit, on cells whose peak is a formula."""
+
+import random
+from bisect import bisect_right
+
+import pytest
+
+from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
+from gpumagic._records.fit import Trial, Verdict
+
+MIB, GIB = 2**20, 2**30
+
+
+def search(rise, capacity, budget=None, start=0, state=0, original=32, seconds=lambda value: 0.5):
+    """`rise` gives how far a value takes memory above the start. The first run makes `state`, after its peak."""
+    trials, value = [], first_value(original)
+    while value and len(trials) < MOST_RUNS:
+        kept = 0 if trials else state
+        size = int(rise(value))
+        peak = start + max(kept, size + -size % 512)
+        assert peak <= capacity, [*trials, value]
+        trials.append(Trial(value, start, peak, kept, seconds(value)))
+        start += kept
+        found = Search(trials, original, capacity, budget)
+        value = found.next_value()
+    return found
+
+
+def largest(rise, room):
+    return bisect_right(range(2**50), room, key=rise) - 1
+
+
+def batch(rng):
+    each, gradients = rng.uniform(2, 400) * MIB, rng.uniform(0, 500) * MIB
+    return lambda n: gradients + each * n
+
+
+def knee(rng):
+    each, optimiser = rng.uniform(2, 200) * MIB, rng.uniform(200, 2000) * MIB
+    return lambda n: max(optimiser, optimiser / 4 + each * n)
+
+
+def sequence(rng):
+    each, pairs = rng.uniform(0.05, 4) * MIB, rng.uniform(50, 5000)
+    return lambda n: 100 * MIB + each * n + pairs * n * n
+
+
+def attention_overtakes(rng):
+    each, pairs = rng.uniform(0.2, 2) * MIB, rng.uniform(100, 2000)
+    return lambda n: max(each * n, each * n / 10 + pairs * n * n)
+
+
+def elements(rng):
+    each = rng.choice([4, 8, 24, 1000])
+    return lambda n: each * n
+
+
+def grid(rng):
+    each = rng.choice([4, 8, 64])
+    return lambda n: each * n**3
+
+
+@pytest.mark.parametrize("has_budget", [False, True])
+@pytest.mark.parametrize("shape", [batch, knee, sequence, attention_overtakes, elements, grid])
+def test_it_comes_within_15_percent_and_never_runs_out_of_memory(shape, has_budget):
+    for rng in map(random.Random, range(200)):
+        rise, start, state = shape(rng), int(rng.uniform(0, 2) * GIB), rng.choice([0, GIB])
+        limit = int(rng.uniform(12, 80) * GIB)
+        found = search(rise, limit + has_budget * 60 * GIB, limit if has_budget else None, start, state)
+        true = largest(rise, limit - start - state)
+        assert 0.85 * true <= found.best.value <= true, [point.value for point in found.points]
+        assert found.best.size <= found.limit == limit
+
+
+def test_a_line_and_a_parabola_are_recognised():
+    assert search(lambda n: GIB + n * MIB, 80 * GIB, 8 * GIB).formula() == pytest.approx((GIB, MIB))
+    assert search(lambda n: n * MIB + n * n * 2048, 80 * GIB, 8 * GIB).formula() == pytest.approx((0, MIB, 2048), abs=1)
+
+
+def test_a_peak_that_stays_the_same():
+    assert search(lambda n: GIB, 80 * GIB).verdict() is Verdict.INDEPENDENT
+
+
+def test_a_number_of_epochs_is_not_raised_for_ever():
+    found = search(lambda n: MIB, 80 * GIB, seconds=lambda n: n / 100)
+    assert (found.verdict(), found.best.value) == (Verdict.INDEPENDENT, 512)
+
+
+@pytest.mark.parametrize("state", [0, GIB])
+def test_nothing_fits(state):
+    found = search(lambda n: GIB + n * GIB, 80 * GIB, GIB, state=state)
+    assert (found.verdict(), found.best, found.points[0].value) == (Verdict.NOTHING_FITS, None, 1)
+
+
+def test_a_first_run_that_fits_only_without_the_optimisers_state_proves_nothing():
+    assert search(lambda n: n * GIB, 80 * GIB, 4 * GIB, state=3 * GIB).best.value == 1
+
+
+def test_a_budget_above_the_gpus_size_gives_way():
+    found = search(lambda n: n * GIB, 20 * GIB, 100 * GIB)
+    assert (found.is_budget, found.limit, found.best.value) == (False, 20 * GIB, 18)
