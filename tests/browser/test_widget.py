@@ -32,7 +32,9 @@ def test_the_widget_and_the_panel_see_each_others_reclaim(lab):
 
 
 def test_clicks_during_a_cell_are_answered(lab):
-    lab.open("work.ipynb", f"%load_ext gpumagic\n{SETUP}\nx = mib(64); del x", "%gpumem watch", f"{WAIT}\nos.remove('gate')")
+    lab.open(
+        "work.ipynb", f"%load_ext gpumagic\n{SETUP}\nx = mib(64); del x", "%gpumem watch", f"{WAIT}\nos.remove('gate')"
+    )
     lab.run(0)
     lab.run(1)
     widget = lab.cells.nth(1)
