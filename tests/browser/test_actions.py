@@ -190,11 +190,10 @@ def test_a_request_that_waits_for_a_cell_can_be_cancelled(lab):
 
 def test_a_double_click_does_not_reach_the_next_row(lab):
     for name, size in (("large.ipynb", 600), ("small.ipynb", 100)):
-        lab.server.run(lab.server.open(name), f"{SETUP}\nkeep = mib({size})\nx = mib(64); del x")
-    expect(lab.holder("small.ipynb")).to_be_visible()
-    lab.click("Reclaim from large.ipynb")
-    lab.click("Reclaim")
-    expect(lab.reclaim_box).to_contain_text("Freed 64 MiB")
+        lab.server.run(lab.server.open(name), f"{SETUP}\nkeep = mib({size})")
+    expect(lab.holder("small.ipynb")).to_contain_text("300 MiB")
+    lab.panel.get_by_role("button", name="Reclaim from large.ipynb").dblclick()
+    expect(lab.reclaim_box).to_contain_text("Nothing to reclaim")
     lab.click("Close")
 
     # Where the second click lands depends on how quick the kernel is, so this aims it at the worst place.
@@ -203,7 +202,7 @@ def test_a_double_click_does_not_reach_the_next_row(lab):
     lab.page.mouse.down(click_count=2)
     lab.page.mouse.up(click_count=2)
     lab.click("Park small.ipynb")
-    expect(lab.panel.get_by_role("group", name="Park")).to_be_visible()
+    expect(lab.panel.get_by_role("button", name="Park", exact=True)).to_be_in_viewport(ratio=0.9)
     expect(lab.dialog).to_have_count(0)
 
 

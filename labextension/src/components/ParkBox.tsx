@@ -19,11 +19,8 @@ export function ParkBox({ parkings, kernelId, place, owner }: Props) {
   const confirm = step.stage === 'confirming' ? () => void parkings.move(kernelId, place, 'park') : null;
   return (
     <ActionBox label="Park" steps={parkings} kernelId={kernelId} step={step} owner={owner} confirm={confirm}>
-      <p>All of this kernel's GPU memory moves to host RAM, and comes back when you next run a cell.</p>
-      <p>
-        Resuming checks for room first. But if another process takes that room during the restore, the GPU data is lost,
-        so save what you cannot make again.
-      </p>
+      <p>Its GPU memory moves to host RAM until you run a cell.</p>
+      <p>If another process fills the GPU during the move back, the GPU data is lost. Save what you need.</p>
     </ActionBox>
   );
 }
