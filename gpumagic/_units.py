@@ -44,5 +44,9 @@ def format_threads(names: Sequence[str]) -> str:
     return f"the thread{'s' * (len(names) > 1)} {format_list([repr(name) for name in names])}"
 
 
+def format_times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"
+
+
 def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"

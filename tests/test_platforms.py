@@ -73,6 +73,18 @@ def test_without_a_figure_for_the_process(nvidia, start, file, value):
     assert "gave back 32 MiB" in kernel.run("%gpureset").text
 
 
+def test_the_note_falls_back_on_the_whole_gpus_figures(nvidia, start):
+    nvidia.write("process_bytes", standin.NOT_AVAILABLE)
+    nvidia.add_process(14 * 2**30)
+    note = (
+        start()
+        .attempt("a = mib(8); raise cp.cuda.memory.OutOfMemoryError(2**32, 0)")
+        .text.partition("Out of memory on")[2]
+    )
+    assert "the whole GPU holds 14." in note
+    assert "GiB of the GPU is used outside this process's pools, probably by other processes" in note
+
+
 def test_unified_memory(nvidia, start):
     for function in ("nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2"):
         nvidia.fail(function, NOT_SUPPORTED)

@@ -113,6 +113,10 @@ class FailedAllocation(NamedTuple):
     ordinal: int | None = None
     limit_bytes: int | None = None  # the library's own cap, and the setting that made it
     limit_name: str = ""
+    # Its pool at that moment. By the time of the note, the failed call's temporaries have been freed.
+    live_bytes: int | None = None
+    cached_bytes: int | None = None
+    can_expand: bool = False  # expandable segments would apply, and are off
 
 
 class Detail(Enum):

@@ -34,6 +34,26 @@ class Explanation(Result):
     notes: tuple[Message, ...] = ()
 
 
+@dataclass(frozen=True)
+class Local:
+    """A local variable of a failed call."""
+
+    name: str  # with its function
+    size_bytes: int
+    largest_array: str
+    arrays: int
+
+
+@dataclass(frozen=True)
+class FailedCall:
+    """What the traceback still holds of the call that ran out of memory."""
+
+    size_bytes: int = 0
+    activation_bytes: int = 0  # of that, what only autograd keeps
+    locals: tuple[Local, ...] = ()  # the largest first
+    module: str = ""
+
+
 @dataclass(frozen=True, repr=False)
 class OutOfMemory(Result):
     library: str
@@ -41,3 +61,4 @@ class OutOfMemory(Result):
     ledger: Ledger | None  # None where there was no room even for a context
     reclaimable_bytes: int
     causes: tuple[Message, ...]
+    call: FailedCall = FailedCall()

@@ -14,6 +14,7 @@ class Verdict(StrEnum):
     AT_LEAST = auto()  # the runs were used up or broken off, and a larger value may fit
     INDEPENDENT = auto()  # the peak did not grow with the values that were tried
     NOTHING_FITS = auto()
+    NO_GPU = auto()  # there is none, or the cell used none
     UNKNOWN = auto()
 
     __repr__ = str.__repr__
@@ -45,4 +46,4 @@ class Fit(Result):
     is_budget: bool = False  # False where the limit is what this process can have
     # In bytes: the constant, and the factors of the value and of its square. Empty if no such curve fits the runs.
     formula: tuple[float, ...] = ()
-    no_gpu_reason: str | None = None  # empty if there is a GPU, but the cell used none
+    no_gpu_reason: str = ""

@@ -138,7 +138,11 @@ class Code(Enum):
     LEFTOVERS = auto()
     FRAGMENTATION = auto()
     OTHER_LIBRARYS_CACHE = auto()
+    USED_OUTSIDE_OUR_POOLS = auto()
+    TWO_STEPS = auto()
+    ENOUGH_FOR_THE_REQUEST = auto()
     DOES_NOT_FIT = auto()
+    PASS_DOES_NOT_FIT = auto()
 
 
 class Message(str):

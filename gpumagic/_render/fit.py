@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpumagic._records.fit import Fit, Verdict
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.view import Grid, Section, view
-from gpumagic._units import format_count, format_size
+from gpumagic._units import format_size, format_times
 
 
 def _limit(fit: Fit) -> str:
@@ -45,12 +45,12 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield "What a run keeps is added to its peak, since the next run starts with it."
     if not all(trial.is_exact for trial in fit.trials):
         yield "Some peaks were sampled, so a brief one may have been missed."
-    yield f"The cell ran {format_count(fit.runs, 'time')}. {fit.name} is {fit.original_value:,} again."
+    yield f"The cell ran {format_times(fit.runs)}. {fit.name} is {fit.original_value:,} again."
 
 
 @view.register
 def _(fit: Fit) -> list[Section]:
-    if fit.no_gpu_reason is not None:
+    if fit.verdict is Verdict.NO_GPU:
         return [no_gpu_section(fit.no_gpu_reason), Section(notes=list(_notes(fit)))]
     rows = [(f"{one.value:,}", format_size(one.peak_bytes), format_size(max(0, one.kept_bytes))) for one in fit.trials]
     grid = Grid((fit.name, "peak", "kept"), ">>>", rows) if rows else None

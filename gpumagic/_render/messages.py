@@ -5,7 +5,7 @@ from typing import Any
 
 from gpumagic._records.ledger import Role, RoleBytes
 from gpumagic._records.messages import Code, Message
-from gpumagic._units import format_count, format_list, format_size, format_threads
+from gpumagic._units import format_count, format_list, format_size, format_threads, format_times
 
 Wording = str | Callable[..., str]  # a template for `str.format`, or a function of the arguments
 
@@ -178,7 +178,7 @@ _NOTES: dict[Code, Wording] = {
         f"Not all computed yet: {format_list(names)}. To count all of it, `distributed.wait` first."
     ),
     Code.ERRORS_WERE_CAUGHT: lambda count: (
-        f"The cell ran out of GPU memory {format_count(count, 'time')} and went on, since the error was caught."
+        f"The cell ran out of GPU memory {format_times(count)} and went on, since the error was caught."
     ),
     Code.NOT_TRACED: lambda libraries: (
         f"--peak could not follow every allocation{f' of {format_list(libraries)}' if libraries else ''}. "
@@ -208,7 +208,7 @@ _TO_LOWER_A_PEAK: dict[Code, Wording] = {
         "If none follows, use `with torch.no_grad():`."
     ),
     Code.WORK_IN_PIECES: lambda size: (
-        f"{format_size(size)} of this is freed again within the cell. Working in pieces or in place needs less at once."
+        f"{format_size(size)} of this is temporary. Working in pieces or in place needs less at once."
     ),
 }
 
@@ -222,6 +222,14 @@ def _fragmentation(size: int, pinned: Message, can_compact: bool, can_expand: bo
     remedy = "`%gpureset --compact` moves those" if can_compact else "delete those, then `%gpureset`"
     remedy += ". `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` avoids it" * can_expand
     return f"Fragmentation: {format_size(size)} is free, but in blocks that are {pinned}; {remedy}."
+
+
+def _enough_for_the_request(others: int, stuck: int, taken: int) -> str:
+    sizes = {"is used by other processes": others, "is free inside partly used blocks": stuck}
+    return (
+        f"{' and '.join(f'{format_size(size)} {what}' for what, size in sizes.items() if size)}. That would cover "
+        f"this request, but the call had already taken {format_size(taken)}, and may need much more."
+    )
 
 
 _OUT_OF_MEMORY_CAUSES: dict[Code, Wording] = {
@@ -246,7 +254,20 @@ _OUT_OF_MEMORY_CAUSES: dict[Code, Wording] = {
     Code.OTHER_LIBRARYS_CACHE: lambda library, cache, size, advice: (
         f"{library} cannot use the {cache} ({format_size(size)}); {advice}."
     ),
+    Code.USED_OUTSIDE_OUR_POOLS: lambda size: (
+        f"{format_size(size)} of the GPU is used outside this process's pools, probably by other processes. "
+        "The driver does not say which."
+    ),
+    Code.TWO_STEPS: lambda leftovers, name, size, advice: (
+        f"It takes two steps: `%gpureset` for {format_size(leftovers)} of leftovers, "
+        f"and for the old {name} ({format_size(size)}), {advice}."
+    ),
+    Code.ENOUGH_FOR_THE_REQUEST: _enough_for_the_request,
     Code.DOES_NOT_FIT: "The live data does not fit: delete a holder, or use smaller batches or narrower types.",
+    Code.PASS_DOES_NOT_FIT: (
+        "One pass of the model does not fit. `%%gpumem --fit NAME` finds the batch size that does, "
+        "and `%%gpumem --peak` shows what a smaller batch needs, by module and line."
+    ),
 }
 
 # For a Dask worker, where some commands take --dask and others do not apply.

@@ -1,20 +1,24 @@
 """Says why an allocation failed, and what would make room."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from gpumagic._device.protocols import Unavailable
 from gpumagic._heap.roots import Namespace, least_worth_dropping
 from gpumagic._libraries.protocol import FailedAllocation
-from gpumagic._records.explanations import OutOfMemory
+from gpumagic._records.explanations import FailedCall, OutOfMemory
 from gpumagic._records.ledger import Kind, Ledger, size_of_rows
 from gpumagic._records.messages import Code, Message
+from gpumagic._reset.failed_call import failed_call
 from gpumagic._reset.plan import Request
 from gpumagic._reset.replaced import Replaced, replaced_values
 from gpumagic._reset.run import run_dry
+from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.runtime import Runtime
+from gpumagic._snapshot.take import RawSnapshot
 
 _LONGEST_CAUSE_CHAIN = 8
+_MOST_CONTEXT_BYTES = 2**30
 _LEFTOVERS = (Kind.OUTPUT, Kind.FFT_PLANS, Kind.GARBAGE)
 
 
@@ -30,16 +34,22 @@ def find_failed_allocation(runtime: Runtime, error: BaseException | None) -> Fai
 
 
 def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, failed: FailedAllocation) -> OutOfMemory:
-    _, raw_snapshot, forecasts = run_dry(runtime, namespace, Request(dry_run=True))
+    calls: dict[int | None, FailedCall] = {}
+
+    def read_calls(ownership: Ownership, raw_snapshot: RawSnapshot) -> None:
+        ordinals = (ledger.gpu.cuda_index for ledger in raw_snapshot.ledgers)
+        calls.update({ordinal: failed_call(ownership, error, ordinal) for ordinal in ordinals if ordinal is not None})
+
+    _, raw_snapshot, forecasts = run_dry(runtime, namespace, Request(dry_run=True), read_calls)
     gpus = list(zip(raw_snapshot.ledgers, forecasts, strict=True))
     named = [pair for pair in gpus if pair[0].gpu.cuda_index == failed.ordinal]
     if not gpus:
         return OutOfMemory(failed.library, failed.size, None, 0, tuple(_without_a_context(runtime)))
     ledger, forecast = min(named or gpus, key=lambda pair: pair[0].memory.free_bytes if pair[0].memory else 0)
-    causes = tuple(
-        _causes(failed, ledger, replaced_values(runtime, error, ledger, namespace.roots().users_modules))
-    ) or (Message(Code.DOES_NOT_FIT),)
-    return OutOfMemory(failed.library, failed.size, ledger, forecast.freed_bytes, causes)
+    call = calls.get(ledger.gpu.cuda_index, FailedCall())
+    replaced = list(replaced_values(runtime, error, ledger, namespace.roots().users_modules))
+    causes = tuple(_causes(failed, ledger, call, replaced))
+    return OutOfMemory(failed.library, failed.size, ledger, forecast.freed_bytes, causes, call)
 
 
 def _without_a_context(runtime: Runtime) -> Iterator[Message]:
@@ -49,31 +59,79 @@ def _without_a_context(runtime: Runtime) -> Iterator[Message]:
                 yield Message(Code.OTHERS_FILL_THE_GPU, size=memory.used_bytes, gpu=gpu.label)
 
 
-def _causes(failed: FailedAllocation, ledger: Ledger, replaced: Iterable[Replaced]) -> Iterator[Message]:
-    asked, memory, library, limit = failed.size, ledger.memory, failed.library, failed.limit_bytes
+def _causes(
+    failed: FailedAllocation, ledger: Ledger, call: FailedCall, replaced: Sequence[Replaced]
+) -> Iterator[Message]:
+    asked, memory, limit = failed.size, ledger.memory, failed.limit_bytes
     if asked and memory and asked > memory.total_bytes:
         yield Message(Code.LARGER_THAN_THE_GPU, size=memory.total_bytes)
         return
-    free, is_limited = memory.free_bytes if memory else 0, False
-    stuck = [row for row in ledger.rows if row.kind == Kind.STUCK]
-    cached = size_of_rows(stuck)
-    if limit and asked and (room := limit - ledger.live_bytes - cached) < min(asked, free):
-        yield Message(Code.POOL_LIMIT, library=library, size=limit, setting=failed.limit_name)
-        free, is_limited = max(0, room), True
+    stuck = [row for row in ledger.rows if row.kind == Kind.STUCK and row.name.startswith(failed.library)]
+    cached = size_of_rows(stuck) if failed.cached_bytes is None else failed.cached_bytes
+    free, others = memory.free_bytes if memory else 0, _held_by_others(ledger)
+    if limit and asked:
+        room = max(0, limit - (failed.live_bytes or ledger.live_bytes) - cached)
+        if room < asked:
+            yield Message(Code.POOL_LIMIT, library=failed.library, size=limit, setting=failed.limit_name)
+        # What others give back is of use only up to the limit.
+        free, others = min(free, room), min(others, max(0, room - free))
     missing = max(1, asked - free) if asked else max(1, (memory.total_bytes if memory else 0) // 10)
-    others = sum(process.size_bytes or 0 for process in ledger.other_processes or ())
-    if others >= missing and not is_limited:
-        yield Message(Code.OTHER_PROCESSES, size=others)
-    yield from (Message(Code.OLD_VALUE_ALIVE, **one._asdict()) for one in replaced if one.size >= missing)
+    # A call that was building something up was probably not about to finish, so room for one request is no cure.
+    needed = missing + call.size_bytes
+    is_pass = bool(call.module or call.activation_bytes)
+    causes = list(_in_other_processes(ledger, others >= needed))
+    causes += _in_this_process(failed, ledger, replaced, needed if is_pass else missing)
+    if min(cached, size_of_rows(stuck)) >= needed:
+        pinned = max(stuck, key=lambda row: row.size_bytes or 0).detail
+        can_compact = any(row.advice.code is Code.COMPACT for row in stuck)
+        causes.append(
+            Message(
+                Code.FRAGMENTATION,
+                size=size_of_rows(stuck),
+                pinned=pinned,
+                can_compact=can_compact,
+                can_expand=failed.can_expand,
+            )
+        )
+    yield from causes or [Message(Code.PASS_DOES_NOT_FIT if is_pass else Code.DOES_NOT_FIT)]
+    if not causes and missing <= max(others, cached) >= call.size_bytes // 10 > 0:
+        others, cached = (size if size >= missing else 0 for size in (others, cached))
+        yield Message(Code.ENOUGH_FOR_THE_REQUEST, others=others, stuck=cached, taken=call.size_bytes)
+
+
+def _held_by_others(ledger: Ledger) -> int:
+    if ledger.process_bytes is None and ledger.memory:
+        return max(0, ledger.memory.used_bytes - size_of_rows(ledger.rows) - _MOST_CONTEXT_BYTES)
+    return sum(process.size_bytes or 0 for process in ledger.other_processes or ())
+
+
+def _in_other_processes(ledger: Ledger, would_fit: bool) -> Iterator[Message]:
+    if would_fit and ledger.process_bytes is None and ledger.memory:
+        yield Message(Code.USED_OUTSIDE_OUR_POOLS, size=ledger.memory.used_bytes - size_of_rows(ledger.rows))
+    elif would_fit:
+        yield Message(Code.OTHER_PROCESSES, size=_held_by_others(ledger))
+
+
+def _in_this_process(
+    failed: FailedAllocation, ledger: Ledger, replaced: Sequence[Replaced], missing: int
+) -> Iterator[Message]:
     rows = [row for row in ledger.rows if (row.size_bytes or 0) >= least_worth_dropping(row.kind)]
     leftovers = [row for row in rows if row.kind in _LEFTOVERS]
-    if (size := size_of_rows(leftovers)) >= missing:
+    size = size_of_rows(leftovers)
+    for old in replaced:
+        if old.size >= missing:
+            yield Message(Code.OLD_VALUE_ALIVE, **old._asdict())
+        elif size < missing <= size + old.size:
+            yield Message(Code.TWO_STEPS, leftovers=size, **old._asdict())
+    if size >= missing:
         names = [row.name for row in leftovers if row.kind != Kind.GARBAGE]
         yield Message(Code.LEFTOVERS, size=size, names=names, has_garbage=len(names) < len(leftovers))
-    if cached >= missing:
-        pinned, can_expand = max(stuck, key=lambda row: row.size_bytes or 0).detail, library == "PyTorch"
-        can_compact = not can_expand and any(row.advice.code is Code.COMPACT for row in stuck)
-        yield Message(Code.FRAGMENTATION, size=cached, pinned=pinned, can_compact=can_compact, can_expand=can_expand)
     for row in rows:
-        if row.kind == Kind.CACHE and (size := row.size_bytes or 0) >= missing and not row.name.startswith(library):
-            yield Message(Code.OTHER_LIBRARYS_CACHE, library=library, cache=row.name, size=size, advice=row.advice)
+        if (
+            row.kind == Kind.CACHE
+            and (size := row.size_bytes or 0) >= missing
+            and not row.name.startswith(failed.library)
+        ):
+            yield Message(
+                Code.OTHER_LIBRARYS_CACHE, library=failed.library, cache=row.name, size=size, advice=row.advice
+            )

@@ -30,7 +30,7 @@ from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.runtime import Progress, Runtime, no_progress
 from gpumagic._snapshot.search import Depth, search_for_owners
-from gpumagic._snapshot.take import RawSnapshot, raw_snapshot_of, read_host, take_raw_snapshot
+from gpumagic._snapshot.take import RawSnapshot, Reader, raw_snapshot_of, read_host, take_raw_snapshot
 from gpumagic._snapshot.threads import working_threads
 from gpumagic._units import format_list
 
@@ -113,10 +113,12 @@ def _require_variables(namespace: Namespace, names: tuple[str, ...]) -> None:
         raise BadArgument(f"{name!r} is not a variable that can be deleted; {hint or 'nothing was freed'}")
 
 
-def run_dry(runtime: Runtime, namespace: Namespace, request: Request) -> tuple[Plan, RawSnapshot, list[GpuReset]]:
+def run_dry(
+    runtime: Runtime, namespace: Namespace, request: Request, reader: Reader | None = None
+) -> tuple[Plan, RawSnapshot, list[GpuReset]]:
     with runtime.looking():
         ownership = search_for_owners(runtime, namespace.roots(), Depth.WHOLE_HEAP)
-        plan, raw_snapshot = make_plan(ownership, request), raw_snapshot_of(ownership)
+        plan, raw_snapshot = make_plan(ownership, request), raw_snapshot_of(ownership, reader=reader)
         return plan, raw_snapshot, list(forecast(ownership, raw_snapshot, plan, request))
 
 

@@ -31,22 +31,17 @@ class RawSnapshot:
     uncounted: Sequence[str]  # why no pool counts some library's allocations
 
 
+# Takes more from what the walks found. It must keep none of the user's objects.
 Reader = Callable[[Ownership, RawSnapshot], None]
 
 
 def take_raw_snapshot(
     runtime: Runtime, namespace: Namespace, *, quick: bool = False, reader: Reader | None = None
 ) -> RawSnapshot:
-    """A quick snapshot leaves out access paths and the search of the whole heap.
-
-    A `reader` can take more from what the walks found, and must keep none of the user's objects.
-    """
+    """A quick snapshot leaves out access paths and the search of the whole heap."""
     with runtime.looking():
-        ownership = search_for_owners(runtime, namespace.roots(), Depth.QUICK if quick else Depth.WHOLE_HEAP)
-        raw_snapshot = raw_snapshot_of(ownership, quick=quick)
-        if reader:
-            reader(ownership, raw_snapshot)
-        return raw_snapshot
+        depth = Depth.QUICK if quick else Depth.WHOLE_HEAP
+        return raw_snapshot_of(search_for_owners(runtime, namespace.roots(), depth), quick=quick, reader=reader)
 
 
 def update_raw_snapshot(
@@ -67,7 +62,7 @@ def _raw_snapshot_with(
     return raw_snapshot if raw_snapshot and raw_snapshot.unnamed == old.unnamed else None
 
 
-def raw_snapshot_of(ownership: Ownership, *, quick: bool = False) -> RawSnapshot:
+def raw_snapshot_of(ownership: Ownership, *, quick: bool = False, reader: Reader | None = None) -> RawSnapshot:
     ledgers, ids = [], {}
     unnamed = {key: size for key, pool in ownership.pools.items() if (size := ownership.unnamed_bytes(pool))}
     # A variable that only shares memory has no row, but must be walked again to be mentioned.
@@ -86,7 +81,12 @@ def raw_snapshot_of(ownership: Ownership, *, quick: bool = False) -> RawSnapshot
             if ordinal is not None and row.kind == Kind.VARIABLE and row.name in cached:
                 cached[row.name].append((ordinal, row, held))
     fresh = {name: cache_rows(ownership.allocations, ownership.large[name], rows) for name, rows in cached.items()}
-    return RawSnapshot(ownership.counters, ledgers, ids, unnamed, {**ownership.cached, **fresh}, ownership.uncounted)
+    snapshot = RawSnapshot(
+        ownership.counters, ledgers, ids, unnamed, {**ownership.cached, **fresh}, ownership.uncounted
+    )
+    if reader:
+        reader(ownership, snapshot)
+    return snapshot
 
 
 def read_host(runtime: Runtime) -> Host:

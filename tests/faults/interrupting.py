@@ -40,8 +40,8 @@ def interrupt(work, step):
 
 
 def process_state():
-    samplers = [thread for thread in threading.enumerate() if thread.name == "gpumagic sampler"]
-    return gc.isenabled(), signal.getsignal(signal.SIGINT), list(sys.meta_path), samplers
+    threads = [thread for thread in threading.enumerate() if thread.name in ("gpumagic sampler", "gpumagic tracer")]
+    return gc.isenabled(), signal.getsignal(signal.SIGINT), list(sys.meta_path), threads
 
 
 def interrupt_everywhere(work, library_state, stride):

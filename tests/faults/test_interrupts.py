@@ -16,7 +16,7 @@ MEASURING = """
 import gpumagic
 from tests.faults.interrupting import interrupt_everywhere
 def work():
-    with gpumagic.measure(lines=True):
+    with gpumagic.measure(lines=True, peak=True):
         make()
 """
 
@@ -54,6 +54,7 @@ def test_a_snapshot(mib):
     [
         ("pass", "%%gpumem\nbox[0] = mib(1)"),
         ("pass", "get_ipython().run_cell_magic('gpumem', '', 'box[0] = mib(1)')"),
+        ("n = 2", "%%gpumem --fit n --budget 1B\nbox[0] = mib(1)"),
         ("%gpumem on", "box[0] = mib(1)"),
         ("%gpumem on", "pass"),
         ("pass", "%gpumem"),

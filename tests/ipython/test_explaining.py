@@ -139,6 +139,12 @@ def test_why_with_nothing_to_explain(shell, subject, words):
         ("kept = []", "for _ in 'abcd':\n    h = mib(1200)\n    kept.append(h)", "The live data does not fit"),
         ("def f():\n    k = []\n    while 1:\n        h = mib(1200); k += [h]", "f()", "The live data does not"),
         ("def f(): a = mib(2000); b = mib(2000)", "f()", "The live data does not fit"),
+        ("x = mib(1000); mib(1000)", "x = mib(3500)", "It takes two steps: %gpureset for 1000 MiB of leftovers, and"),
+        (
+            "def f(): many = [mib(900) for _ in 'abcd']; mib(900)",
+            "f()",
+            "many in f  simulated uint8 (943718400,) and 3",
+        ),
         ("a = mib(3000)", "b = mib(2000)", "The live data does not fit"),
         ("a = mib(3000)", "try: mib(2000)\nexcept MemoryError as e: raise RuntimeError from e", "2.93 GiB  a"),
     ],
@@ -152,6 +158,14 @@ def test_the_note_blames_another_process(shell, tmp_path):
     shell.run("a = mib(1)")
     (tmp_path / "gpu" / f"{os.getppid()}.bytes").write_text(str(3 * 2**30))
     assert "but for other processes, which hold 3.00 GiB" in shell.run("b = mib(2000)")
+
+
+def test_room_for_one_request_is_no_cure_for_a_call_that_keeps_growing(shell, tmp_path):
+    shell.run("def gather():\n    parts = []\n    while True: parts.append(mib(400))\na = mib(1)")
+    (tmp_path / "gpu" / f"{os.getppid()}.bytes").write_text(str(500 * 2**20))
+    note = shell.run("gather()").partition("Out of memory on")[2]
+    assert "but for other processes" not in note
+    assert "500 MiB is used by other processes. That would cover this request, but the call had already taken" in note
 
 
 def test_other_errors_get_no_note(shell):

@@ -144,7 +144,7 @@ def test_the_history_flags_a_cell_that_grows_each_time(shell):
         shell.run("kept.append(mib(4))")
     flagged = [line for line in shell.run("%gpumem history").splitlines() if "grew in each" in line]
     assert len(flagged) == 1
-    assert "kept.append(mib(4))  grew in each of its last 3 runs" in flagged[0]
+    assert "kept.append(mib(4)) grew in each of its last 3 runs" in flagged[0]
 
 
 def test_the_history_is_bounded(shell):

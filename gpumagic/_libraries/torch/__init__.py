@@ -21,7 +21,14 @@ from gpumagic._libraries.protocol import (
     Span,
     Watch,
 )
-from gpumagic._libraries.torch.allocator import NAME, has_counters, read_pool, why_uncounted
+from gpumagic._libraries.torch.allocator import (
+    NAME,
+    has_counters,
+    has_expandable_segments,
+    is_native,
+    read_pool,
+    why_uncounted,
+)
 from gpumagic._libraries.torch.autograd import GraphReader
 from gpumagic._libraries.torch.history import AllocatorHistory
 from gpumagic._libraries.torch.loaders import batches_to_pin
@@ -40,7 +47,12 @@ _COMPONENTS = {
     "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
 }
 _NO_MEMORY = ("CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
-_ALLOWED = re.compile(r"(\d{1,9}\.\d\d [KMG]iB) allowed")
+_SIZE = r"(\d{1,9}(?:\.\d\d [KMG]iB| bytes))"
+_FIGURES = {
+    "limit_bytes": " allowed",
+    "live_bytes": " is allocated by PyTorch",
+    "cached_bytes": " is reserved by PyTorch",
+}
 _ROLES = (Role.NONE, Role.WEIGHTS)
 _MODULE_ENTRY = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 
@@ -192,10 +204,11 @@ class Adapter(Library):
             issubclass(type(error), self._torch.cuda.OutOfMemoryError) or message.startswith(_NO_MEMORY)
         ):
             return None
-        allowed = _ALLOWED.search(message)
-        limit = parse_size(allowed[1]) if allowed else None
+        found = {field: re.search(_SIZE + words, message) for field, words in _FIGURES.items()}
+        figures: dict[str, Any] = {field: parse_size(size[1]) for field, size in found.items() if size}
+        can_expand = self.has_used_gpu() and is_native(self._torch) and not has_expandable_segments(self._torch)
         return failed_allocation_in(NAME, message)._replace(
-            limit_bytes=limit, limit_name="set_per_process_memory_fraction"
+            limit_name="set_per_process_memory_fraction", can_expand=can_expand, **figures
         )
 
     def has_used_gpu(self) -> bool:

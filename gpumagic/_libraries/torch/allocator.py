@@ -66,6 +66,10 @@ def _segments(torch: Any) -> Any:
     return torch.cuda.memory_snapshot()
 
 
+def has_expandable_segments(torch: Any) -> bool:
+    return any(segment["is_expandable"] for segment in _segments(torch))
+
+
 def _pages(segment: Any) -> Iterator[Segment]:
     """An expandable segment gives its free pages back one by one."""
     page = _LARGE_PAGE if segment["segment_type"] == "large" else _SMALL_PAGE

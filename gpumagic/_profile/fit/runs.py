@@ -60,7 +60,7 @@ class FitRuns(Run[Fit]):
         # Of several GPUs, the one that the cell uses most decides.
         busiest = max(report.gpus, key=lambda one: one.peak_live_bytes - one.before.live_bytes, default=None)
         if busiest is None or (counters := measurement.after.counters.of(busiest.gpu)) is None:
-            self._fit = replace(self._fit, no_gpu_reason=report.no_gpu_reason)
+            self._fit = replace(self._fit, verdict=Verdict.NO_GPU, no_gpu_reason=report.no_gpu_reason)
             return None
         trials = self._trials[busiest.gpu.uuid]
         self._fit = replace(self._fit, gpu=busiest.gpu, trials=tuple(trials))

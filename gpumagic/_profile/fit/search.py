@@ -12,7 +12,7 @@ _CLOSE_ENOUGH = 1.03
 _LAST_DISTANCE = 0.4  # what the last run may cover with no caution
 _TINY = 2**14
 _LARGEST_BLIND_FACTOR = 16
-_FAR_ENOUGH, _QUICK_SECONDS = 256, 0.1
+_FAR, _FAR_IF_SLOWER, _QUICK_SECONDS = 8192, 256, 0.1
 
 
 class Point(NamedTuple):
@@ -127,7 +127,8 @@ class Search:
         """What grows may still lie under another moment's peak, such as the optimiser's."""
         # The variable may count epochs, and then it is the time that grows.
         before = self._under[-2].trial.seconds if self._under[1:] else math.inf
-        if best.value >= max(_FAR_ENOUGH, self._original) and best.trial.seconds > max(_QUICK_SECONDS, before * 2):
+        takes_longer = best.trial.seconds > max(_QUICK_SECONDS, before * 2)
+        if best.value >= max(self._original, _FAR_IF_SLOWER if takes_longer else _FAR):
             return None
         room = (self._capacity - best.trial.start_bytes) / best.rise
         return int(best.value * min(_LARGEST_BLIND_FACTOR, max(math.sqrt(room), min(room, 4), 2)))

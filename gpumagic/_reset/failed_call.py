@@ -1,0 +1,55 @@
+"""Splits what a failed call still holds, through its traceback, and finds the module in which it failed."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+from traceback import walk_tb
+
+from gpumagic._heap.roots import frame_locals
+from gpumagic._records.explanations import FailedCall, Local
+from gpumagic._records.ledger import MOST_ITEMS, Kind, Role
+from gpumagic._snapshot.allocations import AllocationId
+from gpumagic._snapshot.chains import Ancestry
+from gpumagic._snapshot.holders import local_in
+from gpumagic._snapshot.ownership import Holding, Ownership
+from gpumagic._snapshot.paths import type_name
+
+_MOST_ARRAYS = 2_000
+
+
+def failed_call(ownership: Ownership, error: BaseException, ordinal: int) -> FailedCall:
+    size, activations = 0, 0
+    found: list[Local] = []
+    for holding in ownership.holdings:
+        if holding.root.kind == Kind.TRACEBACK:
+            owned = ownership.allocations.those_on(ordinal, holding.owned)
+            saved = {one for one in owned if holding.first_spans[one].role == Role.AUTOGRAD_GRAPH}
+            size += ownership.allocations.size_of(owned)
+            activations += ownership.allocations.size_of(saved)
+            found += _locals(ownership, holding, owned - saved)
+    largest = heapq.nlargest(MOST_ITEMS, found, key=lambda local: local.size_bytes)
+    return FailedCall(size, activations, tuple(largest), _module(ownership, error))
+
+
+def _locals(ownership: Ownership, holding: Holding, owned: frozenset[AllocationId]) -> Iterator[Local]:
+    sizes = ownership.allocations.sizes
+    arrays = {one: holding.first_spans[one].array for one in heapq.nlargest(_MOST_ARRAYS, owned, key=sizes.__getitem__)}
+    ancestry = Ancestry(holding.walked, arrays.values())
+    by_name: dict[str | None, list[AllocationId]] = defaultdict(list)
+    for allocation, array in arrays.items():
+        by_name[local_in(ancestry.chain(array))].append(allocation)
+    for name, allocations in by_name.items():
+        if name and (library := ownership.library_of(largest := arrays[allocations[0]])):
+            yield Local(name, ownership.allocations.size_of(allocations), library.describe(largest), len(allocations))
+
+
+def _module(ownership: Ownership, error: BaseException) -> str:
+    frames = [frame for frame, _ in walk_tb(error.__traceback__) if frame.f_code.co_name == "forward"]
+    objects = [frame_locals(frame).get("self") for frame in frames]
+    names = {id(root.values[0]): root.name for root in reversed(ownership.roots.entries) if root.kind == Kind.VARIABLE}
+    for training in filter(None, (library.training for library in ownership.libraries)):
+        modules = [one for one in objects if issubclass(type(one), training.module_type)]
+        for model in modules:
+            if (path := training.path_to(model, modules[-1])) is not None:
+                return f"{names.get(id(model)) or type_name(model)}{path}"
+    return ""

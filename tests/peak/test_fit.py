@@ -1,0 +1,77 @@
+"""%%gpumem --fit in a shell."""
+
+import json
+
+import pytest
+
+from tests.kernels import MIB
+
+
+def test_it_finds_the_largest_value_within_a_budget(any_kernel):
+    any_kernel.run("n = 10_000; weights = cp.empty(100 * MIB, 'u1'); seen = []")
+    cell = "%%gpumem --fit n --budget 1GiB -o fit\nseen.append(n); [cp.empty(n * MIB, 'u1') for _ in 'abc'];"
+    shown = any_kernel.run(cell).text
+    fit = any_kernel.value("fit.to_dict()")
+    assert 300 <= fit["value"] <= 308
+    assert (fit["verdict"], fit["needed_bytes"]) == ("found", (100 + 3 * fit["value"]) * MIB)
+    assert any_kernel.value("[n, seen]") == [10_000, [trial["value"] for trial in fit["trials"]]]
+    assert f"n = {fit['value']} fits in the budget of 1.00 GiB" in shown
+    assert "needs about 100 MiB + 3 MiB × n" in shown
+    assert f"The cell ran {len(fit['trials'])} times. n is 10,000 again." in shown
+
+
+def test_a_pools_limit_is_what_the_process_can_have(cupy_kernel):
+    cupy_kernel.run("n = 5; cp.get_default_memory_pool().set_limit(500 * MIB)")
+    shown = cupy_kernel.run("%%gpumem --fit n -o fit\ncp.empty(n * MIB, 'u1');").text
+    assert "fits in the 500 MiB that this process can have" in shown
+    assert 425 <= cupy_kernel.value("fit.value") <= 460
+
+
+def test_what_a_run_leaves_in_a_variable_counts_for_the_next(shell):
+    shell.run("n = 1")
+    assert "What a run keeps" in shell.run("%%gpumem --fit n -o fit\nx = mib(n)")
+    assert (value := shell.user_ns["fit"].value) > 1650
+    assert "Error" not in shell.run(f"x = mib({value})")
+    assert json.loads(json.dumps(shell.user_ns["fit"].to_dict()))["name"] == "n"
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("--fit n\nmib(8)", "The peak does not depend on n · it was 8 MiB up to n = 8,192"),
+        ("--fit n --budget 4MiB\nmib(8 + n)", "No value of n fits in the budget of 4 MiB · n = 1 needs 9 MiB"),
+        ("--fit n\n1 / 0", "too few runs were completed\nThe cell ran once. n is 7 again."),
+        ("--fit n\nmib(n)\nif n > 2: raise KeyboardInterrupt", "a larger value may fit too"),
+        ("--fit n\nprint(n)", "This process is not using a GPU"),
+        ("--FIT=n\n%%time\nmib(n)", "fits in the"),
+        ("--fit n\ndef step(n): n = mib(n)\nstep(n)", "fits in the"),
+    ],
+)
+def test_every_ending_restores_the_variable(shell, cell, words):
+    shell.run("n = 7")
+    assert words in shell.run(f"%%gpumem {cell}")
+    assert shell.user_ns["n"] == 7
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("--fit m", "there is none named m"),
+        ("--fit rate", "rate is of type float"),
+        ("--fit 3", "'3' cannot be the name of a variable"),
+        ("--fit n --peak", "--fit does not go with --peak"),
+        ("--fit n --dask", "--fit does not go with --dask"),
+        ("--fit n\nn = 4096", "since this cell sets it"),
+        ("$flags", "write --fit itself in the first line"),
+    ],
+)
+def test_a_refused_cell_does_not_run(shell, cell, words):
+    shell.run("n, rate, flags = 7, 0.1, '--fit n'")
+    assert words in shell.run(f"%%gpumem {cell}\nhas_run = True")
+    assert "has_run" not in shell.user_ns
+
+
+def test_an_exported_notebook(shell):
+    shell.run("n = 7; seen = []")
+    shown = shell.run("get_ipython().run_cell_magic('gpumem', '--fit n --budget 64MiB', 'seen.append(n); mib(n)')")
+    assert f"n = {shell.user_ns['seen'][-1]} fits in the budget" in shown
