@@ -130,7 +130,7 @@ class Search:
         takes_longer = best.trial.seconds > max(_QUICK_SECONDS, before * 2)
         if best.value >= max(self._original, _FAR_IF_SLOWER if takes_longer else _FAR):
             return None
-        room = (self._capacity - best.trial.start_bytes) / best.rise
+        room = max(0, self._goal - best.trial.start_bytes) / best.rise
         return int(best.value * min(_LARGEST_BLIND_FACTOR, max(math.sqrt(room), min(room, 4), 2)))
 
     def verdict(self) -> Verdict:
