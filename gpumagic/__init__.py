@@ -6,12 +6,11 @@ In IPython, start with ``%load_ext gpumagic``. In any Python, use `measure`, `sn
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from gpumagic._errors import BudgetExceeded, GpuMagicError, Refused
-
 if _TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from gpumagic._api import history, measure, park, reset, resume, snapshot
+    from gpumagic._errors import BudgetExceeded, GpuMagicError, Refused
     from gpumagic._ipython.widget.monitor import Monitor
 
 __version__ = "0.1.0"
@@ -28,9 +27,12 @@ __all__ = [
     "snapshot",
 ]
 
-# Imported on first use, so that the Jupyter server loads none of the measuring code.
+# Imported on first use, so that the Jupyter server and pytest load none of the measuring code.
 _HOMES = {
+    "BudgetExceeded": "_errors",
+    "GpuMagicError": "_errors",
     "Monitor": "_ipython.widget.monitor",
+    "Refused": "_errors",
     "history": "_api",
     "measure": "_api",
     "park": "_api",

@@ -1,7 +1,6 @@
 """The Python interface, with or without IPython."""
 
 import linecache
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -29,7 +28,7 @@ from gpumagic._reset.run import run_reset, select_gpus
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.sites import Source
 from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
-from gpumagic._units import parse_size
+from gpumagic._units import checked_size
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -65,16 +64,6 @@ class Measured(Generic[AnyReport]):
 
     def __repr__(self) -> str:
         return "<no report yet>" if self.report is None else repr(self.report)
-
-
-def _checked_budget(budget: int | str | None) -> int | None:
-    if isinstance(budget, str):
-        return parse_size(budget)
-    if budget is not None and (
-        isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 <= budget < math.inf
-    ):
-        raise BadArgument(f'budget must be a number of bytes or a size such as "2GiB", not {budget!r}')
-    return budget and int(budget)
 
 
 def _source_at(caller: FrameType) -> Source:
@@ -118,7 +107,8 @@ def measure(
     """
     caller = sys._getframe(1)
     runtime, source = this_runtime(), _source_at(caller)
-    options = Options(runtime.settings.top_or_default(top), lines, native, _checked_budget(budget), peak=peak)
+    size = None if budget is None else checked_size(budget, "budget")
+    options = Options(runtime.settings.top_or_default(top), lines, native, size, peak=peak)
     measured = Measured[Any]()
     if client is not None:
         check_measure(lines=lines, native=native, peak=peak)

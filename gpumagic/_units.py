@@ -1,5 +1,6 @@
 """Reads and writes sizes, counts and lists as people write them."""
 
+import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -20,6 +21,15 @@ def parse_size(text: str) -> int:
         choices = f"{number}{letter}iB or {number}{letter}B" if prefix else f"{number}B, {number}MiB or {number}GiB"
         raise BadArgument(f"{text!r} could mean {choices}; say which")
     return int(Decimal(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix))
+
+
+def checked_size(size: object, name: str) -> int:
+    """For an argument that takes bytes or a size."""
+    if isinstance(size, str):
+        return parse_size(size)
+    if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size < math.inf:
+        raise BadArgument(f'{name} must be a number of bytes or a size such as "2GiB", not {size!r}')
+    return int(size)
 
 
 def format_size(size: int | None) -> str:

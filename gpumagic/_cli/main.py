@@ -23,19 +23,25 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--simulate", action="store_true", help="use the simulated GPU even if there is a real one")
     ps = add("ps", "show who holds each GPU")
     ps.add_argument("--json", action="store_true", help="print the same fields as the server's status route")
+    run = add("run", "run a script as python would, and report on its GPU memory")
+    run.usage = "%(prog)s [FLAGS] (script.py | -m module) [ARGUMENTS]"
+    run.add_argument("--peak", action="store_true", help="show what was alive at the highest moment")
+    run.add_argument("--budget", metavar="SIZE", help="exit with 1 if memory in use peaks above SIZE, such as 2GiB")
+    run.add_argument("--top", type=int, metavar="N", help="list the N largest holders")
+    run.add_argument("--html", metavar="FILE", help="also write the report as a web page")
+    run.add_argument("--json", metavar="FILE", help="also write the report as data")
+    run.add_argument("-m", dest="module", action="store_true", help="run a module instead of a script")
+    run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     add("doctor", "check the set-up, and say how to mend it")
     return parser
 
 
-def _run(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> int:
-    flags, others = parser.parse_known_args(arguments)
+def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace, others: list[str]) -> int:
     if flags.command == "demo":
         from gpumagic._cli.demo import run_demo
 
         run_demo(flags.simulate, others)
         return 0
-    if others:
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
     if flags.command == "ps":
         from gpumagic._cli.ps import read_status
 
@@ -53,10 +59,22 @@ def _run(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> in
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    flags, others = (parser := _parser()).parse_known_args(arguments)
+    if others and flags.command != "demo":
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    if flags.command == "run":
+        from gpumagic._cli.run import Program
+
+        # The program's streams, errors and interrupts are its own.
+        try:
+            program = Program(flags)
+        except GpuMagicError as error:
+            parser.exit(2, f"gpumagic run: {str(error).replace('`', '')}\n")
+        return program.run()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace", line_buffering=True)
     try:
-        return _run(_parser(), arguments)
+        return _run(parser, flags, others)
     except GpuMagicError as error:
         print(f"gpumagic: {str(error).replace('`', '')}", file=sys.stderr)
         return 1

@@ -4,7 +4,8 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import FrameType
+from itertools import islice
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 from gpumagic._records.breakdown import Phase
@@ -42,14 +43,28 @@ class QueueTracer(Tracer):
     def __init__(self) -> None:
         self.is_complete = True
         self._events: deque[TracedEvent] = deque()
-        self._stacks: dict[Stack, Stack] = {}
+        # The code objects are kept, since their ids are in the keys.
+        self._stacks: dict[tuple[int, ...], tuple[Stack, list[CodeType]]] = {}
 
     def note(self, ordinal: int, address: int, delta: int) -> None:
         if len(self._events) >= MAX_EVENTS:
             self.is_complete = False
             return
-        stack = tuple(stack_from(sys._getframe(1))) if delta > 0 else ()
-        self._events.append((time.time_ns(), ordinal, address, delta, self._stacks.setdefault(stack, stack)))
+        self._events.append((time.time_ns(), ordinal, address, delta, self._stack() if delta > 0 else ()))
+
+    def _stack(self) -> Stack:
+        """As far as the cell or the script. Line numbers are slow to read, so a stack is known by its instructions."""
+        frame: FrameType | None = sys._getframe(2)
+        frames, places = [], []
+        while frame is not None:
+            code = frame.f_code
+            frames.append(frame)
+            places += [id(code), frame.f_lasti]
+            frame = None if code.co_name == "<module>" else frame.f_back
+        if (known := self._stacks.get(key := tuple(places))) is None:
+            known = tuple(islice(stack_from(frames[0]), len(frames))), [frame.f_code for frame in frames]
+            self._stacks[key] = known
+        return known[0]
 
     def is_filling(self) -> bool:
         return len(self._events) >= MAX_EVENTS // 10

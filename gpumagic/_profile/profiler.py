@@ -35,9 +35,9 @@ class Options:
 
     @property
     def detail(self) -> Detail:
-        if self.lines or self.native or self.budget is not None:
-            return Detail.EVENTS
-        return Detail.COUNTERS if self.peak else Detail.EXACT
+        if self.peak and not (self.lines or self.native):
+            return Detail.COUNTERS
+        return Detail.EVENTS if self.lines or self.native or self.budget is not None else Detail.EXACT
 
 
 class Profiler(Run[Report]):

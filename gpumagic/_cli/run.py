@@ -1,0 +1,146 @@
+"""`gpumagic run`: runs a script or a module as `python` would, and reports on stderr."""
+
+import builtins
+import json
+import os
+import runpy
+import sys
+from argparse import Namespace
+from dataclasses import replace
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from pkgutil import get_importer
+from types import ModuleType
+from typing import Any
+
+from gpumagic._errors import BadArgument, warn_on_fault
+from gpumagic._heap.roots import Root, Roots, ScriptNamespace
+from gpumagic._profile.life_cycle import LifeCycle
+from gpumagic._profile.profiler import Options, Profiler
+from gpumagic._records.base import Result
+from gpumagic._records.explanations import OutOfMemory
+from gpumagic._records.ledger import Kind
+from gpumagic._records.report import Report
+from gpumagic._render import html, text
+from gpumagic._render.programs import outside_ipython
+from gpumagic._render.view import Section, view
+from gpumagic._reset.oom import diagnose, find_failed_allocation
+from gpumagic._setup.runtime import this_runtime
+from gpumagic._snapshot.sites import Source
+from gpumagic._units import parse_size
+
+
+class _ProgramNamespace(ScriptNamespace):
+    """A program's globals, and the error that ended it."""
+
+    error: BaseException | None = None
+
+    def roots(self) -> Roots:
+        roots, errors = super().roots(), [Root("traceback", (self.error,), Kind.TRACEBACK)] if self.error else []
+        return replace(roots, entries=[*roots.entries, *errors])
+
+
+def _execute(main: ModuleType, target: str, is_module: bool) -> None:
+    # This is the function that `python -m` calls. The public ones throw the program's globals away.
+    run_as_main = vars(runpy)["_run_module_as_main"]
+    path = str(Path(target).absolute())
+    if is_module:
+        sys.path[0] = str(Path.cwd())
+        run_as_main(target)
+    elif get_importer(path):  # a folder or a zip file
+        sys.path[0] = path
+        run_as_main("__main__", alter_argv=False)
+    else:
+        sys.path[0] = str(Path(path).resolve().parent)
+        vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def _show_error(error: BaseException) -> None:
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_code.co_filename == __file__:
+        traceback = traceback.tb_next
+    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+
+
+def _output_path(name: str | None, target: str) -> Path | None:
+    """It is checked now, and not after hours of training."""
+    if name is None:
+        return None
+    path = Path(name).absolute()
+    if rank := _rank():
+        path = path.with_suffix(f".rank{rank}{path.suffix}")
+    if path.resolve() == Path(target).resolve():
+        raise BadArgument(f"{name} is the script itself; choose another file for the report")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise BadArgument(f"the report cannot be written to {name}")
+    return path
+
+
+def _rank() -> str:
+    rank = os.environ.get("RANK", "")
+    return rank if rank.isdigit() and "WORLD_SIZE" in os.environ else ""
+
+
+class Program:
+    """One run of a program. Making it checks the flags."""
+
+    def __init__(self, flags: Namespace) -> None:
+        self._command, self._is_module = flags.program, flags.module
+        budget = None if flags.budget is None else parse_size(flags.budget)
+        if not self._command:
+            raise BadArgument("say what to run, as in `gpumagic run train.py` or `gpumagic run -m package.train`")
+        if not (self._is_module or Path(self._command[0]).exists()):
+            raise BadArgument(f"there is no file {self._command[0]}")
+        self._html, self._json = (_output_path(name, self._command[0]) for name in (flags.html, flags.json))
+        self._runtime, self._main = this_runtime(), ModuleType("__main__")
+        self._namespace = _ProgramNamespace(vars(self._main))
+        self._options = Options(self._runtime.settings.top_or_default(flags.top), budget=budget, peak=flags.peak)
+
+    def run(self) -> int:
+        """The program's own exit, or its error, is raised again."""
+        vars(self._main).update(__builtins__=builtins, __annotations__={})
+        # Python would clear the globals of the module that this one replaces.
+        self._launcher, sys.modules["__main__"], sys.argv = sys.modules["__main__"], self._main, list(self._command)
+        source, pid, ending = Source("", "<module>", ()), os.getpid(), None
+        life_cycle = LifeCycle(lambda: Profiler(self._runtime, self._namespace, self._options, source), self._deliver)
+        try:
+            life_cycle.start()
+            _execute(self._main, self._command[0], self._is_module)
+        except SystemExit as error:
+            ending = error
+        except BaseException as error:
+            _show_error(error)
+            ending = self._namespace.error = error  # type: ignore[assignment]
+            sys.excepthook = lambda *_: None
+        has_succeeded = ending is None or (isinstance(ending, SystemExit) and ending.code in (None, 0))
+        # A forked child comes this way too.
+        if os.getpid() == pid and (excess := life_cycle.finish(has_succeeded)):
+            print(f"gpumagic: {excess}", file=sys.__stderr__)
+            return 1
+        if ending:
+            raise ending
+        return 0
+
+    def _note(self) -> OutOfMemory | None:
+        with warn_on_fault("explain the error"):
+            if (error := self._namespace.error) and (failed := find_failed_allocation(self._runtime, error)):
+                return diagnose(self._runtime, self._namespace, error, failed)
+        return None
+
+    def _deliver(self, report: Report) -> None:
+        note = self._note()
+        records: list[Result] = [report, note] if note else [report]
+        title = (
+            [Section(f"Rank {rank} of {os.environ['WORLD_SIZE']}", [f"PID {os.getpid()}"])] if (rank := _rank()) else []
+        )
+        sections = [*title, *outside_ipython(section for record in records for section in view(record))]
+        # In one write, since the ranks share a terminal.
+        print(text.write(sections) + "\n", end="", file=sys.__stderr__, flush=True)
+        if self._html:
+            page = '<!DOCTYPE html><meta charset="utf-8"><title>gpumagic</title><body style="font-family:sans-serif">'
+            self._html.write_text(page + html.write(sections), "utf-8")
+        if self._json:
+            fields: dict[str, Any] = report.to_dict()
+            fields |= {"out_of_memory": note and note.to_dict(), "rank": int(rank) if rank else None}
+            self._json.write_text(json.dumps(fields, indent=2), "utf-8")

@@ -1,0 +1,168 @@
+"""`gpumagic run`, beside plain `python`."""
+
+import json
+import signal
+import subprocess
+import sys
+from textwrap import dedent
+
+import pytest
+
+from tests.conftest import REAL
+from tests.kernels import MIB, kernel_environment
+
+pytestmark = pytest.mark.slow
+RUN = ("-m", "gpumagic", "run")
+IMPORTS = {
+    "simulated": "from gpumagic._simulator import arrays as cp",
+    "standin": "import tests.standin.cupy_stubs, cupy as cp",
+    "real": "import cupy as cp",
+}
+
+
+@pytest.fixture
+def python(request, tmp_path):
+    kind = getattr(request, "param", "simulated")
+    settings = {"GPUMAGIC_SIMULATE": str(tmp_path / "gpu")} if kind == "simulated" else {}
+    settings |= request.getfixturevalue("nvidia").environment if kind == "standin" else {}
+
+    def run(*arguments, script=None, **variables):
+        if script:
+            (tmp_path / "train.py").write_text(f"{IMPORTS[kind]}\n{dedent(script)}")
+        environment = kernel_environment(settings | variables)
+        command = [sys.executable, *arguments]
+        return subprocess.run(command, cwd=tmp_path, env=environment, input="typed", text=True, capture_output=True)
+
+    return run
+
+
+@pytest.mark.parametrize("target", [["folder/job.py"], ["-m", "folder.job"], ["folder"]], ids=" ".join)
+def test_the_program_sees_what_it_would_under_python(python, tmp_path, target):
+    (tmp_path / "folder").mkdir()
+    for name in ("job.py", "__main__.py"):
+        (tmp_path / "folder" / name).write_text(
+            "import atexit, pickle, sys\n"
+            "class Mine: pass\n"
+            "atexit.register(lambda: print(len(pickle.dumps(Mine))))\n"
+            "print(sys.argv, sys.path[0], __name__, __file__, __package__, sorted(globals()), input())\n"
+            "print(sys.stdout.line_buffering, sys.stdout.errors)\n"
+        )
+    arguments = [*target, "--peak", "-m", "--", "two words", "-h"]
+    plain, measured = python(*arguments), python(*RUN, *arguments)
+    assert (measured.returncode, measured.stdout) == (0, plain.stdout)
+    assert measured.stderr.startswith("This process is not using a GPU")
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("exit(3)", 3), ("exit('words')", 1), ("1 / 0", 1), ("raise KeyboardInterrupt", -signal.SIGINT), ("def (", 1)],
+)
+def test_it_ends_as_under_python(python, ending, status):
+    plain = python("train.py", script=f"kept = cp.empty(2**20)\n{ending}")
+    measured = python(*RUN, "--budget", "1kb", "train.py")
+    assert plain.returncode == measured.returncode == status
+    assert plain.stderr in measured.stderr
+    assert measured.stderr.count("Traceback") == plain.stderr.count("Traceback")
+    assert "Host RAM" in measured.stderr
+
+
+@pytest.mark.parametrize("python", ["simulated", "standin", REAL], indirect=True)
+def test_a_peak_a_budget_and_the_files(python, tmp_path):
+    script = "def step():\n    work = cp.empty(2**23)\n    return cp.empty(2**20)\nkept = step()"
+    flags = ["--peak", "--budget", "70 mib", "--html", "r.html", "--json", "r.json"]
+    result = python(*RUN, *flags, "train.py", script=script, RANK="1", WORLD_SIZE="2")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("Rank 1 of 2")
+    assert "64 MiB  train.py:3  work = cp.empty(2**23)" in result.stderr
+    assert "2 MiB above the budget of 70 MiB" in result.stderr
+    assert "%" not in result.stderr
+    report = json.loads((tmp_path / "r.rank1.json").read_text())
+    assert (report["rank"], report["out_of_memory"], report["gpus"][0]["peak_live_bytes"]) == (1, None, 72 * MIB)
+    assert "Peak 72 MiB" in (tmp_path / "r.rank1.html").read_text("utf-8")
+
+
+def test_the_note_follows_an_out_of_memory_error(python, tmp_path):
+    script = "def step():\n    first = cp.empty(2**28)\n    second = cp.empty(2**28)\nstep()"
+    result = python(*RUN, "--json", "r.json", "train.py", script=script)
+    note = result.stderr.partition("OutOfMemoryError")[2].partition("Out of memory on")[2]
+    assert "2.00 GiB  first in step" in note
+    assert "%gpureset" not in result.stderr
+    assert json.loads((tmp_path / "r.json").read_text())["out_of_memory"]["asked_bytes"] == 2**31
+
+
+def test_a_forked_child_does_not_report(python):
+    script = "import os\nif os.fork(): os.wait()"
+    assert python("-W", "ignore", *RUN, "train.py", script=script).stderr.count("Host RAM") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "say what to run"),
+        (["missing.py"], "there is no file missing.py"),
+        (["--budget", "2G", "train.py"], "could mean 2GiB or 2GB"),
+        (["--json", "nowhere/r.json", "train.py"], "cannot be written to nowhere/r.json"),
+        (["--html", "train.py", "train.py"], "is the script itself"),
+    ],
+)
+def test_bad_arguments_run_nothing(python, arguments, words):
+    result = python(*RUN, *arguments, script="print('ran')")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert words in result.stderr
+
+
+TESTS = """
+import json, sys, unittest, pytest
+kept = []
+@pytest.fixture
+def box(): return [cp.empty(2**24)]
+@pytest.fixture(scope="module")
+def shared(): return []
+
+@pytest.mark.gpu_budget("10 mib")
+@pytest.mark.gpu_no_leak
+def test_within(box):
+    box.append(cp.empty(2**20))
+    cycle = [cp.empty(2**17)]; cycle.append(cycle)
+@pytest.mark.gpu_budget(10 * 2**20)
+def test_over():
+    large = cp.empty(2**21)
+@pytest.mark.gpu_budget("2G")
+def test_ambiguous(): pass
+@pytest.mark.gpu_no_leak
+def test_leaks(shared):
+    kept.append(cp.empty(2**20)); shared.append(cp.empty(2**19)); json.hidden = cp.empty(2**18)
+@pytest.mark.gpu_no_leak
+def test_own_failure():
+    kept.append(cp.empty(2**20)); assert 1 == 2
+@pytest.mark.gpu_budget("1MiB")
+class TestOld(unittest.TestCase):
+    def test_over(self): cp.empty(2**20)
+"""
+PYTEST = ("-m", "pytest", "-q", "-rA", "--strict-markers", "-p", "gpumagic._pytest", "train.py")
+
+
+@pytest.mark.parametrize("python", ["simulated", "standin", REAL], indirect=True)
+def test_the_markers(python):
+    shown = python(*PYTEST, script=TESTS, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
+    assert "4 failed, 1 passed, 1 error" in shown
+    assert "PASSED train.py::test_within" in shown
+    assert "The test took 16 MiB of" in shown
+    assert "large = cp.empty(2**21)" in shown
+    assert "gpu_budget: '2G' could mean" in shown
+    leak = shown.partition("The test left 14 MiB in use")[2].splitlines()[1:4]
+    assert [line.split()[2] for line in leak] == ["kept", "shared", "json.hidden"]
+    assert "assert 1 == 2" in shown
+
+
+def test_without_a_gpu_marked_tests_skip_and_the_others_import_nothing(python, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import sys, pytest\n"
+        "def test_plain(): assert [n for n in sys.modules if 'gpumagic' in n] == ['gpumagic', 'gpumagic._pytest']\n"
+        "@pytest.mark.gpu_no_leak\n"
+        "def test_marked(): assert False\n"
+    )
+    hidden = "import sys; sys.modules['pynvml'] = sys.modules['cuda'] = None; import pytest; pytest.main(sys.argv[1:])"
+    shown = python("-c", hidden, *PYTEST[2:], GPUMAGIC_SIMULATE="", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
+    assert "1 passed, 1 skipped" in shown
+    assert "GPU memory cannot be checked" in shown
