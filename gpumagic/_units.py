@@ -1,5 +1,6 @@
 """Reads and writes sizes, counts and lists as people write them."""
 
+import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -22,6 +23,15 @@ def parse_size(text: str) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix))
 
 
+def checked_size(size: object, name: str) -> int:
+    """For an argument that takes bytes or a size."""
+    if isinstance(size, str):
+        return parse_size(size)
+    if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size < math.inf:
+        raise BadArgument(f'{name} must be a number of bytes or a size such as "2GiB", not {size!r}')
+    return int(size)
+
+
 def format_size(size: int | None) -> str:
     # Imported late, to keep %load_ext quick.
     from humanize import naturalsize
@@ -42,6 +52,10 @@ def format_list(names: Sequence[str], most: int = 3) -> str:
 
 def format_threads(names: Sequence[str]) -> str:
     return f"the thread{'s' * (len(names) > 1)} {format_list([repr(name) for name in names])}"
+
+
+def format_times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"
 
 
 def format_count(count: int, noun: str) -> str:
