@@ -1,5 +1,6 @@
 """The PyTorch adapter on real CPU tensors, which it is told to take for the GPU's."""
 
+import types
 import warnings
 from pathlib import Path
 
@@ -55,6 +56,36 @@ def test_a_module_owns_its_weights_even_if_the_optimiser_came_first():
 
 def test_an_optimiser_keeps_a_deleted_model():
     assert holders({"opt": trained()[1]})["opt"].detail == "Adam: weights 1 MiB, gradients 1 MiB, state 2 MiB"
+
+
+def test_outputs_kept_on_a_module_are_not_called_buffers():
+    model = trained()[0]
+    model[0].seen = [torch.ones(FLOATS_PER_MIB) for _ in range(5)]
+    expected = "Sequential: weights 1 MiB, gradients 1 MiB, buffers 2 MiB, other 5 MiB, the largest in model[0].seen"
+    assert holders({"model": model})["model"].detail == expected
+
+
+def test_why_groups_a_trainer_by_role(shell):
+    model, optimizer = trained()
+    model.append(torch.nn.Linear(512, 1024, bias=False).requires_grad_(False))
+    shell.push({"trainer": types.SimpleNamespace(optimizer=optimizer, wrapped=[[model]])})
+    del model, optimizer
+    shell.run("%gpumem why trainer -o answer")
+    answer = shell.user_ns["answer"]
+    assert {(part.path, part.role): round(part.size_bytes / 2**20) for part in answer.parts} == {
+        ("trainer.optimizer", "state"): 2,
+        ("trainer.wrapped[0][0]", "weights"): 1,
+        ("trainer.wrapped[0][0]", "gradients"): 1,
+        ("trainer.wrapped[0][0]", "frozen weights"): 2,
+        ("trainer.wrapped[0][0]", "buffers"): 2,
+    }
+    assert sum(part.size_bytes for part in answer.parts) == answer.size_bytes
+
+
+@pytest.mark.usefixtures("_always_search")
+def test_a_models_output_that_keeps_a_graph_is_told_of_no_grad():
+    w = torch.ones(FLOATS_PER_MIB, requires_grad=True)
+    assert "no_grad" in holders({"w": w, "out": w.tanh().tanh().tanh() + 1})["out"].advice
 
 
 def test_a_view():

@@ -11,11 +11,13 @@ from typing import Any
 _HEADER = re.compile(r"%%(gpumem|gpupark)(\s.*)?", re.DOTALL)
 # Passed as the body. Not an empty one, which Colab's shell replaces by a space.
 REST_OF_CELL = "# the rest of this cell"
+# In its place, once the call stands at the head of a loop over the body. Under %%prun it never does.
+LOOP_AND_LAST_RUN, ONLY_A_LOOP = "# a loop, then the last run", "# only a loop"
 
 
 def is_header_call(body: str | None) -> bool:
     """Whether the magic was called by a rewritten header. Scripts that were saved from old histories pass None."""
-    return body in (REST_OF_CELL, None)
+    return body in (REST_OF_CELL, LOOP_AND_LAST_RUN, ONLY_A_LOOP, None)
 
 
 class HeaderRewriter:
@@ -41,7 +43,7 @@ class HeaderRewriter:
         return [call, *["\n"] * blanks, *body.splitlines(keepends=True)]
 
 
-def is_fit_header(flags: str) -> bool:
+def _is_fit_header(flags: str) -> bool:
     return bool(re.search(r"(?<!\S)--fit\b", flags.partition("#")[0], re.IGNORECASE))
 
 
@@ -68,12 +70,14 @@ class RepeatRewriter(ast.NodeTransformer):
             return node
         flags = _flags_of(header := node.body[0])
         # The flag may come from a variable, which IPython fills in only when the header runs.
-        if not (is_fit_header(flags) or re.search(r"--repeat|[${]", flags.lower())):
+        if not (_is_fit_header(flags) or re.search(r"--repeat|[${]", flags.lower())):
             return node
         assert isinstance(header, ast.Expr)
+        assert isinstance(header.value, ast.Call)
+        header.value.args[2] = ast.Constant(ONLY_A_LOOP if _is_fit_header(flags) else LOOP_AND_LAST_RUN)
         body = [one for one in node.body[1:] if not (isinstance(one, ast.ImportFrom) and one.module == "__future__")]
         # An empty tuple as the target binds no name.
         runs = ast.BoolOp(ast.Or(), [header.value, ast.Tuple([], ast.Load())])
         loop = ast.For(ast.Tuple([], ast.Store()), runs, copy.deepcopy(body) or [ast.Pass()], [])
-        node.body = [ast.copy_location(loop, header), *([] if is_fit_header(flags) else node.body[1:])]
+        node.body = [ast.copy_location(loop, header), *([] if _is_fit_header(flags) else node.body[1:])]
         return node

@@ -20,7 +20,8 @@ from gpumagic._snapshot.runtime import Settings
 if TYPE_CHECKING:
     from gpumagic._records.base import Result
 
-_WHY = re.compile(r"((?:\S+\s+)*?why(?:\s+(?:-q|-o\s+\w+))*)\s+(\S.*?)\s*", re.IGNORECASE)
+_FLAGS = r"(?:\s+(?:-q|-o\s+\S+|--top[\s=]+\S+))*"
+_WHY = re.compile(rf"((?:\S+\s+)*?why{_FLAGS})\s+(\S.*?)({_FLAGS})\s*", re.IGNORECASE)
 _CLUSTER_FLAG = re.compile(r"\s--(dask|client)\b", re.IGNORECASE)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -69,7 +70,7 @@ class GpuMagics(Magics):
         if cell and cell.measured not in (None, line):
             parsers.CELL.error("a cell takes one %%gpumem, with all of its flags")
         # Under %%timeit the same header runs many times.
-        return measure_running_cell(self.session, cell, line, flags) if cell and cell.measured is None else None
+        return measure_running_cell(self.session, cell, line, flags, body) if cell and cell.measured is None else None
 
     @no_var_expand
     @line_magic
@@ -79,7 +80,8 @@ class GpuMagics(Magics):
 
         # What follows "why" is Python, and must reach eval as it was typed.
         question = _WHY.fullmatch(line)
-        flags, session = parsers.LINE.parse(question[1] if question else line), self.session
+        session, text = self.session, question[1] + question[3] if question else line
+        flags = parsers.LINE.parse(session.shell.var_expand(text, depth=2))
         top = session.runtime.settings.top_or_default(flags.top)
         result: Result
         is_empty = False
@@ -103,7 +105,7 @@ class GpuMagics(Magics):
                 parsers.LINE.error("say what to explain, as in '%gpumem why model'")
             with plain_errors():
                 result = explain(session.shell, session.runtime, session.namespace, question[2], session.last_rows)
-            is_empty = not result.size_bytes
+            result, is_empty = replace(result, top=top), not result.size_bytes
         elif flags.action == "history":
             result = session.runtime.log.read()
             result = result if flags.top is None else replace(result, top=top)

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import linecache
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from gpumagic._errors import BudgetExceeded, warn_on_fault
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.fit import checked_fit
-from gpumagic._ipython.header import is_fit_header
+from gpumagic._ipython.header import LOOP_AND_LAST_RUN, ONLY_A_LOOP
 from gpumagic._ipython.output import deliver, fail_cell, hint_at_cluster, show, without_traceback
 from gpumagic._ipython.parsers import CELL, wants_cluster
 from gpumagic._ipython.progress import ProgressLine
@@ -103,11 +104,23 @@ def _source_of_running_cell(shell: Any, raw: str) -> Source:
     return Source(frame.f_code.co_filename, "<module>", lines[header:], first_line=2)
 
 
-def measure_running_cell(session: Session, cell: Cell, line: str, flags: argparse.Namespace) -> EarlierRuns | None:
+def _show_header_in_tracebacks(source: Source) -> None:
+    """In place of the call that it became. As a comment, since IPython parses these lines to mark an error."""
+    lines = linecache.getlines(source.filename)
+    if lines and lines[0].startswith("get_ipython().run_cell_magic('gpumem'"):
+        lines[0] = f"# {source.text_of(1)}\n"
+
+
+def measure_running_cell(
+    session: Session, cell: Cell, line: str, flags: argparse.Namespace, loop: str | None
+) -> EarlierRuns | None:
     """For a rewritten header. With --repeat or --fit, returns what the loop of earlier runs goes over."""
     source = _source_of_running_cell(session.shell, cell.source)
-    if bool(flags.fit) != is_fit_header(source.text_of(1)):
+    if (flags.fit or flags.repeat) and loop not in (LOOP_AND_LAST_RUN, ONLY_A_LOOP):
+        CELL.error("this cell cannot be run again from under another magic; put %%gpumem in the first line")
+    if bool(flags.fit) != (loop == ONLY_A_LOOP):
         CELL.error("write --fit itself in the first line, and not in a variable")
+    _show_header_in_tracebacks(source)
     measured = _MeasuredCell(session, flags, source, cell.source)
 
     def finish(result: Any) -> None:

@@ -14,6 +14,7 @@ from gpumagic._units import parse_size
 
 _SPACED_SIZE = re.compile(r"(--budget[ =]+[\d.]+) +([a-z]+)\b", re.IGNORECASE)
 _MOST_RUNS = 100_000
+ACTIONS = ("on", "off", "why", "history", "watch", "doctor")
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,6 +35,10 @@ class Parser(argparse.ArgumentParser):
         except ValueError as error:
             self.error(str(error).lower())
         flags, unknown = self.parse_known_intermixed_args([_lower_flag(word) for word in words])
+        if self is LINE and (
+            flag := next((one for one in unknown if one.partition("=")[0] in CELL._option_string_actions), None)
+        ):
+            self.error(f"{flag} measures a cell, so start the cell with %%gpumem {flag}")
         if {"-h", "--help"} & set(unknown):
             raise UsageError(self.format_help())
         if unknown:
@@ -79,6 +84,14 @@ def _variable(text: str) -> str:
     return text
 
 
+def _action(text: str) -> str:
+    if text.lower() not in ACTIONS:
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {text!r} (choose from {', '.join(ACTIONS)}). To measure code, put %%gpumem above it"
+        )
+    return text.lower()
+
+
 def _add_output_flags(parser: Parser) -> None:
     parser.add_argument("--top", type=_count, metavar="N", help="list the N largest holders")
     parser.add_argument("-o", dest="store", type=_variable, metavar="NAME", help="also store the result in NAME")
@@ -121,8 +134,8 @@ LINE = Parser(
 LINE.add_argument(
     "action",
     nargs="?",
-    type=str.lower,
-    choices=["on", "off", "why", "history", "watch", "doctor"],
+    type=_action,
+    choices=ACTIONS,
     help=argparse.SUPPRESS,
 )
 _add_output_flags(LINE)

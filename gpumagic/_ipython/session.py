@@ -22,6 +22,7 @@ from gpumagic._ipython.tracking import Tracker
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.allocations import AllocationId
 
+_MOST_FORMER_ROWS = 50
 Hook = Callable[[Any, Any], None]  # a method of the session
 if TYPE_CHECKING:
     from gpumagic._profile.measurement import Measurement
@@ -95,7 +96,7 @@ class Session:
         self._tracker = Tracker(self.runtime, self.namespace, self._tracked)
         self.auto_resume = AutoResume(shell, self.runtime, self.namespace, self.cells, self._data_moved)
         self.has_said_why_no_gpu = False
-        # For `%gpumem why`: the allocations that each row of the last report had.
+        # For `%gpumem why`: the allocations that each row had when it was last in a report.
         self.last_rows: dict[str, frozenset[AllocationId]] = {}
 
     @before_cell
@@ -184,7 +185,10 @@ class Session:
         rows = (
             row for raw_snapshot in raw_snapshots for rows in raw_snapshot.ids_by_row.values() for row in rows.items()
         )
-        self.last_rows = {name: ids for (_, name), ids in rows}
+        latest = {name: ids for (_, name), ids in rows}
+        # A variable that was deleted before the last report can still be asked about.
+        gone = [entry for entry in self.last_rows.items() if entry[0] not in latest]
+        self.last_rows = dict(gone[-_MOST_FORMER_ROWS:]) | latest
 
     def record(self, report: Report, measurement: Measurement, source: str, result: Any) -> None:
         """For `%gpumem why` and `%gpumem history`."""

@@ -22,7 +22,7 @@ def explain(
     name = subject.strip("'\"")
     try:
         code = compile(subject, "<why>", "eval") if name == subject else None
-        memory = memory_of(runtime, namespace, eval(code, shell.user_global_ns, shell.user_ns)) if code else None
+        memory = memory_of(runtime, namespace, name, eval(code, shell.user_global_ns, shell.user_ns)) if code else None
         problem = "it is no row of the last report"
     except Exception as error:
         memory, problem = None, f"{type(error).__name__}: {error}"
@@ -41,15 +41,17 @@ def _answer(
     memory: Subject | None,
     last_rows: Mapping[str, frozenset[AllocationId]],
 ) -> Explanation | None:
-    if memory and any(memory):
+    if memory:
         explanation = explain_memory(ownership, namespace, name, memory)
         note = Message(Code.TEMPORARY_RESULT)
         return explanation if explanation.size_bytes else replace(explanation, notes=(note,))
     row = explain_row(ownership, name)
     if isinstance(row, Explanation):
         return row
-    if row or memory:
-        return explain_memory(ownership, namespace, name, Subject(row or frozenset()))
+    if row or memory is not None:
+        return explain_memory(
+            ownership, namespace, name, memory if memory is not None and not row else Subject(row or frozenset())
+        )
     if name not in last_rows:
         return None
     explanation = explain_memory(ownership, namespace, name, Subject(last_rows[name]))

@@ -1,6 +1,7 @@
 """JAX: its arrays, and a pool that never shrinks."""
 
 import math
+import os
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -24,7 +25,11 @@ from gpumagic._libraries.protocol import (
 from gpumagic._records.messages import Code, Message
 
 _UNIT = 256
-_ADVICE = Message(Code.JAX_PREALLOCATES)
+
+
+def _advice() -> Message:
+    is_off = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
+    return Message(Code.JAX_NEVER_SHRINKS if is_off else Code.JAX_PREALLOCATES)
 
 
 class Adapter(Library):
@@ -74,7 +79,7 @@ class Adapter(Library):
         live = statistics["bytes_in_use"]
         reserved, allocation_count = max(statistics.get("pool_bytes", 0), live), statistics["num_allocs"]
         layout = partial(self._layout, ordinal, live)
-        return [Pool(self.name, self.name, ordinal, reserved, live, None, layout, allocation_count, advice=_ADVICE)]
+        return [Pool(self.name, self.name, ordinal, reserved, live, None, layout, allocation_count, advice=_advice())]
 
     def _layout(self, ordinal: int, live_bytes: int) -> Layout:
         spans, links = self.inspect(self._live_arrays(self.platform), False)

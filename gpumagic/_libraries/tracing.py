@@ -4,11 +4,11 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 from gpumagic._records.breakdown import Phase
+from gpumagic._records.ledger import Role
 
 MAX_EVENTS = 500_000
 Frame = tuple[str, int, str]  # file, line and function
@@ -53,16 +53,16 @@ class QueueTracer(Tracer):
         self._events.append((time.time_ns(), ordinal, address, delta, self._stack() if delta > 0 else ()))
 
     def _stack(self) -> Stack:
-        """As far as the cell or the script. Line numbers are slow to read, so a stack is known by its instructions."""
+        """Line numbers are slow to read, so a stack is known by its instructions."""
         frame: FrameType | None = sys._getframe(2)
         frames, places = [], []
         while frame is not None:
             code = frame.f_code
             frames.append(frame)
             places += [id(code), frame.f_lasti]
-            frame = None if code.co_name == "<module>" else frame.f_back
+            frame = frame.f_back
         if (known := self._stacks.get(key := tuple(places))) is None:
-            known = tuple(islice(stack_from(frames[0]), len(frames))), [frame.f_code for frame in frames]
+            known = tuple(stack_from(frames[0])), [frame.f_code for frame in frames]
             self._stacks[key] = known
         return known[0]
 
@@ -103,6 +103,9 @@ class Training(Protocol):
 
     def state_of(self, optimiser: Any) -> list[Any]:
         """Its arrays, without the weights."""
+
+    def contents_of(self, model: Any) -> Mapping[Role, list[Any]]:
+        """Its weights, frozen weights and buffers. Not its gradients, which another thread may be replacing."""
 
     def models_among(self, modules: Iterable[Any]) -> list[Any]:
         """Those that are not inside another."""

@@ -124,6 +124,8 @@ class Measurement:
         peak = self.peaks.peak(gpu)
         old, new = (raw_snapshot.ids_by_row.get(gpu.uuid, {}) for raw_snapshot in (self.before, self.after))
         found = sorted(changes(before, after, old, new, peak.allocated), key=lambda one: -abs(one.delta_bytes))
+        if self._runtime.suspension:
+            found = [replace(one, status="parked") if self._namespace.can_delete(one.name) else one for one in found]
         # Arrays outside every pool are seen only in the two snapshots.
         unpooled = [
             ledger.live_bytes - (gpu_counters.live_bytes if (gpu_counters := raw_snapshot.counters.of(gpu)) else 0)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpumagic._device.processes import resident_bytes
-from gpumagic._heap.roots import Namespace
+from gpumagic._heap.roots import Namespace, least_worth_dropping
 from gpumagic._records.ledger import Item, Kind, Ledger
 from gpumagic._records.report import Growth, Repetition, Report
 from gpumagic._snapshot.runtime import Runtime
@@ -56,7 +56,7 @@ class Runs:
     def verdict(self, report: Report) -> Repetition:
         growth = []
         for gpu in report.gpus:
-            if len(series := self._totals.get(gpu.gpu.label, ())) > 1:
+            if len(series := self._totals.get(gpu.gpu.label, [])) > 1:
                 per_run = _growth_per_run(series)
                 # The quick snapshot between runs does not look for hidden holders, but the report's does.
                 hidden = [one.name for one in gpu.changes if one.part == "hidden" and one.delta_bytes >= per_run]
@@ -66,8 +66,17 @@ class Runs:
                     Item(name if name in names or not hidden else hidden[0], size // (len(series) - 1))
                     for name, size in grown.most_common(_HOLDERS if per_run else 0)
                 ]
-                growth.append(Growth(gpu.gpu.label, per_run, tuple(holders)))
-        if len(series := self._totals.get(HOST, ())) > 1:
+                one_off = 0 if per_run else max(0, series[-1] - series[0])
+                # Only the last run is displayed here, but IPython keeps the result each time that the cell is run.
+                for one in gpu.changes:
+                    if (
+                        one.kind == Kind.OUTPUT
+                        and one.status == "new"
+                        and one.delta_bytes >= least_worth_dropping(one.kind)
+                    ):
+                        per_run, holders = per_run + one.delta_bytes, [*holders, Item(one.name, one.delta_bytes)]
+                growth.append(Growth(gpu.gpu.label, per_run, tuple(holders), one_off))
+        if len(series := self._totals.get(HOST, [])) > 1:
             per_run = _growth_per_run(series)
             growth.append(Growth(HOST, per_run if per_run >= _HOST_NOISE_PER_RUN else 0))
         return Repetition(self.completed, self._warm_up, tuple(growth))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpumagic._records.base import Result
-from gpumagic._records.ledger import Kind, Ledger
+from gpumagic._records.ledger import Kind, Ledger, Role
 from gpumagic._records.messages import NOTHING, Message
 
 
@@ -25,6 +25,17 @@ class Condition:
     roots: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class HolderPart:
+    """The arrays inside a holder that have a path and a role in common."""
+
+    path: str  # with `[*]` for any index; empty for arrays that were too many to trace
+    role: Role
+    size_bytes: int
+    count: int
+    array: str  # their type and shape, if all are alike
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation(Result):
     subject: str
@@ -32,6 +43,8 @@ class Explanation(Result):
     chains: tuple[Chain, ...] = ()
     conditions: tuple[Condition, ...] = ()
     notes: tuple[Message, ...] = ()
+    parts: tuple[HolderPart, ...] = ()  # they add up to its size; empty for a single array or a row
+    top: int = 10  # how many parts and chains the text and HTML forms list
 
 
 @dataclass(frozen=True)

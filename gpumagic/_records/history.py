@@ -23,6 +23,7 @@ class CellRecord:
     peak_live_bytes: int | None = None
     peak_live_method: Method | None = None
     growing_runs: int = 0  # how many runs of this cell in a row have grown, with this one
+    is_latest_run: bool = True
 
 
 @dataclass(frozen=True, repr=False)

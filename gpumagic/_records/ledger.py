@@ -60,11 +60,12 @@ class Role(StrEnum):
 
     NONE = ""
     WEIGHTS = auto()
+    FROZEN_WEIGHTS = "frozen weights"  # only `why` tells them from the others
     GRADIENTS = auto()
+    BUFFERS = auto()
     AUTOGRAD_GRAPH = "autograd graph"
     BASE = auto()  # it is only there because a view was taken of it
-    # For the rest of a module, an optimiser, an array with attributes, and any other holder.
-    BUFFERS = auto()
+    # For the rest of an optimiser, an array with attributes, and any other holder.
     STATE = auto()
     ITSELF = auto()
     OTHER = auto()

@@ -9,7 +9,7 @@ from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import Item, Kind, Ledger, Part
 from gpumagic._records.messages import NOTHING, Message
 
-Status = Literal["new", "grown", "shrunk", "replaced", "freed", "moved"]
+Status = Literal["new", "grown", "shrunk", "replaced", "freed", "moved", "parked"]
 Method = Literal["exact", "sampled"]
 
 
@@ -43,6 +43,7 @@ class Growth:
     place: str  # a GPU's label, or "Host RAM"
     bytes_per_run: int
     holders: tuple[Item, ...] = ()
+    one_off_bytes: int = 0  # a rise that too few of the runs had to call it a leak
 
 
 @dataclass(frozen=True)

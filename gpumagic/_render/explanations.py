@@ -1,14 +1,18 @@
 """The views of `%gpumem why` and of the note after an out-of-memory error."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from gpumagic._records.explanations import Condition, Explanation, FailedCall, OutOfMemory
-from gpumagic._records.ledger import LIVE_PARTS, Kind
+from gpumagic._records.explanations import Chain, Condition, Explanation, FailedCall, HolderPart, OutOfMemory
+from gpumagic._records.ledger import LIVE_PARTS, Kind, Role
+from gpumagic._records.messages import Code
 from gpumagic._render.ledger import free_fact, line_of
 from gpumagic._render.view import Line, Section, view
-from gpumagic._units import format_size
+from gpumagic._units import format_count, format_size
 
 _CONDITIONS, _HOLDERS, _NAMED_ROOTS = 5, 3, 8
+_RESETTABLE = (Kind.VARIABLE, Kind.OUTPUT, Kind.TRACEBACK, Kind.GARBAGE)
+_DOUBTS = (Code.MORE_HOLDERS_POSSIBLE, Code.NOT_READ_BESIDE_THREADS, Code.BY_OLD_ADDRESSES)
+_ROLES = {Role.STATE: "optimiser state", Role.WEIGHTS: "trainable weights", Role.AUTOGRAD_GRAPH: "saved for backward"}
 
 
 def _condition(condition: Condition) -> str:
@@ -21,23 +25,57 @@ def _condition(condition: Condition) -> str:
     return f"{size} is freed only if {'both' if len(others) == 1 else 'all of'} {', '.join(others)} and {last} go."
 
 
+def _command(explanation: Explanation) -> Iterator[str]:
+    """The reset that frees all that a reset can."""
+    kinds = {chain.root: chain.kind for chain in explanation.chains}
+    freed = [one for one in explanation.conditions if all(kinds.get(root) in _RESETTABLE for root in one.roots)]
+    names = dict.fromkeys(root for one in freed for root in one.roots if kinds[root] == Kind.VARIABLE)
+    is_sure = not any(note.code in _DOUBTS for note in explanation.notes)
+    if names and is_sure and len(names) <= _NAMED_ROOTS:
+        size = sum(one.size_bytes for one in freed)
+        share = "all of it" if size == explanation.size_bytes else format_size(size)
+        yield f"`%gpureset {' '.join(names)}` frees {share}."
+
+
+def _part_lines(parts: Sequence[HolderPart], top: int) -> Iterator[Line]:
+    listed = [part for part in parts[:top] if part.path]
+    for part in listed:
+        arrays = f"{part.count:,} × {part.array}" if part.array else format_count(part.count, "array")
+        detail = ", ".join(filter(None, [_ROLES.get(part.role, part.role), part.array if part.count == 1 else arrays]))
+        yield Line(format_size(part.size_bytes), part.path, detail, part="variable")
+    if rest := parts[len(listed) :]:
+        size, count = sum(part.size_bytes for part in rest), sum(part.count for part in rest)
+        yield Line(format_size(size), "the rest", format_count(count, "array"), part="variable")
+
+
+def _chain_lines(chains: Sequence[Chain], top: int) -> Iterator[Line]:
+    for one in chains[:top]:
+        part = "variable" if one.kind == Kind.VARIABLE else "hidden"
+        yield Line(format_size(one.size_bytes), one.path, one.detail, one.advice, part)
+    if rest := chains[top:]:
+        yield Line("", f"{len(rest):,} more", advice=f"`--top {len(chains)}` lists all")
+
+
 @view.register
 def _(explanation: Explanation) -> list[Section]:
+    subject, size, top = explanation.subject, format_size(explanation.size_bytes), explanation.top
     if not explanation.size_bytes:
-        return [Section(explanation.subject, ["holds no GPU memory"], notes=explanation.notes)]
-    lines = [
-        Line(
-            format_size(one.size_bytes),
-            one.path,
-            one.detail,
-            one.advice,
-            "variable" if one.kind == Kind.VARIABLE else "hidden",
-        )
-        for one in explanation.chains
-    ]
-    size = format_size(explanation.size_bytes)
-    notes = [*map(_condition, explanation.conditions[:_CONDITIONS]), *explanation.notes]
-    return [Section(explanation.subject, [f"{size}, kept by" if lines else size], lines=lines, notes=notes)]
+        is_sure = not any(note.code in _DOUBTS for note in explanation.notes)
+        return [
+            Section(subject, ["holds no GPU memory" if is_sure else "no GPU memory found"], notes=explanation.notes)
+        ]
+    notes = [*map(_condition, explanation.conditions[:_CONDITIONS]), *explanation.notes, *_command(explanation)]
+    if not explanation.parts:
+        lines = list(_chain_lines(explanation.chains, top))
+        return [Section(subject, [f"{size}, kept by" if lines else size], lines=lines, notes=notes)]
+    # The parts show what is inside, so one chain is enough for each other holder.
+    others: dict[str, Chain] = {}
+    for chain in explanation.chains:
+        others.setdefault(chain.root, chain)
+    others.pop(subject, None)
+    lines = list(_chain_lines(sorted(others.values(), key=lambda chain: -chain.size_bytes), top))
+    inside = Section(subject, [size], lines=list(_part_lines(explanation.parts, top)))
+    return [inside, Section(facts=["Kept also by"] * bool(lines), lines=lines, notes=notes)]
 
 
 def _call_lines(call: FailedCall) -> Iterator[tuple[int, Line]]:

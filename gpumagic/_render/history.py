@@ -37,8 +37,8 @@ def _section(gpu: str | None, cells: list[CellRecord], top: int) -> Section:
     facts += [f"the last {len(listed)} listed"] if len(listed) < len(cells) else []
     notes = ["* sampled"] if any(cell.peak_live_method == "sampled" for cell in listed) else []
     # Below the table, where a narrow window cannot hide them, and also for cells that are too old to be listed.
-    latest = {cell.source: cell for cell in cells if cell.growing_runs >= _RUNS_THAT_MAKE_A_LEAK}
-    notes += map(_leak, list(latest.values())[-_MOST_LEAKS:])
+    leaks = [cell for cell in cells if cell.is_latest_run and cell.growing_runs >= _RUNS_THAT_MAKE_A_LEAK]
+    notes += map(_leak, leaks[-_MOST_LEAKS:])
     headings = ("cell", "process", "change", "in use", "peak", "host RAM", "seconds", "")
     chart = list(map(_column, cells[-_CHARTED:])) if gpu else []
     return Section(

@@ -6,10 +6,11 @@ the bar is decoration, and text takes its colour from the theme.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from html import escape
+from html import escape as escape_markup
 from itertools import accumulate
 
 from gpumagic._records.breakdown import PeakRole
+from gpumagic._render.text import printable
 from gpumagic._render.text import write as write_text
 from gpumagic._render.view import Column, Grid, Line, Section
 from gpumagic._units import format_size
@@ -40,6 +41,10 @@ _COLUMN_STYLES = {
     "<": "text-align:left",
 }
 _CHART_HEIGHT = 80
+
+
+def escape(text: str) -> str:
+    return escape_markup(printable(text))
 
 
 def _with_code(text: str) -> str:
@@ -123,7 +128,7 @@ def _grid(grid: Grid) -> str:
 
 def _folded(section: Section) -> str:
     # As text, since a table of hundreds of rows, each cell with its style, would bloat the notebook.
-    body = escape(write_text([replace(section, title="")]))
+    body = escape_markup(write_text([replace(section, title="")]))
     style = "margin:0;max-height:400px;overflow:auto;white-space:pre;background:none"
     summary = f'<summary style="cursor:pointer">{escape(section.title)}</summary>'
     return f'<details>{summary}<pre style="{style}">{body}</pre></details>'

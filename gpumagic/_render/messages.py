@@ -16,11 +16,13 @@ def _holder(
     roles: Sequence[RoleBytes] = (),
     elsewhere: tuple[int, Sequence[str]] | None = None,
     view_bytes: int | None = None,
+    largest: str = "",
 ) -> str:
     total = sum(one.size_bytes for one in roles)
     order = sorted(roles, key=lambda one: (one.role in _RESIDUAL_ROLES, one.role != Role.WEIGHTS, one.role))
     shares = ", ".join(f"{one.role} {format_size(one.size_bytes)}" for one in order if one.size_bytes * 1000 >= total)
     text = ": ".join(filter(None, [where, what, shares]))
+    text += f", the largest in {largest}" * bool(largest)
     if elsewhere:
         size, names = elsewhere
         text += f"; {format_size(size)} more is counted under "
@@ -35,7 +37,7 @@ _DETAILS: dict[Code, Wording] = {
     Code.ARRAYS: lambda count, library: format_count(count, f"{library} array"),
     Code.CONTAINER: "{cls} of {contents}",
     Code.LOCALS: lambda paths: ", ".join(paths),
-    Code.STILL_HELD_BY: lambda names, size=None: (
+    Code.STILL_HELD_BY: lambda names, size=None, variables=(): (
         f"{'' if size is None else f'{format_size(size)} is '}still held by {format_list(names) or 'something else'}"
     ),
     Code.IN_A_CYCLE: "unreachable, but in a reference cycle",
@@ -82,6 +84,7 @@ _ADVICE: dict[Code, Wording] = {
     Code.TRACE_LINES: "`%%gpumem --lines` shows where it is made",
     Code.WAIT_FOR_THREADS: "look again when the other threads are idle",
     Code.DETACH: "keep `.item()` or `.detach()` to let the graph go",
+    Code.NO_GRAD: "if no backward pass follows, make it under `torch.no_grad()`",
     Code.COPY_VIEW: "use `{method}`",
     Code.DELETE_DERIVED: "delete what was made from it",
     Code.REMOVE_HOOK: "call `.remove()` on the hook's handle",
@@ -95,6 +98,7 @@ _ADVICE: dict[Code, Wording] = {
     Code.FREED_WITH_THREAD: "freed when the thread ends",
     Code.FREED_ON_RETURN: "freed when that function returns",
     Code.JAX_PREALLOCATES: "JAX never gives it back; set `XLA_PYTHON_CLIENT_PREALLOCATE=false` before it starts",
+    Code.JAX_NEVER_SHRINKS: "JAX keeps it for reuse, and never gives it back",
     Code.RMM_NEVER_SHRINKS: (
         "RMM never shrinks its pool; choose a smaller `initial_pool_size`, or `CudaAsyncMemoryResource`"
     ),
@@ -160,7 +164,7 @@ _NOTES: dict[Code, Wording] = {
     Code.ROW_SUMMARY: lambda detail, advice: "; ".join(filter(None, [detail, advice])),
     Code.TEMPORARY_RESULT: "This expression made a temporary array, which is already freed.",
     Code.BY_OLD_ADDRESSES: (
-        "This follows the addresses that it had in the last report; a newer array may have taken them."
+        "This follows the addresses that it had when it was last in a report; a newer array may have taken them."
     ),
     Code.ALREADY_FREED: "It has been freed.",
     Code.LINES_INCOMPLETE: (

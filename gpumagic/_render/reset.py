@@ -22,6 +22,9 @@ def step_line(step: Step, dry_run: bool) -> Line:
         advice = "`--keep-traceback` spares it" if dry_run else "`%debug` can no longer open it"
     elif step.kind == Kind.OUTPUT and dry_run:
         advice = "`--keep-outputs` spares outputs"
+    elif step.detail.code is Code.STILL_HELD_BY and 0 < len(names := step.detail.arguments["variables"]) <= _STILL_HELD:
+        advice = f"add `{' '.join(names)}` to" if dry_run else f"`%gpureset {' '.join(names)}` can"
+        advice += f" delete {'those' if names[1:] else 'that'} too"
     return Line(format_size(step.freed_bytes), step.name, step.detail, advice, _PARTS.get(step.kind, "hidden"))
 
 

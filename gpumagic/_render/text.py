@@ -9,7 +9,7 @@ _WIDEST_NAME = 28
 _HEIGHTS = " ▁▂▃▄▅▆▇█"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from the user's data, and must not move the cursor or start a line."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
@@ -45,4 +45,4 @@ def _section(section: Section) -> Iterator[str]:
 
 
 def write(sections: Sequence[Section]) -> str:
-    return "\n".join(_printable(line) for section in sections for line in _section(section))
+    return "\n".join(printable(line) for section in sections for line in _section(section))

@@ -46,6 +46,9 @@ def _native_section(sites: Sequence[NativeSite], top: int) -> Section:
 
 
 def _verdict(growth: Growth, report: Report) -> str:
+    if not growth.bytes_per_run and growth.one_off_bytes:
+        size = format_size(growth.one_off_bytes)
+        return f"{growth.place}: rose by {size}, but not in most runs; more runs can tell whether that is a leak"
     if not growth.bytes_per_run:
         return f"{growth.place}: steady"
     verdict = f"{growth.place}: grows {format_size(growth.bytes_per_run)} per run"

@@ -195,8 +195,9 @@ def _detail(ownership: Ownership, kind: Kind, kept: set[AllocationId], going: se
     direct = list(ownership.holders_of(kept))
     values = {id(holding.root.values[0]) for holding in direct}
     holders = (one.root for one in (*direct, *(one for one in ownership.holdings if values & one.walked.stopped_at)))
-    names = list(dict.fromkeys(root.name for root in holders if (root.kind, root.name) not in going))
-    return Message(Code.STILL_HELD_BY, names=names, size=ownership.allocations.size_of(kept))
+    kinds = {root.name: root.kind for root in holders if (root.kind, root.name) not in going}
+    variables = [name for name, kind in kinds.items() if kind == Kind.VARIABLE]
+    return Message(Code.STILL_HELD_BY, names=list(kinds), size=ownership.allocations.size_of(kept), variables=variables)
 
 
 def _spared_for_graphs(ownership: Ownership, plan: Plan, gpu_counters: GpuCounters, request: Request) -> list[Skipped]:

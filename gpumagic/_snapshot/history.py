@@ -54,8 +54,10 @@ class Log:
 
         streaks: dict[Hashable, int] = {}
         cells = []
-        for code, record in list(self._entries):
+        entries = list(self._entries)
+        latest = {(code, record.gpu): record for code, record in entries}
+        for code, record in entries:
             key = code, record.gpu
             streaks[key] = streaks.get(key, 0) + 1 if (record.growth_bytes or 0) > 0 else 0
-            cells.append(replace(record, growing_runs=streaks[key]))
+            cells.append(replace(record, growing_runs=streaks[key], is_latest_run=latest[key] is record))
         return History(tuple(cells))

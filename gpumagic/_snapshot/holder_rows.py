@@ -1,6 +1,7 @@
 """The ledger's rows for variables and hidden holders."""
 
 import heapq
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial
@@ -19,6 +20,8 @@ from gpumagic._snapshot.paths import format_path, type_name
 
 _WASTE_WORTH_TELLING = 2**20
 _BLOCK = 512  # pools round up to this, which is not a view's doing
+
+_UP_TO_AN_ITEM = re.compile(r"\w+(?:\[\d+\])*(?:\.\w+(?:\[\d+\](?=\.))?)+")  # `net[1].seen` of `net[1].seen[4]`
 
 RowKey = tuple[Kind, str]  # kind and name
 
@@ -67,7 +70,7 @@ class _RowWriter:
         root = self._root
         items = self._items() if with_paths or root.kind == Kind.TRACEBACK else []
         roles = self._roles()
-        detail, advice = self._describe(roles)
+        detail, advice = self._describe(roles, with_paths)
         if root.kind == Kind.TRACEBACK:
             detail = Message(Code.LOCALS, paths=tuple(dict.fromkeys(item.path for item in items[:MOST_ITEMS]))[:3])
         elif root.kind == Kind.GARBAGE:
@@ -91,6 +94,8 @@ class _RowWriter:
     def _roles(self) -> tuple[RoleBytes, ...]:
         ownership, value = self._ownership, self._root.values[0]
         roles = list(map(attrgetter("role"), self._spans.values()))
+        if not all(roles) and (buffers := self._buffers()):
+            roles = [Role.BUFFERS if id(span.array) in buffers else span.role for span in self._spans.values()]
         sizes = dict.fromkeys(roles, self._size)
         if len(sizes) > 1:
             sizes = {role: sum(compress(self._sizes_in_order, map(eq, roles, repeat(role)))) for role in sizes}
@@ -99,7 +104,28 @@ class _RowWriter:
             return ()
         return tuple(RoleBytes(role or rest, size) for role, size in sizes.items())
 
-    def _describe(self, roles: Sequence[RoleBytes]) -> tuple[Message, Message]:
+    def _buffers(self) -> set[int]:
+        value = self._root.values[0]
+        for training in filter(None, (library.training for library in self._ownership.libraries)):
+            if issubclass(type(value), training.module_type):
+                return set(map(id, training.contents_of(value)[Role.BUFFERS]))
+        return set()
+
+    def _largest_attribute(self, roles: Sequence[RoleBytes]) -> str:
+        """Where the largest of the arrays with no role is, if those are much of the row."""
+        other = sum(one.size_bytes for one in roles if one.role == Role.OTHER) if roles else self._size
+        if self._root.kind != Kind.VARIABLE or other < max(_WASTE_WORTH_TELLING, self._size // 10):
+            return ""
+        buffers = self._buffers()
+        unnamed = (one for one, span in self._spans.items() if not span.role and id(span.array) not in buffers)
+        allocation = max(unnamed, key=self._sizes.__getitem__)
+        holding, array = self._ownership.owners[allocation], self._spans[allocation].array
+        path = path_along(
+            self._ownership, self._root, Ancestry(holding.walked, [array]).chain(array), holding.walked.links
+        )
+        return found[0] if (found := _UP_TO_AN_ITEM.match(path)) else ""
+
+    def _describe(self, roles: Sequence[RoleBytes], with_paths: bool) -> tuple[Message, Message]:
         """The detail, and the advice that follows from what the arrays are."""
         ownership, root, value = self._ownership, self._root, self._root.values[0]
         example = next(iter(self._spans.values())).array
@@ -118,9 +144,12 @@ class _RowWriter:
             where=ownership.with_tidy_path(root.detail),
             roles=() if len(self._spans) == 1 and example is value else roles,
             elsewhere=self._counted_elsewhere(),
+            largest=self._largest_attribute(roles) if with_paths else "",
         )
         if any(one.role == Role.AUTOGRAD_GRAPH and one.size_bytes * 2 > self._size for one in roles):
-            return detail(), Message(Code.DETACH)
+            # A loss is one number. What keeps a graph through a large tensor is a model's output.
+            is_loss = all(span.visible <= _BLOCK for span in self._first.spans if not span.role)
+            return detail(), Message(Code.DETACH if is_loss else Code.NO_GRAD)
         waste, visible = self._waste_of_views()
         if library and waste > max(_WASTE_WORTH_TELLING, self._size // 2):
             return detail(view_bytes=visible), Message(Code.COPY_VIEW, method=library.copy_method)

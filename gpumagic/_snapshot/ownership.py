@@ -109,10 +109,10 @@ class Ownership:
                     yield Root(cache.name, cache.contents, cache.kind, advice=Message(Code.RESET_FREES))
 
     def walker(
-        self, reach: Reach, *, stop_at_variables: bool = True, skips_host_data: bool = False, share: int = 1
+        self, reach: Reach, *, stop_at_variables: bool = True, skips_host_data: bool = False, share: float = 1
     ) -> Walker:
         """It gets one `share`-th of the limit."""
-        roots, limit = self.roots, max(1, self.runtime.settings.walk_limit // share)
+        roots, limit = self.roots, max(1, int(self.runtime.settings.walk_limit / share))
         if reach in (Reach.MODULES, Reach.EVERYTHING):
             # PyTorch's own code alone is a million references.
             return Walker(self.libraries, reach, limit * 20, roots.bookkeeping, users_modules=roots.users_modules)

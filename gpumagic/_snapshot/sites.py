@@ -3,10 +3,11 @@
 import sysconfig
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from gpumagic._libraries.protocol import Site
+from gpumagic._libraries.tracing import Frame
 
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent), "<frozen", "<string>")
 
@@ -31,11 +32,34 @@ class Source:
     def text_of(self, number: int) -> str:
         return self.lines[number - 1].rstrip() if 0 < number <= len(self.lines) else ""
 
-    def locate(self, frames: Iterable[tuple[str, int, str]]) -> Site | None:
+    @cached_property
+    def _has_inner_magic(self) -> bool:
+        return any(line.startswith("%%") for line in self.lines[1:])
+
+    def _is_top_level(self, function: str) -> bool:
+        # IPython 8.0 to 8.4 give each statement's code a name of its own.
+        return function == self.function or function.startswith("<cell line")
+
+    def without_inner_magics(self, frames: Iterable[Frame]) -> Iterable[Frame]:
+        """A magic such as %%time compiles the lines below it as a file of their own. This undoes that."""
+        if not self._has_inner_magic:
+            return frames
+        offsets, magic, found = {self.filename: 0}, None, []
+        for filename, line, function in reversed(list(frames)):
+            if magic and (function == "<module>" or (filename, function) == ("<magic-timeit>", "inner")):
+                while magic < len(self.lines) and not self.text_of(magic + 1):
+                    magic += 1
+                offsets[filename], function, magic = magic, self.function, None
+            if filename in offsets:
+                filename, line = self.filename, line + offsets[filename]
+                magic = line if self.text_of(line).startswith("%%") else None
+            found.append((filename, line, function))
+        return found[::-1]
+
+    def locate(self, frames: Iterable[Frame]) -> Site | None:
         called = ""
-        for filename, line, function in frames:
-            # IPython 8.0 to 8.4 give each statement's code a name of its own.
-            if filename == self.filename and (function == self.function or function.startswith("<cell line")):
+        for filename, line, function in self.without_inner_magics(frames):
+            if filename == self.filename and self._is_top_level(function):
                 return Site(line, called)
             if not called and not function.startswith("<") and is_users_file(filename):
                 name = Path(filename).name

@@ -19,6 +19,7 @@ from gpumagic._snapshot.chains import Ancestry, all_chains
 from gpumagic._snapshot.holder_rows import advice_for, path_along
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._snapshot.ownership import Ownership, Stage
+from gpumagic._snapshot.parts import Position, holder_parts, positions_in
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.search import holdings_by_root, spans_of_arrays
 from gpumagic._snapshot.take import raw_snapshot_of
@@ -26,6 +27,7 @@ from gpumagic._snapshot.threads import readable_libraries
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
 
 _CHAINS_PER_ROOT, _CHAINS_FROM_MODULES = 4, 20
+_THOROUGH = 8  # times the usual limit, since a question is about one thing and the user waits for it
 
 
 @dataclass
@@ -65,18 +67,26 @@ class Subject(NamedTuple):
     own: Set[AllocationId]
     # Kept through an autograd graph or a closure. A graph also reaches the weights, which are not meant.
     indirect: Set[AllocationId] = frozenset()
+    positions: Mapping[AllocationId, Position] = {}
+    ran_out: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.own or self.indirect)
 
 
-def memory_of(runtime: Runtime, namespace: Namespace, value: object) -> Subject:
+def memory_of(runtime: Runtime, namespace: Namespace, name: str, value: object) -> Subject:
     with runtime.looking():
-        roots, limit = namespace.roots(), runtime.settings.walk_limit
+        roots, limit = namespace.roots(), runtime.settings.walk_limit * _THOROUGH
         libraries = readable_libraries(runtime).libraries
         start = vars(value) if type(value) is ModuleType else value
-        walkers = (
+        walkers = [
             Walker(libraries, reach, limit, [*roots.bookkeeping, *roots.hosts], skips_host_data=reach is Reach.DATA)
             for reach in (Reach.DATA, Reach.USER_CODE)
-        )
-        return Subject(*({id_of(span.address) for span in walker.walk([start]).spans} for walker in walkers))
+        ]
+        own, all_of_it = (walker.walk([start]) for walker in walkers)
+        ids = ({id_of(span.address) for span in walked.spans} for walked in (own, all_of_it))
+        name = f"{name}.__dict__" if start is not value else name
+        return Subject(next(ids), next(ids), positions_in(name, all_of_it, libraries), walkers[1].ran_out)
 
 
 def explain_row(ownership: Ownership, name: str) -> Explanation | frozenset[AllocationId] | None:
@@ -107,9 +117,10 @@ def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subjec
     for allocation, size in findings.sizes.items():
         sizes[tuple(findings.roots[allocation])] += size
     conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
-    notes = [Message(Code.MORE_HOLDERS_POSSIBLE)] if findings.ran_out else []
+    notes = [Message(Code.MORE_HOLDERS_POSSIBLE)] if findings.ran_out or subject.ran_out else []
     notes += [Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)] if ownership.threads else []
-    return Explanation(name, sizes.total(), tuple(findings.chains), conditions, tuple(notes))
+    parts = holder_parts(subject.positions, findings.sizes) if subject.positions and len(findings.sizes) > 1 else ()
+    return Explanation(name, sizes.total(), tuple(findings.chains), conditions, tuple(notes), tuple(parts))
 
 
 def _on_target(
@@ -124,14 +135,14 @@ def _on_target(
 
 def _search_users_roots(ownership: Ownership, subject: Subject) -> tuple[_FoundChains, list[Any]]:
     known = ownership.allocations
-    target, indirect = (known.sizes.keys() & map(known.containing, ids) for ids in subject)
+    target, indirect = (known.sizes.keys() & map(known.containing, ids) for ids in (subject.own, subject.indirect))
     target |= {
         allocation
         for allocation in indirect
         if allocation not in ownership.owners or ownership.owners[allocation].stage > Stage.DATA
     }
     findings = _FoundChains({allocation: known.sizes[allocation] for allocation in target})
-    walker = ownership.walker(Reach.USER_CODE, stop_at_variables=False)
+    walker = ownership.walker(Reach.USER_CODE, stop_at_variables=False, share=1 / _THOROUGH)
     objects: dict[int, Any] = {}
     for root in ownership.roots.entries if target else ():
         if root.kind == Kind.VARIABLE and walker.is_opaque(root.values[0]):

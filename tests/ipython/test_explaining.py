@@ -104,9 +104,47 @@ def test_why_splits_memory_by_what_would_free_it(shell):
     assert "8 MiB is freed only if both model and opt go.\n2 MiB is freed when model goes." in shown
 
 
+def test_why_looks_inside_a_holder(shell):
+    shell.run("class Box: pass\nbox = Box(); box.outputs = [mib(4) for _ in range(6)]; box.table = other = mib(16)")
+    assert shell.run("%gpumem why box").splitlines() == [
+        "box · 40 MiB",
+        "  24 MiB  box.outputs[*]  6 × simulated uint8 (4194304,)",
+        "  16 MiB  box.table       simulated uint8 (16777216,)",
+        "Kept also by",
+        "  16 MiB  other",
+        "24 MiB is freed when box goes.",
+        "16 MiB is freed only if both box and other go.",
+        "%gpureset box other frees all of it.",
+    ]
+    assert "Box of 7 simulated arrays, the largest in box.outputs" in shell.run("%gpumem")
+    assert "16 MiB is still held by other; %gpureset other can delete that too" in shell.run("%gpureset box")
+
+
+def test_why_promises_no_command_for_what_a_module_keeps(shell):
+    shell.run("pair = [mib(8), mib(2)]; library.kept = pair[0]")
+    assert shell.run("%gpumem why pair").endswith("%gpureset pair frees 2 MiB.\n")
+
+
+def test_why_takes_flags_after_the_expression_and_limits_its_rows(shell):
+    shell.run("a = mib(8); n = 3; globals().update({f'name{number}': [a] for number in range(30)})")
+    assert "21 more" in shell.run("%gpumem why a")
+    assert "28 more" in shell.run("%gpumem why a --top $n")
+    assert shell.run("%gpumem why {'k': a}['k'] -q -o answer") == ""
+    assert len(shell.user_ns["answer"].chains) == 31
+
+
+@pytest.mark.slow
+def test_why_in_deep_and_in_long_containers(shell):
+    shell.run("deep = mib(8)\nfor _ in range(20_000): deep = [deep]\na = mib(2); long = [None] * 10**6 + [a]")
+    assert "deep · 8 MiB" in shell.run("%gpumem why deep")
+    assert "long[1000000]" in shell.run("%gpumem why a")
+    shell.run("%config GpuMagics.walk_limit = 1000")
+    assert "no GPU memory found" in shell.run("%gpumem why deep")
+
+
 def test_why_takes_a_row_of_the_last_report(shell):
     shell.run("a = mib(8); b = mib(4); library.kept = a\n%gpumem -q")
-    shell.run("del a, b")
+    shell.run("del a, b\n%gpumem -q")
     assert "freed when library.kept goes" in shell.run("%gpumem why a")
     assert "It has been freed." in shell.run("%gpumem why b")
     shell.run("def train():\n    acts = mib(16)\n    1 / 0\ntrain()")

@@ -1,5 +1,6 @@
 """Flags, help, settings, tracking and the history."""
 
+import re
 import threading
 import weakref
 
@@ -176,3 +177,59 @@ def test_tracking_notices_when_a_new_error_replaces_the_traceback(shell):
     shell.run("def f(): acts = mib(8); 1 / 0\nf()")
     assert "last traceback -8 MiB" in shell.run("1 / 0")
     assert "x +4 MiB" in shell.run("%gpureset\nx = mib(4)")
+
+
+@pytest.mark.parametrize("line", ["step(4)", "x = 1", "--lines", "--budget=2GiB"])
+def test_the_line_magic_points_to_the_cell_magic(shell, line):
+    assert "%%gpumem" in shell.run(f"%gpumem {line}")
+
+
+def test_a_traceback_shows_the_header_as_it_was_written(shell):
+    shown = re.sub(r"\x1b\[[\d;]*m", "", shell.run("%%gpumem --top 3\n1 / 0"))
+    assert "%%gpumem --top 3" in shown
+    assert "run_cell_magic" not in shown
+
+
+def test_an_odd_character_in_a_name_is_escaped_in_html_too(shell):
+    shell.run("globals()['a\\u202eb'] = mib(1)\n%gpumem -o snapshot")
+    assert "a\\u202eb" in shell.user_ns["snapshot"].to_html()
+
+
+@pytest.mark.parametrize("magic", ["%%time", "%%capture", "%%timeit -n1 -r1", "%%time\n\n%%capture"])
+def test_lines_and_peak_see_through_a_stacked_magic(shell, magic):
+    shell.run(f"%%gpumem --lines --peak -o report\n{magic}\nsmall = cp.empty(2**17)\nlarge = cp.empty(2**20)")
+    (report,) = shell.user_ns["report"].gpus
+    expected = {"small = cp.empty(2**17)": 2**20, "large = cp.empty(2**20)": 2**23}
+    assert {line.source: line.allocated_bytes for line in report.lines if line.allocated_bytes} == expected
+    assert {line.source: line.size_bytes for line in report.breakdown.lines} == expected
+
+
+def test_repeat_sees_a_leak_through_outputs_and_one_in_some_runs(shell):
+    assert "grows 40 MiB per run, held by Out[2]" in shell.run("%%gpumem --repeat 5\nmib(40)")
+    shell.run("import itertools; kept, runs = [], itertools.count(1)")
+    cell = "if next(runs) % 3 == 0: kept.append(mib(6))"
+    assert "rose by 6 MiB, but not in most runs" in shell.run(f"%%gpumem --repeat 5\n{cell}")
+    assert "per run, held by kept" in shell.run(f"%%gpumem --repeat 12\n{cell}")
+
+
+def test_repeat_under_prun_is_refused_and_runs_under_time(shell):
+    shell.run("runs = []")
+    assert "put %%gpumem in the first line" in shell.run("%%prun -q\n%%gpumem --repeat 3\nruns.append(1)")
+    shell.run("%%time\n%%gpumem --repeat 3\nruns.append(1)")
+    shell.run("%%gpumem --repeat 2\n%%prun -q\nruns.append(2)")
+    assert shell.user_ns["runs"] == [1, 1, 1, 2, 2]
+
+
+def test_the_history_keeps_a_leak_apart_from_a_cell_with_the_same_first_line(shell):
+    shell.run("kept = []\n%gpumem on")
+    for cell in [*["n = 4\nkept.append(mib(n))"] * 3, "n = 4\nprint(n)"]:
+        shell.run(cell)
+    assert "grew in each of its last 3 runs" in shell.run("%gpumem history")
+
+
+def test_variables_that_a_measured_cell_parks_are_not_called_freed(shell):
+    shell.run("a, b = mib(8), mib(4)")
+    shell.run("%%gpumem -o report\ndel b; gpumagic.park()")
+    changes = shell.user_ns["report"].gpus[0].changes
+    assert {one.name: one.status for one in changes if one.part == "variable"} == {"a": "parked", "b": "freed"}
+    shell.run("%gpuresume")

@@ -175,7 +175,7 @@ class Adapter(Library):
 
     def holder_role(self, holder: type) -> tuple[bool, Role] | None:
         if issubclass(holder, self._torch.nn.Module):
-            return True, Role.BUFFERS
+            return True, Role.OTHER
         return (False, Role.STATE) if issubclass(holder, self._torch.optim.Optimizer) else None
 
     def tidy_path(self, path: str) -> str:

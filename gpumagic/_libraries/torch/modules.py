@@ -24,14 +24,18 @@ def attributes_of(value: object) -> dict[str, Any]:
     return attributes
 
 
+def values_of(table: Any) -> list[Any]:
+    return list(dict.values(table)) if issubclass(type(table), dict) else []
+
+
 def named_modules(model: object) -> Iterator[tuple[Path, object]]:
     """Each module once, after its parent."""
     found: list[tuple[Path, object]] = [((), model)]
     seen = {id(model)}
     for path, module in found:
         yield path, module
-        children = attributes_of(module).get("_modules")
-        for name, child in list(dict.items(children)) if isinstance(children, dict) else ():
+        children: Any = attributes_of(module).get("_modules")
+        for name, child in list(dict.items(children)) if issubclass(type(children), dict) else ():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 found.append(((*path, name), child))

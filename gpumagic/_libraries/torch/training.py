@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from gpumagic._libraries.torch.modules import ModuleNamer, attributes_of, named_modules
+from gpumagic._libraries.torch.modules import ModuleNamer, attributes_of, named_modules, values_of
 from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack, Training
 from gpumagic._records.breakdown import Phase
+from gpumagic._records.ledger import Role
 
 _COMPILED, _RUNTIME = ("_dynamo/eval_frame.py", "compile_wrapper"), "_functorch/_aot_autograd/"
 _PHASES = {
@@ -38,7 +39,7 @@ class TorchTraining(Training):
     """The `Training` for PyTorch."""
 
     def __init__(self, torch: Any) -> None:
-        self._tensor = torch.Tensor
+        self._tensor, self._without_overrides = torch.Tensor.__base__, torch._C.DisableTorchFunction
         self.module_type, self.optimiser_type = torch.nn.Module, torch.optim.Optimizer
 
     def purpose_of(self, stack: Stack) -> tuple[Purpose, Stack]:
@@ -68,8 +69,23 @@ class TorchTraining(Training):
 
     def state_of(self, optimiser: Any) -> list[Any]:
         state = attributes_of(optimiser).get("state")
-        entries = list(dict.values(state)) if isinstance(state, dict) else []
-        values = [value for entry in entries if type(entry) is dict for value in list(entry.values())]
+        return self._tensors_in(values_of(state))
+
+    def contents_of(self, model: Any) -> Mapping[Role, list[Any]]:
+        modules = [attributes_of(module) for _, module in named_modules(model)]
+        weights, buffers = (
+            self._tensors_in(module.get(kind) for module in modules) for kind in ("_parameters", "_buffers")
+        )
+        contents: dict[Role, list[Any]] = {Role.WEIGHTS: [], Role.FROZEN_WEIGHTS: [], Role.BUFFERS: buffers}
+        with self._without_overrides():
+            for weight in weights:
+                contents[Role.WEIGHTS if self._tensor.requires_grad.__get__(weight) else Role.FROZEN_WEIGHTS].append(
+                    weight
+                )
+        return contents
+
+    def _tensors_in(self, tables: Iterable[object]) -> list[Any]:
+        values = [value for table in tables for value in values_of(table)]
         return [value for value in values if issubclass(type(value), self._tensor)]
 
     def models_among(self, modules: Iterable[Any]) -> list[Any]:

@@ -43,6 +43,7 @@ class Origins:
         if (origin := self._by_stack.get(key := (library.name, stack))) is None:
             if len(self._by_stack) >= _MOST_STACKS:
                 self._by_stack.clear()
+            stack = tuple(self._source.without_inner_magics(stack))
             purpose, stack = library.training.purpose_of(stack) if library.training else (Purpose(), stack)
             user = next((index for index, frame in enumerate(stack) if is_users_file(frame[0])), len(stack))
             inner = next((frame for frame in stack[:user] if _is_other_library(frame[0], library.packages)), None)

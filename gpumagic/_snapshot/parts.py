@@ -1,0 +1,85 @@
+"""Groups the arrays inside one holder by their common path and role."""
+
+import heapq
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import chain, repeat
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from gpumagic._heap.objects import tracked_instances
+from gpumagic._libraries.protocol import Library
+from gpumagic._records.explanations import HolderPart
+from gpumagic._records.ledger import Role
+from gpumagic._snapshot.allocations import AllocationId, id_of
+from gpumagic._snapshot.chains import Ancestry
+from gpumagic._snapshot.paths import format_path
+from gpumagic._snapshot.walk import WalkResult, inspect
+
+_MOST_PATHS = 2_000
+_NUMBERED = re.compile(r"\[(?:\d+|<\w+>)\]")
+
+
+class Position(NamedTuple):
+    """Where an allocation lies inside a holder."""
+
+    path: str
+    role: Role
+    array: str  # its type and shape
+
+
+def _folded(path: str) -> str:
+    return _NUMBERED.sub("[*]", path.partition(".grad_fn")[0])
+
+
+def _training_arrays(library: Library, objects: list[Any]) -> Iterator[tuple[object, Role, list[Any]]]:
+    if training := library.training:
+        for model in training.models_among(tracked_instances([training.module_type], objects)):
+            yield from ((model, role, arrays) for role, arrays in training.contents_of(model).items())
+        for optimiser in tracked_instances([training.optimiser_type], objects):
+            yield optimiser, Role.STATE, training.state_of(optimiser)
+
+
+def positions_in(name: str, walked: WalkResult, libraries: Sequence[Library]) -> dict[AllocationId, Position]:
+    """For a walk from the value that is called `name`. Of very many arrays, only the largest get one."""
+
+    def path_to(target: object, ancestry: Ancestry) -> str:
+        path = format_path(name, ancestry.chain(target), walked.links)
+        return reduce(lambda path, library: library.tidy_path(path), libraries, path)
+
+    positions: dict[AllocationId, Position] = {}
+    objects = list(chain.from_iterable(walked.levels))
+    for library in libraries:
+        # The shortest way to a weight may lead through an optimiser, but it belongs to its model.
+        for owner, role, arrays in _training_arrays(library, objects):
+            path = path_to(owner, Ancestry(walked, [owner]))
+            spans, links = inspect(library, arrays, thorough=False)
+            gradients = inspect(library, [link.child for link in links if link.role == Role.GRADIENTS], thorough=False)
+            for kind, span in chain(zip(repeat(role), spans), zip(repeat(Role.GRADIENTS), gradients.spans)):
+                positions.setdefault(id_of(span.address), Position(path, kind, library.describe(span.array)))
+    rest = (span for span in walked.spans if id_of(span.address) not in positions)
+    spans = heapq.nlargest(_MOST_PATHS, rest, key=attrgetter("size"))
+    ancestry = Ancestry(walked, (span.array for span in spans))
+    for span in spans:
+        (library, *_) = (one for one in libraries if issubclass(type(span.array), one.array_types))
+        position = Position(path_to(span.array, ancestry), span.role, library.describe(span.array))
+        positions.setdefault(id_of(span.address), position)
+    return positions
+
+
+def holder_parts(positions: Mapping[AllocationId, Position], sizes: Mapping[AllocationId, int]) -> list[HolderPart]:
+    """The largest first. They add up to `sizes`, the part with no path last."""
+    groups: dict[tuple[str, Role], list[AllocationId]] = defaultdict(list)
+    for allocation in sorted(sizes, key=lambda allocation: -sizes[allocation]):
+        path, role, _ = positions.get(allocation, ("", Role.NONE, ""))
+        groups[_folded(path), role].append(allocation)
+    parts = []
+    for (folded, role), allocations in groups.items():
+        found = [positions[allocation] for allocation in allocations] if folded else []
+        paths, arrays = {one.path for one in found}, {one.array for one in found}
+        path = paths.pop() if len(paths) == 1 and role != Role.AUTOGRAD_GRAPH else folded
+        size = sum(map(sizes.__getitem__, allocations))
+        parts.append(HolderPart(path, role, size, len(allocations), arrays.pop() if len(arrays) == 1 else ""))
+    return sorted(parts, key=lambda part: (not part.path, -part.size_bytes))
