@@ -19,6 +19,7 @@ from gpumagic._device import nvml
 from gpumagic._setup.machine import this_machine
 from gpumagic._setup.sensors import open_sensors
 from gpumagic._status.reading import Reader
+assert nvml._TIMEOUT_SECONDS and nvml._WAKING_SECONDS, "the tests set these"
 def start_afresh():
     this_machine().sensors.close()
     this_machine().sensors = open_sensors(bounded=True)
@@ -59,7 +60,7 @@ def test_each_call_going_wrong(nvidia, start, kind, value):
     assert len(CALLS) == 16
     for call in CALLS:
         with fault(nvidia, kind, [call], value):
-            kernel.run(f"nvml._PATIENCE_SECONDS = nvml._WAKING_SECONDS = {0.15 if kind == 'hang' else 60}")
+            kernel.run(f"nvml._TIMEOUT_SECONDS = nvml._WAKING_SECONDS = {0.15 if kind == 'hang' else 60}")
             kernel.run("start_afresh()")
             shown = kernel.run("%%gpumem -o report\npass").text
             ledger = kernel.value("report.to_dict()")["gpus"][0]["after"]
@@ -81,7 +82,7 @@ def test_a_hang_costs_one_wait_and_ends_by_itself(nvidia, start):
         assert not kernel.run("pass").text
         assert "the NVIDIA driver does not answer" in kernel.run("c = cp.empty(2**20, 'u1')").text
         # From here on, any second wait would outlast the test.
-        kernel.run("nvml._PATIENCE_SECONDS = 3600")
+        kernel.run("nvml._TIMEOUT_SECONDS = 3600")
         assert "b +4 MiB" in kernel.run("b = cp.empty(4 * 2**20, 'u1')").text
         assert "gave back 4 MiB" in kernel.run("%gpureset b").text
         threads = kernel.value("[one.name for one in __import__('threading').enumerate()]")
@@ -93,7 +94,7 @@ def test_a_hang_costs_one_wait_and_ends_by_itself(nvidia, start):
 
 def test_an_interrupt_ends_the_wait(nvidia, start):
     kernel = start()
-    kernel.run("%gpumem\nnvml._PATIENCE_SECONDS = 3600")
+    kernel.run("%gpumem\nnvml._TIMEOUT_SECONDS = 3600")
     with fault(nvidia, "hang", [PROCESSES]):
         outcome = kernel.attempt("import threading; threading.Timer(0.5, print, ['now']).start()\n%gpumem", "now")
     assert outcome.error == "KeyboardInterrupt"
@@ -102,7 +103,7 @@ def test_an_interrupt_ends_the_wait(nvidia, start):
 
 def test_a_cell_that_keeps_the_gil_is_not_taken_for_a_hang(nvidia, start):
     kernel = start()
-    kernel.run("import ctypes, pathlib, time; nvml._PATIENCE_SECONDS = 1")
+    kernel.run("import ctypes, pathlib, time; nvml._TIMEOUT_SECONDS = 1")
     # The sampler is in a slow call when the cell takes the GIL for longer than the timeout.
     report = kernel.measure(f"""
         hang = pathlib.Path({str(nvidia.folder / "hang" / PROCESSES)!r})
