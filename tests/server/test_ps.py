@@ -18,6 +18,13 @@ def ps_json(environment):
     return json.loads(gpumagic(environment, "ps", "--json").stdout)
 
 
+def impatient_ps(environment, timeout, *flags):
+    """With the constant of this name set to half a second."""
+    patch = f"from unittest import mock; mock.patch({timeout!r}, 0.5).start()"
+    command = [sys.executable, "-c", f"{patch}; import runpy; runpy.run_module('gpumagic', run_name='__main__')"]
+    return subprocess.run([*command, "ps", *flags], env=environment, capture_output=True, text=True, timeout=TIMEOUT)
+
+
 def nvidia_smi_mib():
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=TIMEOUT).stdout.splitlines()
@@ -101,7 +108,7 @@ def test_a_frozen_server_costs_only_the_names(server, nvidia):
     nvidia.add_process(MIB, pid := int(server.run(server.open("a.ipynb"), JOIN_GPU)))
     (server.folder / "jupyter_runtime_dir/jpserver-1.json").write_text("{half")
     server.process.send_signal(signal.SIGSTOP)
-    result = gpumagic(server.environment, "ps")
+    result = impatient_ps(server.environment, "gpumagic._cli.ps._TIMEOUT_SECONDS")
     assert (result.returncode, f"PID {pid}" in result.stdout) == (0, True)
     assert result.stderr.endswith(f"Jupyter server with PID {server.process.pid}: no answer\n")
 
@@ -114,6 +121,7 @@ def test_it_explains_the_hosts_pids(nvidia, start_holder, tmp_path):
 
 def test_it_ends_although_the_driver_hangs(nvidia, tmp_path):
     nvidia.write("hang/nvmlInitWithFlags", 1)
-    result = gpumagic(jupyter_environment(tmp_path, nvidia.environment), "ps", "--json")
+    environment = jupyter_environment(tmp_path, nvidia.environment)
+    result = impatient_ps(environment, "gpumagic._setup.reading._TIMEOUT_SECONDS", "--json")
     assert result.returncode == 1
     assert "does not answer" in json.loads(result.stdout)["no_gpu_reason"]
