@@ -6,7 +6,6 @@ import pytest
 
 pytest.importorskip("distributed")
 
-import zict
 from distributed.spill import SpillBuffer
 
 from gpumagic._dask.worker.results import held_results
@@ -28,29 +27,36 @@ def test_dasks_own_store(tmp_path):
     assert store.cumulative_metrics == metrics
 
 
-class Untouchable(zict.common.ZictBase):
-    def _fail(self, *_):
-        raise AssertionError("the store was asked")
+class OnDevice(bytearray):
+    """dask-cuda takes whatever has this attribute for a GPU array."""
 
-    __getitem__ = __setitem__ = __delitem__ = __iter__ = __len__ = __contains__ = _fail
-
-
-def test_a_store_of_several_levels_as_dask_cudas_device_host_file():
-    store, loads = Untouchable(), []
-    store.host_func, store.device_func, store.others = {}, {}, {"frame": ["spills itself"]}
-    to_host = zict.Func(lambda value: ("serialised",), loads.append, store.host_func)
-    store.device_buffer = zict.Buffer(store.device_func, to_host, 2)
-    store.device_buffer.update({key: [key] for key in "abc"})
-    found = results_in(store, [*"abc", "frame"])
-    assert found == {"a": ("serialised",), "b": ["b"], "c": ["c"], "frame": ["spills itself"]}
-    assert (loads, list(store.device_buffer.fast.order)) == ([], ["b", "c"])
+    __cuda_array_interface__ = None
 
 
-def test_a_store_of_proxies_as_dask_cudas_proxify_host_file():
-    class Proxy:
-        def __getattribute__(self, name):
-            raise AssertionError("the proxy was unspilled")
+def test_a_store_of_several_levels_as_dask_cudas_device_host_file(tmp_path):
+    module = pytest.importorskip("dask_cuda.device_host_file")
+    store = module.DeviceHostFile(str(tmp_path), device_memory_limit=2500, memory_limit=10**6)
+    values = {**{key: OnDevice(1000) for key in "abc"}, "host": bytearray(8)}
+    store.update(values)
+    # Where it puts a cuDF frame, which spills itself.
+    store.others["frame"] = values["frame"] = ["spills itself"]
+    assert store["b"] is values["b"]
+    found = results_in(store, values)
+    assert isinstance(found["a"], module.DeviceSerialized)
+    assert [key for key in values if found[key] is values[key]] == ["b", "c", "host", "frame"]
+    assert (list(store.device_buffer.fast.order), list(store.host_buffer.fast.order)) == (["c", "b"], ["a", "host"])
 
-    store = Untouchable()
-    store.store = {"a": (Proxy(), False)}
-    assert results_in(store, "a")["a"] is store.store["a"]
+
+def test_a_store_of_proxies_as_dask_cudas_proxify_host_file(tmp_path):
+    module = pytest.importorskip("dask_cuda.proxify_host_file")
+    store = module.ProxifyHostFile(str(tmp_path), device_memory_limit=2500, memory_limit=10**6, spill_on_demand=False)
+    store.update({key: OnDevice(1000) for key in "abc"})
+
+    def uses():
+        return [(proxy._pxy_get().is_serialized(), proxy._pxy_get().last_access) for proxy, _ in store.store.values()]
+
+    before = uses()
+    assert [is_spilled for is_spilled, _ in before] == [True, False, False]
+    found = results_in(store, "abc")
+    assert [found[key] is store.store[key] for key in "abc"] == [True] * 3
+    assert uses() == before
