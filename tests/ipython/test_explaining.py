@@ -55,6 +55,7 @@ def holders():
 
 
 @pytest.mark.slow
+@pytest.mark.newest_only
 @pytest.mark.parametrize(("code", "name", "kind", "words"), HIDDEN, ids=[f"{case[1]}-{case[2]}" for case in HIDDEN])
 def test_a_hidden_holder_is_named(shell, hold_natively, code, name, kind, words):
     shell.push({"hold_natively": hold_natively})

@@ -144,6 +144,7 @@ def test_an_output_that_something_hidden_shares_stays_and_says_why(shell, holder
     assert "both keep and Out[2] go" in shell.run("%gpumem why Out[2]")
 
 
+@pytest.mark.newest_only
 @pytest.mark.parametrize(
     "holder",
     [

@@ -133,7 +133,7 @@ def test_a_thread_that_nothing_can_wake_is_no_obstacle(moving_kernel):
     moving_kernel.run("requests.put(1); assert answers.get(timeout=30) == idx.size and digest(idx) == before")
 
 
-@pytest.mark.parametrize("fault", ["error", newest_only("interrupt"), "signal"])
+@pytest.mark.parametrize("fault", [newest_only("error"), newest_only("interrupt"), "signal"])
 def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
     kernel = moving_kernel
     copy, storage = "gpumagic._device.transfer.HostCopy", "gpumagic._libraries.cupy.storage.Storage"

@@ -208,6 +208,7 @@ def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
     assert kernel.value("state()") == before
 
 
+@pytest.mark.newest_only
 def test_a_failed_restart_says_what_was_deleted_before_it(moving_kernel):
     moving_kernel.run(
         "a, b = filled(MIB), filled(MIB); inject('gpumagic._device.transfer.HostCopy.copy_from_gpu', 'error');"
@@ -223,6 +224,7 @@ def standin_kernel(start_kernel, nvidia):
     return kernel
 
 
+@pytest.mark.newest_only
 def test_a_wrong_result_fails_the_self_test(standin_kernel):
     standin_kernel.run(f"{ARRAYS}\n    pretend_self_test(error=1)")
     before = standin_kernel.value("state()")

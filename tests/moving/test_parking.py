@@ -107,6 +107,7 @@ def test_an_interrupt_frees_gpu_code_that_was_run_while_parked(moving_kernel):
     assert kernel.mib("a") == 1
 
 
+@pytest.mark.newest_only
 def test_an_interrupt_of_long_host_code_leaves_it_parked(kernel):
     # `sum` does not look for signals.
     kernel.run("import itertools, time; started = time.process_time(); sum(itertools.repeat(1, 10**7));")
@@ -199,6 +200,7 @@ def test_without_room_it_stays_parked_and_can_be_tried_again(kernel, nvidia):
     assert kernel.mib("a") == 1024
 
 
+@pytest.mark.newest_only
 def test_room_that_is_not_steady_is_not_trusted(kernel, nvidia):
     kernel.run("%gpupark")
     done = threading.Event()
@@ -214,6 +216,7 @@ def test_room_that_is_not_steady_is_not_trusted(kernel, nvidia):
         done.set()
 
 
+@pytest.mark.newest_only
 def test_the_drivers_failures(kernel, nvidia):
     for call in ("cuStreamCreate", "cuStreamBeginCapture", "cuCheckpointProcessLock", "cuCheckpointProcessCheckpoint"):
         nvidia.fail(call, 304)
@@ -232,6 +235,7 @@ def test_the_drivers_failures(kernel, nvidia):
     assert (outcome.result, "data is lost" in outcome.text) == ("2", True)
 
 
+@pytest.mark.newest_only
 def test_refusals(kernel, nvidia):
     def check(words):
         outcome = kernel.attempt("%gpupark")
@@ -277,6 +281,7 @@ def test_it_is_suggested_only_where_it_may_work(kernel):
     assert (is_suggested("%gpureset"), is_suggested("%gpureset --context")) == (False, False)
 
 
+@pytest.mark.newest_only
 def test_ps_shows_it_until_it_resumes_or_dies(kernel, nvidia):
     def ps(*flags):
         command = [sys.executable, "-m", "gpumagic", "ps", *flags]
@@ -332,6 +337,7 @@ def test_a_thread_or_task_that_can_use_the_gpu_is_named(any_kernel):
     assert kernel.process_bytes() == 0
 
 
+@pytest.mark.newest_only
 def test_a_host_thread_goes_on_building_its_tuple_while_parked(any_kernel):
     any_kernel.run("""
         import threading
