@@ -16,7 +16,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from tests import standin
-from tests.kernels import Kernel
+from tests.kernels import Kernel, kernel_environment
+from tests.templates import FIXED_AT_START, Template
 
 # jsonschema imports this if it can, which takes 2 s and fills the heap that every reset in this process walks.
 sys.modules.setdefault("rfc3987_syntax", None)
@@ -44,6 +45,11 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
+def pytest_collection_modifyitems(items):
+    # With the quick tests last, the workers end together.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not real_gpus():
         pytest.skip("no NVIDIA GPU")
@@ -68,7 +74,8 @@ def _start_processes_quickly(request, monkeypatch):
     if request.node.get_closest_marker("gpu") or request.node.get_closest_marker("all_packages"):
         return
     folders = ["everywhere"]
-    # Debugpy is a fifth of a kernel's heap. It stays in the kernels of a Jupyter server, whose front end talks to it.
+    # A reset takes time in proportion to the heap. Debugpy is a fifth of a kernel's, and CuPy brings in SciPy and
+    # pytest for another fifth. They stay in the kernels of a Jupyter server, whose front end talks to debugpy.
     if "start_kernel" in request.fixturenames:
         folders.append("kernels")
     for folder in folders:
@@ -79,9 +86,11 @@ def _start_processes_quickly(request, monkeypatch):
 def absent(tmp_path_factory):
     """Folders of modules that fail to import."""
     root = tmp_path_factory.mktemp("absent")
-    for name in ("everywhere/ml_dtypes.py", "everywhere/rfc3987_syntax.py", "kernels/debugpy.py"):
-        (root / name).parent.mkdir(exist_ok=True)
-        (root / name).write_text("raise ModuleNotFoundError(f'No module named {__name__!r}', name=__name__)")
+    source = "raise ModuleNotFoundError(f'No module named {__name__!r}', name=__name__)"
+    for folder, names in {"everywhere": "ml_dtypes rfc3987_syntax", "kernels": "debugpy pytest scipy"}.items():
+        (root / folder).mkdir()
+        for name in names.split():
+            (root / folder / f"{name}.py").write_text(source)
     return root
 
 
@@ -106,11 +115,38 @@ def nvidia(standin_libraries, tmp_path):
     return standin.StandIn(standin_libraries, tmp_path / "nvidia")
 
 
-@pytest.fixture
-def start_kernel(request):
-    """Starts a kernel on the "real" GPU, the "standin" driver or the "simulated" GPU."""
+@pytest.fixture(scope="session")
+def templates():
+    made = {}
+    yield made
+    for template in made.values():
+        template.close()
 
-    def start(kind, environment=None, load=True):
+
+@pytest.fixture
+def template_for(request, templates):
+    """Gives the template that has done these imports, or None if this test's processes must start from nothing."""
+
+    def find(imports, environment):
+        if sys.platform != "linux" or {"gpu", "all_packages"} & {mark.name for mark in request.node.iter_markers()}:
+            return None
+        environment = kernel_environment(environment)
+        key = (*imports, *map(environment.get, FIXED_AT_START))
+        if key not in templates:
+            templates[key] = Template(imports, environment)
+        return templates[key]
+
+    return find
+
+
+@pytest.fixture
+def start_kernel(request, template_for):
+    """Starts a kernel on the "real" GPU, the "standin" driver or the "simulated" GPU.
+
+    `preload` names modules that the test imports anyway, and that may be there before gpumagic is.
+    """
+
+    def start(kind, environment=None, load=True, preload=()):
         # A socket's path must be short.
         folder = tempfile.TemporaryDirectory(prefix="gpumagic")
         request.addfinalizer(folder.cleanup)
@@ -127,7 +163,9 @@ def start_kernel(request):
             def outside(pid):
                 return sum(int(file.read_text()) for file in shared.glob(f"{pid}.bytes"))
 
-        kernel = Kernel(Path(folder.name), {**settings, **(environment or {})}, outside)
+        settings = {**settings, **(environment or {})}
+        template = template_for(["ipykernel.kernelapp", "IPython.core.debugger", *preload], settings)
+        kernel = Kernel(Path(folder.name), settings, outside, template)
         request.addfinalizer(kernel.close)
         kernel.import_cp = {
             "real": "import cupy as cp",
@@ -148,7 +186,8 @@ def newest_only(case):
     return pytest.param(case, marks=pytest.mark.newest_only)
 
 
-def _with_cp(kernel):
+def _with_cp(start_kernel, kind):
+    kernel = start_kernel(kind, preload=["tests.standin.preload"] if kind == "standin" else [])
     kernel.run(f"{kernel.import_cp}\nMIB = 2**20")
     return kernel
 
@@ -156,25 +195,25 @@ def _with_cp(kernel):
 @pytest.fixture(params=["simulated", "standin", REAL])
 def any_kernel(request, start_kernel):
     """The contract that the simulated GPU shares with CuPy."""
-    return _with_cp(start_kernel(request.param))
+    return _with_cp(start_kernel, request.param)
 
 
 @pytest.fixture(params=["standin", REAL])
 def cupy_kernel(request, start_kernel):
-    return _with_cp(start_kernel(request.param))
+    return _with_cp(start_kernel, request.param)
 
 
 @pytest.fixture(params=["standin", REAL])
 def moving_kernel(request, start_kernel):
     """With `tests.contents`, which can fill and read arrays without running a kernel."""
-    kernel = _with_cp(start_kernel(request.param))
+    kernel = _with_cp(start_kernel, request.param)
     kernel.run(f"from tests.contents import *\n{'pretend_self_test()' if request.param == 'standin' else ''}")
     return kernel
 
 
 @pytest.fixture
 def gpu_kernel(start_kernel):
-    return _with_cp(start_kernel("real"))
+    return _with_cp(start_kernel, "real")
 
 
 @pytest.fixture

@@ -5,10 +5,12 @@ import json
 import os
 import re
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
 from textwrap import dedent
+from unittest import mock
 
 import pytest
 from jupyter_client import KernelManager
@@ -30,6 +32,10 @@ def kernel_manager(folder, cls=KernelManager):
     return cls(kernel_spec_manager=_ThisPython(), **sockets)
 
 
+def _launching_from(template):
+    return mock.patch("jupyter_client.provisioning.local_provisioner.launch_kernel", template.start)
+
+
 def kernel_environment(extra):
     inherited = {name: value for name, value in os.environ.items() if name != "GPUMAGIC_SIMULATE"}
     return {**inherited, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]), **extra}
@@ -45,11 +51,12 @@ class Outcome:
 
 
 class Kernel:
-    def __init__(self, folder, environment, outside):
-        """`outside` gives a process's GPU memory without asking the kernel."""
+    def __init__(self, folder, environment, outside, template=None):
+        """`outside` gives a process's GPU memory without asking the kernel. `template` is what to fork it from."""
         self.outside = outside
         self._manager = kernel_manager(folder)
-        self._manager.start_kernel(cwd=folder, env=kernel_environment({"IPYTHONDIR": str(folder), **environment}))
+        with _launching_from(template) if template else nullcontext():
+            self._manager.start_kernel(cwd=folder, env=kernel_environment({"IPYTHONDIR": str(folder), **environment}))
         self.client = self._manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(TIMEOUT)

@@ -10,7 +10,11 @@ def start_notebook(start_kernel):
     """Closing the kernel ends its whole process group, and so the workers."""
     if not find_spec("distributed"):
         pytest.skip("no Dask")
-    return lambda kind="simulated", **options: Notebook(start_kernel(kind, ENVIRONMENT), **options)
+
+    def start(kind="simulated", **options):
+        return Notebook(start_kernel(kind, ENVIRONMENT, preload=["distributed"]), **options)
+
+    return start
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ HOLDER = "import ctypes, os, time; ctypes.CDLL('libcuda.so.1'); print(os.getpid(
 
 
 @pytest.fixture
-def launch(request):
+def launch(request, template_for):
     """Starts a command that serves Jupyter."""
     if not find_spec("jupyter_server"):
         pytest.skip("no Jupyter server")
@@ -25,7 +25,9 @@ def launch(request):
             temporary = tempfile.TemporaryDirectory(prefix="gpumagic", ignore_cleanup_errors=True)
             request.addfinalizer(temporary.cleanup)
             folder = Path(temporary.name)
-        server = Server(folder, environment, command)
+        is_plain = command[1:3] == ["-m", "jupyter_server"]
+        template = template_for(["jupyter_server.serverapp"], environment) if is_plain else None
+        server = Server(folder, environment, command, template)
         request.addfinalizer(server.close)
         server.wait_until_up()
         return server
