@@ -57,7 +57,7 @@ def count_cpu_tensors():
     from gpumagic._libraries.torch import Adapter
     from gpumagic._setup.runtime import this_runtime
     from gpumagic._simulator.library import SimulatedLibraries, SimulatedLibrary
-    from gpumagic._snapshot import allocation_ids, search
+    from gpumagic._snapshot import allocations, search
 
     class CpuAdapter(Adapter):
         def devices_of(self, tensors):
@@ -69,4 +69,4 @@ def count_cpu_tensors():
 
     adapter, this_runtime().libraries = CpuAdapter(torch), Both()
     search._is_unexplained = lambda _: True
-    allocation_ids._ALIGNED_BITS = 6  # PyTorch aligns CPU tensors to 64 bytes
+    allocations._ALIGNED_BITS = 6  # PyTorch aligns CPU tensors to 64 bytes
