@@ -27,6 +27,7 @@ def test_the_peak_is_exact_in_the_cell_that_imports_cupy(start_kernel, kind):
     assert kernel.value("cp.cuda.get_allocator() == cp.get_default_memory_pool().malloc")
 
 
+@pytest.mark.all_packages
 @pytest.mark.parametrize("kind", ["standin", REAL])
 def test_it_works_when_first_loaded_after_the_trouble(start_kernel, kind):
     kernel = start_kernel(kind, load=False)
@@ -34,6 +35,16 @@ def test_it_works_when_first_loaded_after_the_trouble(start_kernel, kind):
     kernel.attempt("def train():\n    acts = cp.empty(2**28, 'u1')\n    1 / 0\ntrain()")
     kernel.run("%load_ext gpumagic")
     assert kernel.mib("last traceback") == 256
+    assert kernel.reset() == 256
+
+
+@pytest.mark.xfail(reason="cupy.testing keeps its failed import of pytest, and that the traceback being shown")
+def test_the_first_traceback_is_dropped_where_pytest_is_not_installed(start_kernel):
+    kernel = start_kernel("standin")
+    kernel.run(f"import sys; sys.modules['pytest'] = None; {kernel.import_cp}")
+    if kernel.value("'cupy.testing._pytest_impl' in sys.modules"):
+        pytest.skip("this CuPy does not wait for a traceback to load cupy.testing")
+    kernel.attempt("def train():\n    acts = cp.empty(2**28, 'u1')\n    1 / 0\ntrain()")
     assert kernel.reset() == 256
 
 
