@@ -68,10 +68,14 @@ def _share_the_gpu(request):
         yield
 
 
+def _wants_plain_processes(test):
+    return test.get_closest_marker("gpu") or test.get_closest_marker("all_packages")
+
+
 @pytest.fixture(autouse=True)
 def _start_processes_quickly(request, monkeypatch):
     """Hides optional imports from child processes: rfc3987_syntax costs a server 2 s, and ml_dtypes CuPy 1 s."""
-    if request.node.get_closest_marker("gpu") or request.node.get_closest_marker("all_packages"):
+    if _wants_plain_processes(request.node):
         return
     folders = ["everywhere"]
     # A reset takes time in proportion to the heap. Debugpy is a fifth of a kernel's, and CuPy brings in SciPy and
@@ -125,10 +129,10 @@ def templates():
 
 @pytest.fixture
 def template_for(request, templates):
-    """Gives the template that has done these imports, or None if this test's processes must start from nothing."""
+    """Gives the template that has done these imports, or None if this test's kernels must start from nothing."""
 
     def find(imports, environment):
-        if sys.platform != "linux" or {"gpu", "all_packages"} & {mark.name for mark in request.node.iter_markers()}:
+        if sys.platform != "linux" or _wants_plain_processes(request.node):
             return None
         environment = kernel_environment(environment)
         key = (*imports, *map(environment.get, FIXED_AT_START))

@@ -51,13 +51,9 @@ def kill_tree(pid):
 
 
 class Server:
-    def __init__(self, folder, environment, command, template=None):
+    def __init__(self, folder, environment, command):
         self.folder, self.environment = folder, jupyter_environment(folder, environment)
         self._runtime, self._log = folder / "jupyter_runtime_dir", folder / "server.log"
-        if template:
-            self._log.touch()
-            self.process = template.start(command, folder, self.environment, self._log)
-            return
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 command, cwd=folder, env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log

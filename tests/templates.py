@@ -1,6 +1,6 @@
-"""Starts Python processes by forking one that has done their slow imports and nothing else.
+"""Starts kernels by forking a process that has done their slow imports and nothing else.
 
-Each test still has processes of its own, so nothing has to be reset between tests.
+Each test still has kernels of its own, so nothing has to be reset between tests.
 """
 
 import importlib
@@ -11,7 +11,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 # A process reads these only as it starts.
 FIXED_AT_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
@@ -28,12 +27,14 @@ class Template:
 
     def ask(self, **request):
         print(json.dumps(request), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
+        answer = self._process.stdout.readline()
+        assert answer, "the template has ended; see the captured stderr"
+        return json.loads(answer)
 
-    def start(self, command, cwd, env, log=None):
+    def start(self, command, cwd, env):
         """Runs `python -m module ...` in a session of its own."""
         assert command[:2] == [sys.executable, "-m"], command
-        return Forked(self, self.ask(arguments=command[2:], cwd=str(cwd), environment=env, log=log and str(log)))
+        return Forked(self, self.ask(arguments=command[2:], cwd=str(cwd), environment=env))
 
 
 class Forked:
@@ -65,18 +66,12 @@ class Forked:
         self.send_signal(signal.SIGKILL)
 
 
-def _redirect(path, mode, *descriptors):
-    with Path(path).open(mode) as file:
-        for descriptor in descriptors:
-            os.dup2(file.fileno(), descriptor)
-
-
 def _serve(imports):
     """Returns only in a child, with the request that it was forked for."""
     # A kernel ends with the process that this names, which ipykernel reads as it is imported.
     os.environ["JPY_PARENT_PID"] = str(os.getpid())
     with os.fdopen(os.dup(0)) as requests, os.fdopen(os.dup(1), "w", buffering=1) as answers:
-        _redirect(os.devnull, "r", 0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         for name in imports:
             importlib.import_module(name)
@@ -92,12 +87,10 @@ def _serve(imports):
     sys.exit()
 
 
-def _become(arguments, cwd, environment, log):
+def _become(arguments, cwd, environment):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
-    if log:
-        _redirect(log, "w", 1, 2)
     sys.argv, sys.path[0] = arguments, cwd
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
 

@@ -14,7 +14,7 @@ HOLDER = "import ctypes, os, time; ctypes.CDLL('libcuda.so.1'); print(os.getpid(
 
 
 @pytest.fixture
-def launch(request, template_for):
+def launch(request):
     """Starts a command that serves Jupyter."""
     if not find_spec("jupyter_server"):
         pytest.skip("no Jupyter server")
@@ -25,9 +25,7 @@ def launch(request, template_for):
             temporary = tempfile.TemporaryDirectory(prefix="gpumagic", ignore_cleanup_errors=True)
             request.addfinalizer(temporary.cleanup)
             folder = Path(temporary.name)
-        is_plain = command[1:3] == ["-m", "jupyter_server"]
-        template = template_for(["jupyter_server.serverapp"], environment) if is_plain else None
-        server = Server(folder, environment, command, template)
+        server = Server(folder, environment, command)
         request.addfinalizer(server.close)
         server.wait_until_up()
         return server

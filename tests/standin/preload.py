@@ -6,5 +6,5 @@ from importlib import import_module
 for name in ("tests.standin.cupy_stubs", "cupy", "cuda.bindings.driver"):
     import_module(name)
 
-# CuPy loads this when it is first touched, and a starting kernel touches every module.
+# CuPy loads this when it is first touched, and a starting kernel touches every module. It would swell the heap.
 sys.modules.pop("cupy.testing", None)
