@@ -38,7 +38,6 @@ def test_it_works_when_first_loaded_after_the_trouble(start_kernel, kind):
     assert kernel.reset() == 256
 
 
-@pytest.mark.xfail(reason="cupy.testing keeps its failed import of pytest, and that the traceback being shown")
 def test_the_first_traceback_is_dropped_where_pytest_is_not_installed(start_kernel):
     kernel = start_kernel("standin")
     kernel.run(f"import sys; sys.modules['pytest'] = None; {kernel.import_cp}")

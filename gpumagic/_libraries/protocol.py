@@ -206,6 +206,10 @@ class Library(Protocol):
         """What its `host_threads` have yet to do with CUDA, or nothing. `find` gives the instances of classes."""
         return ""
 
+    def release_stray_frames(self) -> None:
+        """Lets go of the user's frames, where the library keeps them by mistake and no reset could free them."""
+        return
+
     def graph_types(self) -> Sequence[type]:
         return ()
 

@@ -74,8 +74,9 @@ class Accumulation:
 
     holder: str  # empty if it was freed by the end of the cell
     place: str  # the line that makes most of it
-    bytes_per_step: int  # in a cell with no steps, for each time that the line runs
+    bytes_per_step: int
     steps_until_full: int | None
+    is_training: bool  # if not, a step is each time that the line runs
 
 
 @dataclass(frozen=True)

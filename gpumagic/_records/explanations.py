@@ -65,6 +65,7 @@ class FailedCall:
     activation_bytes: int = 0  # of that, what only autograd keeps
     locals: tuple[Local, ...] = ()  # the largest first
     module: str = ""
+    graph_holder: str = ""  # the local variable whose autograd graph has most of the activations
 
 
 @dataclass(frozen=True, repr=False)

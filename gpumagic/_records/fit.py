@@ -13,6 +13,7 @@ class Verdict(StrEnum):
     FOUND = auto()
     AT_LEAST = auto()  # the runs were used up or broken off, and a larger value may fit
     INDEPENDENT = auto()  # the peak did not grow with the values that were tried
+    FALLS = auto()  # the peak fell as the value rose
     NOTHING_FITS = auto()
     NO_GPU = auto()  # there is none, or the cell used none
     UNKNOWN = auto()
@@ -30,6 +31,7 @@ class Trial:
     kept_bytes: int  # how much more was in use after it
     seconds: float
     is_exact: bool = True
+    ran_out: bool = False  # of memory, and caught the error
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,3 +49,4 @@ class Fit(Result):
     # In bytes: the constant, and the factors of the value and of its square. Empty if no such curve fits the runs.
     formula: tuple[float, ...] = ()
     no_gpu_reason: str = ""
+    unfinished_value: int | None = None  # that of a run which failed or was interrupted

@@ -126,6 +126,7 @@ class Code(Enum):
     CLEAR_GRADIENTS_FIRST = auto()
     FUSE_THE_OPTIMISER = auto()
     USE_NO_GRAD = auto()
+    PASSES_PILE_UP = auto()
     WORK_IN_PIECES = auto()
 
     # Why an allocation failed.
@@ -142,6 +143,7 @@ class Code(Enum):
     OTHER_LIBRARYS_CACHE = auto()
     USED_OUTSIDE_OUR_POOLS = auto()
     TWO_STEPS = auto()
+    GRAPHS_ARE_KEPT = auto()
     ENOUGH_FOR_THE_REQUEST = auto()
     DOES_NOT_FIT = auto()
     PASS_DOES_NOT_FIT = auto()

@@ -51,12 +51,12 @@ def _rows(breakdown: Breakdown, top: int) -> Iterator[tuple[str, str, str]]:
 
 def _growth(growth: Accumulation, steps: int) -> str:
     where = f"in {growth.holder}" if growth.holder else f"from {growth.place or 'an unknown line'}"
-    text = f"Memory grows {format_size(growth.bytes_per_step)} {'per step' if steps else 'at a time'}, {where}"
-    if (left := growth.steps_until_full) is None:
+    text = f"Memory grows {format_size(growth.bytes_per_step)} {'per step' if growth.is_training else 'at a time'}, {where}"
+    if not (left := growth.steps_until_full):
         return f"{text}."
-    return f"{text}; " + (
-        f"full near step {_roughly(steps + left)}." if steps else f"full after about {_roughly(left)} more."
-    )
+    if growth.is_training:
+        return f"{text}; full near step {_roughly(steps + left)}."
+    return f"{text}; full after about {_roughly(left)} more."
 
 
 def _roughly(count: int) -> str:

@@ -80,7 +80,8 @@ def _(explanation: Explanation) -> list[Section]:
 
 def _call_lines(call: FailedCall) -> Iterator[tuple[int, Line]]:
     if size := call.activation_bytes:
-        yield size, Line(format_size(size), "activations", "saved for backward by the failed call", part="hidden")
+        detail = "saved for backward" + f", most through {call.graph_holder}" * bool(call.graph_holder)
+        yield size, Line(format_size(size), "activations", detail, part="hidden")
     for local in call.locals[:_HOLDERS]:
         detail = local.largest_array + f" and {local.arrays - 1:,} more" * (local.arrays > 1)
         yield local.size_bytes, Line(format_size(local.size_bytes), local.name, detail, part="hidden")

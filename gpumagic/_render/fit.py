@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpumagic._records.fit import Fit, Verdict
+from gpumagic._records.fit import Fit, Trial, Verdict
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.view import Grid, Section, view
 from gpumagic._units import format_size, format_times
@@ -19,10 +19,13 @@ def _answer(fit: Fit) -> Section:
             f"The peak does not depend on {fit.name}",
             [f"it was {format_size(fit.needed_bytes)} up to {fit.name} = {fit.value:,}"],
         )
-    if fit.verdict is Verdict.NOTHING_FITS:
+    if fit.verdict is Verdict.FALLS:
         return Section(
-            f"No value of {fit.name} fits in {_limit(fit)}", [f"{fit.name} = 1 needs {format_size(fit.needed_bytes)}"]
+            f"The peak falls as {fit.name} rises", ["`--fit` needs a variable that raises it, such as a size"]
         )
+    if fit.verdict is Verdict.NOTHING_FITS:
+        need = "runs out of memory" if fit.needed_bytes is None else f"needs {format_size(fit.needed_bytes)}"
+        return Section(f"No value of {fit.name} fits in {_limit(fit)}", [f"{fit.name} = 1 {need}"])
     if fit.value is None or fit.needed_bytes is None or fit.limit_bytes is None:
         reason = "too few runs were completed"
         if fit.trials and fit.limit_bytes is None:
@@ -45,13 +48,19 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield "What a run keeps is added to its peak, since the next run starts with it."
     if not all(trial.is_exact for trial in fit.trials):
         yield "Some peaks were sampled, so a brief one may have been missed."
+    if fit.unfinished_value:
+        yield f"The run with {fit.name} = {fit.unfinished_value:,} did not finish."
     yield f"The cell ran {format_times(fit.runs)}. {fit.name} is {fit.original_value:,} again."
+
+
+def _row(trial: Trial) -> tuple[str, ...]:
+    remark = "ran out of memory, and caught the error" * trial.ran_out
+    return f"{trial.value:,}", format_size(trial.peak_bytes), format_size(max(0, trial.kept_bytes)), remark
 
 
 @view.register
 def _(fit: Fit) -> list[Section]:
     if fit.verdict is Verdict.NO_GPU:
         return [no_gpu_section(fit.no_gpu_reason), Section(notes=list(_notes(fit)))]
-    rows = [(f"{one.value:,}", format_size(one.peak_bytes), format_size(max(0, one.kept_bytes))) for one in fit.trials]
-    grid = Grid((fit.name, "peak", "kept"), ">>>", rows) if rows else None
+    grid = Grid((fit.name, "peak", "kept", ""), ">>><", list(map(_row, fit.trials))) if fit.trials else None
     return [_answer(fit), Section(grid=grid, notes=list(_notes(fit)))]

@@ -211,6 +211,10 @@ _TO_LOWER_A_PEAK: dict[Code, Wording] = {
         f"{format_size(size)} is kept for a backward pass that this cell never ran. "
         "If none follows, use `with torch.no_grad():`."
     ),
+    Code.PASSES_PILE_UP: lambda size: (
+        f"{format_size(size)} is left from forward passes that no backward pass used. "
+        "Evaluate under `torch.no_grad()`, and keep `.item()` of each loss."
+    ),
     Code.WORK_IN_PIECES: lambda size: (
         f"{format_size(size)} of this is temporary. Working in pieces or in place needs less at once."
     ),
@@ -266,11 +270,12 @@ _OUT_OF_MEMORY_CAUSES: dict[Code, Wording] = {
         f"It takes two steps: `%gpureset` for {format_size(leftovers)} of leftovers, "
         f"and for the old {name} ({format_size(size)}), {advice}."
     ),
+    Code.GRAPHS_ARE_KEPT: lambda name, size, advice: f"{name} keeps {format_size(size)} of autograd graphs; {advice}.",
     Code.ENOUGH_FOR_THE_REQUEST: _enough_for_the_request,
     Code.DOES_NOT_FIT: "The live data does not fit: delete a holder, or use smaller batches or narrower types.",
     Code.PASS_DOES_NOT_FIT: (
-        "One pass of the model does not fit. `%%gpumem --fit NAME` finds the batch size that does, "
-        "and `%%gpumem --peak` shows what a smaller batch needs, by module and line."
+        "The model's activations do not fit. After `%gpureset`, `%%gpumem --fit NAME` finds the batch size that does, "
+        "and `%%gpumem --peak` shows what a smaller one needs, by module and line."
     ),
 }
 

@@ -14,12 +14,21 @@ from gpumagic._snapshot.holders import local_in
 from gpumagic._snapshot.ownership import Holding, Ownership
 from gpumagic._snapshot.paths import type_name
 
-_MOST_ARRAYS = 2_000
+_MOST_ARRAYS, _MOST_CAUSES = 2_000, 8
+
+
+def with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_MOST_CAUSES):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def failed_call(ownership: Ownership, error: BaseException, ordinal: int) -> FailedCall:
     size, activations = 0, 0
     found: list[Local] = []
+    graphs: list[Local] = []
     for holding in ownership.holdings:
         if holding.root.kind == Kind.TRACEBACK:
             owned = ownership.allocations.those_on(ordinal, holding.owned)
@@ -27,8 +36,10 @@ def failed_call(ownership: Ownership, error: BaseException, ordinal: int) -> Fai
             size += ownership.allocations.size_of(owned)
             activations += ownership.allocations.size_of(saved)
             found += _locals(ownership, holding, owned - saved)
+            graphs += _locals(ownership, holding, frozenset(saved))
     largest = heapq.nlargest(MOST_ITEMS, found, key=lambda local: local.size_bytes)
-    return FailedCall(size, activations, tuple(largest), _module(ownership, error))
+    holder = next((local.name for local in graphs if local.size_bytes * 2 > activations), "")
+    return FailedCall(size, activations, tuple(largest), _module(ownership, error), holder)
 
 
 def _locals(ownership: Ownership, holding: Holding, owned: frozenset[AllocationId]) -> Iterator[Local]:
@@ -44,8 +55,8 @@ def _locals(ownership: Ownership, holding: Holding, owned: frozenset[AllocationI
 
 
 def _module(ownership: Ownership, error: BaseException) -> str:
-    frames = [frame for frame, _ in walk_tb(error.__traceback__) if frame.f_code.co_name == "forward"]
-    objects = [frame_locals(frame).get("self") for frame in frames]
+    frames = [frame for cause in with_causes(error) for frame, _ in walk_tb(cause.__traceback__)]
+    objects = [frame_locals(frame).get("self") for frame in frames if frame.f_code.co_name == "forward"]
     names = {id(root.values[0]): root.name for root in reversed(ownership.roots.entries) if root.kind == Kind.VARIABLE}
     for training in filter(None, (library.training for library in ownership.libraries)):
         modules = [one for one in objects if issubclass(type(one), training.module_type)]

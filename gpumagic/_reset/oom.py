@@ -7,9 +7,9 @@ from gpumagic._device.protocols import Unavailable
 from gpumagic._heap.roots import Namespace, least_worth_dropping
 from gpumagic._libraries.protocol import FailedAllocation
 from gpumagic._records.explanations import FailedCall, OutOfMemory
-from gpumagic._records.ledger import Kind, Ledger, size_of_rows
+from gpumagic._records.ledger import Kind, Ledger, Role, size_of_rows
 from gpumagic._records.messages import Code, Message
-from gpumagic._reset.failed_call import failed_call
+from gpumagic._reset.failed_call import failed_call, with_causes
 from gpumagic._reset.plan import Request
 from gpumagic._reset.replaced import Replaced, replaced_values
 from gpumagic._reset.run import run_dry
@@ -17,20 +17,14 @@ from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import RawSnapshot
 
-_LONGEST_CAUSE_CHAIN = 8
 _MOST_CONTEXT_BYTES = 2**30
 _LEFTOVERS = (Kind.OUTPUT, Kind.FFT_PLANS, Kind.GARBAGE)
 
 
 def find_failed_allocation(runtime: Runtime, error: BaseException | None) -> FailedAllocation | None:
     """Looks through the error's causes too, since frameworks often raise their own error from the library's."""
-    for _ in range(_LONGEST_CAUSE_CHAIN):
-        if error is None:
-            break
-        if failed := next(filter(None, (library.failed_allocation(error) for library in runtime.libraries())), None):
-            return failed
-        error = error.__cause__ or error.__context__
-    return None
+    found = (library.failed_allocation(cause) for cause in with_causes(error) for library in runtime.libraries())
+    return next(filter(None, found), None)
 
 
 def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, failed: FailedAllocation) -> OutOfMemory:
@@ -127,6 +121,9 @@ def _in_this_process(
         names = [row.name for row in leftovers if row.kind != Kind.GARBAGE]
         yield Message(Code.LEFTOVERS, size=size, names=names, has_garbage=len(names) < len(leftovers))
     for row in rows:
+        graphs = sum(one.size_bytes for one in row.roles if one.role == Role.AUTOGRAD_GRAPH)
+        if graphs >= missing and row.advice.code in (Code.DETACH, Code.NO_GRAD):
+            yield Message(Code.GRAPHS_ARE_KEPT, name=row.name, size=graphs, advice=row.advice)
         if (
             row.kind == Kind.CACHE
             and (size := row.size_bytes or 0) >= missing

@@ -77,6 +77,8 @@ class Ownership:
     def __init__(self, runtime: Runtime, roots: Roots, cached: Mapping[str, CachedRows] = {}) -> None:
         self.runtime = runtime
         self.libraries, self.threads = readable_libraries(runtime)
+        for library in self.libraries:
+            library.release_stray_frames()
         self._unwalked = [r for r in roots.entries if r.name in cached and id(r.values[0]) == cached[r.name].value_id]
         self.cached = {root.name: cached[root.name] for root in self._unwalked}
         entries = [*(root for root in roots.entries if root.name not in self.cached), *self._cache_roots()]

@@ -40,9 +40,15 @@ def test_what_a_run_leaves_in_a_variable_counts_for_the_next(shell):
     [
         ("--fit n\nmib(8)", "The peak does not depend on n · it was 8 MiB up to n = 8,192"),
         ("--fit n --budget 4MiB\nmib(8 + n)", "No value of n fits in the budget of 4 MiB · n = 1 needs 9 MiB"),
-        ("--fit n\n1 / 0", "too few runs were completed\nThe cell ran once. n is 7 again."),
+        (
+            "--fit n\n1 / 0",
+            "too few runs were completed\nThe run with n = 2 did not finish.\nThe cell ran once. n is 7 again.",
+        ),
         ("--fit n\nmib(n)\nif n > 2: raise KeyboardInterrupt", "a larger value may fit too"),
         ("--fit n\nprint(n)", "This process is not using a GPU"),
+        ("--fit n\nmib(2000 // n)", "The peak falls as n rises"),
+        ("--fit n\ntry: mib(n * 5000)\nexcept MemoryError: pass", "n = 1 runs out of memory"),
+        ("--fit n\nmib(1000); cp.empty(n * n * 2**16, 'u1')", "to spare"),
         ("--FIT=n\n%%time\nmib(n)", "fits in the"),
         ("--fit n\ndef step(n): n = mib(n)\nstep(n)", "fits in the"),
     ],
@@ -69,6 +75,20 @@ def test_a_refused_cell_does_not_run(shell, cell, words):
     shell.run("n, rate, flags = 7, 0.1, '--fit n'")
     assert words in shell.run(f"%%gpumem {cell}\nhas_run = True")
     assert "has_run" not in shell.user_ns
+
+
+def test_a_run_that_catches_an_out_of_memory_error_does_not_fit(shell):
+    shell.run("n = 1")
+    cell = "try: mib(n); mib(3000 if n < 5 else 5000)\nexcept MemoryError: pass"
+    assert "ran out of memory, and caught the error" in shell.run(f"%%gpumem --fit n -o fit\n{cell}")
+    assert shell.user_ns["fit"].value == 4
+
+
+def test_it_is_refused_while_a_failed_call_holds_the_room(shell):
+    shell.run("n = 64\ndef step(n): first = mib(50 * n); second = mib(50 * n)\nstep(n)")
+    assert "the last traceback holds 3.12 GiB" in shell.run("%%gpumem --fit n\nstep(n)")
+    shell.run("%gpureset")
+    assert "n = 36 fits" in shell.run("%%gpumem --fit n\nstep(n)")
 
 
 def test_an_exported_notebook(shell):

@@ -50,6 +50,11 @@ def attention_overtakes(rng):
     return lambda n: max(each * n, each * n / 10 + pairs * n * n)
 
 
+def knee_then_square(rng):
+    optimiser, pairs = rng.uniform(200, 2000) * MIB, rng.uniform(2000, 100_000)
+    return lambda n: max(optimiser, pairs * n * n)
+
+
 def elements(rng):
     each = rng.choice([4, 8, 24, 1000])
     return lambda n: each * n
@@ -61,7 +66,7 @@ def grid(rng):
 
 
 @pytest.mark.parametrize("has_budget", [False, True])
-@pytest.mark.parametrize("shape", [batch, knee, sequence, attention_overtakes, elements, grid])
+@pytest.mark.parametrize("shape", [batch, knee, sequence, attention_overtakes, knee_then_square, elements, grid])
 def test_it_comes_within_15_percent_and_never_runs_out_of_memory(shape, has_budget):
     for rng in map(random.Random, range(200)):
         rise, start, state = shape(rng), int(rng.uniform(0, 2) * GIB), rng.choice([0, GIB])

@@ -108,6 +108,11 @@ def test_each_kind_of_peak_gets_its_own_advice(kernel):
     assert "torch.no_grad()" in kernel.shown
     assert "grows" not in kernel.shown
 
+    kernel.run("del out\ndef evaluate(): return sum(net(torch.ones(512, 128, device=DEVICE)).mean() for _ in range(8))")
+    assert peak(kernel, "step(512); evaluate().item(); step(512)")["step"] is None
+    assert "left from forward passes that no backward pass used" in kernel.shown
+    assert "checkpointing" not in kernel.shown
+
 
 def test_growth_is_named_and_a_buffer_of_the_latest_few_is_not_growth(kernel):
     kernel.run(MODEL)
@@ -176,7 +181,11 @@ def test_the_note_splits_the_failed_call(kernel):
     assert "MiB  activations " in note
     assert re.search(r"in forward +torch float32 \(2048, 512\)", note), note
     assert "PyTorch may use only 100 MiB" in note
-    assert "One pass of the model does not fit" in note
+    assert "The model's activations do not fit" in note
+    kernel.run("%gpureset\nlosses = [net.layers[0](torch.ones(2048, 128, device=DEVICE)).mean() for _ in range(9)]")
+    note = kernel.attempt("try: step(8)\nexcept Exception as error: raise ValueError from error").text
+    assert "in net.layers.3.mlp.1" in note
+    assert re.search(r"losses keeps [\d.]+ MiB of autograd graphs; keep .item", note), note
 
 
 GPT2 = """

@@ -194,6 +194,12 @@ class Adapter(Library):
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch | None:
         return AllocatorWatch.start(self._cupy, self._pools, ordinals, detail, locate)
 
+    def release_stray_frames(self) -> None:
+        # Showing a traceback loads cupy.testing. Without pytest, that keeps its ImportError, and so the error shown.
+        module = sys.modules.get("cupy.testing._pytest_impl")
+        if isinstance(error := getattr(module, "_error", None), ImportError):
+            error.__traceback__ = error.__context__ = None
+
     def trace(self) -> Tracer:
         return HookTracer(self._cupy)
 

@@ -21,6 +21,7 @@ _PHASES = {
     ("_tensor.py", "backward"): Phase.BACKWARD,
     ("optim/optimizer.py", "wrapper"): Phase.OPTIMISER,
 }
+_MAKING_WEIGHTS = ("__init__", "_apply", "__deepcopy__")
 # One of these is in every stack but those of autograd's own threads, which Python did not start.
 _THREAD_STARTS = {"<module>", "_bootstrap"}
 
@@ -60,16 +61,16 @@ class TorchTraining(Training):
             starts_backward=("autograd/__init__.py", "_make_grads") in places,
             is_recomputed=is_recomputed,
             is_compiled=bool(compiled),
-            is_for_weights=any(
-                path.startswith("nn/modules/") and name in ("_apply", "__init__") for path, name in places
-            ),
+            is_for_weights=any(path.startswith("nn/") and name in _MAKING_WEIGHTS for path, name in places),
             is_for_all_weights=any(function.startswith("_multi_tensor_") for _, function in places),
         )
         return purpose, stack[compiled[-1] :] if compiled else stack
 
     def state_of(self, optimiser: Any) -> list[Any]:
         state = attributes_of(optimiser).get("state")
-        return self._tensors_in(values_of(state))
+        # L-BFGS keeps lists of them.
+        lists = [dict(enumerate(one)) for entry in values_of(state) for one in values_of(entry) if type(one) is list]
+        return self._tensors_in([*values_of(state), *lists])
 
     def contents_of(self, model: Any) -> Mapping[Role, list[Any]]:
         modules = [attributes_of(module) for _, module in named_modules(model)]

@@ -23,14 +23,18 @@ def _per_step(blocks: Sequence[Block], steps: int) -> int:
     return sum(block.size for block in blocks if block.steps > first) // (last - first)
 
 
+def repeats(sizes: Counter[Origin], counts: Counter[Origin], module_of: ModuleOf) -> int:
+    """How often the code that made most of these allocations has run. In a model, each layer runs it anyway."""
+    large = [origin for origin, size in sizes.items() if size * len(sizes) * 2 >= sizes.total()]
+    return min((counts[one] // (module.instances if (module := module_of(one)) else 1) for one in large), default=0)
+
+
 def _per_repeat(blocks: Sequence[Block], module_of: ModuleOf) -> int:
-    """With no steps to go by, the lines must have run often. In a model, they run once for each layer anyway."""
-    counts, sizes = Counter(block.origin for block in blocks), Counter[Origin]()
+    sizes = Counter[Origin]()
     for block in blocks:
         sizes[block.origin] += block.size
-    large = [origin for origin, size in sizes.items() if size * len(sizes) * 2 >= sizes.total()]
-    repeats = min(counts[origin] // (module.instances if (module := module_of(origin)) else 1) for origin in large)
-    return sizes.total() // repeats if repeats >= _LEAST_REPEATS else 0
+    count = repeats(sizes, Counter(block.origin for block in blocks), module_of)
+    return sizes.total() // count if count >= _LEAST_REPEATS else 0
 
 
 def _place(blocks: Sequence[Block]) -> str:
@@ -42,13 +46,14 @@ def accumulations(
     replay: Replay, ownership: Ownership, room: int | None, module_of: ModuleOf
 ) -> Iterator[Accumulation]:
     """`room` is how much higher the peak could have been."""
+    has_steps = replay.steps >= _LEAST_STEPS
     groups: dict[tuple[str, str], list[Block]] = defaultdict(list)
     for block, label in sorted(replay.kept, key=lambda kept: kept[0].number):
-        if replay.steps or (label.holder and label.role in (PeakRole.VARIABLES, PeakRole.ACTIVATIONS)):
+        if has_steps or (label.holder and label.role in (PeakRole.VARIABLES, PeakRole.ACTIVATIONS)):
             groups[label.holder, "" if label.holder else _place([block])].append(block)
     rates = Counter(
         {
-            key: _per_step(blocks, replay.steps) if replay.steps else _per_repeat(blocks, module_of)
+            key: _per_step(blocks, replay.steps) if has_steps else _per_repeat(blocks, module_of)
             for key, blocks in groups.items()
         }
     )
@@ -56,4 +61,6 @@ def accumulations(
         if rate >= _WORTH_TELLING:
             blocks = groups[holder, place]
             path = holder and (container_of(ownership, blocks[0].allocation, blocks[-1].allocation) or holder)
-            yield Accumulation(path, _place(blocks), rate, None if room is None else max(0, room) // rates.total())
+            yield Accumulation(
+                path, _place(blocks), rate, None if room is None else max(0, room) // rates.total(), has_steps
+            )

@@ -27,6 +27,7 @@ class Label(NamedTuple):
     origin: Origin | None  # None if it was made before the cell
     holder: str = ""
     is_saved: bool = False  # a variable still keeps it for a backward pass, after the cell
+    was_used: bool = False  # a backward pass freed it
 
 
 class Block(NamedTuple):
@@ -49,6 +50,7 @@ class Sample:
     phase: Phase  # the latest that had begun
     steps: int
     sizes: dict[Label, int] = field(default_factory=lambda: defaultdict(int))
+    counts: dict[Label, int] = field(default_factory=lambda: defaultdict(int))
 
 
 def _role_of(made: Origin, freed_in: Phase) -> PeakRole:
@@ -119,7 +121,8 @@ class Replay:
             self.level -= block.size
             is_kept = block.steps < self.steps - 1
             if is_kept or block.number <= self.samples[-1].number:
-                self._add(block.number, block.size, label := Label(_role_of(block.origin, phase), block.origin))
+                label = Label(_role_of(block.origin, phase), block.origin, was_used=phase is Phase.BACKWARD)
+                self._add(block.number, block.size, label)
                 if is_kept:
                     self.kept.append((block, label))
             return
@@ -134,6 +137,7 @@ class Replay:
             if sample.number < number:
                 break
             sample.sizes[label] += size
+            sample.counts[label] += 1
 
     def close(self, held: Mapping[AllocationId, Held]) -> None:
         """`held` is what the last snapshot knows about the allocations that are still alive."""

@@ -6,14 +6,15 @@ from dataclasses import replace
 from operator import attrgetter
 
 from gpumagic._libraries.tracing import ModuleName
-from gpumagic._profile.breakdown.origins import Line, ModuleOf
+from gpumagic._profile.breakdown.growth import repeats
+from gpumagic._profile.breakdown.origins import Line, ModuleOf, Origin
 from gpumagic._profile.breakdown.replay import Label, Replay, Sample
 from gpumagic._records.breakdown import Accumulation, Breakdown, PeakLine, PeakPart, PeakRole, Phase, Series, Share
 from gpumagic._records.messages import Code, Message
 
 _MOST_SHARES = 20
 _PER_PASS = (PeakRole.ACTIVATIONS, PeakRole.TEMPORARIES)
-_WORTH_ADVICE = 2**24
+_WORTH_ADVICE, _SEVERAL = 2**24, 3
 
 
 def highest(replay: Replay) -> Sample:
@@ -27,7 +28,8 @@ def summarise(replay: Replay, module_of: ModuleOf, growth: Sequence[Accumulation
     for label, size in sizes.items():
         if label.origin and (module := module_of(label.origin)):
             modules[module] += size
-    phase, step = _moment(peak, replay.steps)
+    piled = _piled_up(peak, module_of)
+    phase, step = _moment(peak, 0 if piled and peak.phase is Phase.FORWARD else replay.steps)
     totals = [_by_role(sample.sizes) for sample in replay.samples]
     return Breakdown(
         peak.level,
@@ -40,7 +42,7 @@ def summarise(replay: Replay, module_of: ModuleOf, growth: Sequence[Accumulation
         _lines(sizes),
         tuple(Series(role, series) for role in PeakRole if any(series := tuple(one[role] for one in totals))),
         tuple(growth),
-        tuple(_advice(sizes, phase, replay)),
+        tuple(_advice(sizes, phase, replay, piled)),
     )
 
 
@@ -52,6 +54,17 @@ def with_size(breakdown: Breakdown, size: int) -> Breakdown:
     unnamed = parts.get(PeakRole.UNNAMED, PeakPart(PeakRole.UNNAMED, 0, ()))
     parts[PeakRole.UNNAMED] = replace(unnamed, size_bytes=unnamed.size_bytes + rest)
     return replace(breakdown, size_bytes=size, parts=tuple(sorted(parts.values(), key=lambda part: -part.size_bytes)))
+
+
+def _piled_up(peak: Sample, module_of: ModuleOf) -> int:
+    """What several forward passes made and no backward pass used, if that is much of the peak."""
+    sizes, counts = Counter[Origin](), Counter[Origin]()
+    for label, size in peak.sizes.items():
+        if label.origin and label.role is PeakRole.ACTIVATIONS and not label.was_used:
+            sizes[label.origin] += size
+            counts[label.origin] += peak.counts[label]
+    is_much = sizes.total() >= max(_WORTH_ADVICE, peak.level // 4)
+    return sizes.total() if is_much and repeats(sizes, counts, module_of) >= _SEVERAL else 0
 
 
 def _moment(peak: Sample, steps: int) -> tuple[Phase, int | None]:
@@ -80,7 +93,7 @@ def _shares(sizes: Counter[ModuleName]) -> tuple[Share, ...]:
 
 def _parts(sizes: Mapping[Label, int], module_of: ModuleOf) -> Iterator[PeakPart]:
     shares: dict[PeakRole, Counter[ModuleName]] = defaultdict(Counter)
-    for (role, origin, holder, _), size in sizes.items():
+    for (role, origin, holder, *_), size in sizes.items():
         module = module_of(origin) if origin and role is PeakRole.ACTIVATIONS else None
         line = origin.line if origin and role in _PER_PASS else None
         if module or holder or line:
@@ -102,7 +115,7 @@ def _lines(sizes: Mapping[Label, int]) -> tuple[PeakLine, ...]:
     )
 
 
-def _advice(sizes: Mapping[Label, int], phase: Phase, replay: Replay) -> Iterator[Message]:
+def _advice(sizes: Mapping[Label, int], phase: Phase, replay: Replay, piled: int) -> Iterator[Message]:
     totals, peak = _by_role(sizes), sum(sizes.values())
     made = [(label.role, label.origin.purpose, size) for label, size in sizes.items() if label.origin]
 
@@ -111,6 +124,9 @@ def _advice(sizes: Mapping[Label, int], phase: Phase, replay: Replay) -> Iterato
 
     activations = sum(size for role, _, size in made if role is PeakRole.ACTIVATIONS)
     temporaries = sum(size for role, _, size in made if role is PeakRole.TEMPORARIES)
+    if piled:
+        yield Message(Code.PASSES_PILE_UP, size=piled)
+        return
     if phase is Phase.OPTIMISER:
         at_once = sum(
             size for role, purpose, size in made if role is PeakRole.TEMPORARIES and purpose.is_for_all_weights
@@ -121,7 +137,8 @@ def _advice(sizes: Mapping[Label, int], phase: Phase, replay: Replay) -> Iterato
         yield Message(Code.FIT_THE_BATCH, size=activations + temporaries)
     elif not (phase or replay.steps) and matters(temporaries, 0.5):
         yield Message(Code.WORK_IN_PIECES, size=temporaries)
-    if replay.steps and not replay.has_recomputed and matters(activations, 0.4):
+    used = sum(size for label, size in sizes.items() if label.role is PeakRole.ACTIVATIONS and label.was_used)
+    if not replay.has_recomputed and matters(used, 0.35):
         yield Message(Code.CHECKPOINT_ACTIVATIONS)
     if phase is Phase.FORWARD and replay.steps and matters(totals[PeakRole.GRADIENTS], 0.1):
         yield Message(Code.CLEAR_GRADIENTS_FIRST, size=totals[PeakRole.GRADIENTS])

@@ -1,10 +1,11 @@
 """Sets the variable before each run of a cell, measures the run, and restores the variable."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterator, MutableMapping
 from dataclasses import replace
 
-from gpumagic._errors import BadArgument, warn_on_fault
+from gpumagic._errors import BadArgument, Refused, warn_on_fault
 from gpumagic._heap.roots import Namespace
 from gpumagic._interrupts import interrupts_held
 from gpumagic._libraries.protocol import Detail
@@ -13,8 +14,25 @@ from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
 from gpumagic._profile.life_cycle import Run
 from gpumagic._profile.measurement import Measurement
 from gpumagic._records.fit import Fit, Trial, Verdict
+from gpumagic._records.ledger import Kind, size_of_rows
 from gpumagic._snapshot.paths import type_name
 from gpumagic._snapshot.runtime import Runtime
+from gpumagic._snapshot.take import take_raw_snapshot
+from gpumagic._units import format_size
+
+_WORTH_A_RESET = 2**26
+
+
+def _require_no_leftovers(runtime: Runtime, namespace: Namespace) -> None:
+    """After an out-of-memory error, the traceback has most of the room that the runs are to find."""
+    gc.collect()
+    for ledger in take_raw_snapshot(runtime, namespace, quick=True).ledgers:
+        size = size_of_rows(row for row in ledger.rows if row.kind == Kind.TRACEBACK)
+        if size >= max(_WORTH_A_RESET, ledger.live_bytes // 10):
+            raise Refused(
+                f"the last traceback holds {format_size(size)}, which would make the answer too small. "
+                "Run `%gpureset` first; the cell has not run"
+            )
 
 
 class FitRuns(Run[Fit]):
@@ -32,6 +50,7 @@ class FitRuns(Run[Fit]):
             raise BadArgument(f"--fit varies a variable that the cell reads, but there is none named {name}")
         if type(original := variables[name]) is not int:
             raise BadArgument(f"--fit tries whole numbers, but {name} is of type {type_name(original)}")
+        _require_no_leftovers(runtime, namespace)
         self._runtime, self._namespace, self._variables, self._budget = runtime, namespace, variables, budget
         self._fit = Fit(name, original, Verdict.UNKNOWN, runs=0)
         self._trials: dict[str, list[Trial]] = defaultdict(list)  # by the GPU's UUID
@@ -45,8 +64,10 @@ class FitRuns(Run[Fit]):
                 self._measurement = Measurement(self._runtime, self._namespace, Detail.EXACT)
             if self._measurement is None:
                 return
-            self._variables[self._fit.name], self._fit = value, replace(self._fit, runs=self._fit.runs + 1)
+            self._fit = replace(self._fit, runs=self._fit.runs + 1, unfinished_value=value)
+            self._variables[self._fit.name] = value
             yield value
+            self._fit = replace(self._fit, unfinished_value=None)
             tried, value = value, None
             with interrupts_held(), warn_on_fault("measure a run"):
                 value = self._note_run(self._measurement, tried)
@@ -56,7 +77,8 @@ class FitRuns(Run[Fit]):
         for one in report.gpus:
             start, is_exact = one.before.live_bytes, one.peak_live_method == "exact"
             kept = one.after.live_bytes - start
-            self._trials[one.gpu.uuid].append(Trial(value, start, one.peak_live_bytes, kept, report.seconds, is_exact))
+            trial = Trial(value, start, one.peak_live_bytes, kept, report.seconds, is_exact, one.failed_allocations > 0)
+            self._trials[one.gpu.uuid].append(trial)
         # Of several GPUs, the one that the cell uses most decides.
         busiest = max(report.gpus, key=lambda one: one.peak_live_bytes - one.before.live_bytes, default=None)
         if busiest is None or (counters := measurement.after.counters.of(busiest.gpu)) is None:
@@ -73,7 +95,7 @@ class FitRuns(Run[Fit]):
             self._fit,
             verdict=search.verdict(),
             value=search.best.value if search.best else None,
-            needed_bytes=needed.size if needed else None,
+            needed_bytes=needed.size if needed and not needed.trial.ran_out else None,
             limit_bytes=search.limit,
             is_budget=search.is_budget,
             formula=search.formula(),

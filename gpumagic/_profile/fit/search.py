@@ -11,6 +11,8 @@ _MARGIN = 0.08  # of the room for what grows, since a pool cannot use every byte
 _CLOSE_ENOUGH = 1.03
 _LAST_DISTANCE = 0.4  # what the last run may cover with no caution
 _TINY = 2**14
+_AFTER_A_KNEE = 2.0  # the power to assume
+_SMALL_VALUE = 32  # below it, growth with the square is seldom what counts
 _LARGEST_BLIND_FACTOR = 16
 _FAR, _FAR_IF_SLOWER, _QUICK_SECONDS = 8192, 256, 0.1
 
@@ -74,19 +76,27 @@ class Search:
         self._trials, self._original, self._capacity = trials, original, capacity
         # The next run starts with what this one has kept. A first run that keeps something has set it up, as an
         # optimiser's state is, and says nothing about the later ones.
-        steady = trials[1:] if trials[0].kept_bytes * 100 > trials[0].peak_bytes - trials[0].start_bytes else trials
+        first = trials[0]
+        steady = (
+            trials[1:]
+            if first.kept_bytes * 100 > first.peak_bytes - first.start_bytes and not first.ran_out
+            else trials
+        )
         points = {one.value: Point(one.value, one.peak_bytes + max(0, one.kept_bytes), one) for one in steady}
         self.points = sorted(points.values())
         least = min(capacity, *(trial.peak_bytes for trial in trials))
         goal = int(capacity - (capacity - least) * _MARGIN)
         self.is_budget = budget is not None and budget <= goal
         self._goal, self.limit = (budget, budget) if budget is not None and self.is_budget else (goal, capacity)
-        self._over = [point for point in self.points if point.size > self._goal][:1]
+        self._over = [point for point in self.points if point.size > self._goal or point.trial.ran_out][:1]
         self._under = self.points[: self.points.index(self._over[0])] if self._over else self.points
         self.best = self._under[-1] if self._under else None
 
     def _is_flat(self) -> bool:
         return not self._over and (len(self._under) < 2 or not _grows(*self._under[-2:]))
+
+    def _falls(self) -> bool:
+        return len(self._under) > 1 and self._under[-1].rise < self._under[-2].rise * 0.7
 
     def next_value(self) -> int | None:
         """None once there is no need of another run."""
@@ -95,16 +105,24 @@ class Search:
                 return self._over[0].value // 2 or None
             first = self._trials[0]
             return first.value * 2 if first.peak_bytes + first.kept_bytes <= self._goal else 1
+        if self._over and self._over[0].trial.ran_out:
+            # Such a run did not get as far as its peak, so there is no curve to follow.
+            middle = (self.best.value + self._over[0].value) // 2
+            return middle if middle > self.best.value * _CLOSE_ENOUGH else None
+        if self._falls():
+            return None
         if self._is_flat():
             return self._beyond_flat(self.best)
-        value = self.best.value
-        estimate = Curve.through([*self._under, *self._over][-3:]).reaches(self._goal, value)
+        value, is_last = self.best.value, len(self._trials) == MOST_RUNS - 1
+        # Between a value that fits and one that does not, a straight line errs on the safe side.
+        has_to_fit = self._over and (len(self.points) > len(self._under) + 1 or is_last)
+        estimate = Curve.through([*self._under, *self._over][-2 if has_to_fit else -3 :]).reaches(self._goal, value)
         if self._over:
             estimate = min(estimate, self._over[0].value - 1)
         if int(estimate) <= value * _CLOSE_ENOUGH:
             return None
-        # A little less, so that the allocator's rounding does not spoil the check.
-        aim = max(estimate * 0.99, min(int(estimate), 50))
+        # A little less, so that the allocator's rounding does not spoil the check. The last run has no second try.
+        aim = max(estimate * (0.96 if is_last else 0.99), min(int(estimate), 25))
         return max(value + 1, int(aim if self._over else min(aim, value * self._safe_factor())))
 
     def _safe_factor(self) -> float:
@@ -114,6 +132,8 @@ class Search:
         # Just after a knee, the slope between the last two is too low.
         if others and _slope(middle, last) < _slope(others[0], middle) * 2:
             growing = min(growing, _slope(middle, last) * last.value)
+        elif others and middle.rise >= _TINY:
+            power = max(power, _AFTER_A_KNEE)
         # Distances are logarithms of how many times the growing part can be multiplied.
         distance, to_goal = (math.log1p((size - last.size) / growing) for size in (self._capacity, self._goal))
         if not (runs := MOST_RUNS - 1 - len(self._trials)):
@@ -131,12 +151,16 @@ class Search:
         if best.value >= max(self._original, _FAR_IF_SLOWER if takes_longer else _FAR):
             return None
         room = max(0, self._goal - best.trial.start_bytes) / best.rise
-        return int(best.value * min(_LARGEST_BLIND_FACTOR, max(math.sqrt(room), min(room, 4), 2)))
+        return int(
+            best.value * min(_LARGEST_BLIND_FACTOR, max(math.sqrt(room), 2 if best.value < _SMALL_VALUE else 1.2))
+        )
 
     def verdict(self) -> Verdict:
         is_done = self.next_value() is None
         if self.best is None:
             return Verdict.NOTHING_FITS if is_done else Verdict.UNKNOWN
+        if self._falls() and not self._over:
+            return Verdict.FALLS
         if is_done or len(self._trials) == MOST_RUNS:
             if self._is_flat() and not _grows(self._under[0], self.best):
                 return Verdict.INDEPENDENT
