@@ -59,6 +59,7 @@ class Code(Enum):
     TRACE_LINES = auto()
     WAIT_FOR_THREADS = auto()
     DETACH = auto()
+    NO_GRAD = auto()
     COPY_VIEW = auto()
     DELETE_DERIVED = auto()
     REMOVE_HOOK = auto()
@@ -72,6 +73,7 @@ class Code(Enum):
     FREED_WITH_THREAD = auto()
     FREED_ON_RETURN = auto()
     JAX_PREALLOCATES = auto()
+    JAX_NEVER_SHRINKS = auto()
     RMM_NEVER_SHRINKS = auto()
     FREED_WITH_TASKS = auto()
     DELETE_OUTPUT = auto()
@@ -124,6 +126,7 @@ class Code(Enum):
     CLEAR_GRADIENTS_FIRST = auto()
     FUSE_THE_OPTIMISER = auto()
     USE_NO_GRAD = auto()
+    PASSES_PILE_UP = auto()
     WORK_IN_PIECES = auto()
 
     # Why an allocation failed.
@@ -140,6 +143,7 @@ class Code(Enum):
     OTHER_LIBRARYS_CACHE = auto()
     USED_OUTSIDE_OUR_POOLS = auto()
     TWO_STEPS = auto()
+    GRAPHS_ARE_KEPT = auto()
     ENOUGH_FOR_THE_REQUEST = auto()
     DOES_NOT_FIT = auto()
     PASS_DOES_NOT_FIT = auto()

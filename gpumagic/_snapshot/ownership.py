@@ -77,6 +77,8 @@ class Ownership:
     def __init__(self, runtime: Runtime, roots: Roots, cached: Mapping[str, CachedRows] = {}) -> None:
         self.runtime = runtime
         self.libraries, self.threads = readable_libraries(runtime)
+        for library in self.libraries:
+            library.release_stray_frames()
         self._unwalked = [r for r in roots.entries if r.name in cached and id(r.values[0]) == cached[r.name].value_id]
         self.cached = {root.name: cached[root.name] for root in self._unwalked}
         entries = [*(root for root in roots.entries if root.name not in self.cached), *self._cache_roots()]
@@ -109,10 +111,10 @@ class Ownership:
                     yield Root(cache.name, cache.contents, cache.kind, advice=Message(Code.RESET_FREES))
 
     def walker(
-        self, reach: Reach, *, stop_at_variables: bool = True, skips_host_data: bool = False, share: int = 1
+        self, reach: Reach, *, stop_at_variables: bool = True, skips_host_data: bool = False, share: float = 1
     ) -> Walker:
         """It gets one `share`-th of the limit."""
-        roots, limit = self.roots, max(1, self.runtime.settings.walk_limit // share)
+        roots, limit = self.roots, max(1, int(self.runtime.settings.walk_limit / share))
         if reach in (Reach.MODULES, Reach.EVERYTHING):
             # PyTorch's own code alone is a million references.
             return Walker(self.libraries, reach, limit * 20, roots.bookkeeping, users_modules=roots.users_modules)

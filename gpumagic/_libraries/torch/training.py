@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from gpumagic._libraries.torch.modules import ModuleNamer, attributes_of, named_modules
+from gpumagic._libraries.torch.modules import ModuleNamer, attributes_of, named_modules, values_of
 from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack, Training
 from gpumagic._records.breakdown import Phase
+from gpumagic._records.ledger import Role
 
 _COMPILED, _RUNTIME = ("_dynamo/eval_frame.py", "compile_wrapper"), "_functorch/_aot_autograd/"
 _PHASES = {
@@ -20,6 +21,7 @@ _PHASES = {
     ("_tensor.py", "backward"): Phase.BACKWARD,
     ("optim/optimizer.py", "wrapper"): Phase.OPTIMISER,
 }
+_MAKING_WEIGHTS = ("__init__", "_apply", "__deepcopy__")
 # One of these is in every stack but those of autograd's own threads, which Python did not start.
 _THREAD_STARTS = {"<module>", "_bootstrap"}
 
@@ -38,7 +40,7 @@ class TorchTraining(Training):
     """The `Training` for PyTorch."""
 
     def __init__(self, torch: Any) -> None:
-        self._tensor = torch.Tensor
+        self._tensor, self._without_overrides = torch.Tensor.__base__, torch._C.DisableTorchFunction
         self.module_type, self.optimiser_type = torch.nn.Module, torch.optim.Optimizer
 
     def purpose_of(self, stack: Stack) -> tuple[Purpose, Stack]:
@@ -59,17 +61,32 @@ class TorchTraining(Training):
             starts_backward=("autograd/__init__.py", "_make_grads") in places,
             is_recomputed=is_recomputed,
             is_compiled=bool(compiled),
-            is_for_weights=any(
-                path.startswith("nn/modules/") and name in ("_apply", "__init__") for path, name in places
-            ),
+            is_for_weights=any(path.startswith("nn/") and name in _MAKING_WEIGHTS for path, name in places),
             is_for_all_weights=any(function.startswith("_multi_tensor_") for _, function in places),
         )
         return purpose, stack[compiled[-1] :] if compiled else stack
 
     def state_of(self, optimiser: Any) -> list[Any]:
         state = attributes_of(optimiser).get("state")
-        entries = list(dict.values(state)) if isinstance(state, dict) else []
-        values = [value for entry in entries if type(entry) is dict for value in list(entry.values())]
+        # L-BFGS keeps lists of them.
+        lists = [dict(enumerate(one)) for entry in values_of(state) for one in values_of(entry) if type(one) is list]
+        return self._tensors_in([*values_of(state), *lists])
+
+    def contents_of(self, model: Any) -> Mapping[Role, list[Any]]:
+        modules = [attributes_of(module) for _, module in named_modules(model)]
+        weights, buffers = (
+            self._tensors_in(module.get(kind) for module in modules) for kind in ("_parameters", "_buffers")
+        )
+        contents: dict[Role, list[Any]] = {Role.WEIGHTS: [], Role.FROZEN_WEIGHTS: [], Role.BUFFERS: buffers}
+        with self._without_overrides():
+            for weight in weights:
+                contents[Role.WEIGHTS if self._tensor.requires_grad.__get__(weight) else Role.FROZEN_WEIGHTS].append(
+                    weight
+                )
+        return contents
+
+    def _tensors_in(self, tables: Iterable[object]) -> list[Any]:
+        values = [value for table in tables for value in values_of(table)]
         return [value for value in values if issubclass(type(value), self._tensor)]
 
     def models_among(self, modules: Iterable[Any]) -> list[Any]:
