@@ -51,7 +51,8 @@ def _rows(breakdown: Breakdown, top: int) -> Iterator[tuple[str, str, str]]:
 
 def _growth(growth: Accumulation, steps: int) -> str:
     where = f"in {growth.holder}" if growth.holder else f"from {growth.place or 'an unknown line'}"
-    text = f"Memory grows {format_size(growth.bytes_per_step)} {'per step' if growth.is_training else 'at a time'}, {where}"
+    pace = "per step" if growth.is_training else "at a time"
+    text = f"Memory grows {format_size(growth.bytes_per_step)} {pace}, {where}"
     if not (left := growth.steps_until_full):
         return f"{text}."
     if growth.is_training:

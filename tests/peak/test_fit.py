@@ -88,7 +88,8 @@ def test_it_is_refused_while_a_failed_call_holds_the_room(shell):
     shell.run("n = 64\ndef step(n): first = mib(50 * n); second = mib(50 * n)\nstep(n)")
     assert "the last traceback holds 3.12 GiB" in shell.run("%%gpumem --fit n\nstep(n)")
     shell.run("%gpureset")
-    assert "n = 36 fits" in shell.run("%%gpumem --fit n\nstep(n)")
+    shell.run("%%gpumem --fit n -o fit\nstep(n)")
+    assert 33 <= shell.user_ns["fit"].value <= 38
 
 
 def test_an_exported_notebook(shell):

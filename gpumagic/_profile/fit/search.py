@@ -77,11 +77,8 @@ class Search:
         # The next run starts with what this one has kept. A first run that keeps something has set it up, as an
         # optimiser's state is, and says nothing about the later ones.
         first = trials[0]
-        steady = (
-            trials[1:]
-            if first.kept_bytes * 100 > first.peak_bytes - first.start_bytes and not first.ran_out
-            else trials
-        )
+        is_set_up = first.kept_bytes * 100 > first.peak_bytes - first.start_bytes and not first.ran_out
+        steady = trials[1:] if is_set_up else trials
         points = {one.value: Point(one.value, one.peak_bytes + max(0, one.kept_bytes), one) for one in steady}
         self.points = sorted(points.values())
         least = min(capacity, *(trial.peak_bytes for trial in trials))
@@ -119,9 +116,12 @@ class Search:
         estimate = Curve.through([*self._under, *self._over][-2 if has_to_fit else -3 :]).reaches(self._goal, value)
         if self._over:
             estimate = min(estimate, self._over[0].value - 1)
+        elif self._under[2:] and self._under[-2].rise >= _TINY and not _grows(*self._under[-3:-1]):
+            # A curve through a knee says little, so growth with the square is assumed.
+            estimate = min(estimate, value * math.sqrt((self._goal - self.best.trial.start_bytes) / self.best.rise))
         if int(estimate) <= value * _CLOSE_ENOUGH:
             return None
-        # A little less, so that the allocator's rounding does not spoil the check. The last run has no second try.
+        # A little less, so that the allocator's rounding does not spoil the check.
         aim = max(estimate * (0.96 if is_last else 0.99), min(int(estimate), 25))
         return max(value + 1, int(aim if self._over else min(aim, value * self._safe_factor())))
 
