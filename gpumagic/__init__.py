@@ -49,7 +49,7 @@ if not _TYPE_CHECKING:
         return getattr(_import_module(f"gpumagic.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted(filter(str.isidentifier, {*globals(), *__all__}))
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:

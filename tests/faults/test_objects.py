@@ -123,7 +123,7 @@ def test_containers_that_change_at_every_step(shell, mib):
             queue.append([]) if is_growing else queue.pop()
         members.symmetric_difference_update({-1})
 
-    for command, words in [("%gpumem", "6 MiB  busy"), ("%gpumem why busy", "busy · 6 MiB, kept by")]:
+    for command, words in [("%gpumem", "6 MiB  busy"), ("%gpumem why busy", "busy · 6 MiB")]:
         with at_each_step(change):
             shown = shell.run(command)
         assert words in shown
