@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 def _width(text: str) -> int:
     """In a terminal's columns."""
-    characters = (one for one in _printable(text) if not unicodedata.combining(one))
+    characters = (one for one in printable(text) if not unicodedata.combining(one))
     return sum(2 if unicodedata.east_asian_width(one) in "WF" else 1 for one in characters)
 
 
