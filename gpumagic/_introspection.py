@@ -1,7 +1,9 @@
 """Reads a class or a module through the base type's own descriptors, so that no metaclass or `__getattr__` runs."""
 
+import gc
 from collections.abc import Iterable
-from types import ModuleType
+from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from typing import Any
 
 _HAS_GC = 1 << 14
 
@@ -25,6 +27,17 @@ def package_of(cls: type) -> str:
     except AttributeError:
         return ""
     return name if type(name) is str else ""
+
+
+def attribute_dict(value: object) -> Any:
+    """The dict of an instance or a class, or None."""
+    if issubclass(type(value), type):
+        return next((child for child in gc.get_referents(value) if type(child) is dict), None)
+    for cls in mro_of(type(value)):
+        descriptor = dict_of(cls).get("__dict__")
+        if type(descriptor) is GetSetDescriptorType or type(descriptor) is MemberDescriptorType:
+            return descriptor.__get__(value)
+    return None
 
 
 def is_within(module: str, packages: tuple[str, ...]) -> bool:

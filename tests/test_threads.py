@@ -29,7 +29,7 @@ STRESS = """
     for _ in range(looks): tracked()
     for command in ["gpumem -q", "gpumem why training.model", "gpureset --keep-outputs"]:
         magic(*command.split(maxsplit=1))
-    with gpumagic.measure(lines=True): pass
+    with gpumagic.measure(lines=True, peak=True): pass
 """
 
 

@@ -80,6 +80,7 @@ def test_why_groups_a_trainer_by_role(shell):
         ("trainer.wrapped[0][0]", "buffers"): 2,
     }
     assert sum(part.size_bytes for part in answer.parts) == answer.size_bytes
+    assert "optimizer.param_groups[0]['params'][0]" in shell.run("%gpumem why trainer.wrapped[0][0][0].weight")
 
 
 @pytest.mark.usefixtures("_always_search")

@@ -1,6 +1,5 @@
 """Spells a chain of references as Python, without running any code of the objects on it."""
 
-import gc
 import itertools
 import reprlib
 from collections import deque
@@ -15,14 +14,13 @@ from types import (
     FrameType,
     FunctionType,
     GeneratorType,
-    GetSetDescriptorType,
     MemberDescriptorType,
     TracebackType,
 )
 from typing import Any
 
 from gpumagic._heap.roots import frame_locals
-from gpumagic._introspection import class_name, dict_of, mro_of
+from gpumagic._introspection import attribute_dict, class_name, dict_of, mro_of
 from gpumagic._libraries.protocol import Link
 
 _LONGEST_CHAIN = 40
@@ -51,16 +49,6 @@ def _is_literal(key: Any) -> bool:
     return any(type(key) is cls for cls in (str, float, bool, bytes, type(None)))
 
 
-def _attribute_dict(value: object) -> Any:
-    if issubclass(type(value), type):
-        return next((child for child in gc.get_referents(value) if type(child) is dict), None)
-    for cls in mro_of(type(value)):
-        descriptor = dict_of(cls).get("__dict__")
-        if type(descriptor) is GetSetDescriptorType or type(descriptor) is MemberDescriptorType:
-            return descriptor.__get__(value)
-    return None
-
-
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     for cls in mro_of(type(value)):
         safe = next((names for known, names in _SAFE_ATTRIBUTES.items() if known is cls), ())
@@ -69,7 +57,7 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
                 with suppress(AttributeError, ValueError):
                     yield name, descriptor.__get__(value)
     yield "__class__", type(value)
-    if issubclass(type(names := _attribute_dict(value)), dict):
+    if issubclass(type(names := attribute_dict(value)), dict):
         yield "__dict__", names
         yield from ((name, child) for name, child in list(dict.items(names)) if type(name) is str)
 

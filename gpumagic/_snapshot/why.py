@@ -86,7 +86,8 @@ def memory_of(runtime: Runtime, namespace: Namespace, name: str, value: object) 
         own, all_of_it = (walker.walk([start]) for walker in walkers)
         ids = ({id_of(span.address) for span in walked.spans} for walked in (own, all_of_it))
         name = f"{name}.__dict__" if start is not value else name
-        return Subject(next(ids), next(ids), positions_in(name, all_of_it, libraries), walkers[1].ran_out)
+        positions = {} if walkers[1].library_of(value) else positions_in(name, all_of_it, libraries)
+        return Subject(next(ids), next(ids), positions, walkers[1].ran_out)
 
 
 def explain_row(ownership: Ownership, name: str) -> Explanation | frozenset[AllocationId] | None:

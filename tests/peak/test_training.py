@@ -157,6 +157,16 @@ def test_a_history_that_wraps_around_and_one_that_is_the_users(kernel):
     assert kernel.value("len(cuda.memory._snapshot()['device_traces'][0])") >= 2
 
 
+def test_beside_threads_that_train_and_load(kernel):
+    kernel.run(
+        MODEL + "    from tests.training import Training\n    torch.set_num_threads(1); other = Training(DEVICE)"
+    )
+    for _ in range(3):
+        kernel.run("%%gpumem --peak -o report\nstep(512)")
+        assert roles(kernel.value("report.to_dict()")["gpus"][0]["breakdown"])["activations"] > 10
+    assert kernel.value("[other.stop(), other.steps > 3]") == [[], True]
+
+
 def test_fit_on_a_training_step(kernel):
     kernel.run(MODEL + "    bs = 4")
     kernel.run("%%gpumem --fit bs --budget 250MiB -o fit\nstep(bs)")

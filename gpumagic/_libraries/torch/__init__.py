@@ -256,7 +256,8 @@ class Adapter(Library):
         return HistoryTracer(self._torch, self._history)
 
     def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
-        if not (self.has_used_gpu() and has_counters(self._torch)):
+        can_ask = hasattr(self._torch.cuda, "get_per_process_memory_fraction")  # since PyTorch 2.6
+        if not (can_ask and self.has_used_gpu() and has_counters(self._torch)):
             return None
         fraction = self._torch.cuda.get_per_process_memory_fraction(ordinal)
         return int(fraction * total_bytes) if fraction < 1 else None

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from gpumagic._introspection import dict_of, mro_of
+from gpumagic._introspection import attribute_dict, dict_of, mro_of
 from gpumagic._libraries.tracing import Frame, ModuleName, Stack
 
 Path = tuple[str, ...]
@@ -20,8 +20,7 @@ _MOST_DECORATORS = 10
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
-    return attributes
+    return attributes if type(attributes := attribute_dict(value)) is dict else {}
 
 
 def values_of(table: Any) -> list[Any]:
