@@ -78,7 +78,7 @@ def test_a_peak_a_budget_and_the_files(python, tmp_path):
     assert "%" not in result.stderr
     report = json.loads((tmp_path / "r.rank1.json").read_text())
     assert (report["rank"], report["out_of_memory"], report["gpus"][0]["peak_live_bytes"]) == (1, None, 72 * MIB)
-    assert "Peak 72 MiB" in (tmp_path / "r.rank1.html").read_text("utf-8")
+    assert "work = cp.empty(2**23)" in (tmp_path / "r.rank1.html").read_text("utf-8")
 
 
 def test_the_note_follows_an_out_of_memory_error(python, tmp_path):
