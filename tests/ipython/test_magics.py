@@ -157,9 +157,11 @@ def test_the_history_is_bounded(shell):
 
 
 def test_repeat_finds_a_host_leak_and_a_hidden_holder(shell):
-    shell.run("import json; json.test_kept, host = [], []")
+    # Fresh pages, since malloc would reuse what earlier tests have left resident in this process.
+    shell.run("import json, mmap; json.test_kept, host, filling = [], [], b'x' * 2**26")
+    leak = "host.append(mmap.mmap(-1, 2**26)); host[-1].write(filling)"
     try:
-        shown = shell.run("%%gpumem --repeat 6\njson.test_kept.append(mib(4)); host.append(b'x' * 2**26)")
+        shown = shell.run(f"%%gpumem --repeat 6\njson.test_kept.append(mib(4)); {leak}")
     finally:
         shell.run("del json.test_kept")
     assert "grows 4 MiB per run, held by json.test_kept" in shown
