@@ -46,7 +46,9 @@ class Source:
             return frames
         offsets, magic, found = {self.filename: 0}, None, []
         for filename, line, function in reversed(list(frames)):
-            if magic and (function == "<module>" or (filename, function) == ("<magic-timeit>", "inner")):
+            if magic and (
+                function.startswith(("<module>", "<cell line")) or (filename, function) == ("<magic-timeit>", "inner")
+            ):
                 while magic < len(self.lines) and not self.text_of(magic + 1):
                     magic += 1
                 offsets[filename], function, magic = magic, self.function, None
