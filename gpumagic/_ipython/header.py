@@ -43,10 +43,6 @@ class HeaderRewriter:
         return [call, *["\n"] * blanks, *body.splitlines(keepends=True)]
 
 
-def _is_fit_header(flags: str) -> bool:
-    return bool(re.search(r"(?<!\S)--fit\b", flags.partition("#")[0], re.IGNORECASE))
-
-
 def _flags_of(statement: ast.stmt) -> str:
     """Empty unless it is a rewritten header."""
     match statement:
@@ -69,15 +65,16 @@ class RepeatRewriter(ast.NodeTransformer):
         if not (isinstance(node, ast.Module) and node.body):
             return node
         flags = _flags_of(header := node.body[0])
+        is_fit = re.search(r"(?<!\S)--fit\b", flags.partition("#")[0], re.IGNORECASE)
         # The flag may come from a variable, which IPython fills in only when the header runs.
-        if not (_is_fit_header(flags) or re.search(r"--repeat|[${]", flags.lower())):
+        if not (is_fit or re.search(r"--repeat|[${]", flags.lower())):
             return node
         assert isinstance(header, ast.Expr)
         assert isinstance(header.value, ast.Call)
-        header.value.args[2] = ast.Constant(ONLY_A_LOOP if _is_fit_header(flags) else LOOP_AND_LAST_RUN)
+        header.value.args[2] = ast.Constant(ONLY_A_LOOP if is_fit else LOOP_AND_LAST_RUN)
         body = [one for one in node.body[1:] if not (isinstance(one, ast.ImportFrom) and one.module == "__future__")]
         # An empty tuple as the target binds no name.
         runs = ast.BoolOp(ast.Or(), [header.value, ast.Tuple([], ast.Load())])
         loop = ast.For(ast.Tuple([], ast.Store()), runs, copy.deepcopy(body) or [ast.Pass()], [])
-        node.body = [ast.copy_location(loop, header), *([] if _is_fit_header(flags) else node.body[1:])]
+        node.body = [ast.copy_location(loop, header), *([] if is_fit else node.body[1:])]
         return node

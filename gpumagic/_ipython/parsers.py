@@ -20,11 +20,16 @@ ACTIONS = ("on", "off", "why", "history", "watch", "doctor")
 class Parser(argparse.ArgumentParser):
     """The parser of one magic's flags."""
 
-    def __init__(self, prog: str, description: str) -> None:
+    def __init__(self, prog: str, description: str, for_cells: "Parser | None" = None) -> None:
+        """`for_cells` is that of the cell magic with the same name, whose flags people give to the line magic."""
+        self._for_cells = for_cells
         formatter = partial(argparse.RawDescriptionHelpFormatter, width=100, max_help_position=22)
         # Without abbreviations, a new flag can never change what an old notebook means.
         super().__init__(prog, None, description, formatter_class=formatter, add_help=False, allow_abbrev=False)
         self.color = False
+
+    def has_flag(self, word: str) -> bool:
+        return word.partition("=")[0] in self._option_string_actions
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. {self.prog}? lists what it takes.")
@@ -35,10 +40,8 @@ class Parser(argparse.ArgumentParser):
         except ValueError as error:
             self.error(str(error).lower())
         flags, unknown = self.parse_known_intermixed_args([_lower_flag(word) for word in words])
-        if self is LINE and (
-            flag := next((one for one in unknown if one.partition("=")[0] in CELL._option_string_actions), None)
-        ):
-            self.error(f"{flag} measures a cell, so start the cell with %%gpumem {flag}")
+        if self._for_cells and (flag := next(filter(self._for_cells.has_flag, unknown), None)):
+            self.error(f"{flag} measures a cell, so start the cell with {self._for_cells.prog} {flag}")
         if {"-h", "--help"} & set(unknown):
             raise UsageError(self.format_help())
         if unknown:
@@ -130,6 +133,7 @@ LINE = Parser(
   %gpumem history    the cells measured so far, as a table and a chart
   %gpumem watch      show a live widget
   %gpumem doctor     check the set-up""",
+    for_cells=CELL,
 )
 LINE.add_argument(
     "action",

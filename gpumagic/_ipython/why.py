@@ -48,10 +48,10 @@ def _answer(
     row = explain_row(ownership, name)
     if isinstance(row, Explanation):
         return row
-    if row or memory is not None:
-        return explain_memory(
-            ownership, namespace, name, memory if memory is not None and not row else Subject(row or frozenset())
-        )
+    if row:
+        return explain_memory(ownership, namespace, name, Subject(row))
+    if memory is not None:
+        return explain_memory(ownership, namespace, name, memory)
     if name not in last_rows:
         return None
     explanation = explain_memory(ownership, namespace, name, Subject(last_rows[name]))

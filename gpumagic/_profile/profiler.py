@@ -112,17 +112,17 @@ class Profiler(Run[Report]):
             f"{format_size(gpu.peak_live_bytes - budget)} above the budget of {format_size(budget)}{before}"
         )
 
+    def why_unchecked(self, report: Report) -> str:
+        """Why its report's figures can pass no check, or nothing if they can."""
+        snapshots = (self.measurement.before, self.measurement.after)
+        reasons = [reason for one in snapshots for reason in (one.counters.no_gpu_reason, *one.uncounted)]
+        reasons += ["this process made its own CUDA context" for gpu in report.gpus if gpu.gpu.cuda_index is None]
+        return next(filter(None, reasons), "")
+
     def _check_budget(self, report: Report, budget: int) -> BudgetCheck:
         exceeded = any(gpu.peak_live_bytes > budget for gpu in report.gpus)
-        raw_snapshots = (self.measurement.before, self.measurement.after)
-        reasons = [
-            reason
-            for raw_snapshot in raw_snapshots
-            for reason in (raw_snapshot.counters.no_gpu_reason, *raw_snapshot.uncounted)
-        ]
-        reasons += ["this process made its own CUDA context" for gpu in report.gpus if gpu.gpu.cuda_index is None]
         # Over the budget at any moment that was seen is over the budget.
-        if not exceeded and (reason := next(filter(None, reasons), "")):
+        if not exceeded and (reason := self.why_unchecked(report)):
             return BudgetCheck(budget, exceeded, exact=False, checked=False, unchecked_reason=reason)
         return BudgetCheck(budget, exceeded, all(gpu.peak_live_method == "exact" for gpu in report.gpus))
 

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import pytest
@@ -24,7 +25,6 @@ from gpumagic._snapshot.sites import Source
 from gpumagic._units import checked_size, format_size
 
 _LIBRARIES_OWN = (Kind.WORKSPACES, Kind.FFT_PLANS, Kind.ROUNDING, Kind.LIBRARY)
-_ANY_SIZE = 2**62
 
 
 class _TestNamespace(ScriptNamespace):
@@ -62,21 +62,24 @@ def add_checks(item: pytest.Item, marker: pytest.Mark | None, forbids_leaks: boo
     def run_checked() -> None:
         __tracebackhide__ = True
         namespace = _TestNamespace(item)
+        options = Options(runtime.settings.top, peak=budget is not None)
+        profiler = cache(lambda: Profiler(runtime, namespace, options, Source("", "", ())))
         reports: list[Report] = []
-        # A report's own budget counts what was in use before. This one only shows whether a check could be made.
-        options = Options(runtime.settings.top, budget=_ANY_SIZE, peak=budget is not None)
         # Garbage of earlier tests must not be freed within this one, where it would hide a leak or lower the peak.
         gc.collect()
-        with LifeCycle(lambda: Profiler(runtime, namespace, options, Source("", "", ())), reports.append).around():
+        with LifeCycle(profiler, reports.append).around():
             type(item).runtest(item)
             gc.collect()
         if not reports:
             pytest.skip("GPU memory was not checked, since gpumagic could not measure this test")
-        faults = [*_excesses(reports[0], budget), *_leaks(reports[0], namespace.ending_with_the_test()) * forbids_leaks]
+        (report,) = reports
+        faults = list(_excesses(report, budget))
+        if forbids_leaks:
+            faults += _leaks(report, namespace.ending_with_the_test())
         if faults:
             pytest.fail(text.write(list(outside_ipython(faults))), pytrace=False)
-        if (check := reports[0].budget) and not check.checked:
-            pytest.skip(f"GPU memory was not checked: {check.unchecked_reason}".replace("`", ""))
+        if reason := profiler().why_unchecked(report):
+            pytest.skip(f"GPU memory was not checked: {reason}".replace("`", ""))
 
     vars(item)["runtest"] = run_checked
 

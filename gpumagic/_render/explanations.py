@@ -25,13 +25,16 @@ def _condition(condition: Condition) -> str:
     return f"{size} is freed only if {'both' if len(others) == 1 else 'all of'} {', '.join(others)} and {last} go."
 
 
+def _is_sure(explanation: Explanation) -> bool:
+    return not any(note.code in _DOUBTS for note in explanation.notes)
+
+
 def _command(explanation: Explanation) -> Iterator[str]:
     """The reset that frees all that a reset can."""
     kinds = {chain.root: chain.kind for chain in explanation.chains}
     freed = [one for one in explanation.conditions if all(kinds.get(root) in _RESETTABLE for root in one.roots)]
     names = dict.fromkeys(root for one in freed for root in one.roots if kinds[root] == Kind.VARIABLE)
-    is_sure = not any(note.code in _DOUBTS for note in explanation.notes)
-    if names and is_sure and len(names) <= _NAMED_ROOTS:
+    if names and _is_sure(explanation) and len(names) <= _NAMED_ROOTS:
         size = sum(one.size_bytes for one in freed)
         share = "all of it" if size == explanation.size_bytes else format_size(size)
         yield f"`%gpureset {' '.join(names)}` frees {share}."
@@ -60,10 +63,8 @@ def _chain_lines(chains: Sequence[Chain], top: int) -> Iterator[Line]:
 def _(explanation: Explanation) -> list[Section]:
     subject, size, top = explanation.subject, format_size(explanation.size_bytes), explanation.top
     if not explanation.size_bytes:
-        is_sure = not any(note.code in _DOUBTS for note in explanation.notes)
-        return [
-            Section(subject, ["holds no GPU memory" if is_sure else "no GPU memory found"], notes=explanation.notes)
-        ]
+        fact = "holds no GPU memory" if _is_sure(explanation) else "no GPU memory found"
+        return [Section(subject, [fact], notes=explanation.notes)]
     notes = [*map(_condition, explanation.conditions[:_CONDITIONS]), *explanation.notes, *_command(explanation)]
     if not explanation.parts:
         lines = list(_chain_lines(explanation.chains, top))

@@ -4,7 +4,7 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress, groupby, islice, repeat
 from operator import attrgetter, eq, ge, sub
 
@@ -16,7 +16,7 @@ from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, local_in
 from gpumagic._snapshot.ownership import Holding, Ownership
-from gpumagic._snapshot.paths import format_path, type_name
+from gpumagic._snapshot.paths import format_path, tidy, type_name
 
 _WASTE_WORTH_TELLING = 2**20
 _BLOCK = 512  # pools round up to this, which is not a view's doing
@@ -94,7 +94,7 @@ class _RowWriter:
     def _roles(self) -> tuple[RoleBytes, ...]:
         ownership, value = self._ownership, self._root.values[0]
         roles = list(map(attrgetter("role"), self._spans.values()))
-        if not all(roles) and (buffers := self._buffers()):
+        if not all(roles) and (buffers := self._buffers):
             roles = [Role.BUFFERS if id(span.array) in buffers else span.role for span in self._spans.values()]
         sizes = dict.fromkeys(roles, self._size)
         if len(sizes) > 1:
@@ -104,6 +104,7 @@ class _RowWriter:
             return ()
         return tuple(RoleBytes(role or rest, size) for role, size in sizes.items())
 
+    @cached_property
     def _buffers(self) -> set[int]:
         value = self._root.values[0]
         for training in filter(None, (library.training for library in self._ownership.libraries)):
@@ -116,13 +117,11 @@ class _RowWriter:
         other = sum(one.size_bytes for one in roles if one.role == Role.OTHER) if roles else self._size
         if self._root.kind != Kind.VARIABLE or other < max(_WASTE_WORTH_TELLING, self._size // 10):
             return ""
-        buffers = self._buffers()
-        unnamed = (one for one, span in self._spans.items() if not span.role and id(span.array) not in buffers)
+        unnamed = (one for one, span in self._spans.items() if not span.role and id(span.array) not in self._buffers)
         allocation = max(unnamed, key=self._sizes.__getitem__)
-        holding, array = self._ownership.owners[allocation], self._spans[allocation].array
-        path = path_along(
-            self._ownership, self._root, Ancestry(holding.walked, [array]).chain(array), holding.walked.links
-        )
+        if (array := self._spans[allocation].array) is self._root.values[0]:
+            return ""
+        path = path_in(self._ownership, self._ownership.owners[allocation], array)
         return found[0] if (found := _UP_TO_AN_ITEM.match(path)) else ""
 
     def _describe(self, roles: Sequence[RoleBytes], with_paths: bool) -> tuple[Message, Message]:
@@ -219,6 +218,10 @@ def advice_for(ownership: Ownership, root: Root, size: int) -> Message:
     return Message(Code.RESET_KEEPS_SMALL_OUTPUTS) if is_kept else ownership.with_tidy_path(root.advice)
 
 
+def path_in(ownership: Ownership, holding: Holding, target: object) -> str:
+    return path_along(ownership, holding.root, Ancestry(holding.walked, [target]).chain(target), holding.walked.links)
+
+
 def path_along(ownership: Ownership, root: Root, chain: Sequence[object], links: Mapping[int, Link]) -> str:
     if root.kind == Kind.TRACEBACK and (local := local_in(chain)):
         return local
@@ -226,4 +229,5 @@ def path_along(ownership: Ownership, root: Root, chain: Sequence[object], links:
     if (start := next((index for index, link in enumerate(chain) if id(link) in starts), None)) is None:
         return f"{root.name} …"
     is_named = root.kind not in (GARBAGE.kind, NATIVE.kind)
-    return ownership.tidy(format_path(root.name if is_named else f"<{type_name(chain[start])}>", chain[start:], links))
+    path = format_path(root.name if is_named else f"<{type_name(chain[start])}>", chain[start:], links)
+    return tidy(path, ownership.libraries)

@@ -17,6 +17,7 @@ from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey, i
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.holders import is_hidden_holder, name_holder
+from gpumagic._snapshot.paths import tidy
 from gpumagic._snapshot.row_cache import WORTH_CACHING, CachedRows
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.threads import readable_libraries
@@ -164,15 +165,10 @@ class Ownership:
     def library_of(self, value: object) -> Library | None:
         return self._walker.library_of(value)
 
-    def tidy(self, path: str) -> str:
-        for library in self.libraries:
-            path = library.tidy_path(path)
-        return path
-
     def with_tidy_path(self, message: Message) -> Message:
         if "path" not in message.arguments:
             return message
-        return Message(message.code, **message.arguments | {"path": self.tidy(message.arguments["path"])})
+        return Message(message.code, **message.arguments | {"path": tidy(message.arguments["path"], self.libraries)})
 
     def role_of(self, holder: object) -> tuple[bool, Role]:
         roles = (library.holder_role(type(holder)) for library in self.libraries)

@@ -4,7 +4,6 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from gpumagic._records.explanations import HolderPart
 from gpumagic._records.ledger import Role
 from gpumagic._snapshot.allocations import AllocationId, id_of
 from gpumagic._snapshot.chains import Ancestry
-from gpumagic._snapshot.paths import format_path
+from gpumagic._snapshot.paths import format_path, tidy
 from gpumagic._snapshot.walk import WalkResult, inspect
 
 _MOST_PATHS = 2_000
@@ -46,8 +45,7 @@ def positions_in(name: str, walked: WalkResult, libraries: Sequence[Library]) ->
     """For a walk from the value that is called `name`. Of very many arrays, only the largest get one."""
 
     def path_to(target: object, ancestry: Ancestry) -> str:
-        path = format_path(name, ancestry.chain(target), walked.links)
-        return reduce(lambda path, library: library.tidy_path(path), libraries, path)
+        return tidy(format_path(name, ancestry.chain(target), walked.links), libraries)
 
     positions: dict[AllocationId, Position] = {}
     objects = list(chain.from_iterable(walked.levels))

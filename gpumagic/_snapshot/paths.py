@@ -21,7 +21,7 @@ from typing import Any
 
 from gpumagic._heap.roots import frame_locals
 from gpumagic._introspection import attribute_dict, class_name, dict_of, mro_of
-from gpumagic._libraries.protocol import Link
+from gpumagic._libraries.protocol import Library, Link
 
 _LONGEST_CHAIN = 40
 
@@ -132,6 +132,13 @@ def format_path(start: str, chain: Sequence[Any], links: Mapping[int, Link]) -> 
         elif type(parent) is CellType and path.endswith("']"):
             continue  # f_locals looks through cells
         path += step
+    return path
+
+
+def tidy(path: str, libraries: Sequence[Library]) -> str:
+    """As the libraries' users would write it."""
+    for library in libraries:
+        path = library.tidy_path(path)
     return path
 
 

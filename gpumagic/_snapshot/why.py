@@ -79,15 +79,14 @@ def memory_of(runtime: Runtime, namespace: Namespace, name: str, value: object) 
         roots, limit = namespace.roots(), runtime.settings.walk_limit * _THOROUGH
         libraries = readable_libraries(runtime).libraries
         start = vars(value) if type(value) is ModuleType else value
-        walkers = [
-            Walker(libraries, reach, limit, [*roots.bookkeeping, *roots.hosts], skips_host_data=reach is Reach.DATA)
-            for reach in (Reach.DATA, Reach.USER_CODE)
-        ]
-        own, all_of_it = (walker.walk([start]) for walker in walkers)
-        ids = ({id_of(span.address) for span in walked.spans} for walked in (own, all_of_it))
+        barriers = [*roots.bookkeeping, *roots.hosts]
+        data = Walker(libraries, Reach.DATA, limit, barriers, skips_host_data=True).walk([start])
+        walker = Walker(libraries, Reach.USER_CODE, limit, barriers)
+        everything = walker.walk([start])
+        own, indirect = ({id_of(span.address) for span in walked.spans} for walked in (data, everything))
         name = f"{name}.__dict__" if start is not value else name
-        positions = {} if walkers[1].library_of(value) else positions_in(name, all_of_it, libraries)
-        return Subject(next(ids), next(ids), positions, walkers[1].ran_out)
+        positions = {} if walker.library_of(value) else positions_in(name, everything, libraries)
+        return Subject(own, indirect, positions, walker.ran_out)
 
 
 def explain_row(ownership: Ownership, name: str) -> Explanation | frozenset[AllocationId] | None:

@@ -1,8 +1,31 @@
-"""Records each allocation and free in CuPy's pools, on the thread that starts it."""
+"""Reports each allocation and free in CuPy's pools, on the thread that starts it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from gpumagic._libraries.tracing import QueueTracer
+
+
+def install_hook(cupy: Any, note: Callable[[int, int, int], None]) -> Callable[[], None]:
+    """`note` is told the device, the address and the change in bytes. Returns the function that removes the hook."""
+
+    class Hook(cupy.cuda.MemoryHook):  # type: ignore[misc]
+        name = f"gpumagic-{id(note)}"
+
+        def malloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
+            if mem_ptr:
+                note(device_id, mem_ptr, mem_size)
+
+        def free_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
+            note(device_id, mem_ptr, -mem_size)
+
+    def remove() -> None:
+        if hook.name in cupy.cuda.memory_hook.get_memory_hooks():
+            hook.__exit__()
+
+    hook = Hook()
+    hook.__enter__()
+    return remove
 
 
 class HookTracer(QueueTracer):
@@ -10,21 +33,7 @@ class HookTracer(QueueTracer):
 
     def __init__(self, cupy: Any) -> None:
         super().__init__()
-        note = self.note
-
-        class Hook(cupy.cuda.MemoryHook):  # type: ignore[misc]
-            name = f"gpumagic-{id(self)}"
-
-            def malloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
-                if mem_ptr:
-                    note(device_id, mem_ptr, mem_size)
-
-            def free_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
-                note(device_id, mem_ptr, -mem_size)
-
-        self._installed, self._hook = cupy.cuda.memory_hook.get_memory_hooks, Hook()
-        self._hook.__enter__()
+        self._remove_hook = install_hook(cupy, self.note)
 
     def stop(self) -> None:
-        if self._hook.name in self._installed():
-            self._hook.__exit__()
+        self._remove_hook()

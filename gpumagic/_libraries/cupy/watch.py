@@ -6,10 +6,12 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
 from itertools import accumulate
 from typing import Any, Self
 
 from gpumagic._libraries.cupy.pools import Pools, is_wrapper
+from gpumagic._libraries.cupy.trace import install_hook
 from gpumagic._libraries.protocol import Activity, Detail, Event, Locator
 from gpumagic._libraries.tracing import MAX_EVENTS, stack_from
 from gpumagic._patching import around_calls
@@ -33,22 +35,10 @@ def _without_stopped(allocator: Any) -> Any:
     return allocator
 
 
-def _recording_hook(cupy: Any, events: dict[int, list[Event]], locate: Locator | None) -> Any:
-    """A hook sees frees too, but costs ten times as much and works on one thread only."""
-
-    class Recorder(cupy.cuda.MemoryHook):  # type: ignore[misc]
-        name = f"gpumagic-{id(events)}"
-
-        def malloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
-            if mem_ptr and len(events[device_id]) < MAX_EVENTS:
-                site = locate(stack_from(sys._getframe(1))) if locate else None
-                events[device_id].append(Event(time.time_ns(), mem_ptr, mem_size, site))
-
-        def free_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
-            if len(events[device_id]) < MAX_EVENTS:
-                events[device_id].append(Event(time.time_ns(), mem_ptr, -mem_size))
-
-    return Recorder()
+def _record(events: dict[int, list[Event]], locate: Locator | None, ordinal: int, address: int, delta: int) -> None:
+    if len(events[ordinal]) < MAX_EVENTS:
+        site = locate(stack_from(sys._getframe(1))) if locate and delta > 0 else None
+        events[ordinal].append(Event(time.time_ns(), address, delta, site))
 
 
 class AllocatorWatch:
@@ -74,9 +64,9 @@ class AllocatorWatch:
         self._wrapper = self._wrap(allocator, pools.allocator_pool(), cupy.__version__, detail)
         self._cuda.memory.set_allocator(self._wrapper)
         self._events: dict[int, list[Event]] = defaultdict(list)
-        self._hook = _recording_hook(cupy, self._events, locate) if detail is Detail.EVENTS else None
-        if self._hook:
-            self._hook.__enter__()
+        # A hook sees frees too, but costs ten times as much and works on one thread only.
+        record = partial(_record, self._events, locate)
+        self._remove_hook = install_hook(cupy, record) if detail is Detail.EVENTS else None
         self._was_bypassed = False
         self._switches = ExitStack()
         self._switches.enter_context(around_calls(self._cuda, "set_allocator", self._note_bypass))
@@ -127,8 +117,8 @@ class AllocatorWatch:
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
         self._switches.close()
-        if self._hook and self._hook.name in self._cuda.memory_hook.get_memory_hooks():
-            self._hook.__exit__()
+        if self._remove_hook:
+            self._remove_hook()
         # If the cell chose another allocator, that one stays, and we have missed its allocations.
         intact = _without_stopped(current := self._cuda.get_allocator()) is self._wrapper and not self._was_bypassed
         self._wrapper.gpumagic_has_stopped = True
@@ -143,7 +133,7 @@ class AllocatorWatch:
             growth = sum(pool.live_bytes for pool in after) - sum(pool.live_bytes for pool in before)
             rise, events = self._rises.get(ordinal, 0), self._events[ordinal]
             levels = list(accumulate((event.delta for event in events), initial=0))
-            complete = self._hook and len(events) < MAX_EVENTS and levels[-1] == growth and max(levels) >= rise
+            complete = self._remove_hook and len(events) < MAX_EVENTS and levels[-1] == growth and max(levels) >= rise
             # The hook also sees what is taken straight from a pool.
             rise = max(levels) if complete else rise
             # Growth beyond the rise came from a pool that the wrapper does not stand before.

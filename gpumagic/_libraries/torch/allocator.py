@@ -21,6 +21,12 @@ def statistics(torch: Any, ordinal: int) -> Any:
     return torch.cuda.memory_stats_as_nested_dict(ordinal)
 
 
+def count_of_events(counters: Any) -> int:
+    """How many allocations and frees these `statistics` have counted."""
+    counts = counters["allocation"]["all"]
+    return int(counts["allocated"] + counts["freed"])
+
+
 def is_native(torch: Any) -> bool:
     """The other backends keep no list of blocks and no history."""
     return bool(torch.cuda.get_allocator_backend() == "native")

@@ -1,8 +1,9 @@
 """The history of allocations that PyTorch's allocator can keep."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum, auto
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from gpumagic._errors import warn_on_fault
@@ -18,16 +19,22 @@ class Stacks(IntEnum):
     ALL = auto()
 
 
-SIGNS = {"alloc": 1, "free_requested": -1}
+_SIGNS = {"alloc": 1, "free_requested": -1}
 _CONTEXTS = {Stacks.NONE: None, Stacks.ALLOCATIONS: "alloc", Stacks.ALL: "all"}
 _SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 _BLOCK = 512
+frame_of_entry = itemgetter("filename", "line", "name")
+
+
+def events_in(trace: Sequence[Any]) -> list[Any]:
+    """The entries for allocations and frees."""
+    return [entry for entry in trace if entry["action"] in _SIGNS]
 
 
 def size_of_entry(entry: Mapping[str, Any]) -> int:
     """Negative for a free."""
     size: int = entry["size"]
-    return SIGNS[entry["action"]] * (size + -size % _BLOCK)
+    return _SIGNS[entry["action"]] * (size + -size % _BLOCK)
 
 
 class AllocatorHistory:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
-from gpumagic._libraries.torch.allocator import statistics
-from gpumagic._libraries.torch.history import SIGNS, AllocatorHistory, Stacks, size_of_entry
+from gpumagic._libraries.torch.allocator import count_of_events, statistics
+from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, events_in, frame_of_entry, size_of_entry
 from gpumagic._libraries.tracing import Stack, TracedEvent, Tracer
 
 _OVERLAP = 32
-_identity, _frame = itemgetter("action", "addr", "size"), itemgetter("filename", "line", "name")
+_identity = itemgetter("action", "addr", "size")
 
 
 @dataclass
@@ -21,10 +21,6 @@ class _Position:
     offset: int = 0  # in entries, which holds until the ring is full
     count: int = 0  # PyTorch's count of allocations and frees, just before the reading
     tail: list[Any] = field(default_factory=list)  # the last few of them
-
-
-def _events_in(trace: Sequence[Any]) -> list[Any]:
-    return [entry for entry in trace if entry["action"] in SIGNS]
 
 
 def _after_tail(entries: list[Any], tail: list[Any], least: int) -> list[Any] | None:
@@ -65,8 +61,7 @@ class HistoryTracer(Tracer):
 
     def _counts(self) -> list[int]:
         ordinals = range(self._torch.cuda.device_count()) if self._is_running() else ()
-        counts = (statistics(self._torch, ordinal)["allocation"]["all"] for ordinal in ordinals)
-        return [count["allocated"] + count["freed"] for count in counts]
+        return [count_of_events(statistics(self._torch, ordinal)) for ordinal in ordinals]
 
     def is_filling(self) -> bool:
         # An allocation and its free take three entries, so this leaves a third of the ring.
@@ -84,13 +79,13 @@ class HistoryTracer(Tracer):
         for ordinal, (count, trace) in enumerate(zip(counts, traces, strict=False)):
             position = self._positions[ordinal]
             if position.offset <= len(trace) < self._history.capacity:
-                entries: list[Any] | None = _events_in(trace[position.offset :])
+                entries: list[Any] | None = events_in(trace[position.offset :])
             elif position.tail and count >= position.count:
-                entries = _after_tail(_events_in(trace), position.tail, count - position.count)
+                entries = _after_tail(events_in(trace), position.tail, count - position.count)
             else:
                 entries = None
             self.is_complete &= entries is not None
-            fresh[ordinal] = _events_in(trace) if entries is None else entries
+            fresh[ordinal] = events_in(trace) if entries is None else entries
             tail = [*position.tail, *map(_identity, fresh[ordinal][-_OVERLAP:])][-_OVERLAP:]
             self._positions[ordinal] = _Position(len(trace), count, tail)
         return fresh
@@ -108,5 +103,5 @@ def _traced(ordinal: int, entries: list[Any]) -> Iterator[TracedEvent]:
     for entry in entries:
         frames = entry.get("frames", ())
         if (stack := stacks.get(key := tuple(map(id, frames)))) is None:
-            stack = stacks[key] = tuple(map(_frame, frames))
+            stack = stacks[key] = tuple(map(frame_of_entry, frames))
         yield entry.get("time_us", 0) * 1000, ordinal, entry["addr"], size_of_entry(entry), stack

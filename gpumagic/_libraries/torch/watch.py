@@ -13,8 +13,8 @@ from typing import Any
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._libraries.protocol import Activity, Detail, Event, Locator
-from gpumagic._libraries.torch.allocator import has_counters, is_native, statistics
-from gpumagic._libraries.torch.history import SIGNS, AllocatorHistory, Stacks, size_of_entry
+from gpumagic._libraries.torch.allocator import count_of_events, has_counters, is_native, statistics
+from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, events_in, frame_of_entry, size_of_entry
 from gpumagic._patching import around_calls
 
 _RESETS = (
@@ -26,8 +26,7 @@ _CACHING_SWITCH = "_cuda_cudaCachingAllocator_enable"
 
 def _counters(torch: Any, ordinal: int) -> Mapping[str, int]:
     counters = statistics(torch, ordinal)
-    counts = counters["allocation"]["all"]
-    return {**counters["allocated_bytes"]["all"], "events": counts["allocated"] + counts["freed"]}
+    return {**counters["allocated_bytes"]["all"], "events": count_of_events(counters)}
 
 
 _UNUSED = dict.fromkeys(("current", "peak", "allocated", "freed", "events"), 0)
@@ -142,13 +141,13 @@ class CounterWatch:
         return activities
 
     def _events(self, trace: Sequence[Any], count: int) -> list[Event] | None:
-        entries = [entry for entry in trace if entry["action"] in SIGNS]
+        entries = events_in(trace)
         if not 0 < count <= len(entries):
             return None
         events = []
         for entry in entries[-count:]:
             delta, site = size_of_entry(entry), None
             if delta > 0 and self._locate:
-                site = self._locate((f["filename"], f["line"], f["name"]) for f in entry.get("frames", ()))
+                site = self._locate(map(frame_of_entry, entry.get("frames", ())))
             events.append(Event(entry.get("time_us", 0) * 1000, entry["addr"], delta, site))
         return events

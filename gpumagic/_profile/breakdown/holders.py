@@ -10,8 +10,7 @@ from gpumagic._libraries.tracing import Training
 from gpumagic._records.breakdown import PeakRole
 from gpumagic._records.ledger import Kind, Role
 from gpumagic._snapshot.allocations import AllocationId
-from gpumagic._snapshot.chains import Ancestry
-from gpumagic._snapshot.holder_rows import path_along
+from gpumagic._snapshot.holder_rows import path_in
 from gpumagic._snapshot.ownership import Holding, Ownership
 from gpumagic._snapshot.walk import inspect
 
@@ -64,15 +63,11 @@ def _instances(ownership: Ownership, cls: type) -> dict[int, tuple[Any, Holding]
     return found
 
 
-def _path(ownership: Ownership, holding: Holding, target: object) -> str:
-    return path_along(ownership, holding.root, Ancestry(holding.walked, [target]).chain(target), holding.walked.links)
-
-
 def _optimiser_state(ownership: Ownership) -> Iterator[tuple[AllocationId, str]]:
     for library, training in _trainers(ownership):
         for optimiser, holding in _instances(ownership, training.optimiser_type).values():
             spans = inspect(library, training.state_of(optimiser), thorough=False).spans
-            name = _path(ownership, holding, optimiser)
+            name = path_in(ownership, holding, optimiser)
             yield from ((allocation, name) for allocation in ownership.allocations.ids_of_spans(spans))
 
 
@@ -81,13 +76,13 @@ def models_of(ownership: Ownership) -> Iterator[tuple[Training, dict[str, Any]]]
     for _, training in _trainers(ownership):
         modules = _instances(ownership, training.module_type)
         models = training.models_among(module for module, _ in modules.values())
-        yield training, {_path(ownership, modules[id(model)][1], model): model for model in models}
+        yield training, {path_in(ownership, modules[id(model)][1], model): model for model in models}
 
 
 def container_of(ownership: Ownership, first: AllocationId, last: AllocationId) -> str:
     """The path to the list or dict that has both of these allocations. Empty if they have no owner."""
     paths = [
-        _path(ownership, holding, holding.first_spans[allocation].array).split("[")
+        path_in(ownership, holding, holding.first_spans[allocation].array).split("[")
         for allocation in (first, last)
         if (holding := ownership.owners.get(allocation))
     ]

@@ -95,9 +95,9 @@ class Replay:
             samples[:] = map(partial(max, key=attrgetter("level")), samples[::2], samples[1::2])
             self._width *= 2
         if is_new_run or self.level > samples[-1].level:
-            samples[len(samples) - (not is_new_run) :] = [
-                Sample(self.count, self.level, origin, self._phase, self.steps)
-            ]
+            if not is_new_run:
+                samples.pop()
+            samples.append(Sample(self.count, self.level, origin, self._phase, self.steps))
 
     def _follow_phase(self, origin: Origin) -> Origin:
         """An allocation in no phase ends none, since a thread that loads data makes them at any time."""

@@ -59,18 +59,19 @@ class FitRuns(Run[Fit]):
     def values(self) -> Iterator[int]:
         """The caller runs the cell once for each."""
         value: int | None = first_value(self._fit.original_value)
+        previous = None
         while value and self._fit.runs < MOST_RUNS:
             with interrupts_held(), warn_on_fault("start measuring"):
-                self._measurement = Measurement(self._runtime, self._namespace, Detail.EXACT)
+                self._measurement = Measurement(self._runtime, self._namespace, Detail.EXACT, previous=previous)
             if self._measurement is None:
                 return
             self._fit = replace(self._fit, runs=self._fit.runs + 1, unfinished_value=value)
             self._variables[self._fit.name] = value
             yield value
             self._fit = replace(self._fit, unfinished_value=None)
-            tried, value = value, None
+            tried, value, previous = value, None, self._measurement
             with interrupts_held(), warn_on_fault("measure a run"):
-                value = self._note_run(self._measurement, tried)
+                value = self._note_run(previous, tried)
 
     def _note_run(self, measurement: Measurement, value: int) -> int | None:
         report, self._measurement = measurement.finish(top=0), None
