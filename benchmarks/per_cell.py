@@ -1,62 +1,78 @@
-"""What measuring adds to a cell, beside a plain kernel and ipyexperiments.
+"""What measuring adds to a cell, beside a plain kernel and PyTorch's own memory history.
 
-Needs a GPU, CuPy, PyTorch and ipyexperiments. Run it as `python -m benchmarks.per_cell`.
+Needs a GPU, CuPy, PyTorch and transformers. Run it as `python -m benchmarks.per_cell [ROUNDS]`.
 """
 
 import statistics
+import sys
 from typing import Any
 
 from benchmarks.timing import describe_machine, kernel, seconds
 
 MODEL = """
-import cupy as cp, torch
-model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(500))).cuda()
-t, c, kept, experiments = torch.ones(4, device="cuda"), cp.ones(4), [], []
+%load_ext gpumagic
+import cupy as cp, torch, transformers
+config = transformers.GPT2Config(n_layer=6, n_embd=512, n_head=8, vocab_size=16000, bos_token_id=0, eos_token_id=0)
+model = transformers.GPT2LMHeadModel(config).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+tokens = torch.randint(1, 16000, (8, 512), device="cuda")
+t, c = torch.ones(4, device="cuda"), cp.ones(4)
+def train(steps):
+    for _ in range(steps):
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.cuda.synchronize()
+def generate(count):
+    model.generate(tokens[:1, :8], min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0)
+train(2); generate(2); t + 1; c + 1;
 """
-# The source of each cell, how many rounds it gets, and how often it runs in a round.
+# The source of each cell, and how often it runs in a round.
 CELLS = {
-    "idle cell": ("pass", 25, 15),
-    "allocating cell": ("kept.append(torch.empty(2**18, device='cuda'))", 10, 5),
-    "PyTorch loop": ("for step in range(50_000): t + 1", 15, 1),
-    "CuPy loop": ("for step in range(50_000): c + 1", 15, 1),
+    "15 training steps": ("train(15)", 1),
+    "generating 60 tokens": ("generate(60)", 1),
+    "50,000 tiny PyTorch operations": ("for step in range(50_000): t + 1\npass", 1),
+    "50,000 tiny CuPy operations": ("for step in range(50_000): c + 1\npass", 1),
+    "idle cell": ("pass", 7),
 }
-# How each tool is turned on and off, and what it puts before the cell. The last two are slow and get fewer rounds.
+_HISTORY = """torch.cuda.memory._record_memory_history(stacks="python")
+{}
+torch.cuda.memory._snapshot()
+torch.cuda.memory._record_memory_history(None)"""
+# The cell under each tool, and the cells that turn it on and off.
 TOOLS = {
-    "%gpumem on": ("%load_ext gpumagic\n%gpumem on", "%unload_ext gpumagic", ""),
-    "%%gpumem": ("%load_ext gpumagic", "%unload_ext gpumagic", "%%gpumem\n"),
-    "ipyexperiments": (
-        "from ipyexperiments import IPyExperimentsPytorch; experiments.append(IPyExperimentsPytorch())",
-        "experiments[-1].cl.stop()",
-        "",
-    ),
+    "%gpumem on": ("{}", ["%gpumem on", "pass"], ["%gpumem off"]),
+    "%%gpumem": ("%%gpumem\n{}", [], []),
+    "--lines": ("%%gpumem --lines\n{}", [], []),
+    "--peak": ("%%gpumem --peak\n{}", [], []),
+    "PyTorch's history": (_HISTORY, [], []),
 }
-SLOW_TOOL_ROUNDS = 2
 
 
 def timed(client: Any, source: str, runs: int) -> float:
-    return statistics.median(seconds(client, source) for _ in range(runs)) * 1000
+    return statistics.median(seconds(client, source) for _ in range(runs))
 
 
-def main() -> None:
+def main(rounds: int = 7) -> None:
     print(describe_machine(), end="\n\n")
-    print("| | plain kernel |", " | ".join(TOOLS), "|\n|" + " --- |" * (len(TOOLS) + 2))
+    print("| cell | plain |", " | ".join(TOOLS), "|\n|" + " --- |" * (len(TOOLS) + 2))
     # Two kernels differ in speed by more than what is measured here, so one kernel takes each tool in turn.
-    with kernel(MODEL, "t + 1; c + 1;") as client:
-        for name, (source, rounds, runs) in CELLS.items():
+    with kernel(MODEL, "%%gpumem --peak\ntrain(1)") as client:
+        for name, (source, runs) in CELLS.items():
             plain: list[float] = []
-            added: dict[str, list[float]] = {tool: [] for tool in TOOLS}
-            for number in range(rounds):
+            times: dict[str, list[float]] = {tool: [] for tool in TOOLS}
+            for _ in range(rounds):
                 plain.append(timed(client, source, runs))
-                for tool, (on, off, header) in list(TOOLS.items())[: None if number < SLOW_TOOL_ROUNDS else 1]:
-                    # Tracking takes its first ledger in the cell after it is turned on.
-                    for setup in (on, "pass"):
-                        seconds(client, setup)
-                    added[tool].append(timed(client, header + source, runs) - plain[-1])
-                    seconds(client, off)
+                for tool, (template, on, off) in TOOLS.items():
+                    for cell in on:
+                        seconds(client, cell)
+                    times[tool].append(timed(client, template.format(source), runs))
+                    for cell in off:
+                        seconds(client, cell)
             base = statistics.median(plain)
-            cells = [f"{ms:+.1f} ms ({ms / base:+.1%})" for ms in map(statistics.median, added.values())]
-            print(f"| {name} | {base:.1f} ms |", " | ".join(cells), "|", flush=True)
+            ratios = [f"×{statistics.median(one) / base:.2f}" for one in times.values()]
+            print(f"| {name} | {base * 1000:.0f} ms |", " | ".join(ratios), "|", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

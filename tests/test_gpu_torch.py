@@ -77,7 +77,7 @@ def test_the_users_memory_history_is_left_alone(torch_kernel):
     actions = "[entry['action'] for entry in torch.cuda.memory._snapshot()['device_traces'][0]]"
     torch_kernel.run("mib(512).numel()")
     torch_kernel.measure("mib(8).numel(); torch.cuda.memory._record_memory_history(stacks='python'); a = mib(4)")
-    assert peak(torch_kernel.measure("mib(64).numel(); mib(2).numel()"))[1] == "sampled"
+    assert peak(torch_kernel.measure("mib(64).numel(); mib(2).numel()")) == (68, "exact")
     assert torch_kernel.value("torch._C._cuda_isHistoryEnabled()")
     assert torch_kernel.value(actions).count("alloc") == 3
 

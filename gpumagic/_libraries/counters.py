@@ -22,7 +22,7 @@ class CounterPeakWatch:
         self._read, self._can_reset = read, can_reset
         self._before = {ordinal: read(ordinal) for ordinal in ordinals}
 
-    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
+    def stop(self, ordinals: Collection[int], with_events: bool = True) -> Mapping[int, Activity]:
         activities = {}
         for ordinal in ordinals:
             before, after = self._before.get(ordinal, Counters()), self._read(ordinal)

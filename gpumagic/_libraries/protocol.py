@@ -125,6 +125,7 @@ class Detail(Enum):
     CHEAP = auto()
     COUNTERS = auto()  # for `--peak`, whose own trace makes the peak exact
     EXACT = auto()
+    SUM = auto()  # events while they are cheap, for the peak of several libraries together
     EVENTS = auto()
 
 
@@ -159,7 +160,7 @@ class Activity(NamedTuple):
 class Watch(Protocol):
     """A running record of one library's peak."""
 
-    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity] | None:
+    def stop(self, ordinals: Collection[int], with_events: bool = True) -> Mapping[int, Activity] | None:
         """For the devices that have a context now, less those where nothing was allocated or freed. None if unknown."""
 
 

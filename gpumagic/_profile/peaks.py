@@ -3,15 +3,16 @@
 import heapq
 import threading
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import accumulate
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from gpumagic._libraries.protocol import Activity, Detail, Event, Library, Locator, Watch
+from gpumagic._device.protocols import CudaError
+from gpumagic._libraries.protocol import Activity, Detail, Event, Library, Locator, Pool, Watch
 from gpumagic._records.devices import Gpu
-from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background
+from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background, read_pools
 from gpumagic._snapshot.runtime import Runtime
 
 _ROUNDING_BYTES = 2 * 2**20
@@ -89,17 +90,19 @@ class PeakWatch:
         busy = {pool.library for gpu_counters in before.gpus for pool in gpu_counters.pools}
         # Two libraries' peaks need not fall together, so only their events give the peak of the sum.
         if detail is Detail.EXACT and len(busy) > 1:
-            detail = Detail.EVENTS
+            detail = Detail.SUM
         self._activities: dict[str, Mapping[int, Activity]] = {}
 
         def finish(name: str, watch: Watch) -> None:
             ordinals: Collection[int] = ()
+            with_events = False
             try:
                 ordinals = runtime.driver.contexts().keys()
+                with_events = detail is not Detail.SUM or self._have_several_moved(ordinals)
             finally:
                 # Its hooks have to come out even if the driver has failed.
                 with runtime.sparing_captures():
-                    activities = watch.stop(ordinals)
+                    activities = watch.stop(ordinals, with_events)
                 if activities is not None:
                     self._activities[name] = activities
 
@@ -120,6 +123,17 @@ class PeakWatch:
             self._sampler.forget()
             stack.callback(self.pause_sampling if sampler else self._sampler.finish)
             self._running = stack.pop_all()
+
+    def _have_several_moved(self, ordinals: Collection[int]) -> bool:
+        def states(pools: Iterable[Pool]) -> set[tuple[str, int, int, int | None]]:
+            return {(pool.library, pool.ordinal, pool.live_bytes, pool.allocation_count) for pool in pools}
+
+        now: list[Pool] = []
+        # After a fatal error the pools may not answer.
+        with suppress(CudaError, RuntimeError):
+            now = [pool for ordinal in ordinals for pool in read_pools(self._runtime, ordinal)]
+        before = states(pool for gpu_counters in self._before.gpus for pool in gpu_counters.pools)
+        return len({library for library, *_ in states(now) - before}) > 1
 
     def resume_sampling(self) -> None:
         self._sampler.is_wanted = True

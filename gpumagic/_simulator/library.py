@@ -29,7 +29,7 @@ class _Watch:
     def __init__(self, detail: Detail, locate: Locator | None) -> None:
         self._locate, self._level, self._rise = locate, 0, 0
         self._moved = self._allocated = False
-        self._events: list[Event] | None = [] if detail is Detail.EVENTS else None
+        self._events: list[Event] | None = [] if detail in (Detail.SUM, Detail.EVENTS) else None
         this_pool().listeners.append(self._note)
 
     def _note(self, address: int, delta: int) -> None:
@@ -41,7 +41,7 @@ class _Watch:
             self._events.append(Event(time.time_ns(), address, delta, site))
             self._events = self._events if len(self._events) < MAX_EVENTS else None
 
-    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
+    def stop(self, ordinals: Collection[int], with_events: bool = True) -> Mapping[int, Activity]:
         this_pool().listeners.remove(self._note)
         return {0: Activity(self._rise, True, self._allocated, self._events)} if self._moved else {}
 

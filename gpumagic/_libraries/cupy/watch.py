@@ -1,10 +1,9 @@
 """Follows CuPy's live bytes. CuPy keeps no peak, so a thin wrapper around its allocator does."""
 
-import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from itertools import accumulate
@@ -60,13 +59,17 @@ class AllocatorWatch:
         self._before = {ordinal: pools.read(ordinal) for ordinal in ordinals}
         self._rises: dict[int, int] = defaultdict(int)
         self._asked = [0]  # at least as many bytes as the wrapper has passed on
-        allocator = _without_stopped(self._cuda.get_allocator())
-        self._wrapper = self._wrap(allocator, pools.allocator_pool(), cupy.__version__, detail)
-        self._cuda.memory.set_allocator(self._wrapper)
         self._events: dict[int, list[Event]] = defaultdict(list)
+        self._has_hook = detail in (Detail.SUM, Detail.EVENTS)
+        allocator = _without_stopped(self._cuda.get_allocator())
+        in_a_long_loop: dict[Detail, Callable[[], None]] = {
+            Detail.CHEAP: partial(_step_aside, self._cuda, allocator),
+            Detail.SUM: self._drop_hook,
+        }
+        self._wrapper = self._wrap(allocator, pools.allocator_pool(), cupy.__version__, in_a_long_loop.get(detail))
+        self._cuda.memory.set_allocator(self._wrapper)
         # A hook sees frees too, but costs ten times as much and works on one thread only.
-        record = partial(_record, self._events, locate)
-        self._remove_hook = install_hook(cupy, record) if detail is Detail.EVENTS else None
+        self._remove_hook = install_hook(cupy, partial(_record, self._events, locate)) if self._has_hook else None
         self._was_bypassed = False
         self._switches = ExitStack()
         self._switches.enter_context(around_calls(self._cuda, "set_allocator", self._note_bypass))
@@ -77,7 +80,12 @@ class AllocatorWatch:
         self._was_bypassed = True
         return nullcontext()
 
-    def _wrap(self, allocate: Any, pool: Any, version: str, detail: Detail) -> Any:
+    def _drop_hook(self) -> None:
+        self._has_hook = False
+        if self._remove_hook:
+            self._remove_hook()
+
+    def _wrap(self, allocate: Any, pool: Any, version: str, in_a_long_loop: Callable[[], None] | None) -> Any:
         # CuPy 13 adds up every live allocation for `used_bytes`, but has far fewer free blocks.
         used = (lambda: pool.total_bytes() - pool.free_bytes()) if version < "14" else pool.used_bytes
         highs: dict[int, int] = defaultdict(lambda: -1)
@@ -92,14 +100,13 @@ class AllocatorWatch:
             highs[device] = level
             rises[device] = max(0, level + offsets[device])
 
-        small_left = _MOST_SMALL_ALLOCATIONS if detail is Detail.CHEAP else math.inf
-        cuda, asked = self._cuda, self._asked
+        small_left, asked = _MOST_SMALL_ALLOCATIONS, self._asked
 
         def malloc(size: int) -> Any:
             nonlocal small_left
             asked[0] += size + _UNIT
-            if size < _SMALL and not (small_left := small_left - 1):
-                _step_aside(cuda, allocate)
+            if size < _SMALL and not (small_left := small_left - 1) and in_a_long_loop:
+                in_a_long_loop()
             try:
                 pointer = allocate(size)
             except BaseException as error:
@@ -115,7 +122,7 @@ class AllocatorWatch:
         vars(malloc).update(gpumagic_wraps=allocate, gpumagic_has_stopped=False, __self__=pool)
         return malloc
 
-    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
+    def stop(self, ordinals: Collection[int], with_events: bool = True) -> Mapping[int, Activity]:
         self._switches.close()
         if self._remove_hook:
             self._remove_hook()
@@ -133,13 +140,13 @@ class AllocatorWatch:
             growth = sum(pool.live_bytes for pool in after) - sum(pool.live_bytes for pool in before)
             rise, events = self._rises.get(ordinal, 0), self._events[ordinal]
             levels = list(accumulate((event.delta for event in events), initial=0))
-            complete = self._remove_hook and len(events) < MAX_EVENTS and levels[-1] == growth and max(levels) >= rise
+            complete = self._has_hook and len(events) < MAX_EVENTS and levels[-1] == growth and max(levels) >= rise
             # The hook also sees what is taken straight from a pool.
             rise = max(levels) if complete else rise
             # Growth beyond the rise came from a pool that the wrapper does not stand before.
             exact, allocated = intact and growth <= rise, ordinal in self._rises or rise > 0 or not intact
             # So did what a pool took from the driver beyond all that the wrapper asked of it.
             old, new = (sum(pool.reserved_bytes for pool in pools if pool.splits) for pools in (before, after))
-            exact = exact and (bool(complete) or new - old <= self._asked[0])
+            exact = exact and (complete or new - old <= self._asked[0])
             activities[ordinal] = Activity(rise, exact, allocated, events if complete else None)
         return activities

@@ -32,6 +32,7 @@ from gpumagic._libraries.torch.allocator import (
 from gpumagic._libraries.torch.autograd import GraphReader
 from gpumagic._libraries.torch.history import AllocatorHistory
 from gpumagic._libraries.torch.loaders import batches_to_pin
+from gpumagic._libraries.torch.peak_counters import PeakCounters
 from gpumagic._libraries.torch.trace import HistoryTracer
 from gpumagic._libraries.torch.training import TorchTraining
 from gpumagic._libraries.torch.watch import CounterWatch
@@ -75,7 +76,7 @@ class Adapter(Library):
         self._tensor = torch.Tensor.__base__
         self._plain_types = {id(torch.Tensor), id(torch.nn.Parameter)}
         self._graphs = GraphReader(torch)
-        self._history = AllocatorHistory(torch)
+        self._peaks, self._history = PeakCounters(torch), AllocatorHistory(torch)
         self.training = TorchTraining(torch)
         self._without_overrides = torch._C.DisableTorchFunction
         self._without_modes = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
@@ -250,7 +251,7 @@ class Adapter(Library):
         return why_uncounted(self._torch, cells) if self.has_used_gpu() else ""
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
-        return CounterWatch(self._torch, self._history, ordinals, detail, locate)
+        return CounterWatch(self._torch, self._peaks, self._history, ordinals, detail, locate)
 
     def trace(self) -> Tracer:
         return HistoryTracer(self._torch, self._history)

@@ -1,6 +1,6 @@
 """The history of allocations that PyTorch's allocator can keep."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
 from functools import partial
 from operator import itemgetter
@@ -8,7 +8,7 @@ from typing import Any
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._libraries.torch.allocator import is_native
-from gpumagic._libraries.tracing import MAX_EVENTS
+from gpumagic._libraries.tracing import MAX_EVENTS, Stack
 
 
 class Stacks(IntEnum):
@@ -23,7 +23,7 @@ _SIGNS = {"alloc": 1, "free_requested": -1}
 _CONTEXTS = {Stacks.NONE: None, Stacks.ALLOCATIONS: "alloc", Stacks.ALL: "all"}
 _SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 _BLOCK = 512
-frame_of_entry = itemgetter("filename", "line", "name")
+_frame_of = itemgetter("filename", "line", "name")
 
 
 def events_in(trace: Sequence[Any]) -> list[Any]:
@@ -31,10 +31,27 @@ def events_in(trace: Sequence[Any]) -> list[Any]:
     return [entry for entry in trace if entry["action"] in _SIGNS]
 
 
-def size_of_entry(entry: Mapping[str, Any]) -> int:
-    """Negative for a free."""
-    size: int = entry["size"]
-    return _SIGNS[entry["action"]] * (size + -size % _BLOCK)
+def columns_of(entries: Sequence[Any]) -> tuple[list[int], list[int], list[int], list[Stack]]:
+    """Times in nanoseconds, addresses, changes in bytes, and stacks. Equal stacks are one object."""
+    known: dict[tuple[int, ...], Stack] = {}
+    stacks: list[Stack] = []
+    previous: Any = ()
+    stack: Stack = ()
+    for entry in entries:
+        if not (frames := entry.get("frames")):
+            stacks.append(())
+            continue
+        # Within one reading, PyTorch uses one dict for all frames at the same place, so comparing them is quick.
+        if frames != previous:
+            previous, key = frames, tuple(map(id, frames))
+            stack = known.get(key) or known.setdefault(key, tuple(map(_frame_of, frames)))
+        stacks.append(stack)
+    return (
+        [entry.get("time_us", 0) * 1000 for entry in entries],
+        list(map(itemgetter("addr"), entries)),
+        [_SIGNS[entry["action"]] * ((entry["size"] + _BLOCK - 1) & -_BLOCK) for entry in entries],
+        stacks,
+    )
 
 
 class AllocatorHistory:

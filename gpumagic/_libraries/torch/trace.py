@@ -1,14 +1,15 @@
 """Reads PyTorch's allocator history piece by piece. The history is a ring, whose oldest entries are overwritten."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
 from gpumagic._libraries.torch.allocator import count_of_events, statistics
-from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, events_in, frame_of_entry, size_of_entry
-from gpumagic._libraries.tracing import Stack, TracedEvent, Tracer
+from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, columns_of, events_in
+from gpumagic._libraries.tracing import TracedEvent, Tracer
 
 _OVERLAP = 32
 _identity = itemgetter("action", "addr", "size")
@@ -71,7 +72,11 @@ class HistoryTracer(Tracer):
     def take(self) -> Sequence[TracedEvent]:
         if self._has_borrowed and not self._history.is_ours:
             self.is_complete = False
-        return [event for ordinal, entries in self._read().items() for event in _traced(ordinal, entries)]
+        events: list[TracedEvent] = []
+        for ordinal, entries in self._read().items():
+            times, addresses, deltas, stacks = columns_of(entries)
+            events += zip(times, repeat(ordinal), addresses, deltas, stacks)
+        return events
 
     def _read(self) -> dict[int, list[Any]]:
         counts, fresh = self._counts(), {}
@@ -95,13 +100,3 @@ class HistoryTracer(Tracer):
         if self._has_borrowed:
             self._has_borrowed = False
             self._history.give_back()
-
-
-def _traced(ordinal: int, entries: list[Any]) -> Iterator[TracedEvent]:
-    # Within one reading, PyTorch uses one dict for all frames at the same place.
-    stacks: dict[tuple[int, ...], Stack] = {}
-    for entry in entries:
-        frames = entry.get("frames", ())
-        if (stack := stacks.get(key := tuple(map(id, frames)))) is None:
-            stack = stacks[key] = tuple(map(frame_of_entry, frames))
-        yield entry.get("time_us", 0) * 1000, ordinal, entry["addr"], size_of_entry(entry), stack

@@ -3,13 +3,14 @@
 import heapq
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import cache
 from operator import itemgetter
 from queue import Empty, SimpleQueue
 
 from gpumagic._errors import warn_on_fault
+from gpumagic._heap.objects import collector_paused
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.tracing import ModuleName, Tracer
 from gpumagic._profile.breakdown.growth import accumulations
@@ -72,8 +73,9 @@ class PeakTrace:
         while True:
             with suppress(Empty):
                 return self._done.get(timeout=_SECONDS_BETWEEN_CHECKS)
-            if not (self._runtime.tracing_natively or self._runtime.suspension):
-                self._replay(only_if_filling=True)
+            with self._runtime.exclusive:
+                if not (self._runtime.tracing_natively or self._runtime.suspension):
+                    self._replay(only_if_filling=True)
 
     def _replay(self, only_if_filling: bool) -> None:
         if self._has_failed:
@@ -81,15 +83,20 @@ class PeakTrace:
         self._has_failed = True
         with warn_on_fault("follow the allocations"):
             if not only_if_filling or any(tracer.is_filling() for _, tracer in self._tracers):
-                streams = [self._events(library, tracer) for library, tracer in self._tracers]
-                for _, ordinal, address, delta, origin in heapq.merge(*streams, key=itemgetter(0)):
-                    if (replay := self._replays.get(ordinal)) is None:
-                        replay = self._replays[ordinal] = Replay(self._origins, 0, {})
-                    if delta > 0:
-                        replay.allocate(address, delta, origin)
-                    else:
-                        replay.free(address, -delta, origin.purpose.phase)
+                # A reading makes several objects for each event, and none of them is in a cycle.
+                with nullcontext() if only_if_filling else collector_paused():
+                    self._feed_replays()
             self._has_failed = False
+
+    def _feed_replays(self) -> None:
+        streams = [self._events(library, tracer) for library, tracer in self._tracers]
+        for _, ordinal, address, delta, origin in heapq.merge(*streams, key=itemgetter(0)):
+            if (replay := self._replays.get(ordinal)) is None:
+                replay = self._replays[ordinal] = Replay(self._origins, 0, {})
+            if delta > 0:
+                replay.allocate(address, delta, origin)
+            else:
+                replay.free(address, -delta, origin.purpose.phase)
 
     def _events(self, library: Library, tracer: Tracer) -> Iterator[tuple[int, int, int, int, Origin]]:
         origins: dict[int, Origin] = {}
