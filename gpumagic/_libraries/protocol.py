@@ -91,6 +91,7 @@ class Pool:
     failure_count: int = field(default=0, compare=False)  # its out-of-memory errors, at least while it is watched
     splits: bool = False  # it cuts the driver's allocations up, so a live piece pins its neighbours
     managed: bool = False
+    has_exact_peak: bool = field(default=False, compare=False)  # its library's watch needs no samples
     advice: Message = NOTHING  # for a pool that cannot be released
     remainder: Remainder | None = None
     note: Message = NOTHING

@@ -1,5 +1,7 @@
 """Measures a stretch of code: a snapshot before, the peaks during, and a snapshot after."""
 
+import gc
+import re
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -47,7 +49,7 @@ class Measurement:
         gpus = () if self.before.counters.no_gpu_reason or self.before.ledgers else runtime.gpu_monitor.gpus()
         self._memory = {gpu.uuid: runtime.gpu_monitor.memory(gpu) for gpu in gpus}
         self._free: list[int] = []
-        ordinals = runtime.driver.contexts() if self._is_quick() and self.before.ledgers else ()
+        ordinals = runtime.driver.contexts() if self.before.ledgers else ()
         with suppress(CudaError):
             self._free = [runtime.driver.free_bytes(ordinal) for ordinal in ordinals]
         self.peaks = PeakWatch(runtime, self.before.counters, detail, locate, sampler)
@@ -104,13 +106,16 @@ class Measurement:
     def abandon(self) -> None:
         self.peaks.stop()
 
-    def finish(self, top: int, untouched: Collection[str] = (), reader: Reader | None = None) -> Report:
+    def finish(
+        self, top: int, untouched: Collection[str] = (), reader: Reader | None = None, code: str | None = None
+    ) -> Report:
+        """`code` is all that ran, where that is known."""
         seconds = time.perf_counter() - self._started
         self.peaks.stop()
         host, self._host = self._host, read_host(self._runtime)
         if self._is_quick():
             self.after = update_raw_snapshot(self._runtime, self._namespace, self.before, untouched)
-        else:
+        elif reader or code is None or self._may_reach_arrays(code) or not self.is_still():
             self.after = take_raw_snapshot(self._runtime, self._namespace, reader=reader)
         old, new = ({one.gpu.uuid: one for one in raw_snapshot.ledgers} for raw_snapshot in (self.before, self.after))
         gpus = tuple(
@@ -118,6 +123,13 @@ class Measurement:
             for uuid, ledger in {**old, **new}.items()
         )
         return Report(gpus, host, self._host, seconds, self.after.counters.no_gpu_reason, top)
+
+    def _may_reach_arrays(self, code: str) -> bool:
+        """Without allocating, it can still hand arrays from one holder to another."""
+        rows = [row for ledger in self.before.ledgers for row in ledger.rows]
+        names = {name for row in rows for name in (row.name, *row.also_held_by)}
+        names.update(root.name for root in self._namespace.roots().entries if gc.is_tracked(root.values[0]))
+        return bool(self.before.uncounted) or "%" in code or not names.isdisjoint(re.findall(r"\w+", code))
 
     def _compare(self, before: Ledger, after: Ledger) -> GpuReport:
         gpu = after.gpu

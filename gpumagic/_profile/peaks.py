@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Activity, Detail, Event, Library, Locator, Pool, Watch
-from gpumagic._records.devices import Gpu
+from gpumagic._records.devices import DeviceMemory, Gpu
 from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background, read_pools
 from gpumagic._snapshot.runtime import Runtime
 
 _ROUNDING_BYTES = 2 * 2**20
+_FULL_READING_EVERY = 25  # samples, in case the cell has begun to use another GPU or allocator
 
 
 def is_within_rounding(difference: int, peak: int) -> bool:
@@ -33,6 +34,9 @@ class Sampler(threading.Thread):
         super().__init__(name="gpumagic sampler", daemon=True)
         self._runtime, self._slowness = runtime, slowness
         self.is_wanted = False
+        self._last = ProcessCounters(())
+        self._totals: list[DeviceMemory | None] = []
+        self._skipped = 0
         # Not an Event, whose own lock a forked child may inherit as held.
         self._done: SimpleQueue[None] = SimpleQueue()
         self.forget()
@@ -44,14 +48,28 @@ class Sampler(threading.Thread):
 
     def run(self) -> None:
         while not self._is_done(self._runtime.settings.sample_interval * self._slowness):
-            # Taken first, so that a reading which straddles `forget` is forgotten too.
-            process, live = self.process_bytes, self.live_bytes
             # A reading can fail while the cell changes what is being read. The next one may not.
             with suppress(Exception):
-                for gpu_counters in read_counters_in_background(self._runtime).gpus if self.is_wanted else ():
-                    uuid = gpu_counters.gpu.uuid
-                    process[uuid] = max(process[uuid], gpu_counters.process_bytes or 0)
-                    live[uuid] = max(live[uuid], gpu_counters.live_bytes)
+                if self.is_wanted and self._may_have_moved():
+                    self._sample()
+
+    def _may_have_moved(self) -> bool:
+        """The driver holds back the cell's CUDA calls while it lists the processes, but not for a GPU's total."""
+        with self._runtime.exclusive:
+            totals = [self._runtime.gpu_monitor.memory(gpu_counters.gpu) for gpu_counters in self._last.gpus]
+        before, self._totals = self._totals, totals
+        is_watched = all(pool.has_exact_peak for gpu_counters in self._last.gpus for pool in gpu_counters.pools)
+        self._skipped = (self._skipped + 1) % _FULL_READING_EVERY
+        return not (totals and all(totals) and is_watched and self._skipped) or totals != before
+
+    def _sample(self) -> None:
+        # Taken first, so that a reading which straddles `forget` is forgotten too.
+        process, live = self.process_bytes, self.live_bytes
+        self._last = read_counters_in_background(self._runtime)
+        for gpu_counters in self._last.gpus:
+            uuid = gpu_counters.gpu.uuid
+            process[uuid] = max(process[uuid], gpu_counters.process_bytes or 0)
+            live[uuid] = max(live[uuid], gpu_counters.live_bytes)
 
     def _is_done(self, seconds: float) -> bool:
         try:

@@ -85,7 +85,10 @@ class Profiler(Run[Report]):
             if self._trace:
                 self._trace.stop()
         finally:
-            report = self.measurement.finish(options.top, reader=self._trace.read_end if self._trace else None)
+            code = "\n".join(self._source.lines[self._source.first_line - 1 :])
+            is_known = succeeded and self._source.lines and self._source.last_line is None
+            reader = self._trace.read_end if self._trace else None
+            report = self.measurement.finish(options.top, reader=reader, code=code if is_known else None)
         if self._trace:
             report = replace(report, gpus=tuple(map(self._trace.with_breakdown, report.gpus)))
             self._notes += self._trace.notes

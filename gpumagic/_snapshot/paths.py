@@ -34,6 +34,7 @@ _SAFE_ATTRIBUTES: Mapping[type, tuple[str, ...]] = {
     BaseException: ("args", "__traceback__", "__context__", "__cause__"),
 }
 FRAME_ATTRIBUTES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+_FRAME_ATTRIBUTES_BY_ID = {id(cls): name for cls, name in FRAME_ATTRIBUTES.items()}
 
 
 def type_name(value: object) -> str:
@@ -50,6 +51,9 @@ def _is_literal(key: Any) -> bool:
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+    if issubclass(type(names := attribute_dict(value)), dict):
+        yield "__dict__", names
+        yield from ((name, child) for name, child in list(dict.items(names)) if type(name) is str)
     for cls in mro_of(type(value)):
         safe = next((names for known, names in _SAFE_ATTRIBUTES.items() if known is cls), ())
         for name, descriptor in list(dict_of(cls).items()):
@@ -57,14 +61,11 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
                 with suppress(AttributeError, ValueError):
                     yield name, descriptor.__get__(value)
     yield "__class__", type(value)
-    if issubclass(type(names := attribute_dict(value)), dict):
-        yield "__dict__", names
-        yield from ((name, child) for name, child in list(dict.items(names)) if type(name) is str)
 
 
 def frame_of(value: Any) -> FrameType | None:
     """The value itself if it is a frame, or the frame of a generator or coroutine."""
-    attribute = next((name for cls, name in FRAME_ATTRIBUTES.items() if type(value) is cls), None)
+    attribute = _FRAME_ATTRIBUTES_BY_ID.get(id(type(value)))
     return getattr(value, attribute) if attribute else value if type(value) is FrameType else None
 
 

@@ -106,6 +106,7 @@ class Pools:
                     failure_count=self.failure_count,
                     splits=True,
                     managed=managed,
+                    has_exact_peak=len(parts) == 1 and is_wrapper(self._cuda.get_allocator()),
                 )
             )
         if self.uses_async:

@@ -54,7 +54,9 @@ def read_pool(torch: Any, ordinal: int) -> Pool:
     layout = partial(_layout, torch, ordinal) if is_native(torch) else None
     allocation_count = counters["allocated_bytes"]["all"]["allocated"] if is_native(torch) else None
     release, failure_count = torch.cuda.empty_cache, counters.get("num_ooms", 0)
-    return Pool(NAME, NAME, ordinal, reserved, live, release, layout, allocation_count, failure_count)
+    pool = Pool(NAME, NAME, ordinal, reserved, live, release, layout, allocation_count, failure_count)
+    pool.has_exact_peak = layout is not None
+    return pool
 
 
 def _workspace_sizes() -> set[int]:

@@ -1,8 +1,9 @@
 """Turns a call stack into the source lines that a reader cares about."""
 
 import linecache
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -69,9 +70,10 @@ class Origins:
         return Line(f"line {number}{inside or ' of another cell'}", linecache.getline(filename, number).strip())
 
 
-def _is_other_library(filename: str, own_packages: Sequence[str]) -> bool:
-    path = PurePath(filename).as_posix()
-    return "-packages/" in path and not any(f"/{name}/" in path for name in (*own_packages, "gpumagic", "IPython"))
+@lru_cache(maxsize=1024)
+def _is_other_library(filename: str, own_packages: tuple[str, ...]) -> bool:
+    _, is_installed, path = PurePath(filename).as_posix().rpartition("-packages/")
+    return bool(is_installed) and path.partition("/")[0] not in (*own_packages, "gpumagic", "IPython")
 
 
 def _line_of_file(frame: Frame) -> Line:

@@ -116,7 +116,8 @@ def _lines(sizes: Mapping[Label, int]) -> tuple[PeakLine, ...]:
 
 
 def _advice(sizes: Mapping[Label, int], phase: Phase, replay: Replay, piled: int) -> Iterator[Message]:
-    totals, peak = _by_role(sizes), sum(sizes.values())
+    totals = _by_role(sizes)
+    peak = sum(sizes.values()) - totals[PeakRole.WORKSPACES]
     made = [(label.role, label.origin.purpose, size) for label, size in sizes.items() if label.origin]
 
     def matters(size: int, share: float) -> bool:
