@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from gpumagic._api import history, measure, park, reset, resume, snapshot
+    from gpumagic._api import history, measure, offload, park, reset, resume, snapshot
     from gpumagic._errors import BudgetExceeded, GpuMagicError, Refused
     from gpumagic._ipython.widget.monitor import Monitor
 
@@ -21,6 +21,7 @@ __all__ = [
     "Refused",
     "history",
     "measure",
+    "offload",
     "park",
     "reset",
     "resume",
@@ -35,6 +36,7 @@ _HOMES = {
     "Refused": "_errors",
     "history": "_api",
     "measure": "_api",
+    "offload": "_api",
     "park": "_api",
     "reset": "_api",
     "resume": "_api",

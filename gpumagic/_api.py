@@ -14,18 +14,21 @@ from gpumagic._dask.clients import check_measure, check_reset, checked_client
 from gpumagic._errors import BadArgument
 from gpumagic._heap.roots import FunctionNamespace, Namespace, ScriptNamespace
 from gpumagic._ipython.progress import progress_in
+from gpumagic._offload.run import checked_request, run_offload
 from gpumagic._parking.park import run_park, run_resume
 from gpumagic._profile.life_cycle import LifeCycle, warn_if_unchecked
 from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._records.cluster import ClusterReport, ClusterReset, ClusterSnapshot
 from gpumagic._records.history import History
 from gpumagic._records.ledger import Snapshot
+from gpumagic._records.offload import OffloadReport
 from gpumagic._records.parking import ParkReport
 from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
 from gpumagic._reset.plan import Request
 from gpumagic._reset.run import run_reset, select_gpus
 from gpumagic._setup.runtime import this_runtime
+from gpumagic._snapshot.paths import type_name
 from gpumagic._snapshot.sites import Source
 from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
 from gpumagic._units import checked_size
@@ -197,20 +200,35 @@ def reset(
         return run_reset(runtime, _namespace_of(sys._getframe(1)), replace(request, uuids=uuids), progress)
 
 
-def park() -> ParkReport:
+def offload(*objects: object, all: bool = False, undo: bool = False, dry_run: bool = False) -> OffloadReport:
+    """Keep the arrays of these objects in host RAM, where the GPU can still use them, more slowly.
+
+    The keywords mirror the flags of ``%gpuoffload``. Raises `Refused` where nothing can move safely.
+    """
+    if any(isinstance(one, str) for one in objects):
+        raise BadArgument("give the objects themselves, as in offload(model), and not their names")
+    namespace = _namespace_of(sys._getframe(1))
+    names = {id(root.values[0]): root.name for root in reversed(namespace.roots().entries)}
+    targets = {names.get(id(one)) or f"{type_name(one)} (argument {n})": one for n, one in enumerate(objects, 1)}
+    with progress_in(_shell()) as progress:
+        return run_offload(this_runtime(), namespace, checked_request(targets, all, undo, dry_run), progress)
+
+
+def park(*, offload: bool = False) -> ParkReport:
     """Leave the GPU entirely, now, keeping all state in host RAM. Raises `Refused` where that cannot be done.
 
+    With `offload`, the arrays are offloaded first, so that coming back needs only the context's room.
     Until `resume`, any use of the GPU blocks or fails. In IPython the next cell resumes by itself.
     """
     with progress_in(shell := _shell()) as progress:
         if shell is None:
-            return run_park(this_runtime(), _namespace_of(sys._getframe(1)), progress)
+            return run_park(this_runtime(), _namespace_of(sys._getframe(1)), progress, offload=offload)
         from gpumagic._ipython.extension import load
 
-        return load(shell).auto_resume.park(progress)
+        return load(shell).auto_resume.park(progress, offload=offload)
 
 
-def resume() -> ParkReport:
-    """Come back to the GPU. Without room it raises `Refused`, stays parked, and can be called again."""
+def resume(*, wait: bool = False) -> ParkReport:
+    """Come back to the GPU. Without room it raises `Refused` and stays parked, or with `wait` waits for room."""
     with progress_in(_shell()) as progress:
-        return run_resume(this_runtime(), progress)
+        return run_resume(this_runtime(), _namespace_of(sys._getframe(1)), progress, wait=wait)

@@ -1,7 +1,7 @@
 """The helper process of a parked kernel. It takes a task, and the bytes that the kernel needs on each GPU.
 
 It makes sure that the kernel fits again, since a restore that does not fit is final. It also restores a kernel whose
-user ran GPU code by mistake, since no interrupt ends a blocked CUDA call.
+user ran GPU code by mistake, since that call would block for good.
 """
 
 import json
@@ -11,12 +11,14 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+
+import psutil
 
 from gpumagic._device import processes
 from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.checkpoint import ProcessCheckpoint
-from gpumagic._device.parked_registry import Sizes, resume_lock
+from gpumagic._device.parked_registry import ALIVE, ANSWER, STUCK, Sizes, resume_lock
 from gpumagic._device.processes import main_thread_seconds
 from gpumagic._device.protocols import GpuMonitor
 from gpumagic._records.devices import DeviceMemory, Gpu
@@ -27,7 +29,7 @@ _LEAST_MARGIN, _MARGIN_SHARE = 256 * 2**20, 0.05
 _READINGS, _SECONDS_APART = 11, 0.05
 # Free memory that moved by some amount while it was watched may move this many times as far during the restore.
 _SWING_FACTOR = 4
-_TIMEOUT_SECONDS = 3
+_SILENT_SECONDS, _SECONDS_TO_ANSWER, _SECONDS_TO_PREPARE = 1.5, 1.5, 0.3
 
 
 def free_memory_problem(gpu_monitor: GpuMonitor, sizes: Sizes) -> str:
@@ -67,56 +69,75 @@ def _holders(gpu_monitor: GpuMonitor, gpu: Gpu) -> str:
     return f"\nThe GPU is held by {format_list(names)}; `gpumagic ps` in a terminal says more." if names else ""
 
 
-class _SignOfLife(NamedTuple):
-    has_come: bool
-    is_computing: bool
+class _Watch:
+    """Listens to the parked process, and restores it once its main thread proves to be stuck."""
 
+    def __init__(self, gpu_monitor: GpuMonitor, sizes: Sizes, stderr: int) -> None:
+        self._gpu_monitor, self._sizes, self._stderr, self._parent = gpu_monitor, sizes, stderr, os.getppid()
+        self._interrupts: list[int] = []
+        # Jupyter and terminals interrupt a whole process group, so this process hears of it too.
+        signal.signal(signal.SIGINT, lambda number, _: self._interrupts.append(number))
 
-def watch(gpu_monitor: GpuMonitor, sizes: Sizes, parent: int) -> None:
-    """Jupyter and terminals interrupt a whole process group, so this process hears of it too."""
-    interrupts: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
-    print("ready", flush=True)
-    while os.getppid() == parent:
-        if not interrupts:
-            _hears(0.25)
-            continue
-        interrupts.clear()
-        while not (answer := _ask(parent)).has_come:
-            # Long host code gives no answer either. It is left to end, unless the user interrupts again.
-            if answer.is_computing and not interrupts:
+    def run(self) -> None:
+        print("ready", flush=True)
+        while os.getppid() == self._parent:
+            # With no sign at all, something holds the GIL.
+            signs = self._listen(_SILENT_SECONDS, until=STUCK + ALIVE)
+            if (self._interrupts or ALIVE not in signs) and self._wait_and_restore():
+                return
+
+    def _wait_and_restore(self) -> bool:
+        is_interrupted, has_told = bool(self._interrupts), False
+        self._interrupts.clear()
+        while True:
+            before = main_thread_seconds(self._parent)
+            # The parent answers this signal from Python, which only a main thread that is running can do.
+            os.kill(self._parent, signal.SIGURG)
+            if ANSWER in self._listen(_SECONDS_TO_ANSWER, until=ANSWER):
+                return False
+            # Long host code gives no answer either. It is left to end, unless the user interrupts it twice.
+            is_computing = main_thread_seconds(self._parent) - before > _SECONDS_TO_ANSWER / 10
+            if is_computing and is_interrupted and not self._interrupts:
                 continue
+            if (is_computing and not is_interrupted) or psutil.Process(self._parent).status() == psutil.STATUS_STOPPED:
+                return False
             with resume_lock():
-                if not free_memory_problem(gpu_monitor, sizes):
+                if not (problem := free_memory_problem(self._gpu_monitor, self._sizes)):
+                    self._say("This code uses the GPU, so the parked kernel resumes.")
                     checked(bindings().cuInit(0))
-                    ProcessCheckpoint(parent).restore()
-                    return
+                    ProcessCheckpoint(self._parent).restore(_announce_restore)
+                    return True
+            if not has_told:
+                self._say(f"This code uses the GPU, and waits until the parked kernel has room to resume.\n{problem}")
+                has_told = True
+
+    def _listen(self, seconds: float, until: bytes) -> bytes:
+        signs, deadline = b"", time.monotonic() + seconds
+        while (
+            set(signs).isdisjoint(until) and select.select([sys.stdin], [], [], max(0, deadline - time.monotonic()))[0]
+        ):
+            signs += os.read(sys.stdin.fileno(), 1024) or sys.exit()
+        return signs
+
+    def _say(self, text: str) -> None:
+        with suppress(OSError):
+            os.write(self._stderr, f"{text}\n".replace("`", "").encode())
 
 
-def _ask(parent: int) -> _SignOfLife:
-    """The parent answers this signal from Python, which only a main thread that is running can do."""
-    before = main_thread_seconds(parent)
-    os.kill(parent, signal.SIGURG)
-    has_come = _hears(_TIMEOUT_SECONDS)
-    return _SignOfLife(has_come, main_thread_seconds(parent) - before > _TIMEOUT_SECONDS / 10)
+def _announce_restore() -> None:
+    """The parent needs a moment to allow calls that wait for the GPU again, as the stuck one may be about to make."""
+    print("restored", flush=True)
+    time.sleep(_SECONDS_TO_PREPARE)
 
 
-def _hears(seconds: float) -> bool:
-    if not select.select([sys.stdin], [], [], seconds)[0]:
-        return False
-    if not os.read(sys.stdin.fileno(), 1024):
-        sys.exit()
-    return True
-
-
-def main(task: str, needs: str) -> None:
+def main(task: str, needs: str, stderr: str = "2") -> None:
     gpu_monitor, sizes = open_monitor(), json.loads(needs)
     if task == "room":
         print(free_memory_problem(gpu_monitor, sizes))
     elif not sizes.keys() <= {gpu.uuid for gpu in gpu_monitor.gpus() if gpu_monitor.memory(gpu)}:
         sys.exit("it cannot see how full the GPUs are")
     elif task == "watch":
-        watch(gpu_monitor, sizes, os.getppid())
+        _Watch(gpu_monitor, sizes, int(stderr)).run()
     else:
         print("ready")
 

@@ -7,6 +7,7 @@ import sys
 import time
 import weakref
 from collections import deque
+from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 
@@ -129,6 +130,26 @@ def as_torch(allocator):
         **{name: getattr(torch.cuda, name) for name in ("OutOfMemoryError", "CUDAGraph", "Stream")},
     )
     return _Overlay(real=torch, _C=core, cuda=cuda)
+
+
+def install_for_moving():
+    """For a kernel on the stand-in driver, whose memory is the host's too. PyTorch then seems to count nothing."""
+    from cuda.bindings import driver
+
+    class OnlyTorch(SimulatedLibraries):
+        def __call__(self):
+            return [adapter]
+
+    def is_own(address):
+        storage = torch.UntypedStorage._new_with_weak_ptr(address)
+        return storage.resizable() and not storage.is_shared()
+
+    driver.cuInit(0), driver.cuDevicePrimaryCtxRetain(0)
+    overlay = as_torch(Allocator())
+    overlay._C._has_Standard_Deleter = is_own
+    vars(overlay.cuda).update(get_allocator_backend=lambda: "other", stream=nullcontext, default_stream=lambda _: None)
+    adapter, this_runtime().libraries = CpuAdapter(overlay), OnlyTorch()
+    allocations._ALIGNED_BITS = 6
 
 
 def install():

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from collections.abc import Callable
 
 from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.mappings import read_mappings
@@ -56,8 +57,9 @@ class ProcessCheckpoint:
     def is_taken(self) -> bool:
         return self._state() != "RUNNING"
 
-    def restore(self) -> None:
+    def restore(self, before_unlocking: Callable[[], None] = lambda: None) -> None:
         if self._state() not in ("LOCKED", "RUNNING"):
             checked(self._cuda.cuCheckpointProcessRestore(self._pid, None))
+        before_unlocking()
         if self.is_taken():
             checked(self._cuda.cuCheckpointProcessUnlock(self._pid, None))

@@ -1,16 +1,17 @@
 """The gateway to the CUDA driver. It never calls cuInit: until the user's code has, there are no contexts."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
+from threading import Event
 from typing import Any
 from uuid import UUID
 
 from gpumagic._device import cupti
 from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.checkpoint import ProcessCheckpoint
-from gpumagic._device.protocols import Checkpoint, CudaError, Extent, Stack
+from gpumagic._device.protocols import Checkpoint, CudaError, Extent, HostPages, Stack
 from gpumagic._device.sync_guard import sync_calls_blocked
 from gpumagic._records.devices import Gpu
 
@@ -151,6 +152,14 @@ class CudaDriver:
                         end = int(base) + size
         return extents
 
+    def map_host(self, ordinal: int, sizes: Sequence[int], meanwhile: Callable[[], None]) -> list[HostPages]:
+        from gpumagic._device.host_pages import map_host
+
+        return map_host(self, ordinal, sizes, meanwhile)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        checked(self._cuda.cuMemcpy(target, source, size))
+
     def tracing(
         self, allocated: Callable[[int, int], None], freed: Callable[[int], None]
     ) -> AbstractContextManager[None]:
@@ -159,5 +168,5 @@ class CudaDriver:
     def checkpoint(self) -> Checkpoint:
         return ProcessCheckpoint(os.getpid())
 
-    def sync_calls_blocked(self) -> AbstractContextManager[None]:
-        return sync_calls_blocked([self.use_device(ordinal) for ordinal in self.contexts()])
+    def sync_calls_blocked(self, may_end: Event) -> AbstractContextManager[None]:
+        return sync_calls_blocked([self.use_device(ordinal) for ordinal in self.contexts()], may_end)

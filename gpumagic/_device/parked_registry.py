@@ -12,6 +12,8 @@ from tempfile import gettempdir
 import psutil
 
 Sizes = Mapping[str, int]  # bytes by the GPU's UUID
+# What a parked process tells its helper: its main thread runs Python; some thread does; the main one may be stuck.
+ANSWER, ALIVE, STUCK = b".", b"a", b"?"
 
 
 def _folder() -> Path:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from threading import Event
 from typing import NamedTuple, Protocol
 
 from gpumagic._errors import GpuMagicError
@@ -78,6 +79,15 @@ class Extent(NamedTuple):
     size: int
 
 
+class HostPages(Protocol):
+    """Host RAM that the GPU can use. It goes back to the system when this is dropped."""
+
+    address: int  # for the GPU
+    host_address: int
+
+    def contents(self) -> memoryview: ...
+
+
 class Stack(NamedTuple):
     """The driver reserves the limit once for every thread that can be resident."""
 
@@ -135,6 +145,12 @@ class Driver(Protocol):
     def extents(self, ordinal: int, addresses: Iterable[int]) -> list[Extent]:
         """The driver's allocations that contain these addresses, in order."""
 
+    def map_host(self, ordinal: int, sizes: Sequence[int], meanwhile: Callable[[], None]) -> list[HostPages]:
+        """`meanwhile` is called now and then, and may raise."""
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Between any two kinds of memory, with a device current. It may return before the copy is done."""
+
     def tracing(
         self, allocated: Callable[[int, int], None], freed: Callable[[int], None]
     ) -> AbstractContextManager[None]:
@@ -142,5 +158,5 @@ class Driver(Protocol):
 
     def checkpoint(self) -> Checkpoint: ...
 
-    def sync_calls_blocked(self) -> AbstractContextManager[None]:
-        """Meanwhile, calls that wait for the GPU fail. During a checkpoint they would crash the process."""
+    def sync_calls_blocked(self, may_end: Event) -> AbstractContextManager[None]:
+        """Meanwhile, or until `may_end`, calls that wait for the GPU fail. They would crash a checkpointed process."""

@@ -13,32 +13,29 @@ from typing import Any
 from gpumagic._device.bindings import bindings, checked
 
 
-@contextmanager
-def _capturing(cuda: Any) -> Iterator[None]:
-    stream = checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
-    try:
-        checked(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
-        yield
-        # A forbidden call spoils the capture, and there is then no graph.
-        status, graph = cuda.cuStreamEndCapture(stream)
-        if not status:
-            cuda.cuGraphDestroy(graph)
-    finally:
-        cuda.cuStreamDestroy(stream)
+def _end_capture(cuda: Any, stream: Any, afterwards: ExitStack) -> None:
+    # A forbidden call spoils the capture, and there is then no graph.
+    status, graph = cuda.cuStreamEndCapture(stream)
+    if not status:
+        afterwards.callback(cuda.cuGraphDestroy, graph)
 
 
 @contextmanager
-def sync_calls_blocked(contexts: Iterable[AbstractContextManager[None]]) -> Iterator[None]:
+def sync_calls_blocked(contexts: Iterable[AbstractContextManager[None]], may_end: Event) -> Iterator[None]:
     """Raises `CudaError`. It has a thread of its own, since a capture must end on the one where it began."""
     begun: Future[None] = Future()
-    may_end = Event()
+    cuda = bindings()
 
     def hold() -> None:
         try:
-            with ExitStack() as captures:
+            # Ending a capture is all that the checkpoint's lock lets through, so those come first.
+            with ExitStack() as afterwards, ExitStack() as captures:
                 for context in contexts:
-                    captures.enter_context(context)
-                    captures.enter_context(_capturing(bindings()))
+                    afterwards.enter_context(context)
+                    stream = checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+                    afterwards.callback(cuda.cuStreamDestroy, stream)
+                    checked(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
+                    captures.callback(_end_capture, cuda, stream, afterwards)
                 begun.set_result(None)
                 may_end.wait()
         except Exception as error:

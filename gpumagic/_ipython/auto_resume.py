@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from traceback import format_exception_only
 from typing import Any
 
@@ -28,10 +29,7 @@ _BARE_NAME = re.compile(r"(\w+)(\.resume)?(\(\))?\s*\Z")
 _HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)
 _FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
 _WAY_OUT = "The cell did not run. Run it again later.\nTo run host-only code now, start a cell with `%%gpupark`."
-_RESCUED = (
-    "Resumed, because the cell did not answer the interrupt. It may have been in GPU code, which blocks while the "
-    "kernel is parked. `%gpupark` parks again."
-)
+_RESCUED = "Resumed, because the cell seemed to be waiting in GPU code. `%gpupark` parks again."
 
 
 class Refused(InputRejected, _errors.Refused):
@@ -65,20 +63,20 @@ class AutoResume(ast.NodeTransformer):
         self._is_interrupted = False
         self._last_action: Callable[[Any], None] | None = None  # what the end of the running cell brings
 
-    def park(self, progress: Progress) -> ParkReport:
+    def park(self, progress: Progress, *, offload: bool = False, only_if_safe: bool = False) -> ParkReport:
         from gpumagic._parking.park import run_park
 
         try:
-            return run_park(self._runtime, self._namespace, progress)
+            return run_park(self._runtime, self._namespace, progress, offload=offload, only_if_safe=only_if_safe)
         finally:
             self._refusal = "" if self._cells.current else PARKED
             self.sync_blockers()
 
-    def resume(self, progress: Progress) -> ParkReport:
+    def resume(self, progress: Progress, *, wait: bool = False) -> ParkReport:
         from gpumagic._parking.park import run_resume
 
         try:
-            return run_resume(self._runtime, progress)
+            return run_resume(self._runtime, self._namespace, progress, wait=wait)
         finally:
             self.sync_blockers()
 
@@ -125,7 +123,8 @@ class AutoResume(ast.NodeTransformer):
 
     def _resume_unless_needless(self, source: str, *, may_resume: bool) -> None:
         suspension = self._runtime.suspension
-        if _runs_while_parked(_LEADING_COMMENTS.sub("", source, count=1), self._shell):
+        is_for_saving = suspension and suspension.has_rescued_values and may_resume
+        if is_for_saving or _runs_while_parked(_LEADING_COMMENTS.sub("", source, count=1), self._shell):
             self._refusal = ""
         elif suspension and may_resume:
             try:
@@ -143,16 +142,16 @@ class AutoResume(ast.NodeTransformer):
             raise without_traceback(Refused(self._refusal))
         return node
 
-    def park_after_cell(self) -> None:
-        self._at_end_of_cell(self._park_now)
+    def park_after_cell(self, offload: bool) -> None:
+        self._at_end_of_cell(partial(self._park_now, offload))
         if self._cells.current and not self._cells.current.outermost:
             say("It parks when the cell that runs this one ends.")
         elif self._cells.current and _HAS_MORE_CODE.search(self._cells.current.source):
             say("It parks when this cell ends. To run code while it is parked, start the cell with `%%gpupark`.")
 
-    def park_for_cell(self) -> None:
+    def park_for_cell(self, offload: bool) -> None:
         if not self._runtime.suspension:
-            self._park_and_tell()
+            self._park_and_tell(offload)
         if cell := self._cells.current:
             cell.stays_parked = True
         self._at_end_of_cell(self._tell_state)
@@ -169,19 +168,19 @@ class AutoResume(ast.NodeTransformer):
             self._shell.events.unregister("post_run_cell", self._end_cell)
             action(result)
 
-    def _park_and_tell(self) -> None:
+    def _park_and_tell(self, offload: bool) -> None:
         from gpumagic._render.parking import after_cell
 
         with progress_in(self._shell) as progress:
-            report = self.park(progress)
+            report = self.park(progress, offload=offload)
         show(after_cell(report))
 
-    def _park_now(self, result: Any) -> None:
+    def _park_now(self, offload: bool, result: Any) -> None:
         if self._runtime.suspension:
             self._tell_state(result)
         elif result is not None and not isinstance(result.error_in_exec, KeyboardInterrupt):
             try:
-                self._park_and_tell()
+                self._park_and_tell(offload)
             except GpuMagicError as error:
                 fail_cell(self._shell, result, error)
             except KeyboardInterrupt:
@@ -193,7 +192,9 @@ class AutoResume(ast.NodeTransformer):
             return
         error = result and result.error_in_exec
         if suspension.finish_if_restored():
-            self.sync_blockers()
+            # Only now that the blocked call has ended may the arrays move.
+            with progress_in(self._shell) as progress:
+                self.resume(progress)
             say(_RESCUED)
         elif error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
             say(f"{suspension.note} This cell used the GPU while parked. Remove `%%gpupark`, and run it again.")

@@ -37,7 +37,7 @@ def _documented_by(parser: parsers.Parser) -> Callable[[Function], Function]:
 
 @magics_class
 class GpuMagics(Magics):
-    """%%gpumem, %gpumem, %gpureset, %gpupark and %gpuresume."""
+    """%%gpumem, %gpumem, %gpureset, %gpuoffload, %gpupark and %gpuresume."""
 
     top = Int(Settings.top, min=0, help="How many holders a report lists.").tag(config=True)
     walk_limit = Int(Settings.walk_limit, min=1, help="How many objects a search for holders may look at.").tag(
@@ -154,25 +154,31 @@ class GpuMagics(Magics):
         if not report.gpus:
             hint_at_cluster()
 
+    @no_var_expand
+    @line_magic
+    @_documented_by(parsers.OFFLOAD)
+    def gpuoffload(self, line: str) -> None:
+        from gpumagic._ipython.offload import offload
+
+        offload(self.session, line)
+
     @line_magic
     @_documented_by(parsers.PARK)
     def gpupark(self, line: str) -> None:
         from gpumagic._parking.park import check_parking
 
-        parsers.PARK.parse(line)
-        session = self.session
+        flags, session = parsers.PARK.parse(line), self.session
         with plain_errors():
             if not session.runtime.suspension:
-                check_parking(session.runtime, session.namespace)
-            session.auto_resume.park_after_cell()
+                check_parking(session.runtime, session.namespace, offload=flags.offload)
+            session.auto_resume.park_after_cell(flags.offload)
 
     @cell_magic("gpupark")  # type: ignore[arg-type]
     @_documented_by(parsers.PARK)
     def run_cell_parked(self, line: str, body: str | None) -> None:
-        parsers.PARK.parse(line)
-        session = self.session
+        flags, session = parsers.PARK.parse(line), self.session
         with plain_errors():
-            session.auto_resume.park_for_cell()
+            session.auto_resume.park_for_cell(flags.offload)
         # After a rewritten header, the body follows as plain code.
         if body is not None and not is_header_call(body):
             session.shell.ex(session.shell.transform_cell(body))
@@ -180,9 +186,9 @@ class GpuMagics(Magics):
     @line_magic
     @_documented_by(parsers.RESUME)
     def gpuresume(self, line: str) -> None:
-        parsers.RESUME.parse(line)
+        flags = parsers.RESUME.parse(line)
         with plain_errors(if_interrupted="nothing is lost"), progress_in(self.session.shell) as progress:
-            report = self.session.auto_resume.resume(progress)
+            report = self.session.auto_resume.resume(progress, wait=flags.wait)
         show(view(report))
 
 

@@ -158,7 +158,9 @@ RESET.add_argument("--keep-traceback", action="store_true", help="spare the last
 RESET.add_argument("--keep-outputs", action="store_true", help="spare Out[n] and the underscores")
 RESET.add_argument("--stack", action="store_true", help="lower the stack limit even if you may have chosen it")
 RESET.add_argument("--device", metavar="N", help="one GPU only: nvidia-smi's number, cuda:N or a UUID")
-RESET.add_argument("--compact", action="store_true", help="also move small CuPy arrays out of the blocks they pin")
+RESET.add_argument(
+    "--compact", action="store_true", help="also repack the arrays that pin partly used blocks, and drop JAX's pool"
+)
 RESET.add_argument("--context", action="store_true", help="also restart the CUDA context, keeping the CuPy arrays")
 RESET.add_argument(
     "--force",
@@ -167,6 +169,18 @@ RESET.add_argument(
 )
 _add_cluster_flags(RESET)
 
+OFFLOAD = Parser(
+    "%gpuoffload",
+    """Keep arrays in host RAM, where the GPU can still use them, more slowly. It needs no free GPU memory.
+
+EXPR is anything that holds PyTorch tensors or CuPy arrays, such as a model, trainer.optimizer or a dict.
+An optimiser stands for its state, and not for the model's weights.""",
+)
+OFFLOAD.add_argument("expressions", nargs="*", metavar="EXPR", help="what to move")
+OFFLOAD.add_argument("--all", action="store_true", help="move every array that can move")
+OFFLOAD.add_argument("--undo", action="store_true", help="bring these back, or else all, as far as there is room")
+OFFLOAD.add_argument("--dry-run", action="store_true", help="only say what would move")
+
 PARK = Parser(
     "%gpupark",
     """Leave the GPU entirely at the end of this cell, keeping all state in host RAM. The next cell resumes.
@@ -174,13 +188,15 @@ PARK = Parser(
 A cell that starts with %%gpupark runs parked, so it can save results while the GPU has no room, or start
 another program that needs the GPU.""",
 )
+PARK.add_argument("--offload", action="store_true", help="offload the arrays first, so that resuming needs less room")
 
 RESUME = Parser(
     "%gpuresume",
     """Bring a parked kernel back to the GPU now, if there is room.
 
-It also finishes a restart or a compaction whose arrays could not come back.""",
+It also finishes a restart of the CUDA context whose arrays could not come back.""",
 )
+RESUME.add_argument("--wait", action="store_true", help="wait until there is room")
 
 
 def wants_cluster(flags: argparse.Namespace) -> bool:

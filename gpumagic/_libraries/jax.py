@@ -1,11 +1,13 @@
 """JAX: its arrays, and a pool that never shrinks."""
 
+import gc
 import math
 import os
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from gpumagic._libraries.counters import CounterPeakWatch, Counters
@@ -42,6 +44,7 @@ class Adapter(Library):
     polls_the_gpu = True
 
     def __init__(self, jax: Any) -> None:
+        self._jax, self._has_had_a_client = jax, False
         self._bridge = sys.modules["jax._src.xla_bridge"]
         self._error, self._live_arrays = jax.errors.JaxRuntimeError, jax.live_arrays
         self.array_types = (sys.modules["jax._src.array"].ArrayImpl,)
@@ -69,7 +72,7 @@ class Adapter(Library):
 
     def _statistics(self, ordinal: int) -> Any:
         # jax.devices() would start the backends.
-        devices = [device for client in list(self._bridge._backends.values()) for device in client.local_devices()]
+        devices = [device for client in self._clients() for device in client.local_devices()]
         mine = (one for one in devices if one.platform == self.platform and one.local_hardware_id == ordinal)
         return next((device.memory_stats() for device in mine), None)
 
@@ -94,8 +97,29 @@ class Adapter(Library):
         rounding = int(max(0, min(rest, room)))
         return Layout(blocks, blocks.values(), (), rounding_bytes=rounding, unlisted_bytes=rest - rounding)
 
+    def _clients(self) -> list[Any]:
+        return list(self._bridge._backends.values())
+
+    def pool_keepers(self) -> tuple[tuple[type, ...], tuple[type, ...]] | None:
+        if not (clients := [client for client in self._clients() if client.platform == self.platform]):
+            return None
+        # The clients can only go together, and an array or a device of an old one does not work with a new one.
+        keepers = (*self.array_types, self._jax.Device, type(clients[0]), self._jax.stages.Compiled)
+        return keepers, (type(self._jax.jit(abs)),)
+
+    def drop_pool(self) -> bool:
+        self._jax.clear_caches()
+        gc.collect()
+        if any(client.live_arrays() for client in self._clients()):
+            return False
+        self._has_had_a_client = True
+        import_module("jax.extend.backend").clear_backends()
+        self._jax.clear_caches()
+        gc.collect()
+        return True
+
     def has_used_gpu(self) -> bool:
-        return any(client.platform == self.platform for client in list(self._bridge._backends.values()))
+        return self._has_had_a_client or any(client.platform == self.platform for client in self._clients())
 
     def _counters(self, ordinal: int) -> Counters:
         if not (statistics := self._statistics(ordinal)):

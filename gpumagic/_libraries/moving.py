@@ -3,11 +3,13 @@
 Each method has the default for a library with nothing to move, so `Mover()` stands in where none is in use.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gpumagic._device.protocols import Driver, HostPages
 from gpumagic._errors import GpuMagicError
 from gpumagic._records.messages import Message
 
@@ -16,13 +18,49 @@ class UnknownVersion(GpuMagicError):
     """The library is not built as expected. The message says how."""
 
 
-@dataclass
+NO_GPU_ANY_MORE = "This process cannot use the GPU again. Save the arrays' values, then restart it."
+Reader = Callable[[int, int], memoryview | None]  # what was at an address on the GPU, given that and a size
+
+
+@dataclass(eq=False)
+class HostBlock:
+    """The copy of an allocation in host RAM. It lasts for as long as the arrays that use it."""
+
+    ordinal: int
+    pages: HostPages
+    offset: int
+    size: int
+    home: Any = None
+    owner_id: int = 0  # of the library's object that has it; another may borrow the same address
+    is_for_parking: bool = False
+
+    @property
+    def address(self) -> int:
+        return self.pages.address + self.offset
+
+
+@dataclass(eq=False)
 class Block:
     """One allocation that can be moved."""
 
     ordinal: int
     address: int
     size: int
+    home: Any  # what the library needs to allocate it in the same pool and for the same stream again
+    host: HostBlock | None  # while it is offloaded
+
+
+class SegmentInUse(NamedTuple):
+    """One allocation of the driver's, which a pool has cut up."""
+
+    size: int
+    blocks: Sequence[Block]
+    live: Mapping[int, int]  # the size of each allocation in it by its address, whether it is a block or not
+    is_expandable: bool = False  # it gives its free pages back one by one
+
+    @property
+    def free_bytes(self) -> int:
+        return self.size - sum(self.live.values())
 
 
 class Blocker(NamedTuple):
@@ -47,12 +85,15 @@ class Inventory:
     """All of the library's objects at one moment. It keeps them alive, so it must go before anything is freed."""
 
     def blocks(self, ordinal: int, *, only_pooled: bool = False) -> list[Block]:
-        """In the order of their addresses."""
+        """In the order of their addresses. Those that are offloaded are in no pool."""
         return []
 
-    def streams(self, ordinal: int) -> Sequence[Any]:
-        """What `Mover.detach_segment` needs to give each block back to its own stream."""
-        return ()
+    def segments(self, driver: Driver, ordinal: int, blocks: Sequence[Block]) -> Iterator[SegmentInUse]:
+        """At least those that contain these blocks."""
+        addresses = [block.address for block in blocks]
+        for start, size in driver.extents(ordinal, addresses):
+            inside = blocks[bisect_left(addresses, start) : bisect_left(addresses, start + size)]
+            yield SegmentInUse(size, inside, {block.address: block.size for block in inside})
 
     def fixed_addresses(self) -> Iterable[tuple[int, Message]]:
         """The addresses in its memory that something other than its arrays knows, and what that is."""
@@ -96,6 +137,8 @@ class Mover:
     """
 
     name = ""
+    packing_bytes = 0  # as for its pool
+    survives_restart = False
 
     def inventory(self) -> AbstractContextManager[Inventory]:
         """Enter it with the collector paused. It, or any use of the inventory within it, raises `UnknownVersion`."""
@@ -108,15 +151,29 @@ class Mover:
     def detach(self, block: Block) -> None:
         """Frees its memory. Its arrays must not be used until it has been attached again."""
 
-    def detach_segment(self, blocks: Sequence[Block], streams: Sequence[Any]) -> None:
-        """The same for all the blocks in one allocation of the driver's."""
+    def attach_host(self, block: Block, host: HostBlock) -> None:
+        """Points the block's arrays at its copy, which they keep alive, and frees its memory."""
 
-    def allocate(self, block: Block) -> tuple[int, Any]:
-        """The address of new memory of the block's kind, and what `attach` takes."""
-        raise NotImplementedError
+    def in_order_of_allocation(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        """The order that packs them best. Allocate each before taking the next."""
+        return iter(sorted(blocks, key=lambda block: -block.size))
+
+    def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
+        """The address of new memory of the block's kind, and what `attach` takes. None if there is no room.
+
+        `past_limit` is for a block that was in the pool a moment ago, whatever limit the user has set since.
+        """
+        return None
 
     def attach(self, block: Block, memory: Any) -> None:
         """Points the block's arrays at the new memory."""
+
+    def arrays(self) -> list[Any]:
+        """All whose values the user could save."""
+        return []
+
+    def rescue(self, read: Reader) -> None:
+        """Once the GPU is lost for good, lets the arrays be read from their copies. It makes no CUDA call."""
 
     def note_settings(self, ordinal: int) -> None:
         """Remembers what the user has set on CUDA kernels, for `restore_settings`."""

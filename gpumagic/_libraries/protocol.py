@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
-from gpumagic._libraries.moving import Mover
+from gpumagic._libraries.moving import HostBlock, Mover
 from gpumagic._libraries.tracing import Frame, Tracer, Training
 from gpumagic._records.ledger import Kind, Part, Role
 from gpumagic._records.messages import NOTHING, Message
@@ -90,6 +90,7 @@ class Pool:
     allocation_count: int | None = field(default=None, compare=False)
     failure_count: int = field(default=0, compare=False)  # its out-of-memory errors, at least while it is watched
     splits: bool = False  # it cuts the driver's allocations up, so a live piece pins its neighbours
+    packing_bytes: int | None = None  # how much of it stays unused after compacting; None if it cannot be compacted
     managed: bool = False
     has_exact_peak: bool = field(default=False, compare=False)  # its library's watch needs no samples
     advice: Message = NOTHING  # for a pool that cannot be released
@@ -190,9 +191,17 @@ class Library(Protocol):
     is_thread_safe: bool = True  # whether `inspect` is safe while another thread uses the library
     training: Training | None = None
 
-    def mover(self) -> Mover | None:
+    def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover | None:
         """A new one for each command. None if its memory cannot be moved."""
         return None
+
+    def pool_keepers(self) -> tuple[tuple[type, ...], tuple[type, ...]] | None:
+        """For a pool that can only go as a whole: the classes that keep it, and those whose contents go with it."""
+        return None
+
+    def drop_pool(self) -> bool:
+        """False if some array keeps it after all."""
+        return False
 
     def pinned_objects(
         self, find: Callable[[Sequence[type]], list[Any]], is_pinned: Callable[[int], bool]

@@ -104,6 +104,9 @@ class Training(Protocol):
     def state_of(self, optimiser: Any) -> list[Any]:
         """Its arrays, without the weights."""
 
+    def weights_in(self, objects: list[Any]) -> list[Any]:
+        """What the optimisers among these objects update."""
+
     def contents_of(self, model: Any) -> Mapping[Role, list[Any]]:
         """Its weights, frozen weights and buffers. Not its gradients, which another thread may be replacing."""
 

@@ -2,26 +2,32 @@
 
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from threading import Thread
+from threading import Thread, main_thread
+from types import FrameType
 from typing import Any
 
-from gpumagic._device.parked_registry import Sizes
+from gpumagic._device.parked_registry import ALIVE, ANSWER, STUCK, Sizes
 from gpumagic._interrupts import gets_signals
 
 _TIMEOUT_SECONDS = 30
+_SECONDS_BETWEEN_SIGNS = 0.5
 
 
-def _launch(task: str, sizes: Sizes) -> "subprocess.Popen[str]":
+def _launch(task: str, sizes: Sizes, *descriptors: int) -> "subprocess.Popen[str]":
     # The notebook's folder is left out, since a file there may have a standard module's name.
     path = os.pathsep.join(entry for entry in sys.path if entry)
-    command = [sys.executable, "-P", "-m", "gpumagic._keeper", task, json.dumps(sizes)]
+    command = [sys.executable, "-P", "-m", "gpumagic._keeper", task, json.dumps(sizes), *map(str, descriptors)]
     pipe = subprocess.PIPE
     environment = {**os.environ, "PYTHONPATH": path}
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, env=environment)
+    return subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, env=environment, pass_fds=descriptors
+    )
 
 
 def _last_line(errors: str) -> str:
@@ -41,33 +47,59 @@ def free_memory_problem(sizes: Sizes) -> str:
 
 
 class HelperProcess:
-    """A process that restores this one if an interrupt finds its main thread stuck in a CUDA call."""
+    """A process that restores this one if its main thread is stuck in a CUDA call, and says so on stderr."""
 
-    def __init__(self, sizes: Sizes) -> None:
-        """Raises `OSError` if the helper cannot read the GPUs here, in which case the process could never resume."""
-        self._process = _launch("watch" if gets_signals() else "check", sizes)
-        # At shutdown ipykernel ends its children and waits for them to go, which a zombie never does.
-        self._reaper = Thread(target=self._process.wait, name="gpumagic reaper", daemon=True)
-        self._reaper.start()
+    def __init__(self, sizes: Sizes, uses_gpu: Callable[[FrameType], bool], restored: Callable[[], None]) -> None:
+        """Raises `OSError` if the helper cannot read the GPUs here, in which case the process could never resume.
+
+        Both functions are called on another thread, and `restored` just before the stuck call goes on.
+        """
+        stderr = os.dup(2)
+        try:
+            self._process = _launch("watch" if gets_signals() else "check", sizes, stderr)
+        finally:
+            os.close(stderr)
+        self._uses_gpu, self._restored = uses_gpu, restored
         self._handler: Any = None
+        self._thread = Thread(target=self._keep_in_touch, name="gpumagic helper", daemon=True)
         try:
             assert self._process.stdout
             if not self._process.stdout.readline():
                 raise OSError(_last_line(self._process.communicate()[1]))
             if gets_signals():
-                self._handler = signal.signal(signal.SIGURG, self._answer)
+                self._handler = signal.signal(signal.SIGURG, lambda *_: self._tell(ANSWER))
+            self._thread.start()
         except BaseException:
             self.close()
             raise
 
-    def _answer(self, *_: object) -> None:
+    def _tell(self, sign: bytes) -> None:
         with suppress(OSError, ValueError):
             assert self._process.stdin
-            os.write(self._process.stdin.fileno(), b".")
+            os.write(self._process.stdin.fileno(), sign)
+
+    def _keep_in_touch(self) -> None:
+        assert self._process.stdout
+        place, repeats, is_stuck = None, 0, False
+        while not select.select([self._process.stdout], [], [], _SECONDS_BETWEEN_SIGNS)[0]:
+            frame = sys._current_frames().get(main_thread().ident or 0)
+            previous, place = place, frame and (id(frame), id(frame.f_code), frame.f_lasti)
+            repeats = repeats + 1 if place == previous else 0
+            # `os.system` and the thread pools of other libraries also wait without answering a signal.
+            is_stuck = bool(frame and self._uses_gpu(frame)) if repeats == 1 else is_stuck and repeats > 1
+            del frame
+            self._tell(STUCK if is_stuck else ALIVE)
+        if self._process.stdout.readline():
+            self._restored()
+        # At shutdown ipykernel ends its children and waits for them to go, which a zombie never does.
+        self._process.wait()
 
     def close(self) -> None:
+        self._process.kill()
+        if self._thread.is_alive():
+            self._thread.join()
         with self._process:
-            self._process.kill()
-        self._reaper.join()
+            pass
         if self._handler is not None and gets_signals():
             signal.signal(signal.SIGURG, self._handler)
+            self._handler = None

@@ -1,17 +1,24 @@
 """Parking and resuming, with the checks that come first."""
 
 import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from gpumagic._errors import Refused
+from gpumagic._errors import GpuMagicError, Refused
 from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Namespace
-from gpumagic._parking.parked import Parked
+from gpumagic._offload.run import OffloadRequest, run_offload
+from gpumagic._parking.parked import OnlyOffloaded, Parked
+from gpumagic._parking.safety_copy import SafetyCopy
 from gpumagic._records.ledger import Kind, Ledger, size_of_rows
+from gpumagic._records.offload import OffloadReport
 from gpumagic._records.parking import GpuParking, ParkReport
 from gpumagic._reset.checks import (
     has_managed_memory,
     lack_of_host_ram,
     libraries_with_graphs,
+    movers_of,
     polling_libraries,
     refuse_beside,
     release_pools,
@@ -19,32 +26,42 @@ from gpumagic._reset.checks import (
 )
 from gpumagic._reset.plan import Plan
 from gpumagic._snapshot.counters import ProcessCounters, read_counters
-from gpumagic._snapshot.runtime import Progress, Runtime
+from gpumagic._snapshot.runtime import Progress, Runtime, no_progress
 from gpumagic._snapshot.take import take_raw_snapshot
 from gpumagic._snapshot.threads import gpu_tasks, gpu_threads
 
 _NOTHING_TO_PARK = "this process is not using a GPU, so there is nothing to park"
 _SECONDS_TO_FINISH = 2
+_SECONDS_BETWEEN_TRIES = 1
+_BACK = OffloadRequest(undo=True, for_parking=True)
 
 
-def check_parking(runtime: Runtime, namespace: Namespace) -> None:
+def check_parking(runtime: Runtime, namespace: Namespace, *, offload: bool = False) -> Sequence[Ledger]:
     """Raises `Refused`, and touches nothing."""
     if runtime.driver.contexts():
         _require_nothing_running(runtime)
     require_working_cuda(runtime, wait=True)
-    if not (ledgers := take_raw_snapshot(runtime, namespace, quick=True).ledgers):
-        return
+    if ledgers := take_raw_snapshot(runtime, namespace, quick=True).ledgers:
+        if not offload and (obstacle := _checkpoint_obstacle(runtime, ledgers)):
+            instead = ". `%gpupark --offload` still moves the arrays off the GPU" if movers_of(runtime) else ""
+            _refuse(obstacle + instead)
+        _refuse(lack_of_host_ram(sum(map(_without_caches, ledgers))))
+    return ledgers
+
+
+def _checkpoint_obstacle(runtime: Runtime, ledgers: Sequence[Ledger]) -> str:
     if runtime.tracing_natively:
-        _refuse("native allocations are being traced; park outside the measured block")
+        return "native allocations are being traced; park outside the measured block"
     for name in polling_libraries(runtime):
-        _refuse(f"{name} polls the GPU from its own thread, and would not survive. Only a kernel restart frees all")
-    _refuse(runtime.driver.checkpoint().obstacle())
+        return f"{name} polls the GPU from its own thread, and would not survive. Only a kernel restart frees all"
+    if obstacle := runtime.driver.checkpoint().obstacle():
+        return obstacle
     for ledger in ledgers:
         if ledger.process_bytes is None or ledger.memory is None:
-            _refuse(f"the driver gives no memory figures for {ledger.gpu.label}, so resuming could not check for room")
+            return f"the driver gives no memory figures for {ledger.gpu.label}, so resuming could not check for room"
     if has_managed_memory(ledgers):
-        _refuse("it has managed memory, which the driver cannot save; delete it, then run `%gpureset`")
-    _refuse(lack_of_host_ram(sum(map(_without_caches, ledgers))))
+        return "it has managed memory, which the driver cannot save; delete it, then run `%gpureset`"
+    return ""
 
 
 def _require_nothing_running(runtime: Runtime) -> None:
@@ -81,31 +98,81 @@ def _sizes(counters: ProcessCounters) -> dict[str, int]:
     return {gpu_counters.gpu.uuid: gpu_counters.process_bytes or 0 for gpu_counters in counters.gpus}
 
 
-def run_park(runtime: Runtime, namespace: Namespace, progress: Progress) -> ParkReport:
+def run_park(
+    runtime: Runtime, namespace: Namespace, progress: Progress, *, offload: bool = False, only_if_safe: bool = False
+) -> ParkReport:
+    """With `only_if_safe`, it refuses unless every array's values would survive a restore that fails."""
     started = time.perf_counter()
-    if isinstance(runtime.suspension, Parked) and not runtime.suspension.finish_if_restored():
+    if isinstance(runtime.suspension, Parked | OnlyOffloaded) and not runtime.suspension.finish_if_restored():
         return ParkReport(True, (), runtime.suspension.size, 0.0)
-    check_parking(runtime, namespace)
+    ledgers = check_parking(runtime, namespace, offload=offload)
     if not (before := read_counters(runtime)).gpus:
         return ParkReport(False, (), 0, 0.0, before.no_gpu_reason or _NOTHING_TO_PARK)
     _release_caches(runtime)
-    parked = Parked(runtime, _sizes(read_counters(runtime)))
+    try:
+        moved = run_offload(runtime, namespace, OffloadRequest(for_parking=True), progress) if offload else None
+        report = _leave(runtime, ledgers, moved, progress, only_if_safe)
+    except (GpuMagicError, KeyboardInterrupt):
+        with suppress(GpuMagicError):
+            _bring_back(runtime, namespace, progress)
+        raise
+    gpus = tuple(replace(one, before_bytes=_sizes(before).get(one.gpu.uuid) or None) for one in report.gpus)
+    return replace(report, gpus=gpus, seconds=time.perf_counter() - started)
+
+
+def _leave(
+    runtime: Runtime, ledgers: Sequence[Ledger], moved: OffloadReport | None, progress: Progress, only_if_safe: bool
+) -> ParkReport:
+    counters = read_counters(runtime)
+    offloaded = sum(gpu.moved_bytes for gpu in moved.gpus) if moved else 0
+    if moved and (obstacle := _checkpoint_obstacle(runtime, ledgers)):
+        OnlyOffloaded(runtime, offloaded, ledgers)
+        gpus = tuple(GpuParking(one.gpu, None, one.process_bytes) for one in counters.gpus)
+        return ParkReport(True, gpus, offloaded, 0.0, is_safe=True, offload=moved, why_context_stays=obstacle)
+    sizes, copy = _sizes(counters), SafetyCopy(runtime)
     # Some caches cannot be released.
-    _refuse(lack_of_host_ram(parked.size))
+    _refuse(lack_of_host_ram(sum(sizes.values())))
+    copy.take(sum(sizes.values()), progress)
+    if only_if_safe and not copy.is_whole:
+        copy.drop()
+        _refuse("some arrays would have no safety copy")
+    parked = Parked(runtime, sizes, ledgers, copy)
     parked.begin(progress)
-    gpus = tuple(GpuParking(gpu_counters.gpu, gpu_counters.process_bytes, 0) for gpu_counters in before.gpus)
-    return ParkReport(True, gpus, parked.size, time.perf_counter() - started)
+    gpus = tuple(GpuParking(one.gpu, None, 0) for one in counters.gpus)
+    return ParkReport(True, gpus, parked.size, 0.0, is_safe=copy.is_whole, copy_bytes=copy.size, offload=moved)
 
 
-def run_resume(runtime: Runtime, progress: Progress) -> ParkReport:
-    """It also finishes a restart or a compaction whose arrays could not come back."""
-    started = time.perf_counter()
-    with runtime.exclusive:
-        if (suspension := runtime.suspension) is None:
-            return ParkReport(False, (), 0, 0.0)
-        suspension.end(progress)
+def _bring_back(runtime: Runtime, namespace: Namespace, progress: Progress) -> OffloadReport | None:
+    """What was offloaded in order to park. The rest stays where the user has put it."""
+    if runtime.suspension or not any(host.is_for_parking for host in runtime.offloaded.values()):
+        return None
+    try:
+        return run_offload(runtime, namespace, _BACK, progress)
+    finally:
+        for host in runtime.offloaded.values():
+            host.is_for_parking = False
+
+
+def run_resume(runtime: Runtime, namespace: Namespace, progress: Progress, *, wait: bool = False) -> ParkReport:
+    """It also finishes a restart whose arrays could not come back."""
+    started, suspension = time.perf_counter(), runtime.suspension
+    has_waited = False
+    while runtime.suspension:
+        try:
+            with runtime.exclusive:
+                runtime.suspension.end(no_progress if has_waited else progress)
+        except Refused:
+            if not (wait and isinstance(suspension, Parked)):
+                raise
+            progress(f"Waiting for room. {suspension.problem} Interrupt to stop.".replace("`", "").replace("\n", " "))
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+            has_waited = True
+    moved = None
+    # Beside a working thread the arrays stay in host RAM, where they work.
+    with suppress(Refused):
+        moved = _bring_back(runtime, namespace, progress)
+    if not (suspension or moved):
+        return ParkReport(False, (), 0, 0.0)
     before = 0 if isinstance(suspension, Parked) else None
-    gpus = tuple(
-        GpuParking(gpu_counters.gpu, before, gpu_counters.process_bytes) for gpu_counters in read_counters(runtime).gpus
-    )
-    return ParkReport(False, gpus, 0, time.perf_counter() - started)
+    gpus = tuple(GpuParking(one.gpu, before, one.process_bytes) for one in read_counters(runtime).gpus)
+    return ParkReport(False, gpus, 0, time.perf_counter() - started, offload=moved)

@@ -6,20 +6,25 @@ import io
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import filterfalse
+from threading import Event
 
 from gpumagic._device import parked_registry
 from gpumagic._device.processes import resident_bytes
 from gpumagic._device.protocols import CudaError
-from gpumagic._errors import GpuMagicError, Refused
+from gpumagic._errors import GpuMagicError, Refused, warn_on_fault
 from gpumagic._heap.objects import all_objects, keep_for_good, tracked_instances
 from gpumagic._interrupts import uninterrupted
 from gpumagic._parking.helper import HelperProcess, free_memory_problem
+from gpumagic._parking.safety_copy import SafetyCopy
+from gpumagic._records.ledger import Ledger
 from gpumagic._reset.suspension import begin_suspension
-from gpumagic._snapshot.runtime import Progress, Runtime
+from gpumagic._snapshot.runtime import Progress, Runtime, Suspension
+from gpumagic._snapshot.threads import reaches_library
 from gpumagic._units import format_size
 
 # These are whole only once they are closed.
@@ -33,10 +38,14 @@ _ARCHIVES = (
 )
 _BUFFERS = ((io.BufferedWriter, "flush"), (io.BufferedRandom, "flush"))
 _REASON = "this kernel is parked, and `%gpuresume` or `gpumagic.resume()` brings it back"
-_LOSS = (
-    "Another process took the room during the restore, and the driver cannot try twice. "
-    "This kernel's GPU data is lost; save what is in host RAM from a `%%gpupark` cell, then restart it."
+_NO_ROOM = "Another process took the room during the restore, and the driver cannot try twice. "
+_LOST = "This kernel's GPU data is lost; save what is in host RAM from a `%%gpupark` cell, then restart it."
+_RESCUED = (
+    "This kernel cannot use the GPU again, but the arrays' values are safe: PyTorch's tensors are now CPU tensors, "
+    "and a CuPy array's `.get()` gives its values. Save them in the next cell, then restart the kernel."
 )
+_NOTHING_LEFT = "The GPU data is lost. Restart the kernel once you have saved the rest."
+_ONLY_VALUES = "This kernel cannot use the GPU again. Restart it once you have saved the arrays."
 _SECONDS_BETWEEN_UPDATES = 0.1
 
 
@@ -73,15 +82,35 @@ def _in_background(call: Callable[[], None], meanwhile: Callable[[], None]) -> N
         done.result()
 
 
-class Parked:
+class OnlyOffloaded(Suspension):
+    """A `Suspension` in which the context stays, since the driver cannot checkpoint. Making it begins it."""
+
+    note = "Still parked."
+
+    def __init__(self, runtime: Runtime, size: int, ledgers: Sequence[Ledger]) -> None:
+        self.size, self.ledgers = size, ledgers
+        self._end = begin_suspension(runtime, self, _REASON)
+
+    def end(self, progress: Progress) -> None:
+        self._end()
+
+    def finish_if_restored(self) -> bool:
+        return False
+
+
+class Parked(Suspension):
     """A `Suspension` in which the driver keeps the data."""
 
-    def __init__(self, runtime: Runtime, sizes: parked_registry.Sizes) -> None:
+    def __init__(
+        self, runtime: Runtime, sizes: parked_registry.Sizes, ledgers: Sequence[Ledger], copy: SafetyCopy
+    ) -> None:
+        self.ledgers, self._copy, self._libraries = ledgers, copy, runtime.libraries
         self._runtime, self._driver, self._pid = runtime, runtime.driver, os.getpid()
         self._checkpoint = runtime.driver.checkpoint()
         self._sizes, self.size = sizes, sum(sizes.values())
         self._guards = ExitStack()
-        self.note, self.is_data_lost = "Still parked.", False
+        self.note = "Still parked."
+        self.problem = ""  # why there was no room at the last try
 
     def begin(self, progress: Progress) -> None:
         start = resident_bytes()
@@ -92,7 +121,10 @@ class Parked:
 
         with self._runtime.exclusive:
             try:
-                self._guards.callback(HelperProcess(self._sizes).close)
+                self._guards.callback(self._copy.drop)
+                may_sync = Event()
+                self._helper = HelperProcess(self._sizes, partial(reaches_library, self._libraries()), may_sync.set)
+                self._guards.callback(self._helper.close)
                 self._guards.callback(parked_registry.unregister)
                 parked_registry.register(self._sizes)
                 with uninterrupted():
@@ -100,7 +132,7 @@ class Parked:
                     self._guards.callback(self._keep_alive.end)
                     self._guards.callback(atexit.unregister, atexit.register(self._at_exit))
                     self._guards.callback(begin_suspension(self._runtime, self, _REASON))
-                    self._guards.enter_context(self._driver.sync_calls_blocked())
+                    self._guards.enter_context(self._driver.sync_calls_blocked(may_sync))
                     _in_background(self._checkpoint.take, show)
             except OSError as error:
                 raise Refused(f"Cannot park: the process that checks for room on resuming failed ({error}).") from None
@@ -120,10 +152,11 @@ class Parked:
         if self.finish_if_restored():
             return
         if self.is_data_lost:
-            raise GpuMagicError(_LOSS)
+            raise GpuMagicError(self._loss)
         progress("Resuming: making sure of room on the GPU")
         with parked_registry.resume_lock():
             if problem := free_memory_problem(self._sizes):
+                self.problem = problem
                 raise Refused(f"This kernel stays parked, with its data safe.\n{problem}")
             with uninterrupted():
                 try:
@@ -142,12 +175,14 @@ class Parked:
         except CudaError as error:
             if "OUT_OF_MEMORY" not in str(error):
                 raise GpuMagicError(f"The driver could not resume this kernel ({error}). It stays parked.") from None
-            self.note, self.is_data_lost = (
-                "The GPU data is lost. Restart the kernel once you have saved the rest.",
-                True,
-            )
+            self.is_data_lost = True
             parked_registry.unregister()
-            raise GpuMagicError(_LOSS) from None
+            self._helper.close()
+            with warn_on_fault("bring the values back from the safety copy"):
+                self.has_rescued_values = self._copy.rescue()
+            self._loss = _NO_ROOM + (_RESCUED if self.has_rescued_values else _LOST)
+            self.note = _ONLY_VALUES if self.has_rescued_values else _NOTHING_LEFT
+            raise GpuMagicError(self._loss) from None
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid:

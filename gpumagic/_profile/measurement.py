@@ -13,8 +13,8 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import Detail, Locator
 from gpumagic._profile.peaks import PeakWatch, Sampler
 from gpumagic._records.devices import Gpu, Host
-from gpumagic._records.ledger import Ledger
-from gpumagic._records.report import GpuReport, Method, Report
+from gpumagic._records.ledger import Ledger, size_of_rows
+from gpumagic._records.report import Change, GpuReport, Method, Report
 from gpumagic._snapshot.counters import read_counters, read_pools
 from gpumagic._snapshot.difference import changes, unused
 from gpumagic._snapshot.runtime import Runtime
@@ -78,7 +78,8 @@ class Measurement:
         contexts = (
             runtime.driver.contexts() if then.gpus and not any(gpu_counters.fault for gpu_counters in then.gpus) else {}
         )
-        if contexts and len(contexts) == len(then.gpus):
+        offloaded_count = sum(gpu_counters.offloaded_count for gpu_counters in then.gpus)
+        if contexts and len(contexts) == len(then.gpus) and len(runtime.offloaded) == offloaded_count:
             now = [read_pools(runtime, ordinal) for ordinal in contexts]
             allocation_count = sum(pool.allocation_count or 0 for pools in now for pool in pools)
             if allocation_count != then.allocation_count or not all(
@@ -138,6 +139,7 @@ class Measurement:
         found = sorted(changes(before, after, old, new, peak.allocated), key=lambda one: -abs(one.delta_bytes))
         if self._runtime.suspension:
             found = [replace(one, status="parked") if self._namespace.can_delete(one.name) else one for one in found]
+        found = [_with_offloading(one, before, after) for one in found]
         # Arrays outside every pool are seen only in the two snapshots.
         unpooled = [
             ledger.live_bytes - (gpu_counters.live_bytes if (gpu_counters := raw_snapshot.counters.of(gpu)) else 0)
@@ -168,6 +170,13 @@ class Measurement:
             peak_process_method="sampled",
             failed_allocations=max(0, _failures(self.after, gpu) - _failures(self.before, gpu)),
         )
+
+
+def _with_offloading(change: Change, before: Ledger, after: Ledger) -> Change:
+    was, now = (size_of_rows(row for row in one.offloaded if row.name == change.name) for one in (before, after))
+    if (now - was) * change.delta_bytes >= 0:
+        return change
+    return replace(change, status="offloaded" if now > was else "brought back")
 
 
 def _failures(raw_snapshot: RawSnapshot, gpu: Gpu) -> int:

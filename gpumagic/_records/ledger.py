@@ -126,6 +126,7 @@ class Ledger:
     memory: DeviceMemory | None = None
     other_processes: tuple[OtherProcess, ...] | None = None
     notes: tuple[Message, ...] = ()
+    offloaded: tuple[Row, ...] = ()  # what is in host RAM, and so in none of the figures above
 
 
 @dataclass(frozen=True, repr=False)

@@ -93,6 +93,13 @@ class Code(Enum):
     EXPORTED = auto()
     READ_BY_TEXTURE = auto()
     SHARED_WITH_LIBRARY = auto()
+    SHARED_OR_BORROWED = auto()
+    IN_A_PRIVATE_POOL = auto()
+    USED_BY_COMPILED_CODE = auto()
+    MAY_HOLD_ANY_ADDRESS = auto()
+    NOT_MOVABLE = auto()
+    NO_ROOM = auto()
+    POOL_IS_KEPT = auto()
 
     # Notes.
     FATAL_ERROR = auto()
@@ -109,6 +116,7 @@ class Code(Enum):
     TEMPORARY_RESULT = auto()
     BY_OLD_ADDRESSES = auto()
     ALREADY_FREED = auto()
+    IS_OFFLOADED = auto()
     LINES_INCOMPLETE = auto()
     NATIVE_UNAVAILABLE = auto()
     NATIVE_LIMIT = auto()
@@ -128,6 +136,7 @@ class Code(Enum):
     USE_NO_GRAD = auto()
     PASSES_PILE_UP = auto()
     WORK_IN_PIECES = auto()
+    OFFLOAD_THE_STATE = auto()
 
     # Why an allocation failed.
     OTHERS_FILL_THE_GPU = auto()
@@ -147,6 +156,7 @@ class Code(Enum):
     ENOUGH_FOR_THE_REQUEST = auto()
     DOES_NOT_FIT = auto()
     PASS_DOES_NOT_FIT = auto()
+    OFFLOADING_IS_ENOUGH = auto()
 
 
 class Message(str):

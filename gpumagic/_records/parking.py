@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import Gpu
+from gpumagic._records.offload import OffloadReport
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,7 @@ class ParkReport(Result):
     host_bytes: int  # what waits in host RAM, and needs room to come back
     seconds: float
     no_gpu_reason: str = ""
+    is_safe: bool = False  # the arrays' values would survive a restore that fails
+    copy_bytes: int = 0  # the safety copy, which takes host RAM too
+    offload: OffloadReport | None = None  # what was offloaded first, or brought back afterwards
+    why_context_stays: str = ""  # where the driver cannot checkpoint

@@ -9,7 +9,7 @@ from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import Item, Kind, Ledger, Part
 from gpumagic._records.messages import NOTHING, Message
 
-Status = Literal["new", "grown", "shrunk", "replaced", "freed", "moved", "parked"]
+Status = Literal["new", "grown", "shrunk", "replaced", "freed", "moved", "parked", "offloaded", "brought back"]
 Method = Literal["exact", "sampled"]
 
 

@@ -8,6 +8,7 @@ from gpumagic._render import (  # noqa: F401 (the views register themselves)
     history,
     html,
     ledger,
+    offload,
     parking,
     report,
     reset,

@@ -99,7 +99,16 @@ def _section(ledger: Ledger, top: int) -> Section:
     return Section(title_of(ledger.gpu), facts, bar_of(ledger.rows), row_lines(ledger.rows, top), notes_of(ledger))
 
 
+def _offloaded_sections(ledger: Ledger, top: int) -> list[Section]:
+    if not ledger.offloaded:
+        return []
+    facts = [format_size(size_of_rows(ledger.offloaded)), "not counted above"]
+    note = "It still works, more slowly. `%gpuoffload --undo` brings it back."
+    return [Section("Offloaded to host RAM", facts, lines=row_lines(ledger.offloaded, top), notes=[note])]
+
+
 @view.register
 def _(snapshot: Snapshot) -> list[Section]:
-    sections = [_section(ledger, snapshot.top) for ledger in snapshot.gpus]
+    top = snapshot.top
+    sections = [one for ledger in snapshot.gpus for one in (_section(ledger, top), *_offloaded_sections(ledger, top))]
     return [*(sections or [no_gpu_section(snapshot.no_gpu_reason)]), host_section(snapshot.host)]

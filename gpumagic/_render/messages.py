@@ -97,8 +97,11 @@ _ADVICE: dict[Code, Wording] = {
     Code.SET_CONTEXT_VARIABLE: "set it to something else",
     Code.FREED_WITH_THREAD: "freed when the thread ends",
     Code.FREED_ON_RETURN: "freed when that function returns",
-    Code.JAX_PREALLOCATES: "JAX never gives it back; set `XLA_PYTHON_CLIENT_PREALLOCATE=false` before it starts",
-    Code.JAX_NEVER_SHRINKS: "JAX keeps it for reuse, and never gives it back",
+    Code.JAX_PREALLOCATES: (
+        "`%gpureset --compact` gives it back once no JAX array is left; "
+        "`XLA_PYTHON_CLIENT_PREALLOCATE=false`, set before JAX starts, keeps it small"
+    ),
+    Code.JAX_NEVER_SHRINKS: "JAX keeps it for reuse; `%gpureset --compact` gives it back once no JAX array is left",
     Code.RMM_NEVER_SHRINKS: (
         "RMM never shrinks its pool; choose a smaller `initial_pool_size`, or `CudaAsyncMemoryResource`"
     ),
@@ -129,6 +132,13 @@ _REASONS_TO_SKIP: dict[Code, Wording] = {
     Code.EXPORTED: "it was exported, as through DLPack",
     Code.READ_BY_TEXTURE: "a texture reads it",
     Code.SHARED_WITH_LIBRARY: "a {library} array shares it",
+    Code.SHARED_OR_BORROWED: "it is shared with another process, or borrowed from another array",
+    Code.IN_A_PRIVATE_POOL: "it lies in the private pool of a CUDA graph or a `MemPool`",
+    Code.USED_BY_COMPILED_CODE: "compiled code holds it and may know its address, as after an export through DLPack",
+    Code.MAY_HOLD_ANY_ADDRESS: "{obstacle}, which may hold the address of any array",
+    Code.NOT_MOVABLE: "only memory that a PyTorch tensor or a CuPy array owns can move",
+    Code.NO_ROOM: "the GPU has no room for it; `%gpuoffload --undo` tries again",
+    Code.POOL_IS_KEPT: lambda names: f"it can only go as a whole, and is kept by {format_list(names, most=8)}",
 }
 
 _NOTES: dict[Code, Wording] = {
@@ -167,6 +177,10 @@ _NOTES: dict[Code, Wording] = {
         "This follows the addresses that it had when it was last in a report; a newer array may have taken them."
     ),
     Code.ALREADY_FREED: "It has been freed.",
+    Code.IS_OFFLOADED: lambda size: (
+        f"{format_size(size)} of this is offloaded to host RAM, and takes no GPU memory; "
+        "`%gpuoffload --undo` brings it back."
+    ),
     Code.LINES_INCOMPLETE: (
         "--lines may have missed some allocations. It follows CuPy's ordinary pools on the cell's thread and "
         "PyTorch's own allocator, for up to {limit:,} allocations."
@@ -217,6 +231,10 @@ _TO_LOWER_A_PEAK: dict[Code, Wording] = {
     ),
     Code.WORK_IN_PIECES: lambda size: (
         f"{format_size(size)} of this is temporary. Working in pieces or in place needs less at once."
+    ),
+    Code.OFFLOAD_THE_STATE: lambda name, size: (
+        f"`%gpuoffload {name}` takes {format_size(size)} off this peak, by keeping the optimiser's state in host RAM. "
+        "Steps are then slower."
     ),
 }
 
@@ -273,6 +291,10 @@ _OUT_OF_MEMORY_CAUSES: dict[Code, Wording] = {
     Code.GRAPHS_ARE_KEPT: lambda name, size, advice: f"{name} keeps {format_size(size)} of autograd graphs; {advice}.",
     Code.ENOUGH_FOR_THE_REQUEST: _enough_for_the_request,
     Code.DOES_NOT_FIT: "The live data does not fit: delete a holder, or use smaller batches or narrower types.",
+    Code.OFFLOADING_IS_ENOUGH: lambda name, size: (
+        f"`%gpuoffload {name}` makes room without deleting: it keeps {format_size(size)} in host RAM, "
+        "where it still works, more slowly."
+    ),
     Code.PASS_DOES_NOT_FIT: (
         "The model's activations do not fit. After `%gpureset`, `%%gpumem --fit NAME` finds the batch size that does, "
         "and `%%gpumem --peak` shows what a smaller one needs, by module and line."
@@ -286,6 +308,8 @@ _ON_A_CLUSTER: dict[Code, Wording] = {
     Code.DELETE_GRAPHS: "delete the graphs, then `%gpureset --dask`",
     Code.STACK_MAY_BE_CHOSEN: lambda limit, size: _stack_may_be_chosen(limit, size, "%gpureset --dask"),
     Code.HELD_ELSEWHERE: "something else holds its memory too",
+    Code.JAX_PREALLOCATES: "set `XLA_PYTHON_CLIENT_PREALLOCATE=false` before JAX starts",
+    Code.JAX_NEVER_SHRINKS: "JAX keeps it for reuse",
     Code.FATAL_ERROR: "CUDA has failed for good in this process ({error}). Only `client.restart_workers` helps.",
     **dict.fromkeys((Code.COMPACT, Code.SEARCH_FURTHER, Code.TRACE_LINES, Code.RESET_KEEPS_SMALL_OUTPUTS), ""),
 }

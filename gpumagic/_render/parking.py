@@ -2,12 +2,13 @@
 
 from gpumagic._records.parking import GpuParking, ParkReport
 from gpumagic._render.ledger import no_gpu_section
+from gpumagic._render.offload import stayed_notes
 from gpumagic._render.view import Section, view
 from gpumagic._units import format_size
 
 _RACE = (
-    "Resuming checks for room first. But if another process takes that room in the seconds that the restore lasts, "
-    "this kernel's GPU data is lost, so save what you cannot make again."
+    "Some arrays have no safety copy, for lack of host RAM or because they are of another kind than dense PyTorch and "
+    "CuPy arrays. If another process takes the room in the seconds that the restore lasts, that GPU data is lost."
 )
 
 
@@ -31,12 +32,28 @@ def _sections(report: ParkReport, way_back: str) -> list[Section]:
         if report.no_gpu_reason:
             return [no_gpu_section(report.no_gpu_reason)]
         return [Section(notes=["Still parked." if report.parked else "This kernel is not parked."])]
-    sections = [
-        Section(
-            f"Parked, and left {gpu.gpu.label}" if report.parked else f"Resumed on {gpu.gpu.label}",
-            [_sizes(gpu), f"{report.seconds:.1f} s"],
-        )
-        for gpu in report.gpus
-    ]
-    usage = f"{format_size(report.host_bytes)} waits in host RAM. {way_back}"
-    return [*sections, Section(notes=[usage, _RACE])] if report.parked else sections
+    sections = [Section(_title(gpu, report), [_sizes(gpu), f"{report.seconds:.1f} s"]) for gpu in report.gpus]
+    gpus = report.offload.gpus if report.offload else ()
+    notes = list(
+        stayed_notes([one for gpu in gpus for one in gpu.stayed if report.why_context_stays or not report.parked])
+    )
+    if report.why_context_stays:
+        notes.append(f"The CUDA context stays, since {report.why_context_stays}.")
+    if report.parked:
+        notes += [f"{_in_host_ram(report)} {way_back}", *([] if report.is_safe else [_RACE])]
+    return [*sections, Section(notes=notes)] if notes else sections
+
+
+def _title(gpu: GpuParking, report: ParkReport) -> str:
+    if report.why_context_stays:
+        return f"Offloaded the arrays on {gpu.gpu.label}"
+    return f"Parked, and left {gpu.gpu.label}" if report.parked else f"Resumed on {gpu.gpu.label}"
+
+
+def _in_host_ram(report: ParkReport) -> str:
+    size = format_size(report.host_bytes)
+    if report.offload and not report.why_context_stays:
+        total = report.host_bytes + sum(gpu.moved_bytes for gpu in report.offload.gpus)
+        return f"{format_size(total)} waits in host RAM, and only {size} of it needs room to come back."
+    copy = f", beside a safety copy of the arrays ({format_size(report.copy_bytes)})" * bool(report.copy_bytes)
+    return f"{size} waits in host RAM{copy}."

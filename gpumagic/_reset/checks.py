@@ -8,6 +8,7 @@ from gpumagic._device import host
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, CudaError, Stack
 from gpumagic._errors import Refused
 from gpumagic._heap.objects import all_instances, tracked_instances
+from gpumagic._libraries.moving import Mover
 from gpumagic._libraries.protocol import Pool
 from gpumagic._records.ledger import Kind, Ledger
 from gpumagic._records.messages import Code, Message
@@ -75,6 +76,10 @@ def libraries_with_graphs(runtime: Runtime, going: Collection[int] = ()) -> set[
     classes = {library.name: library.graph_types() for library in runtime.libraries()}
     graphs = [one for one in all_instances([*chain.from_iterable(classes.values())]) if id(one) not in going]
     return {name for name, own in classes.items() if tracked_instances(own, graphs)}
+
+
+def movers_of(runtime: Runtime) -> list[Mover]:
+    return list(filter(None, (library.mover(runtime.offloaded) for library in runtime.libraries())))
 
 
 def polling_libraries(runtime: Runtime) -> list[str]:

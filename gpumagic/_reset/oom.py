@@ -9,6 +9,7 @@ from gpumagic._libraries.protocol import FailedAllocation
 from gpumagic._records.explanations import FailedCall, OutOfMemory
 from gpumagic._records.ledger import Kind, Ledger, Role, size_of_rows
 from gpumagic._records.messages import Code, Message
+from gpumagic._reset.checks import lack_of_host_ram
 from gpumagic._reset.failed_call import failed_call, with_causes
 from gpumagic._reset.plan import Request
 from gpumagic._reset.replaced import Replaced, replaced_values
@@ -16,6 +17,7 @@ from gpumagic._reset.run import run_dry
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import RawSnapshot
+from gpumagic._snapshot.training import worth_offloading
 
 _MOST_CONTEXT_BYTES = 2**30
 _LEFTOVERS = (Kind.OUTPUT, Kind.FFT_PLANS, Kind.GARBAGE)
@@ -29,12 +31,15 @@ def find_failed_allocation(runtime: Runtime, error: BaseException | None) -> Fai
 
 def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, failed: FailedAllocation) -> OutOfMemory:
     calls: dict[int | None, FailedCall] = {}
+    movable: dict[int | None, list[tuple[str, int]]] = {}
 
     def read_calls(ownership: Ownership, raw_snapshot: RawSnapshot) -> None:
-        ordinals = (ledger.gpu.cuda_index for ledger in raw_snapshot.ledgers)
-        calls.update({ordinal: failed_call(ownership, error, ordinal) for ordinal in ordinals if ordinal is not None})
+        for ledger in raw_snapshot.ledgers:
+            if (ordinal := ledger.gpu.cuda_index) is not None:
+                calls[ordinal] = failed_call(ownership, error, ordinal)
+                movable[ordinal] = worth_offloading(ownership, ordinal)
 
-    _, raw_snapshot, forecasts = run_dry(runtime, namespace, Request(dry_run=True), read_calls)
+    plan, raw_snapshot, forecasts = run_dry(runtime, namespace, Request(dry_run=True), read_calls)
     gpus = list(zip(raw_snapshot.ledgers, forecasts, strict=True))
     named = [pair for pair in gpus if pair[0].gpu.cuda_index == failed.ordinal]
     if not gpus:
@@ -42,7 +47,8 @@ def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, faile
     ledger, forecast = min(named or gpus, key=lambda pair: pair[0].memory.free_bytes if pair[0].memory else 0)
     call = calls.get(ledger.gpu.cuda_index, FailedCall())
     replaced = list(replaced_values(runtime, error, ledger, namespace.roots().users_modules))
-    causes = tuple(_causes(failed, ledger, call, replaced))
+    to_offload = [] if plan.graphs or plan.threads else movable.get(ledger.gpu.cuda_index, [])
+    causes = tuple(_causes(failed, ledger, call, replaced, to_offload))
     return OutOfMemory(failed.library, failed.size, ledger, forecast.freed_bytes, causes, call)
 
 
@@ -54,7 +60,11 @@ def _without_a_context(runtime: Runtime) -> Iterator[Message]:
 
 
 def _causes(
-    failed: FailedAllocation, ledger: Ledger, call: FailedCall, replaced: Sequence[Replaced]
+    failed: FailedAllocation,
+    ledger: Ledger,
+    call: FailedCall,
+    replaced: Sequence[Replaced],
+    to_offload: Sequence[tuple[str, int]],
 ) -> Iterator[Message]:
     asked, memory, limit = failed.size, ledger.memory, failed.limit_bytes
     if asked and memory and asked > memory.total_bytes:
@@ -88,6 +98,9 @@ def _causes(
             )
         )
     yield from causes or [Message(Code.PASS_DOES_NOT_FIT if is_pass else Code.DOES_NOT_FIT)]
+    enough = (pair for pair in to_offload if pair[1] >= (needed if is_pass else missing))
+    if not causes and (pair := next(enough, None)) and not lack_of_host_ram(pair[1]):
+        yield Message(Code.OFFLOADING_IS_ENOUGH, name=pair[0], size=pair[1])
     if not causes and missing <= max(others, cached) >= call.size_bytes // 10 > 0:
         others, cached = (size if size >= missing else 0 for size in (others, cached))
         yield Message(Code.ENOUGH_FOR_THE_REQUEST, others=others, stuck=cached, taken=call.size_bytes)

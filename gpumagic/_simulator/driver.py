@@ -1,13 +1,15 @@
 """The simulated GPU as this process sees it: one context, and allocations that are only addresses."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
+from threading import Event
 
-from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, Checkpoint, Extent, Stack, Unavailable
+from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, Checkpoint, Extent, HostPages, Stack, Unavailable
 from gpumagic._errors import GpuMagicError
 from gpumagic._records.devices import Gpu
 from gpumagic._simulator import folder
@@ -15,6 +17,14 @@ from gpumagic._simulator.gpu_monitor import GPU, SimulatedMonitor
 
 _CONTEXT_BYTES = 200 * 2**20
 _THREADS = 2**15
+
+
+class _Pages(HostPages):
+    def __init__(self, address: int) -> None:
+        self.address = self.host_address = address
+
+    def contents(self) -> memoryview:
+        return memoryview(b"")
 
 
 class SimulatedDriver:
@@ -81,6 +91,13 @@ class SimulatedDriver:
         extents = (Extent(start, size) for start, size in self._sizes.items())
         return [one for one in extents if any(0 <= address - one.address < one.size for address in inside)]
 
+    def map_host(self, ordinal: int, sizes: Sequence[int], meanwhile: Callable[[], None]) -> list[HostPages]:
+        *starts, self._next_address = accumulate(sizes, initial=self._next_address)
+        return list(map(_Pages, starts))
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """The values are NumPy's, wherever they are counted."""
+
     def tracing(
         self, allocated: Callable[[int, int], None], freed: Callable[[int], None]
     ) -> AbstractContextManager[None]:
@@ -89,7 +106,7 @@ class SimulatedDriver:
     def checkpoint(self) -> Checkpoint:
         return self
 
-    def sync_calls_blocked(self) -> AbstractContextManager[None]:
+    def sync_calls_blocked(self, may_end: Event) -> AbstractContextManager[None]:
         return nullcontext()
 
     def obstacle(self) -> str:

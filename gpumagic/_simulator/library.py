@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from gpumagic._libraries.moving import HostBlock, Mover
 from gpumagic._libraries.protocol import (
     Activity,
     Detail,
@@ -20,6 +21,7 @@ from gpumagic._libraries.protocol import (
 )
 from gpumagic._libraries.tracing import MAX_EVENTS, QueueTracer, Tracer, stack_from
 from gpumagic._simulator.arrays import ndarray
+from gpumagic._simulator.mover import SimulatedMover
 from gpumagic._simulator.pool import OutOfMemoryError, this_pool
 
 _NAME = "simulated"
@@ -62,7 +64,10 @@ class SimulatedLibrary(Library):
     packages = ("gpumagic._simulator",)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
-        spans = [Span(a, 0, a._block.address, a._block.size, a._values.nbytes, _NAME) for a in arrays]
+        spans = [
+            Span(a, 0, a._block.address, a._block.size, a._values.nbytes, None if a._block.host else _NAME)
+            for a in arrays
+        ]
         return Findings(spans, [])
 
     def describe(self, array: Any) -> str:
@@ -81,8 +86,12 @@ class SimulatedLibrary(Library):
                 allocation_count=pool.allocation_count,
                 failure_count=pool.failure_count,
                 splits=True,
+                packing_bytes=0,
             )
         ]
+
+    def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover:
+        return SimulatedMover(_NAME)
 
     def has_used_gpu(self) -> bool:
         return True

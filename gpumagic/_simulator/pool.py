@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import cache
 
+from gpumagic._libraries.moving import HostBlock
 from gpumagic._simulator.driver import SimulatedDriver, this_driver
 
 _UNIT = 512
@@ -15,13 +16,16 @@ class OutOfMemoryError(MemoryError):
 
 
 class Block:
-    """A live allocation. It goes back to its pool with the last array that uses it."""
+    """A live allocation, or its place in host RAM. It goes back to its pool with the last array that uses it."""
 
-    def __init__(self, pool: "MemoryPool", segment: int, address: int, size: int) -> None:
-        self._pool, self._segment, self.address, self.size = pool, segment, address, size
+    def __init__(
+        self, pool: "MemoryPool", segment: int, address: int, size: int, host: HostBlock | None = None
+    ) -> None:
+        self._pool, self._segment, self.address, self.size, self.host = pool, segment, address, size, host
 
     def __del__(self) -> None:
-        self._pool.take_back(self._segment, self.address)
+        if not self.host:
+            self._pool.take_back(self._segment, self.address)
 
 
 class MemoryPool:

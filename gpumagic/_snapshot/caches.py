@@ -11,11 +11,11 @@ from gpumagic._libraries.protocol import Pool, Segment
 from gpumagic._snapshot.allocations import AllocationId, address_of, addresses_of, id_of
 from gpumagic._snapshot.ownership import Ownership
 
-_LEAST_WASTE = 2 * 2**20  # the driver's page
+_LEAST_WASTE = 2**20
 
 
 def is_worth_compacting(segment_bytes: int, live_bytes: int) -> bool:
-    return segment_bytes - live_bytes >= max(_LEAST_WASTE, live_bytes // 4)
+    return segment_bytes - live_bytes >= max(_LEAST_WASTE, live_bytes // 8)
 
 
 class FreeBytes(NamedTuple):
@@ -73,5 +73,6 @@ def split_cache(ownership: Ownership, pool: Pool, without: Set[AllocationId] = f
     waste = {(start, size): size - used for start, size, used in segments if 0 < used < size}
     stuck = min(sum(waste.values()), free - graph)
     start, size = max(waste, key=waste.__getitem__, default=(0, 0))
-    movable = sum(left for (_, size), left in waste.items() if pool.splits and is_worth_compacting(size, size - left))
+    movable = sum(left for (_, size), left in waste.items() if is_worth_compacting(size, size - left))
+    movable = 0 if pool.packing_bytes is None else max(0, movable - pool.packing_bytes)
     return FreeBytes(free - graph - stuck, stuck, graph, live[_within(live, start, size)], movable)

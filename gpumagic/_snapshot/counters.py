@@ -19,6 +19,7 @@ class GpuCounters:
     process_bytes: int | None
     pools: Sequence[Pool] = ()
     stack: Stack | None = None
+    offloaded_count: int = 0  # of its allocations that are in host RAM
     fault: str = ""  # the name of a sticky CUDA error
     processes: Mapping[int, int | None] | None = field(default=None, compare=False)
     last_error: str = field(default="", compare=False)  # why NVML gave no figure, where that is a fault
@@ -82,6 +83,7 @@ def read_counters(runtime: Runtime, *, with_stack: bool = True) -> ProcessCounte
         gpu_counters = _from_outside(runtime, replace(card, cuda_index=ordinal))
         gpu_counters.last_error = gpu_counters.last_error or reason
         if with_stack:
+            gpu_counters.offloaded_count = len(runtime.offloaded_from(ordinal))
             try:
                 gpu_counters.stack = runtime.driver.stack(ordinal)
                 runtime.note_stack_limit(ordinal, gpu_counters.stack.limit)

@@ -15,7 +15,7 @@ _NOWHERE: frozenset[AllocationId] = frozenset()
 
 def unused(ledger: Ledger) -> Ledger:
     """The same GPU while this process had no context on it."""
-    return replace(ledger, process_bytes=0, live_bytes=0, rows=(), other_processes=None, notes=())
+    return replace(ledger, process_bytes=0, live_bytes=0, rows=(), other_processes=None, notes=(), offloaded=())
 
 
 def changes(before: Ledger, after: Ledger, old: IdsByRow, new: IdsByRow, allocated: bool) -> Iterator[Change]:

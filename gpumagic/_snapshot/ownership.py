@@ -23,6 +23,13 @@ from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.threads import readable_libraries
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult
 
+HOST_RAM = "host RAM"
+
+
+def host_side(ordinal: int) -> int:
+    """What is offloaded from a device is counted as a pool on a device of its own, which has this number."""
+    return -2 - ordinal
+
 
 class Stage(IntEnum):
     """The step of the search that found a holder. A later, costlier one only names what the earlier ones left."""
@@ -99,6 +106,10 @@ class Ownership:
         }
         layouts = {key: pool.layout() for key, pool in self.pools.items() if pool.layout and pool.reserved_bytes}
         self.layouts: dict[PoolKey, Layout] = {key: layout for key, layout in layouts.items() if layout}
+        for ordinal in runtime.driver.contexts() if runtime.offloaded else ():
+            sizes, key = runtime.offloaded_from(ordinal), (host_side(ordinal), HOST_RAM)
+            self.pools[key] = Pool(HOST_RAM, "", key[0], sum(sizes.values()), sum(sizes.values()))
+            self.layouts[key] = Layout(sizes, sizes.values(), ())
         self.assign_owners()
 
     def _cache_roots(self) -> Iterator[Root]:

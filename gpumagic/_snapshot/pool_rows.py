@@ -38,7 +38,7 @@ def pool_rows(ownership: Ownership, pool: Pool, unnamed: int, quick: bool) -> It
     if cache.stuck_bytes:
         owners = filter(None, map(ownership.owners.get, cache.pinned_by[:_PINS_TO_NAME]))
         detail = Message(Code.PINNED_BY, names=tuple(dict.fromkeys(owner.root.name for owner in owners))[:3])
-        advice = Message(Code.COMPACT if cache.movable_bytes and not pool.managed else Code.ONLY_REUSABLE)
+        advice = Message(Code.COMPACT if cache.movable_bytes else Code.ONLY_REUSABLE)
         yield Row("cache", Kind.STUCK, f"{name} cache, stuck", cache.stuck_bytes, detail, advice, estimated)
 
 

@@ -1,15 +1,18 @@
 """All that measuring and reclaiming work on, and the little that they remember."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from gpumagic._device.protocols import Driver, GpuMonitor
 from gpumagic._errors import BadArgument
 from gpumagic._heap.objects import collector_paused
+from gpumagic._libraries.moving import HostBlock
 from gpumagic._libraries.protocol import Libraries
+from gpumagic._records.ledger import Ledger
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.history import Log
 
@@ -41,7 +44,9 @@ class Suspension(Protocol):
     """The process's GPU data is in host RAM, and must come back before anything uses the GPU."""
 
     note: str  # says how things stand
-    is_data_lost: bool = False  # the data is lost
+    ledgers: Sequence[Ledger] = ()  # from just before parking
+    is_data_lost: bool = False  # the GPU cannot be used again
+    has_rescued_values: bool = False  # from the safety copy, so host code can read them
 
     def end(self, progress: Progress) -> None:
         """Bring it back. If that raises, the suspension goes on, and it can be tried again."""
@@ -64,6 +69,7 @@ class Runtime:
     known_workspaces: set[AllocationId] = field(default_factory=set)
     # The handles of the loaded modules whose device globals a refusal has named.
     refused_modules: set[int] = field(default_factory=set)
+    offloaded: WeakValueDictionary[int, HostBlock] = field(default_factory=WeakValueDictionary)  # by address
     log: Log = field(default_factory=Log)
     # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding
     # the GIL, would freeze the process, so meanwhile no other thread may read the pools.
@@ -82,6 +88,11 @@ class Runtime:
         """For a walk, which may come to hold the last reference to what another thread drops meanwhile."""
         with self.sparing_captures(), collector_paused():
             yield
+
+    def offloaded_from(self, ordinal: int) -> dict[int, int]:
+        """Sizes by address."""
+        hosts = (reference() for reference in self.offloaded.valuerefs()) if self.offloaded else ()
+        return {host.address: host.size for host in hosts if host and host.ordinal == ordinal}
 
     def note_stack_limit(self, ordinal: int, limit: int) -> None:
         lower = [seen for seen in self.stack_limits.get(ordinal, ()) if seen < limit]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpumagic._device import processes
 from gpumagic._heap.roots import Namespace
@@ -12,7 +12,7 @@ from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, PoolKey
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
 from gpumagic._snapshot.holder_rows import RowKey, holder_rows
-from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.ownership import HOST_RAM, Ownership, host_side
 from gpumagic._snapshot.pool_rows import outside_rows, pool_rows
 from gpumagic._snapshot.row_cache import CachedRows, cache_rows
 from gpumagic._snapshot.runtime import Runtime
@@ -76,7 +76,13 @@ def raw_snapshot_of(ownership: Ownership, *, quick: bool = False, reader: Reader
         ordinal = gpu_counters.gpu.cuda_index
         named = [] if ordinal is None else list(holder_rows(ownership, ordinal, with_paths=not quick))
         ids[gpu_counters.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
-        ledgers.append(_ledger(ownership, gpu_counters, [row for row, _ in named], unnamed, quick))
+        ledger = _ledger(ownership, gpu_counters, [row for row, _ in named], unnamed, quick)
+        if ordinal is not None and (key := (host_side(ordinal), HOST_RAM)) in ownership.pools:
+            rows = [row for row, _ in holder_rows(ownership, key[0], with_paths=not quick)]
+            rows += pool_rows(ownership, ownership.pools[key], unnamed.get(key, 0), quick)
+            ledger = replace(ledger, offloaded=tuple(sorted(rows, key=place_in_ledger)))
+            cached = {name: kept for name, kept in cached.items() if all(row.name != name for row in rows)}
+        ledgers.append(ledger)
         for row, held in named:
             if ordinal is not None and row.kind == Kind.VARIABLE and row.name in cached:
                 cached[row.name].append((ordinal, row, held))

@@ -31,6 +31,7 @@ _RUNNERS = (
 )
 _RUNNERS_HELPERS = ("anyio", "comm", "jupyter_client", "nest_asyncio", "nest_asyncio2", "tornado", "traitlets", "zmq")
 _NOT_FOLLOWED = (*_RUNNERS, "_contextvars", "logging", "zmq")
+_TOO_MANY, _CLOSE_AT_HAND = "more objects than can be checked", 10_000
 _READS_ANY_GLOBAL = {"eval", "exec", "get_ipython", "globals"}
 _NAMING_INSTRUCTIONS = {"IMPORT_NAME", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 
@@ -90,7 +91,7 @@ class _Search:
             fresh = {id(value): value for value in level if id(value) not in self.seen}
             self.seen.update(fresh)
             level = self._children(list(fresh.values()))
-        return self._found or ("more objects than can be checked" if level else "")
+        return self._found or (_TOO_MANY if level else "")
 
     def _meet(self, *names: str) -> None:
         self._found = self._found or next((name for name in names if is_within(name, self._packages)), "")
@@ -212,6 +213,12 @@ def gpu_threads(libraries: Sequence[Library], limit: int) -> list[GpuThread]:
             blocked.remove(one)
             running.append(one)
     return [GpuThread(one.name, one.reaches, one in blocked) for one in examined if one.reaches]
+
+
+def reaches_library(libraries: Sequence[Library], frame: FrameType) -> bool:
+    """Whether this frame is an array library's, or has one of its objects close at hand."""
+    with collector_paused():
+        return _Search(libraries, _CLOSE_AT_HAND).find_library([frame]) not in ("", _TOO_MANY)
 
 
 def working_threads(runtime: Runtime, libraries: Sequence[Library] | None = None) -> list[GpuThread]:

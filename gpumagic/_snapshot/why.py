@@ -14,7 +14,7 @@ from gpumagic._libraries.protocol import Span
 from gpumagic._records.explanations import Chain, Condition, Explanation
 from gpumagic._records.ledger import Kind, Role, size_of_rows
 from gpumagic._records.messages import Code, Message
-from gpumagic._snapshot.allocations import AllocationId, id_of
+from gpumagic._snapshot.allocations import AllocationId, id_of, ids_of
 from gpumagic._snapshot.chains import Ancestry, all_chains
 from gpumagic._snapshot.holder_rows import advice_for, path_along
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
@@ -107,6 +107,7 @@ def explain_row(ownership: Ownership, name: str) -> Explanation | frozenset[Allo
 def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subject: Subject) -> Explanation:
     """Takes a result of `search_for_owners`, with the collector still paused, and leaves it empty."""
     findings, objects = _search_users_roots(ownership, subject)
+    in_host_ram = findings.sizes.keys() & ids_of(ownership.runtime.offloaded)
     for reach in (Reach.MODULES, Reach.EVERYTHING):
         ownership.release_objects()
         if not findings.sizes or _nothing_else_refers(ownership.runtime, namespace, findings, objects):
@@ -119,6 +120,7 @@ def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subjec
     conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
     notes = [Message(Code.MORE_HOLDERS_POSSIBLE)] if findings.ran_out or subject.ran_out else []
     notes += [Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)] if ownership.threads else []
+    notes += [Message(Code.IS_OFFLOADED, size=ownership.allocations.size_of(in_host_ram))] if in_host_ram else []
     parts = holder_parts(subject.positions, findings.sizes) if subject.positions and len(findings.sizes) > 1 else ()
     return Explanation(name, sizes.total(), tuple(findings.chains), conditions, tuple(notes), tuple(parts))
 

@@ -3,6 +3,14 @@ import pytest
 from tests.conftest import newest_only
 from tests.kernels import MIB
 
+_STORAGE = "gpumagic._libraries.cupy.storage.Storage"
+# Each with how many calls of it pass first.
+STEPS_OUT = [
+    ("gpumagic._device.host_pages.RegisteredPages.register", 0),
+    ("gpumagic._device.driver.CudaDriver.copy", 0),
+    (f"{_STORAGE}.attach_host", 0),
+]
+STEPS_BACK = [(f"{_STORAGE}.allocate", 0), ("gpumagic._device.driver.CudaDriver.copy", 1), (f"{_STORAGE}.attach", 1)]
 PINNED = """
     big = cp.empty(1024 * MIB, "u1")
     del big
@@ -136,19 +144,13 @@ def test_a_thread_that_nothing_can_wake_is_no_obstacle(moving_kernel):
 @pytest.mark.parametrize("fault", [newest_only("error"), newest_only("interrupt"), "signal"])
 def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
     kernel = moving_kernel
-    copy, storage = "gpumagic._device.transfer.HostCopy", "gpumagic._libraries.cupy.storage.Storage"
-    for target in (
-        f"{copy}._to_host",
-        f"{storage}.detach",
-        f"{storage}.allocate",
-        f"{copy}._to_device",
-        f"{storage}.attach",
-    ):
-        kernel.run(f"idx = part = None\n%gpureset\nif 1:{PINNED}calls = inject({target!r}, {fault!r})")
+    for target, after in STEPS_OUT + STEPS_BACK:
+        kernel.run(f"idx = part = None\n%gpureset\nif 1:{PINNED}calls = inject({target!r}, {fault!r}, {after})")
         before = kernel.value("digest(idx, part)")
         assert kernel.attempt("%gpureset --compact").status == "error"
-        kernel.run("%gpuresume")
-        assert kernel.value("[digest(idx, part), len(calls)]") == [before, 1]
+        assert kernel.value("[digest(idx, part), len(calls)]") == [before, after + 1]
+        kernel.run("%gpuoffload --undo")
+        assert (kernel.value("digest(idx, part)"), kernel.ledger()["offloaded"]) == (before, [])
 
 
 @pytest.mark.gpu

@@ -176,13 +176,14 @@ def test_a_kept_refusal_holds_nothing(moving_kernel):
 
 STEPS = [
     ("_libraries.cupy.state.State.forget", 0),
-    ("_device.transfer.HostCopy._to_host", 3),
+    ("_device.host_pages.RegisteredPages.register", 0),
+    ("_device.driver.CudaDriver.copy", 3),
     ("_libraries.cupy.storage.Storage.detach", 2),
     ("_reset.moving.restart.release_pools", 0),
     ("_device.context.destroy", 0),
     ("_device.context.apply_settings", 0),
     ("_libraries.cupy.storage.Storage.allocate", 2),
-    ("_device.transfer.HostCopy._to_device", 3),
+    ("_reset.moving.round_trip.copy", 0),
     ("_libraries.cupy.storage.Storage.attach", 2),
     ("_libraries.cupy.state.State.passes_self_test", 0),
 ]
@@ -211,7 +212,7 @@ def test_a_fault_at_any_step_loses_nothing(moving_kernel, fault):
 @pytest.mark.newest_only
 def test_a_failed_restart_says_what_was_deleted_before_it(moving_kernel):
     moving_kernel.run(
-        "a, b = filled(MIB), filled(MIB); inject('gpumagic._device.transfer.HostCopy.copy_from_gpu', 'error');"
+        "a, b = filled(MIB), filled(MIB); inject('gpumagic._device.driver.CudaDriver.map_host', 'error');"
     )
     assert "and deleted b." in moving_kernel.attempt("%gpureset --context b").text
 

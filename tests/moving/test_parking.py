@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import subprocess
 import sys
@@ -26,7 +27,7 @@ def test_the_magic_parks_at_the_end_of_its_cell_and_the_next_resumes(any_kernel)
     text = kernel.run("%gpupark\na = cp.empty(64 * MIB, 'u1')\ncp.empty(256 * MIB, 'u1');").text
     assert kernel.process_bytes() == 0
     assert "Parked" in text
-    assert "GPU data is lost" in text
+    assert ("safety copy of the arrays (64 MiB)" in text, "lost" in text) == (True, False)
     assert "It parks when this cell ends" in text
     kernel.run("# only a comment")
     assert "Still parked" in kernel.run("%gpupark").text
@@ -227,12 +228,91 @@ def test_the_drivers_failures(kernel, nvidia):
     nvidia.fail("cuCheckpointProcessUnlock", 304)
     assert "stays parked" in kernel.attempt("pass").text
     (nvidia.folder / "fail/cuCheckpointProcessUnlock").unlink()
-    kernel.run("pass\n%gpupark")
+    assert kernel.mib("a") == 1024
+
+
+def test_without_host_ram_for_a_safety_copy_it_warns_of_the_loss(kernel, nvidia):
+    kernel.run("from unittest import mock; mock.patch('gpumagic._device.host.available_bytes', lambda: 2**31).start();")
+    assert "that GPU data is lost" in kernel.run("%gpupark").text
     nvidia.fail("cuCheckpointProcessRestore", 2)
     assert all("GPU data is lost" in kernel.attempt(code).text for code in ("pass", "%gpuresume"))
     assert "again later" not in kernel.attempt("pass").text
     outcome = kernel.run("%%gpupark\n1 + 1")
     assert (outcome.result, "data is lost" in outcome.text) == ("2", True)
+
+
+@pytest.mark.parametrize("flag", ["", "--offload"])
+def test_the_values_survive_a_restore_that_fails(start_kernel, nvidia, flag):
+    kernel = start_kernel("standin")
+    kernel.run(f"{kernel.import_cp}\nfrom tests.contents import *\nimport numpy")
+    kernel.run(
+        f"a, b = filled(2**21), filled(999, 1); held = b.data; part = a.reshape(-1, 4)[::-2, 1]\n%gpupark {flag}"
+    )
+    nvidia.fail("cuCheckpointProcessRestore", 2)
+    outcome = kernel.attempt("ran = True")
+    assert (outcome.error, "values are safe" in outcome.text) == ("Refused", True), outcome.text
+    kernel.run("""
+        first, second = (numpy.random.default_rng(n).integers(0, 256, x.size, "u1") for n, x in enumerate([a, b]))
+        assert (a.get() == first).all() and (cp.asnumpy(b) == second).all() and "ran" not in globals()
+        assert (part.get() == first.reshape(-1, 4)[::-2, 1]).all()
+    """)
+    assert "cannot use the GPU again" in kernel.attempt("cp.empty(2**24)").text
+
+
+def test_parking_with_offload_needs_only_the_contexts_room(kernel, nvidia):
+    kernel.run("small, mine = cp.empty(2**26, 'u1'), cp.empty(2**22, 'u1')\n%gpuoffload mine")
+    assert "only 500 MiB of it needs room" in kernel.run("%gpupark --offload").text
+    assert kernel.process_bytes() == 0
+    nvidia.add_process((16 * 1024 - 600 - 500 - 700) * MIB)
+    assert "1.00 GiB of a stays in host RAM" in kernel.run("pass").text
+    assert [row["name"] for row in kernel.ledger()["offloaded"]] == ["a", "mine"]
+    nvidia.add_process(0)
+    kernel.run("%gpuoffload --undo a\n%gpupark --offload")
+    assert "Resumed" in kernel.run("pass").text
+    assert (kernel.mib("a"), [row["name"] for row in kernel.ledger()["offloaded"]]) == (1024, ["mine"])
+
+
+def test_without_a_checkpoint_it_still_offloads(kernel, nvidia):
+    nvidia.fail("cuCheckpointProcessGetState", 801)
+    assert "%gpupark --offload" in kernel.attempt("%gpupark").text
+    assert "The CUDA context stays, since the driver" in kernel.run("%gpupark --offload").text
+    assert kernel.process_bytes() == 500 * MIB
+    assert kernel.mib("a") == 1024
+
+
+@pytest.mark.newest_only
+def test_resuming_can_wait_for_room(kernel, nvidia):
+    kernel.run("%gpupark")
+    nvidia.add_process(15 * 2**30)
+    threading.Timer(4, kernel.interrupt).start()
+    outcome = kernel.attempt("%gpuresume --wait")
+    assert (outcome.error, kernel.process_bytes()) == ("KeyboardInterrupt", 0)
+    threading.Timer(4, nvidia.add_process, [0]).start()
+    text = kernel.run("%gpuresume --wait").text
+    assert re.search(rf"Waiting for room.*PID {os.getpid()}", text), text
+    assert kernel.mib("a") == 1024
+
+
+@pytest.mark.all_packages
+@pytest.mark.newest_only
+def test_gpu_code_in_a_parked_cell_says_what_it_waits_for_and_goes_on(start_kernel, nvidia, monkeypatch):
+    # With this variable, ipykernel does not pass on what other processes write.
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+    kernel = start_kernel("standin")
+    kernel.run(f"{kernel.import_cp}\nfrom tests.contents import *\nfrom cuda.bindings import driver; import numpy, os")
+    kernel.run("a, out = filled(2**20), numpy.empty(2**20, 'u1'); before = digest(a)\n%gpupark --offload")
+    kernel.run("%%gpupark\nos.system('sleep 4')")
+    assert kernel.process_bytes() == 0
+    nvidia.add_process(16 * 2**30 - 900 * MIB)
+    threading.Timer(7, nvidia.add_process, [0]).start()
+    text = kernel.run("""
+        %%gpupark
+        address = a.data.ptr
+        answers = driver.cuMemcpy(out.ctypes.data, a.data.ptr, a.size), driver.cuCtxSynchronize(), a.data.ptr - address
+    """).text
+    assert all(words in text for words in ("waits until", "parked kernel resumes", "Resumed, because")), text
+    assert kernel.value("[int(answers[0][0]), int(answers[1][0]), answers[2], digest(a) == before]") == [0, 0, 0, True]
+    assert kernel.mib("a") == 1
 
 
 @pytest.mark.newest_only

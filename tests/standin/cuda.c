@@ -2,6 +2,7 @@
  * Device memory is host memory. No kernel can run. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <glob.h>
 #include <sys/mman.h>
 #include "state.h"
 
@@ -63,17 +64,28 @@ int cuCtxPopCurrent(u64 *context) { *context = stack[depth--] + 1; return 0; }
 int cuCtxGetLimit(u64 *value, int limit) { MAY_FAIL(); *value = stack_limit[CURRENT]; return limit ? UNSUPPORTED_LIMIT : 0; }
 int cuCtxSetLimit(int limit, u64 value) { MAY_FAIL(); stack_limit[CURRENT] = value; return publish(CURRENT); }
 
+static u64 used_by_all(void) {
+    char name[64], path[PATH];
+    u64 size, total = 0;
+    glob_t files;
+    snprintf(name, sizeof name, "%d.*", rows[CURRENT]);
+    glob(state_path(path, "usage", name), 0, NULL, &files);
+    for (size_t n = 0; n < files.gl_pathc; n++)
+        if (read_number("usage", basename(files.gl_pathv[n]), &size)) total += size;
+    return globfree(&files), total;
+}
+
 int cuMemGetInfo(u64 *free, u64 *total) {
     wait_until_running();
     *total = gpus[rows[CURRENT]].total;
-    *free = *total - CONTEXT - used[CURRENT] - (stack_limit[CURRENT] - 1024) * THREADS;
+    *free = *total - (600ull << 20) - used_by_all();
     return 0;
 }
 
 static int captures;
 int cuStreamCreate(u64 *stream, unsigned flags) { wait_until_running(); MAY_FAIL(); *stream = 16; return 0; }
 int cuStreamBeginCapture(u64 stream, int mode) { MAY_FAIL(); captures++; return 0; }
-int cuStreamEndCapture(u64 stream, u64 *graph) { wait_until_running(); captures--; *graph = 16; return 0; }
+int cuStreamEndCapture(u64 stream, u64 *graph) { captures--; *graph = 16; return 0; }
 int cuStreamIsCapturing(u64 stream, int *status) { MAY_FAIL(); *status = 0; return 0; }
 static __thread int capture_mode;
 int cuThreadExchangeStreamCaptureMode(int *mode) { int old = capture_mode; capture_mode = *mode; *mode = old; return 0; }
@@ -100,8 +112,10 @@ int cuMemGetAddressRange(u64 *base, u64 *size, u64 address) {
 }
 
 int cuPointerGetAttribute(void *value, int attribute, u64 address) { return INVALID_VALUE; }
-int cuMemHostAlloc(void **address, u64 size, unsigned flags) { *address = malloc(size); return 0; }
-int cuMemFreeHost(void *address) { free(address); return 0; }
+int cuMemHostRegister(void *address, u64 size, unsigned flags) { wait_until_running(); MAY_FAIL(); return 0; }
+int cuMemHostUnregister(void *address) { wait_until_running(); return 0; }
+int cuMemHostGetDevicePointer(void **device, void *host, unsigned flags) { *device = host; return 0; }
+int cuMemcpy(void *to, void *from, u64 size) { wait_until_running(); MAY_FAIL(); memcpy(to, from, size); return 0; }
 int cuMemcpyDtoH(void *to, void *from, u64 size) { MAY_FAIL(); memcpy(to, from, size); return 0; }
 int cuMemcpyHtoD(void *to, void *from, u64 size) { MAY_FAIL(); memcpy(to, from, size); return 0; }
 

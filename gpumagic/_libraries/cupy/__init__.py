@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
@@ -13,7 +13,7 @@ from gpumagic._libraries.cupy.classes import PACKAGES, core_classes, graph_class
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.trace import HookTracer
 from gpumagic._libraries.cupy.watch import AllocatorWatch
-from gpumagic._libraries.moving import Mover
+from gpumagic._libraries.moving import HostBlock, Mover
 from gpumagic._libraries.oom import failed_allocation_in, message_of
 from gpumagic._libraries.protocol import (
     Cache,
@@ -158,10 +158,10 @@ class Adapter(Library):
     def release_pinned(self) -> None:
         self._cupy.get_default_pinned_memory_pool().free_all_blocks()
 
-    def mover(self) -> Mover:
+    def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover:
         from gpumagic._libraries.cupy.mover import CupyMover
 
-        return CupyMover(self._cupy, self._pools)
+        return CupyMover(self._cupy, self._pools, offloaded)
 
     def graph_types(self) -> Sequence[type]:
         # A graph that was captured through CUDA's own bindings can replay CuPy's work too.

@@ -1,19 +1,30 @@
 """`Mover` and `Inventory` for CuPy."""
 
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, cast
 
-from gpumagic._heap.objects import is_frozen, listed_objects, tracked_instances
+from gpumagic._heap.objects import all_instances, is_frozen, listed_objects, tracked_instances
 from gpumagic._heap.scan import Scan
 from gpumagic._libraries.cupy.classes import ADDRESS
 from gpumagic._libraries.cupy.modules import Modules
 from gpumagic._libraries.cupy.pools import ASYNC, NAME, Pools
+from gpumagic._libraries.cupy.rescue import rescue
 from gpumagic._libraries.cupy.state import Finder, KernelSetting, State
 from gpumagic._libraries.cupy.storage import CupyBlock, Storage
-from gpumagic._libraries.moving import Block, Blocker, Inventory, Mover, StatefulModule, UnknownVersion
+from gpumagic._libraries.moving import (
+    Block,
+    Blocker,
+    HostBlock,
+    Inventory,
+    Mover,
+    Reader,
+    StatefulModule,
+    UnknownVersion,
+)
 from gpumagic._records.messages import Code, Message
 
 _KNOWN_VERSIONS = ("13.", "14.")
@@ -37,11 +48,14 @@ class CupyInventory(Inventory):
         return self._storage.blocks(self._pointers)
 
     def blocks(self, ordinal: int, *, only_pooled: bool = False) -> list[Block]:
-        return [one for one in self._blocks if one.ordinal == ordinal and (one.pool or not only_pooled)]
+        return [
+            one
+            for one in self._blocks
+            if one.ordinal == ordinal and (not only_pooled or (one.home.pool and not one.host))
+        ]
 
-    def streams(self, ordinal: int) -> Sequence[Any]:
-        streams = [one for one in self._state.streams(self._find) if one.device_id in (ordinal, -1)]
-        return [self._state.default_stream(), *streams] if streams else []
+    def streams(self) -> Sequence[Any]:
+        return self._state.streams(self._find)
 
     def _is_held_elsewhere(self, one: object, holders: Counter[int]) -> bool:
         return self._scan.references[id(one)] > holders[id(one)] or id(one) in self._scan.unseen
@@ -130,7 +144,7 @@ class CupyInventory(Inventory):
         missing = sum(pool.used_bytes() - found[id(pool)] for pool in self._find([storage.pool]))
         live = sum(pool.live_bytes for pool in self._pools.read(ordinal) if pool.name == ASYNC)
         # The driver rounds each size up.
-        known = sum(one.size + -one.size % 512 for one in self._blocks if one.is_async and one.ordinal == ordinal)
+        known = sum(one.size + -one.size % 512 for one in self._blocks if one.home.is_async and one.ordinal == ordinal)
         return int(missing + max(0, live - known))
 
 
@@ -138,15 +152,17 @@ class CupyMover(Mover):
     """The `Mover` for CuPy."""
 
     name = NAME
+    survives_restart = True
 
-    def __init__(self, cupy: Any, pools: Pools) -> None:
-        self._cupy, self._pools = cupy, pools
+    def __init__(self, cupy: Any, pools: Pools, offloaded: Mapping[int, HostBlock]) -> None:
+        self._cupy, self._pools, self._offloaded = cupy, pools, offloaded
+        self._streams: Sequence[weakref.ref[Any]] = ()  # the user's, as of the last inventory
         self._settings: list[KernelSetting] = []
 
     # Late, since making these is what fails on a CuPy that is built differently.
     @cached_property
     def _storage(self) -> Storage:
-        return Storage(self._cupy)
+        return Storage(self._cupy, self._offloaded)
 
     @cached_property
     def _state(self) -> State:
@@ -158,7 +174,9 @@ class CupyMover(Mover):
         try:
             if not (version.startswith(_KNOWN_VERSIONS) and self._storage.can_repoint()):
                 raise ValueError("only versions 13 and 14 are known")
-            yield CupyInventory(self._cupy, self._pools, self._storage, self._state)
+            inventory = CupyInventory(self._cupy, self._pools, self._storage, self._state)
+            self._streams = list(map(weakref.ref, inventory.streams()))
+            yield inventory
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise UnknownVersion(f"CuPy {version} is not built as expected ({error})") from None
 
@@ -168,14 +186,25 @@ class CupyMover(Mover):
     def detach(self, block: Block) -> None:
         self._storage.detach(cast(CupyBlock, block))
 
-    def detach_segment(self, blocks: Sequence[Block], streams: Sequence[Any]) -> None:
-        for block in blocks:
-            self.detach(block)
-        self._storage.find_streams(cast(Sequence[CupyBlock], blocks), streams)
+    def attach_host(self, block: Block, host: HostBlock) -> None:
+        streams = [one for stream in self._streams if (one := stream()) and one.device_id in (block.ordinal, -1)]
+        streams = [self._state.default_stream(), *streams] if streams else []
+        self._storage.attach_host(cast(CupyBlock, block), host, streams)
 
-    def allocate(self, block: Block) -> tuple[int, Any]:
-        memory = self._storage.allocate(cast(CupyBlock, block))
+    def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
+        try:
+            memory = self._storage.allocate(cast(CupyBlock, block), past_limit)
+        except Exception as error:
+            if isinstance(error, MemoryError) or "out of memory" in str(error):
+                return None
+            raise
         return memory.ptr, memory
+
+    def arrays(self) -> list[Any]:
+        return all_instances([self._cupy.ndarray])
+
+    def rescue(self, read: Reader) -> None:
+        rescue(self._cupy, read)
 
     def attach(self, block: Block, memory: Any) -> None:
         self._storage.attach(cast(CupyBlock, block), memory)

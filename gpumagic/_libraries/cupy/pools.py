@@ -105,6 +105,7 @@ class Pools:
                     allocation_count=self.allocation_count,
                     failure_count=self.failure_count,
                     splits=True,
+                    packing_bytes=None if managed else 0,
                     managed=managed,
                     has_exact_peak=len(parts) == 1 and is_wrapper(self._cuda.get_allocator()),
                 )

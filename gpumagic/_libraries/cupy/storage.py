@@ -2,13 +2,13 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from gpumagic._libraries.cupy.state import Finder
-from gpumagic._libraries.moving import Block
+from gpumagic._libraries.moving import Block, HostBlock
 
 _KINDS = {
     "ManagedMemory": "managed memory",
@@ -19,20 +19,28 @@ _KINDS = {
 
 
 @dataclass
-class CupyBlock(Block):
-    """One allocation. Only its pointers keep it alive."""
+class Home:
+    """Where a block was allocated."""
 
-    pointers: list[Any]
-    offsets: list[int]
     pool: weakref.ref[Any] | None
     is_async: bool
     stream: Any = None  # whose part of the pool it came from, if not the current stream's
 
 
+@dataclass(eq=False, kw_only=True)
+class CupyBlock(Block):
+    """One allocation. Only its pointers keep it alive."""
+
+    pointers: list[Any]
+    offsets: list[int]
+
+
 class Storage:
     """The memory under CuPy's arrays."""
 
-    def __init__(self, cupy: Any) -> None:
+    def __init__(self, cupy: Any, offloaded: Mapping[int, HostBlock]) -> None:
+        self._offloaded = offloaded
+        self._awaiting_streams: list[tuple[int, Home]] = []
         self._cuda = cuda = cupy.cuda
         self.array, self.pointer, self._memory = cupy.ndarray, cuda.MemoryPointer, cuda.BaseMemory
         self.pool, self._pooled = cuda.memory.SingleDeviceMemoryPool, cuda.memory.PooledMemory
@@ -51,10 +59,14 @@ class Storage:
         segments = {id(chunk.mem) for chunk in find([self._chunk])}
         return [memory for memory in find([self._memory]) if id(memory) not in segments]
 
+    def _host_of(self, memory: Any) -> HostBlock | None:
+        host = self._offloaded.get(memory.ptr) if self._offloaded else None
+        return host if host and host.owner_id == id(memory) else None
+
     def why_fixed(self, memory: Any) -> str:
         """What kind of memory this is if it cannot be made again, or nothing."""
         kind = memory.identity if type(memory) is self._pooled else type(memory).__name__
-        if kind == "Memory" or type(memory) is self._cuda.MemoryAsync:
+        if kind == "Memory" or type(memory) is self._cuda.MemoryAsync or self._host_of(memory):
             return ""
         return _KINDS.get(kind, "memory from a custom allocator")
 
@@ -72,9 +84,10 @@ class Storage:
     def _block(self, pointers: list[Any]) -> CupyBlock:
         memory = pointers[0].mem
         offsets = [pointer.ptr - memory.ptr for pointer in pointers]
+        host = self._host_of(memory)
         pool = memory.pool if type(memory) is self._pooled else None
-        is_async = type(memory) is self._cuda.MemoryAsync
-        return CupyBlock(memory.device_id, memory.ptr, memory.size, pointers, offsets, pool, is_async)
+        home = host.home if host else Home(pool, type(memory) is self._cuda.MemoryAsync)
+        return CupyBlock(memory.device_id, memory.ptr, memory.size, home, host, pointers=pointers, offsets=offsets)
 
     def detach(self, block: CupyBlock) -> None:
         """Frees its memory. The device must be current."""
@@ -82,31 +95,34 @@ class Storage:
         for pointer in block.pointers:
             self.pointer.__init__(pointer, nothing, 0)
 
-    def find_streams(self, blocks: Sequence[CupyBlock], streams: Sequence[Any]) -> None:
-        """Call it when these blocks, all there were in one segment, have just been detached.
-
-        A pool reuses freed memory at once for the stream that it was allocated on, which is safe only for that one.
-        Nothing says which it was, but releasing each stream's part shows it.
-        """
-        pool: Any = blocks[0].pool and blocks[0].pool()
-        for stream in streams if pool is not None else ():
+    def attach_host(self, block: CupyBlock, host: HostBlock, streams: Sequence[Any]) -> None:
+        """The blocks must come in the order of their addresses, and the pool's free segments be released first."""
+        memory = self._cuda.UnownedMemory(host.address, host.size, host, host.ordinal)
+        host.home, host.owner_id = block.home, id(memory)
+        self.attach(block, memory)
+        if (pool := block.home.pool and block.home.pool()) is None:
+            return
+        # A pool reuses freed memory at once for the stream that it was allocated on, which is safe only for that one.
+        # Nothing says which it was, but releasing each stream's part shows it, once the whole segment is free.
+        self._awaiting_streams.append((block.address, block.home))
+        for stream in streams:
             before = pool.total_bytes()
             pool.free_all_blocks(stream)
-            if pool.total_bytes() < before:
-                for block in blocks:
-                    block.stream = stream
+            if freed := before - pool.total_bytes():
+                for address, home in self._awaiting_streams:
+                    home.stream = stream if address > block.address - freed else None
+                self._awaiting_streams.clear()
 
-    def allocate(self, block: CupyBlock) -> Any:
+    def allocate(self, block: CupyBlock, past_limit: bool) -> Any:
         """New memory of the block's kind. The device must be current."""
-        pool: Any = block.pool and block.pool()
-        with block.stream or nullcontext():
-            if block.is_async:
+        home = block.home
+        with home.stream or nullcontext():
+            if home.is_async:
                 return self._cuda.malloc_async(block.size).mem
-            if pool is None:
+            if (pool := home.pool and home.pool()) is None:
                 return self._cuda.Memory(block.size)
-            # The block was in this pool a moment ago, whatever limit the user has set since it was made.
             limit = pool.get_limit()
-            pool.set_limit(size=0)
+            pool.set_limit(size=0 if past_limit else limit)
             try:
                 return pool.malloc(block.size).mem
             finally:

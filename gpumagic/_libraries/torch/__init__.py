@@ -3,11 +3,12 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import compress, repeat
 from typing import Any
 
+from gpumagic._libraries.moving import HostBlock, Mover
 from gpumagic._libraries.oom import failed_allocation_in, message_of
 from gpumagic._libraries.protocol import (
     Cache,
@@ -103,6 +104,33 @@ class Adapter(Library):
                     if is_pinned((storage := self._tensor.untyped_storage(tensor)).data_ptr()):
                         storages.append(storage)
         return storages
+
+    @contextmanager
+    def plainly(self) -> Iterator[None]:
+        """Meanwhile, no subclass or mode of the user's sees what is done with tensors."""
+        with self._without_overrides(), self._without_modes():
+            yield
+
+    def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover | None:
+        from gpumagic._libraries.torch.mover import TorchMover
+
+        return TorchMover(self._torch, self, offloaded) if self.has_used_gpu() else None
+
+    def with_hidden_tensors(self, arrays: list[Any]) -> tuple[list[Any], Counter[int], set[int]]:
+        """Adds the tensors that only C++ had. By id: how often C++ is known to refer to each, and the sparse parts."""
+        found: dict[int, Any] = {}
+        references, components = Counter[int](), set[int]()
+        nodes: dict[int, Any] = {}
+        while fresh := {id(one): one for one in arrays if id(one) not in found}:
+            found |= fresh
+            tensors = [one for one in fresh.values() if issubclass(type(one), self._tensor)]
+            links = [*self._graphs.links(tensors, list(fresh.values()), nodes), *self._gradients(tensors)]
+            links = [link for link in links if issubclass(type(link.child), self._tensor)]
+            references.update(id(link.child) for link in links)
+            parts = [link.child for tensor in tensors for link in self._components(tensor)]
+            components.update(map(id, parts))
+            arrays = [*(link.child for link in links), *parts]
+        return list(found.values()), references, components
 
     def devices_of(self, tensors: Sequence[Any]) -> list[int]:
         """CUDA's number for each tensor's device, or -1."""

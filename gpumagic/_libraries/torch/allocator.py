@@ -13,8 +13,9 @@ from gpumagic._libraries.protocol import Layout, Pool, Segment
 
 NAME = "PyTorch"
 _KIB, _MIB = 2**10, 2**20
-_LIVE = "active_allocated"
+LIVE = "active_allocated"
 _LARGE_PAGE, _SMALL_PAGE = 20 * _MIB, 2 * _MIB
+PACKING_BYTES = _LARGE_PAGE + _SMALL_PAGE
 
 
 def statistics(torch: Any, ordinal: int) -> Any:
@@ -55,7 +56,8 @@ def read_pool(torch: Any, ordinal: int) -> Pool:
     allocation_count = counters["allocated_bytes"]["all"]["allocated"] if is_native(torch) else None
     release, failure_count = torch.cuda.empty_cache, counters.get("num_ooms", 0)
     pool = Pool(NAME, NAME, ordinal, reserved, live, release, layout, allocation_count, failure_count)
-    pool.has_exact_peak = layout is not None
+    if layout:
+        pool.has_exact_peak, pool.packing_bytes = True, PACKING_BYTES
     return pool
 
 
@@ -67,7 +69,7 @@ def _workspace_sizes() -> set[int]:
     return sizes | {int(light) * _KIB if light.isdigit() else _MIB}
 
 
-def _segments(torch: Any) -> Any:
+def segments_of(torch: Any) -> Any:
     # A snapshot with traces copies the user's whole memory history, and adds an entry to it.
     if "include_traces" in torch.cuda.memory_snapshot.__code__.co_varnames:
         return torch.cuda.memory_snapshot(include_traces=False)
@@ -75,7 +77,7 @@ def _segments(torch: Any) -> Any:
 
 
 def has_expandable_segments(torch: Any) -> bool:
-    return any(segment["is_expandable"] for segment in _segments(torch))
+    return any(segment["is_expandable"] for segment in segments_of(torch))
 
 
 def _pages(segment: Any) -> Iterator[Segment]:
@@ -85,7 +87,7 @@ def _pages(segment: Any) -> Iterator[Segment]:
     start = 0
     for block in segment["blocks"]:
         end = start + block["size"]
-        if block["state"] == _LIVE:
+        if block["state"] == LIVE:
             for at in range(start - start % page, end, page):
                 live[at] += min(end, at + page) - max(start, at)
         start = end
@@ -93,10 +95,10 @@ def _pages(segment: Any) -> Iterator[Segment]:
 
 
 def _layout(torch: Any, ordinal: int) -> Layout:
-    found = [segment for segment in _segments(torch) if segment["device"] == ordinal]
+    found = [segment for segment in segments_of(torch) if segment["device"] == ordinal]
     addresses, sizes, workspaces, workspace_sizes = [], [], set(), _workspace_sizes()
     for block in chain.from_iterable(segment["blocks"] for segment in found):
-        if block["state"] == _LIVE:
+        if block["state"] == LIVE:
             addresses.append(block["address"])
             sizes.append(block["size"])
             if block["requested_size"] in workspace_sizes:

@@ -21,14 +21,16 @@ class GraphReader:
         self.saved_types: tuple[type, ...] = (saved,) if saved else ()
         self._fields: dict[type, list[str]] = {}
 
-    def links(self, tensors: Sequence[Any], others: Sequence[Any]) -> Iterator[Link]:
-        """From each tensor to all that its graph keeps. Tensors that share nodes list them once."""
+    def links(
+        self, tensors: Sequence[Any], others: Sequence[Any], seen: dict[int, Any] | None = None
+    ) -> Iterator[Link]:
+        """From each tensor to all that its graph keeps. Each node is read once, and noted in `seen`."""
         # Activation checkpointing keeps its inputs as saved tensors of its own.
         for saved in others if len(others) > len(tensors) else ():
             if issubclass(type(saved), self.saved_types):
                 yield from (Link(saved, ".data", kept, Role.AUTOGRAD_GRAPH) for kept in _packed_in(saved))
         # The nodes are kept, since PyTorch makes their Python objects on demand and ids would be reused.
-        seen: dict[int, Any] = {}
+        seen = {} if seen is None else seen
         for tensor in tensors:
             if (whole := self._tensor._base.__get__(tensor)) is not None:
                 yield Link(tensor, "._base", whole, Role.BASE)

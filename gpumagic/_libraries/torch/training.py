@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from gpumagic._heap.objects import tracked_instances
 from gpumagic._libraries.torch.modules import ModuleNamer, attributes_of, named_modules, values_of
 from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack, Training
 from gpumagic._records.breakdown import Phase
@@ -71,6 +72,11 @@ class TorchTraining(Training):
         # L-BFGS keeps lists of them.
         lists = [dict(enumerate(one)) for entry in values_of(state) for one in values_of(entry) if type(one) is list]
         return self._tensors_in([*values_of(state), *lists])
+
+    def weights_in(self, objects: list[Any]) -> list[Any]:
+        lists = (attributes_of(one).get("param_groups") for one in tracked_instances([self.optimiser_type], objects))
+        groups = [group for groups in lists if type(groups) is list for group in groups if type(group) is dict]
+        return self._tensors_in(dict(enumerate(one)) for group in groups if type(one := group.get("params")) is list)
 
     def contents_of(self, model: Any) -> Mapping[Role, list[Any]]:
         modules = [attributes_of(module) for _, module in named_modules(model)]

@@ -143,6 +143,13 @@ def _advice(sizes: Mapping[Label, int], phase: Phase, replay: Replay, piled: int
         yield Message(Code.CHECKPOINT_ACTIVATIONS)
     if phase is Phase.FORWARD and replay.steps and matters(totals[PeakRole.GRADIENTS], 0.1):
         yield Message(Code.CLEAR_GRADIENTS_FIRST, size=totals[PeakRole.GRADIENTS])
+    states = Counter[str]()
+    for label, size in sizes.items():
+        if label.role is PeakRole.OPTIMISER_STATE and label.holder.partition(".")[0].isidentifier():
+            states[label.holder] += size
+    for name, size in states.most_common(1):
+        if matters(size, 0.2) and "<" not in name:
+            yield Message(Code.OFFLOAD_THE_STATE, name=name, size=size)
     saved = sum(size for label, size in sizes.items() if label.is_saved)
     if not replay.steps and matters(saved, 0.25):
         yield Message(Code.USE_NO_GRAD, size=saved)

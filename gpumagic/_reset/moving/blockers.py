@@ -1,23 +1,27 @@
 """Finds who holds the objects that would not survive a move, and so whether the move must be refused."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gpumagic._errors import Refused
-from gpumagic._heap.objects import collector_paused, program_roots
+from gpumagic._heap.objects import all_instances, collector_paused, program_roots
 from gpumagic._heap.roots import Namespace, Root, Roots
 from gpumagic._introspection import can_be_tracked
-from gpumagic._libraries.moving import Blocker, Inventory, Mover, UnknownVersion
+from gpumagic._libraries.moving import Block, Blocker, Inventory, Mover, UnknownVersion
 from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._reset.checks import may_park
 from gpumagic._reset.plan import Request
+from gpumagic._snapshot.allocations import AllocationId, id_of
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holder_rows import RowKey
+from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.paths import format_path
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
-from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
+from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, inspect
 
 _LIMIT_FACTOR = 20  # as for any search from the modules
 _MOST_LISTED = 6
@@ -42,6 +46,31 @@ class Holders(NamedTuple):
 
     obstacles: list[Obstacle]
     leftovers: list[RowKey]  # the old outputs and the last traceback that are all that holds the other blockers
+
+
+class FixedAddresses:
+    """The addresses in one library's memory that something other than its own arrays knows."""
+
+    def __init__(self, runtime: Runtime, mover: Mover, inventory: Inventory) -> None:
+        self._reasons = dict(inventory.fixed_addresses())
+        self.by_allocation = {id_of(address): reason for address, reason in self._reasons.items()}
+        for library in runtime.libraries():
+            if library.name != mover.name and library.array_types and library.has_used_gpu() is not False:
+                spans = inspect(library, all_instances(library.array_types), thorough=False).spans
+                shared = Message(Code.SHARED_WITH_LIBRARY, library=library.name)
+                self._reasons |= dict.fromkeys((span.address for span in spans), shared)
+        self._addresses = sorted(self._reasons)
+
+    def reason_for(self, block: Block) -> Message:
+        """Why it cannot move, or nothing."""
+        index = bisect_left(self._addresses, block.address)
+        is_inside = index < len(self._addresses) and self._addresses[index] < block.address + block.size
+        return self._reasons[self._addresses[index]] if is_inside else NOTHING
+
+
+def owner_name(ownership: Ownership, allocation: AllocationId) -> str:
+    owner = ownership.owners.get(ownership.allocations.containing(allocation) or allocation)
+    return owner.root.name if owner else "an array with no name"
 
 
 def as_list(obstacles: Sequence[object]) -> str:

@@ -1,37 +1,37 @@
-"""Moves the small arrays that pin large blocks of a pool."""
+"""Moves the arrays that pin partly used segments of a pool to host RAM, and back into packed ones."""
 
-from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+from itertools import filterfalse
 
-from gpumagic._device.protocols import Extent
 from gpumagic._errors import GpuMagicError, Refused
-from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Namespace
-from gpumagic._libraries.moving import Block, Mover
+from gpumagic._interrupts import uninterrupted
+from gpumagic._libraries.moving import Block, Mover, SegmentInUse
+from gpumagic._libraries.protocol import Library
 from gpumagic._records.ledger import Item, Kind
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import Skipped
 from gpumagic._reset.checks import lack_of_host_ram, release_pools
-from gpumagic._reset.moving.blockers import as_list, find_holders, inventory_for
-from gpumagic._reset.moving.offload import Offload
+from gpumagic._reset.moving.blockers import FixedAddresses, as_list, find_holders, inventory_for, owner_name
+from gpumagic._reset.moving.transfer import failing_as, move_to_gpu, move_to_host
 from gpumagic._reset.plan import Request
-from gpumagic._snapshot.allocations import AllocationId, id_of
+from gpumagic._snapshot.allocations import AllocationId, id_of, ids_of
 from gpumagic._snapshot.caches import is_worth_compacting
+from gpumagic._snapshot.counters import read_pools
 from gpumagic._snapshot.holder_rows import RowKey
 from gpumagic._snapshot.runtime import Progress, Runtime
 from gpumagic._snapshot.search import Depth, search_for_owners
-from gpumagic._snapshot.walk import inspect
+from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, inspect
+from gpumagic._units import format_size
 
 
 @dataclass
 class Compaction:
-    """What to move on one device."""
+    """What to move of one library on one device."""
 
-    groups: list[list[Block]] = field(default_factory=list)  # the blocks of each segment that is to go
-    streams: Sequence[Any] = ()
+    blocks: list[Block] = field(default_factory=list)
     blockers: Sequence[str] = ()  # what may hold an address, and has to have gone before anything moves
     freed_bytes: int = 0
     moved: tuple[Item, ...] = ()
@@ -51,78 +51,83 @@ def check_compaction(runtime: Runtime, namespace: Namespace, request: Request, m
 
 
 def plan_compaction(
-    runtime: Runtime, namespace: Namespace, mover: Mover, ordinal: int, going: frozenset[AllocationId] = frozenset()
+    runtime: Runtime, namespace: Namespace, mover: Mover, ordinal: int, going: Set[AllocationId] = frozenset()
 ) -> Compaction:
     """Raises `Refused`. `going` has the allocations that the steps before it will have freed."""
     with inventory_for("compact", runtime, namespace, mover) as inventory:
         blocks = [one for one in inventory.blocks(ordinal, only_pooled=True) if id_of(one.address) not in going]
-        left = sorted({one.description for one in inventory.address_blockers()})
-        plan = Compaction(streams=inventory.streams(ordinal), blockers=left)
-        if segments := [one for one in _segments(runtime, ordinal, blocks) if _is_worthwhile(*one)]:
-            fixed = dict((*_borrowed_addresses(runtime, mover), *inventory.fixed_addresses()))
-            _choose(plan, runtime, namespace, segments, fixed)
-    if lack := lack_of_host_ram(sum(block.size for group in plan.groups for block in group)):
+        plan = Compaction(blockers=sorted({one.description for one in inventory.address_blockers()}))
+        # The plain reset clears the workspaces, which no array owns.
+        layouts = (pool.layout() for pool in read_pools(runtime, ordinal) if pool.layout and pool.library == mover.name)
+        workspaces = {address for layout in layouts if layout for address in layout.workspaces}
+        going = {*going, *ids_of(workspaces.difference(block.address for block in blocks))}
+        segments = [
+            one._replace(live={address: size for address, size in one.live.items() if id_of(address) not in going})
+            for one in inventory.segments(runtime.driver, ordinal, blocks)
+        ]
+        segments = [one for one in segments if one.live and is_worth_compacting(one.size, one.size - one.free_bytes)]
+        if sum(one.free_bytes for one in segments) > mover.packing_bytes:
+            _choose(plan, runtime, namespace, segments, FixedAddresses(runtime, mover, inventory))
+    if lack := lack_of_host_ram(sum(block.size for block in plan.blocks)):
         raise Refused(f"Cannot compact: {lack}.")
+    plan.freed_bytes = max(0, plan.freed_bytes - mover.packing_bytes)
     return plan
 
 
-def _segments(runtime: Runtime, ordinal: int, blocks: Sequence[Block]) -> Iterator[tuple[Extent, list[Block]]]:
-    addresses = [block.address for block in blocks]
-    for extent in runtime.driver.extents(ordinal, addresses):
-        yield extent, list(blocks[bisect_left(addresses, extent.address) : bisect_left(addresses, sum(extent))])
-
-
-def _is_worthwhile(extent: Extent, blocks: Sequence[Block]) -> bool:
-    return is_worth_compacting(extent.size, sum(block.size for block in blocks))
-
-
 def _choose(
-    plan: Compaction,
-    runtime: Runtime,
-    namespace: Namespace,
-    segments: Sequence[tuple[Extent, list[Block]]],
-    fixed: dict[int, Message],
+    plan: Compaction, runtime: Runtime, namespace: Namespace, segments: Sequence[SegmentInUse], fixed: FixedAddresses
 ) -> None:
     ownership = search_for_owners(runtime, namespace.roots(), Depth.WHOLE_HEAP)
-    known, moved = sorted(fixed), Counter[str]()
-
-    def name_of(address: int) -> str:
-        allocation = id_of(address)
-        owner = ownership.owners.get(ownership.allocations.containing(allocation) or allocation)
-        return owner.root.name if owner else "an array with no name"
-
-    for extent, blocks in segments:
-        waste = extent.size - sum(block.size for block in blocks)
-        pinned = (
-            known[at]
-            for one in blocks
-            for at in range(bisect_left(known, one.address), bisect_right(known, one.address + one.size - 1))
-        )
-        if (address := next(pinned, None)) is not None:
-            reason = Message(Code.CANNOT_MOVE, reason=fixed[address], size=waste)
-            plan.skipped.append(Skipped(Kind.COMPACT, f"moving {name_of(address)}", reason))
+    moved, pinned = Counter[str](), Counter[tuple[str, Message]]()
+    for segment in segments:
+        reasons = dict.fromkeys(segment.live, Message(Code.NOT_MOVABLE))
+        reasons |= {block.address: fixed.reason_for(block) for block in segment.blocks}
+        if (stays := next(filter(reasons.get, reasons), None)) is not None and not segment.is_expandable:
+            pinned[owner_name(ownership, id_of(stays)), reasons[stays]] += segment.free_bytes
             continue
-        plan.groups.append(blocks)
-        plan.freed_bytes += waste
-        for block in blocks:
-            moved[name_of(block.address)] += block.size
+        plan.freed_bytes += segment.free_bytes
+        for block in (block for block in segment.blocks if not reasons[block.address]):
+            plan.blocks.append(block)
+            moved[owner_name(ownership, id_of(block.address))] += block.size
     plan.moved = tuple(Item(name, size) for name, size in moved.most_common())
+    plan.skipped = [
+        Skipped(Kind.COMPACT, f"moving {name}", Message(Code.CANNOT_MOVE, reason=reason, size=size))
+        for (name, reason), size in pinned.most_common()
+    ]
 
 
-def _borrowed_addresses(runtime: Runtime, mover: Mover) -> Iterator[tuple[int, Message]]:
-    for library in runtime.libraries():
-        if library.name != mover.name and library.array_types:
-            spans = inspect(library, all_instances(library.array_types), thorough=False).spans
-            yield from ((span.address, Message(Code.SHARED_WITH_LIBRARY, library=library.name)) for span in spans)
+def whole_pool_keepers(
+    runtime: Runtime, namespace: Namespace, request: Request, library: Library, going: Set[AllocationId] | None
+) -> list[str] | None:
+    """The roots that keep a pool that can only go as a whole. None if there is none. `going` is for a dry run."""
+    if (keepers := library.pool_keepers()) is None:
+        return None
+    roots, names = namespace.roots(), []
+    barriers = [*roots.bookkeeping, *roots.hosts]
+    walker = Walker([TypeMatcher(*keepers)], Reach.USER_CODE, runtime.settings.walk_limit, barriers)
+    for root in filterfalse(request.deletes, roots.entries):
+        if found := [span.array for span in walker.walk(root.values).spans]:
+            held = ids_of(span.address for span in inspect(library, found, thorough=False).spans)
+            names += [] if going and root.kind != Kind.VARIABLE and not going.isdisjoint(held) else [root.name]
+    return names
 
 
 def compact(runtime: Runtime, mover: Mover, ordinal: int, plan: Compaction, progress: Progress) -> None:
-    if not plan.groups:
+    blocks, plan.blocks = plan.blocks, []
+    if not blocks:
         return
     if plan.blockers:
         raise GpuMagicError(f"Nothing was moved, since compiled code holds {' and '.join(plan.blockers)}.")
-    real, blocks = replace(runtime), [block for group in plan.groups for block in group]
-    with Offload(runtime, mover, ordinal, blocks, lambda: None).away(progress), real.driver.use_device(ordinal):
-        for group in plan.groups:
-            mover.detach_segment(group, plan.streams)
-        release_pools(real, ordinal)
+    outcome = "It stopped halfway ({}). Every array still works; `%gpuoffload --undo` brings back any in host RAM."
+    with runtime.exclusive, failing_as(outcome):
+        try:
+            move_to_host(runtime, mover, ordinal, blocks, progress)
+        finally:
+            with uninterrupted():
+                move_to_gpu(runtime, mover, ordinal, [one for one in blocks if one.host], progress, past_limit=True)
+                release_pools(runtime, ordinal)
+    if size := sum(block.size for block in blocks if block.host):
+        raise GpuMagicError(
+            f"Another process took the room meanwhile. {format_size(size)} stays in host RAM, and works from there, "
+            "more slowly. `%gpuoffload --undo` brings it back."
+        )

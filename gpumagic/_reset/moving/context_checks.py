@@ -61,6 +61,8 @@ def check_restart(
     """Raises `Refused`."""
     if others := list(_other_libraries(runtime, mover)):
         raise _refuse(others, way_to_free_all(runtime, namespace))
+    if any(map(runtime.offloaded_from, ordinals)):
+        raise _refuse(["some arrays are offloaded"], "`%gpuoffload --undo` brings them back.")
     if runtime.tracing_natively:
         raise _refuse(["native allocations are being traced"], "Run it outside the measured cell.")
     found = _examine(runtime, namespace, request, mover, ordinals)

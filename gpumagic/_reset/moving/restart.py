@@ -11,7 +11,7 @@ from gpumagic._interrupts import uninterrupted
 from gpumagic._libraries.moving import Block, Mover
 from gpumagic._records.reset import Restart
 from gpumagic._reset.checks import release_pools
-from gpumagic._reset.moving.offload import Offload
+from gpumagic._reset.moving.round_trip import RoundTrip
 from gpumagic._snapshot.counters import read_pools
 from gpumagic._snapshot.runtime import Progress, Runtime
 
@@ -45,8 +45,8 @@ def _restart(runtime: Runtime, mover: Mover, ordinal: int, progress: Progress) -
         is_needed |= context.apply_settings(ordinal, settings)
         is_needed |= mover.restore_settings(ordinal)
 
-    offload, had_random_state = Offload(runtime, mover, ordinal, blocks, prepare), mover.has_random_state(ordinal)
-    with offload.away(progress):
+    trip, had_random_state = RoundTrip(runtime, mover, ordinal, blocks, prepare), mover.has_random_state(ordinal)
+    with trip.away(progress):
         with driver.use_device(ordinal):
             mover.drop_random_state(ordinal)
             for block in blocks:
@@ -66,7 +66,7 @@ def _restart(runtime: Runtime, mover: Mover, ordinal: int, progress: Progress) -
                 _empty_pools(real, ordinal)
             mover.forget_context(ordinal)
             context.destroy(ordinal)
-    return Restart(offload.size, sum(size for _, size in native), len(native), had_random_state, offload.copy_seconds)
+    return Restart(trip.size, sum(size for _, size in native), len(native), had_random_state, trip.copy_seconds)
 
 
 def _blocks_and_nothing_else(mover: Mover, ordinal: int) -> list[Block]:

@@ -1,27 +1,27 @@
 """What --context and --compact add to a reset: the checks before it, and the step after it."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
+from itertools import product
 
 from gpumagic._device import context
 from gpumagic._errors import Refused
 from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.moving import Mover
-from gpumagic._records.ledger import Kind, size_of_rows
+from gpumagic._libraries.protocol import Library
+from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
-from gpumagic._records.reset import GpuReset, Restart, Step
-from gpumagic._reset.checks import libraries_with_graphs
+from gpumagic._records.reset import GpuReset, Restart, Skipped, Step
+from gpumagic._reset.checks import libraries_with_graphs, movers_of
 from gpumagic._reset.meter import Meter
-from gpumagic._reset.moving.compact import Compaction, check_compaction, compact, plan_compaction
+from gpumagic._reset.moving.compact import Compaction, check_compaction, compact, plan_compaction, whole_pool_keepers
 from gpumagic._reset.moving.context_checks import check_restart
 from gpumagic._reset.moving.restart import restart_context
 from gpumagic._reset.plan import Drop, Plan, Request
+from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.runtime import Progress, Runtime
-
-
-def _mover(runtime: Runtime) -> Mover:
-    return next(filter(None, (library.mover() for library in runtime.libraries())), Mover())
 
 
 def _ordinals(runtime: Runtime, request: Request) -> list[int]:
@@ -41,12 +41,14 @@ def _with_step(gpu: GpuReset, step: Step) -> GpuReset:
     return replace(gpu, steps=steps, freed_bytes=gpu.freed_bytes + step.freed_bytes, after_bytes=after)
 
 
-def _less_cache(gpu: GpuReset, library: str, size: int) -> GpuReset:
-    """A forecast has one row for all the cache that stays."""
-    rows = [
-        replace(row, size_bytes=(row.size_bytes or 0) - size) if row.part == "cache" else row
-        for row in gpu.still_held.rows
-    ]
+def _less_cache(gpu: GpuReset, library: str, most: int | None) -> GpuReset:
+    """A forecast has the ledger's rows for the caches that stay, or else one row for them all."""
+    rows, size = [], 0
+    for row in gpu.still_held.rows:
+        if row.part == "cache" and row.size_bytes and (row.name.startswith(library) or row.name == "cache"):
+            less = row.size_bytes if most is None else min(row.size_bytes, most - size)
+            row, size = replace(row, size_bytes=row.size_bytes - less), size + less
+        rows.append(row)
     gpu = _with_step(gpu, Step(Kind.CACHE, f"stuck {library} cache", size))
     ledger = replace(
         gpu.still_held, process_bytes=gpu.after_bytes, rows=tuple(row for row in rows if row.size_bytes != 0)
@@ -58,7 +60,8 @@ class ContextResetStep:
     """The step that `--context` adds to a reset. Making it runs the checks, which may raise `Refused`."""
 
     def __init__(self, runtime: Runtime, namespace: Namespace, request: Request) -> None:
-        self._runtime, self._mover, self._ordinals = runtime, _mover(runtime), _ordinals(runtime, request)
+        self._runtime, self._ordinals = runtime, _ordinals(runtime, request)
+        self._mover = next((mover for mover in movers_of(runtime) if mover.survives_restart), Mover())
         self._results: dict[int | None, Restart] = {}
         leftovers, self._forced = (
             check_restart(runtime, namespace, request, self._mover, self._ordinals) if self._ordinals else ([], [])
@@ -98,9 +101,7 @@ class ContextResetStep:
         native = max(0, sum(size for _, size in everything) - sum(pool.reserved_bytes for pool in pools if pool.splits))
         has_random_state = self._mover.has_random_state(ordinal)
         restart = Restart(gpu.still_held.live_bytes, native, 0, has_random_state, 0.0, tuple(self._forced))
-        gpu = _less_cache(
-            gpu, self._mover.name, size_of_rows(row for row in gpu.still_held.rows if row.part == "cache")
-        )
+        gpu = _less_cache(gpu, self._mover.name, None)
         gpu = _with_step(gpu, Step(Kind.NATIVE, "native allocations and library workspaces", native))
         rows = [
             replace(r, size_bytes=r.size_bytes and r.size_bytes - native) if r.kind == Kind.OUTSIDE else r
@@ -119,33 +120,54 @@ class CompactStep:
     """The step that `--compact` adds to a reset. Making it runs the checks, which may raise `Refused`."""
 
     def __init__(self, runtime: Runtime, namespace: Namespace, request: Request) -> None:
-        self._runtime, self._namespace, self._mover = runtime, namespace, _mover(runtime)
-        self._ordinals = _ordinals(runtime, request) if self._mover.name else []
-        self._results: dict[int | None, Compaction] = {}
+        self._runtime, self._namespace, self._request = runtime, namespace, request
+        self._ordinals = _ordinals(runtime, request)
+        self._movers = movers_of(runtime) if self._ordinals else []
+        self._results: dict[int | None, list[Compaction]] = defaultdict(list)
+        self._kept_pools: list[Skipped] = []
         named = {id(r.values[0]) for r in namespace.roots().entries if request.deletes(r)}
-        if self._ordinals and libraries_with_graphs(runtime, going=named):
+        if self._movers and libraries_with_graphs(runtime, going=named):
             raise Refused("A live CUDA graph replays raw addresses, so no array can move. Delete the graph first.")
-        self.drops = _drops(check_compaction(runtime, namespace, request, self._mover) if self._ordinals else [])
-        for ordinal in () if request.dry_run else self._ordinals:
-            plan_compaction(runtime, namespace, self._mover, ordinal)
+        self.drops = _drops([key for one in self._movers for key in check_compaction(runtime, namespace, request, one)])
+        for mover, ordinal in () if request.dry_run else product(self._movers, self._ordinals):
+            plan_compaction(runtime, namespace, mover, ordinal)
 
     def perform(self, meter: Meter, progress: Progress) -> None:
-        for ordinal in self._ordinals:
-            plan = plan_compaction(self._runtime, self._namespace, self._mover, ordinal)
+        for library in self._whole_pools_to_drop():
             with meter.step(Kind.OUTSIDE, "the pools' own overhead"):
-                compact(self._runtime, self._mover, ordinal, plan, progress)
-            self._results[ordinal] = plan
+                if not library.drop_pool():
+                    self._note_kept_pool(library, ["arrays that `%gpumem` lists"])
+        for mover, ordinal in product(self._movers, self._ordinals):
+            plan = plan_compaction(self._runtime, self._namespace, mover, ordinal)
+            with meter.step(Kind.OUTSIDE, "the pools' own overhead"):
+                compact(self._runtime, mover, ordinal, plan, progress)
+            self._results[ordinal].append(plan)
+
+    def _whole_pools_to_drop(self, going: Set[AllocationId] | None = None) -> Iterator[Library]:
+        self._kept_pools = []
+        for library in self._runtime.libraries() if self._ordinals else ():
+            if (names := whole_pool_keepers(self._runtime, self._namespace, self._request, library, going)) == []:
+                yield library
+            elif names:
+                self._note_kept_pool(library, names)
+
+    def _note_kept_pool(self, library: Library, names: Sequence[str]) -> None:
+        self._kept_pools.append(
+            Skipped(Kind.COMPACT, f"{library.name}'s pool", Message(Code.POOL_IS_KEPT, names=names))
+        )
 
     def add_to_report(self, gpu: GpuReset) -> GpuReset:
-        plan = self._results.get(gpu.gpu.cuda_index)
-        return replace(gpu, moved=plan.moved, skipped=(*gpu.skipped, *plan.skipped)) if plan else gpu
+        plans = self._results.get(gpu.gpu.cuda_index, [])
+        skipped = (*gpu.skipped, *self._kept_pools, *(one for plan in plans for one in plan.skipped))
+        return replace(gpu, moved=tuple(item for plan in plans for item in plan.moved), skipped=skipped)
 
     def add_to_dry_run(self, gpu: GpuReset, plan: Plan) -> GpuReset:
         if (ordinal := gpu.gpu.cuda_index) not in self._ordinals or ordinal is None:
             return gpu
-        going = frozenset().union(*(drop.frees for drop in plan.drops))
-        self._results[ordinal] = compaction = plan_compaction(
-            self._runtime, self._namespace, self._mover, ordinal, going
-        )
-        stuck = size_of_rows(row for row in gpu.still_held.rows if row.part == "cache")
-        return self.add_to_report(_less_cache(gpu, self._mover.name, min(stuck, compaction.freed_bytes)))
+        going = frozenset[AllocationId]().union(*(drop.frees for drop in plan.drops))
+        for library in self._whole_pools_to_drop(going):
+            gpu = _less_cache(gpu, library.name, None)
+        for mover in self._movers:
+            self._results[ordinal].append(one := plan_compaction(self._runtime, self._namespace, mover, ordinal, going))
+            gpu = _less_cache(gpu, mover.name, one.freed_bytes)
+        return self.add_to_report(gpu)

@@ -1,4 +1,4 @@
-"""The arrays' way to host RAM and back. At each moment their values are whole in one place or the other."""
+"""The arrays' way past a restart of the context. At each moment their values are whole in host RAM or on the GPU."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,26 +7,22 @@ from dataclasses import replace
 from traceback import clear_frames
 
 from gpumagic._device.protocols import Extent
-from gpumagic._device.transfer import HostCopy
 from gpumagic._errors import GpuMagicError
 from gpumagic._interrupts import allow_interrupt, uninterrupted
-from gpumagic._libraries.moving import Block, Mover
+from gpumagic._libraries.moving import Block, HostBlock, Mover
 from gpumagic._reset.checks import release_pools
+from gpumagic._reset.moving.transfer import cause_of, copies_in_host_ram, copy, counting
 from gpumagic._reset.suspension import begin_suspension
-from gpumagic._snapshot.runtime import Progress, Runtime
+from gpumagic._snapshot.runtime import Progress, Runtime, Suspension
 from gpumagic._units import format_size
 
 _REASON = "this kernel's arrays are in host RAM, and `%gpuresume` brings them back"
 
 
-def _cause(error: BaseException) -> str:
-    return str(error) if isinstance(error, GpuMagicError) else f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-class Offload:
+class RoundTrip(Suspension):
     """The copy of one device's blocks in host RAM. If they cannot come back, they wait in it as a `Suspension`."""
 
-    note, is_data_lost = "The arrays are still in host RAM, and `%gpuresume` brings them back.", False
+    note = "The arrays are still in host RAM, and `%gpuresume` brings them back."
 
     def __init__(
         self,
@@ -41,7 +37,7 @@ class Offload:
         self._mover, self._ordinal, self._blocks, self._prepare = mover, ordinal, blocks, prepare
         self.size = sum(block.size for block in blocks)
         self.copy_seconds = 0.0
-        self._copy: HostCopy | None = None
+        self._hosts: Sequence[HostBlock] = ()
         self._end_suspension: Callable[[], None] | None = None
 
     @contextmanager
@@ -52,7 +48,7 @@ class Offload:
                 self._copy_out(progress)
             except Exception as error:
                 raise GpuMagicError(
-                    f"Copying to host RAM failed ({_cause(error)}). The arrays are untouched."
+                    f"Copying to host RAM failed ({cause_of(error)}). The arrays are untouched."
                 ) from None
             allow_interrupt()
             with uninterrupted():
@@ -62,7 +58,7 @@ class Offload:
                 except Exception as error:
                     self.end(progress)
                     raise GpuMagicError(
-                        f"It stopped halfway ({_cause(error)}). The arrays are back on the GPU."
+                        f"It stopped halfway ({cause_of(error)}). The arrays are back on the GPU."
                     ) from None
                 except BaseException:
                     self.end(progress)
@@ -78,7 +74,7 @@ class Offload:
                 self._copy_back(progress)
                 problem = ""
             except BaseException as error:
-                problem = _cause(error)
+                problem = cause_of(error)
                 clear_frames(error.__traceback__)
             if problem:
                 # What was allocated for them may be what another process needs in order to finish.
@@ -88,37 +84,35 @@ class Offload:
                     f"The arrays ({format_size(self.size)}) are safe in host RAM, but could not go back to the GPU "
                     f"({problem}). Do not use them until `%gpuresume` or `gpumagic.resume()` has succeeded."
                 )
-            self._copy = None
+            self._hosts = ()
             if self._end_suspension:
                 self._end_suspension()
 
-    def _report(self, progress: Progress, task: str) -> Callable[[int], None]:
-        def report(done: int) -> None:
-            allow_interrupt()
-            progress(f"{task}: {format_size(done)} of {format_size(self.size)}")
-
-        return report
-
     def _copy_out(self, progress: Progress) -> None:
         if self._blocks:
-            started, copy = time.perf_counter(), HostCopy(self._real.driver, self._ordinal, self.size)
+            started, count = time.perf_counter(), counting(progress, "Copying to host RAM", self.size)
             extents = [Extent(block.address, block.size) for block in self._blocks]
-            copy.copy_from_gpu(extents, self._report(progress, "Copying to host RAM"))
-            self._copy, self.copy_seconds = copy, time.perf_counter() - started
+            self._hosts = copies_in_host_ram(self._real.driver, self._ordinal, extents, count)
+            self.copy_seconds = time.perf_counter() - started
 
     def _copy_back(self, progress: Progress) -> None:
         with self._real.driver.use_device(self._ordinal):
             self._prepare()
-            if not self._copy:
+            if not self._hosts:
                 return
             # A block that was never detached is replaced too, which is simpler than telling them apart.
             for block in self._blocks:
                 self._mover.detach(block)
-            memories = list(map(self._mover.allocate, self._blocks))
-            extents = [Extent(address, block.size) for (address, _), block in zip(memories, self._blocks, strict=True)]
+            memories = [memory for block in self._blocks if (memory := self._mover.allocate(block, past_limit=True))]
+            if len(memories) < len(self._blocks):
+                raise GpuMagicError("there is no room")
+            # The pages outlive the old context, but their addresses on the GPU do not.
+            pairs = [
+                (address, host.pages.host_address + host.offset, host.size)
+                for (address, _), host in zip(memories, self._hosts, strict=True)
+            ]
             started = time.perf_counter()
-            self._real.driver.synchronize(self._ordinal)
-            self._copy.copy_to_gpu(extents, self._report(progress, "Copying back to the GPU"))
+            copy(self._real.driver, self._ordinal, pairs, counting(progress, "Copying back to the GPU", self.size))
             self.copy_seconds += time.perf_counter() - started
             for block, (_, memory) in zip(self._blocks, memories, strict=True):
                 self._mover.attach(block, memory)

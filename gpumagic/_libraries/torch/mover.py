@@ -1,0 +1,179 @@
+"""`Mover` and `Inventory` for PyTorch."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+from gpumagic._device.protocols import Driver
+from gpumagic._heap.objects import all_instances
+from gpumagic._libraries.moving import Block, HostBlock, Inventory, Mover, Reader, SegmentInUse, UnknownVersion
+from gpumagic._libraries.torch.allocator import LIVE, NAME, PACKING_BYTES, is_native, segments_of
+from gpumagic._libraries.torch.rescue import refuse_the_gpu, rescue
+from gpumagic._libraries.torch.storages import Swapper
+from gpumagic._records.ledger import Role
+from gpumagic._records.messages import Code, Message
+
+if TYPE_CHECKING:
+    from gpumagic._libraries.torch import Adapter
+
+# PyTorch cuts blocks between these sizes from segments of 20 MiB, of which up to a third can stay unused.
+_LEAST_MIDDLING, _MOST_MIDDLING = 2**20, 10 * 2**20
+_PACKED_SEGMENT = 2**27
+
+
+@dataclass(eq=False, kw_only=True)
+class TorchBlock(Block):
+    """One storage. Its `home` is the handle of the stream that it was allocated for."""
+
+    storage: Any
+
+
+class TorchInventory(Inventory):
+    """Every storage that a tensor in Python leads to, and how many of its users are unknown.
+
+    An export through DLPack is such a user. Gradients, views and autograd graphs are the known ones.
+    """
+
+    def __init__(self, torch: Any, adapter: "Adapter", offloaded: Mapping[int, HostBlock]) -> None:
+        self._torch, self._adapter, self._offloaded = torch, adapter, offloaded
+        self._segments = sorted(segments_of(torch) if is_native(torch) else (), key=lambda one: one["address"])
+        self._starts = [segment["address"] for segment in self._segments]
+        self._storages: dict[int, tuple[Any, int]] = {}  # each with its device, by the address of its C++ object
+        self._unknown_users: Counter[int] = Counter()
+        self._count_users(*adapter.with_hidden_tensors(all_instances(adapter.array_types)))
+
+    def _count_users(self, arrays: Sequence[Any], references: Counter[int], components: Collection[int]) -> None:
+        tensor = self._torch.Tensor.__base__
+        for span in self._adapter.inspect(arrays, False).spans:
+            is_tensor = issubclass(type(span.array), tensor)
+            storage = tensor.untyped_storage(span.array) if is_tensor else span.array
+            self._storages[key := storage._cdata] = storage, span.ordinal
+            if is_tensor:
+                # One use of a tensor is its Python object's, and each tensor is one use of its storage.
+                self._unknown_users[key] += max(0, tensor._use_count(span.array) - 1 - references[id(span.array)])
+                self._unknown_users[key] -= 1 + (id(span.array) in components)
+        for key in self._storages:
+            self._unknown_users[key] += self._torch._C._storage_Use_Count(key) - 1
+
+    def _segment_of(self, address: int) -> Mapping[str, Any]:
+        segment = self._segments[index] if (index := bisect_right(self._starts, address) - 1) >= 0 else {}
+        return segment if segment and address < segment["address"] + segment["total_size"] else {}
+
+    def _host_of(self, storage: Any) -> HostBlock | None:
+        host = self._offloaded.get(storage.data_ptr())
+        return host if host and host.owner_id == storage._cdata else None
+
+    def _is_own(self, storage: Any) -> bool:
+        """Sharing a storage with another process replaces the function that frees it."""
+        return bool(self._host_of(storage) or self._torch._C._has_Standard_Deleter(storage._cdata))
+
+    def blocks(self, ordinal: int, *, only_pooled: bool = False) -> list[Block]:
+        blocks: list[Block] = []
+        for storage, device in self._storages.values():
+            if device == ordinal and storage.nbytes() and self._is_own(storage):
+                address, host = storage.data_ptr(), self._host_of(storage)
+                home = host.home if host else self._segment_of(address).get("stream", 0)
+                blocks.append(TorchBlock(ordinal, address, storage.nbytes(), home, host, storage=storage))
+        return sorted((one for one in blocks if not (only_pooled and one.host)), key=lambda block: block.address)
+
+    def fixed_addresses(self) -> Iterator[tuple[int, Message]]:
+        for key, (storage, _) in self._storages.items():
+            address = storage.data_ptr()
+            if not self._is_own(storage):
+                yield address, Message(Code.SHARED_OR_BORROWED)
+            elif any(self._segment_of(address).get("segment_pool_id", ())):
+                yield address, Message(Code.IN_A_PRIVATE_POOL)
+            elif self._unknown_users[key] > 0:
+                yield address, Message(Code.USED_BY_COMPILED_CODE)
+
+    def segments(self, driver: Driver, ordinal: int, blocks: Sequence[Block]) -> Iterator[SegmentInUse]:
+        addresses = [block.address for block in blocks]
+        for segment in self._segments:
+            if segment["device"] == ordinal and segment["allocated_size"] and not any(segment["segment_pool_id"]):
+                start, size = segment["address"], segment["total_size"]
+                inside = blocks[bisect_left(addresses, start) : bisect_left(addresses, start + size)]
+                live = {one["address"]: one["size"] for one in segment["blocks"] if one["state"] == LIVE}
+                yield SegmentInUse(size, list(inside), live, segment["is_expandable"])
+
+
+class TorchMover(Mover):
+    """The `Mover` for PyTorch. It cannot carry PyTorch over a restart of the context."""
+
+    name = NAME
+    packing_bytes = PACKING_BYTES
+
+    def __init__(self, torch: Any, adapter: "Adapter", offloaded: Mapping[int, HostBlock]) -> None:
+        self._torch, self._adapter, self._offloaded = torch, adapter, offloaded
+
+    @cached_property
+    def _swapper(self) -> Swapper:
+        return Swapper(self._torch)
+
+    @contextmanager
+    def inventory(self) -> Iterator[Inventory]:
+        try:
+            with self._adapter.plainly():
+                _ = self._swapper
+                inventory = TorchInventory(self._torch, self._adapter, self._offloaded)
+            yield inventory
+        except (AttributeError, LookupError, TypeError) as error:
+            raise UnknownVersion(f"PyTorch {self._torch.__version__} is not built as expected ({error})") from None
+
+    def attach_host(self, block: Block, host: HostBlock) -> None:
+        host.home, host.owner_id = block.home, cast(TorchBlock, block).storage._cdata
+        with self._adapter.plainly():
+            self.attach(block, self._swapper.storage_on(host))
+
+    def attach(self, block: Block, memory: Any) -> None:
+        self._swapper.swap(cast(TorchBlock, block).storage, memory)
+
+    def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
+        cuda, ordinal = self._torch.cuda, block.ordinal
+        storage = self._allocate(block, block.size)
+        if storage is None and past_limit and self._adapter.limit_bytes(ordinal, 2**40):
+            fraction = cuda.get_per_process_memory_fraction(ordinal)
+            cuda.set_per_process_memory_fraction(1.0, ordinal)
+            try:
+                storage = self._allocate(block, block.size)
+            finally:
+                cuda.set_per_process_memory_fraction(fraction, ordinal)
+        return None if storage is None else (storage.data_ptr(), storage)
+
+    def _allocate(self, block: Block, size: int) -> Any:
+        """PyTorch reuses freed memory at once for the stream that it was allocated for, so that must stay the same."""
+        cuda, ordinal = self._torch.cuda, block.ordinal
+        stream = cuda.ExternalStream(block.home, ordinal) if block.home else cuda.default_stream(ordinal)
+        with suppress(cuda.OutOfMemoryError), cuda.stream(stream):
+            return self._torch.UntypedStorage(size, device=cast(TorchBlock, block).storage.device)
+        return None
+
+    def in_order_of_allocation(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        groups: dict[int, list[Block]] = defaultdict(list)
+        for block in super().in_order_of_allocation(blocks):
+            if _LEAST_MIDDLING < block.size < _MOST_MIDDLING:
+                groups[block.home].append(block)
+            else:
+                yield block
+        for group in groups.values():
+            while group:
+                size = count = 0
+                while count < len(group) and size < _PACKED_SEGMENT:
+                    size, count = size + group[count].size + -group[count].size % 512, count + 1
+                # Freed at once, this leaves a segment in the cache that they fill exactly.
+                self._allocate(group[0], size)
+                yield from group[:count]
+                del group[:count]
+
+    def arrays(self) -> list[Any]:
+        tensors = all_instances([self._torch.Tensor])
+        links = self._adapter.inspect(tensors, False).links
+        return [*tensors, *(link.child for link in links if link.role == Role.GRADIENTS)]
+
+    def rescue(self, read: Reader) -> None:
+        with self._adapter.plainly():
+            rescue(self._torch, self._adapter.inspect(self.arrays(), False).spans, read)
+        refuse_the_gpu(self._torch)

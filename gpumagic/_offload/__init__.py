@@ -1,0 +1,1 @@
+"""Keeps arrays in host RAM, where the GPU can still use them, and brings them back."""

@@ -1,0 +1,51 @@
+"""`Mover` and `Inventory` for the simulated pool."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, cast
+
+from gpumagic._heap.objects import all_instances
+from gpumagic._libraries.moving import Block, HostBlock, Inventory, Mover
+from gpumagic._simulator import pool
+from gpumagic._simulator.arrays import ndarray
+
+
+@dataclass(eq=False, kw_only=True)
+class _Block(Block):
+    memory: pool.Block
+
+
+class _Inventory(Inventory):
+    def __init__(self) -> None:
+        self._memories = sorted(all_instances([pool.Block]), key=lambda memory: memory.address)
+
+    def blocks(self, ordinal: int, *, only_pooled: bool = False) -> list[Block]:
+        memories = (one for one in self._memories if not (only_pooled and one.host))
+        return [_Block(0, one.address, one.size, None, one.host, memory=one) for one in memories]
+
+
+class SimulatedMover(Mover):
+    """The values are NumPy's throughout, so only the addresses change."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @contextmanager
+    def inventory(self) -> Iterator[Inventory]:
+        yield _Inventory()
+
+    def attach_host(self, block: Block, host: HostBlock) -> None:
+        self.attach(block, pool.Block(pool.this_pool(), 0, host.address, host.size, host))
+
+    def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
+        with suppress(pool.OutOfMemoryError):
+            return (memory := pool.this_pool().allocate(block.size)).address, memory
+        return None
+
+    def attach(self, block: Block, memory: Any) -> None:
+        old = cast(_Block, block).memory
+        old.__dict__, memory.__dict__ = memory.__dict__, old.__dict__
+
+    def arrays(self) -> list[Any]:
+        return all_instances([ndarray])

@@ -1,0 +1,50 @@
+"""The models and optimisers that a snapshot's walks have met, and what of its memory is best offloaded."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from gpumagic._heap.objects import tracked_instances
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.tracing import Training
+from gpumagic._records.ledger import Kind
+from gpumagic._snapshot.allocations import AllocationId
+from gpumagic._snapshot.holder_rows import path_in
+from gpumagic._snapshot.ownership import Holding, Ownership
+from gpumagic._snapshot.walk import inspect
+
+
+def trainers(ownership: Ownership) -> Iterator[tuple[Library, Training]]:
+    return ((library, library.training) for library in ownership.libraries if library.training)
+
+
+def instances(ownership: Ownership, cls: type) -> dict[int, tuple[Any, Holding]]:
+    """Each with the first root that leads to it."""
+    found: dict[int, tuple[Any, Holding]] = {}
+    for walked, holding in {id(one.walked): (one.walked, one) for one in reversed(ownership.holdings)}.values():
+        found |= {id(one): (one, holding) for one in tracked_instances([cls], list(chain(*walked.levels)))}
+    return found
+
+
+def optimiser_state(ownership: Ownership) -> Iterator[tuple[AllocationId, str]]:
+    for library, training in trainers(ownership):
+        for optimiser, holding in instances(ownership, training.optimiser_type).values():
+            spans = inspect(library, training.state_of(optimiser), thorough=False).spans
+            name = path_in(ownership, holding, optimiser)
+            yield from ((allocation, name) for allocation in ownership.allocations.ids_of_spans(spans))
+
+
+def worth_offloading(ownership: Ownership, ordinal: int) -> list[tuple[str, int]]:
+    """Expressions with their sizes: optimisers, whose state is read once a step, and then variables without weights."""
+    names = {library.name for library in ownership.libraries if library.mover(ownership.runtime.offloaded)}
+    pools = (key for key, pool in ownership.pools.items() if key[0] == ordinal and pool.library in names)
+    movable = {one: size for key in pools for one, size in ownership.allocations.by_pool[key].items()}
+    states, variables = Counter[str](), Counter[str]()
+    for allocation, name in dict(optimiser_state(ownership)).items():
+        if (owner := ownership.owners.get(allocation)) and owner.root.kind == Kind.VARIABLE and "<" not in name:
+            states[name] += movable.pop(allocation, 0)
+    for holding in ownership.holdings:
+        if holding.root.kind == Kind.VARIABLE and not any(span.role for span in holding.spans):
+            variables[holding.root.name] += sum(movable.get(allocation, 0) for allocation in holding.owned)
+    return [*states.most_common(), *variables.most_common()]

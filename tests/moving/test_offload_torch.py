@@ -1,0 +1,105 @@
+"""%gpuoffload with PyTorch: on the GPU, and with CPU tensors under the stand-in driver."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from tests.conftest import REAL
+from tests.moving.test_offload import offloaded
+
+pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="no PyTorch")
+
+MODEL = """
+    from torch import nn
+    from torch.utils.checkpoint import checkpoint
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(2048, 256), nn.Linear(256, 2048, bias=False)
+            self.head.weight = self.embed.weight
+            self.lstm, self.norm = nn.LSTM(256, 256), nn.BatchNorm1d(256)
+            self.block = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0)
+        def forward(self, tokens):
+            x = self.norm(self.lstm(self.embed(tokens))[0]).relu_()
+            return self.head(checkpoint(self.block, x, use_reentrant=False)).log_softmax(1).mean()
+    def build():
+        torch.manual_seed(0)
+        net = Net().to(DEVICE)
+        return net, torch.optim.AdamW(net.parameters(), fused=True)
+    def finish(loss):
+        loss.backward(); opt.step(); opt.zero_grad(set_to_none=False)
+    tokens = torch.arange(256, device=DEVICE)
+    weights = lambda: [one.detach().cpu().clone() for one in net.state_dict().values()]
+    is_same = lambda: all(map(torch.equal, weights(), expected))
+    net, opt = build()
+    for _ in range(4): finish(net(tokens))
+    expected = weights()
+    net, opt = build()
+    finish(net(tokens))
+"""
+
+
+@pytest.fixture(params=["standin", REAL])
+def kernel(request, start_kernel):
+    kernel = start_kernel(request.param)
+    if request.param == "real":
+        kernel.run("import torch; DEVICE = 'cuda'")
+    else:
+        kernel.run("import torch, tests.cpu_allocator; DEVICE = 'cpu'; tests.cpu_allocator.install_for_moving()")
+    return kernel
+
+
+def test_training_goes_on_bit_identically(kernel):
+    kernel.run(MODEL)
+    address = kernel.value("net.embed.weight.data_ptr()")
+    assert "Skipped" not in kernel.run("%gpuoffload opt").text
+    assert (offloaded(kernel), kernel.value("net.embed.weight.data_ptr()")) == ({"opt": 14}, address)
+    text = kernel.run("loss = net(tokens)\n%gpuoffload loss").text
+    assert ("of loss to host RAM" in text, "Skipped" in text) == (True, False), text
+    assert kernel.value("net.embed.weight.data_ptr()") == address
+    assert "Skipped" not in kernel.run("%gpuoffload net tokens").text
+    assert offloaded(kernel)["net"] == 14
+    kernel.run("finish(loss); finish(net(tokens)); loss = net(tokens)")
+    assert "Skipped" not in kernel.run("%gpuoffload --undo").text
+    assert offloaded(kernel) == {}
+    kernel.run("finish(loss); assert is_same() and net.head.weight is net.embed.weight")
+
+
+def test_odd_tensors_follow(kernel):
+    kernel.run("""
+        import copy, io
+        base = torch.arange(2**20, device=DEVICE).to(torch.complex64) * 1j
+        with torch.inference_mode(): frozen = torch.ones(999, device=DEVICE)
+        odd = [base[3::2], base.conj(), base.detach(), frozen]
+        odd += [base.real[:9].to_sparse(), torch.eye(9, device=DEVICE).to_sparse_csr()]
+        before = [one.to_dense().cpu().clone() for one in odd]
+    """)
+    assert "Skipped" not in kernel.run("%gpuoffload odd").text
+    kernel.run("""
+        assert all(torch.equal(one.to_dense().cpu(), old) for one, old in zip(odd, before))
+        torch.save(base, file := io.BytesIO()); file.seek(0)
+        assert torch.equal(torch.load(file), copy.deepcopy(base))
+        base += 1; assert odd[0][0].item() == 1 + 3j
+        base.untyped_storage().resize_(2**24); assert odd[0][0].item() == 1 + 3j
+    """)
+    assert sum(offloaded(kernel).values()) == 0
+
+
+def test_exports_are_skipped(kernel):
+    kernel.run("x = torch.ones(2**20, device=DEVICE, requires_grad=True); loss = (x * x).sum()")
+    for export in (
+        "torch.utils.dlpack.to_dlpack(x.detach())",
+        "x.detach()[5:].__dlpack__()",
+        "torch.from_dlpack(x.data)",
+    ):
+        kernel.run(f"other = {export}")
+        assert "Skipped 4 MiB of x" in kernel.run("%gpuoffload x").text, export
+    assert "Offloaded 4 MiB of x" in kernel.run("del other\n%gpuoffload x").text
+    kernel.run("other = torch.from_dlpack(x.detach())")
+    assert "Skipped 4 MiB of x" in kernel.run("%gpuoffload --undo").text
+    kernel.run("loss.backward(); assert other.sum().item() * 2 == x.grad.sum().item() == 2**21")
+
+
+def test_a_new_optimiser_has_nothing_to_give(kernel):
+    kernel.run("opt = torch.optim.AdamW(torch.nn.Linear(8, 8, device=DEVICE).parameters())")
+    assert "no state on the GPU before its first step" in kernel.attempt("%gpuoffload opt").text
