@@ -68,6 +68,20 @@ def test_the_peak_is_exact_below_the_record_and_leaves_the_users_counter(torch_k
     assert not torch_kernel.value("torch._C._cuda_isHistoryEnabled()")
 
 
+def test_every_reading_of_the_peaks_stays_the_users(torch_kernel):
+    readings = "[torch.cuda.memory_stats(), torch.accelerator.memory_stats(), torch.cuda.memory_summary()]"
+    torch_kernel.run("import gpumagic; reader = torch._C._cuda_memoryStats; mib(512).numel(); torch.cuda.empty_cache()")
+    before = torch_kernel.value(readings)
+    torch_kernel.run(f"%%gpumem\nwith gpumagic.measure(): inside = {readings}")
+    assert torch_kernel.value("inside") == torch_kernel.value(readings) == before
+    torch_kernel.run("%unload_ext gpumagic\nmib(8).numel(); assert torch.cuda.max_memory_reserved() == 512 * MIB")
+    torch_kernel.run("torch.cuda.reset_peak_memory_stats(); mib(4).numel()")
+    assert torch_kernel.value("[torch.cuda.max_memory_allocated(), torch._C._cuda_memoryStats is reader]") == [
+        4 * MIB,
+        True,
+    ]
+
+
 def test_the_peak_is_exact_in_the_cell_that_imports_torch(start_kernel):
     report = start_kernel("real").measure("import torch\ntorch.empty(2**26, device='cuda').numel()")
     assert peak(report) == (256, "exact")

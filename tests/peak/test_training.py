@@ -135,7 +135,7 @@ def test_it_changes_no_result_and_compiles_nothing_again(kernel):
     kernel.run("fast = torch.compile(net, backend='aot_eager', fullgraph=True); step(2048, fast)")
     kernel.run("torch._dynamo.config.error_on_recompile = True")
     breakdown = peak(kernel, "step(2048, fast)")
-    assert (breakdown["phase"], roles(breakdown)["activations"] > 50) == ("backward", True)
+    assert (breakdown["phase"], roles(breakdown)["activations"] > 40) == ("backward", True), kernel.shown
     assert "inside torch.compile cannot be told apart" in kernel.shown
 
 

@@ -127,10 +127,16 @@ class Adapter(Library):
             links = [*self._graphs.links(tensors, list(fresh.values()), nodes), *self._gradients(tensors)]
             links = [link for link in links if issubclass(type(link.child), self._tensor)]
             references.update(id(link.child) for link in links)
+            # A view that reads its base as other numbers, such as `.conj()` or `.real`, refers to it twice.
+            views = (link for link in links if link.role == Role.BASE)
+            references.update(id(base) for view, _, base, _ in views if self._reading(view) != self._reading(base))
             parts = [link.child for tensor in tensors for link in self._components(tensor)]
             components.update(map(id, parts))
             arrays = [*(link.child for link in links), *parts]
         return list(found.values()), references, components
+
+    def _reading(self, tensor: Any) -> tuple[bool, ...]:
+        return self._tensor.is_complex(tensor), self._tensor.is_conj(tensor), self._tensor.is_neg(tensor)
 
     def devices_of(self, tensors: Sequence[Any]) -> list[int]:
         """CUDA's number for each tensor's device, or -1."""
