@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sysconfig
+from importlib.util import find_spec
 
 import nbformat
 import pytest
@@ -20,6 +21,10 @@ STORIES = {
         r"in use .*\n +256 MiB +last traceback +activations in train.*\n +192 MiB +Out\[\d+\]",
         r"gave back .*\n +256 MiB +last traceback +activations in train.*\n +192 MiB +Out\[\d+\]",
         r"\(1.0, \(4096, 4096\)\)",
+        r"Peak .* in average\(\)",
+        r"320 MiB .* frames.append",
+        r"Offloaded 128 MiB of",
+        r"1.0",
         r"Parked, and left .* → 0 Bytes",
         r"Resumed on",
         r"\(1.0, \(4096, 4096\)\)",
@@ -56,6 +61,22 @@ STORIES = {
         r"libblur.so may use CUDA",
         r"176 MiB +native allocations",
         r"\[0.00048828 ",
+    ],
+    "fine-tuning": [
+        r"OutOfMemoryError",
+        r"GiB +activations",
+        r"gave back [\d.]+ GiB",
+        r"Peak .*\n[\s\S]*model.transformer.h.\*.mlp ×12",
+        r"batch_size = \d\d fits",
+        r"10 steps with a batch size of \d\d",
+    ],
+    "offloading": [
+        r"OutOfMemoryError",
+        r"%gpuoffload optimiser makes room",
+        r"Offloaded 1.50 GiB of optimiser",
+        r"2.00 GiB +embeddings[\s\S]*Offloaded to host RAM · 1.50 GiB",
+        r"cuda:0",
+        r"Brought back 1.50 GiB of optimiser",
     ],
     "pytorch-out-of-memory": [
         r"OutOfMemoryError",
@@ -99,6 +120,8 @@ def check_story(name, shown):
 def test_on_a_real_gpu(start_kernel, name):
     if name == "native-leak" and not shutil.which("nvcc"):
         pytest.skip("no nvcc")
+    if name == "fine-tuning" and not find_spec("transformers"):
+        pytest.skip("no transformers")
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     check_story(name, run(start_kernel("real", {"PATH": path}, load=False), ROOT / f"notebooks/{name}.ipynb"))
 

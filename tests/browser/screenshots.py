@@ -13,7 +13,7 @@ from tests.kernels import ROOT
 CELLS = (
     'weights = cp.zeros((8192, 16384), "float32")',
     'cp.zeros(2**26, "float32")',
-    "%%gpumem\n"
+    "%%gpumem --peak\n"
     'images = cp.zeros((384, 512, 512), "float32")\n'
     "crops = images[:, :224, :224]\n"
     'batches = [cp.zeros((2048, 1024), "float32") for _ in range(20)]\n'
