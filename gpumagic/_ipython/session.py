@@ -81,7 +81,8 @@ def session_of(shell: Any) -> Session | None:
 
 
 def _has_new_variables(report: Report) -> bool:
-    return any(one.part == "variable" and one.delta_bytes > 0 for gpu in report.gpus for one in gpu.changes)
+    changes = (one for gpu in report.gpus for one in gpu.changes if one.status != "brought back")
+    return any(one.part == "variable" and one.delta_bytes > 0 for one in changes)
 
 
 class Session:
