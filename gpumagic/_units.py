@@ -9,6 +9,13 @@ from gpumagic._errors import BadArgument
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) *([kmgtpe]?)(i?)(b|bytes?)?", re.ASCII)
 _PREFIXES = ["", *"kmgtpe"]
+_SPAN = re.compile(r"(\d{1,6}(?:\.\d{0,6})?|\.\d{1,6}) *([a-z]*)[ ,]*", re.ASCII)
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
 
 
 def parse_size(text: str) -> int:
@@ -21,6 +28,26 @@ def parse_size(text: str) -> int:
         choices = f"{number}{letter}iB or {number}{letter}B" if prefix else f"{number}B, {number}MiB or {number}GiB"
         raise BadArgument(f"{text!r} could mean {choices}; say which")
     return int(Decimal(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix))
+
+
+def parse_duration(text: str) -> float:
+    """In seconds, and 0 for "off"."""
+    if (words := text.strip().lower()) in ("off", "never"):
+        return 0.0
+    spans = _SPAN.findall(words)
+    if spans == [(words, "")]:
+        raise BadArgument(f"{text!r} could mean {words}s, {words}m or {words}h; say which, or say off")
+    if not spans or _SPAN.sub("", words) or not all(unit in _SECONDS for _, unit in spans):
+        raise BadArgument(f"{text[:40]!r} is not a time; write it as 90s, 30m, 2h or off")
+    if (seconds := sum(float(number) * _SECONDS[unit] for number, unit in spans)) < 1:
+        raise BadArgument(f"{text!r} is less than a second; give a longer time, or say off")
+    return seconds
+
+
+def format_duration(seconds: float) -> str:
+    from humanize import precisedelta
+
+    return precisedelta(round(seconds), format="%.0f")
 
 
 def checked_size(size: object, name: str) -> int:

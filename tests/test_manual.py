@@ -10,10 +10,10 @@ import pytest
 
 import gpumagic
 from gpumagic._ipython import parsers
-from gpumagic._snapshot.runtime import Settings
+from gpumagic._ipython.magics import GpuMagics
 from tests.kernels import ROOT
+from tests.snippets import PAGES
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 SECTIONS = dict(re.findall(r"^## (.*)\n((?:(?!^## ).*\n)*)", REFERENCE, re.MULTILINE))
 ON_A_CLUSTER = "`--dask` and `--client NAME`"
@@ -43,9 +43,9 @@ def test_the_magics_and_their_actions(shell):
 
 def test_the_settings_and_their_defaults():
     documented = dict(re.findall(r"^\| `(\w+)` \| (\S+) \|", SECTIONS["Settings"], re.MULTILINE))
-    defaults = dataclasses.asdict(Settings())
-    assert {name: text.replace(",", "") for name, text in documented.items()} == {
-        name: str(value) for name, value in defaults.items()
+    traits = GpuMagics.class_own_traits(config=True)
+    assert {name: text.replace(",", "").replace("off", "0.0") for name, text in documented.items()} == {
+        name: str(trait.default_value) for name, trait in traits.items()
     }
 
 

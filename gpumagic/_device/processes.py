@@ -74,7 +74,7 @@ def facts_of(pid: int) -> ProcessFacts | None:
                 command=command_of(pid),
                 stopped=process.status() in _STOPPED,
                 orphaned=_first_session(pid, process.ppid()) is not None,
-                lineage=_lineage(pid),
+                lineage=lineage_of(pid),
             )
 
     return _ask(read)
@@ -138,7 +138,8 @@ def _first_session(pid: int, parent: int) -> int | None:
     return None
 
 
-def _lineage(pid: int) -> tuple[int, ...]:
+def lineage_of(pid: int) -> tuple[int, ...]:
+    """The process itself, then those that it descends from."""
     lineage: list[int] = []
     with suppress(psutil.Error):
         while pid and pid not in lineage and len(lineage) < _LONGEST_LINEAGE:

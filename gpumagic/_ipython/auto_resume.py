@@ -2,14 +2,12 @@
 
 import ast
 import re
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from traceback import format_exception_only
 from typing import Any
 
-from IPython.core.autocall import ExitAutocall
 from IPython.core.error import InputRejected
 
 from gpumagic import _errors
@@ -17,15 +15,12 @@ from gpumagic._errors import GpuMagicError
 from gpumagic._heap.roots import Namespace
 from gpumagic._ipython.cells import Cells
 from gpumagic._ipython.output import fail_cell, say, show, view, without_traceback
+from gpumagic._ipython.parked_cells import runs_while_parked
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.request_blockers import PARKED, RequestBlockers
 from gpumagic._records.parking import ParkReport
 from gpumagic._snapshot.runtime import Progress, Runtime
 
-_LEADING_COMMENTS = re.compile(r"(?:\s*#.*\n)*\s*")
-# These need no GPU, or see to it themselves before any other line runs.
-_OUR_MAGICS = re.compile(r"%%gpupark\b|%gpuresume\b(?!\?)|(%gpupark\b.*|%gpuresume\?+|#.*|)\s*\Z")
-_BARE_NAME = re.compile(r"(\w+)(\.resume)?(\(\))?\s*\Z")
 _HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)
 _FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
 _WAY_OUT = "The cell did not run. Run it again later.\nTo run host-only code now, start a cell with `%%gpupark`."
@@ -39,18 +34,6 @@ class Refused(InputRejected, _errors.Refused):
     """
 
 
-def _runs_while_parked(code: str, shell: Any) -> bool:
-    if not (call := _BARE_NAME.match(code)):
-        return bool(_OUR_MAGICS.match(code))
-    # By what the name is bound to, since it may be a function of the user's that uses the GPU.
-    name, attribute, _ = call.groups()
-    value = shell.user_ns.get(name)
-    if attribute:
-        return value is sys.modules["gpumagic"]
-    is_automagic = name == "gpuresume" and name not in shell.user_ns
-    return is_automagic or value is sys.modules["gpumagic"].resume or issubclass(type(value), ExitAutocall)
-
-
 class AutoResume(ast.NodeTransformer):
     """The hooks that park after a cell, and resume before the next."""
 
@@ -62,6 +45,7 @@ class AutoResume(ast.NodeTransformer):
         self._refusal = PARKED  # of the request that is running; empty if it may
         self._is_interrupted = False
         self._last_action: Callable[[Any], None] | None = None  # what the end of the running cell brings
+        self.tell_resumed: Callable[[ParkReport], None] = lambda report: show(view(report))
 
     def park(self, progress: Progress, *, offload: bool = False, only_if_safe: bool = False) -> ParkReport:
         from gpumagic._parking.park import run_park
@@ -124,12 +108,12 @@ class AutoResume(ast.NodeTransformer):
     def _resume_unless_needless(self, source: str, *, may_resume: bool) -> None:
         suspension = self._runtime.suspension
         is_for_saving = suspension and suspension.has_rescued_values and may_resume
-        if is_for_saving or _runs_while_parked(_LEADING_COMMENTS.sub("", source, count=1), self._shell):
+        if is_for_saving or runs_while_parked(source, self._shell):
             self._refusal = ""
         elif suspension and may_resume:
             try:
                 with progress_in(self._shell) as progress:
-                    show(view(self.resume(progress)))
+                    self.tell_resumed(self.resume(progress))
             except GpuMagicError as error:
                 self._refusal = f"{error}\n{'The cell did not run.' if suspension.is_data_lost else _WAY_OUT}"
             except KeyboardInterrupt:

@@ -10,10 +10,12 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from traitlets import Bool, Float, Int, observe
 
 from gpumagic._ipython import parsers
+from gpumagic._ipython.duration import Duration
 from gpumagic._ipython.header import is_header_call
 from gpumagic._ipython.output import deliver, hint_at_cluster, plain_errors, say, show, view
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
+from gpumagic._records.idle import IdleSettings
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.runtime import Settings
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 _FLAGS = r"(?:\s+(?:-q|-o\s+\S+|--top[\s=]+\S+))*"
 _WHY = re.compile(rf"((?:\S+\s+)*?why{_FLAGS})\s+(\S.*?)({_FLAGS})\s*", re.IGNORECASE)
 _CLUSTER_FLAG = re.compile(r"\s--(dask|client)\b", re.IGNORECASE)
+_IDLE_SETTINGS = ("idle_reclaim", "idle_park", "idle_offload", "idle_above_percent")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,10 +51,30 @@ class GpuMagics(Magics):
     ).tag(config=True)
     history_length = Int(Settings.history_length, min=0, help="How many cells the history keeps.").tag(config=True)
     explain_oom = Bool(Settings.explain_oom, help="Whether a note follows an out-of-memory error.").tag(config=True)
+    idle_reclaim = Duration(help="Empty the caches once the kernel has been idle this long, as in '10m'.").tag(
+        config=True
+    )
+    idle_park = Duration(help="Park once the kernel has been idle this long, as in '1h'.").tag(config=True)
+    idle_offload = Bool(False, help="Whether an idle kernel offloads its arrays before it parks.").tag(config=True)
+    idle_above_percent = Int(0, min=0, max=99, help="An idle kernel acts only while its GPU is fuller.").tag(
+        config=True
+    )
 
     def __init__(self, shell: Any, session: Session) -> None:
         self.session = session
         super().__init__(shell)
+        # Only now, since a bad setting must leave no timer behind.
+        self.observe(self._set_idle_timer, _IDLE_SETTINGS)
+        self._set_idle_timer()
+
+    def _idle_settings(self) -> IdleSettings:
+        return IdleSettings(self.idle_reclaim, self.idle_park, self.idle_offload, self.idle_above_percent)
+
+    def _set_idle_timer(self, change: Any = None) -> None:
+        if self.session.idle_timer or (self.session.can_idle and (self.idle_reclaim or self.idle_park)):
+            from gpumagic._ipython.idle.timer import set_timer
+
+            set_timer(self.session, self._idle_settings())
 
     @observe(*Settings.__dataclass_fields__)
     def _pass_on(self, change: Any) -> None:
@@ -168,15 +191,28 @@ class GpuMagics(Magics):
         from gpumagic._parking.park import check_parking
 
         flags, session = parsers.PARK.parse(line), self.session
+        if flags.idle is not None:
+            self._park_when_idle(flags)
+            return
         with plain_errors():
             if not session.runtime.suspension:
                 check_parking(session.runtime, session.namespace, offload=flags.offload)
             session.auto_resume.park_after_cell(flags.offload)
 
+    def _park_when_idle(self, flags: Namespace) -> None:
+        from gpumagic._render.idle import plan
+
+        if not self.session.can_idle:
+            parsers.PARK.error("--idle needs a Jupyter kernel, since nothing can run while this shell waits for input")
+        self.idle_park, self.idle_offload = flags.idle, flags.offload
+        say(plan(self._idle_settings()))
+
     @cell_magic("gpupark")  # type: ignore[arg-type]
     @_documented_by(parsers.PARK)
     def run_cell_parked(self, line: str, body: str | None) -> None:
         flags, session = parsers.PARK.parse(line), self.session
+        if flags.idle is not None:
+            parsers.PARK.error("--idle runs no cell, so write it with one percent sign")
         with plain_errors():
             session.auto_resume.park_for_cell(flags.offload)
         # After a rewritten header, the body follows as plain code.

@@ -5,12 +5,12 @@ import keyword
 import re
 import shlex
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
 from gpumagic._errors import BadArgument
-from gpumagic._units import parse_size
+from gpumagic._units import parse_duration, parse_size
 
 _SPACED_SIZE = re.compile(r"(--budget[ =]+[\d.]+) +([a-z]+)\b", re.IGNORECASE)
 _MOST_RUNS = 100_000
@@ -79,6 +79,16 @@ def _size(text: str) -> int:
         return parse_size(text)
     except BadArgument as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+class _Duration(argparse.Action):
+    """Takes several words, as in `1 h 30 min`."""
+
+    def __call__(self, parser: object, flags: argparse.Namespace, words: Any, flag: str | None = None) -> None:
+        try:
+            setattr(flags, self.dest, parse_duration(" ".join(words)))
+        except BadArgument as error:
+            raise argparse.ArgumentError(self, str(error)) from None
 
 
 def _variable(text: str) -> str:
@@ -189,6 +199,13 @@ A cell that starts with %%gpupark runs parked, so it can save results while the 
 another program that needs the GPU.""",
 )
 PARK.add_argument("--offload", action="store_true", help="offload the arrays first, so that resuming needs less room")
+PARK.add_argument(
+    "--idle",
+    nargs="+",
+    action=_Duration,
+    metavar="TIME",
+    help="not now, but whenever this kernel has been idle that long: 90s, 30m, 2h or off",
+)
 
 RESUME = Parser(
     "%gpuresume",

@@ -25,6 +25,7 @@ from gpumagic._snapshot.allocations import AllocationId
 _MOST_FORMER_ROWS = 50
 Hook = Callable[[Any, Any], None]  # a method of the session
 if TYPE_CHECKING:
+    from gpumagic._ipython.idle.timer import IdleTimer
     from gpumagic._profile.measurement import Measurement
     from gpumagic._records.report import Report
     from gpumagic._snapshot.take import RawSnapshot
@@ -96,6 +97,9 @@ class Session:
         self.listeners: list[Callable[[Cell, Any, Report], None]] = []
         self._tracker = Tracker(self.runtime, self.namespace, self._tracked)
         self.auto_resume = AutoResume(shell, self.runtime, self.namespace, self.cells, self._data_moved)
+        self.idle_timer: IdleTimer | None = None
+        # The timer runs on ipykernel's event loop.
+        self.can_idle = hasattr(getattr(shell, "kernel", None), "shell_handlers")
         self.has_said_why_no_gpu = False
         self.patches = ExitStack()  # of the shell, undone by unloading
         # For `%gpumem why`: the allocations that each row had when it was last in a report.
@@ -216,6 +220,11 @@ class Session:
     def announce_reclaim(self) -> None:
         """Listeners hear only of cells, and a Reclaim button runs none. So they are told of an empty one."""
         self._tracker.something_ran = True
+        if self.idle_timer:
+            # For Jupyter, any message is activity.
+            if self.idle_timer.is_acting:
+                return
+            self.idle_timer.restart()
         if self.listeners:
             with warn_on_fault("pass a report on"):
                 from gpumagic._profile.measurement import report_of_now

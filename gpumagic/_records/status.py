@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
+from gpumagic._records.idle import IdleStatus
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class ProcessStatus:
     orphaned: bool
     end_command: str | None  # for a stopped or orphaned process of this user's
     parked_bytes: int | None = None  # what a parked process of this user's will take back; it holds nothing now
+    idle: IdleStatus | None = None  # of an idle kernel of this user's that is set to give memory back
 
 
 @dataclass(frozen=True)

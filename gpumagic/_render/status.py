@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from humanize import naturaldelta
 
 from gpumagic._records.status import GpuStatus, KernelStatus, ProcessStatus, Status
+from gpumagic._render.idle import countdown
 from gpumagic._render.ledger import no_gpu_section, title_of
 from gpumagic._render.view import Line, Section, view
 from gpumagic._units import format_list, format_size
@@ -44,6 +45,8 @@ def _line(process: ProcessStatus, kernels: Mapping[str | None, KernelStatus]) ->
     if kernel := kernels.get(process.kernel_id):
         name = format_list(kernel.notebooks) or f"kernel {kernel.id[:8]}"
         details.append(_activity(kernel))
+    if process.idle and process.parked_bytes is None:
+        details += countdown(process.idle)
     if process.command is None:
         details += [f"user {process.user}"] if process.user else []
     elif not (kernel and kernel.id in process.command):

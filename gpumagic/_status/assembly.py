@@ -30,9 +30,8 @@ def assemble(reading: Reading, kernels: Kernels) -> Status:
         sizes = {**(gpu.sizes or {}), **dict.fromkeys(gpu.parked, 0)}
         largest_first = sorted(sizes, key=lambda pid: (-(sizes[pid] or 0), pid))
         listed = [_process(pid, sizes[pid], reading.processes.get(pid), kernels) for pid in largest_first]
-        return (
-            None if gpu.sizes is None else tuple(replace(one, parked_bytes=gpu.parked.get(one.pid)) for one in listed)
-        )
+        noted = (replace(one, parked_bytes=gpu.parked.get(one.pid), idle=reading.idle.get(one.pid)) for one in listed)
+        return None if gpu.sizes is None else tuple(noted)
 
     return Status(
         hostname=socket.gethostname(),

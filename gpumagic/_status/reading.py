@@ -7,10 +7,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from gpumagic._device.parked_registry import Sizes, parked_processes
+from gpumagic._device.parked_registry import Sizes, idle_processes, parked_processes
 from gpumagic._device.processes import ProcessFacts
 from gpumagic._device.protocols import NO_ANSWER, GpuMonitor, Problem, Unavailable
 from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
+from gpumagic._records.idle import IdleStatus
 from gpumagic._status.identities import Identities
 
 _RETRY_SECONDS = 5
@@ -39,6 +40,7 @@ class Reading:
     driver_version: str | None = None
     gpus: Sequence[GpuReading] = ()
     processes: Mapping[int, ProcessFacts] = field(default_factory=dict)
+    idle: Mapping[int, IdleStatus] = field(default_factory=dict)
 
     @classmethod
     def failed(cls, error: Exception) -> "Reading":
@@ -69,7 +71,8 @@ class Reader:
         pids = {pid for gpu in gpus for pid in gpu.sizes or ()}
         processes = self._identities.of(pids, known_local=gpu_monitor.lists_local_pids)
         processes |= self._parked_identities.of(parked, known_local=True)
-        return Reading(now, None, self._driver_version, gpus, processes)
+        idle = {pid: status for pid, status in idle_processes().items() if pid in processes}
+        return Reading(now, None, self._driver_version, gpus, processes, idle)
 
     def _read_gpu(self, gpu: Gpu, parked: Mapping[int, Sizes]) -> GpuReading:
         gpu_monitor = self._gpu_monitor

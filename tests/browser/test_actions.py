@@ -1,5 +1,7 @@
 """Reclaim, Park and Resume in the panel."""
 
+import re
+
 import pytest
 
 pytest.importorskip("playwright")
@@ -223,3 +225,28 @@ def test_escape_cancels_a_command_from_the_palette(lab):
         lab.page.keyboard.press("Escape")
         expect(box).to_have_count(0)
     expect(lab.page.locator(".jp-Cell:focus-within")).to_have_count(1)
+
+
+def test_an_idle_notebook_shows_its_countdown_and_each_step(lab):
+    lab.open(
+        "idle.ipynb",
+        f"%load_ext gpumagic\n{SETUP}\nkeep = mib(100)\n%gpupark --idle 90m",
+        "mib(300)\n%config GpuMagics.idle_reclaim = 1",
+        "%gpupark --idle 1s",
+        "%gpupark --idle off",
+    )
+    lab.run(0)
+    lab.track()
+    row, stale = lab.holder("idle.ipynb"), lab.panel.locator(".gm-mod-stale .gm-Ledger")
+    expect(row).to_contain_text(re.compile(r"parks in (8\d|90) min"))
+    lab.run(1)
+    expect(lab.panel.get_by_text("freed memory while it was idle")).to_be_visible()
+    expect(stale).to_be_visible()
+    lab.run(2)
+    expect(row).to_contain_text("300 MiB in host RAM")
+    expect(row).not_to_contain_text("parks")
+    lab.run(3)
+    expect(lab.cells.nth(3)).to_contain_text("this kernel parked")
+    lab.click("Resume")
+    expect(lab.row("keep")).to_have_text("100 MiB")
+    expect(stale).to_have_count(0)

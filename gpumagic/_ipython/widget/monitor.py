@@ -8,9 +8,9 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from gpumagic._errors import BadArgument, Refused, warn_on_fault
+from gpumagic._ipython.between_cells import BetweenCells
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.session import Session, session_of
-from gpumagic._ipython.widget.between_cells import BetweenCells
 from gpumagic._ipython.widget.levels import Ticker, read_levels
 from gpumagic._ipython.widget.outputs import Outputs
 from gpumagic._ipython.widget.reclaim import Reclaimer, button

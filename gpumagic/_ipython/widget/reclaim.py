@@ -6,9 +6,9 @@ from functools import partial
 import ipywidgets  # type: ignore[import-untyped]
 
 from gpumagic._errors import GpuMagicError
+from gpumagic._ipython.between_cells import BetweenCells
 from gpumagic._ipython.reclaim import Losses, losses_of, reclaim
 from gpumagic._ipython.session import Session
-from gpumagic._ipython.widget.between_cells import BetweenCells
 from gpumagic._render.live import notice_html, reclaim_view
 from gpumagic._render.view import Section
 

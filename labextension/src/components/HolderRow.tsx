@@ -6,6 +6,7 @@ import { formatDuration, formatSize, joinFacts } from '../format';
 import type { Models } from '../models';
 import { type Holder, parkedSize, type PlacedProcess } from '../server/holders';
 import type { KernelStatus } from '../server/records';
+import { Countdown } from './Countdown';
 import { ParkBox } from './ParkBox';
 import { ReclaimBox } from './ReclaimBox';
 
@@ -72,6 +73,7 @@ export function HolderRow(props: Props) {
   const isFamily = processes.some(process => process.pid !== first?.pid);
   const troubled = new Map(processes.filter(one => one.stopped || one.orphaned).map(one => [one.pid, one]));
   const parked = parkedSize(processes);
+  const idle = processes.find(process => process.idle)?.idle;
   const away = parked !== null && `${formatSize(parked)} in host RAM`;
   const facts = kernel
     ? joinFacts(away, activityOf(kernel), namesGpus && only?.gpuLabel)
@@ -97,6 +99,7 @@ export function HolderRow(props: Props) {
           </span>
           {parked !== null && <span className="gm-Flag gm-mod-parked">parked</span>}
         </div>
+        {idle && parked === null && <Countdown idle={idle} />}
         {!only &&
           processes.map(process => (
             <div key={`${process.gpuLabel} ${process.pid}`} className="gm-Line gm-Detail">

@@ -4,7 +4,7 @@ import React, { useRef } from 'react';
 import { asSentence } from '../format';
 import type { Tracking } from '../kernel/tracking';
 import type { Models } from '../models';
-import { isParked, shortPath } from '../server/holders';
+import { idleStatusOf, isParked, shortPath } from '../server/holders';
 import { LedgerView } from './LedgerView';
 import { Notice } from './Notice';
 import { ParkBox } from './ParkBox';
@@ -13,6 +13,7 @@ import { RecentCells } from './RecentCells';
 import { ReclaimBox } from './ReclaimBox';
 
 const PARKED = 'This notebook is parked, with its GPU data in host RAM. Running a cell resumes it.';
+const FREED = 'This notebook freed memory while it was idle. These figures update after the next cell.';
 
 function button(text: string, onClick: () => unknown) {
   return (
@@ -56,7 +57,11 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, action
   const { kernel, session, snapshot, error, isOn } = tracking;
   const parked = kernel !== null && isParked(monitor.status, kernel.id);
   const isCutOff = !tracking.isConnected || monitor.fault === 'unreachable';
-  const hint = parked ? PARKED : error === null ? hintFor(tracking, isCutOff) : null;
+  const idle = kernel && idleStatusOf(monitor.status, kernel.id);
+  // An idle kernel sends no ledger, since Jupyter would count that as activity.
+  const hasFreed = snapshot !== null && idle?.has_freed === true;
+  const isStale = isCutOff || hasFreed || tracking.events.isInLongCell;
+  const hint = parked ? PARKED : hasFreed ? FREED : error === null ? hintFor(tracking, isCutOff) : null;
   const track = () => {
     // The button is about to go, and the keyboard's place would go with it.
     heading.current?.focus();
@@ -80,6 +85,7 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, action
       {kernel && <ReclaimBox key={kernel.id} reclaims={reclaims} kernelId={kernel.id} place="notebook" />}
       {kernel && <ParkBox key={`park ${kernel.id}`} parkings={parkings} kernelId={kernel.id} place="notebook" />}
       {error !== null && <Notice title="This notebook cannot be tracked" text={asSentence(error)} />}
+      {idle?.refusal && <Notice title="It stayed on the GPU while idle" text={idle.refusal} tone="info" />}
       {hint !== null && (
         <p className="gm-Hint" role="status">
           <Prose text={hint} />
@@ -92,7 +98,7 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, action
           </Button>
         </div>
       )}
-      <div className={snapshot && (isCutOff || tracking.events.isInLongCell) ? 'gm-mod-stale' : undefined}>
+      <div className={snapshot && isStale ? 'gm-mod-stale' : undefined}>
         {snapshot?.ledgers.map(ledger => (
           <LedgerView key={ledger.uuid} ledger={ledger} />
         ))}

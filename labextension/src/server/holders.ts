@@ -1,6 +1,6 @@
 import { PathExt } from '@jupyterlab/coreutils';
 
-import type { GpuStatus, KernelStatus, ProcessStatus, Status } from './records';
+import type { GpuStatus, IdleStatus, KernelStatus, ProcessStatus, Status } from './records';
 import { totalSize } from './shares';
 
 export interface PlacedProcess extends ProcessStatus {
@@ -56,6 +56,10 @@ export function parkedSize(processes: ProcessStatus[]): number | null {
 
 export function isParked(status: Status | null, kernelId: string): boolean {
   return parkedSize(processesOf(status).filter(process => process.kernel_id === kernelId)) !== null;
+}
+
+export function idleStatusOf(status: Status | null, kernelId: string): IdleStatus | null {
+  return processesOf(status).find(process => process.kernel_id === kernelId && process.idle)?.idle ?? null;
 }
 
 export function isUsedBy({ processes }: GpuStatus, kernelId: string | null): boolean {

@@ -43,6 +43,15 @@ export interface ProcessStatus {
   orphaned: boolean;
   end_command: string | null;
   parked_bytes: number | null;
+  /** Missing until a server that ran an older version has restarted. */
+  idle?: IdleStatus | null;
+}
+
+export interface IdleStatus {
+  parks_in_seconds: number | null;
+  above_percent: number;
+  has_freed: boolean;
+  refusal: string;
 }
 
 export interface KernelStatus {

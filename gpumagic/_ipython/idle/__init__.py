@@ -1,0 +1,1 @@
+"""Gives GPU memory back while a Jupyter kernel is idle."""

@@ -1,0 +1,62 @@
+"""What an idle kernel does. No step drops an output or a traceback, or risks a value."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+from gpumagic._errors import GpuMagicError, Refused
+from gpumagic._ipython.session import Session
+from gpumagic._records.idle import IdleReport
+from gpumagic._reset.plan import Request
+from gpumagic._reset.run import run_reset
+from gpumagic._snapshot.counters import read_counters
+from gpumagic._snapshot.runtime import Runtime, no_progress
+from gpumagic._units import format_size
+
+# No one is watching, and the other users' work needs RAM too.
+_SPARED_SHARE_OF_RAM = 0.1
+
+
+def is_fuller_than(runtime: Runtime, percent: int) -> bool:
+    """Whether any GPU of this process is."""
+    figures = (runtime.gpu_monitor.memory(one.gpu) for one in read_counters(runtime).gpus)
+    return any(100 * one.used_bytes > percent * (one.used_bytes + one.free_bytes) for one in figures if one)
+
+
+def reclaim(session: Session, idle_seconds: float) -> IdleReport:
+    report = run_reset(session.runtime, session.namespace, Request(keep_traceback=True, keep_outputs=True))
+    freed = sum(max(0, gpu.freed_bytes) for gpu in report.gpus)
+    return IdleReport(time.time(), idle_seconds, freed)
+
+
+def park(session: Session, idle_seconds: float, *, offload: bool) -> IdleReport:
+    """If that is refused, it frees what it can."""
+    runtime, refusal = session.runtime, ""
+    before = _process_bytes(runtime)
+    try:
+        _require_spare_ram(runtime, offload=offload)
+        session.auto_resume.park(no_progress, offload=offload, only_if_safe=True)
+    except GpuMagicError as error:
+        refusal = str(error)
+        with suppress(GpuMagicError):
+            reclaim(session, idle_seconds)
+    freed, is_parked = max(0, before - _process_bytes(runtime)), runtime.suspension is not None
+    return IdleReport(time.time(), idle_seconds, freed, is_parked, offload and not refusal, refusal)
+
+
+def _process_bytes(runtime: Runtime) -> int:
+    return sum(one.process_bytes or one.pooled_bytes for one in read_counters(runtime).gpus)
+
+
+def _require_spare_ram(runtime: Runtime, *, offload: bool) -> None:
+    gpus, ram = read_counters(runtime).gpus, psutil.virtual_memory()
+    arrays = sum(one.live_bytes for one in gpus)
+    outside = max(0, _process_bytes(runtime) - sum(one.pooled_bytes for one in gpus))
+    # Without offloading, host RAM has the arrays twice: the driver's copy, and the safety copy.
+    needed = outside + arrays * (1 if offload else 2)
+    if ram.available - needed < _SPARED_SHARE_OF_RAM * ram.total:
+        raise Refused(
+            f"Cannot park this kernel: it needs {format_size(needed)} of host RAM, "
+            f"which would leave less than {_SPARED_SHARE_OF_RAM:.0%} of this machine's free."
+        )

@@ -1,0 +1,208 @@
+"""Counts a kernel's idle time, and takes each step when it is due.
+
+It runs on the kernel's event loop, so a cell that arrives during a step waits in the queue. It sends no message until
+the next cell, since Jupyter would count one as activity.
+"""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gpumagic._device.machine_lock import machine_lock
+from gpumagic._device.parked_registry import publish_idle
+from gpumagic._errors import GpuMagicError, warn_on_fault
+from gpumagic._interrupts import gets_signals
+from gpumagic._ipython.between_cells import BetweenCells
+from gpumagic._ipython.output import show, view
+from gpumagic._ipython.session import Session
+from gpumagic._patching import replaced
+from gpumagic._records.idle import IdleReport, IdleSettings, IdleStatus
+from gpumagic._records.parking import ParkReport
+from gpumagic._snapshot.runtime import no_progress
+
+# A thread's work is seen only at a check, so there are several in each idle time.
+_CHECKS, _LEAST_SECONDS_APART, _MOST_SECONDS_APART = 10, 0.25, 30
+# A page sends these as it loads. They run no callback.
+_REQUESTS_FOR_STATE = ("request_state", "request_states")
+
+
+def set_timer(session: Session, settings: IdleSettings) -> None:
+    if session.idle_timer is None:
+        session.idle_timer = IdleTimer(session, settings)
+        session.patches.enter_context(session.idle_timer.installed())
+    session.idle_timer.settings = settings
+    session.idle_timer.restart()
+
+
+class IdleTimer:
+    """The timer of one kernel."""
+
+    def __init__(self, session: Session, settings: IdleSettings) -> None:
+        from tornado.ioloop import IOLoop
+
+        self._session, self._runtime, self._kernel = session, session.runtime, session.shell.kernel
+        self.settings, self.is_acting = settings, False
+        # A profile loads the extension before the kernel has started.
+        self._loop = getattr(self._kernel, "io_loop", None) or IOLoop.current()
+        self._timeout: object = None
+        self._cells = BetweenCells(session.shell)
+        # Held during a step, so that a subshell's request waits as the main thread's do.
+        self._gate = threading.RLock()
+        self._running_callbacks = 0
+        self._since, self._done_up_to = time.monotonic(), 0.0  # the latter in seconds of idle time
+        self._news: IdleReport | None = None
+        self._parked: object = None  # the suspension that the timer began
+        self._is_published = False
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        events, handlers = self._session.shell.events, self._kernel.shell_handlers
+        hooks = {"pre_execute": self._wait_for_step, "pre_run_cell": self._begin_cell, "post_run_cell": self.restart}
+        with ExitStack() as undo:
+            undo.callback(self._stop)
+            undo.callback(atexit.unregister, atexit.register(partial(self._at_exit, os.getpid())))
+            for event, hook in hooks.items():
+                events.register(event, hook)
+                undo.callback(events.unregister, event, hook)
+            undo.callback(handlers.update, comm_msg=handlers["comm_msg"])
+            handlers["comm_msg"] = partial(self._handle_widget, handlers["comm_msg"])
+            undo.enter_context(replaced(self._session.auto_resume, "tell_resumed", self._tell))
+            yield
+
+    def _stop(self) -> None:
+        self._cells.close()
+        self._publish(None)
+        self.settings, self._news = replace(self.settings, reclaim_seconds=0, park_seconds=0), None
+        self.restart()
+
+    def _at_exit(self, pid: int) -> None:
+        if pid == os.getpid():
+            self._publish(None)
+
+    def restart(self, result: object = None) -> None:
+        """From any thread."""
+        self._since, self._done_up_to = time.monotonic(), 0.0
+        self._loop.add_callback(self._schedule)
+
+    def _wait_for_step(self) -> None:
+        if not gets_signals():
+            with self._gate:
+                self._since = time.monotonic()
+
+    def _begin_cell(self, info: Any) -> None:
+        self._publish(None)
+        # What stays out of the history is a tool's request, whose output no one sees.
+        if self._news and info.store_history:
+            with warn_on_fault("say what was done while idle"):
+                self._tell(None)
+
+    def _tell(self, resumed: ParkReport | None) -> None:
+        from gpumagic._render.idle import news
+
+        report, self._news = self._news, None
+        show(news(report, resumed) if report else view(resumed))
+
+    def _handle_widget(self, handler: Any, stream: Any, identity: Any, message: Any) -> Any:
+        """Its callback may use the GPU, and its user has not asked for parking."""
+        data = message["content"].get("data")
+        if isinstance(data, dict) and data.get("method") in _REQUESTS_FOR_STATE:
+            return handler(stream, identity, message)
+        with self._gate:
+            try:
+                if self._runtime.suspension and self._runtime.suspension is self._parked:
+                    self._session.auto_resume.resume(no_progress)
+            except GpuMagicError as error:
+                print(f"{error}\nThe widget's callback did not run.", file=sys.stderr)
+                return None
+            self._running_callbacks += 1
+        try:
+            return handler(stream, identity, message)
+        finally:
+            with self._gate:
+                self._running_callbacks -= 1
+            self.restart()
+
+    def _times_ahead(self) -> list[float]:
+        """The idle times of the steps that are left."""
+        times = (self.settings.reclaim_seconds, self.settings.park_seconds)
+        return [] if self._runtime.suspension else [seconds for seconds in times if seconds > self._done_up_to]
+
+    def _idle_seconds(self) -> float:
+        return time.monotonic() - self._since
+
+    def _schedule(self) -> None:
+        if self._timeout:
+            self._loop.remove_timeout(self._timeout)
+            self._timeout = None
+        if ahead := self._times_ahead():
+            apart = min(max(_LEAST_SECONDS_APART, min(ahead) / _CHECKS), _MOST_SECONDS_APART)
+            waits = (seconds - self._idle_seconds() for seconds in ahead)
+            self._timeout = self._loop.call_later(min([apart, *(wait for wait in waits if wait > 0)]), self._check)
+        self._publish(self._status())
+
+    def _status(self) -> IdleStatus | None:
+        park_seconds, news = self.settings.park_seconds, self._news if self._done_up_to else None
+        will_park = park_seconds in self._times_ahead()
+        if self._cells.is_cell_running or not (news or (will_park and self._runtime.libraries())):
+            return None
+        seconds = max(0.0, park_seconds - self._idle_seconds()) if will_park else None
+        has_freed, refusal = (news.freed_bytes > 0, news.refusal) if news else (False, "")
+        return IdleStatus(seconds, self.settings.above_percent, has_freed, refusal)
+
+    def _publish(self, status: IdleStatus | None) -> None:
+        if os.name == "posix" and (status or self._is_published):
+            self._is_published = status is not None
+            publish_idle(status)
+
+    def _check(self) -> None:
+        with self._gate:
+            try:
+                self._act_if_due()
+            except Exception as error:
+                cause = error if isinstance(error, GpuMagicError) else f"It failed with {error!r}."
+                idle_seconds = self._idle_seconds()
+                self._note(IdleReport(time.time(), idle_seconds, 0, refusal=str(cause)))
+                self._done_up_to = max(self._times_ahead(), default=0.0)
+        self._schedule()
+
+    def _act_if_due(self) -> None:
+        # Without a library, asking the driver would load it into a kernel that has no use for it.
+        if not (self._times_ahead() and self._runtime.libraries() and self._runtime.driver.contexts()):
+            return
+        from gpumagic._ipython.idle import activity, steps
+
+        is_running = self._cells.is_cell_running or self._running_callbacks
+        if is_running or activity.works_between_cells(self._kernel, self._runtime):
+            self._since, self._done_up_to = time.monotonic(), 0.0
+            return
+        settings, idle_seconds = self.settings, self._idle_seconds()
+        if not (due := [seconds for seconds in self._times_ahead() if seconds <= idle_seconds]):
+            return
+        # One kernel at a time, so that each sees the host RAM that the last one took, and the room that it made.
+        with machine_lock("idle") as is_our_turn:
+            if not is_our_turn:
+                return
+            if settings.above_percent and not steps.is_fuller_than(self._runtime, settings.above_percent):
+                return
+            self._done_up_to, self.is_acting = max(due), True
+            try:
+                if settings.park_seconds in due:
+                    self._note(steps.park(self._session, idle_seconds, offload=settings.offload))
+                    self._parked = self._runtime.suspension
+                else:
+                    self._note(steps.reclaim(self._session, idle_seconds))
+                self._session.announce_reclaim()
+            finally:
+                self.is_acting = False
+
+    def _note(self, report: IdleReport) -> None:
+        if report.freed_bytes or report.parked or report.refusal:
+            earlier = self._news.freed_bytes if self._news and not self._news.parked else 0
+            self._news = replace(report, freed_bytes=report.freed_bytes + earlier)

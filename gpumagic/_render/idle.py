@@ -1,0 +1,56 @@
+"""The wording of what an idle kernel will do, and has done."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from humanize import naturaldelta
+
+from gpumagic._records.idle import IdleReport, IdleSettings, IdleStatus
+from gpumagic._records.parking import ParkReport
+from gpumagic._render.view import Section, view
+from gpumagic._units import format_duration, format_size
+
+
+def _condition(percent: int) -> str:
+    return f" if the GPU is over {percent}% full" if percent else ""
+
+
+def plan(settings: IdleSettings) -> str:
+    condition = _condition(settings.above_percent)
+    if settings.park_seconds:
+        step = "offloads and parks" if settings.offload else "parks"
+        return (
+            f"This kernel {step} whenever it has been idle for {format_duration(settings.park_seconds)}{condition}. "
+            "The next cell resumes it. `%gpupark --idle off` ends that."
+        )
+    caches = f" It still empties its caches after {format_duration(settings.reclaim_seconds)}{condition}."
+    return "This kernel does not park when idle." + caches * bool(settings.reclaim_seconds)
+
+
+def countdown(status: IdleStatus) -> Iterator[str]:
+    if status.parks_in_seconds is not None:
+        when = f"in {naturaldelta(max(1, status.parks_in_seconds))}" if status.parks_in_seconds else "soon"
+        yield f"parks {when}{_condition(status.above_percent)}"
+    elif status.refusal:
+        yield "could not park"
+
+
+def _moment(timestamp: float) -> str:
+    """With the zone, which on a server is often not the user's."""
+    then = datetime.fromtimestamp(timestamp).astimezone()
+    return f"At {then:%H:%M %Z}" if then.date() == datetime.now().date() else f"On {then.day} {then:%b at %H:%M %Z}"
+
+
+def news(report: IdleReport, resumed: ParkReport | None) -> list[Section]:
+    size = format_size(report.freed_bytes)
+    if report.parked or report.offloaded:
+        steps = " and ".join(["offloaded its arrays"] * report.offloaded + ["parked"] * report.parked)
+        deed = f"{steps}, which freed {size}"
+    else:
+        deed = f"emptied its caches, which freed {size}" if report.freed_bytes else "stayed on the GPU"
+    sentences = [f"{_moment(report.at)}, after {naturaldelta(report.idle_seconds)} idle, this kernel {deed}."]
+    sentences += [" ".join(report.refusal.split())] * bool(report.refusal)
+    if resumed is None:
+        return [Section(notes=[" ".join(sentences)])]
+    sentences.append(f"Resumed in {resumed.seconds:.1f} s.")
+    return [Section(notes=[" ".join([*sentences, *(note for one in view(resumed) for note in one.notes)])])]
