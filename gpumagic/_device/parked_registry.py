@@ -90,7 +90,7 @@ def publish_idle(status: IdleStatus | None) -> None:
 def _idle_status(note: dict[str, Any]) -> IdleStatus:
     if (seconds := note["parks_in_seconds"]) is not None:
         seconds = round(max(0.0, note["written"] + seconds - time.time()), 1)
-    return IdleStatus(seconds, note["above_percent"], note["has_freed"], note["refusal"])
+    return IdleStatus(seconds, note["above_percent"], note["has_freed"], note["refusal"], note["busy_with"])
 
 
 def idle_processes() -> dict[int, IdleStatus]:

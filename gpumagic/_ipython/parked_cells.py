@@ -17,10 +17,10 @@ _NEEDS_NO_GPU = re.compile(
     | !.*
     | %gpupark\b.*
     | %%?gpu\w+\?+ | \?+%%?gpu\w+
-    | %gpumem (\s(?!.*\b(watch|doctor|dask|client)\b).*)?
-    | %gpumem \s+ why \s.*
+    # Code that reads a record from -o expects a GPU in it.
+    | %gpumem (?!.*\s-o) (\s+why\s.* | \s(?!.*\b(watch|doctor|dask|client)\b).*)?
     """,
-    re.VERBOSE,
+    re.VERBOSE | re.IGNORECASE,
 )
 _BARE_NAME = re.compile(r"(\w+)(\.resume)?(\(\))?\s*\Z")
 

@@ -31,3 +31,4 @@ class IdleStatus:
     above_percent: int
     has_freed: bool  # since its last cell
     refusal: str
+    busy_with: str  # what keeps the count from starting, such as a thread

@@ -31,6 +31,8 @@ def countdown(status: IdleStatus) -> Iterator[str]:
     if status.parks_in_seconds is not None:
         when = f"in {naturaldelta(max(1, status.parks_in_seconds))}" if status.parks_in_seconds else "soon"
         yield f"parks {when}{_condition(status.above_percent)}"
+    elif status.busy_with:
+        yield f"kept on the GPU by {status.busy_with}"
     elif status.refusal:
         yield "could not park"
 

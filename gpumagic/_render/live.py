@@ -14,7 +14,7 @@ from gpumagic._units import format_size
 
 BUSY_HTML = '<span role="status">A cell is running. A click takes effect when it ends.</span>'
 _OTHERS_COLOUR = "#8e6bbf"
-_TRACK_COLOUR = "rgba(128,128,128,0.2)"
+_TRACK_COLOUR = "rgba(128,128,128,0.3)"
 
 
 def _shares(level: Level) -> Iterator[tuple[str, str, int]]:

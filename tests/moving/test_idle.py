@@ -130,6 +130,7 @@ def test_a_profile_arms_a_kernel_that_never_loads_the_extension(start_kernel, tm
     rows = kernel.rows()
     assert (rows["last traceback"]["size_bytes"], rows["Out[2]"]["size_bytes"]) == (16 * MIB, 8 * MIB)
     assert "still empties its caches" in kernel.run("%gpupark --idle off").text
+    assert kernel.run("%config GpuMagics.top = 5\n%config GpuMagics.idle_park").result == "0.0"
 
 
 def test_bad_input_changes_nothing_and_unloading_ends_the_timer(kernel):
@@ -178,6 +179,7 @@ def test_it_is_not_idle_while_anything_of_its_own_uses_the_gpu(kernel, arm, work
     before = kernel.process_bytes()
     arm(kernel)()
     assert kernel.process_bytes() == before
+    assert work in idle_processes()[kernel.pid].busy_with
     # Not by a cell, which would start the count again by itself.
     kernel.value(f"bool({stop})")
     wait_until_parked(kernel)

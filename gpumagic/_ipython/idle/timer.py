@@ -57,6 +57,7 @@ class IdleTimer:
         self._gate = threading.RLock()
         self._running_callbacks = 0
         self._since, self._done_up_to = time.monotonic(), 0.0  # the latter in seconds of idle time
+        self._busy_with = ""  # at the last check
         self._news: IdleReport | None = None
         self._parked: object = None  # the suspension that the timer began
         self._is_published = False
@@ -88,7 +89,7 @@ class IdleTimer:
 
     def restart(self, result: object = None) -> None:
         """From any thread."""
-        self._since, self._done_up_to = time.monotonic(), 0.0
+        self._since, self._done_up_to, self._busy_with = time.monotonic(), 0.0, ""
         self._loop.add_callback(self._schedule)
 
     def _wait_for_step(self) -> None:
@@ -152,9 +153,9 @@ class IdleTimer:
         will_park = park_seconds in self._times_ahead()
         if self._cells.is_cell_running or not (news or (will_park and self._runtime.libraries())):
             return None
-        seconds = max(0.0, park_seconds - self._idle_seconds()) if will_park else None
+        seconds = max(0.0, park_seconds - self._idle_seconds()) if will_park and not self._busy_with else None
         has_freed, refusal = (news.freed_bytes > 0, news.refusal) if news else (False, "")
-        return IdleStatus(seconds, self.settings.above_percent, has_freed, refusal)
+        return IdleStatus(seconds, self.settings.above_percent, has_freed, refusal, self._busy_with)
 
     def _publish(self, status: IdleStatus | None) -> None:
         if os.name == "posix" and (status or self._is_published):
@@ -179,7 +180,8 @@ class IdleTimer:
         from gpumagic._ipython.idle import activity, steps
 
         is_running = self._cells.is_cell_running or self._running_callbacks
-        if is_running or activity.works_between_cells(self._kernel, self._runtime):
+        self._busy_with = "" if is_running else next(activity.work_between_cells(self._kernel, self._runtime), "")
+        if is_running or self._busy_with:
             self._since, self._done_up_to = time.monotonic(), 0.0
             return
         settings, idle_seconds = self.settings, self._idle_seconds()

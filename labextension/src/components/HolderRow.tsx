@@ -5,13 +5,20 @@ import React from 'react';
 import { formatDuration, formatSize, joinFacts } from '../format';
 import type { Models } from '../models';
 import { type Holder, parkedSize, type PlacedProcess } from '../server/holders';
-import type { KernelStatus } from '../server/records';
-import { Countdown } from './Countdown';
+import type { IdleStatus, KernelStatus } from '../server/records';
 import { ParkBox } from './ParkBox';
 import { ReclaimBox } from './ReclaimBox';
 
 function activityOf({ execution_state, idle_seconds }: KernelStatus): string {
   return idle_seconds === null || idle_seconds < 60 ? execution_state : `idle ${formatDuration(idle_seconds)}`;
+}
+
+function countdownOf({ parks_in_seconds: seconds, above_percent: percent, busy_with, refusal }: IdleStatus): string {
+  if (seconds === null) {
+    return busy_with ? `kept on the GPU by ${busy_with}` : refusal && 'could not park';
+  }
+  const when = seconds < 1 ? 'soon' : `in ${formatDuration(seconds)}`;
+  return `parks ${when}${percent ? ` if the GPU is over ${percent}% full` : ''}`;
 }
 
 function copy(command: string): void {
@@ -76,7 +83,7 @@ export function HolderRow(props: Props) {
   const idle = processes.find(process => process.idle)?.idle;
   const away = parked !== null && `${formatSize(parked)} in host RAM`;
   const facts = kernel
-    ? joinFacts(away, activityOf(kernel), namesGpus && only?.gpuLabel)
+    ? joinFacts(away, activityOf(kernel), idle && !away && countdownOf(idle), namesGpus && only?.gpuLabel)
     : joinFacts(away, namesGpus && only?.gpuLabel, first && `PID ${first.pid}`, first?.user, first?.command);
 
   return (
@@ -94,12 +101,11 @@ export function HolderRow(props: Props) {
       </div>
       <div className="gm-Indent">
         <div className="gm-Line">
-          <span className="gm-Name gm-Detail" title={facts}>
+          <span className={kernel ? 'gm-Name gm-Detail gm-mod-whole' : 'gm-Name gm-Detail'} title={facts}>
             {facts}
           </span>
           {parked !== null && <span className="gm-Flag gm-mod-parked">parked</span>}
         </div>
-        {idle && parked === null && <Countdown idle={idle} />}
         {!only &&
           processes.map(process => (
             <div key={`${process.gpuLabel} ${process.pid}`} className="gm-Line gm-Detail">

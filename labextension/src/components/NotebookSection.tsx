@@ -85,7 +85,7 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, action
       {kernel && <ReclaimBox key={kernel.id} reclaims={reclaims} kernelId={kernel.id} place="notebook" />}
       {kernel && <ParkBox key={`park ${kernel.id}`} parkings={parkings} kernelId={kernel.id} place="notebook" />}
       {error !== null && <Notice title="This notebook cannot be tracked" text={asSentence(error)} />}
-      {idle?.refusal && <Notice title="It stayed on the GPU while idle" text={idle.refusal} tone="info" />}
+      {idle?.refusal && <Notice title="Not parked while idle" text={idle.refusal} tone="info" />}
       {hint !== null && (
         <p className="gm-Hint" role="status">
           <Prose text={hint} />

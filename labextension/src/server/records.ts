@@ -52,6 +52,7 @@ export interface IdleStatus {
   above_percent: number;
   has_freed: boolean;
   refusal: string;
+  busy_with: string;
 }
 
 export interface KernelStatus {
