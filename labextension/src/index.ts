@@ -9,6 +9,7 @@ import { Actions } from './actions';
 import { addCommands, Command } from './commands';
 import { Connector } from './kernel/connection';
 import { Notebooks } from './kernel/notebooks';
+import { Offloads } from './kernel/offloads';
 import { Parkings } from './kernel/parkings';
 import { Reclaims } from './kernel/reclaims';
 import { GpuPanel } from './panel';
@@ -35,15 +36,18 @@ async function activate(
   const connector = new Connector(app.serviceManager.kernels, notebooks);
   const reclaims = new Reclaims(connector, notebooks);
   const parkings = new Parkings(connector, notebooks);
+  const offloads = new Offloads(connector, notebooks);
   reclaims.freed.connect(() => monitor.refresh());
   parkings.moved.connect(() => monitor.refresh());
+  offloads.moved.connect(() => monitor.refresh());
   for (const signal of [notebooks.processChanged, monitor.kernelLeft]) {
     signal.connect((_, kernelId) => {
       reclaims.dismissUnlessAsking(kernelId);
       parkings.dismissUnlessAsking(kernelId);
+      offloads.dismissUnlessAsking(kernelId);
     });
   }
-  const models = { monitor, notebooks, reclaims, parkings, actions: new Actions(app, monitor, notebooks) };
+  const models = { monitor, notebooks, reclaims, parkings, offloads, actions: new Actions(app, monitor, notebooks) };
 
   const show = (section?: 'notebook') => {
     // Notebook 7 takes activating a panel that is showing as a wish to close it.

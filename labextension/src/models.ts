@@ -1,5 +1,6 @@
 import type { Actions } from './actions';
 import type { Notebooks } from './kernel/notebooks';
+import type { Offloads } from './kernel/offloads';
 import type { Parkings } from './kernel/parkings';
 import type { Reclaims } from './kernel/reclaims';
 import type { Monitor } from './server/monitor';
@@ -10,5 +11,6 @@ export interface Models {
   notebooks: Notebooks;
   reclaims: Reclaims;
   parkings: Parkings;
+  offloads: Offloads;
   actions: Actions;
 }

@@ -34,8 +34,8 @@ export class GpuPanel extends SidePanel {
     this.content.node.setAttribute('aria-label', 'GPU side panel');
     ignoreRepeatedClicks(this.node);
 
-    const { monitor, notebooks, reclaims, parkings } = models;
-    const everything = [monitor, notebooks, reclaims, parkings];
+    const { monitor, notebooks, reclaims, parkings, offloads } = models;
+    const everything = [monitor, notebooks, reclaims, parkings, offloads];
     this.addSection('GPU memory', new LiveView([monitor, notebooks], () => <GpuSection {...models} />));
     this.addSection('Who holds it', new LiveView(everything, () => <HolderSection {...models} />));
     this.notebookSection = this.addSection(

@@ -5,12 +5,21 @@ import { asSentence } from '../format';
 import type { CommonStep } from '../kernel/steps';
 import { Prose } from './Prose';
 
-const ACTION = { preview: 'Reclaim', reclaim: 'Reclaim', park: 'Park', resume: 'Resume' };
+const ACTION = {
+  preview: 'Reclaim',
+  reclaim: 'Reclaim',
+  park: 'Park',
+  resume: 'Resume',
+  offload: 'Offload',
+  bring_back: 'Bring back',
+};
 const ASKING = {
   preview: 'Looking for what can go…',
   reclaim: 'Reclaiming…',
   park: 'Parking…',
   resume: 'Resuming…',
+  offload: 'Offloading…',
+  bring_back: 'Bringing it back…',
 };
 
 interface Props {

@@ -1,4 +1,5 @@
-import React from 'react';
+import { Button } from '@jupyterlab/ui-components';
+import React, { type ReactNode } from 'react';
 
 import { formatSize, joinFacts, keepUnits } from '../format';
 import type { Ledger, Part, Row } from '../kernel/records';
@@ -13,7 +14,7 @@ const PARTS: [Part, string][] = [
   ['outside', 'Outside the pools'],
 ];
 
-export function LedgerRow({ row }: { row: Row }) {
+export function LedgerRow({ row, button }: { row: Row; button?: ReactNode }) {
   const shared = row.also_held_by.length > 0 && `also held by ${row.also_held_by.slice(0, 3).join(', ')}`;
   const remark = joinFacts(row.detail, shared);
   return (
@@ -28,8 +29,9 @@ export function LedgerRow({ row }: { row: Row }) {
           {formatSize(row.size_bytes)}
         </span>
       </div>
-      {(remark || row.advice) && (
+      {(remark || row.advice || button) && (
         <div className="gm-Indent gm-Detail">
+          {button}
           {keepUnits(remark)}
           {remark && row.advice && ' · '}
           <Prose text={row.advice} />
@@ -39,7 +41,25 @@ export function LedgerRow({ row }: { row: Row }) {
   );
 }
 
-export function LedgerView({ ledger }: { ledger: Ledger }) {
+interface Props {
+  ledger: Ledger;
+  /** Null while nothing can move. */
+  moves: { offload: (name: string) => void; bringBack: (name: string) => void } | null;
+}
+
+function moveButton(row: Row, text: string, move: ((name: string) => void) | undefined) {
+  return (
+    move &&
+    row.kind === 'variable' && (
+      <Button minimal small aria-label={`${text.replace('…', '')} ${row.name}`} onClick={() => move(row.name)}>
+        {text}
+      </Button>
+    )
+  );
+}
+
+export function LedgerView({ ledger, moves }: Props) {
+  const { offloaded } = ledger;
   const segments = PARTS.map(([kind, label]) => ({
     kind,
     label,
@@ -54,9 +74,24 @@ export function LedgerView({ ledger }: { ledger: Ledger }) {
       <StackedBar segments={segments} />
       <ul className="gm-List">
         {ledger.rows.map((row, index) => (
-          <LedgerRow key={index} row={row} />
+          <LedgerRow key={index} row={row} button={moveButton(row, 'Offload…', offloaded && moves?.offload)} />
         ))}
       </ul>
+      {offloaded && offloaded.length > 0 && (
+        <section className="gm-Offloaded" aria-label="Offloaded to host RAM">
+          <div className="gm-Line">
+            <strong className="gm-Name">In host RAM</strong>
+            <strong className="gm-Size">
+              {formatSize(offloaded.reduce((sum, row) => sum + (row.size_bytes ?? 0), 0))}
+            </strong>
+          </div>
+          <ul className="gm-List">
+            {offloaded.map((row, index) => (
+              <LedgerRow key={index} row={row} button={moveButton(row, 'Bring back', moves?.bringBack)} />
+            ))}
+          </ul>
+        </section>
+      )}
       {ledger.notes.map(note => (
         <p key={note} className="gm-Detail">
           <Prose text={note} />

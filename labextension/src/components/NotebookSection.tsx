@@ -7,6 +7,7 @@ import type { Models } from '../models';
 import { idleStatusOf, isParked, shortPath } from '../server/holders';
 import { LedgerView } from './LedgerView';
 import { Notice } from './Notice';
+import { OffloadBox } from './OffloadBox';
 import { ParkBox } from './ParkBox';
 import { Prose } from './Prose';
 import { RecentCells } from './RecentCells';
@@ -48,7 +49,7 @@ function hintFor({ kernel, isOn, isQueued, events, snapshot }: Tracking, isCutOf
   return snapshot.ledgers.length === 0 ? 'Tracking is on. This notebook holds no GPU memory yet.' : null;
 }
 
-export function NotebookSection({ monitor, notebooks, reclaims, parkings, actions }: Models) {
+export function NotebookSection({ monitor, notebooks, reclaims, parkings, offloads, actions }: Models) {
   const heading = useRef<HTMLDivElement>(null);
   const tracking = notebooks.active;
   if (!tracking) {
@@ -62,6 +63,13 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, action
   const hasFreed = snapshot !== null && idle?.has_freed === true;
   const isStale = isCutOff || hasFreed || tracking.events.isInLongCell;
   const hint = parked ? PARKED : hasFreed ? FREED : error === null ? hintFor(tracking, isCutOff) : null;
+  const moves =
+    kernel && !parked
+      ? {
+          offload: (name: string) => offloads.propose(kernel.id, name),
+          bringBack: (name: string) => void offloads.move(kernel.id, name, 'bring_back'),
+        }
+      : null;
   const track = () => {
     // The button is about to go, and the keyboard's place would go with it.
     heading.current?.focus();
@@ -84,6 +92,7 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, action
       </div>
       {kernel && <ReclaimBox key={kernel.id} reclaims={reclaims} kernelId={kernel.id} place="notebook" />}
       {kernel && <ParkBox key={`park ${kernel.id}`} parkings={parkings} kernelId={kernel.id} place="notebook" />}
+      {kernel && <OffloadBox key={`offload ${kernel.id}`} offloads={offloads} kernelId={kernel.id} />}
       {error !== null && <Notice title="This notebook cannot be tracked" text={asSentence(error)} />}
       {idle?.refusal && <Notice title="Not parked while idle" text={idle.refusal} tone="info" />}
       {hint !== null && (
@@ -100,7 +109,7 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, action
       )}
       <div className={snapshot && isStale ? 'gm-mod-stale' : undefined}>
         {snapshot?.ledgers.map(ledger => (
-          <LedgerView key={ledger.uuid} ledger={ledger} />
+          <LedgerView key={ledger.uuid} ledger={ledger} moves={moves} />
         ))}
       </div>
       <RecentCells markers={tracking.markers} onReveal={cellId => actions.revealCell(cellId)} />

@@ -22,6 +22,8 @@ export interface Ledger {
   process_bytes: number | null;
   live_bytes: number;
   rows: Row[];
+  /** What is in host RAM. Missing where the kernel's version cannot offload. */
+  offloaded?: Row[];
   notes: string[];
 }
 
@@ -75,6 +77,11 @@ export interface ParkReport {
   no_gpu_reason: string;
 }
 
+/** What was offloaded or brought back, and what was skipped, in sentences. */
+export interface Moved {
+  lines: string[];
+}
+
 export interface Answers {
   track: Snapshot;
   read: Snapshot | null;
@@ -83,4 +90,6 @@ export interface Answers {
   reclaim: Reset;
   park: ParkReport;
   resume: ParkReport;
+  offload: Moved;
+  bring_back: Moved;
 }

@@ -7,7 +7,7 @@ import { askWhenFree, messageOf } from './request';
 /** The section in which an action on a kernel was begun, and so is shown. */
 export type Place = 'holders' | 'notebook';
 
-type Request = 'preview' | 'reclaim' | 'park' | 'resume';
+type Request = 'preview' | 'reclaim' | 'park' | 'resume' | 'offload' | 'bring_back';
 
 /** The steps that every action has. A request can be cancelled for as long as it is queued. */
 export type CommonStep = { stage: 'asking'; request: Request; isQueued: boolean } | { stage: 'failed'; error: string };
