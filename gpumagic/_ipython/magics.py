@@ -121,6 +121,13 @@ class GpuMagics(Magics):
         if flags.action in TOOLS:
             TOOLS[flags.action](flags)
             return
+        away = session.runtime.suspension
+        if away and away.ledgers and not (away.is_data_lost or flags.store) and (question or not flags.action):
+            from gpumagic._ipython.parked_answers import answer
+
+            with plain_errors():
+                show([] if flags.quiet else answer(away, question[2] if question else None, top))
+            return
         if flags.action == "why":
             from gpumagic._ipython.why import explain
 

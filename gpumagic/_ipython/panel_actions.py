@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from gpumagic._errors import warn_on_fault
+from gpumagic._errors import Refused, warn_on_fault
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.extension import load
+from gpumagic._ipython.output import view
 from gpumagic._ipython.reclaim import Losses, losses_of, preview, reclaim
 from gpumagic._ipython.session import Session, session_of
 from gpumagic._records.base import plain_data
@@ -107,6 +109,7 @@ def _ledgers(ledgers: Sequence[Ledger], no_gpu_reason: str, top: int) -> dict[st
             "process_bytes": ledger.process_bytes,
             "live_bytes": ledger.live_bytes,
             "rows": [plain_data(row) for row in _largest(ledger.rows, top)],
+            "offloaded": [plain_data(row) for row in _largest(ledger.offloaded, top)],
             "notes": list(ledger.notes),
         }
         for ledger in ledgers
@@ -174,6 +177,19 @@ def _resume(shell: Any) -> dict[str, Any]:
     return load(shell).auto_resume.resume(no_progress).to_dict()
 
 
+def _offload(shell: Any, name: str, *, undo: bool = False) -> dict[str, Any]:
+    from gpumagic._offload.run import OffloadRequest, run_offload
+
+    session = load(shell)
+    if name not in shell.user_ns:
+        raise Refused(f"There is no variable `{name}` any more.")
+    try:
+        report = run_offload(session.runtime, session.namespace, OffloadRequest({name: shell.user_ns[name]}, undo))
+    finally:
+        session.announce_reclaim()
+    return {"lines": [line for one in view(report) for line in (one.title, *one.notes) if line]}
+
+
 ACTIONS: dict[str, Any] = {
     "track": _track,
     "read": _read,
@@ -182,4 +198,6 @@ ACTIONS: dict[str, Any] = {
     "reclaim": _reclaim,
     "park": _park,
     "resume": _resume,
+    "offload": _offload,
+    "bring_back": partial(_offload, undo=True),
 }

@@ -36,7 +36,7 @@ _SECONDS_BETWEEN_TRIES = 1
 _BACK = OffloadRequest(undo=True, for_parking=True)
 
 
-def check_parking(runtime: Runtime, namespace: Namespace, *, offload: bool = False) -> Sequence[Ledger]:
+def check_parking(runtime: Runtime, namespace: Namespace, *, offload: bool = False) -> None:
     """Raises `Refused`, and touches nothing."""
     if runtime.driver.contexts():
         _require_nothing_running(runtime)
@@ -46,7 +46,6 @@ def check_parking(runtime: Runtime, namespace: Namespace, *, offload: bool = Fal
             instead = ". `%gpupark --offload` still moves the arrays off the GPU" if movers_of(runtime) else ""
             _refuse(obstacle + instead)
         _refuse(lack_of_host_ram(sum(map(_without_caches, ledgers))))
-    return ledgers
 
 
 def _checkpoint_obstacle(runtime: Runtime, ledgers: Sequence[Ledger]) -> str:
@@ -105,13 +104,13 @@ def run_park(
     started = time.perf_counter()
     if isinstance(runtime.suspension, Parked | OnlyOffloaded) and not runtime.suspension.finish_if_restored():
         return ParkReport(True, (), runtime.suspension.size, 0.0)
-    ledgers = check_parking(runtime, namespace, offload=offload)
+    check_parking(runtime, namespace, offload=offload)
     if not (before := read_counters(runtime)).gpus:
         return ParkReport(False, (), 0, 0.0, before.no_gpu_reason or _NOTHING_TO_PARK)
     _release_caches(runtime)
     try:
         moved = run_offload(runtime, namespace, OffloadRequest(for_parking=True), progress) if offload else None
-        report = _leave(runtime, ledgers, moved, progress, only_if_safe)
+        report = _leave(runtime, take_raw_snapshot(runtime, namespace).ledgers, moved, progress, only_if_safe)
     except (GpuMagicError, KeyboardInterrupt):
         with suppress(GpuMagicError):
             _bring_back(runtime, namespace, progress)

@@ -115,7 +115,7 @@ def test_park_and_resume(lab):
     box, row, before = lab.panel.get_by_role("group", name="Park"), lab.holder("work.ipynb"), lab.used_mib
 
     lab.click("Park…")
-    expect(box).to_contain_text("the GPU data is lost")
+    expect(box).to_contain_text("safety copy")
     lab.click("Cancel")
     lab.click("Park work.ipynb")
     lab.click("Park")
@@ -250,3 +250,31 @@ def test_an_idle_notebook_shows_its_countdown_and_each_step(lab):
     lab.click("Resume")
     expect(lab.row("keep")).to_have_text("100 MiB")
     expect(stale).to_have_count(0)
+
+
+def test_a_variable_is_offloaded_and_brought_back(lab):
+    lab.open("work.ipynb", f"{SETUP}\nkeep, big = mib(8), [mib(100), mib(100)]\nbig[1][5] = 7", "%gpuoffload keep")
+    lab.run(0)
+    lab.track()
+    box, before = lab.panel.get_by_role("group", name="Offload"), lab.used_mib
+    in_host_ram = lab.panel.get_by_role("region", name="Offloaded to host RAM")
+
+    lab.click("Offload big")
+    expect(box).to_contain_text("addresses change")
+    assert lab.used_mib == before
+    lab.click("Offload")
+    expect(box).to_contain_text("Offloaded 200 MiB of big")
+    expect(in_host_ram.locator(".gm-Row")).to_contain_text(["big200 MiB"])
+    assert lab.used_mib == before - 200
+
+    lab.run(1)
+    expect(in_host_ram).to_contain_text("208 MiB")
+    expect(box).to_have_count(0)
+    lab.click("Bring back big")
+    expect(in_host_ram.locator(".gm-Row")).to_contain_text(["keep8 MiB"])
+    expect(in_host_ram).not_to_contain_text("big")
+    assert (lab.used_mib, lab.value("int(big[1][5])")) == (before - 8, "7")
+
+    lab.value("globals().pop('keep').size")
+    lab.click("Bring back keep")
+    expect(box).to_contain_text("There is no variable keep")

@@ -280,6 +280,19 @@ def test_after_a_refusal_it_empties_the_caches_and_waits_for_a_cell(start_kernel
     wait_until_parked(kernel)
 
 
+def test_where_the_driver_cannot_park_it_still_offloads(start_kernel, nvidia):
+    kernel = start_kernel("standin", preload=["tests.standin.preload"])
+    kernel.run(f"{kernel.import_cp}\na = cp.empty(2**26, 'u1')")
+    before = kernel.process_bytes()
+    nvidia.fail("cuCheckpointProcessGetState", 801)
+    kernel.run("%gpupark --idle 1s --offload")
+    eventually(lambda: getattr(idle_processes().get(kernel.pid), "has_freed", False))
+    text = kernel.run("%gpupark --idle off\n%gpumem").text
+    assert re.search("offloaded its arrays, which freed 64 MiB. The CUDA context stays, since .*profiler", text), text
+    assert re.search(r"Still on GPU 0 · 500 MiB\n.*\nOffloaded to host RAM · 64 MiB\n +64 MiB +a ", text), text
+    assert (kernel.mib("a"), kernel.process_bytes()) == (64, before)
+
+
 @pytest.mark.parametrize(
     "patch",
     [
@@ -294,7 +307,7 @@ def test_it_does_not_park_without_host_ram_to_spare(kernel, patch):
     kernel.run("%gpupark --idle 1s")
     eventually(lambda: is_parked(kernel) or getattr(idle_processes().get(kernel.pid), "refusal", ""))
     assert not is_parked(kernel)
-    assert "host RAM" in kernel.run("pass").text
+    assert re.search("stayed on the GPU. Cannot park .*(host RAM|safety copy)", kernel.run("pass").text)
 
 
 @pytest.mark.newest_only

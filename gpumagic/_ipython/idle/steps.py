@@ -32,17 +32,20 @@ def reclaim(session: Session, idle_seconds: float) -> IdleReport:
 
 def park(session: Session, idle_seconds: float, *, offload: bool) -> IdleReport:
     """If that is refused, it frees what it can."""
-    runtime, refusal = session.runtime, ""
+    runtime = session.runtime
     before = _process_bytes(runtime)
     try:
         _require_spare_ram(runtime, offload=offload)
-        session.auto_resume.park(no_progress, offload=offload, only_if_safe=True)
+        report = session.auto_resume.park(no_progress, offload=offload, only_if_safe=True)
     except GpuMagicError as error:
-        refusal = str(error)
         with suppress(GpuMagicError):
             reclaim(session, idle_seconds)
-    freed, is_parked = max(0, before - _process_bytes(runtime)), runtime.suspension is not None
-    return IdleReport(time.time(), idle_seconds, freed, is_parked, offload and not refusal, refusal)
+        return IdleReport(time.time(), idle_seconds, max(0, before - _process_bytes(runtime)), refusal=str(error))
+    has_offloaded = bool(report.offload and any(gpu.moved for gpu in report.offload.gpus))
+    left, obstacle = sum(gpu.after_bytes or 0 for gpu in report.gpus), report.why_context_stays
+    refusal = obstacle and f"The CUDA context stays, since {obstacle}."
+    has_left = report.parked and not obstacle
+    return IdleReport(time.time(), idle_seconds, max(0, before - left), has_left, has_offloaded, refusal)
 
 
 def _process_bytes(runtime: Runtime) -> int:
