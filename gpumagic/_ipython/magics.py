@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from traitlets import Bool, Float, Int, observe
+from traitlets.config import Config
 
 from gpumagic._ipython import parsers
 from gpumagic._ipython.duration import Duration
@@ -211,7 +212,10 @@ class GpuMagics(Magics):
 
         if not self.session.can_idle:
             parsers.PARK.error("--idle needs a Jupyter kernel, since nothing can run while this shell waits for input")
-        self.idle_park, self.idle_offload = flags.idle, flags.offload
+        # As %config does. Otherwise that, or %reload_ext, would bring the profile's values back.
+        change = Config(GpuMagics={"idle_park": flags.idle, "idle_offload": flags.offload})
+        self.session.shell.config.merge(change)
+        self.update_config(change)
         say(plan(self._idle_settings()))
 
     @cell_magic("gpupark")  # type: ignore[arg-type]

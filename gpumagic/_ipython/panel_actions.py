@@ -187,7 +187,7 @@ def _offload(shell: Any, name: str, *, undo: bool = False) -> dict[str, Any]:
         report = run_offload(session.runtime, session.namespace, OffloadRequest({name: shell.user_ns[name]}, undo))
     finally:
         session.announce_reclaim()
-    return {"lines": [line for one in view(report) for line in (one.title, *one.notes) if line]}
+    return {"lines": [line for one in view(report) for line in (one.title and f"{one.title}.", *one.notes) if line]}
 
 
 ACTIONS: dict[str, Any] = {

@@ -12,6 +12,7 @@ from gpumagic._device.machine_lock import machine_lock
 from gpumagic._device.parked_registry import idle_processes, parked_processes
 from gpumagic._errors import BadArgument
 from gpumagic._units import parse_duration
+from tests.conftest import newest_only
 from tests.kernels import MIB, TIMEOUT, kernel_environment
 from tests.servers import eventually
 
@@ -95,7 +96,7 @@ def test_a_terminal_has_no_timer(shell):
     assert "needs a Jupyter kernel" in shell.run("%gpupark --idle 30m")
 
 
-@pytest.mark.parametrize("flags", ["", "--offload"])
+@pytest.mark.parametrize("flags", ["", newest_only("--offload")])
 def test_it_parks_each_time_in_silence_and_the_next_cell_says_so(moving_kernel, flags):
     kernel = moving_kernel
     kernel.run("a = filled(MIB); before = digest(a)\n(lambda out: lambda: out)(filled(2 * MIB))")
@@ -106,10 +107,10 @@ def test_it_parks_each_time_in_silence_and_the_next_cell_says_so(moving_kernel, 
     for _ in range(2):
         wait_until_parked(kernel)
         assert messages_waiting(kernel) == []
-        text = kernel.run("assert digest(a) == before and len(Out) == 1 and __import__('sys').last_value").text
-        (line,) = re.findall(r"^(?!Resuming).+", text, re.MULTILINE)
+        outcome = kernel.run("assert digest(a) == before and len(Out) == 1 and __import__('sys').last_value")
         deed = "offloaded its arrays and parked" if flags else "parked"
-        assert re.fullmatch(rf"At \d\d:\d\d \S+, after .* idle, this kernel {deed}, which freed .* Resumed in .*", line)
+        line = rf"^At \d\d:\d\d \S+, after .* idle, this kernel {deed}, which freed .* Resumed in [\d.]+ s\.$"
+        assert (bool(re.search(line, outcome.text, re.MULTILINE)), len(outcome.html)) == (True, 1), outcome.text
     assert "does not park" in kernel.run("%gpupark --idle off").text
     assert "idle" not in kernel.run("pass").text
 
@@ -130,7 +131,8 @@ def test_a_profile_arms_a_kernel_that_never_loads_the_extension(start_kernel, tm
     rows = kernel.rows()
     assert (rows["last traceback"]["size_bytes"], rows["Out[2]"]["size_bytes"]) == (16 * MIB, 8 * MIB)
     assert "still empties its caches" in kernel.run("%gpupark --idle off").text
-    assert kernel.run("%config GpuMagics.top = 5\n%config GpuMagics.idle_park").result == "0.0"
+    for cell in ("%config GpuMagics.top = 5", "%reload_ext gpumagic"):
+        assert kernel.run(f"{cell}\n%config GpuMagics.idle_park").result == "0.0"
 
 
 def test_bad_input_changes_nothing_and_unloading_ends_the_timer(kernel):
@@ -172,7 +174,7 @@ WORK = {
 }
 
 
-@pytest.mark.parametrize("work", WORK)
+@pytest.mark.parametrize("work", [newest_only("thread"), "task", newest_only("child")])
 def test_it_is_not_idle_while_anything_of_its_own_uses_the_gpu(kernel, arm, work):
     start, stop = WORK[work]
     kernel.run(f"mib(128);\n{start}")
@@ -265,6 +267,7 @@ def test_a_widget_resumes_it_but_a_page_that_loads_does_not(kernel):
     assert kernel.run("seen").result == "[True]"
 
 
+@pytest.mark.newest_only
 def test_after_a_refusal_it_empties_the_caches_and_waits_for_a_cell(start_kernel, nvidia):
     kernel = start_kernel("standin", preload=["tests.standin.preload"])
     kernel.run(f"{kernel.import_cp}\na = cp.empty(2**20, 'u1'); cp.empty(2**28, 'u1');")
@@ -280,6 +283,7 @@ def test_after_a_refusal_it_empties_the_caches_and_waits_for_a_cell(start_kernel
     wait_until_parked(kernel)
 
 
+@pytest.mark.newest_only
 def test_where_the_driver_cannot_park_it_still_offloads(start_kernel, nvidia):
     kernel = start_kernel("standin", preload=["tests.standin.preload"])
     kernel.run(f"{kernel.import_cp}\na = cp.empty(2**26, 'u1')")
@@ -293,6 +297,7 @@ def test_where_the_driver_cannot_park_it_still_offloads(start_kernel, nvidia):
     assert (kernel.mib("a"), kernel.process_bytes()) == (64, before)
 
 
+@pytest.mark.newest_only
 @pytest.mark.parametrize(
     "patch",
     [

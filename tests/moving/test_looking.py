@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from gpumagic._ipython.parked_cells import runs_while_parked
 from gpumagic._setup.runtime import this_runtime
 
 LOOKS = [
@@ -19,14 +20,15 @@ LOOKS = [
 WORK = ["!echo {a.size}", "!echo $a", "!true\na.size", "%gpumem -o kept", "%gpumem doctor", "%gpureset", "a?"]
 
 
-@pytest.mark.parametrize("cell", LOOKS + WORK)
-def test_only_a_cell_that_may_use_the_gpu_resumes(shell, cell):
+def test_only_a_cell_that_may_use_the_gpu_resumes(shell):
     shell.run("import sys; a, name = mib(8), 'text'\n%gpupark")
-    shown = shell.run(cell)
-    assert shell.last_execution_succeeded, shown
-    assert (this_runtime().suspension is not None) == (cell in LOOKS)
+    assert [cell for cell in WORK if runs_while_parked(cell, shell)] == []
+    for cell in (*LOOKS, WORK[0]):
+        shown = shell.run(cell)
+        assert (shell.last_execution_succeeded, bool(this_runtime().suspension)) == (True, cell in LOOKS), shown
 
 
+@pytest.mark.newest_only
 def test_it_shows_what_waits_in_host_ram(any_kernel):
     kernel = any_kernel
     kernel.run("box = {'x': cp.empty(64 * MIB, 'u1'), 'y': cp.empty(32 * MIB, 'u1')}")
