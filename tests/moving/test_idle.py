@@ -1,9 +1,11 @@
 """Idle kernels. A test waits for what the timer does, or for its next checks, and never for a fixed time."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from queue import Empty
 
 import pytest
@@ -188,8 +190,9 @@ def test_it_is_not_idle_while_anything_of_its_own_uses_the_gpu(kernel, arm, work
 
 
 def test_a_cell_that_awaits_is_not_idle(kernel, arm, tmp_path):
-    wait_for_checks, gate = arm(kernel), str(tmp_path / "gate")
-    kernel.client.execute(f"import asyncio, os\nwhile not os.path.exists({gate!r}): await asyncio.sleep(0.01)")
+    wait_for_checks, gate = arm(kernel, "%gpupark --idle 1h"), str(tmp_path / "gate")
+    kernel.run("import asyncio, os")
+    kernel.client.execute(f"%gpupark --idle 1s\nwhile not os.path.exists({gate!r}): await asyncio.sleep(0.01)")
     wait_for_checks()
     assert (is_parked(kernel), kernel.pid in idle_processes()) == (False, False)
     (tmp_path / "gate").touch()
@@ -199,6 +202,13 @@ def test_a_cell_that_awaits_is_not_idle(kernel, arm, tmp_path):
 def ask_control(kernel, kind, **content):
     kernel.client.control_channel.send(kernel.client.session.msg(kind, content))
     return kernel.client.get_control_msg(timeout=TIMEOUT)["content"]
+
+
+def new_subshell(kernel):
+    """What a message's header needs to go there. Nothing before ipykernel 7."""
+    if not kernel.value("bool(getattr(get_ipython().kernel, '_supports_kernel_subshells', False))"):
+        return {}
+    return {"subshell_id": ask_control(kernel, "create_subshell_request")["subshell_id"]}
 
 
 @pytest.mark.all_packages
@@ -220,9 +230,7 @@ def test_it_is_not_idle_while_the_debugger_is_on(kernel, arm):
 def test_a_cell_or_an_interrupt_during_the_parking_does_no_harm(kernel, tmp_path, shell_name):
     request = kernel.client.session.msg("execute_request", {"code": "b = mib(8)", "silent": False})
     if shell_name == "subshell":
-        if not kernel.value("getattr(get_ipython().kernel, '_supports_kernel_subshells', None) and True"):
-            pytest.skip("this ipykernel has no subshells")
-        request["header"]["subshell_id"] = ask_control(kernel, "create_subshell_request")["subshell_id"]
+        request["header"] |= new_subshell(kernel) or pytest.skip("this ipykernel has no subshells")
     kernel.run(f"""
         import pathlib, time
         from gpumagic._simulator.driver import SimulatedDriver
@@ -252,16 +260,27 @@ def test_a_widget_resumes_it_but_a_page_that_loads_does_not(kernel):
         button, seen = ipywidgets.Button(), []
         button.on_click(lambda _: seen.append(this_runtime().suspension is None))
     """)
-    comm_id = kernel.value("button.model_id")
+    # JupyterLab sends a widget's messages to a subshell, if it can.
+    comm_id, header = kernel.value("button.model_id"), new_subshell(kernel)
+    others = Path(kernel.value("__import__('os').environ['GPUMAGIC_SIMULATE']"), f"{os.getpid()}.bytes")
 
     def send(**data):
-        kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data}))
-        kernel.client.kernel_info(reply=True, timeout=TIMEOUT)
+        message = kernel.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data})
+        message["header"] |= header
+        kernel.client.shell_channel.send(message)
+        answers = []
+        while {"execution_state": "idle"} not in answers:
+            answer = kernel.client.get_iopub_msg(timeout=TIMEOUT)
+            answers += [answer["content"]] * (answer["parent_header"].get("msg_id") == message["msg_id"])
+        return str(answers)
 
     kernel.run("%gpupark --idle 1s")
     wait_until_parked(kernel)
     send(method="request_state")
     assert is_parked(kernel)
+    others.write_text(str(4000 * MIB))
+    assert "callback did not run" in send(method="custom", content={"event": "click"})
+    others.unlink()
     send(method="custom", content={"event": "click"})
     wait_until_parked(kernel)
     assert kernel.run("seen").result == "[True]"
@@ -369,7 +388,7 @@ def test_three_idle_kernels_give_way_to_a_fourth_and_go_on(start_kernel):
     for kernel in idlers:
         eventually(lambda one=kernel: is_parked(one) or getattr(idle_processes().get(one.pid), "refusal", ""))
         assert is_parked(kernel), idle_processes()[kernel.pid].refusal
-    fourth.run("held = cp.cuda.Memory(size)")
+    fourth.run("held = [cp.cuda.Memory(size)]; held.append(cp.cuda.Memory(cp.cuda.runtime.memGetInfo()[0] - 2**29))")
     assert "this kernel parked" in idlers[0].run("!nvidia-smi -L\n%gpumem").text
     assert idlers[0].attempt(check).error == "Refused"
     fourth.run("del held")
