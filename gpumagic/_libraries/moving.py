@@ -172,6 +172,9 @@ class Mover:
         """All whose values the user could save."""
         return []
 
+    def can_rescue(self, arrays: Sequence[Any]) -> bool:
+        return True
+
     def rescue(self, read: Reader) -> None:
         """Once the GPU is lost for good, lets the arrays be read from their copies. It makes no CUDA call."""
 

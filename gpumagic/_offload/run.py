@@ -3,7 +3,7 @@
 import gc
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -165,8 +165,7 @@ def _perform(
     runtime: Runtime, request: OffloadRequest, before: GpuCounters, ordinal: int, plan: _Plan, progress: Progress
 ) -> GpuOffload:
     if request.undo:
-        fitting = set(_that_fit(list(plan.names), runtime.driver.free_bytes(ordinal), before))
-        plan.blocks = {mover: [one for one in blocks if one in fitting] for mover, blocks in plan.blocks.items()}
+        _keep_what_fits(runtime, ordinal, plan, before)
     moved = {block for blocks in plan.blocks.values() for block in blocks}
     if not request.dry_run:
         outcome = "It stopped halfway ({}). Every array is whole and usable; `%gpumem` shows where each is."
@@ -199,11 +198,20 @@ def _cached(counters: GpuCounters) -> int:
     return sum(pool.reserved_bytes - pool.live_bytes for pool in counters.pools if pool.release)
 
 
-def _that_fit(blocks: Sequence[Block], free_bytes: int, counters: GpuCounters) -> Iterator[Block]:
-    room = free_bytes + _cached(counters)
-    if sum(block.size for block in blocks) > room:
+def _keep_what_fits(runtime: Runtime, ordinal: int, plan: _Plan, counters: GpuCounters) -> None:
+    room, memory = runtime.driver.free_bytes(ordinal) + _cached(counters), runtime.gpu_monitor.memory(counters.gpu)
+    if sum(block.size for block in plan.names) > room:
         room -= _ROOM_TO_WORK
-    for block in sorted(blocks, key=lambda block: -block.size):
-        if block.size <= room:
-            room -= block.size
-            yield block
+    libraries = {library.name: library for library in runtime.libraries()}
+    for mover, blocks in plan.blocks.items():
+        with runtime.driver.use_device(ordinal):
+            limit = libraries[mover.name].limit_bytes(ordinal, memory.total_bytes) if memory else None
+        allowed = (
+            limit - sum(pool.live_bytes for pool in counters.pools if pool.library == mover.name) if limit else room
+        )
+        fitting = []
+        for block in sorted(blocks, key=lambda block: -block.size):
+            if block.size <= min(room, allowed):
+                room, allowed = room - block.size, allowed - block.size
+                fitting.append(block)
+        blocks[:] = fitting

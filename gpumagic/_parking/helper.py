@@ -6,17 +6,22 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from threading import Thread, main_thread
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpumagic._device.parked_registry import ALIVE, ANSWER, STUCK, Sizes
 from gpumagic._interrupts import gets_signals
 
 _TIMEOUT_SECONDS = 30
-_SECONDS_BETWEEN_SIGNS = 0.5
+_SECONDS_BETWEEN_SIGNS, _REPEATS_WORTH_TELLING = 0.5, 6
+_THREAD_WAITS = (
+    "The thread {!r} may be waiting for the GPU, since this kernel is parked. "
+    "Interrupt the cell if it waits for that thread; the next cell resumes.\n"
+)
 
 
 def _launch(task: str, sizes: Sizes, *descriptors: int) -> "subprocess.Popen[str]":
@@ -44,6 +49,14 @@ def free_memory_problem(sizes: Sizes) -> str:
         finally:
             process.kill()
     return f"The check for room failed ({_last_line(errors)})." if process.returncode else answer.strip()
+
+
+class _Wait(NamedTuple):
+    """The instruction at which a thread was last seen."""
+
+    place: tuple[int, ...]
+    repeats: int = 0
+    is_on_gpu: bool = False
 
 
 class HelperProcess:
@@ -80,19 +93,32 @@ class HelperProcess:
 
     def _keep_in_touch(self) -> None:
         assert self._process.stdout
-        place, repeats, is_stuck = None, 0, False
+        waits: dict[int, _Wait] = {}
         while not select.select([self._process.stdout], [], [], _SECONDS_BETWEEN_SIGNS)[0]:
-            frame = sys._current_frames().get(main_thread().ident or 0)
-            previous, place = place, frame and (id(frame), id(frame.f_code), frame.f_lasti)
-            repeats = repeats + 1 if place == previous else 0
-            # `os.system` and the thread pools of other libraries also wait without answering a signal.
-            is_stuck = bool(frame and self._uses_gpu(frame)) if repeats == 1 else is_stuck and repeats > 1
-            del frame
-            self._tell(STUCK if is_stuck else ALIVE)
+            waits = dict(self._waits(waits))
+            main = waits.get(main_thread().ident or 0)
+            self._tell(STUCK if main and main.is_on_gpu else ALIVE)
+            # Only the main thread can be asked whether it is stuck, so the others may just be asleep.
+            for thread in threading.enumerate():
+                wait = waits.get(thread.ident or 0)
+                if wait and wait is not main and wait.is_on_gpu and wait.repeats == _REPEATS_WORTH_TELLING:
+                    with suppress(OSError):
+                        os.write(2, _THREAD_WAITS.format(thread.name).encode())
         if self._process.stdout.readline():
             self._restored()
         # At shutdown ipykernel ends its children and waits for them to go, which a zombie never does.
         self._process.wait()
+
+    def _waits(self, before: Mapping[int, _Wait]) -> Iterator[tuple[int, _Wait]]:
+        ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("gpumagic")}
+        for ident, frame in {key: one for key, one in sys._current_frames().items() if key not in ours}.items():
+            place, wait = (id(frame), id(frame.f_code), frame.f_lasti), before.get(ident)
+            if wait and wait.place == place:
+                # `os.system` and the thread pools of other libraries also wait without answering a signal.
+                is_on_gpu = wait.is_on_gpu if wait.repeats else self._uses_gpu(frame)
+                yield ident, _Wait(place, wait.repeats + 1, is_on_gpu)
+            else:
+                yield ident, _Wait(place)
 
     def close(self) -> None:
         self._process.kill()

@@ -41,9 +41,10 @@ _REASON = "this kernel is parked, and `%gpuresume` or `gpumagic.resume()` brings
 _NO_ROOM = "Another process took the room during the restore, and the driver cannot try twice. "
 _LOST = "This kernel's GPU data is lost; save what is in host RAM from a `%%gpupark` cell, then restart it."
 _RESCUED = (
-    "This kernel cannot use the GPU again, but the arrays' values are safe: PyTorch's tensors are now CPU tensors, "
+    "This kernel cannot use the GPU again, but {}: PyTorch's tensors are now CPU tensors, "
     "and a CuPy array's `.get()` gives its values. Save them in the next cell, then restart the kernel."
 )
+_SOME_VALUES = "some values survive, and only arrays with no safety copy are lost. Of the others"
 _NOTHING_LEFT = "The GPU data is lost. Restart the kernel once you have saved the rest."
 _ONLY_VALUES = "This kernel cannot use the GPU again. Restart it once you have saved the arrays."
 _SECONDS_BETWEEN_UPDATES = 0.1
@@ -180,7 +181,8 @@ class Parked(Suspension):
             self._helper.close()
             with warn_on_fault("bring the values back from the safety copy"):
                 self.has_rescued_values = self._copy.rescue()
-            self._loss = _NO_ROOM + (_RESCUED if self.has_rescued_values else _LOST)
+            values = "the arrays' values are safe" if self._copy.is_whole else _SOME_VALUES
+            self._loss = _NO_ROOM + (_RESCUED.format(values) if self.has_rescued_values else _LOST)
             self.note = _ONLY_VALUES if self.has_rescued_values else _NOTHING_LEFT
             raise GpuMagicError(self._loss) from None
 

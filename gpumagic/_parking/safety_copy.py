@@ -7,7 +7,6 @@ from gpumagic._device.protocols import CudaError, Extent
 from gpumagic._heap.objects import all_instances, keep_for_good
 from gpumagic._libraries.moving import HostBlock, Mover
 from gpumagic._libraries.protocol import Span
-from gpumagic._records.ledger import Role
 from gpumagic._reset.checks import lack_of_host_ram
 from gpumagic._reset.moving.transfer import copies_in_host_ram, counting
 from gpumagic._snapshot.runtime import Progress, Runtime
@@ -37,10 +36,9 @@ class SafetyCopy:
         for library in runtime.libraries():
             if mover := library.mover(runtime.offloaded):
                 self._movers.append(mover)
-                found, links = inspect(library, mover.arrays(), thorough=False)
+                found = inspect(library, arrays := mover.arrays(), thorough=False).spans
                 spans += (span for span in found if self._read(span.address, span.size) is None)
-                # Such as the parts of a sparse tensor.
-                self.is_whole &= all(link.role == Role.GRADIENTS for link in links)
+                self.is_whole &= mover.can_rescue(arrays)
             elif library.has_used_gpu() is not False:
                 self.is_whole &= not inspect(library, all_instances(library.array_types), thorough=False).spans
         ordinals = runtime.driver.contexts()

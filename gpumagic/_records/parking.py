@@ -24,4 +24,5 @@ class ParkReport(Result):
     is_safe: bool = False  # the arrays' values would survive a restore that fails
     copy_bytes: int = 0  # the safety copy, which takes host RAM too
     offload: OffloadReport | None = None  # what was offloaded first, or brought back afterwards
+    offloaded_bytes: int = 0  # what stays in host RAM after resuming
     why_context_stays: str = ""  # where the driver cannot checkpoint

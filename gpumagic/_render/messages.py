@@ -137,7 +137,7 @@ _REASONS_TO_SKIP: dict[Code, Wording] = {
     Code.USED_BY_COMPILED_CODE: "compiled code holds it and may know its address, as after an export through DLPack",
     Code.MAY_HOLD_ANY_ADDRESS: "{obstacle}, which may hold the address of any array",
     Code.NOT_MOVABLE: "only memory that a PyTorch tensor or a CuPy array owns can move",
-    Code.NO_ROOM: "the GPU has no room for it; `%gpuoffload --undo` tries again",
+    Code.NO_ROOM: "there is no room on the GPU, or under its pool's limit; `%gpuoffload --undo` tries again",
     Code.POOL_IS_KEPT: lambda names: f"it can only go as a whole, and is kept by {format_list(names, most=8)}",
 }
 

@@ -37,6 +37,8 @@ def _sections(report: ParkReport, way_back: str) -> list[Section]:
     notes = list(
         stayed_notes([one for gpu in gpus for one in gpu.stayed if report.why_context_stays or not report.parked])
     )
+    if report.offloaded_bytes and not notes:
+        notes.append(f"{format_size(report.offloaded_bytes)} stays in host RAM; `%gpuoffload --undo` brings it back.")
     if report.why_context_stays:
         notes.append(f"The CUDA context stays, since {report.why_context_stays}.")
     if report.parked:

@@ -217,6 +217,8 @@ def gpu_threads(libraries: Sequence[Library], limit: int) -> list[GpuThread]:
 
 def reaches_library(libraries: Sequence[Library], frame: FrameType) -> bool:
     """Whether this frame is an array library's, or has one of its objects close at hand."""
+    if _is_standard(_module_of(frame)):
+        return False
     with collector_paused():
         return _Search(libraries, _CLOSE_AT_HAND).find_library([frame]) not in ("", _TOO_MANY)
 

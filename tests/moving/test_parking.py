@@ -300,9 +300,15 @@ def test_gpu_code_in_a_parked_cell_says_what_it_waits_for_and_goes_on(start_kern
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     kernel = start_kernel("standin")
     kernel.run(f"{kernel.import_cp}\nfrom tests.contents import *\nfrom cuda.bindings import driver; import numpy, os")
-    kernel.run("a, out = filled(2**20), numpy.empty(2**20, 'u1'); before = digest(a)\n%gpupark --offload")
-    kernel.run("%%gpupark\nos.system('sleep 4')")
-    assert kernel.process_bytes() == 0
+    kernel.run("a, b, out = filled(2**20), filled(8), numpy.empty(2**20, 'u1'); before, held = digest(a), b.data")
+    kernel.run("%gpupark --offload")
+    text = kernel.run("""
+        %%gpupark
+        copy = lambda: driver.cuMemcpy(out.ctypes.data, b.data.ptr, 8)
+        __import__("threading").Thread(target=copy, name="saver").start()
+        os.system("sleep 5")
+    """).text
+    assert ("The thread 'saver' may be waiting" in text, kernel.process_bytes()) == (True, 0), text
     nvidia.add_process(16 * 2**30 - 900 * MIB)
     threading.Timer(7, nvidia.add_process, [0]).start()
     text = kernel.run("""

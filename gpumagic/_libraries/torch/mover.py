@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any, cast
 
 from gpumagic._device.protocols import Driver
@@ -108,6 +109,7 @@ class TorchMover(Mover):
 
     def __init__(self, torch: Any, adapter: "Adapter", offloaded: Mapping[int, HostBlock]) -> None:
         self._torch, self._adapter, self._offloaded = torch, adapter, offloaded
+        self._valid_streams: dict[int, set[int]] = {}
 
     @cached_property
     def _swapper(self) -> Swapper:
@@ -146,10 +148,17 @@ class TorchMover(Mover):
     def _allocate(self, block: Block, size: int) -> Any:
         """PyTorch reuses freed memory at once for the stream that it was allocated for, so that must stay the same."""
         cuda, ordinal = self._torch.cuda, block.ordinal
-        stream = cuda.ExternalStream(block.home, ordinal) if block.home else cuda.default_stream(ordinal)
+        is_known = block.home and block.home in self._streams(ordinal)
+        stream = cuda.ExternalStream(block.home, ordinal) if is_known else cuda.default_stream(ordinal)
         with suppress(cuda.OutOfMemoryError), cuda.stream(stream):
             return self._torch.UntypedStorage(size, device=cast(TorchBlock, block).storage.device)
         return None
+
+    def _streams(self, ordinal: int) -> set[int]:
+        """Whatever made any other stream may have destroyed it, and allocating for that one would crash."""
+        if ordinal not in self._valid_streams:
+            self._valid_streams[ordinal] = set(self._adapter.streams(all_instances))
+        return self._valid_streams[ordinal]
 
     def in_order_of_allocation(self, blocks: Iterable[Block]) -> Iterator[Block]:
         groups: dict[int, list[Block]] = defaultdict(list)
@@ -172,6 +181,11 @@ class TorchMover(Mover):
         tensors = all_instances([self._torch.Tensor])
         links = self._adapter.inspect(tensors, False).links
         return [*tensors, *(link.child for link in links if link.role == Role.GRADIENTS)]
+
+    def can_rescue(self, arrays: Sequence[Any]) -> bool:
+        with self._adapter.plainly():
+            on_gpu = compress(arrays, (ordinal >= 0 for ordinal in self._adapter.devices_of(arrays)))
+            return not any(one.layout != self._torch.strided or one.is_quantized or one.is_nested for one in on_gpu)
 
     def rescue(self, read: Reader) -> None:
         with self._adapter.plainly():

@@ -73,7 +73,7 @@ class Search:
     """What the runs so far show."""
 
     def __init__(self, trials: Sequence[Trial], original: int, capacity: int, budget: int | None) -> None:
-        self._trials, self._original, self._capacity = trials, original, capacity
+        self._trials, self._original = trials, original
         # The next run starts with what this one has kept. A first run that keeps something has set it up, as an
         # optimiser's state is, and says nothing about the later ones.
         first = trials[0]
@@ -83,6 +83,8 @@ class Search:
         self.points = sorted(points.values())
         least = min(capacity, *(trial.peak_bytes for trial in trials))
         goal = int(capacity - (capacity - least) * _MARGIN)
+        # A run may pass the goal, but a pool cannot use the last byte.
+        self._ceiling = (capacity + goal) // 2
         self.is_budget = budget is not None and budget <= goal
         self._goal, self.limit = (budget, budget) if budget is not None and self.is_budget else (goal, capacity)
         self._over = [point for point in self.points if point.size > self._goal or point.trial.ran_out][:1]
@@ -135,7 +137,7 @@ class Search:
         elif others and middle.rise >= _TINY:
             power = max(power, _AFTER_A_KNEE)
         # Distances are logarithms of how many times the growing part can be multiplied.
-        distance, to_goal = (math.log1p((size - last.size) / growing) for size in (self._capacity, self._goal))
+        distance, to_goal = (math.log1p((size - last.size) / growing) for size in (self._ceiling, self._goal))
         if not (runs := MOST_RUNS - 1 - len(self._trials)):
             return math.exp(distance / power)
         needed = 1 - ((distance - to_goal + _LAST_DISTANCE) / distance) ** (1 / runs) if distance else 0
