@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
-_HAS_GC = 1 << 14
+_IS_HEAP_TYPE, _HAS_GC = 1 << 9, 1 << 14
 
 _flags_of = vars(type)["__flags__"].__get__
 dict_of = vars(type)["__dict__"].__get__
@@ -18,6 +18,11 @@ globals_of = vars(ModuleType)["__dict__"].__get__
 def can_be_tracked(cls: type) -> bool:
     """Whether the garbage collector can see its instances."""
     return bool(_flags_of(cls) & _HAS_GC)
+
+
+def is_heap_type(cls: type) -> bool:
+    """Whether its instances refer to it, as those of every class that is written in Python do."""
+    return bool(_flags_of(cls) & _IS_HEAP_TYPE)
 
 
 def package_of(cls: type) -> str:

@@ -85,7 +85,7 @@ class Allocator(TorchDispatchMode):
         return {"allocated_bytes": sizes, "reserved_bytes": sizes, "allocation": {"all": dict(self.counts)}}
 
     def segments(self):
-        kind = {"device": 0, "segment_pool_id": (0, 0), "is_expandable": False}
+        kind = {"device": 0, "stream": 0, "segment_pool_id": (0, 0), "is_expandable": False}
         return [
             kind
             | {"address": address, "total_size": size, "allocated_size": size}
@@ -125,6 +125,7 @@ def as_torch(allocator):
         memory_stats_as_nested_dict=allocator.statistics,
         memory_snapshot=allocator.segments,
         empty_cache=lambda: None,
+        ipc_collect=lambda: None,
         max_memory_allocated=lambda: allocator.sizes["peak"],
         current_stream=lambda: SimpleNamespace(cuda_stream=0),
         **{name: getattr(torch.cuda, name) for name in ("OutOfMemoryError", "CUDAGraph", "Stream")},

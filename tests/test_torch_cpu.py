@@ -12,6 +12,8 @@ from tests.ledgers import holders, paths, sizes
 
 torch = pytest.importorskip("torch")
 FLOATS_PER_MIB = 2**18
+SHOWS_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+needs_saved_tensors = pytest.mark.skipif(not SHOWS_SAVED, reason="this PyTorch hides what its graphs keep")
 
 
 class CpuAdapter(Adapter):
@@ -84,6 +86,7 @@ def test_why_groups_a_trainer_by_role(shell):
 
 
 @pytest.mark.usefixtures("_always_search")
+@needs_saved_tensors
 def test_a_models_output_that_keeps_a_graph_is_told_of_no_grad():
     w = torch.ones(FLOATS_PER_MIB, requires_grad=True)
     assert "no_grad" in holders({"w": w, "out": w.tanh().tanh().tanh() + 1})["out"].advice
@@ -126,6 +129,7 @@ def test_a_subclass_and_modes_see_nothing():
 
 
 @pytest.mark.usefixtures("_always_search")
+@needs_saved_tensors
 def test_an_autograd_graph_is_charged_to_the_tensor_that_keeps_it():
     w = torch.ones(FLOATS_PER_MIB, requires_grad=True)
     rows = holders({"losses": [w.tanh().mean() for _ in range(8)], "w": w})
@@ -135,6 +139,7 @@ def test_an_autograd_graph_is_charged_to_the_tensor_that_keeps_it():
 
 
 @pytest.mark.usefixtures("_always_search")
+@needs_saved_tensors
 def test_custom_functions_and_checkpoints_are_read_without_recomputing():
     from torch.utils.checkpoint import checkpoint
 
@@ -171,11 +176,86 @@ def test_a_hook_that_keeps_activations():
     assert "a hook in model[0]._forward_hooks" in row.detail
 
 
+CYCLE = """
+import torch, warnings, weakref
+w = torch.ones(2**20, requires_grad=True); alive = weakref.ref(w.untyped_storage())
+with warnings.catch_warnings(action="ignore"): w.tanh().sum().backward(create_graph=True)
+"""
+
+
+@needs_saved_tensors
+def test_a_reset_breaks_the_cycle_of_a_gradient_with_a_graph(shell):
+    shell.run(CYCLE)
+    assert "backward(create_graph=True)" in shell.run("%gpureset --dry-run w")
+    assert shell.user_ns["w"].grad is not None
+    shell.run("%gpureset w")
+    assert shell.user_ns["alive"]() is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("holder", "tensor"),
+    [
+        ("other = [w]", "other[0]"),
+        ("other = w.sum()", "other.grad_fn.next_functions[0][0].variable"),
+        ("import atexit; other = weakref.ref(atexit.register(lambda w=w: w))", "other()()"),
+    ],
+)
+def test_a_gradient_that_something_else_reaches_is_left_alone(shell, holder, tensor):
+    shell.run(f"{CYCLE}{holder}\n%gpureset w")
+    assert shell.ev(f"{tensor}.grad is not None")
+    shell.run(f"{tensor}.grad = None\nimport atexit\nif callable(other): atexit.unregister(other())")
+
+
+@needs_saved_tensors
+@pytest.mark.slow
+@pytest.mark.usefixtures("_always_search")
+@pytest.mark.parametrize("holder", ["other", "torch.kept"])
+def test_no_memory_is_promised_that_another_tensors_graph_keeps(shell, monkeypatch, holder):
+    monkeypatch.setattr(torch, "kept", None, raising=False)
+    shell.run(f"import torch; out = torch.ones(2**20, requires_grad=True).tanh() + 1; {holder} = out.sum()")
+    assert "would give back about 4 MiB" in shell.run("%gpureset --dry-run out")
+
+
+@pytest.mark.slow
+def test_why_promises_nothing_of_an_exported_tensor(shell):
+    shell.run("import torch; a = torch.ones(2**20); capsule = a.__dlpack__()")
+    shown = shell.run("%gpumem why a")
+    assert ("4 MiB may stay" in shown, "freed" in shown, "%gpureset" in shown) == (True, False, False)
+    shell.run("del capsule")
+    assert "4 MiB is freed when a goes" in shell.run("%gpumem why a")
+
+
+@needs_saved_tensors
+@pytest.mark.slow
+@pytest.mark.usefixtures("_always_search")
+@pytest.mark.parametrize(
+    "value", ["torch.ones(2**20).to_sparse()", "checkpoint(torch.exp, w * 3, use_reentrant=False)"]
+)
+def test_why_is_sure_of_what_only_pytorch_holds_for_a_tensor(shell, value):
+    shell.run("import torch; from torch.utils.checkpoint import checkpoint; w = torch.ones(2**20, requires_grad=True)")
+    shown = shell.run(f"a = {value}\n%gpumem why a")
+    assert ("is freed when a goes" in shown, "may stay" in shown) == (True, False)
+
+
+def test_a_release_that_hides_saved_tensors_is_said_to():
+    assert bool(Adapter(torch).why_unnamed()) == (not SHOWS_SAVED)
+
+
+@pytest.mark.usefixtures("_always_search")
+def test_no_unpack_hook_runs():
+    unpacked = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor.detach()], unpacked.append):
+        loss = torch.ones(FLOATS_PER_MIB, requires_grad=True).tanh().sum()
+    assert (round(sizes({"loss": loss})["loss"]), unpacked) == (2 if SHOWS_SAVED else 1, [])
+
+
 def test_tensors_off_the_gpu_are_left_out(monkeypatch):
     monkeypatch.setattr(this_runtime(), "libraries", lambda: [Adapter(torch)])
     assert sizes({"host": torch.ones(FLOATS_PER_MIB), "meta": torch.ones(8, device="meta")}) == {}
 
 
+@pytest.mark.newest_only
 def test_the_private_names_that_the_adapter_uses_exist():
     # The CPU build lacks the CUDA functions, but declares them.
     declared = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
@@ -190,6 +270,7 @@ def test_the_private_names_that_the_adapter_uses_exist():
     assert all(map(callable, [torch.cuda._lazy_call, torch.cuda.memory._snapshot, torch.Tensor._use_count]))
 
 
+@pytest.mark.newest_only
 def test_the_count_of_a_storages_users():
     whole = torch.ones(8)
     view = whole[2:]

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, compress, filterfalse, repeat, starmap
-from operator import call, is_, is_not
+from operator import call, is_, is_not, not_
 from traceback import clear_frames, walk_stack
 from types import FrameType, ModuleType
 from typing import Any, cast
 
 from gpumagic._heap.roots import Root, frame_locals
 from gpumagic._interrupts import interrupts_held
-from gpumagic._introspection import all_subclasses, can_be_tracked, globals_of
+from gpumagic._introspection import all_subclasses, can_be_tracked, globals_of, is_heap_type
 from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import Code, Message
 
@@ -54,22 +54,42 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_resume_collector)
 
 
-def listed_objects() -> list[Any]:
-    """What the collector lists, without the tuples.
+def _selected(source: Callable[[], list[Any]], wanted: Callable[[Iterator[type]], Iterator[bool]]) -> list[Any]:
+    """Those of the collector's objects whose class is wanted, which that of tuples must not be.
 
     A reference to a tuple that another thread is still building makes that thread fail with a `SystemError`. So the
     whole list is made, filtered and emptied in one call that runs no Python, during which no other thread can run.
     """
     everything: list[Any] = []
-    list_all = partial(everything.extend, chain.from_iterable(starmap(gc.get_objects, [()])))
-    keep: Callable[[], list[Any]] = partial(
-        list, compress(everything, map(is_not, map(type, everything), repeat(tuple)))
-    )
+    list_all = partial(everything.extend, chain.from_iterable(starmap(source, [()])))
+    keep: Callable[[], list[Any]] = partial(list, compress(everything, wanted(map(type, everything))))
     steps: list[Callable[[], Any]] = [list_all, keep, everything.clear]
     with collector_paused():
         # Unpacked, since a list of the results would itself be listed, and so make a cycle.
         _, kept, _ = map(call, steps)
     return cast(list[Any], kept)
+
+
+def listed_objects() -> list[Any]:
+    """What the collector lists, without the tuples."""
+    return _selected(gc.get_objects, lambda classes: map(is_not, classes, repeat(tuple)))
+
+
+def listed_instances(classes: Sequence[type]) -> list[Any]:
+    """The instances that the collector lists."""
+    tracked = list(filter(can_be_tracked, all_subclasses(classes)))
+    wanted = set(map(id, tracked))
+    # Asking what refers to the classes takes half as long as listing everything.
+    source = partial(gc.get_referrers, *tracked) if all(map(is_heap_type, tracked)) else gc.get_objects
+    return _selected(source, lambda found: map(wanted.__contains__, map(id, found)))
+
+
+def referrers_of(objects: Sequence[object], but: type) -> list[Any]:
+    """Without tuples, and the instances of one more class."""
+    unwanted = {id(tuple), id(but)}
+    return _selected(
+        partial(gc.get_referrers, *objects), lambda found: map(not_, map(unwanted.__contains__, map(id, found)))
+    )
 
 
 def is_frozen(value: object, listed: list[Any]) -> bool:
@@ -101,7 +121,7 @@ def keep_for_good(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def tracked_instances(classes: Sequence[type], objects: list[Any]) -> list[Any]:
+def tracked_instances(classes: Sequence[type], objects: Sequence[Any]) -> list[Any]:
     wanted = set(map(id, all_subclasses(classes)))
     return list(compress(objects, map(wanted.__contains__, map(id, map(type, objects)))))
 
@@ -110,8 +130,10 @@ def all_instances(classes: Sequence[type]) -> list[Any]:
     """Also finds the instances that the collector does not list, through whatever refers to them."""
     if not classes:
         return []
-    if all(map(can_be_tracked, classes)) and not is_frozen(os.environ, listed := listed_objects()):
-        return tracked_instances(classes, listed)
+    if all(map(can_be_tracked, classes)):
+        listed = listed_instances([*classes, type(os.environ)])
+        if not is_frozen(os.environ, listed):
+            return tracked_instances(classes, listed)
     objects = all_objects()
     found = tracked_instances(classes, [*objects, *untracked_locals()])
     for level in references_from(objects):
@@ -156,6 +178,22 @@ def items_of(object_array: Any) -> list[Any]:
     ndarray = numpys_array_type()
     base = ndarray.base.__get__(object_array)
     return list(ndarray.flat.__get__(object_array)) if base is None else [base]
+
+
+def ids_in_object_arrays(objects: list[Any]) -> list[int]:
+    """An entry for each reference from a NumPy array that these objects hold."""
+    if not (ndarray := numpys_array_type()):
+        return []
+    arrays = {id(one): one for level in references_from(objects) for one in tracked_instances([ndarray], level)}
+    # As plain arrays, so that no subclass's code runs. A view has no references of its own.
+    pending = [ndarray.view(one, ndarray) for one in arrays.values() if ndarray.base.__get__(one) is None]
+    ids: list[int] = []
+    while pending:
+        if (array := pending.pop()).dtype.kind == "O":
+            ids += map(id, array.flat)
+        elif array.dtype.hasobject:
+            pending += (array[field] for field in array.dtype.names or ())
+    return ids
 
 
 def _stacks() -> Iterator[tuple[int, list[FrameType]]]:

@@ -29,6 +29,7 @@ _NO_ANSWERS: dict[str, object] = {
     "describe": "array",
     "holder_role": None,
     "limit_bytes": None,
+    "native_cycles": (),
     "native_references": (),
     "pinned_bytes": None,
     "pools": (),

@@ -53,26 +53,28 @@ class Segment(NamedTuple):
     live_bytes: int
 
 
-class Layout(NamedTuple):
-    """The inside of a pool that can list it."""
-
-    addresses: Collection[int]  # of the live allocations
-    sizes: Collection[int]  # in the same order
-    segments: Sequence[Segment]  # only those with something live in them
-    workspaces: Collection[int] = ()  # blocks that have the size of a workspace
-    graph_bytes: int = 0  # free, but set aside for CUDA graphs
-    rounding_bytes: int = 0  # live, but only because blocks are larger than their arrays
-    unlisted_bytes: int = 0  # live, in no block and not rounding
-
-
 class Remainder(NamedTuple):
-    """The row for a pool's live bytes that no array accounts for, where more is known than "unnamed"."""
+    """The row for bytes of a pool that no array accounts for, where more is known than "unnamed" or "cache"."""
 
     part: Part
     kind: Kind
     name: str
     detail: Message
     advice: Message = NOTHING
+
+
+class Layout(NamedTuple):
+    """The inside of a pool that can list it."""
+
+    addresses: Collection[int]  # of the live allocations
+    sizes: Collection[int]  # in the same order
+    segments: Sequence[Segment]  # only those with something live in them
+    # Blocks that have the size of a workspace, in groups of which each thread can have one.
+    workspaces: Sequence[Collection[int]] = ()
+    set_aside: Sequence[tuple[Remainder, int]] = ()  # free bytes that only a CUDA graph or a private pool can use
+    rounding_bytes: int = 0  # live, but only because blocks are larger than their arrays
+    unlisted_bytes: int = 0  # live, in no block and not rounding
+    own_threads: int = 0  # how many of the library's native threads may have workspaces
 
 
 @dataclass
@@ -232,7 +234,14 @@ class Library(Protocol):
         return path
 
     def native_references(self, objects: Sequence[Any]) -> Iterable[tuple[int, int]]:
-        """By id, the references to its arrays among these that the library itself holds from compiled code."""
+        """By id, how many references to these objects its compiled code holds for the arrays among them.
+
+        The number is too low to explain an object's count if compiled code also holds it for something else.
+        """
+        return ()
+
+    def native_cycles(self, arrays: Sequence[Any]) -> Iterable[tuple[int, Callable[[], None]]]:
+        """By id, those that keep themselves alive unseen by the collector, each with what ends that."""
         return ()
 
     def are_all_users(self, arrays: Sequence[Any]) -> bool:
@@ -255,6 +264,14 @@ class Library(Protocol):
     def has_used_gpu(self) -> bool | None:
         """Whether it has handles into a context, which a restart would leave dangling. None if it gives no sign."""
         return None
+
+    def stream_types(self) -> Sequence[type]:
+        """The classes that `streams` asks for."""
+        return ()
+
+    def why_unnamed(self) -> Message:
+        """What of its memory a walk cannot find with this version of the library."""
+        return NOTHING
 
     def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
         """The handles of its streams that are known to be valid. The device is current."""

@@ -41,7 +41,8 @@ _DETAILS: dict[Code, Wording] = {
         f"{'' if size is None else f'{format_size(size)} is '}still held by {format_list(names) or 'something else'}"
     ),
     Code.IN_A_CYCLE: "unreachable, but in a reference cycle",
-    Code.HELD_BY_COMPILED_CODE: "kept by compiled code, such as a DLPack export or a hook",
+    Code.GRADIENT_CYCLE: "with a gradient that `backward(create_graph=True)` tied in a cycle, which a reset breaks",
+    Code.HELD_BY_COMPILED_CODE: "kept by compiled code, such as a DLPack export, a hook or atexit",
     Code.IN_A_CLOSURE: "{variable} in the closure of {function}",
     Code.DEFAULT_ARGUMENT: "a default argument of {function}",
     Code.HOOK: "a hook in {path}",
@@ -59,6 +60,7 @@ _DETAILS: dict[Code, Wording] = {
     Code.REMADE_WHEN_NEEDED: "PyTorch makes them again when needed",
     Code.HOLDER_NOT_FOUND: "live, holder not found",
     Code.SET_ASIDE_FOR_GRAPHS: "set aside by {pool} for CUDA graphs",
+    Code.SET_ASIDE_PRIVATELY: "set aside by {pool} for a MemPool, or for CUDA graphs that share a pool",
     Code.POOL_IN_USE: lambda size: f"{format_size(size)} of the pool is in use",
     Code.PINNED_BY: lambda names: f"pinned by {', '.join(names) or 'live neighbours'}",
     Code.NOT_IN_THE_DRIVERS_FIGURE: "counted above, but left out of the driver's figure",
@@ -80,6 +82,8 @@ _ADVICE: dict[Code, Wording] = {
     Code.COMPACT: "`%gpureset --compact` moves what pins it",
     Code.ONLY_REUSABLE: "the pool can reuse it, but not give it back",
     Code.DELETE_GRAPHS: "delete the graphs, then `%gpureset`",
+    Code.DELETE_POOL: "delete the MemPool or the graphs that use it, then `%gpureset`",
+    Code.RESET_COMPILER: "`torch.compiler.reset()`, then `%gpureset`",
     Code.SEARCH_FURTHER: "`%gpumem` searches further",
     Code.TRACE_LINES: "`%%gpumem --lines` shows where it is made",
     Code.WAIT_FOR_THREADS: "look again when the other threads are idle",
@@ -162,11 +166,18 @@ _NOTES: dict[Code, Wording] = {
     Code.MORE_HOLDERS_POSSIBLE: (
         "The search stopped at its limit, so there may be more; see `%config GpuMagics.walk_limit`."
     ),
+    Code.UNSEEN_REFERENCE: lambda size: (
+        f"{format_size(size)} may stay when these holders go, since compiled code refers to it too, "
+        "as for a DLPack export or an `atexit` function."
+    ),
+    Code.GRAPHS_UNREAD: (
+        "What autograd graphs keep is unnamed: PyTorch {version} shows it only by running their unpack hooks."
+    ),
     Code.NOT_READ_BESIDE_THREADS: lambda threads: (
         "Gradients, autograd graphs and garbage were not read, since that can crash while "
         f"{format_threads(threads)} may be using PyTorch."
     ),
-    Code.UNCOUNTED: "{reason}. Any cache behind it is unknown, and lies under 'outside the pools'.",
+    Code.UNCOUNTED: "{reason}. Any cache behind it is unknown, and lies under 'outside the pools' or in another pool.",
     Code.TENSORFLOW_POOL: (
         "The free part of TensorFlow's pool is counted under 'outside the pools'. It never shrinks; "
         "set `TF_FORCE_GPU_ALLOW_GROWTH=true` before TensorFlow starts."
@@ -306,6 +317,8 @@ _ON_A_CLUSTER: dict[Code, Wording] = {
     Code.RESET_FREES: "`%gpureset --dask` gives this back",
     Code.RESET_FREES_STACK: "`%gpureset --dask` gives this back if a CUDA kernel raised it",
     Code.DELETE_GRAPHS: "delete the graphs, then `%gpureset --dask`",
+    Code.DELETE_POOL: "delete the MemPool or the graphs that use it, then `%gpureset --dask`",
+    Code.RESET_COMPILER: "`torch.compiler.reset()` on the worker, then `%gpureset --dask`",
     Code.STACK_MAY_BE_CHOSEN: lambda limit, size: _stack_may_be_chosen(limit, size, "%gpureset --dask"),
     Code.HELD_ELSEWHERE: "something else holds its memory too",
     Code.JAX_PREALLOCATES: "set `XLA_PYTHON_CLIENT_PREALLOCATE=false` before JAX starts",
@@ -313,6 +326,40 @@ _ON_A_CLUSTER: dict[Code, Wording] = {
     Code.FATAL_ERROR: "CUDA has failed for good in this process ({error}). Only `client.restart_workers` helps.",
     **dict.fromkeys((Code.COMPACT, Code.SEARCH_FURTHER, Code.TRACE_LINES, Code.RESET_KEEPS_SMALL_OUTPUTS), ""),
 }
+
+
+# For a script or a test, which has no magics.
+_IN_A_PROGRAM: dict[Code, Wording] = {
+    Code.DELETE_GRAPHS: "delete the graphs",
+    Code.DELETE_POOL: "delete the MemPool or the graphs that use it",
+    Code.RESET_COMPILER: "`torch.compiler.reset()`",
+    Code.JAX_PREALLOCATES: "set `XLA_PYTHON_CLIENT_PREALLOCATE=false` before JAX starts",
+    Code.JAX_NEVER_SHRINKS: "JAX keeps it for reuse",
+    Code.FATAL_ERROR: "CUDA has failed for good in this process ({error}).",
+    Code.SEARCH_LIMIT: "The search for holders stopped at its limit of {limit:,} objects. The totals are right.",
+    Code.FIT_THE_BATCH: lambda size: f"{format_size(size)} of this is made anew in each pass.",
+    Code.LEFTOVERS: lambda size, names, has_garbage: (
+        f"Leftovers hold {format_size(size)}: {format_list([*names, *['garbage'] * has_garbage])}. "
+        "`gpumagic.reset()` gives that back."
+    ),
+    Code.FRAGMENTATION: lambda size, pinned, can_compact, can_expand: (
+        f"Fragmentation: {format_size(size)} is free, but in blocks that are {pinned}."
+        + " `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` avoids it." * can_expand
+    ),
+    Code.OTHER_LIBRARYS_CACHE: lambda library, cache, size, advice: (
+        f"{library} cannot use the {cache} ({format_size(size)}); "
+        f"{'`gpumagic.reset()` gives it back' if advice.code is Code.RESET_FREES else in_a_program(advice)}."
+    ),
+    Code.TWO_STEPS: lambda leftovers, name, size, advice: (
+        f"It takes two steps: `gpumagic.reset()` for {format_size(leftovers)} of leftovers, "
+        f"and for the old {name} ({format_size(size)}), {advice}."
+    ),
+    Code.PASS_DOES_NOT_FIT: "The model's activations do not fit, so use smaller batches.",
+}
+
+
+def in_a_program(message: Message) -> str:
+    return _fill_in(_IN_A_PROGRAM[message.code], message.arguments) if message.code in _IN_A_PROGRAM else message
 
 
 def _fill_in(wording: Wording, arguments: Mapping[str, Any]) -> str:

@@ -29,7 +29,8 @@ def step_line(step: Step, dry_run: bool) -> Line:
 
 
 def _next_step(row: Row, tried: GpuReset, suggests_parking: bool) -> str:
-    if row.advice.code is Code.COMPACT and not any(one.kind == Kind.COMPACT for one in tried.skipped):
+    can_compact = row.advice.code is Code.COMPACT and not any(one.kind == Kind.COMPACT for one in tried.skipped)
+    if can_compact or row.kind == Kind.GRAPH_POOL:
         return row.advice
     return "`%gpupark` frees all" if suggests_parking and row.kind == Kind.OUTSIDE else ""
 

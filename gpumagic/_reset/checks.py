@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 from gpumagic._device import host
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, CudaError, Stack
@@ -14,35 +15,36 @@ from gpumagic._records.ledger import Kind, Ledger
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
 from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.threads import GpuThread
+from gpumagic._snapshot.threads import GpuThread, gpu_tasks, gpu_threads
 from gpumagic._units import format_size, format_threads
 
+Finder = Callable[[Sequence[type]], list[Any]]  # gives the instances of classes
 _HOST_RAM_MARGIN = 256 * 2**20
 _END_CAPTURE = "End the capture first, with `stream.end_capture()` in CuPy or `graph.capture_end()` in PyTorch."
 
 
-def require_working_cuda(runtime: Runtime, *, wait: bool) -> None:
-    for gpu_counters in failed_gpus(runtime, wait=wait):
+def require_working_cuda(runtime: Runtime, *, wait: bool, find: Finder = all_instances) -> None:
+    for gpu_counters in failed_gpus(runtime, wait=wait, find=find):
         raise Refused(Message(Code.FATAL_ERROR, error=gpu_counters.fault))
 
 
-def failed_gpus(runtime: Runtime, *, wait: bool) -> Iterator[GpuCounters]:
+def failed_gpus(runtime: Runtime, *, wait: bool, find: Finder = all_instances) -> Iterator[GpuCounters]:
     """Those whose context is proven dead. With `wait`, queued work finishes first, and so shows any error it has."""
     if runtime.suspension:
         raise Refused("This process's GPU data is in host RAM. `%gpuresume` or `gpumagic.resume()` brings it back.")
     for gpu_counters in read_counters(runtime).gpus:
         if (ordinal := gpu_counters.gpu.cuda_index) is None:
             continue
-        if fault := gpu_counters.fault or _fatal_error(runtime, ordinal, wait):
+        if fault := gpu_counters.fault or _fatal_error(runtime, ordinal, wait, find):
             yield replace(gpu_counters, fault=fault)
 
 
-def _fatal_error(runtime: Runtime, ordinal: int, wait: bool) -> str:
+def _fatal_error(runtime: Runtime, ordinal: int, wait: bool, find: Finder) -> str:
     """Its name, or nothing. Raises `Refused` if the context is alive, but cannot be worked on."""
     driver = runtime.driver
     try:
         with driver.use_device(ordinal):
-            streams = [stream for library in runtime.libraries() for stream in library.streams(all_instances)]
+            streams = [stream for library in runtime.libraries() for stream in library.streams(find)]
         if driver.is_capturing(ordinal, filter(None, streams)):
             raise Refused(f"A CUDA graph is being captured, and this would spoil it. {_END_CAPTURE}")
         if wait:
@@ -71,10 +73,10 @@ def refuse_beside(threads: Sequence[GpuThread], task: str) -> None:
         raise Refused(f"Cannot {task}: {reason}. Let {them} end, then try again.")
 
 
-def libraries_with_graphs(runtime: Runtime, going: Collection[int] = ()) -> set[str]:
+def libraries_with_graphs(runtime: Runtime, going: Collection[int] = (), find: Finder = all_instances) -> set[str]:
     """A graph replays raw addresses, which may lie in any cache, plan or workspace."""
     classes = {library.name: library.graph_types() for library in runtime.libraries()}
-    graphs = [one for one in all_instances([*chain.from_iterable(classes.values())]) if id(one) not in going]
+    graphs = [one for one in find([*chain.from_iterable(classes.values())]) if id(one) not in going]
     return {name for name, own in classes.items() if tracked_instances(own, graphs)}
 
 
@@ -91,9 +93,19 @@ def has_managed_memory(ledgers: Iterable[Ledger]) -> bool:
     return any(row.kind == Kind.MANAGED for ledger in ledgers for row in ledger.rows)
 
 
-def may_park(runtime: Runtime, ledgers: Iterable[Ledger]) -> bool:
-    """Whether parking is worth suggesting. The driver is not asked, and may still refuse."""
-    return not (runtime.has_traced_natively or polling_libraries(runtime) or has_managed_memory(ledgers))
+def may_park(runtime: Runtime, ledgers: Sequence[Ledger]) -> bool:
+    """Whether parking would be accepted just now."""
+    libraries, limit = runtime.libraries(), runtime.settings.walk_limit
+    return not (
+        runtime.has_traced_natively
+        or polling_libraries(runtime)
+        or has_managed_memory(ledgers)
+        or any(ledger.process_bytes is None or ledger.memory is None for ledger in ledgers)
+        or lack_of_host_ram(sum(ledger.process_bytes or 0 for ledger in ledgers))
+        or gpu_threads(libraries, limit)
+        or any(gpu_tasks(libraries, limit))
+        or (ledgers and runtime.driver.checkpoint().obstacle())
+    )
 
 
 def safe_stack_limit(runtime: Runtime, ordinal: int, stack: Stack, code: Iterable[str]) -> int:

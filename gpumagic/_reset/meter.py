@@ -39,7 +39,10 @@ class Meter:
         before, self._last = self._last, read_counters(self._runtime)
         for gpu_counters in before.gpus:
             freed = _busy_bytes(gpu_counters) - _busy_bytes(self._last.of(gpu_counters.gpu))
-            self.steps[gpu_counters.gpu.uuid].append(Step(kind, name, freed, detail))
+            steps = self.steps[gpu_counters.gpu.uuid]
+            earlier = [one for one in steps if (one.kind, one.name) == (kind, name)]
+            steps[:] = [one for one in steps if one not in earlier]
+            steps.append(Step(kind, name, freed + sum(one.freed_bytes for one in earlier), detail))
 
     def close(self, last: ProcessCounters) -> None:
         for gpu_counters in self.first.gpus:

@@ -14,6 +14,7 @@ from gpumagic._reset.failed_call import failed_call, with_causes
 from gpumagic._reset.plan import Request
 from gpumagic._reset.replaced import Replaced, replaced_values
 from gpumagic._reset.run import run_dry
+from gpumagic._reset.survey import take_survey
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import RawSnapshot
@@ -39,7 +40,9 @@ def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, faile
                 calls[ordinal] = failed_call(ownership, error, ordinal)
                 movable[ordinal] = worth_offloading(ownership, ordinal)
 
-    plan, raw_snapshot, forecasts = run_dry(runtime, namespace, Request(dry_run=True), read_calls)
+    request = Request(dry_run=True)
+    survey = take_survey(runtime, namespace, request)
+    plan, raw_snapshot, forecasts = run_dry(runtime, namespace, request, survey, read_calls)
     gpus = list(zip(raw_snapshot.ledgers, forecasts, strict=True))
     named = [pair for pair in gpus if pair[0].gpu.cuda_index == failed.ordinal]
     if not gpus:

@@ -1,7 +1,7 @@
 """Decides what a reset may drop, without touching anything."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT
 from gpumagic._heap.objects import program_roots
@@ -10,11 +10,12 @@ from gpumagic._libraries.protocol import Pool
 from gpumagic._records.ledger import Kind
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.reset import Skipped
-from gpumagic._reset.checks import libraries_with_graphs, safe_stack_limit
+from gpumagic._reset.checks import safe_stack_limit
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.holder_rows import RowKey, holder_rows
 from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.references import Unshared
 from gpumagic._snapshot.threads import working_threads
 from gpumagic._snapshot.walk import Reach
 from gpumagic._units import format_list
@@ -37,6 +38,14 @@ class Request:
     def deletes(self, root: Root) -> bool:
         return root.kind == Kind.VARIABLE and root.name in self.names
 
+    def sparing_graphs(self, graphs: Collection[str]) -> "Request":
+        """A CUDA graph may replay into an output's memory."""
+        return replace(self, keep_outputs=True) if graphs else self
+
+    def may_drop(self, root: Root) -> bool:
+        spared = {Kind.OUTPUT: self.keep_outputs, Kind.TRACEBACK: self.keep_traceback}
+        return self.deletes(root) or not spared.get(root.kind, True)
+
     def covers(self, gpu_counters: GpuCounters) -> bool:
         return self.uuids is None or gpu_counters.gpu.uuid in self.uuids
 
@@ -49,6 +58,8 @@ class Drop:
     names: tuple[str, ...]
     frees: frozenset[AllocationId]  # the allocations that go once it and the drops before it are done
     detail: Message = NOTHING
+    size_bytes: int = 0  # of those allocations
+    cycles: Sequence[Callable[[], None]] = ()  # each breaks one that would keep some of those allocations
 
     @property
     def title(self) -> str:
@@ -74,15 +85,15 @@ class Plan:
         return tuple(dict.fromkeys(name for drop in self.drops if drop.kind == kind for name in drop.names))
 
 
-def make_plan(ownership: Ownership, request: Request) -> Plan:
+def make_plan(ownership: Ownership, request: Request, graphs: set[str], unshared: Unshared) -> Plan:
     """Takes a result of `search_for_owners`. The plan refers to none of the user's objects."""
     named = {id(root.values[0]) for root in ownership.roots.entries if request.deletes(root)}
-    plan = Plan(libraries_with_graphs(ownership.runtime, going=named if request.dry_run else ()))
+    plan = Plan(graphs)
     plan.threads = [thread.name for thread in working_threads(ownership.runtime)]
     counters = {
         g.gpu.cuda_index: g for g in ownership.counters.gpus if request.covers(g) and g.gpu.cuda_index is not None
     }
-    plan.drops = _choose_drops(ownership, request, counters.keys(), named, spare_outputs=bool(plan.graphs))
+    plan.drops = _choose_drops(ownership, request, counters.keys(), named, unshared, graphs)
     for ordinal, gpu_counters in counters.items():
         skipped = plan.skipped[ordinal] = (
             _spared_for_graphs(ownership, plan, gpu_counters, request) if plan.graphs else []
@@ -107,10 +118,7 @@ def make_plan(ownership: Ownership, request: Request) -> Plan:
 
 def _held_elsewhere(ownership: Ownership, plan: Plan, request: Request, ordinal: int) -> list[Skipped]:
     """The ledger shows these as holders, so the user expects them to go."""
-    here, spared = (
-        ownership.allocations.on_device(ordinal),
-        {Kind.OUTPUT: request.keep_outputs, Kind.TRACEBACK: request.keep_traceback},
-    )
+    here = ownership.allocations.on_device(ordinal)
     roots = [
         holding.root
         for holding in ownership.holdings
@@ -119,23 +127,29 @@ def _held_elsewhere(ownership: Ownership, plan: Plan, request: Request, ordinal:
     return [
         Skipped(root.kind, root.name, Message(Code.HELD_ELSEWHERE, name=root.name))
         for root in {root.name: root for root in roots}.values()
-        if not spared.get(root.kind, True) and root.name not in plan.names_of(root.kind)
+        if request.may_drop(root) and root.name not in plan.names_of(root.kind)
     ]
 
 
 def _choose_drops(
-    ownership: Ownership, request: Request, ordinals: Collection[int], named: set[int], spare_outputs: bool
+    ownership: Ownership,
+    request: Request,
+    ordinals: Collection[int],
+    named: set[int],
+    unshared: Unshared,
+    graphs: set[str],
 ) -> list[Drop]:
-    kinds = {Kind.OUTPUT: not (request.keep_outputs or spare_outputs), Kind.TRACEBACK: not request.keep_traceback}
-    going = {(r.kind, r.name) for r in ownership.roots.entries if kinds.get(r.kind) or request.deletes(r)}
+    going = {
+        (root.kind, root.name) for root in filter(request.sparing_graphs(graphs).may_drop, ownership.roots.entries)
+    }
     reach = _reach_of(ownership, going)
-    freed = _freed_without(ownership, going, set().union(*reach.values()))
+    freed = _freed_without(ownership, going, set().union(*reach.values()), unshared)
     wanted = freed & set().union(*map(ownership.allocations.on_device, ordinals))
     chosen: dict[Kind, list[str]] = {Kind.VARIABLE: list(request.names), Kind.OUTPUT: [], Kind.TRACEBACK: []}
     for root in ownership.roots.entries:
         is_own_reference = root.kind == Kind.OUTPUT and not request.keep_outputs and id(root.values[0]) in named
-        frees = ownership.allocations.size_of(wanted.intersection(reach.get((root.kind, root.name), ())))
-        if root.kind != Kind.VARIABLE and (is_own_reference or frees >= least_worth_dropping(root.kind)):
+        size = ownership.allocations.size_of(wanted.intersection(reach.get((root.kind, root.name), ())))
+        if root.kind != Kind.VARIABLE and (is_own_reference or size >= least_worth_dropping(root.kind)):
             chosen[root.kind].append(root.name)
     # What an output that stays shares with something that goes is not freed after all.
     kept = {key for key in going if key[1] not in chosen[key[0]]}
@@ -146,8 +160,14 @@ def _choose_drops(
     for kind in (Kind.VARIABLE, Kind.TRACEBACK, Kind.OUTPUT):
         if chosen[kind]:
             held: set[AllocationId] = set().union(*(reach.get((kind, name), ()) for name in chosen[kind]))
-            detail = _detail(ownership, kind, held - freed, going)
-            drops.insert(0, Drop(kind, tuple(chosen[kind]), frozenset((held & freed) - later), detail))
+            frees = frozenset((held & freed) - later)
+            cycles = [cut for allocation, cut in unshared.cycles if allocation in frees]
+            detail = _detail(ownership, kind, held - freed, going) or (
+                Message(Code.GRADIENT_CYCLE) if cycles else NOTHING
+            )
+            drops.insert(
+                0, Drop(kind, tuple(chosen[kind]), frees, detail, ownership.allocations.size_of(frees), cycles)
+            )
             later |= held
     return drops
 
@@ -168,21 +188,24 @@ def _reach_of(ownership: Ownership, going: set[RowKey]) -> dict[RowKey, set[Allo
     return reach
 
 
-def _freed_without(ownership: Ownership, going: set[RowKey], ids: set[AllocationId]) -> set[AllocationId]:
+def _freed_without(
+    ownership: Ownership, going: set[RowKey], ids: set[AllocationId], unshared: Unshared
+) -> set[AllocationId]:
     staying = [root for root in ownership.roots.entries if (root.kind, root.name) not in going]
     stays = {id(root.values) for root in staying}
     ids = {at for at in ids if not any(id(one.root.values) in stays for one in ownership.holders_of([at]))}
-    if not ids:
-        return ids
-    walker = ownership.walker(Reach.EVERYTHING)
     # The last error is a global of the sys module, and must not count as a reason to keep itself.
-    errors = [
-        root for root in ownership.roots.entries if root.kind == Kind.TRACEBACK and (root.kind, root.name) in going
-    ]
-    walker.close(id(value) for root in errors for value in root.values)
-    roots = [*staying, *program_roots(ownership.roots.bookkeeping)]
-    reached = walker.walk([value for root in roots for value in root.values]).spans
-    return ids.difference(ownership.allocations.ids_of_spans(reached))
+    errors = [root for root in ownership.roots.entries if root.kind == Kind.TRACEBACK and id(root.values) not in stays]
+    # Each walk takes longer than the one before, and is needed only for memory that is still in doubt.
+    for reach in (Reach.USER_CODE, Reach.MODULES, Reach.EVERYTHING):
+        if ids <= unshared.ids:
+            break
+        walker = ownership.walker(reach, stop_at_variables=False)
+        walker.close(id(value) for root in errors for value in root.values)
+        roots = staying if reach is Reach.USER_CODE else [*staying, *program_roots(ownership.roots.bookkeeping)]
+        reached = walker.walk([value for root in roots for value in root.values]).spans
+        ids.difference_update(ownership.allocations.ids_of_spans(reached))
+    return ids
 
 
 def _detail(ownership: Ownership, kind: Kind, kept: set[AllocationId], going: set[RowKey]) -> Message:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from gpumagic._device.protocols import Unavailable
 from gpumagic._errors import BadArgument, GpuMagicError
+from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Namespace
 from gpumagic._records.devices import Gpu
 from gpumagic._records.ledger import Kind, Ledger
@@ -25,11 +26,11 @@ from gpumagic._reset.checks import (
 )
 from gpumagic._reset.dry_run import forecast, gpu_reset
 from gpumagic._reset.meter import Meter
-from gpumagic._reset.plan import Plan, Request, make_plan
+from gpumagic._reset.plan import Drop, Plan, Request, make_plan
+from gpumagic._reset.survey import Survey, take_survey
 from gpumagic._snapshot.counters import read_counters
-from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.runtime import Progress, Runtime, no_progress
-from gpumagic._snapshot.search import Depth, search_for_owners
+from gpumagic._snapshot.search import Depth, may_have_hidden_holders, search_for_owners
 from gpumagic._snapshot.take import RawSnapshot, Reader, raw_snapshot_of, read_host, take_raw_snapshot
 from gpumagic._snapshot.threads import working_threads
 from gpumagic._units import format_list
@@ -65,17 +66,19 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
 
         gpus = destroy_failed_context(runtime, namespace, request, failed)
         return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, time.perf_counter() - started)
+    survey = take_survey(runtime, namespace, request)
+    find = all_instances if survey.has_streams else lambda classes: []
     # Waiting would spoil a graph capture that another thread begins meanwhile.
-    require_working_cuda(runtime, wait=not threads and (request.compact or not request.dry_run))
+    require_working_cuda(runtime, wait=not threads and (request.compact or not request.dry_run), find=find)
     pinned = read_host(runtime).pinned_bytes
     moving = _moving(runtime, namespace, request)
     if request.dry_run:
-        plan, _, gpus = run_dry(runtime, namespace, request)
+        plan, _, gpus = run_dry(runtime, namespace, request, survey)
         if moving:
             gpus = [moving.add_to_dry_run(gpu, plan) for gpu in gpus]
             plan.drops += moving.drops
     else:
-        plan, gpus = _perform(runtime, namespace, request, moving, progress)
+        plan, gpus = _perform(runtime, namespace, request, survey, moving, progress)
     left = read_host(runtime).pinned_bytes
     return ResetReport(
         dry_run=request.dry_run,
@@ -86,7 +89,7 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
         pinned_freed_bytes=None if request.dry_run or pinned is None or left is None else pinned - left,
         seconds=time.perf_counter() - started,
         no_gpu_reason=read_counters(runtime).no_gpu_reason,
-        suggests_parking=not threads and may_park(runtime, (gpu.still_held for gpu in gpus)),
+        suggests_parking=may_park(runtime, [gpu.still_held for gpu in gpus]),
     )
 
 
@@ -114,38 +117,71 @@ def _require_variables(namespace: Namespace, names: tuple[str, ...]) -> None:
 
 
 def run_dry(
-    runtime: Runtime, namespace: Namespace, request: Request, reader: Reader | None = None
+    runtime: Runtime, namespace: Namespace, request: Request, survey: Survey, reader: Reader | None = None
 ) -> tuple[Plan, RawSnapshot, list[GpuReset]]:
     with runtime.looking():
         ownership = search_for_owners(runtime, namespace.roots(), Depth.WHOLE_HEAP)
-        plan, raw_snapshot = make_plan(ownership, request), raw_snapshot_of(ownership, reader=reader)
+        plan = make_plan(ownership, request, survey.graphs, survey.unshared)
+        raw_snapshot = raw_snapshot_of(ownership, reader=reader)
         return plan, raw_snapshot, list(forecast(ownership, raw_snapshot, plan, request))
 
 
 def _plan(runtime: Runtime, namespace: Namespace, request: Request) -> Plan:
+    survey = take_survey(runtime, namespace, request)
     with runtime.looking():
-        return make_plan(search_for_owners(runtime, namespace.roots(), Depth.VARIABLES), request)
+        ownership = search_for_owners(runtime, namespace.roots(), Depth.VARIABLES)
+        return make_plan(ownership, request, survey.graphs, survey.unshared)
+
+
+def _plan_unless_garbage(runtime: Runtime, namespace: Namespace, request: Request, survey: Survey) -> Plan | None:
+    """None if garbage may hold GPU memory or a CUDA graph."""
+    with runtime.looking():
+        ownership = search_for_owners(runtime, namespace.roots(), Depth.VARIABLES)
+        if survey.graphs or may_have_hidden_holders(ownership):
+            return None
+        return make_plan(ownership, request, survey.graphs, survey.unshared)
+
+
+def _drop_all(runtime: Runtime, namespace: Namespace, drops: Sequence[Drop], meter: Meter, is_collected: bool) -> None:
+    """A collection takes most of a reset's time, so there is one only where it can free something."""
+    for drop in drops:
+        with meter.step(drop.kind, drop.title, drop.detail):
+            live = _live_bytes(runtime)
+            namespace.drop(drop.kind, drop.names)
+            for break_cycle in drop.cycles:
+                break_cycle()
+            if is_collected := not 0 < drop.size_bytes <= live - _live_bytes(runtime):
+                gc.collect()
+    if not is_collected:
+        _collect(meter)
+
+
+def _live_bytes(runtime: Runtime) -> int:
+    return sum(gpu_counters.live_bytes for gpu_counters in read_counters(runtime).gpus)
+
+
+def _collect(meter: Meter) -> None:
+    with meter.step(Kind.GARBAGE, "garbage"):
+        gc.collect()
 
 
 def _perform(
     runtime: Runtime,
     namespace: Namespace,
     request: Request,
+    survey: Survey,
     moving: "ContextResetStep | CompactStep | None",
     progress: Progress,
 ) -> tuple[Plan, list[GpuReset]]:
     # The walk may come upon pools that the user made, which the first reading has to include.
-    Ownership(runtime, namespace.roots())
-    meter = Meter(runtime)
-    # Collecting first keeps old garbage out of the figures of the steps that follow.
-    with meter.step(Kind.GARBAGE, "garbage"):
-        gc.collect()
-    plan = _plan(runtime, namespace, request)
+    plan = _plan_unless_garbage(runtime, namespace, request, survey)
+    meter, is_collected = Meter(runtime), plan is None
+    if plan is None:
+        # Collecting first keeps old garbage out of the figures of the steps that follow.
+        _collect(meter)
+        plan = _plan(runtime, namespace, request)
     plan.drops += moving.drops if moving else ()
-    for drop in plan.drops:
-        with meter.step(drop.kind, drop.title, drop.detail):
-            namespace.drop(drop.kind, drop.names)
-            gc.collect()
+    _drop_all(runtime, namespace, plan.drops, meter, is_collected)
     if plan.graphs and plan.drops and not libraries_with_graphs(runtime):
         # The graphs have gone with what was dropped, so the libraries' memory is free to go.
         rest = _plan(runtime, namespace, Request(keep_outputs=True, stack=request.stack, uuids=request.uuids))

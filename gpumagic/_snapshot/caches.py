@@ -62,7 +62,7 @@ def split_cache(ownership: Ownership, pool: Pool, without: Set[AllocationId] = f
     gone = sorted(filter(known.__contains__, without))
     free = pool.reserved_bytes - pool.live_bytes + ownership.allocations.size_of(gone)
     layout = ownership.layouts.get((pool.ordinal, pool.name))
-    graph = layout.graph_bytes if layout else 0
+    graph = sum(size for _, size in layout.set_aside) if layout else 0
     if free <= graph:
         return FreeBytes(0, 0, free, [])
     live = sorted(known.keys() - without if gone else known)

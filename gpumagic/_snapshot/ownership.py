@@ -1,10 +1,11 @@
 """Ties what walks have found to allocations, and gives each allocation one owner."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
+from functools import cached_property
 from itertools import chain, filterfalse, islice
 from operator import attrgetter
 
@@ -20,7 +21,7 @@ from gpumagic._snapshot.holders import is_hidden_holder, name_holder
 from gpumagic._snapshot.paths import tidy
 from gpumagic._snapshot.row_cache import WORTH_CACHING, CachedRows
 from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.threads import readable_libraries
+from gpumagic._snapshot.threads import count_of_other_threads, readable_libraries
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult
 
 HOST_RAM = "host RAM"
@@ -37,8 +38,8 @@ class Stage(IntEnum):
     DATA = auto()
     USER_CODE = auto()
     MODULES = auto()
-    GARBAGE = auto()
     NATIVE = auto()
+    GARBAGE = auto()
 
 
 @dataclass
@@ -64,7 +65,9 @@ class Holding:
     @property
     def visible(self) -> Mapping[AllocationId, int]:
         """How many bytes of each allocation its arrays show."""
-        if self._visible is None:
+        if self._visible is None and len(self.first_spans) == len(self._ids):
+            self._visible = Counter(dict(zip(self._ids, map(attrgetter("visible"), self.spans), strict=True)))
+        elif self._visible is None:
             self._visible = visible = Counter[AllocationId]()
             for allocation, span in zip(self._ids, self.spans, strict=True):
                 visible[allocation] += span.visible
@@ -192,20 +195,15 @@ class Ownership:
         self.allocations = Allocations(self.pools, self.layouts, spans, self._library_name, cached)
         self.owners, self.shared = {}, {}
         self._unheld: dict[PoolKey, int] = {}
-        ids = iter(self.allocations.of_spans)
+        ids, shared = iter(self.allocations.of_spans), set[AllocationId]()
         for holding in self.holdings:
             holding.set_ids(list(islice(ids, len(holding.spans))))
-            for allocation in self.owners.keys() & holding.first_spans.keys():
-                self.shared.setdefault(allocation, [self.owners[allocation]]).append(holding)
+            shared |= self.owners.keys() & holding.first_spans.keys()
             # Into the larger one, which may have a million entries. The ranks below settle those in both.
             smaller, self.owners = sorted((dict.fromkeys(holding.first_spans, holding), self.owners), key=len)
             self.owners.update(smaller)
-        natural = {id(one): self.role_of(one.root.values[0])[0] for one in self.holdings} if self.shared else {}
-        for allocation, holders in self.shared.items():
-            holders.sort(key=lambda holding: self._rank(holding, allocation, natural[id(holding)]))
-            self.owners[allocation], *others = holders
-            for holding in others:
-                holding.owned_elsewhere.add(allocation)
+        if shared:
+            self._settle(shared)
         self.is_stale = not all(map(self._reuse_cached, self._unwalked))
         for holding in self.holdings:
             holding.owned = frozenset(
@@ -232,24 +230,45 @@ class Ownership:
         for allocation in ids:
             yield from self.shared.get(allocation) or ([self.owners[allocation]] if allocation in self.owners else [])
 
-    def _rank(self, holding: Holding, allocation: AllocationId, natural: bool) -> tuple[int, ...]:
-        """The lowest owns the allocation. Between equals, it is the name that was defined first."""
-        return (
-            holding.stage,
-            holding.root.kind != Kind.VARIABLE,
-            holding.root.kind in (Kind.OUTPUT, Kind.TRACEBACK),
-            holding.visible[allocation] * 2 < self.allocations.sizes[allocation],
-            holding.first_spans[allocation].array is not holding.root.values[0],
-            not natural,
-        )
+    def _settle(self, shared: set[AllocationId]) -> None:
+        """The lowest rank owns an allocation. Between equals, it is the name that was defined first."""
+        groups: list[tuple[tuple[int, ...], int, list[AllocationId]]] = []
+        for index, holding in enumerate(self.holdings):
+            if ids := list(filter(shared.__contains__, holding.first_spans)):
+                holding.owned_elsewhere.update(ids)
+                groups += ((rank, index, alike) for rank, alike in self._ranks(holding, ids))
+        holders: dict[AllocationId, list[Holding]] = {allocation: [] for allocation in shared}
+        for _, index, ids in sorted(groups):
+            holding = self.holdings[index]
+            for allocation in ids:
+                holders[allocation].append(holding)
+        for allocation, (owner, *_) in holders.items():
+            self.owners[allocation] = owner
+            owner.owned_elsewhere.remove(allocation)
+        self.shared = holders
+
+    def _ranks(self, holding: Holding, ids: list[AllocationId]) -> Iterator[tuple[tuple[int, ...], list[AllocationId]]]:
+        """Each of a holder's ranks, with the allocations for which it has that one."""
+        root, visible, sizes = holding.root, holding.visible, self.allocations.sizes
+        kind = holding.stage, root.kind != Kind.VARIABLE, root.kind in (Kind.OUTPUT, Kind.TRACEBACK)
+        value, is_natural = root.values[0], self.role_of(root.values[0])[0]
+        alike: dict[tuple[bool, bool], list[AllocationId]] = defaultdict(list)
+        for allocation, span in zip(ids, map(holding.first_spans.__getitem__, ids), strict=True):
+            alike[visible[allocation] * 2 < sizes[allocation], span.array is not value].append(allocation)
+        return (((*kind, *traits, not is_natural), some) for traits, some in alike.items())
 
     def workspaces(self, pool: Pool) -> set[AllocationId]:
-        layout = self.layouts.get((pool.ordinal, pool.name))
-        return (
-            {allocation for allocation in ids_of(layout.workspaces) if allocation not in self.owners}
-            if layout
-            else set()
-        )
+        """The blocks that look like workspaces and have no holder, but no more than the threads can have."""
+        found: set[AllocationId] = set()
+        if layout := self.layouts.get((pool.ordinal, pool.name)):
+            for group in layout.workspaces:
+                unheld = sorted(filterfalse(self.owners.__contains__, ids_of(group)))
+                found.update(unheld[: 1 + layout.own_threads + self._other_threads] if unheld[1:] else unheld)
+        return found
+
+    @cached_property
+    def _other_threads(self) -> int:
+        return count_of_other_threads()
 
     def unnamed_bytes(self, pool: Pool) -> int:
         """The live bytes that have no holder and do not look like a workspace."""

@@ -26,9 +26,12 @@ def pool_rows(ownership: Ownership, pool: Pool, unnamed: int, quick: bool) -> It
         code = Code.WAIT_FOR_THREADS if ownership.threads else Code.SEARCH_FURTHER if quick else Code.TRACE_LINES
         yield Row("unnamed", Kind.UNNAMED, f"unnamed in {name}", unnamed, Message(Code.HOLDER_NOT_FOUND), Message(code))
     cache = split_cache(ownership, pool)
-    if cache.graph_bytes:
-        detail, advice = Message(Code.SET_ASIDE_FOR_GRAPHS, pool=name), Message(Code.DELETE_GRAPHS)
-        yield Row("cache", Kind.GRAPH_POOL, "CUDA graph pools", cache.graph_bytes, detail, advice)
+    left = cache.graph_bytes
+    for told, size in layout.set_aside if layout else ():
+        # Another thread may have changed the pool between the two readings.
+        if size := min(size, left):
+            left -= size
+            yield Row(told.part, told.kind, told.name, size, told.detail, told.advice)
     # Unnamed allocations may pin blocks that we cannot see.
     estimated = unnamed > 0 and pool.splits
     if cache.releasable_bytes:

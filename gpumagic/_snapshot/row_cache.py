@@ -1,6 +1,6 @@
 """Lets a quick snapshot pass over a large variable, such as a model or a DataFrame, that the cell did not touch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from gpumagic._records.ledger import Row
@@ -19,10 +19,7 @@ class CachedRows:
     value_id: int
     rows: Mapping[int, tuple[Row, frozenset[AllocationId]]]  # by device, each with its allocations
     sizes: Mapping[PoolKey, Mapping[AllocationId, int]]
-
-    @property
-    def sharers(self) -> set[str]:
-        return {name for row, _ in self.rows.values() for name in row.also_held_by}
+    sharers: Set[str]  # the other holders of its memory; while any is walked, so is it
 
 
 def cache_rows(
@@ -34,4 +31,5 @@ def cache_rows(
     sizes = {
         key: {allocation: allocations.sizes[allocation] for allocation in part} for key, part in pools.items() if part
     }
-    return CachedRows(value_id, {ordinal: (row, ids) for ordinal, row, ids in rows}, sizes)
+    sharers = {name for _, row, _ in rows for name in row.also_held_by}
+    return CachedRows(value_id, {ordinal: (row, ids) for ordinal, row, ids in rows}, sizes, sharers)

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from itertools import compress
 from operator import not_
+from types import CellType
 from typing import Any
 
-from gpumagic._heap.objects import all_objects, held_from_outside, listed_objects, program_roots, tracked_instances
+from gpumagic._heap.objects import all_objects, ids_in_object_arrays, listed_instances, program_roots, tracked_instances
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Span
 from gpumagic._records.ledger import Kind
@@ -16,6 +18,7 @@ from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._snapshot.ownership import Holding, Ownership, Stage, named_by_largest
+from gpumagic._snapshot.references import garbage_of_errors, held_by_others, in_native_cycles
 from gpumagic._snapshot.row_cache import CachedRows
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
@@ -40,6 +43,16 @@ def _has_doubtful_workspaces(ownership: Ownership, workspaces: set[AllocationId]
     return sum(size >= _NEVER_NEGLIGIBLE for size in sizes) > _USUAL_WORKSPACES or sum(sizes) * 10 > live
 
 
+def _workspaces(ownership: Ownership) -> set[AllocationId]:
+    return {allocation for pool in ownership.pools.values() for allocation in ownership.workspaces(pool)}
+
+
+def may_have_hidden_holders(ownership: Ownership) -> bool:
+    """Whether some memory may belong to a holder that the search has not found, such as garbage."""
+    doubtful = bool(ownership.uncounted) or _has_doubtful_workspaces(ownership, _workspaces(ownership))
+    return doubtful or _is_unexplained(ownership)
+
+
 class Depth(Enum):
     """How far a search for owners may go."""
 
@@ -53,7 +66,7 @@ def search_for_owners(runtime: Runtime, roots: Roots, depth: Depth, cached: Mapp
     ownership = Ownership(runtime, roots, cached)
     if ownership.is_stale:
         return ownership
-    workspaces = {allocation for pool in ownership.pools.values() for allocation in ownership.workspaces(pool)}
+    workspaces = _workspaces(ownership)
     # Without counters, nothing shows whether any bytes are left to find.
     doubtful = whole_heap and (bool(ownership.uncounted) or _has_doubtful_workspaces(ownership, workspaces))
     if doubtful or _is_unexplained(ownership):
@@ -97,16 +110,36 @@ def spans_of_arrays(ownership: Ownership, objects: list[Any]) -> list[Span]:
     return spans
 
 
+def listed_arrays(ownership: Ownership) -> list[Any]:
+    return listed_instances([cls for library in ownership.libraries for cls in library.array_types])
+
+
 def _unowned_arrays(ownership: Ownership, objects: list[Any]) -> list[Any]:
     """The arrays whose memory has no owner yet."""
     return [span.array for span in _unowned(ownership, spans_of_arrays(ownership, objects))]
 
 
+def _old_errors_explain_all(ownership: Ownership) -> bool:
+    """An earlier error's frames are the usual garbage, and can be shown to be so without a walk of the heap."""
+    dead = garbage_of_errors(ownership.libraries, partial(ownership.walker, Reach.USER_CODE))
+    if not (arrays := _unowned_arrays(ownership, dead)):
+        return False
+    walked = ownership.walker(Reach.USER_CODE).walk(arrays)
+    spans = _unowned(ownership, walked.spans)
+    ownership.holdings.append(Holding(replace(GARBAGE, values=arrays), walked, spans, Stage.GARBAGE))
+    ownership.assign_owners()
+    if not may_have_hidden_holders(ownership):
+        return True
+    ownership.holdings.pop()
+    ownership.assign_owners()
+    return False
+
+
 def _search_heap(ownership: Ownership) -> None:
     # Only ids are kept, because a reference of ours would make garbage look alive.
     # Beside a working thread, an array that no root reaches may be one that is being made or freed.
-    wanted = set() if ownership.threads else set(map(id, _unowned_arrays(ownership, listed_objects())))
-    if not (wanted or ownership.threads):
+    wanted = set() if ownership.threads else set(map(id, _unowned_arrays(ownership, listed_arrays(ownership))))
+    if not ownership.threads and (not wanted or _old_errors_explain_all(ownership)):
         return
     roots = [*ownership.roots.entries, *program_roots(ownership.roots.bookkeeping)]
     for reach in (Reach.MODULES, Reach.EVERYTHING):
@@ -136,20 +169,37 @@ def holdings_by_root(roots: Sequence[Root], walked: WalkResult, spans: Sequence[
         yield Holding(name_holder(by_value[id(chain[0])], chain, walked.links), walked, group, Stage.MODULES)
 
 
+def unreached_objects(reached: set[int]) -> list[Any]:
+    """It adds to `reached` what this search itself has in hand, which Python does not show to be held either."""
+    objects = all_objects()
+    objects = list(compress(objects, map(not_, map(reached.__contains__, map(id, objects)))))
+    reached.update(map(id, tracked_instances([Ownership, Walker, WalkResult], objects)))
+    return objects
+
+
+def held_natively(ownership: Ownership, unreached: list[Any], holders: Sequence[object] = ()) -> list[Any]:
+    found = held_by_others(ownership.libraries, unreached, holders, ids_in_object_arrays([*unreached, *holders]))
+    # A cell with no visible holder is a variable of a running function.
+    return [one for one in found if type(one) is not CellType]
+
+
+def walk_unreached(ownership: Ownership, values: Sequence[object], reached: set[int]) -> WalkResult | None:
+    """None if it could not finish."""
+    walker = ownership.walker(Reach.EVERYTHING)
+    walker.close(reached)
+    walked = walker.walk(values)
+    return None if walker.ran_out else walked
+
+
 def _search_unreached(ownership: Ownership, reached: set[int]) -> None:
     """What no root reaches is garbage, unless native code has a reference that Python cannot see."""
-    unreached = all_objects()
-    unreached = list(compress(unreached, map(not_, map(reached.__contains__, map(id, unreached)))))
-    anchors = held_from_outside(unreached)
-
-    def walk(values: Sequence[object]) -> WalkResult:
-        walker = Walker(ownership.libraries, Reach.EVERYTHING, ownership.runtime.settings.walk_limit)
-        walker.close(reached)
-        return walker.walk(values)
-
-    alive = walk(anchors)
+    unreached = unreached_objects(reached)
+    anchors = held_natively(ownership, unreached) + in_native_cycles(ownership.libraries, unreached)
+    if (alive := walk_unreached(ownership, anchors, reached)) is None:
+        ownership.ran_out = True
+        return
     dead = [array for array in _unowned_arrays(ownership, unreached) if id(array) not in alive.seen]
-    for root, values, walked in ((GARBAGE, dead, walk(dead)), (NATIVE, anchors, alive)):
-        if spans := _unowned(ownership, walked.spans):
+    for root, walked in ((GARBAGE, walk_unreached(ownership, dead, reached | alive.seen)), (NATIVE, alive)):
+        if walked and (spans := _unowned(ownership, walked.spans)):
             stage = Stage.GARBAGE if root is GARBAGE else Stage.NATIVE
-            ownership.holdings.append(Holding(replace(root, values=values), walked, spans, stage))
+            ownership.holdings.append(Holding(replace(root, values=walked.levels[0]), walked, spans, stage))

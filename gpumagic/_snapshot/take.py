@@ -1,8 +1,10 @@
 """Builds the ledgers, whose rows add up to the driver's figure."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from gpumagic._device import processes
 from gpumagic._heap.roots import Namespace
@@ -65,7 +67,7 @@ def _raw_snapshot_with(
 def raw_snapshot_of(ownership: Ownership, *, quick: bool = False, reader: Reader | None = None) -> RawSnapshot:
     ledgers, ids = [], {}
     unnamed = {key: size for key, pool in ownership.pools.items() if (size := ownership.unnamed_bytes(pool))}
-    # A variable that only shares memory has no row, but must be walked again to be mentioned.
+    # A variable that only shares memory has no row, but must be walked with the owner to be mentioned.
     sharers = {
         holding.root.name for holding in ownership.holdings if not holding.owned or holding.root.kind != Kind.VARIABLE
     }
@@ -87,12 +89,26 @@ def raw_snapshot_of(ownership: Ownership, *, quick: bool = False, reader: Reader
             if ordinal is not None and row.kind == Kind.VARIABLE and row.name in cached:
                 cached[row.name].append((ordinal, row, held))
     fresh = {name: cache_rows(ownership.allocations, ownership.large[name], rows) for name, rows in cached.items()}
+    fresh |= _cached_sharers(ownership, fresh)
     snapshot = RawSnapshot(
         ownership.counters, ledgers, ids, unnamed, {**ownership.cached, **fresh}, ownership.uncounted
     )
     if reader:
         reader(ownership, snapshot)
     return snapshot
+
+
+def _cached_sharers(ownership: Ownership, owners: Mapping[str, CachedRows]) -> dict[str, CachedRows]:
+    """The large variables that only share these variables' memory, and so can be passed over along with them."""
+    holdings, cached = Counter(holding.root.name for holding in ownership.holdings), {}
+    for holding in ownership.holdings if owners else ():
+        name = holding.root.name
+        if name in ownership.large and holdings[name] == 1 and not (holding.owned or holding.walked.stopped_at):
+            names = set(map(attrgetter("root.name"), map(ownership.owners.__getitem__, holding.first_spans)))
+            if names <= owners.keys():
+                sharers = names.union(*(owners[owner].sharers for owner in names))
+                cached[name] = CachedRows(ownership.large[name], {}, {}, sharers)
+    return cached
 
 
 def read_host(runtime: Runtime) -> Host:
@@ -135,6 +151,7 @@ def _notes(
     if (rows[-1].size_bytes or 0) < 0:
         yield Message(Code.DRIVER_COUNTS_LESS)
     has_unnamed = any(row.part == "unnamed" for row in rows)
+    yield from filter(None, (library.why_unnamed() for library in ownership.libraries if has_unnamed))
     if ownership.threads and has_unnamed:
         yield Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)
     if ownership.ran_out and has_unnamed:

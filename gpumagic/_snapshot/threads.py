@@ -229,6 +229,13 @@ def working_threads(runtime: Runtime, libraries: Sequence[Library] | None = None
     return [thread for thread in threads if not thread.is_blocked]
 
 
+def count_of_other_threads() -> int:
+    """Those that may have used the GPU earlier, which is all but the kernel's and ours."""
+    kernels = tuple(runner for runner in _RUNNERS if runner != "distributed")
+    stacks = ([_module_of(frame) for frame in frames] for _, frames in other_stacks())
+    return sum(not any(is_within(module, kernels) for module in modules) for modules in stacks)
+
+
 def readable_libraries(runtime: Runtime) -> Readable:
     libraries = runtime.libraries()
     threads = working_threads(runtime, [library for library in libraries if not library.is_thread_safe])

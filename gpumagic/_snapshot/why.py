@@ -8,7 +8,7 @@ from itertools import chain as concatenate
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from gpumagic._heap.objects import held_from_outside, listed_objects, program_roots, tracked_instances
+from gpumagic._heap.objects import program_roots, tracked_instances
 from gpumagic._heap.roots import Namespace, Root
 from gpumagic._libraries.protocol import Span
 from gpumagic._records.explanations import Chain, Condition, Explanation
@@ -20,8 +20,16 @@ from gpumagic._snapshot.holder_rows import advice_for, path_along
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._snapshot.ownership import Ownership, Stage
 from gpumagic._snapshot.parts import Position, holder_parts, positions_in
+from gpumagic._snapshot.references import bookkeeping_of, held_by_others, ids_of_last_error
 from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.search import holdings_by_root, spans_of_arrays
+from gpumagic._snapshot.search import (
+    held_natively,
+    holdings_by_root,
+    listed_arrays,
+    spans_of_arrays,
+    unreached_objects,
+    walk_unreached,
+)
 from gpumagic._snapshot.take import raw_snapshot_of
 from gpumagic._snapshot.threads import readable_libraries
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
@@ -40,6 +48,8 @@ class _FoundChains:
     arrays: set[int] = field(default_factory=set)  # the ids of the arrays on that memory that were reached
     linked: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))  # children's ids by parent's
     modules: dict[int, Any] = field(default_factory=dict)  # the globals at which chains start, by id
+    reached: set[int] = field(default_factory=set)  # the ids of all that the last walk from the modules saw
+    in_doubt: set[AllocationId] = field(default_factory=set)  # those to which native code may refer as well
     has_strays: bool = False
     ran_out: bool = False
 
@@ -110,17 +120,24 @@ def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subjec
     in_host_ram = findings.sizes.keys() & ids_of(ownership.runtime.offloaded)
     for reach in (Reach.MODULES, Reach.EVERYTHING):
         ownership.release_objects()
-        if not findings.sizes or _nothing_else_refers(ownership.runtime, namespace, findings, objects):
+        if not findings.sizes or _nothing_else_refers(ownership, namespace, findings, objects):
             break
         ownership.rebind(namespace.roots())
         objects = _search_program(ownership, reach, findings, objects)
+    else:
+        ownership.release_objects()
+        if not (findings.ran_out or ownership.threads or _nothing_else_refers(ownership, namespace, findings, objects)):
+            objects.clear()
+            _search_native(ownership, namespace, findings)
     sizes: Counter[tuple[str, ...]] = Counter()
     for allocation, size in findings.sizes.items():
-        sizes[tuple(findings.roots[allocation])] += size
+        sizes[() if allocation in findings.in_doubt else tuple(findings.roots[allocation])] += size
     conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
     notes = [Message(Code.MORE_HOLDERS_POSSIBLE)] if findings.ran_out or subject.ran_out else []
     notes += [Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)] if ownership.threads else []
     notes += [Message(Code.IS_OFFLOADED, size=ownership.allocations.size_of(in_host_ram))] if in_host_ram else []
+    if findings.in_doubt:
+        notes.append(Message(Code.UNSEEN_REFERENCE, size=ownership.allocations.size_of(findings.in_doubt)))
     parts = holder_parts(subject.positions, findings.sizes) if subject.positions and len(findings.sizes) > 1 else ()
     return Explanation(name, sizes.total(), tuple(findings.chains), conditions, tuple(notes), tuple(parts))
 
@@ -190,16 +207,19 @@ def _has_strays(ownership: Ownership, target: Set[AllocationId], objects: Mappin
                 [one.array for some in held.values() for one in some]
             ):
                 return False
-    others = [span for span in spans_of_arrays(ownership, listed_objects()) if id(span.array) not in objects]
+    others = [span for span in spans_of_arrays(ownership, listed_arrays(ownership)) if id(span.array) not in objects]
     return bool(_on_target(ownership, others, target))
 
 
-def _nothing_else_refers(runtime: Runtime, namespace: Namespace, findings: _FoundChains, objects: list[Any]) -> bool:
+def _nothing_else_refers(
+    ownership: Ownership, namespace: Namespace, findings: _FoundChains, objects: list[Any]
+) -> bool:
     """Whether reference counts prove that the chains found are all, which spares the search of the heap."""
     if findings.has_strays or not objects:
         return False
-    native = {key: count for library in runtime.libraries() for key, count in library.native_references(objects)}
-    level = held_from_outside(objects, [*namespace.roots().bookkeeping, *findings.modules.values()], native)
+    errors, holders = ids_of_last_error(namespace.roots().entries), bookkeeping_of(namespace.roots())
+    holders += findings.modules.values()
+    level = [one for one in held_by_others(ownership.libraries, objects, holders) if id(one) not in errors]
     inside, reached = {id(one): one for one in objects}, set(map(id, level))
     while level and reached.isdisjoint(findings.arrays):
         linked = concatenate.from_iterable(findings.linked.get(id(one), ()) for one in level)
@@ -223,6 +243,7 @@ def _search_program(ownership: Ownership, reach: Reach, findings: _FoundChains, 
         for chain in _from_roots(all_chains(walked, [holding.spans[0].array], _CHAINS_FROM_MODULES), by_value):
             findings.add(ownership, by_value[id(chain[0])], chain, walked, ids)
     findings.ran_out |= walker.ran_out
+    findings.reached = walked.seen
     ancestry, by_id = Ancestry(walked, (span.array for span in spans)), {id(one): one for one in objects}
     for chain in (ancestry.chain(span.array) for span in spans):
         if id(chain[0]) in by_value and by_value[id(chain[0])].kind == Kind.MODULE:
@@ -231,6 +252,19 @@ def _search_program(ownership: Ownership, reach: Reach, findings: _FoundChains, 
     findings.arrays.update(id(span.array) for span in spans)
     findings.has_strays = _has_strays(ownership, findings.sizes.keys(), by_id)
     return list(by_id.values())
+
+
+def _search_native(ownership: Ownership, namespace: Namespace, findings: _FoundChains) -> None:
+    """Among all that no module or thread reaches, looks for references that no Python object accounts for."""
+    roots = namespace.roots()
+    bookkeeping, errors = roots.bookkeeping, ids_of_last_error(roots.entries)
+    # They would be references of that kind.
+    del roots
+    reached = findings.reached.union(map(id, bookkeeping))
+    anchors = held_natively(ownership, unreached_objects(reached), bookkeeping)
+    if walked := walk_unreached(ownership, anchors, reached | errors):
+        held = _on_target(ownership, walked.spans, findings.sizes.keys())
+        findings.in_doubt = {allocation for allocation in held if NATIVE.name not in findings.roots[allocation]}
 
 
 def _from_roots(chains: Sequence[list[Any]], roots: dict[int, Root]) -> Iterator[list[Any]]:

@@ -24,6 +24,7 @@ HIDDEN = [
     ("import threading; library.own = threading.local(); library.own.x = a", "library.own", "thread", "for a thread"),
     ("ring = [a]; ring.append(ring); del ring", "garbage", "garbage", "unreachable"),
     ("hold_natively([a])", "native references", "native", "compiled"),
+    ("hold_natively((lambda x: lambda: [x])([[a]]))", "native references", "native", "compiled"),
 ]
 
 
@@ -60,15 +61,23 @@ def holders():
 def test_a_hidden_holder_is_named(shell, hold_natively, code, name, kind, words):
     shell.push({"hold_natively": hold_natively})
     shell.run(f"a = mib(8)\n{code}")
-    # Garbage and native references are found only once nothing else explains the memory.
-    condition = "when a goes" if kind in ("garbage", "native") else f"only if both a and {name} go"
-    assert f"8 MiB is freed {condition}." in shell.run("%gpumem why a")
+    # Garbage and native references get a row only once nothing else explains the memory.
+    verdict = {"garbage": "is freed when a goes.", "native": "may stay when these holders go"}
+    assert f"8 MiB {verdict.get(kind, f'is freed only if both a and {name} go.')}" in shell.run("%gpumem why a")
     shell.run("del a")
     (row,) = holders()
     assert (row.part, row.name, row.kind, row.size_bytes >> 20) == ("hidden", name, kind, 8)
     assert words in row.detail
     assert row.advice
     assert f"8 MiB is freed when {name} goes." in shell.run(f"%gpumem why {name}")
+
+
+def test_an_earlier_error_is_found_to_be_garbage_without_a_walk_of_the_heap(shell, monkeypatch):
+    monkeypatch.delattr("gpumagic._snapshot.search.program_roots")
+    shell.run("def fail(x): 1 / 0")
+    shell.run("fail(mib(8))")
+    shell.run("fail(mib(2))")
+    assert {row.name: row.size_bytes >> 20 for row in holders()} == {"garbage": 8, "last traceback": 2}
 
 
 def test_a_running_threads_local(shell):

@@ -142,10 +142,12 @@ class Adapter(Library):
         return FailedAllocation(NAME) if is_out_of_memory and str(type(error).__module__).startswith("cupy") else None
 
     def caches(self, ordinal: int) -> Sequence[Cache]:
-        plans = self._cupy.fft.config.get_plan_cache()
-        if not plans.get_curr_size():
-            return ()
-        return [Cache(Kind.FFT_PLANS, "CuPy FFT plans", plans.clear, (plans,))]
+        plans, caches = self._cupy.fft.config.get_plan_cache(), []
+        if plans.get_curr_size():
+            caches.append(Cache(Kind.FFT_PLANS, "CuPy FFT plans", plans.clear, (plans,)))
+        if release := self._pools.release_of_borrowed(ordinal):
+            caches.append(Cache(Kind.NATIVE, "CuPy's cache on a custom allocator", release))
+        return caches
 
     def pinned_bytes(self) -> int:
         # The pinned pool has no counters, so look into its containers.
@@ -166,6 +168,9 @@ class Adapter(Library):
     def graph_types(self) -> Sequence[type]:
         # A graph that was captured through CUDA's own bindings can replay CuPy's work too.
         return graph_classes()
+
+    def stream_types(self) -> Sequence[type]:
+        return self._cupy.cuda.Stream, self._cupy.cuda.ExternalStream, *core_classes("GraphBuilder")
 
     def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
         cuda = self._cupy.cuda

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -11,6 +11,9 @@ from gpumagic._libraries.protocol import UNPOOLED, UNPOOLED_MANAGED, Pool
 
 NAME = "CuPy"
 _MANAGED, ASYNC = "CuPy managed", "CuPy async"
+# A pool on a custom allocator may hold what another pool counts. It is left out until a block shows otherwise.
+_BORROWED = "borrowed"
+_FROM_THE_DRIVER = {"Memory": NAME, "ManagedMemory": _MANAGED}
 
 
 def is_wrapper(allocator: object) -> bool:
@@ -40,30 +43,43 @@ class Pools:
         self.allocation_count = self.failure_count = 0
 
     def allocator_pool(self) -> Any:
-        """The pool behind the current allocator, or None if it has no pool of CuPy's."""
+        """Remembers the pool behind the current allocator. None unless that is a pool of CuPy's that is counted."""
         allocator = self._cuda.get_allocator()
         while is_wrapper(allocator):
             allocator = allocator.gpumagic_wraps
         self.uses_async |= allocator is self._cuda.malloc_async
         pool_types = (self._cuda.MemoryPool, self._cuda.MemoryAsyncPool)
-        return next((owner for owner in gc.get_referents(allocator) if type(owner) in pool_types), None)
+        if (pool := next((owner for owner in gc.get_referents(allocator) if type(owner) in pool_types), None)) is None:
+            return None
+        return None if _BORROWED in self.add(pool) else pool
 
-    def add(self, pool: Any) -> None:
+    def add(self, pool: Any) -> list[str]:
+        """Returns the names of its parts."""
         if issubclass(type(pool), self._cuda.MemoryAsyncPool):
             self.uses_async = True
-            return
+            return [ASYNC]
         # CuPy 14 keeps the parts in a tuple, and CuPy 13 in a dict.
-        for parts in gc.get_referents(pool):
-            if isinstance(parts, tuple | dict):
-                for ordinal, part in list(parts.items() if isinstance(parts, dict) else enumerate(parts)):
-                    if type(part) is self._part_type:
-                        self._remember(weakref.ref(part), ordinal)
+        return [
+            self._remember(weakref.ref(part), ordinal)
+            for parts in gc.get_referents(pool)
+            if isinstance(parts, tuple | dict)
+            for ordinal, part in list(parts.items() if isinstance(parts, dict) else enumerate(parts))
+            if type(part) is self._part_type
+        ]
 
-    def _remember(self, reference: weakref.ref[Any], ordinal: int) -> str:
+    def _remember(self, reference: weakref.ref[Any], ordinal: int, block: Any = None) -> str:
         if reference not in self._known:
-            managed = any(part is self._cuda.malloc_managed for part in gc.get_referents(reference()))
-            self._known[reference] = (ordinal, _MANAGED if managed else NAME)
+            sources = [one for one in gc.get_referents(reference()) if callable(one) and type(one) is not weakref.ref]
+            managed = any(source is self._cuda.malloc_managed for source in sources)
+            is_cupys = all(type(one) is type(self._cuda.alloc) and one.__module__.startswith("cupy") for one in sources)
+            self._known[reference] = (ordinal, _MANAGED if managed else NAME if is_cupys else _BORROWED)
+        if self._known[reference][1] == _BORROWED and block is not None:
+            self._known[reference] = (ordinal, _FROM_THE_DRIVER.get(block.identity, _BORROWED))
         return self._known[reference][1]
+
+    def release_of_borrowed(self, ordinal: int) -> Callable[[], None] | None:
+        parts = [reference for reference, known in list(self._known.items()) if known == (ordinal, _BORROWED)]
+        return partial(_release, parts) if parts else None
 
     def name_for(self, memory: Any) -> str | None:
         """The pool that a piece of memory is an allocation of."""
@@ -71,7 +87,7 @@ class Pools:
         if cls is self.memory_type:
             if (reference := memory.pool)() is None:
                 return UNPOOLED_MANAGED if memory.identity == "ManagedMemory" else UNPOOLED
-            return self._remember(reference, memory.device_id)
+            return None if (name := self._remember(reference, memory.device_id, memory)) == _BORROWED else name
         if cls is self._cuda.MemoryAsync:
             self.uses_async = True
             return ASYNC
@@ -80,14 +96,13 @@ class Pools:
         return UNPOOLED if cls is self._cuda.Memory else None
 
     def read(self, ordinal: int) -> list[Pool]:
-        for pool in (self._cupy.get_default_memory_pool(), self.allocator_pool()):
-            if pool is not None:
-                self.add(pool)
+        if self.allocator_pool() is not (default := self._cupy.get_default_memory_pool()):
+            self.add(default)
         groups: dict[str, dict[weakref.ref[Any], Any]] = {}
         for reference, (device, name) in list(self._known.items()):
             if (part := reference()) is None:
                 self._known.pop(reference, None)
-            elif device == ordinal:
+            elif device == ordinal and name != _BORROWED:
                 groups.setdefault(name, {})[reference] = part
         pools = []
         for name, parts in groups.items():

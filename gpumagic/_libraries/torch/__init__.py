@@ -1,13 +1,17 @@
 """PyTorch: its tensors, modules, optimisers and cuBLAS workspaces."""
 
 import copy
+import gc
 import re
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import compress, repeat
 from typing import Any
 
+from gpumagic._heap.objects import tracked_instances
 from gpumagic._libraries.moving import HostBlock, Mover
 from gpumagic._libraries.oom import failed_allocation_in, message_of
 from gpumagic._libraries.protocol import (
@@ -30,7 +34,7 @@ from gpumagic._libraries.torch.allocator import (
     read_pool,
     why_uncounted,
 )
-from gpumagic._libraries.torch.autograd import GraphReader
+from gpumagic._libraries.torch.autograd import GraphReader, references_to_pack_hooks
 from gpumagic._libraries.torch.history import AllocatorHistory
 from gpumagic._libraries.torch.loaders import batches_to_pin
 from gpumagic._libraries.torch.peak_counters import PeakCounters
@@ -39,6 +43,7 @@ from gpumagic._libraries.torch.training import TorchTraining
 from gpumagic._libraries.torch.watch import CounterWatch
 from gpumagic._libraries.tracing import Tracer
 from gpumagic._records.ledger import Kind, Role
+from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._units import parse_size
 
 _COMPONENTS = {
@@ -217,12 +222,41 @@ class Adapter(Library):
         return _MODULE_ENTRY.sub(lambda entry: f"[{entry[1]}]" if entry[1].isdigit() else f".{entry[1]}", path)
 
     def native_references(self, objects: Sequence[Any]) -> Iterable[tuple[int, int]]:
+        # The collector does not list the saved tensors that activation checkpointing keeps.
+        saved = tracked_instances(self._graphs.saved_types, gc.get_referents(*objects))
+        arrays = {id(one): one for one in (*tracked_instances([self._tensor], objects), *saved)}
+        counts = Counter(id(link.child) for link in self._close_over_links(arrays))
+        counts.update(references_to_pack_hooks(objects, counts))
         # Since PyTorch 2.10, a tensor that C++ code holds has one more reference to its Python object.
-        if self._torch.__version__ < "2.10":
-            return ()
-        tensors = compress(objects, map(issubclass, map(type, objects), repeat(self._tensor)))
+        extra = self._torch.__version__ >= "2.10"
         with self._without_overrides():
-            return [(id(tensor), 1) for tensor in tensors if self._tensor._use_count(tensor) > 1]
+            for key, array in arrays.items():
+                if issubclass(type(array), self._tensor) and (users := self._tensor._use_count(array) - 1):
+                    counts[key] += extra - users
+        return counts.items()
+
+    def _close_over_links(self, arrays: dict[int, Any]) -> list[Link]:
+        """Adds the tensors that their links lead to, and returns each link once."""
+        fresh, count = arrays, len(arrays)
+        while True:
+            links = self.inspect(list(fresh.values()), thorough=True).links
+            children = tracked_instances([self._tensor], [link.child for link in links])
+            if not (fresh := {id(child): child for child in children if id(child) not in arrays}):
+                # Graphs share nodes, which only a single reading lists once.
+                return links if len(arrays) == count else self.inspect(list(arrays.values()), thorough=True).links
+            arrays.update(fresh)
+
+    def native_cycles(self, arrays: Sequence[Any]) -> Iterable[tuple[int, Callable[[], None]]]:
+        # After `backward(create_graph=True)`, a gradient has a graph, which leads back to its tensor.
+        tensors = tracked_instances([self._tensor], arrays) if self._reads_autograd else []
+        with self._without_overrides():
+            tied = [link.parent for link in self._gradients(tensors) if self._tensor.grad_fn.__get__(link.child)]
+        return [(id(tensor), partial(self._clear_gradient, weakref.ref(tensor))) for tensor in tied]
+
+    def _clear_gradient(self, reference: weakref.ref[Any]) -> None:
+        if (tensor := reference()) is not None:
+            with self._without_overrides():
+                self._tensor.grad.__set__(tensor, None)
 
     def are_all_users(self, arrays: Sequence[Any]) -> bool:
         if not all(issubclass(type(array), self._tensor) for array in arrays):
@@ -256,7 +290,10 @@ class Adapter(Library):
     def caches(self, ordinal: int) -> Sequence[Cache]:
         if not self.has_used_gpu():
             return ()
-        return [Cache(Kind.WORKSPACES, "cuBLAS workspaces", self._torch._C._cuda_clearCublasWorkspaces)]
+        return [
+            Cache(Kind.WORKSPACES, "cuBLAS workspaces", self._torch._C._cuda_clearCublasWorkspaces),
+            Cache(Kind.GARBAGE, "tensors that other processes have released", self._torch.cuda.ipc_collect),
+        ]
 
     def pinned_bytes(self) -> int | None:
         if not self.has_used_gpu():
@@ -274,11 +311,19 @@ class Adapter(Library):
     def graph_types(self) -> Sequence[type]:
         return (self._torch.cuda.CUDAGraph,)
 
+    def why_unnamed(self) -> Message:
+        return (
+            NOTHING if self._graphs.shows_saved else Message(Code.GRAPHS_UNREAD, version=str(self._torch.__version__))
+        )
+
+    def stream_types(self) -> Sequence[type]:
+        return (self._torch.cuda.Stream,)
+
     def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
         if not self.has_used_gpu():
             return ()
         # PyTorch's own have odd numbers, and are never destroyed. An external one's number is its address.
-        owned = [one for one in find([self._torch.cuda.Stream]) if one.stream_id % 2]
+        owned = [one for one in find(self.stream_types()) if one.stream_id % 2]
         return [stream.cuda_stream for stream in (self._torch.cuda.current_stream(), *owned)]
 
     def why_uncounted(self, cells: Sequence[str]) -> str:

@@ -2,14 +2,18 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, repeat
+from itertools import repeat
 from operator import contains
+from pathlib import Path
 from typing import Any
 
-from gpumagic._libraries.protocol import Layout, Pool, Segment
+from gpumagic._libraries.protocol import Layout, Pool, Remainder, Segment
+from gpumagic._records.ledger import Kind
+from gpumagic._records.messages import Code, Message
 
 NAME = "PyTorch"
 _KIB, _MIB = 2**10, 2**20
@@ -61,12 +65,53 @@ def read_pool(torch: Any, ordinal: int) -> Pool:
     return pool
 
 
-def _workspace_sizes() -> set[int]:
-    """Nothing marks a workspace, so it is known by its size and by having no tensor."""
+def _workspace_sizes() -> list[int]:
+    """Nothing marks a workspace, so it is known by its size and by having no tensor. A thread has one of each."""
     chosen = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
-    sizes = {sum(int(kib) * int(n) * _KIB for kib, n in chosen)} if chosen else {32 * _MIB, 8320 * _KIB}
+    sizes = [sum(int(kib) * int(n) * _KIB for kib, n in chosen)] if chosen else [32 * _MIB, 8320 * _KIB]
     light = os.environ.get("CUBLASLT_WORKSPACE_SIZE", "")
-    return sizes | {int(light) * _KIB if light.isdigit() else _MIB}
+    return [*sizes, int(light) * _KIB if light.isdigit() else _MIB]
+
+
+def _workspaces(blocks: Mapping[tuple[int, int], list[int]], sizes: Sequence[int]) -> list[list[int]]:
+    """Takes the addresses by stream and size. Where two kinds have one size, each gets half of the blocks."""
+    kinds = ((addresses, sizes.count(size)) for (_, size), addresses in blocks.items())
+    return [addresses[start::count] for addresses, count in kinds for start in range(count)]
+
+
+def _has_run_backward() -> bool:
+    """Whether autograd may have started its thread for each GPU."""
+    try:
+        return any(
+            (task / "comm").read_bytes().startswith(b"pt_autograd") for task in Path("/proc/self/task").iterdir()
+        )
+    except OSError:
+        return True
+
+
+def _compilers_pools(ordinal: int) -> list[Any]:
+    """The id of the pool of the CUDA graphs that `torch.compile` has made."""
+    try:
+        manager = sys.modules["torch._inductor.cudagraph_trees"].local.tree_manager_containers[ordinal].tree_manager
+        return [tuple(manager.cuda_graphs_thread_pool)]
+    except (AttributeError, KeyError):
+        return []
+
+
+def _set_aside(ordinal: int, free: Mapping[tuple[int, int], int]) -> list[tuple[Remainder, int]]:
+    """Takes the free bytes by the id of their private pool."""
+    sizes: Counter[tuple[str, Code, Code]] = Counter()
+    for pool, size in free.items():
+        if pool in _compilers_pools(ordinal):
+            sizes["torch.compile's graph pool", Code.SET_ASIDE_FOR_GRAPHS, Code.RESET_COMPILER] += size
+        elif pool[0]:  # only a graph's own pool has this number
+            sizes["CUDA graph pools", Code.SET_ASIDE_FOR_GRAPHS, Code.DELETE_GRAPHS] += size
+        else:
+            sizes["private pools", Code.SET_ASIDE_PRIVATELY, Code.DELETE_POOL] += size
+    return [
+        (Remainder("cache", Kind.GRAPH_POOL, name, Message(detail, pool=NAME), Message(advice)), size)
+        for (name, detail, advice), size in sizes.items()
+    ]
 
 
 def segments_of(torch: Any) -> Any:
@@ -96,20 +141,23 @@ def _pages(segment: Any) -> Iterator[Segment]:
 
 def _layout(torch: Any, ordinal: int) -> Layout:
     found = [segment for segment in segments_of(torch) if segment["device"] == ordinal]
-    addresses, sizes, workspaces, workspace_sizes = [], [], set(), _workspace_sizes()
-    for block in chain.from_iterable(segment["blocks"] for segment in found):
-        if block["state"] == LIVE:
-            addresses.append(block["address"])
-            sizes.append(block["size"])
-            if block["requested_size"] in workspace_sizes:
-                workspaces.add(block["address"])
+    addresses, sizes, workspace_sizes = [], [], _workspace_sizes()
+    candidates: dict[tuple[int, int], list[int]] = defaultdict(list)
     segments: list[Segment] = []
-    graph_bytes = 0
+    private: Counter[tuple[int, int]] = Counter()
     for segment in found:
+        for block in segment["blocks"]:
+            if block["state"] == LIVE:
+                addresses.append(block["address"])
+                sizes.append(block["size"])
+                if block["requested_size"] in workspace_sizes:
+                    candidates[segment["stream"], block["requested_size"]].append(block["address"])
         if any(segment["segment_pool_id"]):
-            graph_bytes += segment["total_size"] - segment["allocated_size"]
+            private[segment["segment_pool_id"]] += segment["total_size"] - segment["allocated_size"]
         elif segment["is_expandable"]:
             segments += _pages(segment)
         elif segment["allocated_size"]:
             segments.append(Segment(segment["address"], segment["total_size"], segment["allocated_size"]))
-    return Layout(addresses, sizes, segments, workspaces, graph_bytes)
+    workspaces = _workspaces(candidates, workspace_sizes)
+    own_threads = int(any(group[1:] for group in workspaces) and _has_run_backward())
+    return Layout(addresses, sizes, segments, workspaces, _set_aside(ordinal, private), own_threads=own_threads)

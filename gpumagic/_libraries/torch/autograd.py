@@ -1,13 +1,20 @@
 """Reads what autograd graphs keep, without running their unpack hooks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from operator import itemgetter
+from types import FunctionType
 from typing import Any
 
+from gpumagic._introspection import class_name
 from gpumagic._libraries.protocol import Link
 from gpumagic._records.ledger import Role
 
 _RAW = "_raw_saved_"
+_first = itemgetter(0)
+_Reader = Callable[[Any], list[Any]]
+_Layout = tuple[Callable[[Any], Any], list[tuple[str, _Reader]]]  # for a node's successors, and for what it keeps
 
 
 class GraphReader:
@@ -19,7 +26,8 @@ class GraphReader:
         self._custom: Any = getattr(torch._C, "_FunctionBase", ())
         saved = getattr(getattr(torch._C, "_autograd", None), "SavedTensor", None)
         self.saved_types: tuple[type, ...] = (saved,) if saved else ()
-        self._fields: dict[type, list[str]] = {}
+        self.shows_saved = hasattr(saved, "data")
+        self._layouts: dict[tuple[int, str], _Layout] = {}
 
     def links(
         self, tensors: Sequence[Any], others: Sequence[Any], seen: dict[int, Any] | None = None
@@ -42,27 +50,51 @@ class GraphReader:
                 if (node := pending.pop()) is None or id(node) in seen:
                     continue
                 seen[id(node)] = node
-                with suppress(RuntimeError, AttributeError):
-                    base = self._custom if issubclass(type(node), self._custom) else type(node)
-                    pending.extend(following for following, _ in base.next_functions.__get__(node))
-                    for name, kept in self._kept_by(node, base):
-                        step = f".grad_fn.<{type(node).__name__}>{name}"
-                        yield Link(tensor, step, kept, Role.AUTOGRAD_GRAPH)
+                try:
+                    following, steps = self._layout_of(type(node))
+                    pending += map(_first, following(node))
+                    for step, read in steps:
+                        for kept in read(node):
+                            yield Link(tensor, step, kept, Role.AUTOGRAD_GRAPH)
+                except (RuntimeError, AttributeError):
+                    continue
 
-    def _kept_by(self, node: Any, base: type) -> Iterator[tuple[str, Any]]:
-        if base is self._custom:
-            yield "", node
-        elif base.__name__ == "AccumulateGrad":
-            yield ".variable", node.variable
-        if base not in self._fields:
-            self._fields[base] = [name for name in vars(base) if name.startswith(_RAW)]
-        for field in self._fields[base]:
-            value = vars(base)[field].__get__(node)
-            for saved in value if isinstance(value, tuple) else (value,):
-                yield from ((f".{field.removeprefix('_raw_')}", kept) for kept in _packed_in(saved))
+    def _layout_of(self, cls: type) -> _Layout:
+        """How to read a class of nodes. A graph has thousands of nodes, of few classes."""
+        base: Any = self._custom if issubclass(cls, self._custom) else cls
+        if (key := (id(base), name := class_name(cls))) not in self._layouts:
+            readers: list[tuple[str, _Reader]] = [
+                (f".{field.removeprefix('_raw_')}", partial(_saved_in, descriptor.__get__))
+                for field, descriptor in vars(base).items()
+                if field.startswith(_RAW)
+            ]
+            if base is self._custom:
+                readers.insert(0, ("", lambda node: [node]))
+            elif name == "AccumulateGrad":
+                readers.insert(0, (".variable", lambda node: [node.variable]))
+            steps = [(f".grad_fn.<{name}>{step}", read) for step, read in readers]
+            self._layouts[key] = base.next_functions.__get__, steps
+        return self._layouts[key]
+
+
+def references_to_pack_hooks(objects: Sequence[Any], links: Mapping[int, int]) -> dict[int, int]:
+    """A saved tensor holds both its hooks, but shows only the unpack hook. The pair is known by a shared variable."""
+    closures = [one for one in objects if type(one) is FunctionType and one.__closure__]
+    counts = {id(cell): links[id(hook)] for hook in closures if id(hook) in links for cell in hook.__closure__ or ()}
+    return {
+        id(function): counts[id(cell)]
+        for function in closures
+        for cell in function.__closure__ or ()
+        if id(cell) in counts and id(function) not in links
+    }
+
+
+def _saved_in(field: Callable[[Any], Any], node: Any) -> list[Any]:
+    value = field(node)
+    return [kept for saved in value for kept in _packed_in(saved)] if type(value) is tuple else _packed_in(value)
 
 
 def _packed_in(saved: Any) -> list[Any]:
     # Older releases show a saved tensor only by unpacking it, so there it stays unnamed.
-    parts = (getattr(saved, name, None) for name in ("data", "unpack_hook"))
+    parts = getattr(saved, "data", None), getattr(saved, "unpack_hook", None)
     return [part for part in parts if part is not None]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
-from itertools import filterfalse
+from itertools import chain, filterfalse
 
 from gpumagic._errors import GpuMagicError, Refused
 from gpumagic._heap.roots import Namespace
@@ -59,7 +59,7 @@ def plan_compaction(
         plan = Compaction(blockers=sorted({one.description for one in inventory.address_blockers()}))
         # The plain reset clears the workspaces, which no array owns.
         layouts = (pool.layout() for pool in read_pools(runtime, ordinal) if pool.layout and pool.library == mover.name)
-        workspaces = {address for layout in layouts if layout for address in layout.workspaces}
+        workspaces = {address for layout in layouts if layout for address in chain(*layout.workspaces)}
         going = {*going, *ids_of(workspaces.difference(block.address for block in blocks))}
         segments = [
             one._replace(live={address: size for address, size in one.live.items() if id_of(address) not in going})

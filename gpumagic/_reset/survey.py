@@ -1,0 +1,34 @@
+"""All that a reset asks of the whole heap, from one look at it."""
+
+from functools import partial
+from typing import NamedTuple
+
+from gpumagic._heap.objects import all_instances, tracked_instances
+from gpumagic._heap.roots import Namespace
+from gpumagic._introspection import can_be_tracked
+from gpumagic._reset.checks import libraries_with_graphs
+from gpumagic._reset.plan import Request
+from gpumagic._snapshot.references import Unshared, unshared_memory
+from gpumagic._snapshot.runtime import Runtime
+
+
+class Survey(NamedTuple):
+    """It keeps none of the user's objects."""
+
+    has_streams: bool
+    graphs: set[str]  # the libraries that have a live CUDA graph
+    unshared: Unshared  # of what the request may drop
+
+
+def take_survey(runtime: Runtime, namespace: Namespace, request: Request) -> Survey:
+    libraries = runtime.libraries()
+    streams = [cls for library in libraries for cls in library.stream_types()]
+    arrays = [cls for library in libraries for cls in library.array_types if can_be_tracked(cls)]
+    with runtime.looking():
+        found = all_instances([*streams, *arrays, *(cls for library in libraries for cls in library.graph_types())])
+        find, roots = partial(tracked_instances, objects=found), namespace.roots()
+        # A dry run cannot look again once the names have gone.
+        named = {id(root.values[0]) for root in roots.entries if request.dry_run and request.deletes(root)}
+        graphs = libraries_with_graphs(runtime, named, find)
+        unshared = unshared_memory(runtime, roots, request.sparing_graphs(graphs).may_drop, found)
+        return Survey(bool(find(streams)), graphs, unshared)

@@ -1,0 +1,138 @@
+"""What reference counts prove about the holders of some objects, which spares a walk of the whole heap."""
+
+import gc
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
+from itertools import chain
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple
+
+from gpumagic._heap.objects import held_from_outside, listed_instances, referrers_of, tracked_instances
+from gpumagic._heap.roots import Root, Roots
+from gpumagic._libraries.protocol import Library
+from gpumagic._records.ledger import Kind, Role
+from gpumagic._snapshot.allocations import AllocationId, id_of
+from gpumagic._snapshot.runtime import Runtime
+from gpumagic._snapshot.threads import readable_libraries
+from gpumagic._snapshot.walk import Reach, Walker, inspect
+
+
+class Unshared(NamedTuple):
+    """The memory that is proven to go with some roots. It keeps none of the user's objects."""
+
+    ids: Set[AllocationId] = frozenset()
+    # For those that are in a cycle which the collector cannot see, what breaks it.
+    cycles: Sequence[tuple[AllocationId, Callable[[], None]]] = ()
+
+
+def held_by_others(
+    libraries: Sequence[Library], objects: list[Any], holders: Sequence[object] = (), known: Iterable[int] = ()
+) -> list[Any]:
+    """Those that something refers to besides the others and `holders`, be it Python or a library's compiled code."""
+    native = Counter(known)
+    for library in libraries:
+        native.update(dict(library.native_references(objects)))
+    return held_from_outside(objects, holders, native)
+
+
+def in_native_cycles(libraries: Sequence[Library], objects: list[Any]) -> list[Any]:
+    """Those that the collector cannot free even if nothing else refers to them."""
+    tied = {key for library in libraries for key, _ in library.native_cycles(objects)}
+    return [one for one in objects if id(one) in tied] if tied else []
+
+
+def garbage_of_errors(libraries: Sequence[Library], new_walker: Callable[[], Walker]) -> list[Any]:
+    """What tracebacks lead to, and nothing alive refers to."""
+    objects, _ = _reached(new_walker(), _around_tracebacks())
+    anchors = held_by_others(libraries, objects) + in_native_cycles(libraries, objects)
+    alive = (walker := new_walker()).walk(anchors).seen
+    return [] if walker.ran_out else [one for one in objects if id(one) not in alive]
+
+
+def _around_tracebacks() -> list[Any]:
+    """With all that refers to their frames, as the garbage from printing them does."""
+    tracebacks = listed_instances([TracebackType])
+    # A search's own lists would lead to all that it has found.
+    others = referrers_of([one.tb_frame for one in tracebacks], but=list)
+    return [*tracebacks, *others]
+
+
+def with_dicts(objects: Iterable[object]) -> list[Any]:
+    """Python moves an object's attributes into a dict when they are first read by name."""
+    found = {id(one): one for one in objects}
+    found.update({id(one): one for one in gc.get_referents(*found.values()) if type(one) is dict})
+    return list(found.values())
+
+
+def _frames_of(errors: Iterable[object]) -> Iterator[FrameType]:
+    pending, seen = list(errors), set()
+    while pending:
+        if id(one := pending.pop()) not in seen:
+            seen.add(id(one))
+            if type(one) is FrameType:
+                yield one
+            elif issubclass(type(one), BaseException | TracebackType):
+                pending += gc.get_referents(one)
+
+
+def ids_of_last_error(roots: Iterable[Root]) -> set[int]:
+    """Others' references to these keep nothing: they are the sys module's, and garbage from printing the frames."""
+    errors = [value for root in roots if root.kind == Kind.TRACEBACK for value in root.values]
+    return {*map(id, errors), *map(id, _frames_of(errors))}
+
+
+def unshared_memory(runtime: Runtime, roots: Roots, goes: Callable[[Root], bool], listed: list[Any]) -> Unshared:
+    """`listed` has every array in the heap. Call it before any other walk, whose references would count as holders."""
+    libraries, threads = readable_libraries(runtime)
+    if threads:
+        return Unshared()
+    going, staying = list(filter(goes, roots.entries)), {id(root.values[0]) for root in roots.entries if not goes(root)}
+    limit, barriers = runtime.settings.walk_limit, [*roots.bookkeeping, *roots.hosts]
+    walker = Walker(
+        libraries, Reach.USER_CODE, limit, barriers, skips_host_data=True, users_modules=roots.users_modules
+    )
+    walker.close(staying)
+    objects, has_graphs = _reached(walker, [value for root in going for value in root.values])
+    if not objects:
+        return Unshared()
+    inside, errors = set(map(id, objects)), ids_of_last_error(going)
+    holders = [*bookkeeping_of(roots), *(root.values for root in going), listed]
+    kept = [one for one in held_by_others(libraries, objects, holders) if id(one) not in errors]
+    if has_graphs:
+        # No count shows that another array's autograd graph shares nodes with these.
+        kept += (one for one in listed if id(one) not in inside and walker.library_of(one))
+    walker = Walker(libraries, Reach.USER_CODE, limit, barriers, users_modules=roots.users_modules)
+    # What a variable refers to has been counted, unless it is an array, which may have a graph.
+    walker.close(id(root.values[0]) for root in roots.entries if not (goes(root) or walker.library_of(root.values[0])))
+    alive = walker.walk(kept).seen
+    return Unshared() if walker.ran_out else _sole(libraries, [one for one in objects if id(one) not in alive])
+
+
+def bookkeeping_of(roots: Roots) -> list[Any]:
+    """The containers that refer to the roots."""
+    namespaces = [one for one in roots.bookkeeping if issubclass(type(one), dict)]
+    return [*namespaces, *with_dicts(one for one in roots.bookkeeping if not issubclass(type(one), dict))]
+
+
+def _reached(walker: Walker, values: Collection[object]) -> tuple[list[Any], bool]:
+    """All that they lead to, or nothing if no array is among that, and whether an autograd graph is."""
+    walked = walker.walk(list(values))
+    has_graphs = any(link.role == Role.AUTOGRAD_GRAPH for link in walked.links.values())
+    return list(chain.from_iterable(walked.levels)) if walked.spans else [], has_graphs
+
+
+def _sole(libraries: Sequence[Library], going: list[Any]) -> Unshared:
+    """The memory that no array uses but these."""
+    ids: set[AllocationId] = set()
+    cycles = []
+    for library in libraries:
+        arrays = tracked_instances(library.array_types, going)
+        users = defaultdict(list)
+        for span in inspect(library, arrays, thorough=False).spans:
+            users[id_of(span.address)].append(span.array)
+        are_all = library.are_all_users(list(chain.from_iterable(users.values())))
+        sole = {key: some for key, some in users.items() if are_all or library.are_all_users(some)}
+        ids.update(sole)
+        allocations = {id(array): key for key, some in sole.items() for array in some}
+        cycles += [(allocations[key], cut) for key, cut in library.native_cycles(arrays) if key in allocations]
+    return Unshared(ids, cycles)
