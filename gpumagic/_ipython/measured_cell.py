@@ -3,8 +3,10 @@
 import argparse
 import ast
 import linecache
+import re
 import sys
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from gpumagic._errors import BudgetExceeded, warn_on_fault
@@ -26,6 +28,7 @@ from gpumagic._render.view import view
 from gpumagic._snapshot.sites import Source
 
 EarlierRuns = Iterator[tuple[()]]
+_BELOW_A_MAGIC = re.compile(r"\s*(%%.*\n\s*)+%%gpumem\b")
 
 
 class _MeasuredCell:
@@ -111,12 +114,19 @@ def _show_header_in_tracebacks(source: Source) -> None:
         lines[0] = f"# {source.text_of(1)}\n"
 
 
+def _compiled_body(shell: Any, source: Source) -> CodeType:
+    module = ast.parse(shell.transform_cell("\n".join(source.lines)), source.filename)
+    del module.body[0]  # the header's call
+    return compile(module, source.filename, "exec", dont_inherit=True)
+
+
 def measure_running_cell(
     session: Session, cell: Cell, line: str, flags: argparse.Namespace, loop: str | None
 ) -> EarlierRuns | None:
     """For a rewritten header. With --repeat or --fit, returns what the loop of earlier runs goes over."""
     source = _source_of_running_cell(session.shell, cell.source)
-    if (flags.fit or flags.repeat) and loop not in (LOOP_AND_LAST_RUN, ONLY_A_LOOP):
+    lacks_loop = bool(flags.fit or flags.repeat) and loop not in (LOOP_AND_LAST_RUN, ONLY_A_LOOP)
+    if lacks_loop and (flags.fit or not _BELOW_A_MAGIC.match(cell.source)):
         CELL.error("this cell cannot be run again from under another magic; put %%gpumem in the first line")
     if bool(flags.fit) != (loop == ONLY_A_LOOP):
         CELL.error("write --fit itself in the first line, and not in a variable")
@@ -139,7 +149,13 @@ def measure_running_cell(
 
     cell.at_end.append(finish)
     cell.measured = line
+    # %%prun takes the cell as text, so no loop could be put around the body.
+    body = _compiled_body(session.shell, source) if lacks_loop else None
     measured.life_cycle.start()
+    if body:
+        for () in measured.earlier_runs():
+            exec(body, session.shell.user_global_ns, session.shell.user_ns)
+        return None
     return measured.earlier_runs() if flags.repeat or flags.fit else None
 
 

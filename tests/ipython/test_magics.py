@@ -214,12 +214,13 @@ def test_repeat_sees_a_leak_through_outputs_and_one_in_some_runs(shell):
     assert "per run, held by kept" in shell.run(f"%%gpumem --repeat 12\n{cell}")
 
 
-def test_repeat_under_prun_is_refused_and_runs_under_time(shell):
+def test_repeat_runs_under_prun_and_time(shell):
     shell.run("runs = []")
-    assert "put %%gpumem in the first line" in shell.run("%%prun -q\n%%gpumem --repeat 3\nruns.append(1)")
+    assert "3 runs" in shell.run("%%prun -q\n%%gpumem --repeat 3\nruns.append(0)")
+    assert "put %%gpumem in the first line" in shell.run("%%prun -q\n%%gpumem --fit bs\nruns.append(bs)")
     shell.run("%%time\n%%gpumem --repeat 3\nruns.append(1)")
     shell.run("%%gpumem --repeat 2\n%%prun -q\nruns.append(2)")
-    assert shell.user_ns["runs"] == [1, 1, 1, 2, 2]
+    assert shell.user_ns["runs"] == [0, 0, 0, 1, 1, 1, 2, 2]
 
 
 def test_the_history_keeps_a_leak_apart_from_a_cell_with_the_same_first_line(shell):
