@@ -2,8 +2,10 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
+from importlib.util import find_spec
 from textwrap import dedent
 
 import pytest
@@ -79,6 +81,28 @@ def test_a_peak_a_budget_and_the_files(python, tmp_path):
     report = json.loads((tmp_path / "r.rank1.json").read_text())
     assert (report["rank"], report["out_of_memory"], report["gpus"][0]["peak_live_bytes"]) == (1, None, 72 * MIB)
     assert "work = cp.empty(2**23)" in (tmp_path / "r.rank1.html").read_text("utf-8")
+
+
+@pytest.mark.skipif(not find_spec("torch"), reason="no PyTorch")
+def test_each_rank_of_torchrun_reports_for_itself(python, tmp_path):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        kept, total = cp.empty((dist.get_rank() + 1) * 2**20), torch.ones(1)
+        dist.all_reduce(total)
+        print(f"total {total.item()}\\n", end="")
+        dist.destroy_process_group()
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    result = python(*torchrun, *RUN, "--json", "r.json", "train.py", script=script, **loopback)
+    assert (result.returncode, result.stdout) == (0, "total 2.0\n" * 2), result.stderr
+    for rank in (0, 1):
+        assert f"Rank {rank} of 2" in result.stderr
+        report = json.loads((tmp_path / f"r.rank{rank}.json").read_text())
+        assert report["gpus"][0]["after"]["live_bytes"] == (rank + 1) * 8 * MIB
 
 
 def test_the_note_follows_an_out_of_memory_error(python, tmp_path):
