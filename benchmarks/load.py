@@ -141,6 +141,14 @@ def host_data(bench: Bench) -> str:
     return table(["host data", *HOST_CELLS, "`%%gpumem`, allocating"], rows())
 
 
+def shared_arrays(bench: Bench) -> str:
+    setup = "arrays = [cp.empty(16, 'u1') for _ in range(2000)]\nfor n in range(200): globals()[f'list{n}'] = [*arrays]"
+    cells = {"idle": "pass", "allocating": ALLOCATING, "allocating, names a list": f"{ALLOCATING}; list1;"}
+    with bench.kernel(bench.import_cupy, HOST_SETUP, setup, "%load_ext gpumagic") as client:
+        added = [f"{_added_by_tracking(client, source) * 1000:+.1f} ms" for source in cells.values()]
+    return table(["under `%gpumem on`", *cells], iter([("200 lists that share 2,000 arrays", *added)]))
+
+
 def _growth(bench: Bench, switch: str, header: str) -> tuple[int, int]:
     """The growth in resident bytes, and how many of the objects that the cells dropped are alive."""
     setup = "import gc, os, weakref\nclass Box: pass\nboxes = weakref.WeakSet()\ngc.disable()"
@@ -170,7 +178,7 @@ def many_cells(bench: Bench) -> str:
     return table([f"{CELLS:,} cells", "growth", "beyond the plain kernel", "dropped objects alive"], rows)
 
 
-PARTS = {"loading": loading, "host": host_data, "arrays": many_arrays, "cells": many_cells}
+PARTS = {"loading": loading, "host": host_data, "shared": shared_arrays, "arrays": many_arrays, "cells": many_cells}
 
 
 def main() -> None:
