@@ -6,20 +6,11 @@ import pytest
 
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._simulator.library import SimulatedLibrary
-from tests.conftest import REAL
 from tests.kernels import MIB
+from tests.peak import test_training
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="no PyTorch")
-
-
-@pytest.fixture(params=["simulated", REAL])
-def kernel(request, start_kernel):
-    kernel = start_kernel(request.param)
-    if request.param == "real":
-        kernel.run("import torch; DEVICE, cuda = 'cuda', torch.cuda")
-    else:
-        kernel.run("import torch, tests.cpu_allocator; DEVICE, cuda = 'cpu', tests.cpu_allocator.install()")
-    return kernel
+kernel = test_training.kernel
 
 
 @needs_torch
