@@ -37,7 +37,7 @@ def test_the_layout_agrees_with_the_counters_and_with_emptying_the_cache(recorde
     layout, arrays = pool.layout(), dict(recorded["arrays"].values())
     blocks = dict(zip(layout.addresses, layout.sizes, strict=True))
     assert arrays.items() <= blocks.items()
-    assert [blocks[address] for address in layout.workspaces] == [32 * MIB] * 2
+    assert [blocks[address] for group in layout.workspaces for address in group] == [32 * MIB] * 2
     assert sum(layout.sizes) == sum(segment.live_bytes for segment in layout.segments) == pool.live_bytes
     assert sum(segment.size for segment in layout.segments) == recorded["reserved_after_empty_cache"]
 

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from traceback import format_exception_only
 from typing import Any
@@ -24,7 +24,7 @@ from gpumagic._snapshot.runtime import Progress, Runtime
 _HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)
 _FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
 _WAY_OUT = "The cell did not run. Run it again later.\nTo run host-only code now, start a cell with `%%gpupark`."
-_RESCUED = "Resumed, because the cell seemed to be waiting in GPU code. `%gpupark` parks again."
+_RESCUED = "Resumed, because the cell used the GPU. `%gpupark` parks again."
 
 
 class Refused(InputRejected, _errors.Refused):
@@ -43,7 +43,7 @@ class AutoResume(ast.NodeTransformer):
         self._shell, self._runtime, self._namespace, self._cells, self._moved = shell, runtime, namespace, cells, moved
         self._request_blockers: ExitStack | None = None
         self._refusal = PARKED  # of the request that is running; empty if it may
-        self._is_interrupted = False
+        self._is_interrupted = self._has_resumed_under_cell = False
         self._last_action: Callable[[Any], None] | None = None  # what the end of the running cell brings
         self.tell_resumed: Callable[[ParkReport], None] = lambda report: show(view(report))
 
@@ -138,6 +138,10 @@ class AutoResume(ast.NodeTransformer):
             self._park_and_tell(offload)
         if cell := self._cells.current:
             cell.stays_parked = True
+            if suspension := self._runtime.suspension:
+                hooks = ExitStack()
+                cell.at_end.append(lambda _: hooks.close())
+                hooks.enter_context(suspension.before_gpu_use(self._resume_under_cell))
         self._at_end_of_cell(self._tell_state)
 
     def _at_end_of_cell(self, action: Callable[[Any], None]) -> None:
@@ -171,16 +175,23 @@ class AutoResume(ast.NodeTransformer):
                 state = "is parked" if self._runtime.suspension else "was not parked"
                 say(f"Interrupted. Nothing is lost, and the kernel {state}.")
 
-    def _tell_state(self, result: Any) -> None:
-        if (suspension := self._runtime.suspension) is None:
-            return
-        error = result and result.error_in_exec
-        if suspension.finish_if_restored():
-            # Only now that the blocked call has ended may the arrays move.
+    def _resume_under_cell(self) -> None:
+        from gpumagic._parking.park import restore
+
+        if self._runtime.suspension:
+            self._has_resumed_under_cell = True
             with progress_in(self._shell) as progress:
+                restore(self._runtime, progress, wait=True)
+
+    def _tell_state(self, result: Any) -> None:
+        suspension, error = self._runtime.suspension, result and result.error_in_exec
+        has_resumed, self._has_resumed_under_cell = self._has_resumed_under_cell, False
+        if suspension.finish_if_restored() if suspension else has_resumed:
+            # Only now that the call has ended may the arrays move. They work wherever they are.
+            with suppress(GpuMagicError, KeyboardInterrupt), progress_in(self._shell) as progress:
                 self.resume(progress)
             say(_RESCUED)
-        elif error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
+        elif suspension and error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
             say(f"{suspension.note} This cell used the GPU while parked. Remove `%%gpupark`, and run it again.")
-        else:
+        elif suspension:
             say(suspension.note)

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from gpumagic._device.protocols import Driver, HostPages
 from gpumagic._errors import GpuMagicError
@@ -18,7 +18,11 @@ class UnknownVersion(GpuMagicError):
     """The library is not built as expected. The message says how."""
 
 
-NO_GPU_ANY_MORE = "This process cannot use the GPU again. Save the arrays' values, then restart it."
+def refuse_the_gpu(*_: object) -> NoReturn:
+    """After a rescue, in place of an operation that would block for good with the values still unsaved."""
+    raise GpuMagicError("This process cannot use the GPU again. Save the arrays' values, then restart it.")
+
+
 Reader = Callable[[int, int], memoryview | None]  # what was at an address on the GPU, given that and a size
 
 

@@ -197,6 +197,10 @@ class Library(Protocol):
         """A new one for each command. None if its memory cannot be moved."""
         return None
 
+    def before_gpu_use(self, callback: Callable[[], None]) -> AbstractContextManager[None]:
+        """Meanwhile and on this thread, calls back first. For a library that holds the GIL while CUDA blocks it."""
+        return nullcontext()
+
     def pool_keepers(self) -> tuple[tuple[type, ...], tuple[type, ...]] | None:
         """For a pool that can only go as a whole: the classes that keep it, and those whose contents go with it."""
         return None

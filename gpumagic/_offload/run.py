@@ -48,6 +48,7 @@ class _Chosen(NamedTuple):
     ordinal: int
     name: str
     size: int
+    library: str  # empty if unknown
 
 
 @dataclass
@@ -101,9 +102,11 @@ def _run(runtime: Runtime, namespace: Namespace, request: OffloadRequest, progre
 
 def _plan(runtime: Runtime, namespace: Namespace, request: OffloadRequest, task: str) -> dict[int, _Plan]:
     names = _chosen(runtime, namespace, request)
-    has_graphs = bool(libraries_with_graphs(runtime))
+    has_graphs = bool(names and libraries_with_graphs(runtime))
     plans: dict[int, _Plan] = defaultdict(_Plan)
-    for mover in movers_of(runtime) if names else ():
+    for mover in movers_of(runtime):
+        if not any(one.library in ("", mover.name) for one in names.values()):
+            continue
         with inventory_for(task, runtime, namespace, mover) as inventory:
             keeping = Request(keep_traceback=True, keep_outputs=True)
             obstacles, _ = find_holders(runtime, namespace.roots(), keeping, inventory.address_blockers(), ())
@@ -119,10 +122,10 @@ def _plan(runtime: Runtime, namespace: Namespace, request: OffloadRequest, task:
                             plans[ordinal].blocks[mover].append(block)
                             plans[ordinal].names[block] = chosen.name
             for allocation in [one for one in names if one in fixed.by_allocation]:
-                ordinal, name, size = names.pop(allocation)
+                ordinal, name, size, _ = names.pop(allocation)
                 plans[ordinal].stayed[name, fixed.by_allocation[allocation]] += size
         del inventory
-    for ordinal, name, size in names.values():
+    for ordinal, name, size, _ in names.values():
         plans[ordinal].stayed[name, Message(Code.NOT_MOVABLE)] += size
     return plans
 
@@ -144,7 +147,10 @@ def _chosen(runtime: Runtime, namespace: Namespace, request: OffloadRequest) -> 
                 here &= {id_of(host.address) for host in runtime.offloaded.values() if host.is_for_parking}
             for one in here if names is None else here & names.keys():
                 name = owner_name(ownership, one) if names is None else names[one]
-                chosen[one] = _Chosen(ordinal, name, ownership.allocations.sizes[one])
+                holders = (holding.first_spans[one].array for holding in ownership.holders_of([one]))
+                libraries = {found.name for array in holders if (found := ownership.library_of(array))}
+                library = libraries.pop() if len(libraries) == 1 else ""
+                chosen[one] = _Chosen(ordinal, name, ownership.allocations.sizes[one], library)
         return chosen
 
 

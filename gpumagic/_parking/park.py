@@ -152,20 +152,25 @@ def _bring_back(runtime: Runtime, namespace: Namespace, progress: Progress) -> O
             host.is_for_parking = False
 
 
-def run_resume(runtime: Runtime, namespace: Namespace, progress: Progress, *, wait: bool = False) -> ParkReport:
-    """It also finishes a restart whose arrays could not come back."""
-    started, suspension = time.perf_counter(), runtime.suspension
+def restore(runtime: Runtime, progress: Progress, *, wait: bool) -> None:
+    """Ends the suspension, and moves no array."""
     has_waited = False
-    while runtime.suspension:
+    while suspension := runtime.suspension:
         try:
             with runtime.exclusive:
-                runtime.suspension.end(no_progress if has_waited else progress)
+                suspension.end(no_progress if has_waited else progress)
         except Refused:
             if not (wait and isinstance(suspension, Parked)):
                 raise
             progress(f"Waiting for room. {suspension.problem} Interrupt to stop.".replace("`", "").replace("\n", " "))
             time.sleep(_SECONDS_BETWEEN_TRIES)
             has_waited = True
+
+
+def run_resume(runtime: Runtime, namespace: Namespace, progress: Progress, *, wait: bool = False) -> ParkReport:
+    """It also finishes a restart whose arrays could not come back."""
+    started, suspension = time.perf_counter(), runtime.suspension
+    restore(runtime, progress, wait=wait)
     moved = None
     # Beside a working thread the arrays stay in host RAM, where they work.
     with suppress(Refused):

@@ -142,6 +142,12 @@ class Parked(Suspension):
             finally:
                 self.finish_if_restored()
 
+    def before_gpu_use(self, callback: Callable[[], None]) -> ExitStack:
+        with ExitStack() as stack:
+            for library in () if self.is_data_lost else self._libraries():
+                stack.enter_context(library.before_gpu_use(callback))
+            return stack.pop_all()
+
     def finish_if_restored(self) -> bool:
         if self._checkpoint.is_taken():
             return False

@@ -3,9 +3,11 @@
 from contextlib import suppress
 
 from gpumagic._device.protocols import CudaError
-from gpumagic._records.ledger import Ledger
+from gpumagic._records.ledger import Kind, Ledger, size_of_rows
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.runtime import Runtime
+
+_MOST_IN_GAPS = 0.08  # of the room
 
 
 def capacity(runtime: Runtime, before: GpuCounters | None, after: GpuCounters, ledger: Ledger) -> int | None:
@@ -23,6 +25,8 @@ def capacity(runtime: Runtime, before: GpuCounters | None, after: GpuCounters, l
     with suppress(CudaError), runtime.driver.use_device(ordinal):
         for library in runtime.libraries():
             own = [pool for pool in used if pool.library == library.name]
-            if own and (limit := library.limit_bytes(ordinal, memory.total_bytes)) is not None:
+            if own and (limit := library.limit_bytes(ordinal, memory.used_bytes + memory.free_bytes)) is not None:
                 room = min(room, limit - sum(pool.live_bytes for pool in own))
-    return ledger.live_bytes + room
+    # Many small gaps are of little use, while one large gap is as good as free memory.
+    stuck = size_of_rows(row for row in ledger.rows if row.kind == Kind.STUCK)
+    return ledger.live_bytes + room - min(stuck, int(room * _MOST_IN_GAPS))

@@ -51,6 +51,10 @@ class Suspension(Protocol):
     def end(self, progress: Progress) -> None:
         """Bring it back. If that raises, the suspension goes on, and it can be tried again."""
 
+    def before_gpu_use(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
+        """As the libraries do it."""
+        return nullcontext()
+
     def finish_if_restored(self) -> bool:
         """End the suspension if something else has brought the data back, and say whether it has."""
 

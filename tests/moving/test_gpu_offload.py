@@ -181,25 +181,51 @@ def test_on_a_full_gpu(start_kernel):
     fragmented.run(UNCHANGED)
 
 
+TRAINERS = {
+    "torch": """
+        import torch
+        class Trainer:
+            def __init__(self):
+                torch.manual_seed(0)
+                layers = torch.nn.Linear(1024, 2048), torch.nn.GELU(), torch.nn.Linear(2048, 1024)
+                self.net = torch.nn.Sequential(*layers).cuda()
+                self.state = torch.optim.AdamW(self.net.parameters(), fused=True); self.forward(64); self.backward()
+            def forward(self, rows):
+                torch.empty(2**25, device="cuda")
+                self.pending = self.net(torch.randn(rows, 1024, device="cuda")).square().mean()
+            def backward(self): self.pending.backward(); self.state.step(); self.state.zero_grad()
+            def values(self): return [one.detach().cpu().numpy().tobytes() for one in self.net.parameters()]
+    """,
+    "cupy": """
+        import cupy as cp
+        class Trainer:
+            def __init__(self):
+                self.random, self.weights = cp.random.default_rng(0), cp.eye(1024, dtype="f4")
+                self.state = cp.zeros_like(self.weights)
+            def forward(self, rows):
+                cp.empty(2**25, "f4")
+                x = self.random.standard_normal((rows, 1024), "f4"); self.pending = x.T, cp.tanh(x @ self.weights)
+            def backward(self):
+                self.state = 0.9 * self.state + cp.matmul(*self.pending); self.weights -= 1e-5 * self.state
+            def values(self): return self.weights.get().tobytes()
+    """,
+}
 SOAK = """
-    import cupy as cp, gc, gpumagic, os, psutil, random, signal, threading, time, torch
-    def soak(rounds, is_disturbed):
-        torch.manual_seed(0); chance, done = random.Random(0), []
-        net = torch.nn.Sequential(torch.nn.Linear(1024, 2048), torch.nn.GELU(), torch.nn.Linear(2048, 1024)).cuda()
-        opt, field, sizes = torch.optim.AdamW(net.parameters(), fused=True), cp.zeros(2**21, "f4"), []
+    import gc, gpumagic, os, psutil, random, signal
+    def soak(is_disturbed):
+        trainer, chance, sizes, done = Trainer(), random.Random(0), [], []
         moves = {
-            "state": lambda: gpumagic.offload(opt),
-            "graph": lambda: gpumagic.offload(loss, field),
+            "state": lambda: gpumagic.offload(trainer.state),
+            "pending": lambda: gpumagic.offload(trainer.pending),
             "all": lambda: gpumagic.offload(all=True),
             "undo": lambda: gpumagic.offload(undo=True),
             "compact": lambda: gpumagic.reset(compact=True),
-            "park": lambda: gpumagic.park(offload=number % 50 == 0),
+            "park": lambda: gpumagic.park(offload=number % 80 == 0),
         }
-        for number in range(rounds):
-            torch.empty(2**25, device="cuda"), cp.empty(2**25, "f4")
-            loss = net(torch.randn(64 + number % 7 * 64, 1024, device="cuda")).square().mean()
-            name = "park" if number % 25 == 0 else chance.choice(list(moves)[:-1])
-            delay = chance.uniform(0, 0.5) if chance.random() < 0.25 else 99
+        for number in range(200):
+            trainer.forward(64 + number % 7 * 64)
+            name = "park" if number % 40 == 0 else chance.choice(list(moves)[:-1])
+            delay = chance.uniform(0.001, 0.4) if chance.random() < 0.3 else 99
             if is_disturbed:
                 try:
                     try:
@@ -209,23 +235,24 @@ SOAK = """
                 except KeyboardInterrupt:
                     name = "interrupt"
                 gpumagic.resume(); done.append(name)
-            loss.backward(); opt.step(); opt.zero_grad()
-            field = field * 0.5 + loss.item()
+            trainer.backward()
             if number % 50 == 49:
                 gpumagic.offload(undo=True); gc.collect(); sizes.append(psutil.Process().memory_info().rss / 2**20)
-        return [*(one.detach().cpu() for one in net.parameters()), torch.from_numpy(field.get())], sizes, done
+        return trainer.values(), sizes, done
     signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT));
 """
 
 
 @pytest.mark.timeout(600)
-def test_two_hundred_rounds_change_no_bit(start_kernel, monkeypatch):
+@pytest.mark.parametrize("library", TRAINERS)
+def test_two_hundred_rounds_change_no_bit(start_kernel, monkeypatch, library):
     monkeypatch.setattr("tests.kernels.TIMEOUT", 500)
     kernel = start_kernel("real")
+    kernel.run(TRAINERS[library])
     kernel.run(SOAK)
-    kernel.run("expected, *_ = soak(200, False); result, sizes, done = soak(200, True)")
+    kernel.run("expected, *_ = soak(False); result, sizes, done = soak(True)")
     sizes, done = kernel.value("[sizes, done]")
     print(sizes, {name: done.count(name) for name in set(done)})
-    assert kernel.value("all(map(torch.equal, result, expected))")
-    assert set(done) == {"state", "graph", "all", "undo", "compact", "park", "interrupt"}
+    assert kernel.value("result == expected")
+    assert set(done) == {"state", "pending", "all", "undo", "compact", "park", "interrupt"}
     assert sizes[-1] - sizes[1] < 32

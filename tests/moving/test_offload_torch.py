@@ -100,6 +100,18 @@ def test_exports_are_skipped(kernel):
     kernel.run("loss.backward(); assert other.sum().item() * 2 == x.grad.sum().item() == 2**21")
 
 
+def test_only_work_on_the_gpu_is_noticed_before_it_runs():
+    import torch
+
+    from gpumagic._libraries.torch.operations import before_gpu_use
+
+    with before_gpu_use(torch, lambda: 1 / 0):
+        torch.UntypedStorage(8).copy_(torch.ones(2).untyped_storage())
+        torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+        with pytest.raises(ZeroDivisionError):
+            torch.ops.aten.empty([2], device=torch.device("cuda"))
+
+
 def test_a_new_optimiser_has_nothing_to_give(kernel):
     kernel.run("opt = torch.optim.AdamW(torch.nn.Linear(8, 8, device=DEVICE).parameters())")
     assert "no state on the GPU before its first step" in kernel.attempt("%gpuoffload opt").text

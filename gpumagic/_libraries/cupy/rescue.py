@@ -1,14 +1,10 @@
 """Lets CuPy's arrays give their values as NumPy arrays, in a process that has lost the GPU for good."""
 
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 from gpumagic._errors import GpuMagicError
-from gpumagic._libraries.moving import NO_GPU_ANY_MORE, Reader
-
-
-def _refuse(size: int) -> NoReturn:
-    raise GpuMagicError(NO_GPU_ANY_MORE)
+from gpumagic._libraries.moving import Reader, refuse_the_gpu
 
 
 def rescue(cupy: Any, read: Reader) -> None:
@@ -29,5 +25,5 @@ def rescue(cupy: Any, read: Reader) -> None:
 
     # `cupy.asnumpy`, `cupy.save`, printing and pickling all call this.
     cupy.ndarray.get = get
-    # Nearly every operation allocates first, and so fails where it would have blocked for good.
-    cupy.cuda.set_allocator(_refuse)
+    # Nearly every operation allocates first.
+    cupy.cuda.set_allocator(refuse_the_gpu)

@@ -6,7 +6,7 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import compress, repeat
 from typing import Any
@@ -37,6 +37,7 @@ from gpumagic._libraries.torch.allocator import (
 from gpumagic._libraries.torch.autograd import GraphReader, references_to_pack_hooks
 from gpumagic._libraries.torch.history import AllocatorHistory
 from gpumagic._libraries.torch.loaders import batches_to_pin
+from gpumagic._libraries.torch.operations import before_gpu_use
 from gpumagic._libraries.torch.peak_counters import PeakCounters
 from gpumagic._libraries.torch.trace import HistoryTracer
 from gpumagic._libraries.torch.training import TorchTraining
@@ -120,6 +121,9 @@ class Adapter(Library):
         from gpumagic._libraries.torch.mover import TorchMover
 
         return TorchMover(self._torch, self, offloaded) if self.has_used_gpu() else None
+
+    def before_gpu_use(self, callback: Callable[[], None]) -> AbstractContextManager[None]:
+        return before_gpu_use(self._torch, callback) if self.has_used_gpu() else nullcontext()
 
     def with_hidden_tensors(self, arrays: list[Any]) -> tuple[list[Any], Counter[int], set[int]]:
         """Adds the tensors that only C++ had. By id: how often C++ is known to refer to each, and the sparse parts."""

@@ -1,8 +1,10 @@
 """The history of allocations that PyTorch's allocator can keep."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
 from functools import partial
+from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
@@ -23,6 +25,7 @@ _SIGNS = {"alloc": 1, "free_requested": -1}
 _CONTEXTS = {Stacks.NONE: None, Stacks.ALLOCATIONS: "alloc", Stacks.ALL: "all"}
 _SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 _BLOCK = 512
+_RECENT_STACKS = 16  # of those with the same depth and innermost frame
 _frame_of = itemgetter("filename", "line", "name")
 
 
@@ -34,17 +37,19 @@ def events_in(trace: Sequence[Any]) -> list[Any]:
 def columns_of(entries: Sequence[Any]) -> tuple[list[int], list[int], list[int], list[Stack]]:
     """Times in nanoseconds, addresses, changes in bytes, and stacks. Equal stacks are one object."""
     known: dict[tuple[int, ...], Stack] = {}
+    recent: dict[tuple[int, int], deque[tuple[Any, Stack]]] = defaultdict(lambda: deque(maxlen=_RECENT_STACKS))
     stacks: list[Stack] = []
-    previous: Any = ()
-    stack: Stack = ()
-    for entry in entries:
-        if not (frames := entry.get("frames")):
-            stacks.append(())
-            continue
+    for frames in map(dict.get, entries, repeat("frames")):
+        stack: Stack = ()
         # Within one reading, PyTorch uses one dict for all frames at the same place, so comparing them is quick.
-        if frames != previous:
-            previous, key = frames, tuple(map(id, frames))
-            stack = known.get(key) or known.setdefault(key, tuple(map(_frame_of, frames)))
+        if frames:
+            for seen, stack in (alike := recent[id(frames[0]), len(frames)]):  # noqa: B007
+                if seen == frames:
+                    break
+            else:
+                key = tuple(map(id, frames))
+                stack = known.get(key) or known.setdefault(key, tuple(map(_frame_of, frames)))
+                alike.append((frames, stack))
         stacks.append(stack)
     return (
         [entry.get("time_us", 0) * 1000 for entry in entries],

@@ -11,9 +11,19 @@ from typing import TYPE_CHECKING, Any, cast
 
 from gpumagic._device.protocols import Driver
 from gpumagic._heap.objects import all_instances
-from gpumagic._libraries.moving import Block, HostBlock, Inventory, Mover, Reader, SegmentInUse, UnknownVersion
+from gpumagic._introspection import can_be_tracked
+from gpumagic._libraries.moving import (
+    Block,
+    HostBlock,
+    Inventory,
+    Mover,
+    Reader,
+    SegmentInUse,
+    UnknownVersion,
+    refuse_the_gpu,
+)
 from gpumagic._libraries.torch.allocator import LIVE, NAME, PACKING_BYTES, is_native, segments_of
-from gpumagic._libraries.torch.rescue import refuse_the_gpu, rescue
+from gpumagic._libraries.torch.rescue import rescue
 from gpumagic._libraries.torch.storages import Swapper
 from gpumagic._records.ledger import Role
 from gpumagic._records.messages import Code, Message
@@ -45,7 +55,12 @@ class TorchInventory(Inventory):
         self._starts = [segment["address"] for segment in self._segments]
         self._storages: dict[int, tuple[Any, int]] = {}  # each with its device, by the address of its C++ object
         self._unknown_users: Counter[int] = Counter()
-        self._count_users(*adapter.with_hidden_tensors(all_instances(adapter.array_types)))
+        # Finding the saved tensors that activation checkpointing keeps takes ten times as long.
+        for classes in (list(filter(can_be_tracked, adapter.array_types)), adapter.array_types):
+            self._unknown_users.clear()
+            self._count_users(*adapter.with_hidden_tensors(all_instances(classes)))
+            if not +self._unknown_users:
+                break
 
     def _count_users(self, arrays: Sequence[Any], references: Counter[int], components: Collection[int]) -> None:
         tensor = self._torch.Tensor.__base__
@@ -190,4 +205,4 @@ class TorchMover(Mover):
     def rescue(self, read: Reader) -> None:
         with self._adapter.plainly():
             rescue(self._torch, self._adapter.inspect(self.arrays(), False).spans, read)
-        refuse_the_gpu(self._torch)
+        self._adapter.before_gpu_use(refuse_the_gpu).__enter__()

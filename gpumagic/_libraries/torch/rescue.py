@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
-from gpumagic._errors import GpuMagicError
 from gpumagic._heap.objects import keep_for_good
-from gpumagic._libraries.moving import NO_GPU_ANY_MORE, Reader
+from gpumagic._libraries.moving import Reader
 from gpumagic._libraries.protocol import Span
 
 
@@ -26,17 +24,3 @@ def rescue(torch: Any, spans: Sequence[Span], read: Reader) -> None:
             torch._C._set_conj(copy, base.is_conj(tensor))
             torch._C._set_neg(copy, base.is_neg(tensor))
             base.data.__set__(tensor, copy)
-
-
-def refuse_the_gpu(torch: Any) -> None:
-    """From now on, and on this thread. Such an operation would block for good, with the values still unsaved."""
-
-    class Refusal(import_module("torch.utils._python_dispatch").TorchDispatchMode):  # type: ignore[misc]
-        def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-            keywords = keywords or {}
-            devices = [one.device for one in arguments if isinstance(one, torch.Tensor)] + [keywords.get("device")]
-            if keywords.get("pin_memory") or any(device and device.type == "cuda" for device in devices):
-                raise GpuMagicError(NO_GPU_ANY_MORE)
-            return operation(*arguments, **keywords)
-
-    Refusal().__enter__()

@@ -1,15 +1,15 @@
 """Moves the arrays that pin partly used segments of a pool to host RAM, and back into packed ones."""
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse
 
 from gpumagic._errors import GpuMagicError, Refused
 from gpumagic._heap.roots import Namespace
 from gpumagic._interrupts import uninterrupted
-from gpumagic._libraries.moving import Block, Mover, SegmentInUse
-from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.moving import Block, Inventory, Mover, SegmentInUse
+from gpumagic._libraries.protocol import Library, Pool
 from gpumagic._records.ledger import Item, Kind
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import Skipped
@@ -38,10 +38,14 @@ class Compaction:
     skipped: list[Skipped] = field(default_factory=list)
 
 
-def check_compaction(runtime: Runtime, namespace: Namespace, request: Request, mover: Mover) -> list[RowKey]:
+def check_compaction(
+    runtime: Runtime, namespace: Namespace, request: Request, mover: Mover, ordinals: Sequence[int]
+) -> list[RowKey]:
     """Raises `Refused` if something holds an address that cannot be read. Gives the outputs that have to go first."""
     with inventory_for("compact", runtime, namespace, mover) as inventory:
         obstacles, leftovers = find_holders(runtime, namespace.roots(), request, inventory.address_blockers(), ())
+        segments = [one for ordinal in ordinals for one in _wasteful(runtime, mover, inventory, ordinal, frozenset())]
+        _require_host_ram(block for segment in segments for block in segment.blocks)
     if obstacles:
         raise Refused(
             f"Cannot compact, since some objects may hold the raw address of an array:{as_list(obstacles)}\n"
@@ -54,24 +58,40 @@ def plan_compaction(
     runtime: Runtime, namespace: Namespace, mover: Mover, ordinal: int, going: Set[AllocationId] = frozenset()
 ) -> Compaction:
     """Raises `Refused`. `going` has the allocations that the steps before it will have freed."""
+    if not going and all(pool.reserved_bytes == pool.live_bytes for pool in _pools(runtime, mover, ordinal)):
+        return Compaction()
     with inventory_for("compact", runtime, namespace, mover) as inventory:
-        blocks = [one for one in inventory.blocks(ordinal, only_pooled=True) if id_of(one.address) not in going]
         plan = Compaction(blockers=sorted({one.description for one in inventory.address_blockers()}))
-        # The plain reset clears the workspaces, which no array owns.
-        layouts = (pool.layout() for pool in read_pools(runtime, ordinal) if pool.layout and pool.library == mover.name)
-        workspaces = {address for layout in layouts if layout for address in chain(*layout.workspaces)}
-        going = {*going, *ids_of(workspaces.difference(block.address for block in blocks))}
-        segments = [
-            one._replace(live={address: size for address, size in one.live.items() if id_of(address) not in going})
-            for one in inventory.segments(runtime.driver, ordinal, blocks)
-        ]
-        segments = [one for one in segments if one.live and is_worth_compacting(one.size, one.size - one.free_bytes)]
-        if sum(one.free_bytes for one in segments) > mover.packing_bytes:
+        if segments := _wasteful(runtime, mover, inventory, ordinal, going):
             _choose(plan, runtime, namespace, segments, FixedAddresses(runtime, mover, inventory))
-    if lack := lack_of_host_ram(sum(block.size for block in plan.blocks)):
-        raise Refused(f"Cannot compact: {lack}.")
+    _require_host_ram(plan.blocks)
     plan.freed_bytes = max(0, plan.freed_bytes - mover.packing_bytes)
     return plan
+
+
+def _pools(runtime: Runtime, mover: Mover, ordinal: int) -> list[Pool]:
+    return [pool for pool in read_pools(runtime, ordinal) if pool.library == mover.name]
+
+
+def _require_host_ram(blocks: Iterable[Block]) -> None:
+    if lack := lack_of_host_ram(sum(block.size for block in blocks)):
+        raise Refused(f"Cannot compact: {lack}.")
+
+
+def _wasteful(
+    runtime: Runtime, mover: Mover, inventory: Inventory, ordinal: int, going: Set[AllocationId]
+) -> list[SegmentInUse]:
+    blocks = [one for one in inventory.blocks(ordinal, only_pooled=True) if id_of(one.address) not in going]
+    # The plain reset clears the workspaces, which no array owns.
+    layouts = filter(None, (pool.layout() for pool in _pools(runtime, mover, ordinal) if pool.layout))
+    workspaces = {address for layout in layouts for address in chain(*layout.workspaces)}
+    going = {*going, *ids_of(workspaces.difference(block.address for block in blocks))}
+    segments = [
+        one._replace(live={address: size for address, size in one.live.items() if id_of(address) not in going})
+        for one in inventory.segments(runtime.driver, ordinal, blocks)
+    ]
+    segments = [one for one in segments if one.live and is_worth_compacting(one.size, one.size - one.free_bytes)]
+    return segments if sum(one.free_bytes for one in segments) > mover.packing_bytes else []
 
 
 def _choose(

@@ -128,9 +128,8 @@ class CompactStep:
         named = {id(r.values[0]) for r in namespace.roots().entries if request.deletes(r)}
         if self._movers and libraries_with_graphs(runtime, going=named):
             raise Refused("A live CUDA graph replays raw addresses, so no array can move. Delete the graph first.")
-        self.drops = _drops([key for one in self._movers for key in check_compaction(runtime, namespace, request, one)])
-        for mover, ordinal in () if request.dry_run else product(self._movers, self._ordinals):
-            plan_compaction(runtime, namespace, mover, ordinal)
+        checks = (check_compaction(runtime, namespace, request, mover, self._ordinals) for mover in self._movers)
+        self.drops = _drops([key for keys in checks for key in keys])
 
     def perform(self, meter: Meter, progress: Progress) -> None:
         for library in self._whole_pools_to_drop():
