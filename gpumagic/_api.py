@@ -210,6 +210,8 @@ def offload(*objects: object, all: bool = False, undo: bool = False, dry_run: bo
     namespace = _namespace_of(sys._getframe(1))
     names = {id(root.values[0]): root.name for root in reversed(namespace.roots().entries)}
     targets = {names.get(id(one)) or f"{type_name(one)} (argument {n})": one for n, one in enumerate(objects, 1)}
+    # The search for exports cannot see this tuple, and would take it for one.
+    del objects
     with progress_in(_shell()) as progress:
         return run_offload(this_runtime(), namespace, checked_request(targets, all, undo, dry_run), progress)
 

@@ -3,6 +3,10 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import clear_frames
+from typing import TypeVar
+
+AnyError = TypeVar("AnyError", bound=BaseException)
 
 
 class GpuMagicError(Exception):
@@ -25,6 +29,13 @@ class Refused(GpuMagicError):
 
 class BadArgument(GpuMagicError, ValueError):
     """The magics show this as a usage error."""
+
+
+def without_frames(error: AnyError) -> AnyError:
+    """A kept error's frames would keep every array that a command had in hand, and make it look shared."""
+    clear_frames(error.__traceback__)
+    error.__context__ = None
+    return error.with_traceback(None)
 
 
 @contextmanager

@@ -141,7 +141,6 @@ class Mover:
     """
 
     name = ""
-    packing_bytes = 0  # as for its pool
     survives_restart = False
 
     def inventory(self) -> AbstractContextManager[Inventory]:
@@ -154,6 +153,9 @@ class Mover:
 
     def detach(self, block: Block) -> None:
         """Frees its memory. Its arrays must not be used until it has been attached again."""
+
+    def unused_when_packed(self, blocks: Sequence[Block]) -> int:
+        return 0
 
     def attach_host(self, block: Block, host: HostBlock) -> None:
         """Points the block's arrays at its copy, which they keep alive, and frees its memory."""

@@ -92,7 +92,7 @@ class Pool:
     allocation_count: int | None = field(default=None, compare=False)
     failure_count: int = field(default=0, compare=False)  # its out-of-memory errors, at least while it is watched
     splits: bool = False  # it cuts the driver's allocations up, so a live piece pins its neighbours
-    packing_bytes: int | None = None  # how much of it stays unused after compacting; None if it cannot be compacted
+    packing_bytes: int | None = None  # the most that compacting leaves unused; None if it cannot be compacted
     managed: bool = False
     has_exact_peak: bool = field(default=False, compare=False)  # its library's watch needs no samples
     advice: Message = NOTHING  # for a pool that cannot be released

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gpumagic._errors import BadArgument, GpuMagicError, Refused
+from gpumagic._errors import BadArgument, GpuMagicError, Refused, without_frames
 from gpumagic._heap.roots import Namespace, Root
 from gpumagic._libraries.moving import Block, Mover
 from gpumagic._offload.selection import allocations_of
@@ -75,9 +75,7 @@ def run_offload(
         with runtime.sparing_captures():
             return _run(runtime, namespace, request, progress)
     except (GpuMagicError, KeyboardInterrupt) as error:
-        # A kept error's frames would keep every array that the checks had in hand.
-        error.__context__ = None
-        raise error.with_traceback(None) from None
+        raise without_frames(error) from None
 
 
 def _run(runtime: Runtime, namespace: Namespace, request: OffloadRequest, progress: Progress) -> OffloadReport:
@@ -88,6 +86,11 @@ def _run(runtime: Runtime, namespace: Namespace, request: OffloadRequest, progre
         gc.collect()
     before = read_counters(runtime)
     plans = _plan(runtime, namespace, request, task)
+    # What seems to share an array may be garbage.
+    if not request.dry_run and any(plan.stayed for plan in plans.values()):
+        del plans
+        gc.collect()
+        plans = _plan(runtime, namespace, request, task)
     if not request.undo and (
         lack := lack_of_host_ram(sum(block.size for one in plans.values() for block in one.names))
     ):

@@ -15,11 +15,10 @@ from gpumagic._records.ledger import Kind, Ledger, size_of_rows
 from gpumagic._records.offload import OffloadReport
 from gpumagic._records.parking import GpuParking, ParkReport
 from gpumagic._reset.checks import (
-    has_managed_memory,
+    checkpoint_obstacle,
     lack_of_host_ram,
     libraries_with_graphs,
     movers_of,
-    polling_libraries,
     refuse_beside,
     release_pools,
     require_working_cuda,
@@ -42,25 +41,10 @@ def check_parking(runtime: Runtime, namespace: Namespace, *, offload: bool = Fal
         _require_nothing_running(runtime)
     require_working_cuda(runtime, wait=True)
     if ledgers := take_raw_snapshot(runtime, namespace, quick=True).ledgers:
-        if not offload and (obstacle := _checkpoint_obstacle(runtime, ledgers)):
+        if not offload and (obstacle := checkpoint_obstacle(runtime, ledgers)):
             instead = ". `%gpupark --offload` still moves the arrays off the GPU" if movers_of(runtime) else ""
             _refuse(obstacle + instead)
         _refuse(lack_of_host_ram(sum(map(_without_caches, ledgers))))
-
-
-def _checkpoint_obstacle(runtime: Runtime, ledgers: Sequence[Ledger]) -> str:
-    if runtime.tracing_natively:
-        return "native allocations are being traced; park outside the measured block"
-    for name in polling_libraries(runtime):
-        return f"{name} polls the GPU from its own thread, and would not survive. Only a kernel restart frees all"
-    if obstacle := runtime.driver.checkpoint().obstacle():
-        return obstacle
-    for ledger in ledgers:
-        if ledger.process_bytes is None or ledger.memory is None:
-            return f"the driver gives no memory figures for {ledger.gpu.label}, so resuming could not check for room"
-    if has_managed_memory(ledgers):
-        return "it has managed memory, which the driver cannot save; delete it, then run `%gpureset`"
-    return ""
 
 
 def _require_nothing_running(runtime: Runtime) -> None:
@@ -124,7 +108,7 @@ def _leave(
 ) -> ParkReport:
     counters = read_counters(runtime)
     offloaded = sum(gpu.moved_bytes for gpu in moved.gpus) if moved else 0
-    if moved and (obstacle := _checkpoint_obstacle(runtime, ledgers)):
+    if moved and (obstacle := checkpoint_obstacle(runtime, ledgers)):
         OnlyOffloaded(runtime, offloaded, ledgers)
         gpus = tuple(GpuParking(one.gpu, None, one.process_bytes) for one in counters.gpus)
         return ParkReport(True, gpus, offloaded, 0.0, is_safe=True, offload=moved, why_context_stays=obstacle)

@@ -117,7 +117,7 @@ class Measurement:
         if self._is_quick():
             self.after = update_raw_snapshot(self._runtime, self._namespace, self.before, untouched)
         elif reader or code is None or self._may_reach_arrays(code) or not self.is_still():
-            self.after = take_raw_snapshot(self._runtime, self._namespace, reader=reader)
+            self.after = take_raw_snapshot(self._runtime, self._namespace, reader=reader, earlier=self.before)
         old, new = ({one.gpu.uuid: one for one in raw_snapshot.ledgers} for raw_snapshot in (self.before, self.after))
         gpus = tuple(
             self._compare(old.get(uuid) or unused(ledger), new.get(uuid) or unused(ledger))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Activity, Detail, Event, Library, Locator, Pool, Watch
-from gpumagic._records.devices import DeviceMemory, Gpu
+from gpumagic._records.devices import Gpu
 from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background, read_pools
 from gpumagic._snapshot.runtime import Runtime
 
@@ -35,7 +35,7 @@ class Sampler(threading.Thread):
         self._runtime, self._slowness = runtime, slowness
         self.is_wanted = False
         self._last = ProcessCounters(())
-        self._totals: list[DeviceMemory | None] = []
+        self._totals: list[int] = []
         self._skipped = 0
         # Not an Event, whose own lock a forked child may inherit as held.
         self._done: SimpleQueue[None] = SimpleQueue()
@@ -54,13 +54,15 @@ class Sampler(threading.Thread):
                     self._sample()
 
     def _may_have_moved(self) -> bool:
-        """The driver holds back the cell's CUDA calls while it lists the processes, but not for a GPU's total."""
+        """The driver holds back the cell's CUDA calls for as long as it lists the processes."""
         with self._runtime.exclusive:
-            totals = [self._runtime.gpu_monitor.memory(gpu_counters.gpu) for gpu_counters in self._last.gpus]
+            driver, totals = self._runtime.driver, []
+            with suppress(CudaError):
+                totals = list(map(driver.free_bytes, driver.contexts())) if self._last.gpus else []
         before, self._totals = self._totals, totals
         is_watched = all(pool.has_exact_peak for gpu_counters in self._last.gpus for pool in gpu_counters.pools)
         self._skipped = (self._skipped + 1) % _FULL_READING_EVERY
-        return not (totals and all(totals) and is_watched and self._skipped) or totals != before
+        return not (totals and is_watched and self._skipped) or totals != before
 
     def _sample(self) -> None:
         # Taken first, so that a reading which straddles `forget` is forgotten too.

@@ -84,13 +84,20 @@ def movers_of(runtime: Runtime) -> list[Mover]:
     return list(filter(None, (library.mover(runtime.offloaded) for library in runtime.libraries())))
 
 
-def polling_libraries(runtime: Runtime) -> list[str]:
-    """Those with which the process cannot be parked."""
-    return [library.name for library in runtime.libraries() if library.polls_the_gpu and library.has_used_gpu()]
-
-
-def has_managed_memory(ledgers: Iterable[Ledger]) -> bool:
-    return any(row.kind == Kind.MANAGED for ledger in ledgers for row in ledger.rows)
+def checkpoint_obstacle(runtime: Runtime, ledgers: Sequence[Ledger]) -> str:
+    """Why the driver cannot park this process, or nothing."""
+    if runtime.tracing_natively:
+        return "native allocations are being traced; park outside the measured block"
+    for name in (library.name for library in runtime.libraries() if library.polls_the_gpu and library.has_used_gpu()):
+        return f"{name} polls the GPU from its own thread, and would not survive. Only a kernel restart frees all"
+    if obstacle := runtime.driver.checkpoint().obstacle():
+        return obstacle
+    for ledger in ledgers:
+        if ledger.process_bytes is None or ledger.memory is None:
+            return f"the driver gives no memory figures for {ledger.gpu.label}, so resuming could not check for room"
+    if any(row.kind == Kind.MANAGED for ledger in ledgers for row in ledger.rows):
+        return "it has managed memory, which the driver cannot save; delete it, then run `%gpureset`"
+    return ""
 
 
 def may_park(runtime: Runtime, ledgers: Sequence[Ledger]) -> bool:
@@ -98,13 +105,10 @@ def may_park(runtime: Runtime, ledgers: Sequence[Ledger]) -> bool:
     libraries, limit = runtime.libraries(), runtime.settings.walk_limit
     return not (
         runtime.has_traced_natively
-        or polling_libraries(runtime)
-        or has_managed_memory(ledgers)
-        or any(ledger.process_bytes is None or ledger.memory is None for ledger in ledgers)
         or lack_of_host_ram(sum(ledger.process_bytes or 0 for ledger in ledgers))
         or gpu_threads(libraries, limit)
         or any(gpu_tasks(libraries, limit))
-        or (ledgers and runtime.driver.checkpoint().obstacle())
+        or (ledgers and checkpoint_obstacle(runtime, ledgers))
     )
 
 

@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 from gpumagic._device.protocols import Unavailable
-from gpumagic._errors import BadArgument, GpuMagicError
+from gpumagic._errors import BadArgument, GpuMagicError, without_frames
 from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Namespace
 from gpumagic._records.devices import Gpu
@@ -46,9 +46,7 @@ def run_reset(
         with runtime.sparing_captures():
             return _run(runtime, namespace, request, progress)
     except (GpuMagicError, KeyboardInterrupt) as error:
-        # A kept error's frames would keep every array and kernel that the checks had in hand.
-        error.__context__ = None
-        raise error.with_traceback(None) from None
+        raise without_frames(error) from None
 
 
 def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Progress) -> ResetReport:

@@ -55,6 +55,7 @@ def holder_rows(ownership: Ownership, ordinal: int, with_paths: bool) -> Iterato
 class _RowWriter:
     def __init__(self, ownership: Ownership, holdings: Sequence[Holding], ids: frozenset[AllocationId]) -> None:
         self._ownership, self._first, self._root = ownership, holdings[0], holdings[0].root
+        self._holdings, self._ids = holdings, ids
         self._spans: dict[AllocationId, Span] = {}
         if len(holdings) == 1 and len(ids) == len(self._first.first_spans):
             self._spans = self._first.first_spans
@@ -68,7 +69,7 @@ class _RowWriter:
 
     def row(self, referrers: dict[int, list[Holding]], with_paths: bool) -> Row:
         root = self._root
-        items = self._items() if with_paths or root.kind == Kind.TRACEBACK else []
+        items = self._known_items() if with_paths or root.kind == Kind.TRACEBACK else []
         roles = self._roles()
         detail, advice = self._describe(roles, with_paths)
         if root.kind == Kind.TRACEBACK:
@@ -197,6 +198,13 @@ class _RowWriter:
                     pending.append(holding)
         names = dict.fromkeys(holding.root.name for holding in found.values())
         return tuple(name for name in names if name != self._root.name)[:MOST_MENTIONS]
+
+    def _known_items(self) -> list[Item]:
+        """Paths are half of a snapshot's time, and hold for as long as the same objects lead to the same memory."""
+        ownership, walks = self._ownership, [holding.walked.seen for holding in self._holdings]
+        key = self._root.name, self._ids, tuple((len(seen), sum(seen)) for seen in walks)
+        ownership.items[key] = items = ownership.earlier_items.get(key) or self._items()
+        return items
 
     def _items(self) -> list[Item]:
         owners, largest = self._ownership.owners, self._largest()

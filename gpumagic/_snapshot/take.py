@@ -9,7 +9,7 @@ from operator import attrgetter
 from gpumagic._device import processes
 from gpumagic._heap.roots import Namespace
 from gpumagic._records.devices import Host, OtherProcess
-from gpumagic._records.ledger import LIVE_PARTS, Kind, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
+from gpumagic._records.ledger import LIVE_PARTS, Item, Kind, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, PoolKey
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
@@ -31,6 +31,7 @@ class RawSnapshot:
     unnamed: Mapping[PoolKey, int]
     cached: Mapping[str, CachedRows]  # by the variable's name
     uncounted: Sequence[str]  # why no pool counts some library's allocations
+    items: Mapping[object, list[Item]]
 
 
 # Takes more from what the walks found. It must keep none of the user's objects.
@@ -38,12 +39,19 @@ Reader = Callable[[Ownership, RawSnapshot], None]
 
 
 def take_raw_snapshot(
-    runtime: Runtime, namespace: Namespace, *, quick: bool = False, reader: Reader | None = None
+    runtime: Runtime,
+    namespace: Namespace,
+    *,
+    quick: bool = False,
+    reader: Reader | None = None,
+    earlier: RawSnapshot | None = None,
 ) -> RawSnapshot:
     """A quick snapshot leaves out access paths and the search of the whole heap."""
     with runtime.looking():
         depth = Depth.QUICK if quick else Depth.WHOLE_HEAP
-        return raw_snapshot_of(search_for_owners(runtime, namespace.roots(), depth), quick=quick, reader=reader)
+        return raw_snapshot_of(
+            search_for_owners(runtime, namespace.roots(), depth), quick=quick, reader=reader, earlier=earlier
+        )
 
 
 def update_raw_snapshot(
@@ -64,7 +72,10 @@ def _raw_snapshot_with(
     return raw_snapshot if raw_snapshot and raw_snapshot.unnamed == old.unnamed else None
 
 
-def raw_snapshot_of(ownership: Ownership, *, quick: bool = False, reader: Reader | None = None) -> RawSnapshot:
+def raw_snapshot_of(
+    ownership: Ownership, *, quick: bool = False, reader: Reader | None = None, earlier: RawSnapshot | None = None
+) -> RawSnapshot:
+    ownership.earlier_items = earlier.items if earlier else {}
     ledgers, ids = [], {}
     unnamed = {key: size for key, pool in ownership.pools.items() if (size := ownership.unnamed_bytes(pool))}
     # A variable that only shares memory has no row, but must be walked with the owner to be mentioned.
@@ -91,7 +102,7 @@ def raw_snapshot_of(ownership: Ownership, *, quick: bool = False, reader: Reader
     fresh = {name: cache_rows(ownership.allocations, ownership.large[name], rows) for name, rows in cached.items()}
     fresh |= _cached_sharers(ownership, fresh)
     snapshot = RawSnapshot(
-        ownership.counters, ledgers, ids, unnamed, {**ownership.cached, **fresh}, ownership.uncounted
+        ownership.counters, ledgers, ids, unnamed, {**ownership.cached, **fresh}, ownership.uncounted, ownership.items
     )
     if reader:
         reader(ownership, snapshot)

@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 import threading
+from traceback import walk_stack
 
 from tests.faults.steps import at_each_step
 
@@ -22,12 +23,12 @@ def steps_of(work, stride):
 
 
 def interrupt(work, step):
-    """Whether the step was reached, and what the work returned or the interrupt that it raised."""
+    """The functions running at the step, if it was reached, and the work's result or the interrupt that it raised."""
     sent = []
 
     def send(here):
         if here == step:
-            sent.append(here)
+            sent.extend(frame.f_code.co_name for frame, _ in walk_stack(sys._getframe(1)))
             signal.raise_signal(signal.SIGINT)
         return bool(sent)
 
@@ -35,8 +36,8 @@ def interrupt(work, step):
         with at_each_step(send):
             outcome = work()
     except KeyboardInterrupt as error:
-        return bool(sent), error
-    return bool(sent), outcome
+        return sent, error
+    return sent, outcome
 
 
 def process_state():
@@ -49,9 +50,9 @@ def interrupt_everywhere(work, library_state, stride):
     steps, count = steps_of(work, stride), 0
     before = process_state(), library_state()
     for step in steps:
-        was_sent, outcome = interrupt(work, step)
+        running, outcome = interrupt(work, step)
         # Python drops an interrupt that lands in a finaliser, and CuPy reports frees from one.
-        assert was_sent == isinstance(outcome, KeyboardInterrupt) or step[1].endswith("free_postprocess"), step
+        assert bool(running) == isinstance(outcome, KeyboardInterrupt) or "free_postprocess" in running, step
         assert (process_state(), library_state()) == before, step
-        count += was_sent
+        count += bool(running)
     return count

@@ -25,7 +25,9 @@ def test_what_a_graph_a_library_or_another_process_may_point_to_is_skipped(torch
     """)
     text = kernel.run("%gpuoffload --all").text
     assert offloaded(kernel) == {"free": 4}, text
-    assert all(words in text for words in ("another process", "MemPool", "CuPy array shares", "PyTorch array")), text
+    assert all(words in text for words in ("another process", "MemPool", "made from its address", "PyTorch array")), (
+        text
+    )
     kernel.run("with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): free += 1")
     assert "Skipped 4 MiB of free: a live CUDA graph" in kernel.run("%gpuoffload --undo").text
     kernel.run("graph.replay(); del graph\n%gpuoffload --undo\nassert free.sum().item() == 2 * MIB")
@@ -229,7 +231,8 @@ SOAK = """
             if is_disturbed:
                 try:
                     try:
-                        signal.setitimer(signal.ITIMER_REAL, delay); moves[name]()
+                        signal.setitimer(signal.ITIMER_REAL, delay); report = moves[name]()
+                        name = name if name == "park" or any(gpu.moved for gpu in report.gpus) else "nothing"
                     finally:
                         signal.setitimer(signal.ITIMER_REAL, 0)
                 except KeyboardInterrupt:
@@ -254,5 +257,5 @@ def test_two_hundred_rounds_change_no_bit(start_kernel, monkeypatch, library):
     sizes, done = kernel.value("[sizes, done]")
     print(sizes, {name: done.count(name) for name in set(done)})
     assert kernel.value("result == expected")
-    assert set(done) == {"state", "pending", "all", "undo", "compact", "park", "interrupt"}
+    assert set(done) >= {"state", "pending", "all", "undo", "compact", "park", "interrupt"}
     assert sizes[-1] - sizes[1] < 32

@@ -99,6 +99,16 @@ def test_views_follow_and_host_ram_comes_back(moving_kernel):
     assert kernel.value("digest(*all)") == before
 
 
+def test_the_functions_own_arguments_are_not_taken_for_exports(moving_kernel):
+    moving_kernel.run("""
+        import gpumagic
+        a, b, c = filled(MIB), filled(MIB), filled(MIB)
+        def move(local): return gpumagic.offload(local, b)
+        move(a), gpumagic.offload(c[5:]); None
+    """)
+    assert offloaded(moving_kernel) == {"a": 1, "b": 1, "c": 1}
+
+
 def test_what_something_else_refers_to_is_skipped_both_ways(moving_kernel):
     kernel = moving_kernel
     kernel.run("a, b = filled(MIB), filled(MIB); other = Native(a)")

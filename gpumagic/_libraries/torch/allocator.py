@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import repeat
 from operator import contains
 from pathlib import Path
@@ -19,7 +19,6 @@ NAME = "PyTorch"
 _KIB, _MIB = 2**10, 2**20
 LIVE = "active_allocated"
 _LARGE_PAGE, _SMALL_PAGE = 20 * _MIB, 2 * _MIB
-PACKING_BYTES = _LARGE_PAGE + _SMALL_PAGE
 
 
 def statistics(torch: Any, ordinal: int) -> Any:
@@ -61,7 +60,7 @@ def read_pool(torch: Any, ordinal: int) -> Pool:
     release, failure_count = torch.cuda.empty_cache, counters.get("num_ooms", 0)
     pool = Pool(NAME, NAME, ordinal, reserved, live, release, layout, allocation_count, failure_count)
     if layout:
-        pool.has_exact_peak, pool.packing_bytes = True, PACKING_BYTES
+        pool.has_exact_peak, pool.packing_bytes = True, _LARGE_PAGE + _SMALL_PAGE
     return pool
 
 
@@ -82,11 +81,14 @@ def _workspaces(blocks: Mapping[tuple[int, int], list[int]], sizes: Sequence[int
 def _has_run_backward() -> bool:
     """Whether autograd may have started its thread for each GPU."""
     try:
-        return any(
-            (task / "comm").read_bytes().startswith(b"pt_autograd") for task in Path("/proc/self/task").iterdir()
-        )
+        return any(map(_is_autograds, os.listdir("/proc/self/task")))  # noqa: PTH208
     except OSError:
         return True
+
+
+@lru_cache(maxsize=1024)
+def _is_autograds(thread_id: str) -> bool:
+    return Path("/proc/self/task", thread_id, "comm").read_bytes().startswith(b"pt_autograd")
 
 
 def _compilers_pools(ordinal: int) -> list[Any]:

@@ -22,7 +22,7 @@ from gpumagic._libraries.moving import (
     UnknownVersion,
     refuse_the_gpu,
 )
-from gpumagic._libraries.torch.allocator import LIVE, NAME, PACKING_BYTES, is_native, segments_of
+from gpumagic._libraries.torch.allocator import LIVE, NAME, is_native, segments_of
 from gpumagic._libraries.torch.rescue import rescue
 from gpumagic._libraries.torch.storages import Swapper
 from gpumagic._records.ledger import Role
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # PyTorch cuts blocks between these sizes from segments of 20 MiB, of which up to a third can stay unused.
 _LEAST_MIDDLING, _MOST_MIDDLING = 2**20, 10 * 2**20
-_PACKED_SEGMENT = 2**27
+_SMALL_SEGMENT, _MIDDLING_SEGMENT, _PACKED_SEGMENT = 2 * 2**20, 20 * 2**20, 128 * 2**20
 
 
 @dataclass(eq=False, kw_only=True)
@@ -120,7 +120,6 @@ class TorchMover(Mover):
     """The `Mover` for PyTorch. It cannot carry PyTorch over a restart of the context."""
 
     name = NAME
-    packing_bytes = PACKING_BYTES
 
     def __init__(self, torch: Any, adapter: "Adapter", offloaded: Mapping[int, HostBlock]) -> None:
         self._torch, self._adapter, self._offloaded = torch, adapter, offloaded
@@ -174,6 +173,11 @@ class TorchMover(Mover):
         if ordinal not in self._valid_streams:
             self._valid_streams[ordinal] = set(self._adapter.streams(all_instances))
         return self._valid_streams[ordinal]
+
+    def unused_when_packed(self, blocks: Sequence[Block]) -> int:
+        small = sum(block.size for block in blocks if block.size <= _LEAST_MIDDLING)
+        middling = sum(block.size for block in blocks if _LEAST_MIDDLING < block.size < _MOST_MIDDLING)
+        return -small % _SMALL_SEGMENT + (_MIDDLING_SEGMENT - middling if 0 < middling < _MOST_MIDDLING else 0)
 
     def in_order_of_allocation(self, blocks: Iterable[Block]) -> Iterator[Block]:
         groups: dict[int, list[Block]] = defaultdict(list)

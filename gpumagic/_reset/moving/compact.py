@@ -26,6 +26,8 @@ from gpumagic._snapshot.search import Depth, search_for_owners
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, inspect
 from gpumagic._units import format_size
 
+_LEAST_GAIN = 2**20
+
 
 @dataclass
 class Compaction:
@@ -65,7 +67,7 @@ def plan_compaction(
         if segments := _wasteful(runtime, mover, inventory, ordinal, going):
             _choose(plan, runtime, namespace, segments, FixedAddresses(runtime, mover, inventory))
     _require_host_ram(plan.blocks)
-    plan.freed_bytes = max(0, plan.freed_bytes - mover.packing_bytes)
+    plan.freed_bytes = max(0, plan.freed_bytes - mover.unused_when_packed(plan.blocks))
     return plan
 
 
@@ -91,7 +93,8 @@ def _wasteful(
         for one in inventory.segments(runtime.driver, ordinal, blocks)
     ]
     segments = [one for one in segments if one.live and is_worth_compacting(one.size, one.size - one.free_bytes)]
-    return segments if sum(one.free_bytes for one in segments) > mover.packing_bytes else []
+    unused = mover.unused_when_packed([block for segment in segments for block in segment.blocks])
+    return segments if sum(one.free_bytes for one in segments) - unused >= _LEAST_GAIN else []
 
 
 def _choose(

@@ -11,7 +11,7 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.moving import Mover
 from gpumagic._libraries.protocol import Library
 from gpumagic._records.ledger import Kind
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.reset import GpuReset, Restart, Skipped, Step
 from gpumagic._reset.checks import libraries_with_graphs, movers_of
 from gpumagic._reset.meter import Meter
@@ -47,7 +47,7 @@ def _less_cache(gpu: GpuReset, library: str, most: int | None) -> GpuReset:
     for row in gpu.still_held.rows:
         if row.part == "cache" and row.size_bytes and (row.name.startswith(library) or row.name == "cache"):
             less = row.size_bytes if most is None else min(row.size_bytes, most - size)
-            row, size = replace(row, size_bytes=row.size_bytes - less), size + less
+            row, size = replace(row, size_bytes=row.size_bytes - less, advice=NOTHING), size + less
         rows.append(row)
     gpu = _with_step(gpu, Step(Kind.CACHE, f"stuck {library} cache", size))
     ledger = replace(
