@@ -23,7 +23,10 @@ from gpumagic._snapshot.runtime import Progress, Runtime
 
 _HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)
 _FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
-_WAY_OUT = "The cell did not run. Run it again later.\nTo run host-only code now, start a cell with `%%gpupark`."
+_WAY_OUT = (
+    "The cell did not run. Run it again later; `%gpuresume --wait` waits for room.\n"
+    "To run host-only code now, start a cell with `%%gpupark`."
+)
 _RESCUED = "Resumed, because the cell used the GPU. `%gpupark` parks again."
 
 

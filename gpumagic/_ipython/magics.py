@@ -156,7 +156,7 @@ class GpuMagics(Magics):
             parsers.LINE.error(f"'{flags.action}' has no result for -o or --top")
         self.session.prints_lines = flags.action == "on"
         if self.session.prints_lines and not flags.quiet:
-            if reason := read_counters(self.session.runtime).no_gpu_reason:
+            if not self.session.runtime.suspension and (reason := read_counters(self.session.runtime).no_gpu_reason):
                 show([no_gpu_section(reason)])
             else:
                 say("Each cell that changes GPU memory now gets one line; `%gpumem off` ends that.")

@@ -93,7 +93,8 @@ class _Duration(argparse.Action):
 
 def _variable(text: str) -> str:
     if not text.isidentifier() or keyword.iskeyword(text):
-        raise argparse.ArgumentTypeError(f"{text!r} cannot be the name of a variable")
+        hint = "; use a plain name, and assign to or from it in the cell" * any(map(text.__contains__, ".["))
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be the name of a variable{hint}")
     return text
 
 

@@ -161,7 +161,7 @@ def run_resume(runtime: Runtime, namespace: Namespace, progress: Progress, *, wa
         moved = _bring_back(runtime, namespace, progress)
     if not (suspension or moved):
         return ParkReport(False, (), 0, 0.0)
-    left = sum(host.size for host in runtime.offloaded.values())
+    left = runtime.offloaded_bytes()
     before = 0 if isinstance(suspension, Parked) else None
     gpus = tuple(GpuParking(one.gpu, before, one.process_bytes) for one in read_counters(runtime).gpus)
     return ParkReport(False, gpus, 0, time.perf_counter() - started, offload=moved, offloaded_bytes=left)

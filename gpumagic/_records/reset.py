@@ -68,3 +68,4 @@ class ResetReport(Result):
     seconds: float
     no_gpu_reason: str = ""
     suggests_parking: bool = False
+    offloaded_freed_bytes: int = 0  # of host RAM

@@ -18,6 +18,7 @@ def _answer(fit: Fit) -> Section:
         return Section(
             f"The peak does not depend on {fit.name}",
             [f"it was {format_size(fit.needed_bytes)} up to {fit.name} = {fit.value:,}"],
+            notes=[f"If an earlier cell builds the batch or the DataLoader from {fit.name}, build it in this cell."],
         )
     if fit.verdict is Verdict.FALLS:
         return Section(

@@ -274,7 +274,7 @@ _OUT_OF_MEMORY_CAUSES: dict[Code, Wording] = {
         f"Other processes hold {format_size(size)} of {gpu}; `gpumagic ps` names them."
     ),
     Code.LARGER_THAN_THE_GPU: lambda size: (
-        f"That is more than the whole GPU has ({format_size(size)}), so check the shapes."
+        f"That is more than the whole GPU has for arrays ({format_size(size)}), so check the shapes."
     ),
     Code.POOL_LIMIT: lambda library, size, setting: f"{library} may use only {format_size(size)}, set by `{setting}`.",
     Code.OTHER_PROCESSES: lambda size: (
@@ -302,9 +302,9 @@ _OUT_OF_MEMORY_CAUSES: dict[Code, Wording] = {
     Code.GRAPHS_ARE_KEPT: lambda name, size, advice: f"{name} keeps {format_size(size)} of autograd graphs; {advice}.",
     Code.ENOUGH_FOR_THE_REQUEST: _enough_for_the_request,
     Code.DOES_NOT_FIT: "The live data does not fit: delete a holder, or use smaller batches or narrower types.",
-    Code.OFFLOADING_IS_ENOUGH: lambda name, size: (
+    Code.OFFLOADING_IS_ENOUGH: lambda name, size, needs_reset: (
         f"`%gpuoffload {name}` makes room without deleting: it keeps {format_size(size)} in host RAM, "
-        "where it still works, more slowly."
+        f"where it still works, more slowly.{' Run `%gpureset` too, for what the failed call holds.' * needs_reset}"
     ),
     Code.PASS_DOES_NOT_FIT: (
         "The model's activations do not fit. After `%gpureset`, `%%gpumem --fit NAME` finds the batch size that does, "
@@ -355,6 +355,8 @@ _IN_A_PROGRAM: dict[Code, Wording] = {
         f"and for the old {name} ({format_size(size)}), {advice}."
     ),
     Code.PASS_DOES_NOT_FIT: "The model's activations do not fit, so use smaller batches.",
+    # The local variables of a program's main function count as temporary too.
+    Code.WORK_IN_PIECES: "",
 }
 
 

@@ -97,6 +97,8 @@ def _(report: ResetReport) -> list[Section]:
     notes = []
     if gone := [*report.deleted_names, *gone]:
         notes.append(f"{'Would delete' if report.dry_run else 'Deleted'} {format_list(gone, most=10)}.")
+    if report.offloaded_freed_bytes:
+        notes.append(f"That freed {format_size(report.offloaded_freed_bytes)} of offloaded arrays in host RAM.")
     sections = sections or [no_gpu_section(report.no_gpu_reason)]
     if (report.pinned_freed_bytes or 0) >= 2**20:
         pinned = f"gave back {format_size(report.pinned_freed_bytes)} of pinned host RAM"

@@ -70,8 +70,9 @@ def _causes(
     to_offload: Sequence[tuple[str, int]],
 ) -> Iterator[Message]:
     asked, memory, limit = failed.size, ledger.memory, failed.limit_bytes
-    if asked and memory and asked > memory.total_bytes:
-        yield Message(Code.LARGER_THAN_THE_GPU, size=memory.total_bytes)
+    context = size_of_rows(row for row in ledger.rows if row.kind == Kind.OUTSIDE)
+    if asked and memory and asked > (most := memory.used_bytes + memory.free_bytes - min(context, _MOST_CONTEXT_BYTES)):
+        yield Message(Code.LARGER_THAN_THE_GPU, size=most)
         return
     stuck = [row for row in ledger.rows if row.kind == Kind.STUCK and row.name.startswith(failed.library)]
     cached = size_of_rows(stuck) if failed.cached_bytes is None else failed.cached_bytes
@@ -103,7 +104,7 @@ def _causes(
     yield from causes or [Message(Code.PASS_DOES_NOT_FIT if is_pass else Code.DOES_NOT_FIT)]
     enough = (pair for pair in to_offload if pair[1] >= (needed if is_pass else missing))
     if not causes and (pair := next(enough, None)) and not lack_of_host_ram(pair[1]):
-        yield Message(Code.OFFLOADING_IS_ENOUGH, name=pair[0], size=pair[1])
+        yield Message(Code.OFFLOADING_IS_ENOUGH, name=pair[0], size=pair[1], needs_reset=call.size_bytes >= 2**20)
     if not causes and missing <= max(others, cached) >= call.size_bytes // 10 > 0:
         others, cached = (size if size >= missing else 0 for size in (others, cached))
         yield Message(Code.ENOUGH_FOR_THE_REQUEST, others=others, stuck=cached, taken=call.size_bytes)

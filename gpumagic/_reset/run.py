@@ -68,7 +68,7 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
     find = all_instances if survey.has_streams else lambda classes: []
     # Waiting would spoil a graph capture that another thread begins meanwhile.
     require_working_cuda(runtime, wait=not threads and (request.compact or not request.dry_run), find=find)
-    pinned = read_host(runtime).pinned_bytes
+    pinned, offloaded = read_host(runtime).pinned_bytes, runtime.offloaded_bytes()
     moving = _moving(runtime, namespace, request)
     if request.dry_run:
         plan, _, gpus = run_dry(runtime, namespace, request, survey)
@@ -88,6 +88,7 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
         seconds=time.perf_counter() - started,
         no_gpu_reason=read_counters(runtime).no_gpu_reason,
         suggests_parking=may_park(runtime, [gpu.still_held for gpu in gpus]),
+        offloaded_freed_bytes=max(0, offloaded - runtime.offloaded_bytes()),
     )
 
 

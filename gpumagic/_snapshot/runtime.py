@@ -98,6 +98,9 @@ class Runtime:
         hosts = (reference() for reference in self.offloaded.valuerefs()) if self.offloaded else ()
         return {host.address: host.size for host in hosts if host and host.ordinal == ordinal}
 
+    def offloaded_bytes(self) -> int:
+        return sum(host.size for host in self.offloaded.values())
+
     def note_stack_limit(self, ordinal: int, limit: int) -> None:
         lower = [seen for seen in self.stack_limits.get(ordinal, ()) if seen < limit]
         self.stack_limits[ordinal] = [*lower, limit]

@@ -28,7 +28,7 @@ def test_a_holder_moves_out_and_back_and_the_ledger_adds_up(any_kernel):
     assert "Nothing of that is left" in kernel.run("%gpuoffload d").text
     assert "Brought back 32 MiB of d[1]" in kernel.run("%gpuoffload --undo d[1]").text
     assert "Offloaded 40 MiB of d, other" in kernel.run("%gpuoffload --ALL").text
-    kernel.run("del other")
+    assert "freed 8 MiB of offloaded arrays" in kernel.run("%gpureset other").text
     assert offloaded(kernel) == {"d": 96}
     kernel.run("%gpuoffload --undo")
     assert (offloaded(kernel), kernel.mib("d")) == ({}, 96)
@@ -70,6 +70,13 @@ def test_it_works_on_a_full_gpu_and_the_note_suggests_it(shell):
     shell.run("%gpuoffload old mid\nnew = mib(2500)")
     text = shell.run("%gpuoffload --undo")
     assert ("Brought back 1000 MiB of mid" in text, "1.95 GiB of old stays in host RAM" in text) == (True, True), text
+
+
+def test_the_note_gives_both_steps_where_the_failed_call_holds_memory(shell):
+    shell.run("data = mib(2000)\ndef step(): first = mib(1200); mib(1200)")
+    assert "Run %gpureset too" in shell.run("step()")
+    assert "OutOfMemory" not in shell.run("%gpuoffload data\n%gpureset\nstep()")
+    assert "more than the whole GPU has" in shell.run("mib(4000)")
 
 
 def test_the_simulated_pool_is_compacted(shell):

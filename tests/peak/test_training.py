@@ -63,8 +63,8 @@ def modules(breakdown):
 
 
 def test_the_roles_agree_with_memtracker(kernel):
-    # On a GPU, summing up that gradient takes a buffer inside one operation, where MemTracker cannot see it.
-    kernel.run(MODEL + "    net.head.bias.requires_grad_(False); step(1)")
+    # On a GPU, summing up the bias's gradient takes a buffer inside one operation, where MemTracker cannot see it.
+    kernel.run(MODEL + "    net.head.bias = None; step(1)")
     breakdown = peak(kernel, "for _ in range(3): step(2048)")
     assert breakdown["size_bytes"] == pytest.approx(kernel.value("cuda.max_memory_allocated()"), rel=0.01)
     assert (breakdown["phase"], breakdown["steps"], breakdown["growth"]) == ("backward", 3, [])
