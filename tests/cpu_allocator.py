@@ -84,6 +84,9 @@ class Allocator(TorchDispatchMode):
         sizes = {"all": dict(self.sizes)}
         return {"allocated_bytes": sizes, "reserved_bytes": sizes, "allocation": {"all": dict(self.counts)}}
 
+    def reset_peak(self, ordinal):
+        self.sizes["peak"] = self.sizes["current"]
+
     def segments(self):
         kind = {"device": 0, "stream": 0, "segment_pool_id": (0, 0), "is_expandable": False}
         return [
@@ -111,6 +114,8 @@ def as_torch(allocator):
         _cuda_record_memory_history=allocator.record,
         _cuda_isHistoryEnabled=lambda: allocator.history is not None,
         _cuda_clearCublasWorkspaces=lambda: None,
+        _cuda_memoryStats=allocator.statistics,
+        _cuda_resetPeakMemoryStats=allocator.reset_peak,
     )
     memory = SimpleNamespace(
         _record_memory_history=lambda *arguments: core._cuda_record_memory_history(*arguments),
@@ -122,11 +127,11 @@ def as_torch(allocator):
         device_count=lambda: 1,
         get_allocator_backend=lambda: "native",
         get_per_process_memory_fraction=lambda ordinal: 1.0,
-        memory_stats_as_nested_dict=allocator.statistics,
+        memory_stats_as_nested_dict=lambda ordinal: core._cuda_memoryStats(ordinal),
         memory_snapshot=allocator.segments,
         empty_cache=lambda: None,
         ipc_collect=lambda: None,
-        max_memory_allocated=lambda: allocator.sizes["peak"],
+        max_memory_allocated=lambda: core._cuda_memoryStats(0)["allocated_bytes"]["all"]["peak"],
         current_stream=lambda: SimpleNamespace(cuda_stream=0),
         **{name: getattr(torch.cuda, name) for name in ("OutOfMemoryError", "CUDAGraph", "Stream")},
     )

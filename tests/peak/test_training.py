@@ -170,7 +170,7 @@ def test_beside_threads_that_train_and_load(kernel):
 
 def test_fit_on_a_training_step(kernel):
     kernel.run(MODEL + "    bs = 4")
-    kernel.run("%%gpumem --fit bs --budget 250MiB -o fit\nstep(bs)")
+    assert "sampled" not in kernel.run("%%gpumem --fit bs --budget 250MiB -o fit\nstep(bs)").text
     assert kernel.measure("step(fit.value)")["peak_live_bytes"] <= 250 * MIB
     assert kernel.measure("step(int(fit.value * 1.15))")["peak_live_bytes"] > 250 * MIB
 
