@@ -305,7 +305,7 @@ def test_gpu_code_in_a_parked_cell_says_what_it_waits_for_and_goes_on(start_kern
     text = kernel.run("""
         %%gpupark
         copy = lambda: driver.cuMemcpy(out.ctypes.data, b.data.ptr, 8)
-        __import__("threading").Thread(target=copy, name="saver").start()
+        (saver := __import__("threading").Thread(target=copy, name="saver")).start()
         os.system("sleep 5")
     """).text
     assert ("The thread 'saver' may be waiting" in text, kernel.process_bytes()) == (True, 0), text
@@ -315,6 +315,7 @@ def test_gpu_code_in_a_parked_cell_says_what_it_waits_for_and_goes_on(start_kern
         %%gpupark
         address = a.data.ptr
         answers = driver.cuMemcpy(out.ctypes.data, a.data.ptr, a.size), driver.cuCtxSynchronize(), a.data.ptr - address
+        saver.join()  # beside a working thread, the arrays would stay in host RAM
     """).text
     assert all(words in text for words in ("waits until", "parked kernel resumes", "Resumed, because")), text
     assert kernel.value("[int(answers[0][0]), int(answers[1][0]), answers[2], digest(a) == before]") == [0, 0, 0, True]
