@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpumagic._libraries.torch.allocator import read_pool
-from gpumagic._libraries.torch.history import columns_of, events_in
+from gpumagic._libraries.torch.history import events_in
 from tests.kernels import MIB
 
 
@@ -43,7 +43,7 @@ def test_the_layout_agrees_with_the_counters_and_with_emptying_the_cache(recorde
 
 
 def test_the_history_replays_to_the_counters(recorded):
-    times, addresses, deltas, stacks = columns_of(events_in(recorded["trace"]))
+    times, addresses, deltas, stacks = map(list, zip(*events_in(recorded["trace"], tuple), strict=True))
     levels, counters = list(accumulate(deltas)), recorded["statistics"]["allocated_bytes"]["all"]
     assert (max(levels), levels[-1], times) == (counters["peak"], counters["current"], sorted(times))
     made = {address: stack for address, delta, stack in zip(addresses, deltas, stacks, strict=True) if delta > 0}

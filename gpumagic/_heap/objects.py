@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain, compress, filterfalse, repeat, starmap
 from operator import call, is_, is_not, not_
-from traceback import clear_frames, walk_stack
+from traceback import clear_frames
 from types import FrameType, ModuleType
 from typing import Any, cast
 
@@ -196,16 +196,21 @@ def ids_in_object_arrays(objects: list[Any]) -> list[int]:
     return ids
 
 
-def _stacks() -> Iterator[tuple[int, list[FrameType]]]:
-    """Each thread's running frames, innermost first, without the one that asks."""
+def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """`traceback.walk_stack` also reads the line numbers, which is slow."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _other_stacks() -> dict[int, list[FrameType]]:
     # Holding this very frame would make a cycle, and keep our callers' variables alive until a collection.
     tops: dict[int, FrameType | None] = {**sys._current_frames(), threading.get_ident(): None}
-    for ident, frame in tops.items():
-        yield ident, [one for one, _ in walk_stack(frame)] if frame else _callers()
+    return {ident: list(_frames_from(frame)) for ident, frame in tops.items() if frame}
 
 
 def _callers() -> list[FrameType]:
-    return [frame for frame, _ in walk_stack(sys._getframe(1)) if not _is_ours(frame)]
+    return list(filterfalse(_is_ours, _frames_from(sys._getframe(1))))
 
 
 def _is_ours(frame: FrameType) -> bool:
@@ -223,13 +228,13 @@ def _thread_names() -> dict[int | None, str]:
 def other_stacks() -> list[tuple[str, list[FrameType]]]:
     """Every other thread's name and running frames, innermost first."""
     names = _thread_names()
-    return [(names.get(ident, str(ident)), frames) for ident, frames in _stacks() if ident != threading.get_ident()]
+    return [(names.get(ident, str(ident)), frames) for ident, frames in _other_stacks().items()]
 
 
 def running_locals() -> Iterator[tuple[FrameType, str, dict[str, Any]]]:
     """Each running frame that is not ours, with its thread's name and its variables, which the collector cannot see."""
     names = _thread_names()
-    for ident, frames in _stacks():
+    for ident, frames in {**_other_stacks(), threading.get_ident(): _callers()}.items():
         for frame in filterfalse(_is_ours, frames):
             yield frame, names.get(ident, str(ident)), frame_locals(frame)
 

@@ -42,7 +42,9 @@ class _MeasuredCell:
         self.report: Report | ClusterReport | Fit | None = None
         self.result: Any = None  # IPython's, once the cell has ended
         top = session.runtime.settings.top_or_default(flags.top)
-        self._options = Options(top, flags.lines, flags.native, flags.budget, flags.repeat, flags.peak)
+        self._options = Options(
+            top, flags.lines, flags.native, flags.budget, flags.repeat, flags.peak, bool(flags.store)
+        )
         self.life_cycle: LifeCycle[Any] = LifeCycle(self._start, self._deliver)
         if flags.fit:
             self._fit = fit = checked_fit(session, flags, code)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from gpumagic._libraries.protocol import Activity
+from gpumagic._libraries.protocol import Activity, Watch
 
 
 class Counters(NamedTuple):
@@ -14,7 +14,7 @@ class Counters(NamedTuple):
     allocations: int | None = 0  # so far
 
 
-class CounterPeakWatch:
+class CounterPeakWatch(Watch):
     """The peak is exact if it set a new record, or if nothing was allocated."""
 
     def __init__(self, read: Callable[[int], Counters], ordinals: Collection[int], *, can_reset: bool = False) -> None:
@@ -22,7 +22,7 @@ class CounterPeakWatch:
         self._read, self._can_reset = read, can_reset
         self._before = {ordinal: read(ordinal) for ordinal in ordinals}
 
-    def stop(self, ordinals: Collection[int], with_events: bool = True) -> Mapping[int, Activity]:
+    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
         activities = {}
         for ordinal in ordinals:
             before, after = self._before.get(ordinal, Counters()), self._read(ordinal)

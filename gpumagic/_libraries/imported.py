@@ -132,7 +132,7 @@ def with_fallbacks(library: Library) -> Library:
 
     def watch(*arguments: Any) -> Watch | None:
         if started := start_watch(*arguments):
-            return _Watch(guarded("watch", started.stop, None))
+            return _GuardedWatch(started, guarded("watch", started.stop, None))
         return None
 
     vars(library).update(pools=pools, watch=watch)
@@ -140,6 +140,7 @@ def with_fallbacks(library: Library) -> Library:
     return library
 
 
-class _Watch:
-    def __init__(self, stop: Callable[..., Any]) -> None:
-        self.stop = stop
+class _GuardedWatch:
+    def __init__(self, watch: Watch, stop: Callable[..., Any]) -> None:
+        self.stop, self.start_events = stop, watch.start_events
+        self.call_before_first_event = watch.call_before_first_event

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from gpumagic._libraries.moving import HostBlock, Mover
-from gpumagic._libraries.tracing import Frame, Tracer, Training
+from gpumagic._libraries.tracing import Event, Frame, Tracer, Training
 from gpumagic._records.ledger import Kind, Part, Role
 from gpumagic._records.messages import NOTHING, Message
 
@@ -129,7 +129,7 @@ class Detail(Enum):
     CHEAP = auto()
     COUNTERS = auto()  # for `--peak`, whose own trace makes the peak exact
     EXACT = auto()
-    SUM = auto()  # events while they are cheap, for the peak of several libraries together
+    SUM = auto()  # events while they are cheap and needed, for the peak of several libraries together
     EVENTS = auto()
 
 
@@ -141,15 +141,7 @@ class Site(NamedTuple):
 
 
 Locator = Callable[[Iterable[Frame]], Site | None]
-
-
-class Event(NamedTuple):
-    """An allocation or a free."""
-
-    time_ns: int
-    address: int
-    delta: int
-    site: Site | None = None
+SiteEvent = Event[Site | None]
 
 
 class Activity(NamedTuple):
@@ -158,14 +150,22 @@ class Activity(NamedTuple):
     rise: int  # the highest level seen, above the level at the start
     exact: bool
     allocated: bool = True  # False only where it is certain that nothing was
-    events: Sequence[Event] | None = None  # None unless they are complete
+    events: Sequence[SiteEvent] | None = None  # None unless they are complete
 
 
 class Watch(Protocol):
     """A running record of one library's peak."""
 
-    def stop(self, ordinals: Collection[int], with_events: bool = True) -> Mapping[int, Activity] | None:
+    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity] | None:
         """For the devices that have a context now, less those where nothing was allocated or freed. None if unknown."""
+
+    def start_events(self) -> None:
+        """Under `SUM`, a watch that sees no single allocation has no events until another library needs them."""
+        return
+
+    def call_before_first_event(self, callback: Callable[[], None]) -> None:
+        """For a watch that sees each allocation."""
+        return
 
 
 class Library(Protocol):

@@ -1,11 +1,14 @@
 """What `--peak` asks of an array library: each allocation with its call stack, and what it knows about training."""
 
+import heapq
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from operator import itemgetter
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gpumagic._records.breakdown import Phase
 from gpumagic._records.ledger import Role
@@ -13,8 +16,21 @@ from gpumagic._records.ledger import Role
 MAX_EVENTS = 500_000
 Frame = tuple[str, int, str]  # file, line and function
 Stack = tuple[Frame, ...]  # the innermost frame first
-# Time in nanoseconds, device, address, change in bytes, and stack. Plain tuples, since there are millions.
-TracedEvent = tuple[int, int, int, int, Stack]
+Meaning = TypeVar("Meaning")
+# An allocation or a free: its time in nanoseconds, its address, the change in bytes, and what the reader makes of its
+# stack. Plain tuples, since there are millions.
+Event = tuple[int, int, int, Meaning]
+
+
+def levels_of(events: Iterable[Event[Any]], start: int = 0) -> Iterator[int]:
+    """The bytes in use before the first event, and after each."""
+    return accumulate(map(itemgetter(2), events), initial=start)
+
+
+def in_order(streams: Iterable[Sequence[Event[Meaning]]]) -> Sequence[Event[Meaning]]:
+    """The events of several libraries. Each one's keep their order, whatever its clock says."""
+    busy = list(filter(None, streams))
+    return busy[0] if len(busy) == 1 else list(heapq.merge(*busy, key=itemgetter(0)))
 
 
 def stack_from(frame: FrameType | None) -> Iterator[Frame]:
@@ -31,8 +47,8 @@ class Tracer(Protocol):
     def is_filling(self) -> bool:
         """Whether `take` should be called soon. Both are called from another thread."""
 
-    def take(self) -> Sequence[TracedEvent]:
-        """Those since the last call, in order. Equal stacks are one object."""
+    def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
+        """By device, those since the last call, in order. It asks once about each stack."""
 
     def stop(self) -> None: ...
 
@@ -42,7 +58,7 @@ class QueueTracer(Tracer):
 
     def __init__(self) -> None:
         self.is_complete = True
-        self._events: deque[TracedEvent] = deque()
+        self._events: deque[tuple[int, int, int, int, Stack]] = deque()
         # The code objects are kept, since their ids are in the keys.
         self._stacks: dict[tuple[int, ...], tuple[Stack, list[CodeType]]] = {}
 
@@ -69,9 +85,15 @@ class QueueTracer(Tracer):
     def is_filling(self) -> bool:
         return len(self._events) >= MAX_EVENTS // 10
 
-    def take(self) -> Sequence[TracedEvent]:
+    def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
         self._stacks = {}
-        return [self._events.popleft() for _ in range(len(self._events))]
+        taken = [self._events.popleft() for _ in range(len(self._events))]
+        stacks = {id(stack): stack for _, _, _, _, stack in taken}
+        meanings = {key: meaning_of(stack) for key, stack in stacks.items()}
+        events = defaultdict(list)
+        for time_ns, ordinal, address, delta, stack in taken:
+            events[ordinal].append((time_ns, address, delta, meanings[id(stack)]))
+        return events
 
 
 class Purpose(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from gpumagic._libraries.protocol import Event
+from gpumagic._libraries.protocol import Site, SiteEvent
 from gpumagic._records.ledger import Item
 from gpumagic._records.report import SourceLine
 from gpumagic._snapshot.sites import Source
@@ -11,11 +11,12 @@ from gpumagic._snapshot.sites import Source
 _OTHER_THREAD = "another thread, such as backward's"
 
 
-def by_line(source: Source, events: Sequence[Event], live_bytes: int) -> tuple[SourceLine, ...]:
+def by_line(source: Source, events: Sequence[SiteEvent], live_bytes: int) -> tuple[SourceLine, ...]:
     """`live_bytes` is what was in use before the first event."""
     allocated: dict[int, int] = defaultdict(int)
     peaks: dict[int, int] = {}
     alive: dict[int, tuple[int, str, int]] = {}
+    sites: dict[Site | None, None] = {}
     line = source.first_line
     for _, address, delta, site in events:
         live_bytes += delta
@@ -25,12 +26,13 @@ def by_line(source: Source, events: Sequence[Event], live_bytes: int) -> tuple[S
         # Autograd's thread has no Python stack. It works for the line that last allocated.
         line, function = site or (line, _OTHER_THREAD)
         allocated[line] += delta
+        sites[site] = None
         if live_bytes > peaks.get(line, 0):
             peaks[line] = live_bytes
         alive[address] = line, function, delta
     kept: dict[int, Counter[str]] = defaultdict(Counter)
-    for site in dict.fromkeys([site for _, _, delta, site in events if delta > 0]):
-        if site and site.function:
+    for site in filter(None, sites):
+        if site.function:
             kept[site.line][site.function] += 0
     for line, function, size in alive.values():
         kept[line][function] += size

@@ -17,6 +17,7 @@ from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.report import Change, GpuReport, Method, Report
 from gpumagic._snapshot.counters import read_counters, read_pools
 from gpumagic._snapshot.difference import changes, unused
+from gpumagic._snapshot.holder_rows import all_paths, no_paths
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import RawSnapshot, Reader, read_host, take_raw_snapshot, update_raw_snapshot
 
@@ -26,7 +27,8 @@ _TOO_BRIEF_FOR_HOST_RAM = 0.005  # reading it would be much of what tracking add
 class Measurement:
     """Two snapshots and the peaks between them.
 
-    It starts when it is made, from where a `previous` one has just finished if there is one.
+    It starts when it is made, from where a `previous` one has just finished if there is one. Unless its report
+    `is_kept` for the user to read, only the rows that change get access paths, since no others are shown.
     """
 
     def __init__(
@@ -38,10 +40,14 @@ class Measurement:
         previous: "Measurement | None" = None,
         sampler: Sampler | None = None,
         reader: Reader | None = None,
+        is_kept: bool = True,
     ) -> None:
         self._runtime, self._namespace, self._detail = runtime, namespace, detail
+        self._is_kept, paths = is_kept, all_paths if is_kept else no_paths
         self.before: RawSnapshot = (
-            previous.after if previous else take_raw_snapshot(runtime, namespace, quick=self._is_quick(), reader=reader)
+            previous.after
+            if previous
+            else take_raw_snapshot(runtime, namespace, quick=self._is_quick(), reader=reader, wants_paths=paths)
         )
         self.after: RawSnapshot = self.before
         self._host: Host = previous._host if previous else read_host(runtime)
@@ -52,7 +58,7 @@ class Measurement:
         ordinals = runtime.driver.contexts() if self.before.ledgers else ()
         with suppress(CudaError):
             self._free = [runtime.driver.free_bytes(ordinal) for ordinal in ordinals]
-        self.peaks = PeakWatch(runtime, self.before.counters, detail, locate, sampler)
+        self.peaks = PeakWatch(runtime, self.before.counters, self._free, detail, locate, sampler)
         self._still: tuple[GpuReport, ...] | None = None
         self.resume()
 
@@ -117,7 +123,8 @@ class Measurement:
         if self._is_quick():
             self.after = update_raw_snapshot(self._runtime, self._namespace, self.before, untouched)
         elif reader or code is None or self._may_reach_arrays(code) or not self.is_still():
-            self.after = take_raw_snapshot(self._runtime, self._namespace, reader=reader, earlier=self.before)
+            paths = all_paths if self._is_kept else self.before.paths_of_changes()
+            self.after = take_raw_snapshot(self._runtime, self._namespace, reader=reader, wants_paths=paths)
         old, new = ({one.gpu.uuid: one for one in raw_snapshot.ledgers} for raw_snapshot in (self.before, self.after))
         gpus = tuple(
             self._compare(old.get(uuid) or unused(ledger), new.get(uuid) or unused(ledger))

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from gpumagic._libraries.protocol import Event, Site
+from gpumagic._libraries.protocol import Site, SiteEvent
 from gpumagic._libraries.tracing import MAX_EVENTS, stack_from
 from gpumagic._records.report import NativeSite
 from gpumagic._snapshot.runtime import Runtime
@@ -62,11 +62,11 @@ class NativeTrace:
     def stop(self) -> None:
         self._running.close()
 
-    def sites(self, pool_events: Iterable[Event]) -> tuple[NativeSite, ...]:
+    def sites(self, pool_events: Iterable[SiteEvent]) -> tuple[NativeSite, ...]:
         """A pool hands out the start of a new block at once, which tells its blocks from the others."""
-        for event in pool_events:
-            if event.delta > 0 and (made := self._by_address.get(event.address)):
-                index = bisect_right(made, event.time_ns + _CLOCK_SLACK_NS, key=lambda one: one.time_ns)
+        for time_ns, address, delta, _ in pool_events:
+            if delta > 0 and (made := self._by_address.get(address)):
+                index = bisect_right(made, time_ns + _CLOCK_SLACK_NS, key=lambda one: one.time_ns)
                 made[max(0, index - 1)].is_pools = True
         groups: dict[Site | None, list[_Allocation]] = defaultdict(list)
         for made in self._by_address.values():

@@ -1,18 +1,19 @@
 """The highest that memory rose between two ledgers."""
 
-import heapq
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from itertools import accumulate
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from gpumagic._device.protocols import CudaError
-from gpumagic._libraries.protocol import Activity, Detail, Event, Library, Locator, Pool, Watch
+from gpumagic._errors import warn_on_fault
+from gpumagic._interrupts import interrupts_held
+from gpumagic._libraries.protocol import Activity, Detail, Library, Locator, SiteEvent, Watch
+from gpumagic._libraries.tracing import in_order, levels_of
 from gpumagic._records.devices import Gpu
-from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background, read_pools
+from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background
 from gpumagic._snapshot.runtime import Runtime
 
 _ROUNDING_BYTES = 2 * 2**20
@@ -34,15 +35,15 @@ class Sampler(threading.Thread):
         super().__init__(name="gpumagic sampler", daemon=True)
         self._runtime, self._slowness = runtime, slowness
         self.is_wanted = False
-        self._last = ProcessCounters(())
-        self._totals: list[int] = []
         self._skipped = 0
         # Not an Event, whose own lock a forked child may inherit as held.
         self._done: SimpleQueue[None] = SimpleQueue()
-        self.forget()
+        self.begin_with(ProcessCounters(()), [])
         self.start()
 
-    def forget(self) -> None:
+    def begin_with(self, counters: ProcessCounters, free_bytes: list[int]) -> None:
+        """Forgets the peaks. These readings spare it a first one of its own."""
+        self._last, self._totals = counters, free_bytes
         self.process_bytes: Counter[str] = Counter()
         self.live_bytes: Counter[str] = Counter()
 
@@ -65,7 +66,7 @@ class Sampler(threading.Thread):
         return not (totals and is_watched and self._skipped) or totals != before
 
     def _sample(self) -> None:
-        # Taken first, so that a reading which straddles `forget` is forgotten too.
+        # Taken first, so that a reading which straddles `begin_with` is forgotten too.
         process, live = self.process_bytes, self.live_bytes
         self._last = read_counters_in_background(self._runtime)
         for gpu_counters in self._last.gpus:
@@ -92,7 +93,7 @@ class Peak(NamedTuple):
     exact: bool
     process_bytes: int
     allocated: bool
-    events: Sequence[Event]  # in order, of the libraries that could give them all
+    events: Sequence[SiteEvent]  # in order, of the libraries that could give them all
     has_all_events: bool
 
 
@@ -100,7 +101,13 @@ class PeakWatch:
     """The libraries' watches and the sampler, for one measurement."""
 
     def __init__(
-        self, runtime: Runtime, before: ProcessCounters, detail: Detail, locate: Locator | None, sampler: Sampler | None
+        self,
+        runtime: Runtime,
+        before: ProcessCounters,
+        free_bytes: list[int],
+        detail: Detail,
+        locate: Locator | None,
+        sampler: Sampler | None,
     ) -> None:
         """A `sampler` that is handed in goes on running afterwards."""
         self._runtime, self._before = runtime, before
@@ -112,17 +119,21 @@ class PeakWatch:
         if detail is Detail.EXACT and len(busy) > 1:
             detail = Detail.SUM
         self._activities: dict[str, Mapping[int, Activity]] = {}
+        watches: list[Watch] = []
+
+        def start_events() -> None:
+            with interrupts_held(), warn_on_fault("watch the libraries together"):
+                for watch in watches:
+                    watch.start_events()
 
         def finish(name: str, watch: Watch) -> None:
             ordinals: Collection[int] = ()
-            with_events = False
             try:
                 ordinals = runtime.driver.contexts().keys()
-                with_events = detail is not Detail.SUM or self._have_several_moved(ordinals)
             finally:
                 # Its hooks have to come out even if the driver has failed.
                 with runtime.sparing_captures():
-                    activities = watch.stop(ordinals, with_events)
+                    activities = watch.stop(ordinals)
                 if activities is not None:
                     self._activities[name] = activities
 
@@ -133,6 +144,8 @@ class PeakWatch:
                     watch = library.watch(ordinals, detail, locate)
                 if watch:
                     self._running.callback(finish, library.name, watch)
+                    watches.append(watch)
+                    watch.call_before_first_event(start_events)
 
             self._running = stack
             for library in runtime.libraries():
@@ -140,20 +153,9 @@ class PeakWatch:
             if detail is not Detail.CHEAP:
                 stack.enter_context(runtime.libraries.on_import(start))
             self._sampler = sampler or Sampler(runtime)
-            self._sampler.forget()
+            self._sampler.begin_with(before, free_bytes)
             stack.callback(self.pause_sampling if sampler else self._sampler.finish)
             self._running = stack.pop_all()
-
-    def _have_several_moved(self, ordinals: Collection[int]) -> bool:
-        def states(pools: Iterable[Pool]) -> set[tuple[str, int, int, int | None]]:
-            return {(pool.library, pool.ordinal, pool.live_bytes, pool.allocation_count) for pool in pools}
-
-        now: list[Pool] = []
-        # After a fatal error the pools may not answer.
-        with suppress(CudaError, RuntimeError):
-            now = [pool for ordinal in ordinals for pool in read_pools(self._runtime, ordinal)]
-        before = states(pool for gpu_counters in self._before.gpus for pool in gpu_counters.pools)
-        return len({library for library, *_ in states(now) - before}) > 1
 
     def resume_sampling(self) -> None:
         self._sampler.is_wanted = True
@@ -177,12 +179,12 @@ class PeakWatch:
         all_watched = ordinal >= 0 and len(self._activities) == len(self._runtime.libraries())
         exact = all_watched and all(activity.exact for activity in moved.values())
         traces = [activity.events for activity in moved.values() if activity.events is not None]
-        events = list(heapq.merge(*traces, key=lambda event: event.time_ns))
+        events = in_order(traces)
         has_all_events = all_watched and len(traces) == len(moved)
         if len(moved) <= 1:
             peak = start + sum(activity.rise for activity in moved.values())
         elif has_all_events:
-            peak = max(accumulate((event.delta for event in events), initial=start))
+            peak = max(levels_of(events, start))
         else:
             exact = False
             peak = max(a.rise + sum(p.live_bytes for p in pools if p.library == name) for name, a in moved.items())

@@ -32,6 +32,7 @@ class Options:
     budget: int | None = None
     repeat: int | None = None
     peak: bool = False
+    is_kept: bool = True  # False if the report is only shown
 
     @property
     def detail(self) -> Detail:
@@ -60,7 +61,9 @@ class Profiler(Run[Report]):
             if self._native:
                 self._hooks.callback(self._native.stop)
             locate, reader = source.locate if options.lines else None, trace.read_start if trace else None
-            self.measurement = Measurement(runtime, namespace, options.detail, locate, reader=reader)
+            self.measurement = Measurement(
+                runtime, namespace, options.detail, locate, reader=reader, is_kept=options.is_kept
+            )
             self._hooks.callback(self.measurement.abandon)
             if trace:
                 self._hooks.callback(trace.stop)

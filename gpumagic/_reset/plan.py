@@ -13,7 +13,7 @@ from gpumagic._records.reset import Skipped
 from gpumagic._reset.checks import safe_stack_limit
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.counters import GpuCounters
-from gpumagic._snapshot.holder_rows import RowKey, holder_rows
+from gpumagic._snapshot.holder_rows import RowKey, holder_rows, no_paths
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.references import Unshared
 from gpumagic._snapshot.threads import working_threads
@@ -211,7 +211,7 @@ def _freed_without(
 def _detail(ownership: Ownership, kind: Kind, kept: set[AllocationId], going: set[RowKey]) -> Message:
     if kind == Kind.TRACEBACK:
         ordinals = {ordinal for ordinal, _ in ownership.pools}
-        rows = [row for ordinal in ordinals for row, _ in holder_rows(ownership, ordinal, with_paths=False)]
+        rows = [row for ordinal in ordinals for row, _ in holder_rows(ownership, ordinal, no_paths)]
         return next((row.detail for row in rows if row.kind == Kind.TRACEBACK), NOTHING)
     if kind == Kind.OUTPUT or not kept:
         return NOTHING

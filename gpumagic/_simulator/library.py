@@ -10,14 +10,15 @@ from gpumagic._libraries.moving import HostBlock, Mover
 from gpumagic._libraries.protocol import (
     Activity,
     Detail,
-    Event,
     FailedAllocation,
     Findings,
     Libraries,
     Library,
     Locator,
     Pool,
+    SiteEvent,
     Span,
+    Watch,
 )
 from gpumagic._libraries.tracing import MAX_EVENTS, QueueTracer, Tracer, stack_from
 from gpumagic._simulator.arrays import ndarray
@@ -27,11 +28,11 @@ from gpumagic._simulator.pool import OutOfMemoryError, this_pool
 _NAME = "simulated"
 
 
-class _Watch:
+class _Watch(Watch):
     def __init__(self, detail: Detail, locate: Locator | None) -> None:
         self._locate, self._level, self._rise = locate, 0, 0
         self._moved = self._allocated = False
-        self._events: list[Event] | None = [] if detail in (Detail.SUM, Detail.EVENTS) else None
+        self._events: list[SiteEvent] | None = [] if detail in (Detail.SUM, Detail.EVENTS) else None
         this_pool().listeners.append(self._note)
 
     def _note(self, address: int, delta: int) -> None:
@@ -40,10 +41,10 @@ class _Watch:
         self._allocated |= delta > 0
         if self._events is not None:
             site = self._locate(stack_from(sys._getframe())) if self._locate and delta > 0 else None
-            self._events.append(Event(time.time_ns(), address, delta, site))
+            self._events.append((time.time_ns(), address, delta, site))
             self._events = self._events if len(self._events) < MAX_EVENTS else None
 
-    def stop(self, ordinals: Collection[int], with_events: bool = True) -> Mapping[int, Activity]:
+    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
         this_pool().listeners.remove(self._note)
         return {0: Activity(self._rise, True, self._allocated, self._events)} if self._moved else {}
 

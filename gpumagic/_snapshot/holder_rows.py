@@ -3,7 +3,7 @@
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import cached_property, partial
 from itertools import compress, groupby, islice, repeat
 from operator import attrgetter, eq, ge, sub
@@ -24,6 +24,16 @@ _BLOCK = 512  # pools round up to this, which is not a view's doing
 _UP_TO_AN_ITEM = re.compile(r"\w+(?:\[\d+\])*(?:\.\w+(?:\[\d+\](?=\.))?)+")  # `net[1].seen` of `net[1].seen[4]`
 
 RowKey = tuple[Kind, str]  # kind and name
+# Whether a row, with this size and these allocations, is to have its access paths. They are half of a snapshot's time.
+WantsPaths = Callable[[RowKey, int, frozenset[AllocationId]], bool]
+
+
+def all_paths(*row: object) -> bool:
+    return True
+
+
+def no_paths(*row: object) -> bool:
+    return False
 
 
 def _referrers(ownership: Ownership) -> dict[int, list[Holding]]:
@@ -39,23 +49,25 @@ def _owned_by(holdings: Sequence[Holding]) -> frozenset[AllocationId]:
     return holdings[0].owned if len(holdings) == 1 else frozenset().union(*(one.owned for one in holdings))
 
 
-def holder_rows(ownership: Ownership, ordinal: int, with_paths: bool) -> Iterator[tuple[Row, frozenset[AllocationId]]]:
+def holder_rows(
+    ownership: Ownership, ordinal: int, wants_paths: WantsPaths
+) -> Iterator[tuple[Row, frozenset[AllocationId]]]:
     """Each row, with the ids of the allocations that it counts."""
     groups: dict[RowKey, list[Holding]] = defaultdict(list)
     for holding in ownership.holdings:
         if holding.owned:
             groups[holding.root.kind, holding.root.name].append(holding)
     referrers = _referrers(ownership)
-    for holdings in groups.values():
+    for key, holdings in groups.items():
         if ids := ownership.allocations.those_on(ordinal, _owned_by(holdings)):
-            yield _RowWriter(ownership, holdings, ids).row(referrers, with_paths), ids
+            writer = _RowWriter(ownership, holdings, ids)
+            yield writer.row(referrers, wants_paths(key, writer.size, ids)), ids
     yield from (cached.rows[ordinal] for cached in ownership.cached.values() if ordinal in cached.rows)
 
 
 class _RowWriter:
     def __init__(self, ownership: Ownership, holdings: Sequence[Holding], ids: frozenset[AllocationId]) -> None:
         self._ownership, self._first, self._root = ownership, holdings[0], holdings[0].root
-        self._holdings, self._ids = holdings, ids
         self._spans: dict[AllocationId, Span] = {}
         if len(holdings) == 1 and len(ids) == len(self._first.first_spans):
             self._spans = self._first.first_spans
@@ -65,11 +77,11 @@ class _RowWriter:
                 self._spans.update(compress(holding.first_spans.items(), map(mine.__contains__, holding.first_spans)))
         self._sizes = ownership.allocations.sizes
         self._sizes_in_order = list(map(self._sizes.__getitem__, self._spans))
-        self._size = sum(self._sizes_in_order)
+        self.size = sum(self._sizes_in_order)
 
     def row(self, referrers: dict[int, list[Holding]], with_paths: bool) -> Row:
         root = self._root
-        items = self._known_items() if with_paths or root.kind == Kind.TRACEBACK else []
+        items = self._items() if with_paths or root.kind == Kind.TRACEBACK else []
         roles = self._roles()
         detail, advice = self._describe(roles, with_paths)
         if root.kind == Kind.TRACEBACK:
@@ -80,9 +92,9 @@ class _RowWriter:
             "variable" if root.kind == Kind.VARIABLE else "hidden",
             root.kind,
             root.name,
-            self._size,
+            self.size,
             detail,
-            advice_for(self._ownership, root, self._size) or advice,
+            advice_for(self._ownership, root, self.size) or advice,
             also_held_by=self._other_holders(referrers),
             items=tuple(items),
             roles=roles,
@@ -97,7 +109,7 @@ class _RowWriter:
         roles = list(map(attrgetter("role"), self._spans.values()))
         if not all(roles) and (buffers := self._buffers):
             roles = [Role.BUFFERS if id(span.array) in buffers else span.role for span in self._spans.values()]
-        sizes = dict.fromkeys(roles, self._size)
+        sizes = dict.fromkeys(roles, self.size)
         if len(sizes) > 1:
             sizes = {role: sum(compress(self._sizes_in_order, map(eq, roles, repeat(role)))) for role in sizes}
         rest = Role.ITSELF if ownership.library_of(value) else ownership.role_of(value)[1]
@@ -115,8 +127,8 @@ class _RowWriter:
 
     def _largest_attribute(self, roles: Sequence[RoleBytes]) -> str:
         """Where the largest of the arrays with no role is, if those are much of the row."""
-        other = sum(one.size_bytes for one in roles if one.role == Role.OTHER) if roles else self._size
-        if self._root.kind != Kind.VARIABLE or other < max(_WASTE_WORTH_TELLING, self._size // 10):
+        other = sum(one.size_bytes for one in roles if one.role == Role.OTHER) if roles else self.size
+        if self._root.kind != Kind.VARIABLE or other < max(_WASTE_WORTH_TELLING, self.size // 10):
             return ""
         unnamed = (one for one, span in self._spans.items() if not span.role and id(span.array) not in self._buffers)
         allocation = max(unnamed, key=self._sizes.__getitem__)
@@ -146,12 +158,12 @@ class _RowWriter:
             elsewhere=self._counted_elsewhere(),
             largest=self._largest_attribute(roles) if with_paths else "",
         )
-        if any(one.role == Role.AUTOGRAD_GRAPH and one.size_bytes * 2 > self._size for one in roles):
+        if any(one.role == Role.AUTOGRAD_GRAPH and one.size_bytes * 2 > self.size for one in roles):
             # A loss is one number. What keeps a graph through a large tensor is a model's output.
             is_loss = all(span.visible <= _BLOCK for span in self._first.spans if not span.role)
             return detail(), Message(Code.DETACH if is_loss else Code.NO_GRAD)
         waste, visible = self._waste_of_views()
-        if library and waste > max(_WASTE_WORTH_TELLING, self._size // 2):
+        if library and waste > max(_WASTE_WORTH_TELLING, self.size // 2):
             return detail(view_bytes=visible), Message(Code.COPY_VIEW, method=library.copy_method)
         return detail(), NOTHING
 
@@ -159,7 +171,7 @@ class _RowWriter:
         waste = visible = 0
         ownership = self._ownership
         shown_by = partial(map, attrgetter("visible"), self._spans.values())
-        if self._size > len(self._spans) * _BLOCK and sum(shown_by()) * 2 < self._size:
+        if self.size > len(self._spans) * _BLOCK and sum(shown_by()) * 2 < self.size:
             unseen = map(sub, self._sizes_in_order, shown_by())
             for allocation in compress(self._spans, map(ge, unseen, repeat(_BLOCK))):
                 shown = sum(holding.visible[allocation] for holding in ownership.holders_of([allocation]))
@@ -171,7 +183,7 @@ class _RowWriter:
     def _counted_elsewhere(self) -> tuple[int, Sequence[str]] | None:
         """How much more it holds, and the rows that count that."""
         ownership, owned_elsewhere = self._ownership, self._first.owned_elsewhere
-        if (size := ownership.allocations.size_of(owned_elsewhere)) * 100 < self._size or not owned_elsewhere:
+        if (size := ownership.allocations.size_of(owned_elsewhere)) * 100 < self.size or not owned_elsewhere:
             return None
         return size, tuple(dict.fromkeys(ownership.owners[allocation].root.name for allocation in owned_elsewhere))
 
@@ -199,13 +211,6 @@ class _RowWriter:
         names = dict.fromkeys(holding.root.name for holding in found.values())
         return tuple(name for name in names if name != self._root.name)[:MOST_MENTIONS]
 
-    def _known_items(self) -> list[Item]:
-        """Paths are half of a snapshot's time, and hold for as long as the same objects lead to the same memory."""
-        ownership, walks = self._ownership, [holding.walked.seen for holding in self._holdings]
-        key = self._root.name, self._ids, tuple((len(seen), sum(seen)) for seen in walks)
-        ownership.items[key] = items = ownership.earlier_items.get(key) or self._items()
-        return items
-
     def _items(self) -> list[Item]:
         owners, largest = self._ownership.owners, self._largest()
         paths: dict[AllocationId, str] = {}
@@ -217,7 +222,7 @@ class _RowWriter:
                 paths[allocation] = path_along(self._ownership, holding.root, ancestry.chain(array), ancestry.links)
         items = [Item(paths[one], self._sizes[one], self._describe_array(self._spans[one].array)) for one in largest]
         if rest := len(self._spans) - len(largest):
-            items.append(Item(f"{rest:,} more", self._size - sum(item.size_bytes for item in items)))
+            items.append(Item(f"{rest:,} more", self.size - sum(item.size_bytes for item in items)))
         return items
 
 

@@ -12,7 +12,7 @@ from operator import attrgetter
 from gpumagic._device.protocols import CudaError
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Layout, Library, Pool, Span
-from gpumagic._records.ledger import Item, Kind, Role
+from gpumagic._records.ledger import Kind, Role
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey, ids_of
 from gpumagic._snapshot.chains import Ancestry
@@ -97,9 +97,6 @@ class Ownership:
         self.holdings: list[Holding] = []
         self.owners: dict[AllocationId, Holding] = {}
         self.shared: dict[AllocationId, list[Holding]] = {}  # the owner first
-        # The rows' items, and those of the snapshot at the start of the same measurement.
-        self.items: dict[object, list[Item]] = {}
-        self.earlier_items: Mapping[object, list[Item]] = {}
         self.ran_out = False
         self.uncounted = list(filter(None, (library.why_uncounted(roots.code) for library in self.libraries)))
         self.large: dict[str, int] = {}  # the variables that took long to walk, with their values' ids

@@ -9,11 +9,11 @@ from operator import attrgetter
 from gpumagic._device import processes
 from gpumagic._heap.roots import Namespace
 from gpumagic._records.devices import Host, OtherProcess
-from gpumagic._records.ledger import LIVE_PARTS, Item, Kind, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
+from gpumagic._records.ledger import LIVE_PARTS, Kind, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, PoolKey
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
-from gpumagic._snapshot.holder_rows import RowKey, holder_rows
+from gpumagic._snapshot.holder_rows import RowKey, WantsPaths, all_paths, holder_rows, no_paths
 from gpumagic._snapshot.ownership import HOST_RAM, Ownership, host_side
 from gpumagic._snapshot.pool_rows import outside_rows, pool_rows
 from gpumagic._snapshot.row_cache import CachedRows, cache_rows
@@ -31,7 +31,12 @@ class RawSnapshot:
     unnamed: Mapping[PoolKey, int]
     cached: Mapping[str, CachedRows]  # by the variable's name
     uncounted: Sequence[str]  # why no pool counts some library's allocations
-    items: Mapping[object, list[Item]]
+
+    def paths_of_changes(self) -> WantsPaths:
+        """For a later snapshot, of which only the rows that differ from these will be read."""
+        rows = ((row, self.ids_by_row[ledger.gpu.uuid]) for ledger in self.ledgers for row in ledger.rows)
+        known = {((row.kind, row.name), row.size_bytes): ids.get((row.kind, row.name)) for row, ids in rows}
+        return lambda key, size, ids: known.get((key, size)) != ids
 
 
 # Takes more from what the walks found. It must keep none of the user's objects.
@@ -44,13 +49,13 @@ def take_raw_snapshot(
     *,
     quick: bool = False,
     reader: Reader | None = None,
-    earlier: RawSnapshot | None = None,
+    wants_paths: WantsPaths = all_paths,
 ) -> RawSnapshot:
     """A quick snapshot leaves out access paths and the search of the whole heap."""
     with runtime.looking():
         depth = Depth.QUICK if quick else Depth.WHOLE_HEAP
         return raw_snapshot_of(
-            search_for_owners(runtime, namespace.roots(), depth), quick=quick, reader=reader, earlier=earlier
+            search_for_owners(runtime, namespace.roots(), depth), quick=quick, reader=reader, wants_paths=wants_paths
         )
 
 
@@ -73,9 +78,9 @@ def _raw_snapshot_with(
 
 
 def raw_snapshot_of(
-    ownership: Ownership, *, quick: bool = False, reader: Reader | None = None, earlier: RawSnapshot | None = None
+    ownership: Ownership, *, quick: bool = False, reader: Reader | None = None, wants_paths: WantsPaths = all_paths
 ) -> RawSnapshot:
-    ownership.earlier_items = earlier.items if earlier else {}
+    wants_paths = no_paths if quick else wants_paths
     ledgers, ids = [], {}
     unnamed = {key: size for key, pool in ownership.pools.items() if (size := ownership.unnamed_bytes(pool))}
     # A variable that only shares memory has no row, but must be walked with the owner to be mentioned.
@@ -87,11 +92,11 @@ def raw_snapshot_of(
     }
     for gpu_counters in ownership.counters.gpus:
         ordinal = gpu_counters.gpu.cuda_index
-        named = [] if ordinal is None else list(holder_rows(ownership, ordinal, with_paths=not quick))
+        named = [] if ordinal is None else list(holder_rows(ownership, ordinal, wants_paths))
         ids[gpu_counters.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
         ledger = _ledger(ownership, gpu_counters, [row for row, _ in named], unnamed, quick)
         if ordinal is not None and (key := (host_side(ordinal), HOST_RAM)) in ownership.pools:
-            rows = [row for row, _ in holder_rows(ownership, key[0], with_paths=not quick)]
+            rows = [row for row, _ in holder_rows(ownership, key[0], wants_paths)]
             rows += pool_rows(ownership, ownership.pools[key], unnamed.get(key, 0), quick)
             ledger = replace(ledger, offloaded=tuple(sorted(rows, key=place_in_ledger)))
             cached = {name: kept for name, kept in cached.items() if all(row.name != name for row in rows)}
@@ -102,7 +107,7 @@ def raw_snapshot_of(
     fresh = {name: cache_rows(ownership.allocations, ownership.large[name], rows) for name, rows in cached.items()}
     fresh |= _cached_sharers(ownership, fresh)
     snapshot = RawSnapshot(
-        ownership.counters, ledgers, ids, unnamed, {**ownership.cached, **fresh}, ownership.uncounted, ownership.items
+        ownership.counters, ledgers, ids, unnamed, {**ownership.cached, **fresh}, ownership.uncounted
     )
     if reader:
         reader(ownership, snapshot)

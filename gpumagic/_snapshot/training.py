@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from functools import partial
+from itertools import chain, compress
 from typing import Any
 
-from gpumagic._heap.objects import tracked_instances
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.tracing import Training
 from gpumagic._records.ledger import Kind
@@ -22,8 +22,11 @@ def trainers(ownership: Ownership) -> Iterator[tuple[Library, Training]]:
 def instances(ownership: Ownership, cls: type) -> dict[int, tuple[Any, Holding]]:
     """Each with the first root that leads to it."""
     found: dict[int, tuple[Any, Holding]] = {}
+    # Quicker than listing its thousands of subclasses, and it runs no metaclass either.
+    is_subclass = partial(type.__subclasscheck__, cls)
     for walked, holding in {id(one.walked): (one.walked, one) for one in reversed(ownership.holdings)}.values():
-        found |= {id(one): (one, holding) for one in tracked_instances([cls], list(chain(*walked.levels)))}
+        objects = list(chain(*walked.levels))
+        found |= {id(one): (one, holding) for one in compress(objects, map(is_subclass, map(type, objects)))}
     return found
 
 

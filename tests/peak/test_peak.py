@@ -119,13 +119,17 @@ def test_a_replay_agrees_with_keeping_every_moment(seed, count):
     alive = {256 * number: (rng.randint(1, 999), None) for number in range(1, 4)}
     held = {id_of(address): Held(size, PeakRole.VARIABLES, "old") for address, (size, _) in alive.items()}
     replay, moments = Replay(origins, sum(one.size for one in held.values()), held), [dict(alive)]
+    events = []
     for _ in range(count):
         if (address := 256 * rng.randint(1, 12)) in alive:
-            replay.free(address, alive.pop(address)[0], "")
+            events.append((0, address, -alive.pop(address)[0], lines[0]))
         else:
             alive[address] = rng.randint(1, 999), rng.choice(lines)
-            replay.allocate(address, *alive[address])
+            events.append((0, address, *alive[address]))
         moments.append(dict(alive))
+    while events:
+        replay.feed(events[: (size := rng.randint(1, count))])
+        del events[:size]
     replay.close({})
     breakdown = summarise(replay, lambda _: None, ())
     peak = max(moments, key=lambda moment: sum(size for size, _ in moment.values())).values()

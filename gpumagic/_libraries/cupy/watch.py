@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
-from itertools import accumulate
 from typing import Any, Self
 
 from gpumagic._libraries.cupy.pools import Pools, is_wrapper
 from gpumagic._libraries.cupy.trace import install_hook
-from gpumagic._libraries.protocol import Activity, Detail, Event, Locator
-from gpumagic._libraries.tracing import MAX_EVENTS, stack_from
+from gpumagic._libraries.protocol import Activity, Detail, Locator, SiteEvent, Watch
+from gpumagic._libraries.tracing import MAX_EVENTS, levels_of, stack_from
 from gpumagic._patching import around_calls
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
@@ -34,13 +33,22 @@ def _without_stopped(allocator: Any) -> Any:
     return allocator
 
 
-def _record(events: dict[int, list[Event]], locate: Locator | None, ordinal: int, address: int, delta: int) -> None:
+def _record(
+    events: dict[int, list[SiteEvent]],
+    before_first: list[Callable[[], None]],
+    locate: Locator | None,
+    ordinal: int,
+    address: int,
+    delta: int,
+) -> None:
+    while before_first:
+        before_first.pop()()
     if len(events[ordinal]) < MAX_EVENTS:
         site = locate(stack_from(sys._getframe(1))) if locate and delta > 0 else None
-        events[ordinal].append(Event(time.time_ns(), address, delta, site))
+        events[ordinal].append((time.time_ns(), address, delta, site))
 
 
-class AllocatorWatch:
+class AllocatorWatch(Watch):
     """The `Watch` that wraps CuPy's allocator."""
 
     @classmethod
@@ -59,7 +67,8 @@ class AllocatorWatch:
         self._before = {ordinal: pools.read(ordinal) for ordinal in ordinals}
         self._rises: dict[int, int] = defaultdict(int)
         self._asked = [0]  # at least as many bytes as the wrapper has passed on
-        self._events: dict[int, list[Event]] = defaultdict(list)
+        self._events: dict[int, list[SiteEvent]] = defaultdict(list)
+        self._before_first_event: list[Callable[[], None]] = []
         self._has_hook = detail in (Detail.SUM, Detail.EVENTS)
         allocator = _without_stopped(self._cuda.get_allocator())
         in_a_long_loop: dict[Detail, Callable[[], None]] = {
@@ -69,11 +78,15 @@ class AllocatorWatch:
         self._wrapper = self._wrap(allocator, pools.allocator_pool(), cupy.__version__, in_a_long_loop.get(detail))
         self._cuda.memory.set_allocator(self._wrapper)
         # A hook sees frees too, but costs ten times as much and works on one thread only.
-        self._remove_hook = install_hook(cupy, partial(_record, self._events, locate)) if self._has_hook else None
+        record = partial(_record, self._events, self._before_first_event, locate)
+        self._remove_hook = install_hook(cupy, record) if self._has_hook else None
         self._was_bypassed = False
         self._switches = ExitStack()
         self._switches.enter_context(around_calls(self._cuda, "set_allocator", self._note_bypass))
         self._switches.enter_context(around_calls(self._cuda.memory, "_set_thread_local_allocator", self._note_bypass))
+
+    def call_before_first_event(self, callback: Callable[[], None]) -> None:
+        self._before_first_event.append(callback)
 
     def _note_bypass(self, *_: object, **__: object) -> AbstractContextManager[None]:
         """The cell has chosen another allocator, if only for a while."""
@@ -122,10 +135,11 @@ class AllocatorWatch:
         vars(malloc).update(gpumagic_wraps=allocate, gpumagic_has_stopped=False, __self__=pool)
         return malloc
 
-    def stop(self, ordinals: Collection[int], with_events: bool = True) -> Mapping[int, Activity]:
+    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
         self._switches.close()
         if self._remove_hook:
             self._remove_hook()
+        self._before_first_event.clear()
         # If the cell chose another allocator, that one stays, and we have missed its allocations.
         intact = _without_stopped(current := self._cuda.get_allocator()) is self._wrapper and not self._was_bypassed
         self._wrapper.gpumagic_has_stopped = True
@@ -139,7 +153,7 @@ class AllocatorWatch:
                 continue
             growth = sum(pool.live_bytes for pool in after) - sum(pool.live_bytes for pool in before)
             rise, events = self._rises.get(ordinal, 0), self._events[ordinal]
-            levels = list(accumulate((event.delta for event in events), initial=0))
+            levels = list(levels_of(events))
             complete = self._has_hook and len(events) < MAX_EVENTS and levels[-1] == growth and max(levels) >= rise
             # The hook also sees what is taken straight from a pool.
             rise = max(levels) if complete else rise

@@ -1,16 +1,15 @@
 """The history of allocations that PyTorch's allocator can keep."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
 from enum import IntEnum, auto
 from functools import partial
-from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._libraries.torch.allocator import is_native
-from gpumagic._libraries.tracing import MAX_EVENTS, Stack
+from gpumagic._libraries.tracing import MAX_EVENTS, Event, Meaning, Stack
 
 
 class Stacks(IntEnum):
@@ -25,38 +24,37 @@ _SIGNS = {"alloc": 1, "free_requested": -1}
 _CONTEXTS = {Stacks.NONE: None, Stacks.ALLOCATIONS: "alloc", Stacks.ALL: "all"}
 _SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 _BLOCK = 512
-_RECENT_STACKS = 16  # of those with the same depth and innermost frame
+_MOST_FOLLOWERS = 8
 _frame_of = itemgetter("filename", "line", "name")
+_Known = tuple[Any, Meaning, deque[Any]]  # a stack's frames, its meaning, and the stacks that have followed it
 
 
-def events_in(trace: Sequence[Any]) -> list[Any]:
-    """The entries for allocations and frees."""
-    return [entry for entry in trace if entry["action"] in _SIGNS]
+def events_in(trace: Iterable[Any], meaning_of: Callable[[Stack], Meaning]) -> list[Event[Meaning]]:
+    """The allocations and frees among the entries of one reading.
 
-
-def columns_of(entries: Sequence[Any]) -> tuple[list[int], list[int], list[int], list[Stack]]:
-    """Times in nanoseconds, addresses, changes in bytes, and stacks. Equal stacks are one object."""
-    known: dict[tuple[int, ...], Stack] = {}
-    recent: dict[tuple[int, int], deque[tuple[Any, Stack]]] = defaultdict(lambda: deque(maxlen=_RECENT_STACKS))
-    stacks: list[Stack] = []
-    for frames in map(dict.get, entries, repeat("frames")):
-        stack: Stack = ()
-        # Within one reading, PyTorch uses one dict for all frames at the same place, so comparing them is quick.
-        if frames:
-            for seen, stack in (alike := recent[id(frames[0]), len(frames)]):  # noqa: B007
-                if seen == frames:
+    Hashing a stack is slow. But a long history comes from a loop, so a stack is first compared with those that have
+    followed the previous one before. That is quick, since PyTorch uses one dict for all frames at the same place.
+    """
+    events = []
+    known: dict[tuple[int, ...], _Known[Meaning]] = {}
+    followers: deque[_Known[Meaning]] = deque()
+    for entry in trace:
+        if sign := _SIGNS.get(entry["action"]):
+            frames = entry.get("frames", ())
+            for stack in followers:
+                if stack[0] == frames:
                     break
             else:
-                key = tuple(map(id, frames))
-                stack = known.get(key) or known.setdefault(key, tuple(map(_frame_of, frames)))
-                alike.append((frames, stack))
-        stacks.append(stack)
-    return (
-        [entry.get("time_us", 0) * 1000 for entry in entries],
-        list(map(itemgetter("addr"), entries)),
-        [_SIGNS[entry["action"]] * ((entry["size"] + _BLOCK - 1) & -_BLOCK) for entry in entries],
-        stacks,
-    )
+                if (key := tuple(map(id, frames))) not in known:
+                    known[key] = frames, meaning_of(tuple(map(_frame_of, frames))), deque(maxlen=_MOST_FOLLOWERS)
+                followers.appendleft(stack := known[key])
+            _, meaning, followers = stack
+            size = (entry["size"] + _BLOCK - 1) & -_BLOCK
+            events.append((entry.get("time_us", 0) * 1000, entry["addr"], sign * size, meaning))
+    # They refer to each other, and would keep the frames until a collection.
+    for *_, followers in known.values():
+        followers.clear()
+    return events
 
 
 class AllocatorHistory:

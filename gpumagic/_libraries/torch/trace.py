@@ -1,18 +1,18 @@
 """Reads PyTorch's allocator history piece by piece. The history is a ring, whose oldest entries are overwritten."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
 from gpumagic._libraries.torch.allocator import count_of_events, statistics
-from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, columns_of, events_in
-from gpumagic._libraries.tracing import TracedEvent, Tracer
+from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, events_in
+from gpumagic._libraries.tracing import Event, Meaning, Stack, Tracer
 
 _OVERLAP = 32
-_identity = itemgetter("action", "addr", "size")
+_identity = itemgetter(1, 2)  # an event's address and change
 
 
 @dataclass
@@ -24,11 +24,12 @@ class _Position:
     tail: list[Any] = field(default_factory=list)  # the last few of them
 
 
-def _after_tail(entries: list[Any], tail: list[Any], least: int) -> list[Any] | None:
-    """The counters say how many entries are new, but for the few that were made between reading them and the ring."""
-    for start in range(min(len(entries), len(entries) - least + _OVERLAP), len(tail) - 1, -1):
-        if list(map(_identity, entries[start - len(tail) : start])) == tail:
-            return entries[start:]
+def _end_of_tail(events: Sequence[Event[Any]], tail: list[Any], least: int) -> int | None:
+    """The counters say how many events are new, but for the few that came between reading them and the ring."""
+    if tail and least >= 0:
+        for start in range(min(len(events), len(events) - least + _OVERLAP), len(tail) - 1, -1):
+            if list(map(_identity, events[start - len(tail) : start])) == tail:
+                return start
     return None
 
 
@@ -52,7 +53,7 @@ class HistoryTracer(Tracer):
         self._history.borrow(Stacks.ALL)
         self._has_borrowed, self.is_complete = True, self._history.is_ours
         if had_entries:
-            self._read()
+            self.take(lambda _: None)
             self.is_complete = True
         else:
             self._positions.update({ordinal: _Position(count=count) for ordinal, count in enumerate(self._counts())})
@@ -69,30 +70,22 @@ class HistoryTracer(Tracer):
         most = self._history.capacity * 4 // 9
         return any(count - self._positions[ordinal].count > most for ordinal, count in enumerate(self._counts()))
 
-    def take(self) -> Sequence[TracedEvent]:
+    def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
         if self._has_borrowed and not self._history.is_ours:
             self.is_complete = False
-        events: list[TracedEvent] = []
-        for ordinal, entries in self._read().items():
-            times, addresses, deltas, stacks = columns_of(entries)
-            events += zip(times, repeat(ordinal), addresses, deltas, stacks)
-        return events
-
-    def _read(self) -> dict[int, list[Any]]:
         counts, fresh = self._counts(), {}
         traces = self._torch.cuda.memory._snapshot()["device_traces"] if counts else ()
         for ordinal, (count, trace) in enumerate(zip(counts, traces, strict=False)):
             position = self._positions[ordinal]
             if position.offset <= len(trace) < self._history.capacity:
-                entries: list[Any] | None = events_in(trace[position.offset :])
-            elif position.tail and count >= position.count:
-                entries = _after_tail(events_in(trace), position.tail, count - position.count)
+                events = events_in(islice(trace, position.offset, None), meaning_of)
             else:
-                entries = None
-            self.is_complete &= entries is not None
-            fresh[ordinal] = events_in(trace) if entries is None else entries
-            tail = [*position.tail, *map(_identity, fresh[ordinal][-_OVERLAP:])][-_OVERLAP:]
-            self._positions[ordinal] = _Position(len(trace), count, tail)
+                events = events_in(trace, meaning_of)
+                start = _end_of_tail(events, position.tail, count - position.count)
+                self.is_complete &= start is not None
+                del events[: start or 0]
+            tail = [*position.tail, *map(_identity, events[-_OVERLAP:])][-_OVERLAP:]
+            self._positions[ordinal], fresh[ordinal] = _Position(len(trace), count, tail), events
         return fresh
 
     def stop(self) -> None:

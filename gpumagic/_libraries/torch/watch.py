@@ -3,19 +3,20 @@
 If the cell resets the counters, they are read just before and just after. Events come from the allocator's history.
 """
 
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import accumulate, repeat
 from typing import Any
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._heap.objects import collector_paused
-from gpumagic._libraries.protocol import Activity, Detail, Event, Locator, Site
+from gpumagic._libraries.protocol import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._libraries.torch.allocator import count_of_events, has_counters, is_native
-from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, columns_of, events_in
+from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, events_in
 from gpumagic._libraries.torch.peak_counters import PEAK_RESETS, PeakCounters
+from gpumagic._libraries.tracing import levels_of
 from gpumagic._patching import around_calls
 
 _RESETS = (*PEAK_RESETS, "_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
@@ -29,7 +30,8 @@ class _Tally:
     def __init__(self, counters: Mapping[str, int]) -> None:
         self.start = counters  # of the present stretch
         self._first_level = counters["current"]
-        self.rise = self.events = 0
+        self.rise = self.event_count = 0
+        self.earlier_events: list[SiteEvent] | None = []  # what stands for the time before the history began
         self.is_exact, self.has_moved, self.has_allocated = True, False, False
 
     def add_stretch(self, end: Mapping[str, int], counts_allocations: bool) -> None:
@@ -42,10 +44,17 @@ class _Tally:
         self.is_exact &= is_own_peak
         self.has_moved |= end != start or not counts_allocations
         self.has_allocated |= end["allocated"] != start["allocated"] or not counts_allocations
-        self.events += end["events"] - start["events"]
+        self.event_count += end["events"] - start["events"]
+        self.start = end
+
+    def begin_history(self) -> None:
+        """For a joint peak, it is enough to know how high the level has been so far, and where it is now."""
+        now, fall = time.time_ns(), self.start["current"] - self._first_level - self.rise
+        self.earlier_events = [(now, 0, self.rise, None), (now, 0, fall, None)] if self.is_exact else None
+        self.event_count = 0
 
 
-class CounterWatch:
+class CounterWatch(Watch):
     """The `Watch` for PyTorch's caching allocator."""
 
     def __init__(
@@ -58,11 +67,11 @@ class CounterWatch:
         locate: Locator | None,
     ) -> None:
         self._torch, self._peaks, self._history, self._locate = torch, peaks, history, locate
-        self._borrowed = False
+        self._borrowed, self._awaits_others = False, detail is Detail.SUM
         self._tallies: dict[int, _Tally] = defaultdict(lambda: _Tally(_UNUSED))
         if self._has_counters():
             self._tallies.update({ordinal: _Tally(self._restarted(ordinal)) for ordinal in ordinals})
-            if detail in (Detail.SUM, Detail.EVENTS):
+            if detail is Detail.EVENTS:
                 self._borrow()
         elif detail is Detail.EVENTS and not torch.cuda.is_initialized():
             history.call_at_start(self._borrow)
@@ -96,6 +105,14 @@ class CounterWatch:
             self._history.borrow(Stacks.ALLOCATIONS if self._locate else Stacks.NONE)
             self._borrowed = True
 
+    def start_events(self) -> None:
+        if self._awaits_others and self._has_counters():
+            self._awaits_others = False
+            self._borrow()
+            for ordinal, tally in self._tallies.items() if self._borrowed else ():
+                tally.add_stretch(self._counters(ordinal), counts_allocations=True)
+                tally.begin_history()
+
     @contextmanager
     def _across_reset(self, ordinal: object = None, *_: object, **__: object) -> Iterator[None]:
         if not (type(ordinal) is int and self._has_counters() and 0 <= ordinal < self._torch.cuda.device_count()):
@@ -110,42 +127,40 @@ class CounterWatch:
             with warn_on_fault("watch PyTorch"):
                 tally.start = self._counters(ordinal)
 
-    def stop(self, ordinals: Collection[int], with_events: bool = True) -> Mapping[int, Activity] | None:
+    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity] | None:
+        self._awaits_others = False
         self._hooks.close()
         self._history.cancel_at_start(self._borrow)
         try:
             # PyTorch counts nothing while its caching is off.
             if self._was_caching_switched:
                 return None
-            return self._activities(ordinals, with_events) if self._has_counters() else {}
+            return self._activities(ordinals) if self._has_counters() else {}
         finally:
             self._locate = None
             if self._borrowed:
                 self._history.give_back()
 
-    def _activities(self, ordinals: Collection[int], with_events: bool) -> dict[int, Activity]:
+    def _activities(self, ordinals: Collection[int]) -> dict[int, Activity]:
         activities, traces = {}, None
         for ordinal in ordinals:
             tally, events = self._tallies[ordinal], None
             tally.add_stretch(self._counters(ordinal), is_native(self._torch))
             if not tally.has_moved:
                 continue
-            if self._borrowed and with_events:
+            if self._borrowed and tally.earlier_events is not None:
                 with collector_paused():
                     traces = traces or self._torch.cuda.memory._snapshot()["device_traces"]
-                    events = self._events(traces[ordinal], tally.events)
-            traced = 0 if tally.is_exact else max(accumulate((event.delta for event in events or ()), initial=0))
+                    events = self._events(traces[ordinal], tally.earlier_events, tally.event_count)
+            traced = 0 if tally.is_exact else max(levels_of(events or ()))
             is_exact = tally.is_exact or events is not None
             activities[ordinal] = Activity(max(tally.rise, traced), is_exact, tally.has_allocated, events)
         return activities
 
-    def _events(self, trace: Sequence[Any], count: int) -> list[Event] | None:
-        entries = events_in(trace)
-        if not 0 < count <= len(entries):
+    def _events(self, trace: Sequence[Any], earlier: list[SiteEvent], count: int) -> list[SiteEvent] | None:
+        """The last `count` in the history, after the `earlier` ones. None if it does not have them all."""
+        events = events_in(trace, self._locate or (lambda _: None))
+        if not (0 < count <= len(events) or (earlier and not count)):
             return None
-        times, addresses, deltas, stacks = columns_of(entries[-count:])
-        sites: Iterable[Site | None] = repeat(None)
-        if locate := self._locate:
-            known = {key: locate(stack) for key, stack in dict(zip(map(id, stacks), stacks, strict=True)).items()}
-            sites = map(known.__getitem__, map(id, stacks))
-        return list(map(tuple.__new__, repeat(Event), zip(times, addresses, deltas, sites, strict=False)))
+        events[: len(events) - count] = earlier
+        return events

@@ -4,17 +4,19 @@ An allocation's role is known only when it is freed: what the backward pass make
 pass. So a sample notes only its moment, and each allocation is added to the samples that it lived through as it goes.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import NamedTuple
 
+from gpumagic._libraries.tracing import Event
 from gpumagic._profile.breakdown.holders import Held
 from gpumagic._profile.breakdown.origins import Line, Origin, Origins
 from gpumagic._records.breakdown import PeakRole, Phase
-from gpumagic._snapshot.allocations import AllocationId, id_of
+from gpumagic._snapshot.allocations import AllocationId, address_of, id_of
 
 _MOST_SAMPLES = 96
 _A_COLLECTION = 3
@@ -49,8 +51,12 @@ class Sample:
     origin: Origin | None
     phase: Phase  # the latest that had begun
     steps: int
-    sizes: dict[Label, int] = field(default_factory=lambda: defaultdict(int))
-    counts: dict[Label, int] = field(default_factory=lambda: defaultdict(int))
+    sizes: dict[Label, int] = field(default_factory=partial(defaultdict, int))
+    counts: dict[Label, int] = field(default_factory=partial(defaultdict, int))
+
+
+# The numbers of the first and the last allocation that it was alive for, its size and its label.
+_Lifetime = tuple[int, int, int, Label]
 
 
 def _role_of(made: Origin, freed_in: Phase) -> PeakRole:
@@ -66,13 +72,20 @@ def _role_of(made: Origin, freed_in: Phase) -> PeakRole:
     return PeakRole.GRADIENTS if purpose.phase is Phase.BACKWARD else PeakRole.OPTIMISER_STATE
 
 
+def _label_of_freed(origin: Origin, phase: Phase) -> Label:
+    return Label(_role_of(origin, phase), origin, was_used=phase is Phase.BACKWARD)
+
+
 class Replay:
     """The allocations that are alive, and samples of the past. The samples are whole only after `close`."""
 
     def __init__(self, origins: Origins, level: int, held: Mapping[AllocationId, Held]) -> None:
-        self._origins, self._older, self.level = origins, dict(held), level
+        self._origins, self.level = origins, level
+        self._older = {address_of(allocation): one for allocation, one in held.items()}
         self._unlisted = level - sum(one.size for one in held.values())
-        self._alive: dict[AllocationId, Block] = {}
+        # By address, the rest of each `Block`. Making one takes longer than all else that an allocation needs.
+        self._alive: dict[int, tuple[int, int, Origin, int]] = {}
+        self._label_of_freed = cache(_label_of_freed)
         self._phase = Phase.NONE
         self._latest: Origin | None = None
         self._backward_line: tuple[Line | None, Line | None] | None = None
@@ -82,22 +95,39 @@ class Replay:
         self.has_recomputed = False
         self.kept: list[tuple[Block, Label]] = []  # what earlier steps made and the last one still had
 
-    def allocate(self, address: int, size: int, origin: Origin) -> None:
-        if origin.purpose.phase:
-            origin = self._follow_phase(origin)
-        if (allocation := id_of(address)) in self._alive or allocation in self._older:
-            self.free(address, 0, Phase.NONE)  # it was freed on a thread that the tracer does not see
-        self.count += 1
-        self.level += size
-        self._alive[allocation] = Block(allocation, self.count, size, origin, self.steps)
-        samples, is_new_run = self.samples, not self.count % self._width
-        if is_new_run and len(samples) == _MOST_SAMPLES:
+    def feed(self, events: Iterable[Event[Origin]]) -> None:
+        """This loop runs for every event, so it calls nothing for an allocation that no sample has seen."""
+        alive, older, latest = self._alive, self._older, self.samples[-1]
+        ended: list[_Lifetime] = []
+        for _, address, delta, origin in events:
+            if delta < 0:
+                block = alive.get(address)
+                if block and block[0] > latest.number and block[3] == self.steps:
+                    del alive[address]
+                    self.level -= block[1]
+                else:
+                    ended.append(self._free(address, -delta, origin.purpose.phase))
+                continue
+            if origin.purpose.phase:
+                origin = self._follow_phase(origin)
+            if address in alive or address in older:
+                ended.append(self._free(address, 0, Phase.NONE))  # on a thread that the tracer does not see
+            self.count += 1
+            self.level += delta
+            alive[address] = self.count, delta, origin, self.steps
+            if not self.count % self._width:
+                latest = self._start_sample(origin)
+            elif self.level > latest.level:
+                latest = self.samples[-1] = Sample(self.count, self.level, origin, self._phase, self.steps)
+        self._add(ended)
+
+    def _start_sample(self, origin: Origin) -> Sample:
+        samples = self.samples
+        if len(samples) == _MOST_SAMPLES:
             samples[:] = map(partial(max, key=attrgetter("level")), samples[::2], samples[1::2])
             self._width *= 2
-        if is_new_run or self.level > samples[-1].level:
-            if not is_new_run:
-                samples.pop()
-            samples.append(Sample(self.count, self.level, origin, self._phase, self.steps))
+        samples.append(Sample(self.count, self.level, origin, self._phase, self.steps))
+        return samples[-1]
 
     def _follow_phase(self, origin: Origin) -> Origin:
         """An allocation in no phase ends none, since a thread that loads data makes them at any time."""
@@ -116,44 +146,41 @@ class Replay:
             return self._origins.with_meaning(purpose, line, origin.library_line or library_line, origin.stack)
         return origin
 
-    def free(self, address: int, size: int, phase: Phase) -> None:
-        if block := self._alive.pop(allocation := id_of(address), None):
-            self.level -= block.size
-            is_kept = block.steps < self.steps - 1
-            if is_kept or block.number <= self.samples[-1].number:
-                label = Label(_role_of(block.origin, phase), block.origin, was_used=phase is Phase.BACKWARD)
-                self._add(block.number, block.size, label)
-                if is_kept:
-                    self.kept.append((block, label))
-            return
-        if not (held := self._older.pop(allocation, None)):
+    def _free(self, address: int, size: int, phase: Phase) -> _Lifetime:
+        if block := self._alive.pop(address, None):
+            number, size, origin, steps = block
+            self.level -= size
+            label = self._label_of_freed(origin, phase)
+            if steps < self.steps - 1:
+                self.kept.append((Block(id_of(address), *block), label))
+            return number, self.count, size, label
+        if not (held := self._older.pop(address, None)):
             held = Held(min(size, max(0, self._unlisted)), PeakRole.UNNAMED)
             self._unlisted -= held.size
         self.level -= held.size
-        self._add(0, held.size, Label(held.role, None, held.holder))
+        return 0, self.count, held.size, Label(held.role, None, held.holder)
 
-    def _add(self, number: int, size: int, label: Label) -> None:
-        for sample in reversed(self.samples):
-            if sample.number < number:
-                break
-            sample.sizes[label] += size
-            sample.counts[label] += 1
+    def _add(self, lifetimes: Iterable[_Lifetime]) -> None:
+        numbers = [sample.number for sample in self.samples]
+        for first, last, size, label in lifetimes:
+            for sample in self.samples[bisect_left(numbers, first) : bisect_right(numbers, last)]:
+                sample.sizes[label] += size
+                sample.counts[label] += 1
 
     def close(self, held: Mapping[AllocationId, Held]) -> None:
         """`held` is what the last snapshot knows about the allocations that are still alive."""
         older: dict[Label, int] = defaultdict(int, {Label(PeakRole.UNNAMED, None): self._unlisted})
         for before in self._older.values():
             older[Label(before.role, None, before.holder)] += before.size
-        for label, size in older.items():
-            self._add(0, size, label)
+        self._add((0, self.count, size, label) for label, size in older.items())
         alike: dict[tuple[Origin, Held | None], list[Block]] = defaultdict(list)
-        for allocation, block in self._alive.items():
-            alike[block.origin, (after := held.get(allocation)) and after._replace(size=0)].append(block)
+        for address, rest in self._alive.items():
+            block = Block(id_of(address), *rest)
+            alike[block.origin, (after := held.get(block.allocation)) and after._replace(size=0)].append(block)
         for (origin, after), blocks in alike.items():
             label = _label_of_survivors(origin, after, len(blocks))
-            for block in blocks:
-                self._add(block.number, block.size, label)
-                self.kept.append((block, label))
+            self._add((block.number, self.count, block.size, label) for block in blocks)
+            self.kept += ((block, label) for block in blocks)
 
 
 def _label_of_survivors(origin: Origin, held: Held | None, count: int) -> Label:

@@ -1,18 +1,15 @@
 """Runs the libraries' tracers for the length of a cell, and feeds what they record to a replay for each GPU."""
 
-import heapq
 import threading
-from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
-from functools import cache
-from operator import itemgetter
+from functools import cache, partial
 from queue import Empty, SimpleQueue
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._heap.objects import collector_paused
 from gpumagic._libraries.protocol import Library
-from gpumagic._libraries.tracing import ModuleName, Tracer
+from gpumagic._libraries.tracing import ModuleName, Tracer, in_order
 from gpumagic._profile.breakdown.growth import accumulations
 from gpumagic._profile.breakdown.holders import held_on, models_of
 from gpumagic._profile.breakdown.origins import Origin, Origins
@@ -89,21 +86,10 @@ class PeakTrace:
             self._has_failed = False
 
     def _feed_replays(self) -> None:
-        streams = [self._events(library, tracer) for library, tracer in self._tracers]
-        for _, ordinal, address, delta, origin in heapq.merge(*streams, key=itemgetter(0)):
-            if (replay := self._replays.get(ordinal)) is None:
-                replay = self._replays[ordinal] = Replay(self._origins, 0, {})
-            if delta > 0:
-                replay.allocate(address, delta, origin)
-            else:
-                replay.free(address, -delta, origin.purpose.phase)
-
-    def _events(self, library: Library, tracer: Tracer) -> Iterator[tuple[int, int, int, int, Origin]]:
-        origins: dict[int, Origin] = {}
-        for time_ns, ordinal, address, delta, stack in tracer.take():
-            if (origin := origins.get(id(stack))) is None:
-                origin = origins[id(stack)] = self._origins.of(library, stack)
-            yield time_ns, ordinal, address, delta, origin
+        taken = [tracer.take(partial(self._origins.of, library)) for library, tracer in self._tracers]
+        for ordinal in set().union(*taken):
+            if events := in_order(by_device.get(ordinal, ()) for by_device in taken):
+                self._replays.setdefault(ordinal, Replay(self._origins, 0, {})).feed(events)
 
     def stop(self) -> None:
         self._running.close()

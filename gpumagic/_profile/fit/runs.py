@@ -62,7 +62,9 @@ class FitRuns(Run[Fit]):
         previous = None
         while value and self._fit.runs < MOST_RUNS:
             with interrupts_held(), warn_on_fault("start measuring"):
-                self._measurement = Measurement(self._runtime, self._namespace, Detail.EXACT, previous=previous)
+                self._measurement = Measurement(
+                    self._runtime, self._namespace, Detail.EXACT, previous=previous, is_kept=False
+                )
             if self._measurement is None:
                 return
             self._fit = replace(self._fit, runs=self._fit.runs + 1, unfinished_value=value)
