@@ -103,6 +103,15 @@ def test_the_peak_of_two_libraries_together(torch_kernel):
         [mib(150), cp.empty(150 * MIB, 'u1')].clear()
     """)
     assert peak(report) == (304, "exact")
+    # PyTorch's history begins only at CuPy's first allocation or free, which its own peak may come before.
+    report = torch_kernel.measure("""
+        mib(400).numel(); kept, was_on = mib(100), torch._C._cuda_isHistoryEnabled()
+        cp.empty(200 * MIB, 'u1').size
+    """)
+    assert (peak(report), torch_kernel.value("was_on")) == ((404, "exact"), False)
+    assert peak(torch_kernel.measure("more = mib(50); cp.empty(200 * MIB, 'u1').size")) == (354, "exact")
+    assert peak(torch_kernel.measure("del a; mib(64).numel(); del kept; cp.empty(MIB, 'u1').size")) == (216, "exact")
+    assert not torch_kernel.value("torch._C._cuda_isHistoryEnabled()")
 
 
 def test_pinned_memory(torch_kernel):

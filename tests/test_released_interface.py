@@ -188,7 +188,7 @@ def test_record_fields(name):
 
 
 def test_kinds():
-    from gpumagic._records.ledger import Kind
+    from gpumagic._records.kinds import Kind
 
     assert set(KINDS.split()) <= set(Kind)
 

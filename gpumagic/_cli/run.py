@@ -19,7 +19,7 @@ from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._records.base import Result
 from gpumagic._records.explanations import OutOfMemory
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.report import Report
 from gpumagic._render import html, text
 from gpumagic._render.programs import outside_ipython

@@ -16,7 +16,7 @@ from gpumagic._errors import BadArgument, BudgetExceeded
 from gpumagic._heap.roots import Namespace
 from gpumagic._profile.life_cycle import Run
 from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import BudgetCheck
 from gpumagic._reset.plan import Request

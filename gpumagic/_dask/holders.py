@@ -9,17 +9,8 @@ from itertools import starmap
 from gpumagic._dask.messages import Owner, Reply, on_a_cluster
 from gpumagic._dask.owners import ResultOwners
 from gpumagic._records.cluster import ClusterChange, ClusterRow, ClusterSkipped, Worker
-from gpumagic._records.ledger import (
-    MOST_ITEMS,
-    MOST_MENTIONS,
-    Item,
-    Kind,
-    Ledger,
-    Role,
-    RoleBytes,
-    Row,
-    place_in_ledger,
-)
+from gpumagic._records.kinds import Kind, Role
+from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Ledger, RoleBytes, Row, place_in_ledger
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.report import Report, Status
 from gpumagic._records.reset import ResetReport, Step

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from gpumagic._records.cluster import State
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.holder_rows import RowKey

@@ -11,7 +11,7 @@ from distributed.deploy.cluster import Cluster
 from gpumagic._dask.messages import Owner
 from gpumagic._heap.objects import collector_paused
 from gpumagic._heap.roots import Roots
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
 
 

@@ -8,9 +8,7 @@ from threading import Event
 from typing import Any
 from uuid import UUID
 
-from gpumagic._device import cupti
 from gpumagic._device.bindings import bindings, checked
-from gpumagic._device.checkpoint import ProcessCheckpoint
 from gpumagic._device.protocols import Checkpoint, CudaError, Extent, HostPages, Stack
 from gpumagic._device.sync_guard import sync_calls_blocked
 from gpumagic._records.devices import Gpu
@@ -163,9 +161,13 @@ class CudaDriver:
     def tracing(
         self, allocated: Callable[[int, int], None], freed: Callable[[int], None]
     ) -> AbstractContextManager[None]:
+        from gpumagic._device import cupti
+
         return cupti.tracing(allocated, freed)
 
     def checkpoint(self) -> Checkpoint:
+        from gpumagic._device.checkpoint import ProcessCheckpoint
+
         return ProcessCheckpoint(os.getpid())
 
     def sync_calls_blocked(self, may_end: Event) -> AbstractContextManager[None]:

@@ -18,7 +18,7 @@ from typing import Any, cast
 from gpumagic._heap.roots import Root, frame_locals
 from gpumagic._interrupts import interrupts_held
 from gpumagic._introspection import all_subclasses, can_be_tracked, globals_of, is_heap_type
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 
 _pauses: set[object] = set()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import NOTHING, Message
 
 

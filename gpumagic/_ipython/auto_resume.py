@@ -1,12 +1,14 @@
 """Decides what a parked kernel does with each cell, and parks at the end of one."""
 
+from __future__ import annotations
+
 import ast
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from traceback import format_exception_only
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import InputRejected
 
@@ -15,11 +17,12 @@ from gpumagic._errors import GpuMagicError
 from gpumagic._heap.roots import Namespace
 from gpumagic._ipython.cells import Cells
 from gpumagic._ipython.output import fail_cell, say, show, view, without_traceback
-from gpumagic._ipython.parked_cells import runs_while_parked
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.request_blockers import PARKED, RequestBlockers
-from gpumagic._records.parking import ParkReport
 from gpumagic._snapshot.runtime import Progress, Runtime
+
+if TYPE_CHECKING:
+    from gpumagic._records.parking import ParkReport
 
 _HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)
 _FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
@@ -27,7 +30,6 @@ _WAY_OUT = (
     "The cell did not run. Run it again later; `%gpuresume --wait` waits for room.\n"
     "To run host-only code now, start a cell with `%%gpupark`."
 )
-_RESCUED = "Resumed, because the cell used the GPU. `%gpupark` parks again."
 
 
 class Refused(InputRejected, _errors.Refused):
@@ -109,6 +111,8 @@ class AutoResume(ast.NodeTransformer):
                 fail_cell(self._shell, result, error)
 
     def _resume_unless_needless(self, source: str, *, may_resume: bool) -> None:
+        from gpumagic._ipython.parked_cells import runs_while_parked
+
         suspension = self._runtime.suspension
         is_for_saving = suspension and suspension.has_rescued_values and may_resume
         if is_for_saving or runs_while_parked(source, self._shell):
@@ -193,7 +197,9 @@ class AutoResume(ast.NodeTransformer):
             # Only now that the call has ended may the arrays move. They work wherever they are.
             with suppress(GpuMagicError, KeyboardInterrupt), progress_in(self._shell) as progress:
                 self.resume(progress)
-            say(_RESCUED)
+            from gpumagic._render.parking import resumed_by_cell
+
+            show(resumed_by_cell(self._runtime.offloaded_bytes()))
         elif suspension and error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
             say(f"{suspension.note} This cell used the GPU while parked. Remove `%%gpupark`, and run it again.")
         elif suspension:

@@ -3,11 +3,13 @@
 import ast
 from argparse import Namespace
 from contextlib import suppress
+from functools import partial
 
 from gpumagic._ipython.output import plain_errors
 from gpumagic._ipython.parsers import CELL
 from gpumagic._ipython.session import Session
 from gpumagic._profile.fit.runs import FitRuns
+from gpumagic._reset.checks import release_pools_if_safe
 
 _OTHER_FLAGS = ("peak", "lines", "native", "repeat", "dask", "client")
 _OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.comprehension)
@@ -27,4 +29,11 @@ def checked_fit(session: Session, flags: Namespace, code: str) -> FitRuns:
         if _assigns(ast.parse(session.shell.transform_cell(code)), flags.fit):
             CELL.error(f"--fit cannot vary {flags.fit}, since this cell sets it; set it in an earlier cell")
     with plain_errors():
-        return FitRuns(session.runtime, session.namespace, session.shell.user_ns, flags.fit, flags.budget)
+        return FitRuns(
+            session.runtime,
+            session.namespace,
+            session.shell.user_ns,
+            flags.fit,
+            flags.budget,
+            partial(release_pools_if_safe, session.runtime),
+        )

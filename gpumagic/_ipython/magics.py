@@ -16,12 +16,12 @@ from gpumagic._ipython.header import is_header_call
 from gpumagic._ipython.output import deliver, hint_at_cluster, plain_errors, say, show, view
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
-from gpumagic._records.idle import IdleSettings
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.runtime import Settings
 
 if TYPE_CHECKING:
     from gpumagic._records.base import Result
+    from gpumagic._records.idle import IdleSettings
 
 _FLAGS = r"(?:\s+(?:-q|-o\s+\S+|--top[\s=]+\S+))*"
 _WHY = re.compile(rf"((?:\S+\s+)*?why{_FLAGS})\s+(\S.*?)({_FLAGS})\s*", re.IGNORECASE)
@@ -68,7 +68,9 @@ class GpuMagics(Magics):
         self.observe(self._set_idle_timer, _IDLE_SETTINGS)
         self._set_idle_timer()
 
-    def _idle_settings(self) -> IdleSettings:
+    def _idle_settings(self) -> "IdleSettings":
+        from gpumagic._records.idle import IdleSettings
+
         return IdleSettings(self.idle_reclaim, self.idle_park, self.idle_offload, self.idle_above_percent)
 
     def _set_idle_timer(self, change: Any = None) -> None:

@@ -8,7 +8,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from gpumagic._heap.roots import Root, Roots, variables_of
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 
 _UNDERSCORES = ("_", "__", "___")

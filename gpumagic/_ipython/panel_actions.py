@@ -12,7 +12,8 @@ from gpumagic._ipython.output import view
 from gpumagic._ipython.reclaim import Losses, losses_of, preview, reclaim
 from gpumagic._ipython.session import Session, session_of
 from gpumagic._records.base import plain_data
-from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Kind, Ledger, Row, size_of_rows
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, size_of_rows
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._records.reset import ResetReport

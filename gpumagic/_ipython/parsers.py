@@ -4,7 +4,7 @@ import argparse
 import keyword
 import re
 import shlex
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -27,6 +27,8 @@ class Parser(argparse.ArgumentParser):
         # Without abbreviations, a new flag can never change what an old notebook means.
         super().__init__(prog, None, description, formatter_class=formatter, add_help=False, allow_abbrev=False)
         self.color = False
+        # Parsing asks for it each time, and it takes longer than the parsing.
+        vars(self)["format_usage"] = cache(super().format_usage)
 
     def has_flag(self, word: str) -> bool:
         return word.partition("=")[0] in self._option_string_actions

@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from gpumagic._libraries.moving import HostBlock, Mover
 from gpumagic._libraries.tracing import Event, Frame, Tracer, Training
-from gpumagic._records.ledger import Kind, Part, Role
+from gpumagic._records.kinds import Kind, Part, Role
 from gpumagic._records.messages import NOTHING, Message
+
+if TYPE_CHECKING:
+    from gpumagic._libraries.moving import HostBlock, Mover
 
 
 class Span(NamedTuple):
@@ -193,7 +195,7 @@ class Library(Protocol):
     is_thread_safe: bool = True  # whether `inspect` is safe while another thread uses the library
     training: Training | None = None
 
-    def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover | None:
+    def mover(self, offloaded: Mapping[int, "HostBlock"]) -> "Mover | None":
         """A new one for each command. None if its memory cannot be moved."""
         return None
 

@@ -19,7 +19,7 @@ from gpumagic._libraries.protocol import (
     Span,
     Watch,
 )
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 
 _UNIT = 256

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpumagic._libraries.counters import CounterPeakWatch, Counters
 from gpumagic._libraries.protocol import Detail, Findings, Library, Locator, Pool, Remainder, Watch
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 
 _TENSORS = Remainder("hidden", Kind.LIBRARY, "TensorFlow tensors", Message(Code.TENSORS_UNKNOWN))

@@ -10,8 +10,7 @@ from operator import itemgetter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from gpumagic._records.breakdown import Phase
-from gpumagic._records.ledger import Role
+from gpumagic._records.kinds import Phase, Role
 
 MAX_EVENTS = 500_000
 Frame = tuple[str, int, str]  # file, line and function

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpumagic._libraries.protocol import Library
-from gpumagic._records.ledger import Role
+from gpumagic._records.kinds import Role
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.ownership import Ownership, Stage
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, inspect

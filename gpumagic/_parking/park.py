@@ -11,7 +11,8 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._offload.run import OffloadRequest, run_offload
 from gpumagic._parking.parked import OnlyOffloaded, Parked
 from gpumagic._parking.safety_copy import SafetyCopy
-from gpumagic._records.ledger import Kind, Ledger, size_of_rows
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.offload import OffloadReport
 from gpumagic._records.parking import GpuParking, ParkReport
 from gpumagic._reset.checks import (

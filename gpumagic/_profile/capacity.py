@@ -3,7 +3,8 @@
 from contextlib import suppress
 
 from gpumagic._device.protocols import CudaError
-from gpumagic._records.ledger import Kind, Ledger, size_of_rows
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.runtime import Runtime
 

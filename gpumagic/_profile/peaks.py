@@ -56,14 +56,13 @@ class Sampler(threading.Thread):
 
     def _may_have_moved(self) -> bool:
         """The driver holds back the cell's CUDA calls for as long as it lists the processes."""
-        with self._runtime.exclusive:
-            driver, totals = self._runtime.driver, []
-            with suppress(CudaError):
-                totals = list(map(driver.free_bytes, driver.contexts())) if self._last.gpus else []
-        before, self._totals = self._totals, totals
-        is_watched = all(pool.has_exact_peak for gpu_counters in self._last.gpus for pool in gpu_counters.pools)
         self._skipped = (self._skipped + 1) % _FULL_READING_EVERY
-        return not (totals and is_watched and self._skipped) or totals != before
+        if not (self._last.gpus and all(pool.has_exact_peak for one in self._last.gpus for pool in one.pools)):
+            return True
+        before, self._totals, driver = self._totals, [], self._runtime.driver
+        with self._runtime.exclusive, suppress(CudaError):
+            self._totals = list(map(driver.free_bytes, driver.contexts()))
+        return not (self._totals and self._skipped) or self._totals != before
 
     def _sample(self) -> None:
         # Taken first, so that a reading which straddles `begin_with` is forgotten too.

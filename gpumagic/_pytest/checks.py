@@ -12,7 +12,8 @@ from gpumagic._errors import BadArgument
 from gpumagic._heap.roots import Root, Roots, ScriptNamespace
 from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
-from gpumagic._records.ledger import LIVE_PARTS, Kind
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import LIVE_PARTS
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._render import text
 from gpumagic._render.breakdown import breakdown_sections

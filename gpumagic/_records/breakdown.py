@@ -1,35 +1,9 @@
 """What was alive at the highest moment of a cell."""
 
 from dataclasses import dataclass
-from enum import StrEnum, auto
 
+from gpumagic._records.kinds import PeakRole, Phase
 from gpumagic._records.messages import Message
-
-
-class Phase(StrEnum):
-    """The part of a training step."""
-
-    NONE = ""
-    FORWARD = auto()
-    BACKWARD = auto()
-    OPTIMISER = auto()
-
-    __repr__ = str.__repr__
-
-
-class PeakRole(StrEnum):
-    """What a part of the peak is for. A timeline stacks them in this order, the longest lived first."""
-
-    WEIGHTS = auto()
-    OPTIMISER_STATE = "optimiser state"
-    WORKSPACES = auto()
-    UNNAMED = auto()
-    VARIABLES = "other variables"
-    GRADIENTS = auto()
-    ACTIVATIONS = auto()
-    TEMPORARIES = auto()
-
-    __repr__ = str.__repr__
 
 
 @dataclass(frozen=True)

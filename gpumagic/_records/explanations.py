@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from gpumagic._records.base import Result
-from gpumagic._records.ledger import Kind, Ledger, Role
+from gpumagic._records.kinds import Kind, Role
+from gpumagic._records.ledger import Ledger
 from gpumagic._records.messages import NOTHING, Message
 
 

@@ -14,6 +14,7 @@ class Verdict(StrEnum):
     AT_LEAST = auto()  # the runs were used up or broken off, and a larger value may fit
     INDEPENDENT = auto()  # the peak did not grow with the values that were tried
     FALLS = auto()  # the peak fell as the value rose
+    PEAKS_MISSED = auto()  # the same, but it was sampled, so the samples may have missed it
     NOTHING_FITS = auto()
     NO_GPU = auto()  # there is none, or the cell used none
     UNKNOWN = auto()
@@ -32,6 +33,10 @@ class Trial:
     seconds: float
     is_exact: bool = True
     ran_out: bool = False  # of memory, and caught the error
+
+    @property
+    def changes_what_is_held(self) -> bool:
+        return abs(self.kept_bytes) * 100 > self.peak_bytes - self.start_bytes
 
 
 @dataclass(frozen=True, repr=False)

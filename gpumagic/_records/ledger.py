@@ -2,75 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import StrEnum, auto
-from typing import Literal
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import DeviceMemory, Gpu, Host, OtherProcess
+from gpumagic._records.kinds import Kind, Part, Role
 from gpumagic._records.messages import NOTHING, Message
 
-Part = Literal["variable", "hidden", "unnamed", "cache", "outside"]
 HOLDER_PARTS: tuple[Part, ...] = ("variable", "hidden")
 LIVE_PARTS: tuple[Part, ...] = (*HOLDER_PARTS, "unnamed")
 PARTS: tuple[Part, ...] = (*LIVE_PARTS, "cache", "outside")
 MOST_ITEMS, MOST_MENTIONS = 8, 5  # in a row's `items` and `also_held_by`
 OUTSIDE_THE_POOLS = "outside the pools"  # the name of the last row
-
-
-class Kind(StrEnum):
-    """What a row of the ledger is, or a step of a reset acts on. It is finer than the row's part."""
-
-    VARIABLE = auto()
-    OUTPUT = auto()
-    TRACEBACK = auto()
-    GARBAGE = auto()
-    FFT_PLANS = auto()
-    WORKSPACES = auto()
-    CLOSURE = auto()
-    DEFAULT_ARGUMENT = auto()
-    GENERATOR = auto()
-    FUNCTION_CACHE = auto()
-    CLASS_ATTRIBUTE = auto()
-    HOOK = auto()
-    EXCEPTION = auto()
-    MODULE = auto()
-    THREAD = auto()
-    NATIVE = auto()
-    ROUNDING = auto()
-    LIBRARY = auto()
-    TASK = auto()
-    UNNAMED = auto()
-    CACHE = auto()
-    STUCK = auto()
-    GRAPH_POOL = auto()
-    OUTSIDE = auto()
-    STACK = auto()
-    MANAGED = auto()
-    REST = auto()  # the panel's sum of the rows that it leaves out
-    # Only in a reset.
-    BUSY = auto()
-    COMPACT = auto()
-    CONTEXT = auto()
-
-    __repr__ = str.__repr__
-
-
-class Role(StrEnum):
-    """What a holder keeps an array for."""
-
-    NONE = ""
-    WEIGHTS = auto()
-    FROZEN_WEIGHTS = "frozen weights"  # only `why` tells them from the others
-    GRADIENTS = auto()
-    BUFFERS = auto()
-    AUTOGRAD_GRAPH = "autograd graph"
-    BASE = auto()  # it is only there because a view was taken of it
-    # For the rest of an optimiser, an array with attributes, and any other holder.
-    STATE = auto()
-    ITSELF = auto()
-    OTHER = auto()
-
-    __repr__ = str.__repr__
 
 
 @dataclass(frozen=True)

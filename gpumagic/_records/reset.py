@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import Gpu
-from gpumagic._records.ledger import Item, Kind, Ledger, Row
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Item, Ledger, Row
 from gpumagic._records.messages import NOTHING, Message
 
 

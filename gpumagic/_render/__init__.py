@@ -1,20 +1,6 @@
 """Records to text and HTML. Each record has one view, which both forms are written from."""
 
-from gpumagic._render import (  # noqa: F401 (the views register themselves)
-    cluster,
-    diagnosis,
-    explanations,
-    fit,
-    history,
-    html,
-    ledger,
-    offload,
-    parking,
-    report,
-    reset,
-    status,
-    text,
-)
+from gpumagic._render import html, text
 from gpumagic._render.view import view
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpumagic._records.breakdown import Accumulation, Breakdown, PeakLine, PeakPart, Phase, Share
+from gpumagic._records.breakdown import Accumulation, Breakdown, PeakLine, PeakPart, Share
 from gpumagic._records.devices import Gpu
+from gpumagic._records.kinds import Phase
 from gpumagic._render.view import Column, Grid, Line, Section
 from gpumagic._units import format_size
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpumagic._records.cluster import COUNTED, ClusterHost, ClusterReport, ClusterReset, ClusterSnapshot, Standout
-from gpumagic._records.ledger import Kind, Row
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Row
 from gpumagic._render.ledger import bar_of, change_lines, row_lines
 from gpumagic._render.reset import step_line, still_held
 from gpumagic._render.view import Section, view

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from gpumagic._records.explanations import Chain, Condition, Explanation, FailedCall, HolderPart, OutOfMemory
-from gpumagic._records.ledger import LIVE_PARTS, Kind, Role
+from gpumagic._records.kinds import Kind, Role
+from gpumagic._records.ledger import LIVE_PARTS
 from gpumagic._records.messages import Code
 from gpumagic._render.ledger import free_fact, line_of
 from gpumagic._render.view import Line, Section, view

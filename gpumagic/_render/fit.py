@@ -24,6 +24,9 @@ def _answer(fit: Fit) -> Section:
         return Section(
             f"The peak falls as {fit.name} rises", ["`--fit` needs a variable that raises it, such as a size"]
         )
+    if fit.verdict is Verdict.PEAKS_MISSED:
+        advice = "`%config GpuMagics.sample_interval = 0.001` samples more often"
+        return Section(f"No value of {fit.name} was found", [f"the sampled peak fell as {fit.name} rose", advice])
     if fit.verdict is Verdict.NOTHING_FITS:
         need = "runs out of memory" if fit.needed_bytes is None else f"needs {format_size(fit.needed_bytes)}"
         return Section(f"No value of {fit.name} fits in {_limit(fit)}", [f"{fit.name} = 1 {need}"])
@@ -47,6 +50,7 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield f"On {fit.gpu.label if fit.gpu else 'the GPU'} the cell needs about {' + '.join(terms)}."
     if any(trial.kept_bytes * 100 > trial.peak_bytes for trial in fit.trials[1:]):
         yield "What a run keeps is added to its peak, since the next run starts with it."
+        yield "It can also pin cached blocks. If the cell runs out of memory when you repeat it, run `%gpureset` first."
     if not all(trial.is_exact for trial in fit.trials):
         yield "Some peaks were sampled, so a brief one may have been missed."
     if fit.unfinished_value:

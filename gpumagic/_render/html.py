@@ -10,7 +10,7 @@ from dataclasses import replace
 from html import escape as escape_markup
 from itertools import accumulate
 
-from gpumagic._records.breakdown import PeakRole
+from gpumagic._records.kinds import PeakRole
 from gpumagic._render.text import printable
 from gpumagic._render.text import write as write_text
 from gpumagic._render.view import Column, Grid, Line, Section
@@ -123,10 +123,14 @@ def _chart(columns: Sequence[Column]) -> str:
 
 
 def _grid(grid: Grid) -> str:
+    styles = [_COLUMN_STYLES[style] for style in grid.styles]
+    # A source line in the last column may be wider than the page.
+    styles[-1] = styles[-1].replace("white-space:pre;", "white-space:pre-wrap;")
+
     def row(tag: str, cells: Sequence[str]) -> str:
         shown = "".join(
-            f'<{tag} style="{_CELL};{_COLUMN_STYLES[style]}">{(_with_code if style == "<" else escape)(cell)}</{tag}>'
-            for cell, style in zip(cells, grid.styles, strict=True)
+            f'<{tag} style="{_CELL};{css}">{(_with_code if style == "<" else escape)(cell)}</{tag}>'
+            for cell, style, css in zip(cells, grid.styles, styles, strict=True)
         )
         return f'<tr style="background:none">{shown}</tr>'
 

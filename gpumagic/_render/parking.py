@@ -27,6 +27,15 @@ def after_cell(report: ParkReport) -> list[Section]:
     return _sections(report, way_back)
 
 
+def resumed_by_cell(offloaded_bytes: int) -> list[Section]:
+    notes = ["Resumed, because the cell used the GPU. `%gpupark` parks again."]
+    return [Section(notes=notes + [_stays(offloaded_bytes)] * bool(offloaded_bytes))]
+
+
+def _stays(size: int) -> str:
+    return f"{format_size(size)} stays in host RAM; `%gpuoffload --undo` brings it back."
+
+
 def _sections(report: ParkReport, way_back: str) -> list[Section]:
     if not report.gpus:
         if report.no_gpu_reason:
@@ -38,7 +47,7 @@ def _sections(report: ParkReport, way_back: str) -> list[Section]:
         stayed_notes([one for gpu in gpus for one in gpu.stayed if report.why_context_stays or not report.parked])
     )
     if report.offloaded_bytes and not notes:
-        notes.append(f"{format_size(report.offloaded_bytes)} stays in host RAM; `%gpuoffload --undo` brings it back.")
+        notes.append(_stays(report.offloaded_bytes))
     if report.why_context_stays:
         notes.append(f"The CUDA context stays, since {report.why_context_stays}.")
     if report.parked:

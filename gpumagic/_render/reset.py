@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gpumagic._records.ledger import Kind, Row, size_of_rows
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Row, size_of_rows
 from gpumagic._records.messages import Code
 from gpumagic._records.reset import GpuReset, ResetReport, Step
 from gpumagic._render.ledger import no_gpu_section

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import singledispatch
+from importlib import import_module
 
 
 @dataclass(frozen=True)
@@ -55,4 +56,8 @@ class Section:
 
 @singledispatch
 def view(record: object) -> Sequence[Section]:
-    raise TypeError(f"{type(record).__name__} has no view")
+    """The view of a record of `_records/NAME.py` is in `NAME.py` here, which is imported when it is first needed."""
+    import_module(type(record).__module__.replace("._records.", "._render."))
+    if (found := view.dispatch(type(record))) is view.dispatch(object):
+        raise TypeError(f"{type(record).__name__} has no view")
+    return found(record)

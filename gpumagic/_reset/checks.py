@@ -1,6 +1,7 @@
 """The checks that come before anything is freed."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -11,11 +12,12 @@ from gpumagic._errors import Refused
 from gpumagic._heap.objects import all_instances, tracked_instances
 from gpumagic._libraries.moving import Mover
 from gpumagic._libraries.protocol import Pool
-from gpumagic._records.ledger import Kind, Ledger
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Ledger
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
 from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.threads import GpuThread, gpu_tasks, gpu_threads
+from gpumagic._snapshot.threads import GpuThread, gpu_tasks, gpu_threads, working_threads
 from gpumagic._units import format_size, format_threads
 
 Finder = Callable[[Sequence[type]], list[Any]]  # gives the instances of classes
@@ -137,3 +139,12 @@ def release_pools(runtime: Runtime, ordinal: int, allowed: Callable[[Pool], bool
         for pool in read_pools(runtime, ordinal):
             if pool.release and allowed(pool):
                 pool.release()
+
+
+def release_pools_if_safe(runtime: Runtime) -> None:
+    """Only the pools' caches go, and only where no CUDA graph or thread can be using them."""
+    with suppress(Refused):
+        require_working_cuda(runtime, wait=False)
+        if not (working_threads(runtime) or libraries_with_graphs(runtime)):
+            for ordinal in runtime.driver.contexts():
+                release_pools(runtime, ordinal)

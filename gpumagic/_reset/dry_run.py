@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumagic._records.ledger import Kind, Ledger, Row, size_of_rows
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Ledger, Row, size_of_rows
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.reset import GpuReset, Step
 from gpumagic._reset.plan import Plan, Request

@@ -7,7 +7,8 @@ from traceback import walk_tb
 
 from gpumagic._heap.roots import frame_locals
 from gpumagic._records.explanations import FailedCall, Local
-from gpumagic._records.ledger import MOST_ITEMS, Kind, Role
+from gpumagic._records.kinds import Kind, Role
+from gpumagic._records.ledger import MOST_ITEMS
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import local_in

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpumagic._records.ledger import OUTSIDE_THE_POOLS, Kind
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import OUTSIDE_THE_POOLS
 from gpumagic._records.messages import NOTHING, Message
 from gpumagic._records.reset import Step
 from gpumagic._reset.dry_run import cache_step

@@ -7,7 +7,8 @@ from gpumagic._device.protocols import Unavailable
 from gpumagic._heap.roots import Namespace, least_worth_dropping
 from gpumagic._libraries.protocol import FailedAllocation
 from gpumagic._records.explanations import FailedCall, OutOfMemory
-from gpumagic._records.ledger import Kind, Ledger, Role, size_of_rows
+from gpumagic._records.kinds import Kind, Role
+from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.messages import Code, Message
 from gpumagic._reset.checks import lack_of_host_ram
 from gpumagic._reset.failed_call import failed_call, with_causes

@@ -7,7 +7,7 @@ from gpumagic._device.protocols import DEFAULT_STACK_LIMIT
 from gpumagic._heap.objects import program_roots
 from gpumagic._heap.roots import Root, least_worth_dropping
 from gpumagic._libraries.protocol import Pool
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.reset import Skipped
 from gpumagic._reset.checks import safe_stack_limit

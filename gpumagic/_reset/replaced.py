@@ -9,7 +9,8 @@ from types import TracebackType
 from typing import NamedTuple
 
 from gpumagic._heap.roots import frame_locals
-from gpumagic._records.ledger import Kind, Ledger
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Ledger
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.threads import readable_libraries

@@ -14,7 +14,8 @@ from gpumagic._errors import BadArgument, GpuMagicError, without_frames
 from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Namespace
 from gpumagic._records.devices import Gpu
-from gpumagic._records.ledger import Kind, Ledger
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Ledger
 from gpumagic._records.reset import GpuReset, ResetReport
 from gpumagic._reset.checks import (
     failed_gpus,

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from gpumagic._records.ledger import Kind, Ledger, Row
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Ledger, Row
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.report import Change, Status
 from gpumagic._snapshot.allocations import AllocationId

@@ -10,7 +10,8 @@ from operator import attrgetter, eq, ge, sub
 
 from gpumagic._heap.roots import Root, least_worth_dropping
 from gpumagic._libraries.protocol import Link, Span
-from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Kind, Role, RoleBytes, Row
+from gpumagic._records.kinds import Kind, Role
+from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, RoleBytes, Row
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.chains import Ancestry

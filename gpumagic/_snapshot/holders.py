@@ -10,7 +10,7 @@ from typing import Any
 
 from gpumagic._heap.roots import Root
 from gpumagic._libraries.protocol import Link
-from gpumagic._records.ledger import Kind, Role
+from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.paths import FRAME_ATTRIBUTES, format_path, frame_of, local_name
 

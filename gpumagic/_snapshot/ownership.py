@@ -12,7 +12,7 @@ from operator import attrgetter
 from gpumagic._device.protocols import CudaError
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Layout, Library, Pool, Span
-from gpumagic._records.ledger import Kind, Role
+from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey, ids_of
 from gpumagic._snapshot.chains import Ancestry

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from gpumagic._heap.objects import tracked_instances
 from gpumagic._libraries.protocol import Library
 from gpumagic._records.explanations import HolderPart
-from gpumagic._records.ledger import Role
+from gpumagic._records.kinds import Role
 from gpumagic._snapshot.allocations import AllocationId, id_of
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.paths import format_path, tidy

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from gpumagic._libraries.protocol import UNPOOLED_MANAGED, Pool
-from gpumagic._records.ledger import OUTSIDE_THE_POOLS, Kind, Row
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import OUTSIDE_THE_POOLS, Row
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._snapshot.caches import split_cache
 from gpumagic._snapshot.counters import GpuCounters

@@ -1,20 +1,24 @@
 """All that measuring and reclaiming work on, and the little that they remember."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 from weakref import WeakValueDictionary
 
 from gpumagic._device.protocols import Driver, GpuMonitor
 from gpumagic._errors import BadArgument
 from gpumagic._heap.objects import collector_paused
-from gpumagic._libraries.moving import HostBlock
 from gpumagic._libraries.protocol import Libraries
-from gpumagic._records.ledger import Ledger
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.history import Log
+
+if TYPE_CHECKING:
+    from gpumagic._libraries.moving import HostBlock
+    from gpumagic._records.ledger import Ledger
 
 
 @dataclass

@@ -13,7 +13,7 @@ from typing import Any
 from gpumagic._heap.objects import all_objects, ids_in_object_arrays, listed_instances, program_roots, tracked_instances
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Span
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder

@@ -9,7 +9,8 @@ from operator import attrgetter
 from gpumagic._device import processes
 from gpumagic._heap.roots import Namespace
 from gpumagic._records.devices import Host, OtherProcess
-from gpumagic._records.ledger import LIVE_PARTS, Kind, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import LIVE_PARTS, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, PoolKey
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters

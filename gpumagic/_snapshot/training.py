@@ -8,7 +8,7 @@ from typing import Any
 
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.tracing import Training
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.holder_rows import path_in
 from gpumagic._snapshot.ownership import Holding, Ownership

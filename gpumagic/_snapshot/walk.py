@@ -18,7 +18,7 @@ from gpumagic._heap.objects import numpys_array_type
 from gpumagic._interrupts import allow_interrupt
 from gpumagic._introspection import can_be_tracked, mro_of, package_of
 from gpumagic._libraries.protocol import Findings, Library, Link, Pool, Span
-from gpumagic._records.ledger import Role
+from gpumagic._records.kinds import Role
 
 
 class Reach(Enum):

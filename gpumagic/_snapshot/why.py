@@ -12,7 +12,8 @@ from gpumagic._heap.objects import program_roots, tracked_instances
 from gpumagic._heap.roots import Namespace, Root
 from gpumagic._libraries.protocol import Span
 from gpumagic._records.explanations import Chain, Condition, Explanation
-from gpumagic._records.ledger import Kind, Role, size_of_rows
+from gpumagic._records.kinds import Kind, Role
+from gpumagic._records.ledger import size_of_rows
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, id_of, ids_of
 from gpumagic._snapshot.chains import Ancestry, all_chains

@@ -1,10 +1,12 @@
 """Flags, help, settings, tracking and the history."""
 
+import html
 import re
 import threading
 import weakref
 
 import pytest
+from IPython.utils.capture import capture_output
 
 import gpumagic
 
@@ -236,3 +238,14 @@ def test_variables_that_a_measured_cell_parks_are_not_called_freed(shell):
     changes = shell.user_ns["report"].gpus[0].changes
     assert {one.name: one.status for one in changes if one.part == "variable"} == {"a": "parked", "b": "freed"}
     shell.run("%gpuresume")
+
+
+def test_a_row_that_changes_has_its_paths_and_a_stored_report_has_them_all(shell):
+    shell.run("old, box = {'first': mib(1), 'second': mib(2)}, {'a': mib(1), 'b': mib(2)}")
+    with capture_output() as shown:
+        shell.run_cell("%%gpumem\nbox['c'] = mib(4)")
+    assert "box['c']" in html.unescape(shown.outputs[0].data["text/html"])
+    shell.run("%%gpumem -o report\nold['renamed'] = old.pop('second')")
+    (report,) = shell.user_ns["report"].gpus
+    paths = [{item.path for row in ledger.rows for item in row.items} for ledger in (report.before, report.after)]
+    assert (paths[0] - paths[1], paths[1] - paths[0]) == ({"old['second']"}, {"old['renamed']"})

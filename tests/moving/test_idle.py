@@ -253,6 +253,24 @@ def test_a_cell_or_an_interrupt_during_the_parking_does_no_harm(kernel, tmp_path
     assert kernel.mib("b") == 8
 
 
+@pytest.mark.gpu
+def test_a_widgets_callback_can_use_the_real_gpu_of_a_kernel_that_parked(gpu_kernel):
+    gpu_kernel.run("""
+        import ipywidgets
+        a, button, seen = cp.arange(5), ipywidgets.Button(), []
+        button.on_click(lambda _: seen.append(int(a.sum())))
+    """)
+    click = {
+        "comm_id": gpu_kernel.value("button.model_id"),
+        "data": {"method": "custom", "content": {"event": "click"}},
+    }
+    gpu_kernel.run("%gpupark")
+    assert is_parked(gpu_kernel)
+    gpu_kernel.client.shell_channel.send(gpu_kernel.client.session.msg("comm_msg", click))
+    eventually(gpu_kernel.process_bytes)
+    assert gpu_kernel.value("seen") == [10]
+
+
 def test_a_widget_resumes_it_but_a_page_that_loads_does_not(kernel):
     kernel.run("""
         import ipywidgets

@@ -319,7 +319,15 @@ def test_gpu_code_in_a_parked_cell_says_what_it_waits_for_and_goes_on(start_kern
     """).text
     assert all(words in text for words in ("waits until", "parked kernel resumes", "Resumed, because")), text
     assert kernel.value("[int(answers[0][0]), int(answers[1][0]), answers[2], digest(a) == before]") == [0, 0, 0, True]
-    assert kernel.mib("a") == 1
+    assert ("stays in host RAM" in text, kernel.mib("a")) == (False, 1)
+    kernel.run("%gpupark --offload")
+    text = kernel.run("""
+        %%gpupark
+        done = __import__("threading").Event()
+        __import__("threading").Thread(target=lambda: [a, done.wait(60)]).start()
+        driver.cuMemcpy(out.ctypes.data, a.data.ptr, a.size)
+    """).text
+    assert "stays in host RAM" in text
 
 
 @pytest.mark.newest_only

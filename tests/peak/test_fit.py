@@ -36,6 +36,25 @@ def test_what_a_run_leaves_in_a_variable_counts_for_the_next(shell):
 
 
 @pytest.mark.parametrize(
+    ("first", "cell", "each"),
+    [(2500, "x = mib(n)", 2), (4, "x = mib(n); mib(3 * n)", 4), (400, "x = mib(n); y = mib(2 * n); mib(5 * n)", 8)],
+)
+def test_a_cell_that_replaces_its_own_variables(shell, first, cell, each):
+    shell.run(f"n = {first}\n{cell};")
+    shown = shell.run(f"%%gpumem --fit n -o fit\n{cell};")
+    assert "Error" not in shown
+    assert 0.85 < shell.user_ns["fit"].value * each / 3891 < 1, shown
+    assert "Error" not in shell.run(f"n = fit.value\n{cell};")
+
+
+def test_a_numpy_integer_is_varied_and_put_back(shell):
+    shell.run("import numpy; n = first = numpy.int64(7)")
+    assert "n is 7 again" in shell.run("%%gpumem --fit n --budget 64MiB -o fit\nmib(n);")
+    assert shell.user_ns["n"] is shell.user_ns["first"]
+    assert json.loads(json.dumps(shell.user_ns["fit"].to_dict()))["original_value"] == 7
+
+
+@pytest.mark.parametrize(
     ("cell", "words"),
     [
         ("--fit n\nmib(8)", "The peak does not depend on n · it was 8 MiB up to n = 8,192"),

@@ -104,3 +104,8 @@ def test_a_first_run_that_fits_only_without_the_optimisers_state_proves_nothing(
 def test_a_budget_above_the_gpus_size_gives_way():
     found = search(lambda n: n * GIB, 20 * GIB, 100 * GIB)
     assert (found.is_budget, found.limit, found.best.value) == (False, 20 * GIB, 18)
+
+
+def test_a_sampled_peak_that_falls_proves_nothing():
+    trials = [Trial(value, 0, peak * MIB, 0, 0.01, is_exact=False) for value, peak in ((2, 20), (32, 1))]
+    assert Search(trials, 32, GIB, None).verdict() is Verdict.PEAKS_MISSED

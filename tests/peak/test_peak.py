@@ -14,7 +14,7 @@ from gpumagic._profile.breakdown.holders import Held
 from gpumagic._profile.breakdown.origins import Line, Origins
 from gpumagic._profile.breakdown.replay import Replay
 from gpumagic._profile.breakdown.summary import summarise
-from gpumagic._records.breakdown import PeakRole
+from gpumagic._records.kinds import PeakRole
 from gpumagic._simulator.pool import this_pool
 from gpumagic._snapshot.allocations import id_of
 from tests.kernels import MIB

@@ -55,6 +55,8 @@ def kernel(request, start_kernel):
 def peak(kernel, code):
     report = kernel.measure(code, "--peak")
     assert (report["peak_live_bytes"], report["peak_live_method"]) == (report["breakdown"]["size_bytes"], "exact")
+    moments = zip(*(series["sizes_bytes"] for series in report["breakdown"]["timeline"]), strict=True)
+    assert max(map(sum, moments)) == report["peak_live_bytes"]
     return report["breakdown"]
 
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from gpumagic._errors import Refused
 from gpumagic._heap.objects import program_roots
 from gpumagic._heap.roots import Namespace
-from gpumagic._records.ledger import Kind, Ledger
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Ledger
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import GpuReset, ResetReport, Skipped, Step
 from gpumagic._reset.dry_run import cache_step

@@ -11,7 +11,7 @@ from gpumagic._dask.messages import Owner, WorkerRequest
 from gpumagic._errors import Refused
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Cache
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.holder_rows import RowKey
 

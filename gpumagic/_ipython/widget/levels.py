@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpumagic._records.devices import Level, Levels
+from gpumagic._records.levels import Level, Levels
 from gpumagic._snapshot.counters import read_counters_in_background
 from gpumagic._snapshot.runtime import Runtime
 

@@ -28,7 +28,7 @@ from gpumagic._libraries.protocol import (
     Watch,
 )
 from gpumagic._libraries.tracing import Tracer
-from gpumagic._records.ledger import Kind, Role
+from gpumagic._records.kinds import Kind, Role
 
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED")
 _PER_THREAD_STREAM = 2

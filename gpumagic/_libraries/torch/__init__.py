@@ -43,7 +43,7 @@ from gpumagic._libraries.torch.trace import HistoryTracer
 from gpumagic._libraries.torch.training import TorchTraining
 from gpumagic._libraries.torch.watch import CounterWatch
 from gpumagic._libraries.tracing import Tracer
-from gpumagic._records.ledger import Kind, Role
+from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._units import parse_size
 

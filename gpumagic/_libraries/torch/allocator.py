@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumagic._libraries.protocol import Layout, Pool, Remainder, Segment
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 
 NAME = "PyTorch"

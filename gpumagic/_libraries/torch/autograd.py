@@ -9,7 +9,7 @@ from typing import Any
 
 from gpumagic._introspection import class_name
 from gpumagic._libraries.protocol import Link
-from gpumagic._records.ledger import Role
+from gpumagic._records.kinds import Role
 
 _RAW = "_raw_saved_"
 _first = itemgetter(0)

@@ -25,7 +25,7 @@ from gpumagic._libraries.moving import (
 from gpumagic._libraries.torch.allocator import LIVE, NAME, is_native, segments_of
 from gpumagic._libraries.torch.rescue import rescue
 from gpumagic._libraries.torch.storages import Swapper
-from gpumagic._records.ledger import Role
+from gpumagic._records.kinds import Role
 from gpumagic._records.messages import Code, Message
 
 if TYPE_CHECKING:

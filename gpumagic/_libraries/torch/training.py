@@ -11,8 +11,7 @@ from typing import Any
 from gpumagic._heap.objects import tracked_instances
 from gpumagic._libraries.torch.modules import ModuleNamer, attributes_of, named_modules, values_of
 from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack, Training
-from gpumagic._records.breakdown import Phase
-from gpumagic._records.ledger import Role
+from gpumagic._records.kinds import Phase, Role
 
 _COMPILED, _RUNTIME = ("_dynamo/eval_frame.py", "compile_wrapper"), "_functorch/_aot_autograd/"
 _PHASES = {

@@ -7,7 +7,8 @@ from operator import attrgetter
 from gpumagic._profile.breakdown.holders import container_of
 from gpumagic._profile.breakdown.origins import ModuleOf, Origin
 from gpumagic._profile.breakdown.replay import Block, Replay
-from gpumagic._records.breakdown import Accumulation, PeakRole
+from gpumagic._records.breakdown import Accumulation
+from gpumagic._records.kinds import PeakRole
 from gpumagic._snapshot.ownership import Ownership
 
 _LEAST_STEPS, _LEAST_REPEATS = 3, 5

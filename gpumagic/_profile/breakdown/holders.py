@@ -5,8 +5,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from gpumagic._libraries.tracing import Training
-from gpumagic._records.breakdown import PeakRole
-from gpumagic._records.ledger import Kind, Role
+from gpumagic._records.kinds import Kind, PeakRole, Role
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.holder_rows import path_in
 from gpumagic._snapshot.ownership import Ownership

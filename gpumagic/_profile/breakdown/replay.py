@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gpumagic._libraries.tracing import Event
 from gpumagic._profile.breakdown.holders import Held
 from gpumagic._profile.breakdown.origins import Line, Origin, Origins
-from gpumagic._records.breakdown import PeakRole, Phase
+from gpumagic._records.kinds import PeakRole, Phase
 from gpumagic._snapshot.allocations import AllocationId, address_of, id_of
 
 _MOST_SAMPLES = 96

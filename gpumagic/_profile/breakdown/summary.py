@@ -9,7 +9,8 @@ from gpumagic._libraries.tracing import ModuleName
 from gpumagic._profile.breakdown.growth import repeats
 from gpumagic._profile.breakdown.origins import Line, ModuleOf, Origin
 from gpumagic._profile.breakdown.replay import Label, Replay, Sample
-from gpumagic._records.breakdown import Accumulation, Breakdown, PeakLine, PeakPart, PeakRole, Phase, Series, Share
+from gpumagic._records.breakdown import Accumulation, Breakdown, PeakLine, PeakPart, Series, Share
+from gpumagic._records.kinds import PeakRole, Phase
 from gpumagic._records.messages import Code, Message
 
 _MOST_SHARES = 20
@@ -53,7 +54,18 @@ def with_size(breakdown: Breakdown, size: int) -> Breakdown:
     parts = {part.role: part for part in breakdown.parts}
     unnamed = parts.get(PeakRole.UNNAMED, PeakPart(PeakRole.UNNAMED, 0, ()))
     parts[PeakRole.UNNAMED] = replace(unnamed, size_bytes=unnamed.size_bytes + rest)
-    return replace(breakdown, size_bytes=size, parts=tuple(sorted(parts.values(), key=lambda part: -part.size_bytes)))
+    timeline = {series.role: series.sizes_bytes for series in breakdown.timeline}
+    totals = list(map(sum, zip(*timeline.values(), strict=True)))
+    sizes = list(timeline.get(PeakRole.UNNAMED, [0] * len(totals)))
+    if totals:
+        sizes[totals.index(max(totals))] += rest
+        timeline[PeakRole.UNNAMED] = tuple(sizes)
+    return replace(
+        breakdown,
+        size_bytes=size,
+        parts=tuple(sorted(parts.values(), key=lambda part: -part.size_bytes)),
+        timeline=tuple(Series(role, timeline[role]) for role in PeakRole if role in timeline),
+    )
 
 
 def _piled_up(peak: Sample, module_of: ModuleOf) -> int:

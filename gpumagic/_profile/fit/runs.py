@@ -2,8 +2,10 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import replace
+from enum import Enum
+from numbers import Integral
 
 from gpumagic._errors import BadArgument, Refused, warn_on_fault
 from gpumagic._heap.roots import Namespace
@@ -14,7 +16,8 @@ from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
 from gpumagic._profile.life_cycle import Run
 from gpumagic._profile.measurement import Measurement
 from gpumagic._records.fit import Fit, Trial, Verdict
-from gpumagic._records.ledger import Kind, size_of_rows
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import size_of_rows
 from gpumagic._snapshot.paths import type_name
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
@@ -45,14 +48,18 @@ class FitRuns(Run[Fit]):
         variables: MutableMapping[str, object],
         name: str,
         budget: int | None,
+        empty_caches: Callable[[], None],
     ) -> None:
+        """A variable that is put in a large cached block pins all of it, so such runs begin with empty caches."""
         if name not in variables:
             raise BadArgument(f"--fit varies a variable that the cell reads, but there is none named {name}")
-        if type(original := variables[name]) is not int:
+        if not isinstance(original := variables[name], Integral) or isinstance(original, bool | Enum):
             raise BadArgument(f"--fit tries whole numbers, but {name} is of type {type_name(original)}")
         _require_no_leftovers(runtime, namespace)
         self._runtime, self._namespace, self._variables, self._budget = runtime, namespace, variables, budget
-        self._fit = Fit(name, original, Verdict.UNKNOWN, runs=0)
+        empty_caches()
+        self._original, self._empty_caches = original, empty_caches
+        self._fit = Fit(name, int(original), Verdict.UNKNOWN, runs=0)
         self._trials: dict[str, list[Trial]] = defaultdict(list)  # by the GPU's UUID
         self._measurement: Measurement | None = None
 
@@ -74,6 +81,8 @@ class FitRuns(Run[Fit]):
             tried, value, previous = value, None, self._measurement
             with interrupts_held(), warn_on_fault("measure a run"):
                 value = self._note_run(previous, tried)
+                if self._fit.trials and self._fit.trials[-1].changes_what_is_held:
+                    self._empty_caches()
 
     def _note_run(self, measurement: Measurement, value: int) -> int | None:
         report, self._measurement = measurement.finish(top=0), None
@@ -110,7 +119,7 @@ class FitRuns(Run[Fit]):
         return self._fit
 
     def abandon(self) -> None:
-        self._variables[self._fit.name] = self._fit.original_value
+        self._variables[self._fit.name] = self._original
         if measurement := self._measurement:
             self._measurement = None
             measurement.abandon()

@@ -74,10 +74,9 @@ class Search:
 
     def __init__(self, trials: Sequence[Trial], original: int, capacity: int, budget: int | None) -> None:
         self._trials, self._original = trials, original
-        # The next run starts with what this one has kept. A first run that keeps something has set it up, as an
-        # optimiser's state is, and says nothing about the later ones.
-        first = trials[0]
-        is_set_up = first.kept_bytes * 100 > first.peak_bytes - first.start_bytes and not first.ran_out
+        # The next run starts with what this one has kept. A first run that sets something up, such as an optimiser's
+        # state, or that replaces what a larger value left, says nothing about the later ones.
+        is_set_up = trials[0].changes_what_is_held and not trials[0].ran_out
         steady = trials[1:] if is_set_up else trials
         points = {one.value: Point(one.value, one.peak_bytes + max(0, one.kept_bytes), one) for one in steady}
         self.points = sorted(points.values())
@@ -162,7 +161,7 @@ class Search:
         if self.best is None:
             return Verdict.NOTHING_FITS if is_done else Verdict.UNKNOWN
         if self._falls() and not self._over:
-            return Verdict.FALLS
+            return Verdict.FALLS if self.best.trial.is_exact else Verdict.PEAKS_MISSED
         if is_done or len(self._trials) == MOST_RUNS:
             if self._is_flat() and not _grows(self._under[0], self.best):
                 return Verdict.INDEPENDENT

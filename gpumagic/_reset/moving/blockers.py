@@ -10,7 +10,7 @@ from gpumagic._heap.objects import all_instances, collector_paused, program_root
 from gpumagic._heap.roots import Namespace, Root, Roots
 from gpumagic._introspection import can_be_tracked
 from gpumagic._libraries.moving import Block, Blocker, Inventory, Mover, UnknownVersion
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._reset.checks import may_park
 from gpumagic._reset.plan import Request

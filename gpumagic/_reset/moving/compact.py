@@ -10,7 +10,8 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._interrupts import uninterrupted
 from gpumagic._libraries.moving import Block, Inventory, Mover, SegmentInUse
 from gpumagic._libraries.protocol import Library, Pool
-from gpumagic._records.ledger import Item, Kind
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Item
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import Skipped
 from gpumagic._reset.checks import lack_of_host_ram, release_pools

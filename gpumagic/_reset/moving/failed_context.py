@@ -10,7 +10,8 @@ from gpumagic._errors import Refused
 from gpumagic._heap.objects import all_instances, keep_for_good
 from gpumagic._heap.roots import Namespace
 from gpumagic._interrupts import uninterrupted
-from gpumagic._records.ledger import LIVE_PARTS, Kind
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import LIVE_PARTS
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import GpuReset, Restart, Step
 from gpumagic._reset.checks import lack_of_host_ram

@@ -10,7 +10,7 @@ from gpumagic._errors import Refused
 from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.moving import Mover
 from gpumagic._libraries.protocol import Library
-from gpumagic._records.ledger import Kind
+from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.reset import GpuReset, Restart, Skipped, Step
 from gpumagic._reset.checks import libraries_with_graphs, movers_of
