@@ -1,7 +1,7 @@
 """Reads a class or a module through the base type's own descriptors, so that no metaclass or `__getattr__` runs."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -12,6 +12,8 @@ dict_of = vars(type)["__dict__"].__get__
 module_of = vars(type)["__module__"].__get__
 mro_of = vars(type)["__mro__"].__get__
 class_name = vars(type)["__name__"].__get__
+# Stands for a class as its id would. `id` calls every audit hook, and filelock installs one that makes it far slower.
+class_key: Callable[[type], int] = object.__hash__
 globals_of = vars(ModuleType)["__dict__"].__get__
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from gpumagic._heap.objects import numpys_array_type
 from gpumagic._interrupts import allow_interrupt
-from gpumagic._introspection import can_be_tracked, mro_of, package_of
+from gpumagic._introspection import can_be_tracked, class_key, mro_of, package_of
 from gpumagic._libraries.protocol import Findings, Library, Link, Pool, Span
 from gpumagic._records.kinds import Role
 
@@ -31,7 +31,7 @@ class Reach(Enum):
 _SKIP, _PLAIN, _CONTAINER, _SUBCLASS, _FUNCTION, _CLASS, _NUMPY, _FIRST_LIBRARY = range(8)
 _MASKS = [bytes(code == wanted for code in range(256)) for wanted in range(32)]
 _BASES: tuple[Any, ...] = (dict, list, tuple, set, frozenset, deque)
-_CONTAINER_IDS = set(map(id, (*_BASES, OrderedDict, defaultdict)))
+_CONTAINER_KEYS = set(map(class_key, (*_BASES, OrderedDict, defaultdict)))
 
 _LARGE = 5_000  # a container this long is sampled before it is walked
 _SAMPLE = 8
@@ -105,10 +105,12 @@ class Walker:
         self._libraries, self._reach, self._budget = libraries, reach, limit
         self._users_modules = users_modules
         self._skims, self._ndarray = skips_host_data, numpys_array_type()
-        # By id, since hashing a class would call its metaclass.
+        # By key, since hashing a class would call its metaclass.
         self._codes: dict[int, int] = {}
         self._array_codes = {
-            id(cls): code for code, library in enumerate(libraries, _FIRST_LIBRARY) for cls in library.array_types
+            class_key(cls): code
+            for code, library in enumerate(libraries, _FIRST_LIBRARY)
+            for cls in library.array_types
         }
         self._classes: list[type] = []
         # Grows by each walk that held nothing, so that shared host data is walked once.
@@ -128,30 +130,37 @@ class Walker:
         return self._code_of(value) == _SKIP or id(value) in self._closed
 
     def _code_of(self, value: object) -> int:
-        cls = type(value)
-        if id(cls) not in self._codes:
-            self._codes[id(cls)] = self._classify(cls)
+        return self._code_of_class(type(value))
+
+    def _code_of_class(self, cls: type) -> int:
+        if (key := class_key(cls)) not in self._codes:
+            self._codes[key] = self._classify(cls)
             self._classes.append(cls)
-        return self._codes[id(cls)]
+        return self._codes[key]
 
     def _classify(self, cls: type) -> int:
         # Not with issubclass, since a library's metaclass may look at the class's attributes.
-        if code := next(filter(None, map(self._array_codes.get, map(id, mro_of(cls)))), None):
+        if code := next(filter(None, map(self._array_codes.get, map(class_key, mro_of(cls)))), None):
             return code
         if issubclass(cls, _BASES):
-            return _CONTAINER if id(cls) in _CONTAINER_IDS else _SUBCLASS
+            return _CONTAINER if class_key(cls) in _CONTAINER_KEYS else _SUBCLASS
         for base, code in ((FunctionType, _FUNCTION), (type, _CLASS), (self._ndarray, _NUMPY)):
             if issubclass(cls, base):
                 return _SKIP if self._reach is Reach.DATA else code
         return _PLAIN if can_be_tracked(cls) and not issubclass(cls, ModuleType) else _SKIP
 
     def _group(self, objects: list[Any]) -> dict[int, list[Any]]:
+        classes = list(map(type, objects))
+        # The usual large level is a list of arrays, which one comparison each shows to be of one class.
+        if len(objects) > _LARGE and not any(map(is_not, classes, repeat(classes[0]))):
+            return {code: objects} if (code := self._code_of_class(classes[0])) != _SKIP else {}
+        keys = list(map(class_key, classes))
         try:
-            codes = bytes(map(self._codes.__getitem__, map(id, map(type, objects))))
+            codes = bytes(map(self._codes.__getitem__, keys))
         except KeyError:
-            for example in dict(zip(map(id, map(type, objects)), objects, strict=True)).values():
-                self._code_of(example)
-            return self._group(objects)
+            for cls in dict(zip(keys, classes, strict=True)).values():
+                self._code_of_class(cls)
+            codes = bytes(map(self._codes.__getitem__, keys))
         present = [code for code in range(_PLAIN, _FIRST_LIBRARY + len(self._libraries)) if code in codes]
         if len(present) == 1 and _SKIP not in codes:
             return {present[0]: objects}

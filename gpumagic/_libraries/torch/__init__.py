@@ -12,6 +12,7 @@ from itertools import compress, repeat
 from typing import Any
 
 from gpumagic._heap.objects import tracked_instances
+from gpumagic._introspection import class_key
 from gpumagic._libraries.moving import HostBlock, Mover
 from gpumagic._libraries.oom import failed_allocation_in, message_of
 from gpumagic._libraries.protocol import (
@@ -81,7 +82,7 @@ class Adapter(Library):
         self._torch = torch
         # Every tensor is read through its C base class, which runs no override.
         self._tensor = torch.Tensor.__base__
-        self._plain_types = {id(torch.Tensor), id(torch.nn.Parameter)}
+        self._plain_types = {class_key(torch.Tensor), class_key(torch.nn.Parameter)}
         self._graphs = GraphReader(torch)
         self._peaks, self._history = PeakCounters(torch), AllocatorHistory(torch)
         self.training = TorchTraining(torch)
@@ -177,7 +178,7 @@ class Adapter(Library):
     def _spans(self, tensors: Sequence[Any], ordinals: Sequence[int]) -> list[Span]:
         storage = self._torch.UntypedStorage
         storages = list(map(self._tensor.untyped_storage, tensors))
-        if all(map(self._plain_types.__contains__, map(id, map(type, tensors)))):
+        if all(map(self._plain_types.__contains__, map(class_key, map(type, tensors)))):
             addresses = list(map(storage.data_ptr, storages))
         else:
             # The compiler's fake tensors claim to be on the GPU, and warn if asked for their address.

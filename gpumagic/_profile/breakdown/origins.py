@@ -4,7 +4,7 @@ import linecache
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import NamedTuple
 
 from gpumagic._libraries.protocol import Library
@@ -65,7 +65,7 @@ class Origins:
         inside = "" if function.startswith("<") else f" in {function}()"
         if filename == self._source.filename:
             return Line(f"line {number}{inside}", self._source.text_of(number).strip())
-        if filename.endswith(".py") and Path(filename).stem.isidentifier():
+        if (name := _name_of(filename)).endswith(".py") and name[:-3].isidentifier():
             return _line_of_file(frame)
         return Line(f"line {number}{inside or ' of another cell'}", linecache.getline(filename, number).strip())
 
@@ -76,6 +76,11 @@ def _is_other_library(filename: str, own_packages: tuple[str, ...]) -> bool:
     return bool(is_installed) and path.partition("/")[0] not in (*own_packages, "gpumagic", "IPython")
 
 
+@lru_cache(maxsize=1024)
+def _name_of(filename: str) -> str:
+    return PurePath(filename).name
+
+
 def _line_of_file(frame: Frame) -> Line:
     filename, number, _ = frame
-    return Line(f"{Path(filename).name}:{number}", linecache.getline(filename, number).strip())
+    return Line(f"{_name_of(filename)}:{number}", linecache.getline(filename, number).strip())
