@@ -6,6 +6,7 @@ An interrupt that is held is delivered when the block ends, or sooner where long
 import os
 import signal
 import threading
+from _thread import interrupt_main
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -14,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
+_SECONDS_TO_RETURN = 0.02
 
 
 class _Holder:
@@ -102,3 +104,11 @@ def allow_interrupt() -> None:
     """For a point at which the work can be dropped."""
     if is_interrupt_held():
         _holder.deliver(_holder.handler)
+
+
+@contextmanager
+def repeat_dropped_interrupt(unraisable: Any) -> Iterator[None]:
+    """Around `sys.unraisablehook`. It comes a moment later, since it would be dropped again inside that call."""
+    yield
+    if issubclass(unraisable.exc_type, KeyboardInterrupt) and gets_signals():
+        threading.Timer(_SECONDS_TO_RETURN, interrupt_main).start()

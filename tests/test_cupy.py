@@ -219,3 +219,22 @@ def test_a_peak_under_another_allocator_is_not_called_exact(cupy_kernel, cell):
     cupy_kernel.run("a, original = cp.empty(1), cp.cuda.set_allocator")
     assert cupy_kernel.measure(cell)["peak_live_method"] == "sampled"
     assert cupy_kernel.value("original is cp.cuda.set_allocator")
+
+
+def test_an_interrupt_that_lands_in_the_hook_of_a_free_is_not_lost(cupy_kernel):
+    cupy_kernel.run("""
+        import sys, time
+        def interrupt_a_free(frame, event, _):
+            if frame.f_code.co_name == "free_postprocess":
+                raise KeyboardInterrupt
+        a, usual = cp.empty(MIB, 'u1'), sys.unraisablehook
+    """)
+    cell = "%%gpumem --peak\nsys.settrace(interrupt_a_free); del a\nfor _ in range(3000): time.sleep(0.01)"
+    assert cupy_kernel.attempt(cell).error == "KeyboardInterrupt"
+    assert cupy_kernel.value("sys.unraisablehook is usual")
+
+
+def test_lines_that_miss_another_threads_temporaries_say_so(cupy_kernel):
+    cupy_kernel.run("from concurrent.futures import ThreadPoolExecutor; cp.empty(MIB, 'u1').size")
+    cell = "cp.empty(64 * MIB, 'u1').size\nwith ThreadPoolExecutor() as pool: pool.submit(lambda: cp.empty(MIB).size)"
+    assert "--lines may have missed some allocations" in cupy_kernel.run(f"%%gpumem --lines\n{cell}").text

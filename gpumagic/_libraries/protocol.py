@@ -203,6 +203,10 @@ class Library(Protocol):
         """Meanwhile and on this thread, calls back first. For a library that holds the GIL while CUDA blocks it."""
         return nullcontext()
 
+    def checking_indices(self) -> AbstractContextManager[None]:
+        """Meanwhile, a sequence that is too long for a model raises an error, and does not make CUDA fail."""
+        return nullcontext()
+
     def pool_keepers(self) -> tuple[tuple[type, ...], tuple[type, ...]] | None:
         """For a pool that can only go as a whole: the classes that keep it, and those whose contents go with it."""
         return None

@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import Gpu
+from gpumagic._records.ledger import Item
 
 
 class Verdict(StrEnum):
@@ -55,3 +56,4 @@ class Fit(Result):
     formula: tuple[float, ...] = ()
     no_gpu_reason: str = ""
     unfinished_value: int | None = None  # that of a run which failed or was interrupted
+    left: tuple[Item, ...] = ()  # the large variables that the last whole run has changed

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpumagic._records.fit import Fit, Trial, Verdict
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.view import Grid, Section, view
-from gpumagic._units import format_size, format_times
+from gpumagic._units import format_list, format_size, format_times
 
 
 def _limit(fit: Fit) -> str:
@@ -18,7 +18,10 @@ def _answer(fit: Fit) -> Section:
         return Section(
             f"The peak does not depend on {fit.name}",
             [f"it was {format_size(fit.needed_bytes)} up to {fit.name} = {fit.value:,}"],
-            notes=[f"If an earlier cell builds the batch or the DataLoader from {fit.name}, build it in this cell."],
+            notes=[
+                f"If an earlier cell builds the batch or the DataLoader from {fit.name}, build it in this cell.",
+                "Otherwise something else makes the peak, such as the optimiser's step, and a larger value may fit.",
+            ],
         )
     if fit.verdict is Verdict.FALLS:
         return Section(
@@ -49,12 +52,18 @@ def _notes(fit: Fit) -> Iterator[str]:
     if terms := [format_size(round(factor)) + power for factor, power in factors if factor >= 1]:
         yield f"On {fit.gpu.label if fit.gpu else 'the GPU'} the cell needs about {' + '.join(terms)}."
     if any(trial.kept_bytes * 100 > trial.peak_bytes for trial in fit.trials[1:]):
-        yield "What a run keeps is added to its peak, since the next run starts with it."
+        yield "What a run keeps counts towards its need, since the next run starts with it."
         yield "It can also pin cached blocks. If the cell runs out of memory when you repeat it, run `%gpureset` first."
+    *_, lower, upper = None, None, *sorted(fit.trials, key=lambda trial: trial.value)
+    if fit.verdict is Verdict.AT_LEAST and lower and upper and lower.peak_bytes == upper.peak_bytes:
+        yield f"The peak did not grow beyond {fit.name} = {lower.value:,}, so the cell may be capping it."
     if not all(trial.is_exact for trial in fit.trials):
         yield "Some peaks were sampled, so a brief one may have been missed."
     if fit.unfinished_value:
         yield f"The run with {fit.name} = {fit.unfinished_value:,} did not finish."
+    if fit.left and fit.trials[1:]:
+        names = format_list([f"{item.path} ({format_size(item.size_bytes)})" for item in fit.left])
+        yield f"The runs have left {names}."
     yield f"The cell ran {format_times(fit.runs)}. {fit.name} is {fit.original_value:,} again."
 
 

@@ -1,6 +1,7 @@
 """%%gpumem --fit in a shell."""
 
 import json
+import re
 
 import pytest
 
@@ -43,6 +44,7 @@ def test_a_cell_that_replaces_its_own_variables(shell, first, cell, each):
     shell.run(f"n = {first}\n{cell};")
     shown = shell.run(f"%%gpumem --fit n -o fit\n{cell};")
     assert "Error" not in shown
+    assert re.search(r"The runs have left .*x \([\d.]+ [MG]iB\)", shown), shown
     assert 0.85 < shell.user_ns["fit"].value * each / 3891 < 1, shown
     assert "Error" not in shell.run(f"n = fit.value\n{cell};")
 
@@ -64,6 +66,7 @@ def test_a_numpy_integer_is_varied_and_put_back(shell):
             "too few runs were completed\nThe run with n = 2 did not finish.\nThe cell ran once. n is 7 again.",
         ),
         ("--fit n\nmib(n)\nif n > 2: raise KeyboardInterrupt", "a larger value may fit too"),
+        ("--fit n\nmib(min(n, 50))", "The peak did not grow beyond n = "),
         ("--fit n\nprint(n)", "This process is not using a GPU"),
         ("--fit n\nmib(2000 // n)", "The peak falls as n rises"),
         ("--fit n\ntry: mib(n * 5000)\nexcept MemoryError: pass", "n = 1 runs out of memory"),

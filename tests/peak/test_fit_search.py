@@ -77,6 +77,40 @@ def test_it_comes_within_15_percent_and_never_runs_out_of_memory(shape, has_budg
         assert found.best.size <= found.limit == limit
 
 
+@pytest.mark.parametrize("has_budget", [False, True])
+@pytest.mark.parametrize(
+    "peak",
+    [
+        lambda old, new: old + new,  # x = f(n)
+        lambda old, new: old / 2 + new,  # x = f(n); y = f(n)
+        lambda old, new: max(old, new),  # x = None; x = f(n)
+        lambda old, new: max(old + new, new * 4),  # x = f(n); f(3 * n)
+        lambda old, new: max(old + new * 0.9, new),  # f(0.9 * n); x = None; x = f(n)
+        lambda old, new: old + new * 4,  # x = g(f(3 * n))
+    ],
+)
+def test_a_cell_that_keeps_what_it_makes(peak, has_budget):
+    for rng in map(random.Random, range(100)):
+        each, base, limit = rng.uniform(0.01, 30) * MIB, int(rng.uniform(0, 2) * GIB), int(rng.uniform(12, 80) * GIB)
+        capacity, old = limit + has_budget * 60 * GIB, rng.choice([0, int(64 * each)])
+        trials, value = [], first_value(64)
+        while value and len(trials) < MOST_RUNS:
+            new = int(value * each)
+            trials.append(Trial(value, base + old, base + int(peak(old, new)), new - old, 0.5))
+            assert trials[-1].peak_bytes <= capacity, trials
+            found, old = Search(trials, 64, capacity, limit if has_budget else None), new
+            value = found.next_value()
+        true = (limit - base) / peak(each, each)
+        assert found.verdict() in (Verdict.FOUND, Verdict.AT_LEAST), trials
+        # Where the old array is gone by the peak, but temporaries hide that, it is still counted.
+        assert (0.8 if peak(1, 1) == 4 else 0.85) * true <= found.best.value <= true, trials
+
+
+def test_a_tight_budget_does_not_hide_a_knee():
+    found = search(lambda n: max(50 * MIB, 20 * MIB + n * 2**15), 4 * GIB, 130 * MIB, start=20 * MIB, state=40 * MIB)
+    assert 0.85 * 1600 <= found.best.value <= 1600
+
+
 def test_a_line_and_a_parabola_are_recognised():
     assert search(lambda n: GIB + n * MIB, 80 * GIB, 8 * GIB).formula() == pytest.approx((GIB, MIB))
     assert search(lambda n: n * MIB + n * n * 2048, 80 * GIB, 8 * GIB).formula() == pytest.approx((0, MIB, 2048), abs=1)

@@ -125,6 +125,12 @@ def test_growth_is_named_and_a_buffer_of_the_latest_few_is_not_growth(kernel):
     assert "grows 4 MiB per step, in net.seen; full near step" in kernel.shown
     (growth,) = peak(kernel, f"def train(kept):\n    {loop.format('kept')}\ntrain([])")["growth"]
     assert (growth["holder"], growth["place"], growth["bytes_per_step"]) == ("", "line 3 in train()", 4 * MIB)
+    kernel.run("losses = []")
+    loop_of_one_line = (
+        "for _ in range(6): losses.append(net.head(torch.ones(512, 128, device=DEVICE)).softmax(1).sum())"
+    )
+    (growth,) = peak(kernel, loop_of_one_line)["growth"]
+    assert growth["bytes_per_step"] == pytest.approx(4.25 * MIB, rel=0.01)
     assert peak(kernel, f"import collections; few = collections.deque(maxlen=3)\n{loop.format('few')}")["growth"] == []
 
 
@@ -175,6 +181,14 @@ def test_fit_on_a_training_step(kernel):
     assert "sampled" not in kernel.run("%%gpumem --fit bs --budget 250MiB -o fit\nstep(bs)").text
     assert kernel.measure("step(fit.value)")["peak_live_bytes"] <= 250 * MIB
     assert kernel.measure("step(int(fit.value * 1.15))")["peak_live_bytes"] > 250 * MIB
+
+
+@pytest.mark.gpu
+def test_fit_stops_before_a_sequence_is_too_long_for_the_model(torch_kernel):
+    torch_kernel.run("positions, length, plain = torch.nn.Embedding(1024, 64).cuda(), 8, torch.embedding")
+    outcome = torch_kernel.attempt("%%gpumem --fit length\npositions(torch.arange(length, device='cuda')).sum().item()")
+    assert (outcome.error, "beyond an embedding of 1,024 rows" in outcome.text) == ("IndexError", True), outcome.text
+    assert torch_kernel.value("[torch.ones(3, device='cuda').sum().item(), torch.embedding is plain]") == [3, True]
 
 
 def test_the_note_splits_the_failed_call(kernel):

@@ -1,9 +1,13 @@
 """Reports each allocation and free in CuPy's pools, on the thread that starts it."""
 
+import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
+from gpumagic._interrupts import repeat_dropped_interrupt
 from gpumagic._libraries.tracing import QueueTracer
+from gpumagic._patching import around_calls
 
 
 def install_hook(cupy: Any, note: Callable[[int, int, int], None]) -> Callable[[], None]:
@@ -25,7 +29,11 @@ def install_hook(cupy: Any, note: Callable[[int, int, int], None]) -> Callable[[
 
     hook = Hook()
     hook.__enter__()
-    return remove
+    hooks = ExitStack()
+    hooks.callback(remove)
+    # A free runs in a destructor, where Python drops every exception.
+    hooks.enter_context(around_calls(sys, "unraisablehook", repeat_dropped_interrupt))
+    return hooks.close
 
 
 class HookTracer(QueueTracer):

@@ -66,7 +66,7 @@ class AllocatorWatch(Watch):
         self._cuda, self._pools = cupy.cuda, pools
         self._before = {ordinal: pools.read(ordinal) for ordinal in ordinals}
         self._rises: dict[int, int] = defaultdict(int)
-        self._asked = [0]  # at least as many bytes as the wrapper has passed on
+        self._asked = [0, 0]  # at least as many bytes as the wrapper has passed on, and how many blocks it got
         self._events: dict[int, list[SiteEvent]] = defaultdict(list)
         self._before_first_event: list[Callable[[], None]] = []
         self._has_hook = detail in (Detail.SUM, Detail.EVENTS)
@@ -127,6 +127,7 @@ class AllocatorWatch(Watch):
                 # Leave this frame out of the user's traceback.
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise
+            asked[1] += size > 0
             if (level := used()) > highs[pointer.device_id]:
                 note_high(pointer.device_id, level)
             return pointer
@@ -146,7 +147,9 @@ class AllocatorWatch(Watch):
         if (allocator := _without_stopped(current)) is not current:
             with suppress(ValueError):  # inside `using_allocator`
                 self._cuda.memory.set_allocator(allocator)
-        activities = {}
+        # The hook does not see other threads, as the wrapper does.
+        seen = sum(delta > 0 for events in self._events.values() for _, _, delta, _ in events)
+        has_seen_all, activities = self._has_hook and seen >= self._asked[1], {}
         for ordinal in ordinals:
             before, after = self._before.get(ordinal, []), self._pools.read(ordinal)
             if ordinal not in self._rises and not self._events[ordinal] and before == after and intact:
@@ -154,7 +157,7 @@ class AllocatorWatch(Watch):
             growth = sum(pool.live_bytes for pool in after) - sum(pool.live_bytes for pool in before)
             rise, events = self._rises.get(ordinal, 0), self._events[ordinal]
             levels = list(levels_of(events))
-            complete = self._has_hook and len(events) < MAX_EVENTS and levels[-1] == growth and max(levels) >= rise
+            complete = has_seen_all and len(events) < MAX_EVENTS and levels[-1] == growth and max(levels) >= rise
             # The hook also sees what is taken straight from a pool.
             rise = max(levels) if complete else rise
             # Growth beyond the rise came from a pool that the wrapper does not stand before.

@@ -38,7 +38,7 @@ from gpumagic._libraries.torch.allocator import (
 from gpumagic._libraries.torch.autograd import GraphReader, references_to_pack_hooks
 from gpumagic._libraries.torch.history import AllocatorHistory
 from gpumagic._libraries.torch.loaders import batches_to_pin
-from gpumagic._libraries.torch.operations import before_gpu_use
+from gpumagic._libraries.torch.operations import before_gpu_use, checking_embeddings
 from gpumagic._libraries.torch.peak_counters import PeakCounters
 from gpumagic._libraries.torch.trace import HistoryTracer
 from gpumagic._libraries.torch.training import TorchTraining
@@ -125,6 +125,9 @@ class Adapter(Library):
 
     def before_gpu_use(self, callback: Callable[[], None]) -> AbstractContextManager[None]:
         return before_gpu_use(self._torch, callback) if self.has_used_gpu() else nullcontext()
+
+    def checking_indices(self) -> AbstractContextManager[None]:
+        return checking_embeddings(self._torch)
 
     def with_hidden_tensors(self, arrays: list[Any]) -> tuple[list[Any], Counter[int], set[int]]:
         """Adds the tensors that only C++ had. By id: how often C++ is known to refer to each, and the sparse parts."""

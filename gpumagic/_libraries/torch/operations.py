@@ -1,9 +1,11 @@
-"""Notices an operation that would use the GPU, before it makes any CUDA call."""
+"""Looks at an operation before it makes any CUDA call."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
+
+from gpumagic._patching import around_calls
 
 
 def before_gpu_use(torch: Any, callback: Callable[[], None]) -> AbstractContextManager[None]:
@@ -28,3 +30,24 @@ def before_gpu_use(torch: Any, callback: Callable[[], None]) -> AbstractContextM
             return operation(*arguments, **keywords)
 
     return Mode()
+
+
+def checking_embeddings(torch: Any) -> AbstractContextManager[None]:
+    """On a GPU, an index beyond an embedding's last row ends in an assertion, which no CUDA context survives."""
+
+    def check(weight: Any = None, indices: Any = None, *_: object, **__: object) -> AbstractContextManager[None]:
+        # The values of the compiler's tensors, of those under `vmap` and of those in a capture cannot be read.
+        is_plain = type(indices) is torch.Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(indices)
+        is_readable = is_plain and indices.is_cuda and indices.numel() and not _is_being_recorded(torch)
+        if is_readable and (highest := int(indices.max())) >= len(weight):
+            raise IndexError(
+                f"index {highest:,} is beyond an embedding of {len(weight):,} rows, so --fit has stopped this run. "
+                "The value may be longer than the model's longest sequence"
+            )
+        return nullcontext()
+
+    return around_calls(torch, "embedding", check)
+
+
+def _is_being_recorded(torch: Any) -> bool:
+    return bool(torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing())

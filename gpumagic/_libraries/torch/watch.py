@@ -3,7 +3,6 @@
 If the cell resets the counters, they are read just before and just after. Events come from the allocator's history.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -21,7 +20,7 @@ from gpumagic._patching import around_calls
 
 _RESETS = (*PEAK_RESETS, "_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
 _CACHING_SWITCH = "_cuda_cudaCachingAllocator_enable"
-_UNUSED = dict.fromkeys(("current", "peak", "allocated", "freed", "events"), 0)
+_UNUSED = dict.fromkeys(("current", "peak", "allocated", "freed", "events", "frees"), 0)
 
 
 class _Tally:
@@ -30,7 +29,7 @@ class _Tally:
     def __init__(self, counters: Mapping[str, int]) -> None:
         self.start = counters  # of the present stretch
         self._first_level = counters["current"]
-        self.rise = self.event_count = 0
+        self.rise = self.event_count = self.free_count = 0
         self.earlier_events: list[SiteEvent] | None = []  # what stands for the time before the history began
         self.is_exact, self.has_moved, self.has_allocated = True, False, False
 
@@ -45,13 +44,14 @@ class _Tally:
         self.has_moved |= end != start or not counts_allocations
         self.has_allocated |= end["allocated"] != start["allocated"] or not counts_allocations
         self.event_count += end["events"] - start["events"]
+        self.free_count += end["frees"] - start["frees"]
         self.start = end
 
     def begin_history(self) -> None:
         """For a joint peak, it is enough to know how high the level has been so far, and where it is now."""
-        now, fall = time.time_ns(), self.start["current"] - self._first_level - self.rise
-        self.earlier_events = [(now, 0, self.rise, None), (now, 0, fall, None)] if self.is_exact else None
-        self.event_count = 0
+        fall = self.start["current"] - self._first_level - self.rise
+        self.earlier_events = [(0, 0, self.rise, None), (0, 0, fall, None)] if self.is_exact else None
+        self.event_count = self.free_count = 0
 
 
 class CounterWatch(Watch):
@@ -84,7 +84,8 @@ class CounterWatch(Watch):
 
     def _counters(self, ordinal: int) -> Mapping[str, int]:
         counters = self._peaks.read(ordinal)
-        return {**counters["allocated_bytes"]["all"], "events": count_of_events(counters)}
+        counts = {"events": count_of_events(counters), "frees": counters["allocation"]["all"]["freed"]}
+        return {**counters["allocated_bytes"]["all"], **counts}
 
     def _restarted(self, ordinal: int) -> Mapping[str, int]:
         # The async backend's counters are the driver's, which other libraries read directly.
@@ -151,16 +152,20 @@ class CounterWatch(Watch):
             if self._borrowed and tally.earlier_events is not None:
                 with collector_paused():
                     traces = traces or self._torch.cuda.memory._snapshot()["device_traces"]
-                    events = self._events(traces[ordinal], tally.earlier_events, tally.event_count)
+                    events = self._events(traces[ordinal], tally.earlier_events, tally)
             traced = 0 if tally.is_exact else max(levels_of(events or ()))
             is_exact = tally.is_exact or events is not None
             activities[ordinal] = Activity(max(tally.rise, traced), is_exact, tally.has_allocated, events)
         return activities
 
-    def _events(self, trace: Sequence[Any], earlier: list[SiteEvent], count: int) -> list[SiteEvent] | None:
-        """The last `count` in the history, after the `earlier` ones. None if it does not have them all."""
-        events = events_in(trace, self._locate or (lambda _: None))
+    def _events(self, trace: Sequence[Any], earlier: list[SiteEvent], tally: _Tally) -> list[SiteEvent] | None:
+        """Those that were counted, after the `earlier` ones. None if the history does not have them all."""
+        events, count = events_in(trace, self._locate or (lambda _: None)), tally.event_count
         if not (0 < count <= len(events) or (earlier and not count)):
             return None
-        events[: len(events) - count] = earlier
+        del events[: len(events) - count]
+        # The user's own history can be set to leave frees out.
+        if not self._history.is_ours and sum(delta < 0 for _, _, delta, _ in events) != tally.free_count:
+            return None
+        events[:0] = earlier
         return events

@@ -34,7 +34,12 @@ def _per_repeat(blocks: Sequence[Block], module_of: ModuleOf) -> int:
     sizes = Counter[Origin]()
     for block in blocks:
         sizes[block.origin] += block.size
-    count = repeats(sizes, Counter(block.origin for block in blocks), module_of)
+    counts = Counter(block.origin for block in blocks)
+    # One line can make several arrays each time. Those of one size then say how often it ran.
+    for (origin, _), alike in Counter((block.origin, block.size) for block in blocks).items():
+        if alike >= _LEAST_REPEATS:
+            counts[origin] = min(counts[origin], alike)
+    count = repeats(sizes, counts, module_of)
     return sizes.total() // count if count >= _LEAST_REPEATS else 0
 
 

@@ -3,6 +3,7 @@
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack
 from dataclasses import replace
 from enum import Enum
 from numbers import Integral
@@ -17,7 +18,8 @@ from gpumagic._profile.life_cycle import Run
 from gpumagic._profile.measurement import Measurement
 from gpumagic._records.fit import Fit, Trial, Verdict
 from gpumagic._records.kinds import Kind
-from gpumagic._records.ledger import size_of_rows
+from gpumagic._records.ledger import Item, size_of_rows
+from gpumagic._records.report import GpuReport
 from gpumagic._snapshot.paths import type_name
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
@@ -36,6 +38,11 @@ def _require_no_leftovers(runtime: Runtime, namespace: Namespace) -> None:
                 f"the last traceback holds {format_size(size)}, which would make the answer too small. "
                 "Run `%gpureset` first; the cell has not run"
             )
+
+
+def _large_changes(report: GpuReport) -> tuple[Item, ...]:
+    variables = (one for one in report.changes if one.kind == Kind.VARIABLE and one.delta_bytes)
+    return tuple(Item(one.name, one.after_bytes) for one in variables if one.after_bytes * 20 > report.peak_live_bytes)
 
 
 class FitRuns(Run[Fit]):
@@ -57,11 +64,13 @@ class FitRuns(Run[Fit]):
             raise BadArgument(f"--fit tries whole numbers, but {name} is of type {type_name(original)}")
         _require_no_leftovers(runtime, namespace)
         self._runtime, self._namespace, self._variables, self._budget = runtime, namespace, variables, budget
-        empty_caches()
+        with warn_on_fault("empty the caches"):
+            empty_caches()
         self._original, self._empty_caches = original, empty_caches
         self._fit = Fit(name, int(original), Verdict.UNKNOWN, runs=0)
         self._trials: dict[str, list[Trial]] = defaultdict(list)  # by the GPU's UUID
         self._measurement: Measurement | None = None
+        self._checks = ExitStack()
 
     def values(self) -> Iterator[int]:
         """The caller runs the cell once for each."""
@@ -69,6 +78,9 @@ class FitRuns(Run[Fit]):
         previous = None
         while value and self._fit.runs < MOST_RUNS:
             with interrupts_held(), warn_on_fault("start measuring"):
+                self._checks.close()
+                for library in self._runtime.libraries():
+                    self._checks.enter_context(library.checking_indices())
                 self._measurement = Measurement(
                     self._runtime, self._namespace, Detail.EXACT, previous=previous, is_kept=False
                 )
@@ -97,7 +109,7 @@ class FitRuns(Run[Fit]):
             self._fit = replace(self._fit, verdict=Verdict.NO_GPU, no_gpu_reason=report.no_gpu_reason)
             return None
         trials = self._trials[busiest.gpu.uuid]
-        self._fit = replace(self._fit, gpu=busiest.gpu, trials=tuple(trials))
+        self._fit = replace(self._fit, gpu=busiest.gpu, trials=tuple(trials), left=_large_changes(busiest))
         most = capacity(self._runtime, measurement.before.counters.of(busiest.gpu), counters, busiest.after)
         if most is None:
             return None
@@ -120,6 +132,7 @@ class FitRuns(Run[Fit]):
 
     def abandon(self) -> None:
         self._variables[self._fit.name] = self._original
+        self._checks.close()
         if measurement := self._measurement:
             self._measurement = None
             measurement.abandon()

@@ -22,11 +22,17 @@ class Point(NamedTuple):
 
     value: int
     size: int
+    rise: int  # above what is in use whatever the value
     trial: Trial
 
-    @property
-    def rise(self) -> int:
-        return max(1, self.size - self.trial.start_bytes)
+    @classmethod
+    def of(cls, trial: Trial, base: int) -> "Point":
+        """For a second run with the same value, which starts with what this one has kept."""
+        left_before, end = trial.start_bytes - base, trial.start_bytes + trial.kept_bytes
+        # No more of what the previous run left can have been alive at the peak than the peak is above the end.
+        share = min(1.0, (trial.peak_bytes - end) / left_before) if left_before > 0 else 1.0
+        size = trial.peak_bytes + round(max(0, trial.kept_bytes) * share)
+        return cls(trial.value, size, max(1, size - base), trial)
 
 
 class Curve(NamedTuple):
@@ -78,7 +84,8 @@ class Search:
         # state, or that replaces what a larger value left, says nothing about the later ones.
         is_set_up = trials[0].changes_what_is_held and not trials[0].ran_out
         steady = trials[1:] if is_set_up else trials
-        points = {one.value: Point(one.value, one.peak_bytes + max(0, one.kept_bytes), one) for one in steady}
+        self._base = min((one.start_bytes + min(0, one.kept_bytes) for one in steady), default=0)
+        points = {one.value: Point.of(one, self._base) for one in steady}
         self.points = sorted(points.values())
         least = min(capacity, *(trial.peak_bytes for trial in trials))
         goal = int(capacity - (capacity - least) * _MARGIN)
@@ -86,6 +93,9 @@ class Search:
         self._ceiling = (capacity + goal) // 2
         self.is_budget = budget is not None and budget <= goal
         self._goal, self.limit = (budget, budget) if budget is not None and self.is_budget else (goal, capacity)
+        # A run tells how much of what is kept is gone by the peak only if the one before was near it.
+        if any(one.size < one.trial.peak_bytes + one.trial.kept_bytes * 0.9 for one in self.points):
+            self._ceiling = min(self._ceiling, int(self._goal * (1 + _MARGIN / 2)))
         self._over = [point for point in self.points if point.size > self._goal or point.trial.ran_out][:1]
         self._under = self.points[: self.points.index(self._over[0])] if self._over else self.points
         self.best = self._under[-1] if self._under else None
@@ -102,7 +112,7 @@ class Search:
             if self._over:
                 return self._over[0].value // 2 or None
             first = self._trials[0]
-            return first.value * 2 if first.peak_bytes + first.kept_bytes <= self._goal else 1
+            return first.value * 2 if first.peak_bytes + first.kept_bytes <= self._ceiling else 1
         if self._over and self._over[0].trial.ran_out:
             # Such a run did not get as far as its peak, so there is no curve to follow.
             middle = (self.best.value + self._over[0].value) // 2
@@ -119,7 +129,7 @@ class Search:
             estimate = min(estimate, self._over[0].value - 1)
         elif self._under[2:] and self._under[-2].rise >= _TINY and not _grows(*self._under[-3:-1]):
             # A curve through a knee says little, so growth with the square is assumed.
-            estimate = min(estimate, value * math.sqrt((self._goal - self.best.trial.start_bytes) / self.best.rise))
+            estimate = min(estimate, value * math.sqrt((self._goal - self._base) / self.best.rise))
         if int(estimate) <= value * _CLOSE_ENOUGH:
             return None
         # A little less, so that the allocator's rounding does not spoil the check.
@@ -151,7 +161,7 @@ class Search:
         takes_longer = best.trial.seconds > max(_QUICK_SECONDS, before * 2)
         if best.value >= max(self._original, _FAR_IF_SLOWER if takes_longer else _FAR):
             return None
-        room = max(0, self._goal - best.trial.start_bytes) / best.rise
+        room = max(0, self._ceiling - self._base) / best.rise
         return int(
             best.value * min(_LARGEST_BLIND_FACTOR, max(math.sqrt(room), 2 if best.value < _SMALL_VALUE else 1.2))
         )
@@ -173,7 +183,7 @@ class Search:
         """The simplest curve that the three largest values lie on, or four for a parabola."""
         for count in (2, 3):
             if len(self.points) > count:
-                curve, (value, size, _) = Curve.through(self.points[-count:]), self.points[-count - 1]
+                curve, (value, size, *_) = Curve.through(self.points[-count:]), self.points[-count - 1]
                 if min(curve) > -size / 100 and _grows(*self.points[-2:]) and abs(curve.at(value) - size) <= size / 20:
                     return tuple(max(0.0, factor) for factor in curve[:count])
         return ()
