@@ -23,6 +23,7 @@ from gpumagic._reset.plan import Request
 from gpumagic._reset.run import run_reset
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._simulator.pool import this_pool
+from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
 from tests.ledgers import holders, ledger_of, paths, sizes
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -237,3 +238,10 @@ def test_the_whole_heap_can_be_read_after_asyncio_has_recycled_an_iterator():
 def test_every_array_of_a_long_list_is_counted(cp, count):
     variables = {"many": [cp.empty(2**10, "u1") for _ in range(count)]}
     assert holders(variables)["many"].size_bytes == count * 2**10
+
+
+def test_an_object_array_shows_an_item_that_the_collector_does_not_track():
+    objects = numpy.empty(2, object)
+    objects[1] = wanted = bytearray(3)
+    walked = Walker([TypeMatcher((bytearray,))], Reach.EVERYTHING, 1000).walk([objects])
+    assert [span.array for span in walked.spans] == [wanted]

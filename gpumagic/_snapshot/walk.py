@@ -317,7 +317,7 @@ class Walker:
             walked.cost += size
             # As a plain array, since a copy of a subclass would call its `__array_finalize__`.
             items = ndarray.view(array, ndarray).ravel().tolist()
-            is_array = map(self._array_codes.__contains__, map(id, map(type, items)))
+            is_array = map(self._array_codes.__contains__, map(class_key, map(type, items)))
             held = compress(enumerate(items), map(or_, map(gc.is_tracked, items), is_array))
             links.append([Link(array, f".flat[{index}]", item) for index, item in held])
         return chain.from_iterable(links)
