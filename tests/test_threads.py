@@ -150,10 +150,16 @@ def test_listing_the_heap_spares_a_tuple_that_is_being_built(run_thread):
 @pytest.mark.parametrize("freezes", [False, True])
 def test_instances_are_found_in_tuples_and_in_a_frozen_heap(monkeypatch, freezes):
     monkeypatch.setattr(Holder, "kept", [([(Holder(1), range(12345))],)], raising=False)
+    view = numpy.array([None, ({"deep": (range(23456),)},)], object)[:1]
+    shared = (range(34567),)
+    for _ in range(60):
+        shared = (shared, shared)
+    Holder.kept += [view.view(type("Tracked", (numpy.ndarray,), {})), ([], (shared,))]
+    del view, shared
     try:
         gc.freeze() if freezes else None
         assert Holder.kept[0][0][0][0] in all_instances([Holder])
-        assert range(12345) in all_instances([range])
+        assert {range(12345), range(23456), range(34567)} <= set(all_instances([range]))
     finally:
         gc.unfreeze()
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, compress, filterfalse, repeat, starmap
+from itertools import chain, compress, count, filterfalse, repeat, starmap
 from operator import call, is_, is_not, not_
 from traceback import clear_frames
 from types import FrameType, ModuleType
@@ -21,6 +21,7 @@ from gpumagic._introspection import all_subclasses, can_be_tracked, globals_of, 
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 
+_LARGE_LEVELS = 3
 _pauses: set[object] = set()
 
 
@@ -148,7 +149,12 @@ def untracked_locals() -> list[Any]:
 def references_from(objects: list[Any]) -> Iterator[list[Any]]:
     """All that these refer to, then what the untracked among those refer to, and so on: an entry for each reference."""
     level, entered = [*objects, *untracked_locals()], set[int]()
-    while level:
+    for depth in count():
+        # Tuples that share their parts would double at each level. Checking is slow, and the first levels are large.
+        if depth > _LARGE_LEVELS:
+            level = list({id(one): one for one in level}.values())
+        if not level:
+            return
         arrays = {id(one): one for one in object_arrays(level) if id(one) not in entered}
         entered.update(arrays)
         children = [*gc.get_referents(*level), *chain.from_iterable(map(items_of, arrays.values()))]
@@ -262,4 +268,4 @@ def held_from_outside(objects: list[Any], holders: Sequence[object] = (), known:
     objects.append([])
     *counts, unreferenced = map(sys.getrefcount, objects)
     objects.pop()
-    return [item for item, count in zip(objects, counts, strict=True) if count - unreferenced > inside[id(item)]]
+    return [item for item, total in zip(objects, counts, strict=True) if total - unreferenced > inside[id(item)]]

@@ -71,6 +71,12 @@ class Measurement:
                 self._memory[ledger.gpu.uuid] = self._runtime.gpu_monitor.memory(ledger.gpu)
         self.peaks.resume_sampling()
         self._started = time.perf_counter()
+        self._ended: float | None = None
+
+    def end_code(self) -> None:
+        """What happens between this and `finish` is not the measured code's time."""
+        self._ended = time.perf_counter()
+        self.peaks.pause_sampling()
 
     def is_still(self) -> bool:
         """Whether nothing was allocated or freed since the start."""
@@ -117,7 +123,7 @@ class Measurement:
         self, top: int, untouched: Collection[str] = (), reader: Reader | None = None, code: str | None = None
     ) -> Report:
         """`code` is all that ran, where that is known."""
-        seconds = time.perf_counter() - self._started
+        seconds = (self._ended or time.perf_counter()) - self._started
         self.peaks.stop()
         host, self._host = self._host, read_host(self._runtime)
         if self._is_quick():

@@ -80,6 +80,7 @@ class Profiler(Run[Report]):
 
     def finish(self, succeeded: bool) -> Report:
         options = self._options
+        self.measurement.end_code()
         try:
             if succeeded:
                 self.note_run()

@@ -146,6 +146,8 @@ def test_it_changes_no_result_and_compiles_nothing_again(kernel):
     breakdown = peak(kernel, "step(2048, fast)")
     assert (breakdown["phase"], roles(breakdown)["activations"] > 40) == ("backward", True), kernel.shown
     assert "inside torch.compile cannot be told apart" in kernel.shown
+    peak(kernel, "fast(torch.ones(2048, 128, device=DEVICE));")
+    assert "no backward pass used" not in kernel.shown
 
 
 def test_a_history_that_wraps_around_and_one_that_is_the_users(kernel):

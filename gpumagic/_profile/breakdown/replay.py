@@ -97,7 +97,7 @@ class Replay:
 
     def feed(self, events: Iterable[Event[Origin]]) -> None:
         """This loop runs for every event, so it calls nothing for an allocation that no sample has seen."""
-        alive, older, latest = self._alive, self._older, self.samples[-1]
+        alive, older, latest, backward = self._alive, self._older, self.samples[-1], Phase.BACKWARD
         ended: list[_Lifetime] = []
         for _, address, delta, origin in events:
             if delta < 0:
@@ -108,7 +108,7 @@ class Replay:
                 else:
                     ended.append(self._free(address, -delta, origin.purpose.phase))
                 continue
-            if origin.purpose.phase:
+            if (phase := origin.purpose.phase) and (phase is not self._phase or phase is backward):
                 origin = self._follow_phase(origin)
             if address in alive or address in older:
                 ended.append(self._free(address, 0, Phase.NONE))  # on a thread that the tracer does not see

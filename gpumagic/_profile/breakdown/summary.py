@@ -72,7 +72,9 @@ def _piled_up(peak: Sample, module_of: ModuleOf) -> int:
     """What several forward passes made and no backward pass used, if that is much of the peak."""
     sizes, counts = Counter[Origin](), Counter[Origin]()
     for label, size in peak.sizes.items():
-        if label.origin and label.role is PeakRole.ACTIVATIONS and not label.was_used:
+        is_unused = label.role is PeakRole.ACTIVATIONS and not label.was_used
+        # All of a compiled model's allocations have one origin, so their number is not that of its passes.
+        if is_unused and label.origin and not label.origin.purpose.is_compiled:
             sizes[label.origin] += size
             counts[label.origin] += peak.counts[label]
     is_much = sizes.total() >= max(_WORTH_ADVICE, peak.level // 4)
