@@ -59,8 +59,9 @@ class Sampler(threading.Thread):
         self._skipped = (self._skipped + 1) % _FULL_READING_EVERY
         if not (self._last.gpus and all(pool.has_exact_peak for one in self._last.gpus for pool in one.pools)):
             return True
-        before, self._totals, driver = self._totals, [], self._runtime.driver
+        before, self._totals = self._totals, []
         with self._runtime.exclusive, suppress(CudaError):
+            driver = self._runtime.driver  # only now, since parking replaces it while it has the lock
             self._totals = list(map(driver.free_bytes, driver.contexts()))
         return not (self._totals and self._skipped) or self._totals != before
 
