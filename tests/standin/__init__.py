@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import zlib
 from pathlib import Path
 from uuid import UUID
 
@@ -28,8 +29,11 @@ class StandIn:
     def set_gpus(self, cards, mig_instances=0, total=16 * 2**30):
         """The instances belong to the last card, and follow it in the file."""
         places = [*((index, -1) for index in range(cards)), *((cards - 1, slot) for slot in range(mig_instances))]
+        # Parked processes are listed by UUID for the whole machine, where other tests run too.
+        own = zlib.crc32(bytes(self.folder))
         self.uuids = [
-            f"{'GPU' if slot < 0 else 'MIG'}-{UUID(int=(row + 0xA1) << 120)}" for row, (_, slot) in enumerate(places)
+            f"{'GPU' if slot < 0 else 'MIG'}-{UUID(int=(row + 0xA1) << 120 | own)}"
+            for row, (_, slot) in enumerate(places)
         ]
         lines = [
             f"{index} {slot} {uuid} {total} Stand-in {'card' if slot < 0 else '1g.10gb'}\n"
