@@ -3,9 +3,11 @@
 import dataclasses
 import inspect
 import json
+import pkgutil
 import subprocess
 import sys
 import typing
+from importlib import import_module
 
 import pytest
 
@@ -180,7 +182,8 @@ def missing_fields(cls, released):
 def test_record_fields(name):
     from gpumagic._records.base import Result
 
-    # Rendering any record imports them all.
+    for module in pkgutil.iter_modules(import_module("gpumagic._records").__path__):
+        import_module(f"gpumagic._records.{module.name}")
     assert gpumagic.history().to_dict()["schema_version"] == 1
     assert gpumagic.history().to_text()
     (cls,) = (one for one in Result.__subclasses__() if one.__name__ == name)
