@@ -3,6 +3,7 @@
 import gc
 import logging
 import queue
+import subprocess
 import sys
 import threading
 import time
@@ -145,6 +146,39 @@ def test_listing_the_heap_spares_a_tuple_that_is_being_built(run_thread):
     thread.join()
     assert built == [tuple(range(16))]
     assert any(one is built for one in objects)
+
+
+LISTING_UNDER_AN_AUDIT_HOOK = """
+import sys, threading
+from gpumagic._heap.objects import listed_instances, referrers_of
+
+waits, go, built, listings = threading.Event(), threading.Event(), [], []
+def items():
+    yield items
+    waits.set()
+    go.wait(30)
+thread = threading.Thread(target=lambda: built.append(len(tuple(items()))))
+def hook(event, args):
+    if listings:
+        go.set()
+        thread.join()
+    elif event in ("gc.get_objects", "gc.get_referrers"):
+        listings.append(event)
+thread.start()
+waits.wait()
+sys.addaudithook(hook)
+{listing}
+go.set()
+thread.join()
+print(built)
+"""
+
+
+@pytest.mark.parametrize("listing", ["listed_instances([list])", "referrers_of([items], but=dict)"])
+def test_an_audit_hook_lets_no_thread_run_while_the_heap_is_listed(listing):
+    script = LISTING_UNDER_AN_AUDIT_HOOK.format(listing=listing)
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert (result.stdout, result.stderr) == ("[1]\n", "")
 
 
 @pytest.mark.parametrize("freezes", [False, True])

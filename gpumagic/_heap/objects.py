@@ -17,7 +17,7 @@ from typing import Any, cast
 
 from gpumagic._heap.roots import Root, frame_locals
 from gpumagic._interrupts import interrupts_held
-from gpumagic._introspection import all_subclasses, can_be_tracked, globals_of, is_heap_type
+from gpumagic._introspection import all_subclasses, can_be_tracked, class_key, globals_of, is_heap_type
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 
@@ -60,6 +60,7 @@ def _selected(source: Callable[[], list[Any]], wanted: Callable[[Iterator[type]]
 
     A reference to a tuple that another thread is still building makes that thread fail with a `SystemError`. So the
     whole list is made, filtered and emptied in one call that runs no Python, during which no other thread can run.
+    `wanted` must not call `id`, which runs the audit hooks.
     """
     everything: list[Any] = []
     list_all = partial(everything.extend, chain.from_iterable(starmap(source, [()])))
@@ -79,18 +80,16 @@ def listed_objects() -> list[Any]:
 def listed_instances(classes: Sequence[type]) -> list[Any]:
     """The instances that the collector lists."""
     tracked = list(filter(can_be_tracked, all_subclasses(classes)))
-    wanted = set(map(id, tracked))
+    wanted = set(map(class_key, tracked))
     # Asking what refers to the classes takes half as long as listing everything.
     source = partial(gc.get_referrers, *tracked) if all(map(is_heap_type, tracked)) else gc.get_objects
-    return _selected(source, lambda found: map(wanted.__contains__, map(id, found)))
+    return _selected(source, lambda found: map(wanted.__contains__, map(class_key, found)))
 
 
 def referrers_of(objects: Sequence[object], but: type) -> list[Any]:
     """Without tuples, and the instances of one more class."""
-    unwanted = {id(tuple), id(but)}
-    return _selected(
-        partial(gc.get_referrers, *objects), lambda found: map(not_, map(unwanted.__contains__, map(id, found)))
-    )
+    unwanted, source = {class_key(tuple), class_key(but)}, partial(gc.get_referrers, *objects)
+    return _selected(source, lambda found: map(not_, map(unwanted.__contains__, map(class_key, found))))
 
 
 def is_frozen(value: object, listed: list[Any]) -> bool:
