@@ -12,8 +12,8 @@ from functools import partial
 from itertools import chain, compress, count, filterfalse, repeat, starmap
 from operator import call, is_, is_not, not_
 from traceback import clear_frames
-from types import FrameType, ModuleType
-from typing import Any, cast
+from types import CodeType, FrameType, ModuleType, NoneType
+from typing import Any, NamedTuple, cast
 
 from gpumagic._heap.roots import Root, frame_locals
 from gpumagic._interrupts import interrupts_held
@@ -22,6 +22,7 @@ from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 
 _LARGE_LEVELS = 3
+_PLAIN_VALUES = {str, bytes, int, bool, float, NoneType, CodeType}
 _pauses: set[object] = set()
 
 
@@ -122,8 +123,8 @@ def keep_for_good(value: object) -> None:
 
 
 def tracked_instances(classes: Sequence[type], objects: Sequence[Any]) -> list[Any]:
-    wanted = set(map(id, all_subclasses(classes)))
-    return list(compress(objects, map(wanted.__contains__, map(id, map(type, objects)))))
+    wanted = set(map(class_key, all_subclasses(classes)))
+    return list(compress(objects, map(wanted.__contains__, map(class_key, map(type, objects)))))
 
 
 def all_instances(classes: Sequence[type]) -> list[Any]:
@@ -137,7 +138,7 @@ def all_instances(classes: Sequence[type]) -> list[Any]:
     objects = all_objects()
     found = tracked_instances(classes, [*objects, *untracked_locals()])
     for level in references_from(objects):
-        found += filterfalse(gc.is_tracked, tracked_instances(classes, level))
+        found += tracked_instances(classes, level.untracked)
     return found
 
 
@@ -145,8 +146,24 @@ def untracked_locals() -> list[Any]:
     return list({id(one): one for one in filterfalse(gc.is_tracked, _running_values())}.values())
 
 
-def references_from(objects: list[Any]) -> Iterator[list[Any]]:
-    """All that these refer to, then what the untracked among those refer to, and so on: an entry for each reference."""
+class Level(NamedTuple):
+    """What some objects refer to, with an entry for each reference."""
+
+    children: list[Any]
+    untracked: list[Any]  # without strings, numbers and the like
+
+    def instances(self, classes: Sequence[type]) -> list[Any]:
+        return tracked_instances(classes, [*filter(gc.is_tracked, self.children), *self.untracked])
+
+
+def _untracked_among(objects: list[Any]) -> list[Any]:
+    # The collector tracks the instances of every class that is written in Python, so no metaclass of the user's runs.
+    untracked = list(filterfalse(gc.is_tracked, objects))
+    return list(compress(untracked, map(not_, map(_PLAIN_VALUES.__contains__, map(type, untracked)))))
+
+
+def references_from(objects: list[Any]) -> Iterator[Level]:
+    """All that these refer to, then what the untracked among those refer to, and so on."""
     level, entered = [*objects, *untracked_locals()], set[int]()
     for depth in count():
         # Tuples that share their parts would double at each level. Checking is slow, and the first levels are large.
@@ -157,8 +174,7 @@ def references_from(objects: list[Any]) -> Iterator[list[Any]]:
         arrays = {id(one): one for one in object_arrays(level) if id(one) not in entered}
         entered.update(arrays)
         children = [*gc.get_referents(*level), *chain.from_iterable(map(items_of, arrays.values()))]
-        yield children
-        level = list(filterfalse(gc.is_tracked, children))
+        yield Level(children, level := _untracked_among(children))
 
 
 def numpys_array_type() -> Any:
@@ -189,7 +205,7 @@ def ids_in_object_arrays(objects: list[Any]) -> list[int]:
     """An entry for each reference from a NumPy array that these objects hold."""
     if not (ndarray := numpys_array_type()):
         return []
-    arrays = {id(one): one for level in references_from(objects) for one in tracked_instances([ndarray], level)}
+    arrays = {id(one): one for level in references_from(objects) for one in level.instances([ndarray])}
     # As plain arrays, so that no subclass's code runs. A view has no references of its own.
     pending = [ndarray.view(one, ndarray) for one in arrays.values() if ndarray.base.__get__(one) is None]
     ids: list[int] = []

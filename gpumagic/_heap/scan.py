@@ -21,7 +21,7 @@ def _ids_of_locals() -> Iterator[int]:
 def _search(classes: Sequence[type]) -> tuple[dict[int, Any], Counter[int]]:
     objects = all_objects()
     found = tracked_instances(classes, [*objects, *untracked_locals()])
-    references = [one for level in references_from(objects) for one in tracked_instances(classes, level)]
+    references = [one for level in references_from(objects) for one in level.instances(classes)]
     return {id(one): one for one in (*found, *references)}, Counter(map(id, references))
 
 
