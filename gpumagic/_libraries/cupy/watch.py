@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -48,6 +49,14 @@ def _record(
         events[ordinal].append((time.time_ns(), address, delta, site))
 
 
+@dataclass(slots=True)
+class _Requests:
+    """What the wrapper has passed on to the allocator."""
+
+    most_bytes: int = 0  # allowing for rounding
+    block_count: int = 0
+
+
 class AllocatorWatch(Watch):
     """The `Watch` that wraps CuPy's allocator."""
 
@@ -66,7 +75,7 @@ class AllocatorWatch(Watch):
         self._cuda, self._pools = cupy.cuda, pools
         self._before = {ordinal: pools.read(ordinal) for ordinal in ordinals}
         self._rises: dict[int, int] = defaultdict(int)
-        self._asked = [0, 0]  # at least as many bytes as the wrapper has passed on, and how many blocks it got
+        self._requests = _Requests()
         self._events: dict[int, list[SiteEvent]] = defaultdict(list)
         self._before_first_event: list[Callable[[], None]] = []
         self._has_hook = detail in (Detail.SUM, Detail.EVENTS)
@@ -113,11 +122,11 @@ class AllocatorWatch(Watch):
             highs[device] = level
             rises[device] = max(0, level + offsets[device])
 
-        small_left, asked = _MOST_SMALL_ALLOCATIONS, self._asked
+        small_left, requests = _MOST_SMALL_ALLOCATIONS, self._requests
 
         def malloc(size: int) -> Any:
             nonlocal small_left
-            asked[0] += size + _UNIT
+            requests.most_bytes += size + _UNIT
             if size < _SMALL and not (small_left := small_left - 1) and in_a_long_loop:
                 in_a_long_loop()
             try:
@@ -127,7 +136,7 @@ class AllocatorWatch(Watch):
                 # Leave this frame out of the user's traceback.
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise
-            asked[1] += size > 0
+            requests.block_count += size > 0
             if (level := used()) > highs[pointer.device_id]:
                 note_high(pointer.device_id, level)
             return pointer
@@ -149,7 +158,7 @@ class AllocatorWatch(Watch):
                 self._cuda.memory.set_allocator(allocator)
         # The hook does not see other threads, as the wrapper does.
         seen = sum(delta > 0 for events in self._events.values() for _, _, delta, _ in events)
-        has_seen_all, activities = self._has_hook and seen >= self._asked[1], {}
+        has_seen_all, activities = self._has_hook and seen >= self._requests.block_count, {}
         for ordinal in ordinals:
             before, after = self._before.get(ordinal, []), self._pools.read(ordinal)
             if ordinal not in self._rises and not self._events[ordinal] and before == after and intact:
@@ -164,6 +173,6 @@ class AllocatorWatch(Watch):
             exact, allocated = intact and growth <= rise, ordinal in self._rises or rise > 0 or not intact
             # So did what a pool took from the driver beyond all that the wrapper asked of it.
             old, new = (sum(pool.reserved_bytes for pool in pools if pool.splits) for pools in (before, after))
-            exact = exact and (complete or new - old <= self._asked[0])
+            exact = exact and (complete or new - old <= self._requests.most_bytes)
             activities[ordinal] = Activity(rise, exact, allocated, events if complete else None)
         return activities

@@ -152,20 +152,20 @@ class CounterWatch(Watch):
             if self._borrowed and tally.earlier_events is not None:
                 with collector_paused():
                     traces = traces or self._torch.cuda.memory._snapshot()["device_traces"]
-                    events = self._events(traces[ordinal], tally.earlier_events, tally)
+                    events = self._events(traces[ordinal], tally)
             traced = 0 if tally.is_exact else max(levels_of(events or ()))
             is_exact = tally.is_exact or events is not None
             activities[ordinal] = Activity(max(tally.rise, traced), is_exact, tally.has_allocated, events)
         return activities
 
-    def _events(self, trace: Sequence[Any], earlier: list[SiteEvent], tally: _Tally) -> list[SiteEvent] | None:
-        """Those that were counted, after the `earlier` ones. None if the history does not have them all."""
+    def _events(self, trace: Sequence[Any], tally: _Tally) -> list[SiteEvent] | None:
+        """Those that were counted, after the tally's earlier ones. None if the history does not have them all."""
         events, count = events_in(trace, self._locate or (lambda _: None)), tally.event_count
-        if not (0 < count <= len(events) or (earlier and not count)):
+        if not (0 < count <= len(events) or (tally.earlier_events and not count)):
             return None
         del events[: len(events) - count]
         # The user's own history can be set to leave frees out.
         if not self._history.is_ours and sum(delta < 0 for _, _, delta, _ in events) != tally.free_count:
             return None
-        events[:0] = earlier
+        events[:0] = tally.earlier_events or ()
         return events
