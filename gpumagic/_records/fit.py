@@ -34,6 +34,11 @@ class Trial:
     seconds: float
     is_exact: bool = True
     ran_out: bool = False  # of memory, and caught the error
+    repeat_adds_bytes: int = 0  # to the peak, if the cell runs again with this value and what this run has kept
+
+    @property
+    def end_bytes(self) -> int:
+        return self.start_bytes + self.kept_bytes
 
     @property
     def changes_what_is_held(self) -> bool:

@@ -77,6 +77,6 @@ def breakdown_sections(breakdown: Breakdown, gpu: Gpu, top: int) -> Iterator[Sec
     facts = list(filter(None, [_when(breakdown)]))
     yield Section(title, facts, chart=timeline if timeline[1:] else (), lines=list(map(_part, breakdown.parts)))
     if rows := list(_rows(breakdown, top)):
-        yield Section(grid=Grid(("at the peak", "made by", ""), ">``", rows))
+        yield Section(grid=Grid(("at the peak", "made by", ""), ">`~", rows))
     if notes := [*(_growth(one, breakdown.steps) for one in breakdown.growth), *breakdown.advice]:
         yield Section(notes=notes)

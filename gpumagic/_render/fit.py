@@ -54,9 +54,10 @@ def _notes(fit: Fit) -> Iterator[str]:
     if any(trial.kept_bytes * 100 > trial.peak_bytes for trial in fit.trials[1:]):
         yield "What a run keeps counts towards its need, since the next run starts with it."
         yield "It can also pin cached blocks. If the cell runs out of memory when you repeat it, run `%gpureset` first."
-    *_, lower, upper = None, None, *sorted(fit.trials, key=lambda trial: trial.value)
-    if fit.verdict is Verdict.AT_LEAST and lower and upper and lower.peak_bytes == upper.peak_bytes:
-        yield f"The peak did not grow beyond {fit.name} = {lower.value:,}, so the cell may be capping it."
+    highest = max((trial.peak_bytes for trial in fit.trials), default=0)
+    capped = {trial.value for trial in fit.trials if trial.peak_bytes == highest}
+    if fit.verdict is Verdict.AT_LEAST and len(capped) > 1 and fit.value in capped:
+        yield f"The peak did not grow beyond {fit.name} = {min(capped):,}, so the cell may be capping it."
     if not all(trial.is_exact for trial in fit.trials):
         yield "Some peaks were sampled, so a brief one may have been missed."
     if fit.unfinished_value:

@@ -42,7 +42,7 @@ def _section(gpu: str | None, cells: list[CellRecord], top: int) -> Section:
     headings = ("cell", "process", "change", "in use", "peak", "host RAM", "seconds", "")
     chart = list(map(_column, cells[-_CHARTED:])) if gpu else []
     return Section(
-        gpu or "No GPU", facts, chart=chart, grid=Grid(headings, ">>>>>>>`", list(map(_row, listed))), notes=notes
+        gpu or "No GPU", facts, chart=chart, grid=Grid(headings, ">>>>>>>~", list(map(_row, listed))), notes=notes
     )
 
 

@@ -39,6 +39,7 @@ _TABLE = "margin:0;font-size:100%;table-layout:auto;border:none"
 _COLUMN_STYLES = {
     ">": "text-align:right;white-space:nowrap",
     "`": "text-align:left;white-space:pre;font-family:monospace",
+    "~": "text-align:left;white-space:pre-wrap;font-family:monospace",
     "<": "text-align:left",
 }
 _CHART_HEIGHT = 80
@@ -124,8 +125,6 @@ def _chart(columns: Sequence[Column]) -> str:
 
 def _grid(grid: Grid) -> str:
     styles = [_COLUMN_STYLES[style] for style in grid.styles]
-    # A source line in the last column may be wider than the page.
-    styles[-1] = styles[-1].replace("white-space:pre;", "white-space:pre-wrap;")
 
     def row(tag: str, cells: Sequence[str]) -> str:
         shown = "".join(

@@ -20,7 +20,7 @@ def lines_section(lines: Sequence[SourceLine]) -> Section:
             for one in line.functions[:_FUNCTIONS]
         ]
         rows.append((kept, peak, str(line.number), line.source.expandtabs(4), ", ".join(called)))
-    return Section(grid=Grid(("kept", "peak in use", "line", "", ""), ">>>`<", rows))
+    return Section(grid=Grid(("kept", "peak in use", "line", "", ""), ">>>~<", rows))
 
 
 def _native_line(site: NativeSite) -> Line:

@@ -23,7 +23,7 @@ class Grid:
     """A table within a section."""
 
     headings: Sequence[str]
-    styles: str  # for each column: ">" for a figure, "`" for code and "<" for a note
+    styles: str  # for each column: ">" for a figure, "`" for a name, "~" for source code and "<" for a note
     rows: Sequence[Sequence[str]]
 
 

@@ -43,7 +43,7 @@ def test_the_demo_opens_the_panel_and_fits_its_width(start_lab, simulated, folde
     config.write_text('{"gpumagicOpenPanel": "true"}')
     lab = start_lab(simulated)
     name = name_of_copy(simulated=True)
-    lab.write(name, f"{SETUP}\nx = mib(128)", "%%gpumem\ny = mib(300); del y")
+    lab.write(name, f"{SETUP}\nx = mib(128)", f"%%gpumem --lines\ny = mib(300); del y  #{' and so on' * 20}")
     lab.visit(f"lab/tree/{name}")
     expect(lab.panel.get_by_text("Tracking is on")).to_be_visible()
     lab.wait_for_kernel(name)
@@ -56,5 +56,6 @@ def test_the_demo_opens_the_panel_and_fits_its_width(start_lab, simulated, folde
     lab.run(1)
     report = lab.cells.nth(1).locator(".jp-OutputArea-output")
     expect(report).to_contain_text("300 MiB")
+    assert report.evaluate("node => node.scrollWidth <= node.clientWidth")
     # Only a space of the ordinary kind lets a line end.
     assert not re.search(r"\d [KMG]iB", report.locator("div:has(> b)").first.text_content())

@@ -49,6 +49,15 @@ def test_a_cell_that_replaces_its_own_variables(shell, first, cell, each):
     assert "Error" not in shell.run(f"n = fit.value\n{cell};")
 
 
+def test_a_replaced_array_counts_only_until_it_is_freed(any_kernel):
+    any_kernel.run("n = 64; weights = cp.empty(128 * MIB, 'u1')")
+    cell = "batch = cp.empty(4 * n * MIB, 'u1'); cp.empty(4 * n * MIB, 'u1');"
+    shown = any_kernel.run(f"%%gpumem --fit n --budget 1GiB -o fit\n{cell}").text
+    assert 108 <= any_kernel.value("fit.value") <= 112, shown
+    assert any_kernel.value("max(trial.peak_bytes for trial in fit.trials)") <= 1024 * MIB
+    assert "needs about 128 MiB + 8 MiB × n" in shown
+
+
 def test_a_numpy_integer_is_varied_and_put_back(shell):
     shell.run("import numpy; n = first = numpy.int64(7)")
     assert "n is 7 again" in shell.run("%%gpumem --fit n --budget 64MiB -o fit\nmib(n);")
@@ -66,7 +75,7 @@ def test_a_numpy_integer_is_varied_and_put_back(shell):
             "too few runs were completed\nThe run with n = 2 did not finish.\nThe cell ran once. n is 7 again.",
         ),
         ("--fit n\nmib(n)\nif n > 2: raise KeyboardInterrupt", "a larger value may fit too"),
-        ("--fit n\nmib(min(n, 50))", "The peak did not grow beyond n = "),
+        ("--fit n\nmib(min(n, 50))", "The peak did not grow beyond n = 345, so"),
         ("--fit n\nprint(n)", "This process is not using a GPU"),
         ("--fit n\nmib(2000 // n)", "The peak falls as n rises"),
         ("--fit n\ntry: mib(n * 5000)\nexcept MemoryError: pass", "n = 1 runs out of memory"),

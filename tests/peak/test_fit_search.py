@@ -1,10 +1,13 @@
 """The search behind --fit, on cells whose peak is a formula."""
 
 import random
+import re
 from bisect import bisect_right
 
 import pytest
 
+from gpumagic._libraries.tracing import levels_of
+from gpumagic._profile.fit.repeat import Trials
 from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
 from gpumagic._records.fit import Trial, Verdict
 
@@ -77,33 +80,56 @@ def test_it_comes_within_15_percent_and_never_runs_out_of_memory(shape, has_budg
         assert found.best.size <= found.limit == limit
 
 
+def events_of(cell, size, variables):
+    """In `cell`, `x+2` makes twice `size` and then replaces x with it, and `x-` deletes x."""
+    events = []
+    for name, sign, factor in re.findall(r"(\w+)([+-])([\d.]*)", cell):
+        old = variables.pop(name, None)
+        if sign == "+":
+            variables[name] = object(), int(size * float(factor or 1))
+            events.append((0, *variables[name], None))
+        if old:
+            events.append((0, old[0], -old[1], None))
+    return events
+
+
+def rise_of(events):
+    return max(levels_of(events))
+
+
+def test_a_repeat_has_each_kept_array_at_its_new_size():
+    runs, variables, start = Trials(), {}, 0
+    for cell in ("x+1 state+50 loss+1 y+1", "x+10 loss+1 y+100"):
+        events = events_of(cell, GIB, variables)
+        runs.add(Trial(1, start, start + rise_of(events), sum(event[2] for event in events), 0.5), events)
+        start = runs.all[-1].end_bytes
+    assert (runs.all[-1].peak_bytes, runs.all[-1].repeat_adds_bytes) == (162 * GIB, 99 * GIB)
+
+
+@pytest.mark.parametrize("has_events", [True, False])
 @pytest.mark.parametrize("has_budget", [False, True])
 @pytest.mark.parametrize(
-    "peak",
-    [
-        lambda old, new: old + new,  # x = f(n)
-        lambda old, new: old / 2 + new,  # x = f(n); y = f(n)
-        lambda old, new: max(old, new),  # x = None; x = f(n)
-        lambda old, new: max(old + new, new * 4),  # x = f(n); f(3 * n)
-        lambda old, new: max(old + new * 0.9, new),  # f(0.9 * n); x = None; x = f(n)
-        lambda old, new: old + new * 4,  # x = g(f(3 * n))
-    ],
+    "cell",
+    ["x+", "x+ y+", "x- x+", "x+ t+0.8 t-", "x+ t+ t-", "x+ t+3 t-", "t+0.9 t- x- x+", "t+3 x+ t-", "x+ t+2 y+0.01 t-"],
 )
-def test_a_cell_that_keeps_what_it_makes(peak, has_budget):
+def test_a_cell_that_keeps_what_it_makes(cell, has_budget, has_events):
     for rng in map(random.Random, range(100)):
         each, base, limit = rng.uniform(0.01, 30) * MIB, int(rng.uniform(0, 2) * GIB), int(rng.uniform(12, 80) * GIB)
-        capacity, old = limit + has_budget * 60 * GIB, rng.choice([0, int(64 * each)])
-        trials, value = [], first_value(64)
-        while value and len(trials) < MOST_RUNS:
-            new = int(value * each)
-            trials.append(Trial(value, base + old, base + int(peak(old, new)), new - old, 0.5))
-            assert trials[-1].peak_bytes <= capacity, trials
-            found, old = Search(trials, 64, capacity, limit if has_budget else None), new
+        capacity, variables = limit + has_budget * 60 * GIB, {}
+        start = base + sum(event[2] for event in events_of(cell, rng.choice([0, 64 * each]), variables))
+        runs, value = Trials(), first_value(64)
+        while value and len(trials := runs.all) < MOST_RUNS:
+            events = events_of(cell, value * each, variables)
+            trial = Trial(value, start, start + rise_of(events), sum(event[2] for event in events), 0.5)
+            runs.add(trial, events if has_events else ())
+            assert trial.peak_bytes <= capacity, trials
+            found, start = Search(trials, 64, capacity, limit if has_budget else None), trial.end_bytes
             value = found.next_value()
-        true = (limit - base) / peak(each, each)
+        events_of(cell, each, variables)
+        kept = sum(size for _, size in variables.values())
+        true = (limit - base) / (kept + rise_of(events_of(cell, each, variables)))
         assert found.verdict() in (Verdict.FOUND, Verdict.AT_LEAST), trials
-        # Where the old array is gone by the peak, but temporaries hide that, it is still counted.
-        assert (0.8 if peak(1, 1) == 4 else 0.85) * true <= found.best.value <= true, trials
+        assert (0.85 if has_events else 0.3) * true <= found.best.value <= true, trials
 
 
 def test_a_tight_budget_does_not_hide_a_knee():

@@ -13,6 +13,7 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._interrupts import interrupts_held
 from gpumagic._libraries.protocol import Detail
 from gpumagic._profile.capacity import capacity
+from gpumagic._profile.fit.repeat import Trials
 from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
 from gpumagic._profile.life_cycle import Run
 from gpumagic._profile.measurement import Measurement
@@ -68,7 +69,7 @@ class FitRuns(Run[Fit]):
             empty_caches()
         self._original, self._empty_caches = original, empty_caches
         self._fit = Fit(name, int(original), Verdict.UNKNOWN, runs=0)
-        self._trials: dict[str, list[Trial]] = defaultdict(list)  # by the GPU's UUID
+        self._trials: dict[str, Trials] = defaultdict(Trials)  # by the GPU's UUID
         self._measurement: Measurement | None = None
         self._checks = ExitStack()
 
@@ -82,7 +83,7 @@ class FitRuns(Run[Fit]):
                 for library in self._runtime.libraries():
                     self._checks.enter_context(library.checking_indices())
                 self._measurement = Measurement(
-                    self._runtime, self._namespace, Detail.EXACT, previous=previous, is_kept=False
+                    self._runtime, self._namespace, Detail.EVENTS, previous=previous, is_kept=False
                 )
             if self._measurement is None:
                 return
@@ -102,13 +103,13 @@ class FitRuns(Run[Fit]):
             start, is_exact = one.before.live_bytes, one.peak_live_method == "exact"
             kept = one.after.live_bytes - start
             trial = Trial(value, start, one.peak_live_bytes, kept, report.seconds, is_exact, one.failed_allocations > 0)
-            self._trials[one.gpu.uuid].append(trial)
+            self._trials[one.gpu.uuid].add(trial, measurement.peaks.peak(one.gpu).events)
         # Of several GPUs, the one that the cell uses most decides.
         busiest = max(report.gpus, key=lambda one: one.peak_live_bytes - one.before.live_bytes, default=None)
         if busiest is None or (counters := measurement.after.counters.of(busiest.gpu)) is None:
             self._fit = replace(self._fit, verdict=Verdict.NO_GPU, no_gpu_reason=report.no_gpu_reason)
             return None
-        trials = self._trials[busiest.gpu.uuid]
+        trials = self._trials[busiest.gpu.uuid].all
         self._fit = replace(self._fit, gpu=busiest.gpu, trials=tuple(trials), left=_large_changes(busiest))
         most = capacity(self._runtime, measurement.before.counters.of(busiest.gpu), counters, busiest.after)
         if most is None:

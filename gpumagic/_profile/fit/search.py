@@ -27,11 +27,7 @@ class Point(NamedTuple):
 
     @classmethod
     def of(cls, trial: Trial, base: int) -> "Point":
-        """For a second run with the same value, which starts with what this one has kept."""
-        left_before, end = trial.start_bytes - base, trial.start_bytes + trial.kept_bytes
-        # No more of what the previous run left can have been alive at the peak than the peak is above the end.
-        share = min(1.0, (trial.peak_bytes - end) / left_before) if left_before > 0 else 1.0
-        size = trial.peak_bytes + round(max(0, trial.kept_bytes) * share)
+        size = trial.peak_bytes + trial.repeat_adds_bytes
         return cls(trial.value, size, max(1, size - base), trial)
 
 
@@ -93,9 +89,6 @@ class Search:
         self._ceiling = (capacity + goal) // 2
         self.is_budget = budget is not None and budget <= goal
         self._goal, self.limit = (budget, budget) if budget is not None and self.is_budget else (goal, capacity)
-        # A run tells how much of what is kept is gone by the peak only if the one before was near it.
-        if any(one.size < one.trial.peak_bytes + one.trial.kept_bytes * 0.9 for one in self.points):
-            self._ceiling = min(self._ceiling, int(self._goal * (1 + _MARGIN / 2)))
         self._over = [point for point in self.points if point.size > self._goal or point.trial.ran_out][:1]
         self._under = self.points[: self.points.index(self._over[0])] if self._over else self.points
         self.best = self._under[-1] if self._under else None
