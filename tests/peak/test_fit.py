@@ -75,7 +75,7 @@ def test_a_numpy_integer_is_varied_and_put_back(shell):
             "too few runs were completed\nThe run with n = 2 did not finish.\nThe cell ran once. n is 7 again.",
         ),
         ("--fit n\nmib(n)\nif n > 2: raise KeyboardInterrupt", "a larger value may fit too"),
-        ("--fit n\nmib(min(n, 50))", "The peak did not grow beyond n = 345, so"),
+        ("--fit n\nmib(min(n, 50))", "The peak did not grow beyond n = 340, so"),
         ("--fit n\nprint(n)", "This process is not using a GPU"),
         ("--fit n\nmib(2000 // n)", "The peak falls as n rises"),
         ("--fit n\ntry: mib(n * 5000)\nexcept MemoryError: pass", "n = 1 runs out of memory"),

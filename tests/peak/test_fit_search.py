@@ -7,8 +7,8 @@ from bisect import bisect_right
 import pytest
 
 from gpumagic._libraries.tracing import levels_of
-from gpumagic._profile.fit.repeat import Trials
 from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
+from gpumagic._profile.fit.trials import Trials
 from gpumagic._records.fit import Trial, Verdict
 
 MIB, GIB = 2**20, 2**30
@@ -123,13 +123,47 @@ def test_a_cell_that_keeps_what_it_makes(cell, has_budget, has_events):
             trial = Trial(value, start, start + rise_of(events), sum(event[2] for event in events), 0.5)
             runs.add(trial, events if has_events else ())
             assert trial.peak_bytes <= capacity, trials
-            found, start = Search(trials, 64, capacity, limit if has_budget else None), trial.end_bytes
-            value = found.next_value()
+            found = Search(trials, 64, capacity, limit if has_budget else None, runs.moments())
+            start, value = trial.end_bytes, found.next_value()
         events_of(cell, each, variables)
         kept = sum(size for _, size in variables.values())
         true = (limit - base) / (kept + rise_of(events_of(cell, each, variables)))
         assert found.verdict() in (Verdict.FOUND, Verdict.AT_LEAST), trials
         assert (0.85 if has_events else 0.3) * true <= found.best.value <= true, trials
+
+
+def training_step(rng, room):
+    """Gives the events of a step, in which the optimiser's temporaries may hide the activations."""
+    weights, each = int(room * rng.uniform(0.005, 0.2)), 2 ** rng.uniform(1, 12) * MIB
+    pairs, kept = rng.choice([0, each / 100]), rng.choice([0, 0.001, 0.03, 0.3])
+
+    def events(n, variables):
+        forward = f"output+{kept * n * each + 1:f} hidden+{n * each:f} scores+{n * n * pairs + 2:f} scores-"
+        state = "" if "state" in variables else f"state+{2 * weights}"
+        rest = f"gradients+{weights} hidden- {state} update+{weights + 512} update- gradients-"
+        return events_of(f"{forward} {rest}", 1, variables)
+
+    return events
+
+
+def test_it_sees_what_grows_under_the_optimisers_peak():
+    for rng in map(random.Random, range(500)):
+        capacity = int(rng.uniform(12, 80) * GIB)
+        step, variables, runs, start, value = training_step(rng, capacity), {}, Trials(), 0, 2
+
+        def need(n, step=step):
+            step(n, variables := {})
+            return sum(size for _, size in variables.values()) + rise_of(step(n, variables))
+
+        if (true := largest(need, capacity)) < 2:
+            continue
+        while value and len(runs.all) < MOST_RUNS:
+            events = step(value, variables)
+            runs.add(Trial(value, start, start + rise_of(events), sum(event[2] for event in events), 0.5), events)
+            assert runs.all[-1].peak_bytes <= capacity, runs.all
+            found = Search(runs.all, 8, capacity, None, runs.moments())
+            start, value = runs.all[-1].end_bytes, found.next_value()
+        assert int(0.85 * true) <= found.best.value <= true, runs.all
 
 
 def test_a_tight_budget_does_not_hide_a_knee():
@@ -148,7 +182,7 @@ def test_a_peak_that_stays_the_same():
 
 def test_a_number_of_epochs_is_not_raised_for_ever():
     found = search(lambda n: MIB, 80 * GIB, seconds=lambda n: n / 100)
-    assert (found.verdict(), found.best.value) == (Verdict.INDEPENDENT, 512)
+    assert (found.verdict(), found.best.value) == (Verdict.INDEPENDENT, 256)
 
 
 @pytest.mark.parametrize("state", [0, GIB])

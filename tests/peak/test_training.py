@@ -185,6 +185,25 @@ def test_fit_on_a_training_step(kernel):
     assert kernel.measure("step(int(fit.value * 1.15))")["peak_live_bytes"] > 250 * MIB
 
 
+def test_fit_where_the_optimisers_step_hides_the_activations(kernel):
+    kernel.run("""
+        from torch import nn
+        layers = [layer for _ in range(8) for layer in (nn.Linear(512, 512), *(nn.Tanh() for _ in range(12)))]
+        net, bs = nn.Sequential(*layers).to(DEVICE), 4
+        opt = torch.optim.AdamW(net.parameters(), foreach=True)
+        def step(bs):
+            (out := net(torch.ones(bs, 512, device=DEVICE))).mean().backward()
+            opt.step()
+            opt.zero_grad()
+            return out.detach()
+        step(4);
+    """)
+    budget = kernel.measure("step(4)")["peak_live_bytes"] + 2 * MIB
+    shown = kernel.run(f"%%gpumem --fit bs --budget {budget}B -o fit\nout = step(bs)").text
+    assert kernel.measure("out = step(fit.value); out = step(fit.value)")["peak_live_bytes"] <= budget, shown
+    assert kernel.measure("out = step(int(fit.value * 1.15))")["peak_live_bytes"] > budget, shown
+
+
 @pytest.mark.gpu
 def test_fit_stops_before_a_sequence_is_too_long_for_the_model(torch_kernel):
     torch_kernel.run("positions, length, plain = torch.nn.Embedding(1024, 64).cuda(), 8, torch.embedding")

@@ -13,8 +13,8 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._interrupts import interrupts_held
 from gpumagic._libraries.protocol import Detail
 from gpumagic._profile.capacity import capacity
-from gpumagic._profile.fit.repeat import Trials
 from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
+from gpumagic._profile.fit.trials import Trials
 from gpumagic._profile.life_cycle import Run
 from gpumagic._profile.measurement import Measurement
 from gpumagic._records.fit import Fit, Trial, Verdict
@@ -109,12 +109,12 @@ class FitRuns(Run[Fit]):
         if busiest is None or (counters := measurement.after.counters.of(busiest.gpu)) is None:
             self._fit = replace(self._fit, verdict=Verdict.NO_GPU, no_gpu_reason=report.no_gpu_reason)
             return None
-        trials = self._trials[busiest.gpu.uuid].all
-        self._fit = replace(self._fit, gpu=busiest.gpu, trials=tuple(trials), left=_large_changes(busiest))
+        trials = self._trials[busiest.gpu.uuid]
+        self._fit = replace(self._fit, gpu=busiest.gpu, trials=tuple(trials.all), left=_large_changes(busiest))
         most = capacity(self._runtime, measurement.before.counters.of(busiest.gpu), counters, busiest.after)
         if most is None:
             return None
-        search = Search(trials, self._fit.original_value, most, self._budget)
+        search = Search(trials.all, self._fit.original_value, most, self._budget, trials.moments())
         needed = search.best or next(iter(search.points), None)
         self._fit = replace(
             self._fit,

@@ -1,11 +1,17 @@
-"""Works out the peak of a second run with the same value, which starts with what the first one has kept."""
+"""Reads two things from the allocations and frees of each run.
 
+A repeat with the same value starts with what the run has kept, and may have a higher peak. And what grows with the
+value can be seen even while the peak is at another moment, such as the optimiser's step.
+"""
+
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 from gpumagic._libraries.protocol import SiteEvent
 from gpumagic._libraries.tracing import levels_of
+from gpumagic._profile.fit.search import Moments
 from gpumagic._profile.peaks import is_within_rounding
 from gpumagic._records.fit import Trial
 
@@ -35,14 +41,42 @@ def _successors(before: Mapping[int, int], now: Mapping[int, int], freed: Mappin
     }
 
 
+def _most_alive(deltas: Sequence[int]) -> Counter[int]:
+    """For each size, how many allocations had it at once."""
+    alive, most = Counter[int](), Counter[int]()
+    for delta in deltas:
+        alive[abs(delta)] += 1 if delta > 0 else -1
+        if alive[delta] > most[delta]:
+            most[delta] += 1
+    return most
+
+
+def _moments(deltas: Sequence[int], in_every_run: Counter[int]) -> Moments:
+    room, growing, depth, moments = in_every_run.copy(), 0, max(accumulate(deltas, initial=0)), dict[int, int]()
+    for delta in deltas:
+        depth -= delta
+        if delta < 0:
+            growing += delta * (room[-delta] < 0)
+            room[-delta] += 1
+            continue
+        room[delta] -= 1
+        growing += delta * (room[delta] < 0)
+        if growing:
+            moments[growing] = min(depth, moments.get(growing, depth))
+    return moments
+
+
 class Trials:
-    """The runs on one GPU, each with what a repeat would add to its peak."""
+    """The runs on one GPU."""
 
     def __init__(self) -> None:
         self.all: list[Trial] = []
         self._kept: dict[int, int] = {}
+        self._repeats: dict[int, list[int]] = {}  # by value: what a repeat starts with, then its allocations and frees
+        self._in_every_run: Counter[int] = Counter()
 
     def add(self, trial: Trial, events: Sequence[SiteEvent]) -> None:
+        """Fills in what a repeat would add to its peak."""
         before, (self._kept, freed) = self._kept, _kept_and_older(events)
         levels, rise = list(levels_of(events)), trial.peak_bytes - trial.start_bytes
         if is_within_rounding(max(rise - max(levels), abs(trial.kept_bytes - levels[-1])), rise):
@@ -51,7 +85,19 @@ class Trials:
                 if address in freed:
                     deltas[freed[address]] = -size
             more = levels[-1] + max(accumulate(deltas, initial=0)) - max(levels)
+            self._note_repeat(trial, [*self._kept.values(), *deltas])
         else:
             # Events are missing. `kept_bytes` is a bound too, but it varies with the step, and so bends the curve.
             more = max(0, trial.end_bytes - min((one.end_bytes for one in self.all), default=trial.start_bytes))
         self.all.append(replace(trial, repeat_adds_bytes=more))
+
+    def _note_repeat(self, trial: Trial, deltas: list[int]) -> None:
+        if not trial.ran_out:
+            most = _most_alive(deltas)
+            self._in_every_run = self._in_every_run & most if self._repeats else most
+            self._repeats[trial.value] = deltas
+
+    def moments(self) -> dict[int, Moments]:
+        """For the three largest values. Whatever each run has had as well, by size and number, is taken not to grow."""
+        values = sorted(self._repeats)[-3:] if len(self._repeats) > 1 else []
+        return {value: _moments(self._repeats[value], self._in_every_run) for value in values}
