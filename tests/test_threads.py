@@ -117,6 +117,11 @@ def test_a_search_that_was_cut_short_has_not_passed(cp, run_thread):
     assert (found(), ("worker", False) in found(limit=100)) == ([], True)
 
 
+def test_threads_can_allocate_at_once_on_the_simulated_gpu(mib):
+    with ThreadPoolExecutor(4) as pool:
+        assert [array.nbytes for array in pool.map(mib, [2] * 200)] == [2 * 2**20] * 200
+
+
 def test_an_executor_counts_only_while_it_has_gpu_work(mib):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(mib, 1).result()

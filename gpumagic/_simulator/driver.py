@@ -1,6 +1,7 @@
 """The simulated GPU as this process sees it: one context, and allocations that are only addresses."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -53,9 +54,9 @@ class SimulatedDriver:
     def _publish(self) -> None:
         stack = self._stack.reserved_above() if self._stack else 0
         self._shared.mkdir(parents=True, exist_ok=True)
-        draft = self._shared / f"{os.getpid()}.draft"
+        draft = self._shared / f"{threading.get_native_id()}.draft"
         draft.write_text(str(0 if self._is_parked else _CONTEXT_BYTES + stack + sum(self._sizes.values())))
-        draft.replace(draft.with_suffix(".bytes"))
+        draft.replace(self._shared / f"{os.getpid()}.bytes")
 
     def contexts(self) -> Mapping[int, Gpu]:
         return {0: replace(GPU, index=None, cuda_index=0)} if self._stack else {}
