@@ -16,6 +16,7 @@ class Verdict(StrEnum):
     INDEPENDENT = auto()  # the peak did not grow with the values that were tried
     FALLS = auto()  # the peak fell as the value rose
     PEAKS_MISSED = auto()  # the same, but it was sampled, so the samples may have missed it
+    PILES_UP = auto()  # each run added to what the variables hold
     NOTHING_FITS = auto()
     NO_GPU = auto()  # there is none, or the cell used none
     UNKNOWN = auto()
@@ -41,8 +42,12 @@ class Trial:
         return self.start_bytes + self.kept_bytes
 
     @property
+    def rise_bytes(self) -> int:
+        return self.peak_bytes - self.start_bytes
+
+    @property
     def changes_what_is_held(self) -> bool:
-        return abs(self.kept_bytes) * 100 > self.peak_bytes - self.start_bytes
+        return abs(self.kept_bytes) * 100 > self.rise_bytes
 
 
 @dataclass(frozen=True, repr=False)

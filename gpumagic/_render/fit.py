@@ -1,6 +1,8 @@
 """The view of what --fit found."""
 
 from collections.abc import Iterator
+from itertools import pairwise
+from operator import attrgetter
 
 from gpumagic._records.fit import Fit, Trial, Verdict
 from gpumagic._render.ledger import no_gpu_section
@@ -30,6 +32,12 @@ def _answer(fit: Fit) -> Section:
     if fit.verdict is Verdict.PEAKS_MISSED:
         advice = "`%config GpuMagics.sample_interval = 0.001` samples more often"
         return Section(f"No value of {fit.name} was found", [f"the sampled peak fell as {fit.name} rose", advice])
+    if fit.verdict is Verdict.PILES_UP:
+        return Section(
+            "Each run adds to what the last one kept",
+            [f"so no value of {fit.name} would fit for long"],
+            notes=["If the cell appends to a list, let it start with an empty one, and try again."],
+        )
     if fit.verdict is Verdict.NOTHING_FITS:
         need = "runs out of memory" if fit.needed_bytes is None else f"needs {format_size(fit.needed_bytes)}"
         return Section(f"No value of {fit.name} fits in {_limit(fit)}", [f"{fit.name} = 1 {need}"])
@@ -47,21 +55,31 @@ def _answer(fit: Fit) -> Section:
     return Section(f"{fit.name} = {fit.value:,} fits in {_limit(fit)}", facts)
 
 
+def _doubts(fit: Fit) -> Iterator[str]:
+    needs = [trial.peak_bytes + trial.repeat_adds_bytes for trial in sorted(fit.trials[1:], key=attrgetter("value"))]
+    if any(lower > upper * 1.1 for lower, upper in pairwise(needs)):
+        yield f"A larger {fit.name} once needed less. If the cell's input varies, try it with the largest input."
+    highest = max(trial.peak_bytes for trial in fit.trials)
+    capped = {trial.value for trial in fit.trials if trial.peak_bytes == highest}
+    if fit.verdict is Verdict.AT_LEAST and len(capped) > 1 and fit.value in capped and not fit.unfinished_value:
+        yield f"The peak did not grow beyond {fit.name} = {min(capped):,}, so the cell may be capping it."
+
+
 def _notes(fit: Fit) -> Iterator[str]:
     factors = zip(fit.formula, ("", f" × {fit.name}", f" × {fit.name}²"), strict=False)
     if terms := [format_size(round(factor)) + power for factor, power in factors if factor >= 1]:
         yield f"On {fit.gpu.label if fit.gpu else 'the GPU'} the cell needs about {' + '.join(terms)}."
-    if any(trial.kept_bytes * 100 > trial.peak_bytes for trial in fit.trials[1:]):
+    if fit.value and any(trial.kept_bytes * 100 > trial.peak_bytes for trial in fit.trials[1:]):
         yield "What a run keeps counts towards its need, since the next run starts with it."
-        yield "It can also pin cached blocks. If the cell runs out of memory when you repeat it, run `%gpureset` first."
-    highest = max((trial.peak_bytes for trial in fit.trials), default=0)
-    capped = {trial.value for trial in fit.trials if trial.peak_bytes == highest}
-    if fit.verdict is Verdict.AT_LEAST and len(capped) > 1 and fit.value in capped:
-        yield f"The peak did not grow beyond {fit.name} = {min(capped):,}, so the cell may be capping it."
+        yield "It can also pin cached blocks. If a repeat runs out of memory, delete it at the top of the cell."
+    if fit.verdict in (Verdict.FOUND, Verdict.AT_LEAST) and not any(trial.ran_out for trial in fit.trials):
+        yield from _doubts(fit)
     if not all(trial.is_exact for trial in fit.trials):
         yield "Some peaks were sampled, so a brief one may have been missed."
     if fit.unfinished_value:
         yield f"The run with {fit.name} = {fit.unfinished_value:,} did not finish."
+    if fit.unfinished_value and not fit.trials:
+        yield f"`--fit` starts at 2, or at 1 if {fit.name} is 1. A cell that needs more can use `32 * {fit.name}`."
     if fit.left and fit.trials[1:]:
         names = format_list([f"{item.path} ({format_size(item.size_bytes)})" for item in fit.left])
         yield f"The runs have left {names}."

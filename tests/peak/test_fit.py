@@ -58,6 +58,22 @@ def test_a_replaced_array_counts_only_until_it_is_freed(any_kernel):
     assert "needs about 128 MiB + 8 MiB × n" in shown
 
 
+@pytest.mark.parametrize(
+    ("cell", "largest"),
+    [
+        ("mib(10 * n if 'tuned' in globals() else 900); tuned = True", 100),
+        ("mib(10 * n if 'tuned' in globals() else 1500); tuned = True", 100),
+        ("x = mib(40 * n * n)", 3),
+        ("parts = [mib(8 * n) and mib(min(n, 300 - i)) for i in range(0, 300, n)]; mib(300); del parts", 100),
+    ],
+)
+def test_first_runs_and_loops_that_mislead(shell, cell, largest):
+    shell.run("n = 8")
+    shown = shell.run(f"%%gpumem --fit n --budget 1000MiB -o fit\n{cell}")
+    assert "Error" not in shown
+    assert 0.85 * largest <= shell.user_ns["fit"].value <= largest, shown
+
+
 def test_a_numpy_integer_is_varied_and_put_back(shell):
     shell.run("import numpy; n = first = numpy.int64(7)")
     assert "n is 7 again" in shell.run("%%gpumem --fit n --budget 64MiB -o fit\nmib(n);")
@@ -70,10 +86,9 @@ def test_a_numpy_integer_is_varied_and_put_back(shell):
     [
         ("--fit n\nmib(8)", "The peak does not depend on n · it was 8 MiB up to n = 8,192"),
         ("--fit n --budget 4MiB\nmib(8 + n)", "No value of n fits in the budget of 4 MiB · n = 1 needs 9 MiB"),
-        (
-            "--fit n\n1 / 0",
-            "too few runs were completed\nThe run with n = 2 did not finish.\nThe cell ran once. n is 7 again.",
-        ),
+        ("--fit n\n1 / 0", "too few runs were completed\nThe run with n = 2 did not finish.\n--fit starts at 2"),
+        ("--fit n\nglobals().setdefault('results', []).append(mib(n))", "Each run adds to what the last one kept"),
+        ("--fit n\nmib(n * (2 if 100 < n < 300 else 10))", "A larger n once needed less"),
         ("--fit n\nmib(n)\nif n > 2: raise KeyboardInterrupt", "a larger value may fit too"),
         ("--fit n\nmib(min(n, 50))", "The peak did not grow beyond n = 340, so"),
         ("--fit n\nprint(n)", "This process is not using a GPU"),
@@ -110,9 +125,9 @@ def test_a_refused_cell_does_not_run(shell, cell, words):
 
 def test_a_run_that_catches_an_out_of_memory_error_does_not_fit(shell):
     shell.run("n = 1")
-    cell = "try: mib(n); mib(3000 if n < 5 else 5000)\nexcept MemoryError: pass"
+    cell = "try: mib(n); mib(3000 if n < 4 else 5000)\nexcept MemoryError: pass"
     assert "ran out of memory, and caught the error" in shell.run(f"%%gpumem --fit n -o fit\n{cell}")
-    assert shell.user_ns["fit"].value == 4
+    assert shell.user_ns["fit"].value == 3
 
 
 def test_it_is_refused_while_a_failed_call_holds_the_room(shell):

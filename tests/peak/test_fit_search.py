@@ -176,6 +176,11 @@ def test_a_line_and_a_parabola_are_recognised():
     assert search(lambda n: n * MIB + n * n * 2048, 80 * GIB, 8 * GIB).formula() == pytest.approx((0, MIB, 2048), abs=1)
 
 
+def test_a_knee_is_not_taken_for_a_parabola():
+    trials = [Trial(n, 0, max(2000, 1500 + 8 * n) * MIB, 0, 0.5) for n in (3, 29, 91, 161)]
+    assert Search(trials, 8, 80 * GIB, None).formula() == ()
+
+
 def test_a_peak_that_stays_the_same():
     assert search(lambda n: GIB, 80 * GIB).verdict() is Verdict.INDEPENDENT
 
@@ -201,5 +206,5 @@ def test_a_budget_above_the_gpus_size_gives_way():
 
 
 def test_a_sampled_peak_that_falls_proves_nothing():
-    trials = [Trial(value, 0, peak * MIB, 0, 0.01, is_exact=False) for value, peak in ((2, 20), (32, 1))]
+    trials = [Trial(value, 0, peak * MIB, 0, 0.01, is_exact=False) for value, peak in ((2, 20), (5, 20), (32, 1))]
     assert Search(trials, 32, GIB, None).verdict() is Verdict.PEAKS_MISSED

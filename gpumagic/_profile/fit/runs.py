@@ -94,7 +94,7 @@ class FitRuns(Run[Fit]):
             tried, value, previous = value, None, self._measurement
             with interrupts_held(), warn_on_fault("measure a run"):
                 value = self._note_run(previous, tried)
-                if self._fit.trials and self._fit.trials[-1].changes_what_is_held:
+                if any(trials.has_kept_arrays() for trials in self._trials.values()):
                     self._empty_caches()
 
     def _note_run(self, measurement: Measurement, value: int) -> int | None:
@@ -111,6 +111,9 @@ class FitRuns(Run[Fit]):
             return None
         trials = self._trials[busiest.gpu.uuid]
         self._fit = replace(self._fit, gpu=busiest.gpu, trials=tuple(trials.all), left=_large_changes(busiest))
+        if trials.piles_up and self._fit.left:
+            self._fit = replace(self._fit, verdict=Verdict.PILES_UP, value=None, needed_bytes=None, formula=())
+            return None
         most = capacity(self._runtime, measurement.before.counters.of(busiest.gpu), counters, busiest.after)
         if most is None:
             return None

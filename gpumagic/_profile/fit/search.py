@@ -9,6 +9,7 @@ from gpumagic._records.fit import Trial, Verdict
 MOST_RUNS = 8
 _MARGIN = 0.08  # of the room for what grows, since a pool cannot use every byte
 _CLOSE_ENOUGH = 1.03
+_NOISE = 2**22  # as from rounding many tiny arrays up
 _SMALL_VALUE = 32  # below it, growth with the square is seldom what counts
 _LARGEST_BLIND_FACTOR = 16
 _FAR, _FAR_IF_SLOWER, _QUICK_SECONDS = 8192, 256, 0.1
@@ -20,6 +21,17 @@ Moments = Mapping[int, int]
 def first_value(original: int) -> int:
     # Batch normalisation cannot train on one sample.
     return 1 if original == 1 else 2
+
+
+def _is_warm_up(first: Trial, second: Trial | None = None) -> bool:
+    """Whether the first run says nothing about the later ones.
+
+    It may make an optimiser's state, replace what a larger value left, or try out CUDA kernels for a compiler.
+    """
+    if first.ran_out:
+        return False
+    most = second.rise_bytes * max(1, first.value / second.value) ** 3 + _NOISE if second else math.inf
+    return first.changes_what_is_held or first.rise_bytes > most
 
 
 class Search:
@@ -35,10 +47,7 @@ class Search:
     ) -> None:
         """`moments` are by value."""
         self._trials, self._original, self._moments = trials, original, moments
-        # The next run starts with what this one has kept. A first run that sets something up, such as an optimiser's
-        # state, or that replaces what a larger value left, says nothing about the later ones.
-        is_set_up = trials[0].changes_what_is_held and not trials[0].ran_out
-        steady = trials[1:] if is_set_up else trials
+        steady = trials[1:] if _is_warm_up(*trials[:2]) else trials
         self._base = min((one.start_bytes + min(0, one.kept_bytes) for one in steady), default=0)
         points = {one.value: Point.of(one, self._base) for one in steady}
         self.points = sorted(points.values())
@@ -56,7 +65,7 @@ class Search:
         return not (self._over or (self._under[1:] and grows(*self._under[-2:])) or self._growing_part())
 
     def _falls(self) -> bool:
-        return len(self._under) > 1 and self._under[-1].rise < self._under[-2].rise * 0.7
+        return len(self._under) > 1 and self._under[-1].rise < self._under[0].rise * 0.7 - _NOISE
 
     def next_value(self) -> int | None:
         """None once there is no need of another run."""
@@ -64,8 +73,8 @@ class Search:
             if self._over:
                 return self._over[0].value // 2 or None
             first = self._trials[0]
-            each = (first.peak_bytes - first.start_bytes) / first.value
-            return next((one for one in (5, 3, 2) if first.end_bytes + each * one <= self._ceiling), 1)
+            room = (self._ceiling - first.end_bytes) / max(1, first.rise_bytes)
+            return next((one for one in (5, 3, 2) if (one / first.value) ** 2 <= room), 1)
         if self._over and self._over[0].trial.ran_out:
             # Such a run did not get as far as its peak, so there is no curve to follow.
             middle = (self.best.value + self._over[0].value) // 2
@@ -114,10 +123,10 @@ class Search:
         if best.value >= (far := max(self._original, _FAR_IF_SLOWER if takes_longer else _FAR)):
             return None
         if best.value in self._moments:
-            room, least = self._times_until(self._ceiling, best), 1.0
+            room = self._times_until(self._ceiling, best)
         else:
             room = max(0, self._ceiling - self._base) / best.rise
-            least = 1 if len(self._under) == 1 else 2 if best.value < _SMALL_VALUE else 1.2
+        least = 1 if len(self._under) == 1 else 2 if best.value < _SMALL_VALUE else 1.2
         # If even the next value may not fit, a smaller one shows what grows.
         if len(self._under) == 1 and best.value > 1 and room * best.value < best.value + 1:
             return best.value - 1
@@ -140,9 +149,13 @@ class Search:
 
     def formula(self) -> tuple[float, ...]:
         """The simplest curve that the three largest values lie on, or four for a parabola."""
+        points = [point for point in self.points if not point.trial.ran_out]
         for count in (2, 3):
-            if len(self.points) > count:
-                curve, (value, size, *_) = Curve.through(self.points[-count:]), self.points[-count - 1]
-                if min(curve) > -size / 100 and grows(*self.points[-2:]) and abs(curve.at(value) - size) <= size / 20:
+            if len(points) > count and grows(*points[-2:]):
+                check, *others = points[-count - 1 :]
+                curve = Curve.through(others)
+                # Beside a large constant, a knee would pass for a parabola.
+                allowed = min(check.size / 20, (others[0].size - check.size) / 4 + _NOISE)
+                if min(curve) > -check.size / 100 and abs(curve.at(check.value) - check.size) <= allowed:
                     return tuple(max(0.0, factor) for factor in curve[:count])
         return ()

@@ -71,6 +71,7 @@ class Trials:
 
     def __init__(self) -> None:
         self.all: list[Trial] = []
+        self.piles_up = False  # the latest run has added to what the one before kept, instead of replacing it
         self._kept: dict[int, int] = {}
         self._repeats: dict[int, list[int]] = {}  # by value: what a repeat starts with, then its allocations and frees
         self._in_every_run: Counter[int] = Counter()
@@ -78,13 +79,17 @@ class Trials:
     def add(self, trial: Trial, events: Sequence[SiteEvent]) -> None:
         """Fills in what a repeat would add to its peak."""
         before, (self._kept, freed) = self._kept, _kept_and_older(events)
-        levels, rise = list(levels_of(events)), trial.peak_bytes - trial.start_bytes
+        levels, rise = list(levels_of(events)), trial.rise_bytes
         if is_within_rounding(max(rise - max(levels), abs(trial.kept_bytes - levels[-1])), rise):
             deltas = [delta for _, _, delta, _ in events]
             for address, size in _successors(before, self._kept, freed).items():
                 if address in freed:
                     deltas[freed[address]] = -size
             more = levels[-1] + max(accumulate(deltas, initial=0)) - max(levels)
+            # What the first run keeps is taken for set-up.
+            if self.all[1:]:
+                stays = sum(size for address, size in before.items() if address not in freed)
+                self.piles_up = trial.kept_bytes >= stays > self.all[-1].rise_bytes / 20
             self._note_repeat(trial, [*self._kept.values(), *deltas])
         else:
             # Events are missing. `kept_bytes` is a bound too, but it varies with the step, and so bends the curve.
@@ -97,7 +102,23 @@ class Trials:
             self._in_every_run = self._in_every_run & most if self._repeats else most
             self._repeats[trial.value] = deltas
 
+    def has_kept_arrays(self) -> bool:
+        """Whether the latest run has left some, if only in the place of others."""
+        return any(one.changes_what_is_held or sum(self._kept.values()) * 100 > one.rise_bytes for one in self.all[-1:])
+
     def moments(self) -> dict[int, Moments]:
         """For the three largest values. Whatever each run has had as well, by size and number, is taken not to grow."""
-        values = sorted(self._repeats)[-3:] if len(self._repeats) > 1 else []
-        return {value: _moments(self._repeats[value], self._in_every_run) for value in values}
+        # Between powers of two, one array often takes the size that another had.
+        if len(self._repeats) < 2 or all(value.bit_count() == 1 for value in self._repeats):
+            return {}
+        *_, middle, last = values = sorted(self._repeats)[-3:]
+        found = {value: _moments(self._repeats[value], self._in_every_run) for value in values}
+        lower, upper = (max(found[value], default=0) for value in (middle, last))
+        if upper <= lower or len(self._repeats[last]) >= len(self._repeats[middle]) * 0.9:
+            return found
+        # Fewer and larger batches of the same data. The results that they collect change in size, but not in sum.
+        collected = max(0, upper - (upper - lower) * last // (last - middle))
+        return {
+            value: {growing - collected: depth for growing, depth in moments.items() if growing > collected}
+            for value, moments in found.items()
+        }
