@@ -32,6 +32,7 @@ _NO_ANSWERS: dict[str, object] = {
     "native_cycles": (),
     "native_references": (),
     "pinned_bytes": None,
+    "pool_rules": None,
     "pools": (),
     "failed_allocation": None,
     "trace": None,

@@ -102,6 +102,13 @@ class Pool:
     note: Message = NOTHING
 
 
+class PoolRules(NamedTuple):
+    """How a pool that splits its segments chooses their sizes."""
+
+    segment_bytes: Callable[[int], int] = int  # what it takes from the driver for a request that no free block fits
+    small_bytes: int = 0  # requests up to this size go to other segments, and no smaller rest is split off
+
+
 class Cache(NamedTuple):
     """Live memory that a library keeps for itself, and makes again when it needs to."""
 
@@ -301,6 +308,10 @@ class Library(Protocol):
 
     def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
         """The most that the user lets its pool take of a device, which is current."""
+        return None
+
+    def pool_rules(self) -> PoolRules | None:
+        """None unless its allocations come from a pool that can give back only whole segments."""
         return None
 
 

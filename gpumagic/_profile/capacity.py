@@ -1,5 +1,6 @@
 """How much GPU memory this process could have in use at once."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from gpumagic._device.protocols import CudaError
@@ -11,8 +12,13 @@ from gpumagic._snapshot.runtime import Runtime
 _MOST_IN_GAPS = 0.08  # of the room
 
 
-def capacity(runtime: Runtime, before: GpuCounters | None, after: GpuCounters, ledger: Ledger) -> int | None:
-    """For the code that ran between two readings. `ledger` goes with the second. None if the driver does not say."""
+def capacity(
+    runtime: Runtime, before: GpuCounters | None, after: GpuCounters, ledger: Ledger, earlier: Iterable[Ledger] = ()
+) -> int | None:
+    """For the code that ran between two readings. `ledger` goes with the second. None if the driver does not say.
+
+    Stuck cache counts against it only as far as the `earlier` ledgers had it too.
+    """
     if (memory := ledger.memory) is None or (ordinal := ledger.gpu.cuda_index) is None:
         return None
     counts = {pool.name: pool.allocation_count for pool in before.pools} if before else {}
@@ -29,5 +35,5 @@ def capacity(runtime: Runtime, before: GpuCounters | None, after: GpuCounters, l
             if own and (limit := library.limit_bytes(ordinal, memory.used_bytes + memory.free_bytes)) is not None:
                 room = min(room, limit - sum(pool.live_bytes for pool in own))
     # Many small gaps are of little use, while one large gap is as good as free memory.
-    stuck = size_of_rows(row for row in ledger.rows if row.kind == Kind.STUCK)
+    stuck = min(size_of_rows(row for row in one.rows if row.kind == Kind.STUCK) for one in (ledger, *earlier))
     return ledger.live_bytes + room - min(stuck, int(room * _MOST_IN_GAPS))

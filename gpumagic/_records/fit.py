@@ -36,6 +36,7 @@ class Trial:
     is_exact: bool = True
     ran_out: bool = False  # of memory, and caught the error
     repeat_adds_bytes: int = 0  # to the peak, if the cell runs again with this value and what this run has kept
+    fragmentation_bytes: int = 0  # what the pool needs for such repeats beyond their peak; an estimate
 
     @property
     def end_bytes(self) -> int:
@@ -60,6 +61,7 @@ class Fit(Result):
     gpu: Gpu | None = None
     value: int | None = None  # the largest that a run has shown to fit
     needed_bytes: int | None = None  # by that value, or by the smallest if nothing fits
+    fragmentation_bytes: int = 0  # what the pool needs beyond that
     limit_bytes: int | None = None
     is_budget: bool = False  # False where the limit is what this process can have
     # In bytes: the constant, and the factors of the value and of its square. Empty if no such curve fits the runs.

@@ -71,7 +71,9 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield f"On {fit.gpu.label if fit.gpu else 'the GPU'} the cell needs about {' + '.join(terms)}."
     if fit.value and any(trial.kept_bytes * 100 > trial.peak_bytes for trial in fit.trials[1:]):
         yield "What a run keeps counts towards its need, since the next run starts with it."
-        yield "It can also pin cached blocks. If a repeat runs out of memory, delete it at the top of the cell."
+    if fit.value and not fit.is_budget and fit.fragmentation_bytes * 20 > (fit.needed_bytes or 0):
+        size = format_size(fit.fragmentation_bytes)
+        yield f"About {size} of what is spare goes to fragmentation of the pool once the cell is repeated."
     if fit.verdict in (Verdict.FOUND, Verdict.AT_LEAST) and not any(trial.ran_out for trial in fit.trials):
         yield from _doubts(fit)
     if not all(trial.is_exact for trial in fit.trials):

@@ -16,6 +16,7 @@ from gpumagic._libraries.protocol import (
     Library,
     Locator,
     Pool,
+    PoolRules,
     SiteEvent,
     Span,
     Watch,
@@ -93,6 +94,9 @@ class SimulatedLibrary(Library):
 
     def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover:
         return SimulatedMover(_NAME)
+
+    def pool_rules(self) -> PoolRules:
+        return PoolRules()
 
     def has_used_gpu(self) -> bool:
         return True

@@ -37,16 +37,17 @@ def test_what_a_run_leaves_in_a_variable_counts_for_the_next(shell):
 
 
 @pytest.mark.parametrize(
-    ("first", "cell", "each"),
-    [(2500, "x = mib(n)", 2), (4, "x = mib(n); mib(3 * n)", 4), (400, "x = mib(n); y = mib(2 * n); mib(5 * n)", 8)],
+    ("first", "cell"),
+    [(2500, "x = mib(n)"), (4, "x = mib(n); mib(3 * n)"), (400, "x = mib(n); y = mib(2 * n); mib(5 * n)")],
 )
-def test_a_cell_that_replaces_its_own_variables(shell, first, cell, each):
+def test_a_cell_that_replaces_its_own_variables(shell, first, cell):
     shell.run(f"n = {first}\n{cell};")
     shown = shell.run(f"%%gpumem --fit n -o fit\n{cell};")
     assert "Error" not in shown
     assert re.search(r"The runs have left .*x \([\d.]+ [MG]iB\)", shown), shown
-    assert 0.85 < shell.user_ns["fit"].value * each / 3891 < 1, shown
-    assert "Error" not in shell.run(f"n = fit.value\n{cell};")
+    assert "Error" not in shell.run(f"n = fit.value\nfor _ in range(5): {cell}")
+    shell.run("x = y = None\n%gpureset")
+    assert "OutOfMemoryError" in shell.run(f"n = int(fit.value / 0.85)\nfor _ in range(5): {cell}"), shown
 
 
 def test_a_replaced_array_counts_only_until_it_is_freed(any_kernel):
@@ -142,3 +143,17 @@ def test_an_exported_notebook(shell):
     shell.run("n = 7; seen = []")
     shown = shell.run("get_ipython().run_cell_magic('gpumem', '--fit n --budget 64MiB', 'seen.append(n); mib(n)')")
     assert f"n = {shell.user_ns['seen'][-1]} fits in the budget" in shown
+
+
+def test_the_cache_of_one_value_is_not_left_for_the_next(cupy_kernel):
+    cupy_kernel.run("n = 5; pool = cp.get_default_memory_pool(); pool.set_limit(500 * MIB); cached = []")
+    cupy_kernel.run("%%gpumem --fit n\ncached.append(pool.total_bytes()); cp.empty(n * MIB, 'u1');")
+    assert cupy_kernel.value("[len(cached) > 2, max(cached), pool.total_bytes()]") == [True, 0, 0]
+
+
+def test_a_small_result_that_pins_a_large_block_counts_when_the_cell_is_repeated(cupy_kernel):
+    cupy_kernel.run("n = 5; cp.get_default_memory_pool().set_limit(900 * MIB)")
+    cell = "a = cp.empty(n * MIB, 'u1'); b = cp.empty(n * MIB, 'u1'); del a; x = cp.empty(n * MIB // 16, 'u1'); del b"
+    assert "goes to fragmentation" in cupy_kernel.run(f"%%gpumem --fit n -o fit\n{cell}").text
+    assert 255 <= cupy_kernel.value("fit.value") <= 300
+    cupy_kernel.run(f"n = fit.value\nfor _ in range(4): {cell}")

@@ -24,6 +24,7 @@ from gpumagic._libraries.protocol import (
     Link,
     Locator,
     Pool,
+    PoolRules,
     Span,
     Watch,
 )
@@ -211,3 +212,6 @@ class Adapter(Library):
     def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
         pool = self._pools.allocator_pool()
         return (pool.get_limit() or None) if pool else None
+
+    def pool_rules(self) -> PoolRules | None:
+        return PoolRules() if type(self._pools.allocator_pool()) is self._cupy.cuda.MemoryPool else None

@@ -24,11 +24,13 @@ from gpumagic._libraries.protocol import (
     Link,
     Locator,
     Pool,
+    PoolRules,
     Span,
     Watch,
 )
 from gpumagic._libraries.torch.allocator import (
     NAME,
+    POOL_RULES,
     has_counters,
     has_expandable_segments,
     is_native,
@@ -283,9 +285,8 @@ class Adapter(Library):
             return None
         found = {field: re.search(_SIZE + words, message) for field, words in _FIGURES.items()}
         figures: dict[str, Any] = {field: parse_size(size[1]) for field, size in found.items() if size}
-        can_expand = self.has_used_gpu() and is_native(self._torch) and not has_expandable_segments(self._torch)
         return failed_allocation_in(NAME, message)._replace(
-            limit_name="set_per_process_memory_fraction", can_expand=can_expand, **figures
+            limit_name="set_per_process_memory_fraction", can_expand=self.pool_rules() is not None, **figures
         )
 
     def has_used_gpu(self) -> bool:
@@ -349,3 +350,7 @@ class Adapter(Library):
             return None
         fraction = self._torch.cuda.get_per_process_memory_fraction(ordinal)
         return int(fraction * total_bytes) if fraction < 1 else None
+
+    def pool_rules(self) -> PoolRules | None:
+        has_fixed_segments = self.has_used_gpu() and is_native(self._torch) and not has_expandable_segments(self._torch)
+        return POOL_RULES if has_fixed_segments else None

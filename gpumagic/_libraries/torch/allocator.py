@@ -11,7 +11,7 @@ from operator import contains
 from pathlib import Path
 from typing import Any
 
-from gpumagic._libraries.protocol import Layout, Pool, Remainder, Segment
+from gpumagic._libraries.protocol import Layout, Pool, PoolRules, Remainder, Segment
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 
@@ -19,6 +19,13 @@ NAME = "PyTorch"
 _KIB, _MIB = 2**10, 2**20
 LIVE = "active_allocated"
 _LARGE_PAGE, _SMALL_PAGE = 20 * _MIB, 2 * _MIB
+
+
+def _segment_bytes(size: int) -> int:
+    return _LARGE_PAGE if size < _LARGE_PAGE // 2 else size + -size % _SMALL_PAGE
+
+
+POOL_RULES = PoolRules(_segment_bytes, small_bytes=_MIB)
 
 
 def statistics(torch: Any, ordinal: int) -> Any:

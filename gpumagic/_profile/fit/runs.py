@@ -11,7 +11,7 @@ from numbers import Integral
 from gpumagic._errors import BadArgument, Refused, warn_on_fault
 from gpumagic._heap.roots import Namespace
 from gpumagic._interrupts import interrupts_held
-from gpumagic._libraries.protocol import Detail
+from gpumagic._libraries.protocol import Detail, PoolRules
 from gpumagic._profile.capacity import capacity
 from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
 from gpumagic._profile.fit.trials import Trials
@@ -19,8 +19,9 @@ from gpumagic._profile.life_cycle import Run
 from gpumagic._profile.measurement import Measurement
 from gpumagic._records.fit import Fit, Trial, Verdict
 from gpumagic._records.kinds import Kind
-from gpumagic._records.ledger import Item, size_of_rows
+from gpumagic._records.ledger import Item, Ledger, size_of_rows
 from gpumagic._records.report import GpuReport
+from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.paths import type_name
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
@@ -46,6 +47,12 @@ def _large_changes(report: GpuReport) -> tuple[Item, ...]:
     return tuple(Item(one.name, one.after_bytes) for one in variables if one.after_bytes * 20 > report.peak_live_bytes)
 
 
+def _rules_of_busiest_pool(runtime: Runtime, counters: GpuCounters | None) -> PoolRules | None:
+    """After a run that began with empty caches, that is the one with the largest cache."""
+    pool = max(counters.pools if counters else (), key=lambda one: one.reserved_bytes - one.live_bytes, default=None)
+    return next((one.pool_rules() for one in runtime.libraries() if pool and one.name == pool.library), None)
+
+
 class FitRuns(Run[Fit]):
     """The runs of a cell under `--fit`."""
 
@@ -58,7 +65,7 @@ class FitRuns(Run[Fit]):
         budget: int | None,
         empty_caches: Callable[[], None],
     ) -> None:
-        """A variable that is put in a large cached block pins all of it, so such runs begin with empty caches."""
+        """Each run begins with empty caches, since blocks of another value's sizes would fragment the pool."""
         if name not in variables:
             raise BadArgument(f"--fit varies a variable that the cell reads, but there is none named {name}")
         if not isinstance(original := variables[name], Integral) or isinstance(original, bool | Enum):
@@ -70,6 +77,7 @@ class FitRuns(Run[Fit]):
         self._original, self._empty_caches = original, empty_caches
         self._fit = Fit(name, int(original), Verdict.UNKNOWN, runs=0)
         self._trials: dict[str, Trials] = defaultdict(Trials)  # by the GPU's UUID
+        self._ledgers: dict[str, list[Ledger]] = defaultdict(list)  # likewise, after each run
         self._measurement: Measurement | None = None
         self._checks = ExitStack()
 
@@ -94,8 +102,7 @@ class FitRuns(Run[Fit]):
             tried, value, previous = value, None, self._measurement
             with interrupts_held(), warn_on_fault("measure a run"):
                 value = self._note_run(previous, tried)
-                if any(trials.has_kept_arrays() for trials in self._trials.values()):
-                    self._empty_caches()
+                self._empty_caches()
 
     def _note_run(self, measurement: Measurement, value: int) -> int | None:
         report, self._measurement = measurement.finish(top=0), None
@@ -103,7 +110,8 @@ class FitRuns(Run[Fit]):
             start, is_exact = one.before.live_bytes, one.peak_live_method == "exact"
             kept = one.after.live_bytes - start
             trial = Trial(value, start, one.peak_live_bytes, kept, report.seconds, is_exact, one.failed_allocations > 0)
-            self._trials[one.gpu.uuid].add(trial, measurement.peaks.peak(one.gpu).events)
+            rules = _rules_of_busiest_pool(self._runtime, measurement.after.counters.of(one.gpu))
+            self._trials[one.gpu.uuid].add(trial, measurement.peaks.peak(one.gpu).events, rules)
         # Of several GPUs, the one that the cell uses most decides.
         busiest = max(report.gpus, key=lambda one: one.peak_live_bytes - one.before.live_bytes, default=None)
         if busiest is None or (counters := measurement.after.counters.of(busiest.gpu)) is None:
@@ -114,7 +122,9 @@ class FitRuns(Run[Fit]):
         if trials.piles_up and self._fit.left:
             self._fit = replace(self._fit, verdict=Verdict.PILES_UP, value=None, needed_bytes=None, formula=())
             return None
-        most = capacity(self._runtime, measurement.before.counters.of(busiest.gpu), counters, busiest.after)
+        # The gaps around what a run keeps are part of its fragmentation, and must not count twice.
+        (ledgers := self._ledgers[busiest.gpu.uuid]).append(busiest.after)
+        most = capacity(self._runtime, measurement.before.counters.of(busiest.gpu), counters, busiest.after, ledgers)
         if most is None:
             return None
         search = Search(trials.all, self._fit.original_value, most, self._budget, trials.moments())
@@ -127,6 +137,7 @@ class FitRuns(Run[Fit]):
             limit_bytes=search.limit,
             is_budget=search.is_budget,
             formula=search.formula(),
+            fragmentation_bytes=needed.trial.fragmentation_bytes if needed else 0,
         )
         return search.next_value()
 

@@ -8,7 +8,7 @@ from gpumagic._records.fit import Trial, Verdict
 
 MOST_RUNS = 8
 _MARGIN = 0.08  # of the room for what grows, since a pool cannot use every byte
-_CLOSE_ENOUGH = 1.03
+_CLOSE_ENOUGH, _NEAR = 1.03, 0.75
 _NOISE = 2**22  # as from rounding many tiny arrays up
 _SMALL_VALUE = 32  # below it, growth with the square is seldom what counts
 _LARGEST_BLIND_FACTOR = 16
@@ -52,14 +52,21 @@ class Search:
         points = {one.value: Point.of(one, self._base) for one in steady}
         self.points = sorted(points.values())
         least = min(capacity, *(trial.peak_bytes for trial in trials))
-        goal = int(capacity - (capacity - least) * _MARGIN)
+        full = max(least, self._base + int((capacity - self._base) / (1 + self._fragmentation())))
+        goal = int(min(capacity - (capacity - least) * _MARGIN, full - (full - least) * _MARGIN / 2))
         # A run may pass the goal, but a pool cannot use the last byte.
-        self._ceiling = (capacity + goal) // 2
+        self._ceiling = (full + goal) // 2
         self.is_budget = budget is not None and budget <= goal
         self._goal, self.limit = (budget, budget) if budget is not None and self.is_budget else (goal, capacity)
-        self._over = [point for point in self.points if point.size > self._goal or point.trial.ran_out][:1]
+        most = self._goal if self.is_budget else self._ceiling
+        self._over = [point for point in self.points if point.size > most or point.trial.ran_out][:1]
         self._under = self.points[: self.points.index(self._over[0])] if self._over else self.points
         self.best = self._under[-1] if self._under else None
+
+    def _fragmentation(self) -> float:
+        """As a share of the rise. It changes with the arrays' sizes, so only the largest values count."""
+        near = (one for one in self.points if one.value >= self.points[-1].value * _NEAR)
+        return max((one.trial.fragmentation_bytes / one.rise for one in near), default=0)
 
     def _is_flat(self) -> bool:
         return not (self._over or (self._under[1:] and grows(*self._under[-2:])) or self._growing_part())
@@ -83,6 +90,8 @@ class Search:
             return None
         if self._is_flat():
             return self._beyond_flat(self.best)
+        if self.best.size >= self._goal:
+            return None
         value, runs_left = self.best.value, MOST_RUNS - len(self._trials)
         if self._over:
             # Between a value that fits and one that does not, a straight line errs on the safe side.

@@ -1,19 +1,22 @@
 """Reads two things from the allocations and frees of each run.
 
-A repeat with the same value starts with what the run has kept, and may have a higher peak. And what grows with the
+A repeat with the same value starts with what the run has kept and cached, and may need more. And what grows with the
 value can be seen even while the peak is at another moment, such as the optimiser's step.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from gpumagic._libraries.protocol import SiteEvent
+from gpumagic._libraries.protocol import PoolRules, SiteEvent
 from gpumagic._libraries.tracing import levels_of
+from gpumagic._profile.fit.fragmentation import Change, fragmentation
 from gpumagic._profile.fit.search import Moments
 from gpumagic._profile.peaks import is_within_rounding
 from gpumagic._records.fit import Trial
+
+_REPEATS = 3
 
 
 def _kept_and_older(events: Sequence[SiteEvent]) -> tuple[dict[int, int], dict[int, int]]:
@@ -28,17 +31,29 @@ def _kept_and_older(events: Sequence[SiteEvent]) -> tuple[dict[int, int], dict[i
     return kept, older
 
 
-def _successors(before: Mapping[int, int], now: Mapping[int, int], freed: Mapping[int, int]) -> dict[int, int]:
-    """For each allocation that the previous run kept, the size of what this run keeps in its place.
+def _successors(before: Mapping[int, int], now: Mapping[int, int], freed: Mapping[int, int]) -> dict[int, list[int]]:
+    """For each allocation that the previous run kept and this run freed, those that this run keeps in its place.
 
     Runs allocate in the same order. Where they keep different numbers, those that were freed share the new ones.
     """
-    addresses = list(before if len(before) == len(now) else filter(freed.__contains__, before))
-    totals = list(accumulate(now.values(), initial=0))
+    old, new = list(before if len(before) == len(now) else filter(freed.__contains__, before)), list(now)
     return {
-        address: totals[(rank + 1) * len(now) // len(addresses)] - totals[rank * len(now) // len(addresses)]
-        for rank, address in enumerate(addresses)
+        address: new[rank * len(new) // len(old) : (rank + 1) * len(new) // len(old)]
+        for rank, address in enumerate(old)
+        if address in freed
     }
+
+
+def _repeats(
+    events: Sequence[SiteEvent], kept: Mapping[int, int], replaced: Mapping[int, Sequence[int]]
+) -> Iterator[Change]:
+    """A few runs in a row. `replaced` says what the run before has kept, by the index of the event that frees it."""
+    for run in range(_REPEATS):
+        for index, (_, address, delta, _) in enumerate(events):
+            if index not in replaced:
+                yield (run, address), delta
+            elif run:
+                yield from (((run - 1, one), -kept[one]) for one in replaced[index])
 
 
 def _most_alive(deltas: Sequence[int]) -> Counter[int]:
@@ -76,15 +91,18 @@ class Trials:
         self._repeats: dict[int, list[int]] = {}  # by value: what a repeat starts with, then its allocations and frees
         self._in_every_run: Counter[int] = Counter()
 
-    def add(self, trial: Trial, events: Sequence[SiteEvent]) -> None:
-        """Fills in what a repeat would add to its peak."""
+    def add(self, trial: Trial, events: Sequence[SiteEvent], rules: PoolRules | None = None) -> None:
+        """Fills in what a repeat would need beyond its peak."""
         before, (self._kept, freed) = self._kept, _kept_and_older(events)
         levels, rise = list(levels_of(events)), trial.rise_bytes
         if is_within_rounding(max(rise - max(levels), abs(trial.kept_bytes - levels[-1])), rise):
             deltas = [delta for _, _, delta, _ in events]
-            for address, size in _successors(before, self._kept, freed).items():
-                if address in freed:
-                    deltas[freed[address]] = -size
+            successors = _successors(before, self._kept, freed)
+            for address, new in successors.items():
+                deltas[freed[address]] = -sum(map(self._kept.__getitem__, new))
+            if rules:
+                replaced = {index: successors.get(address, ()) for address, index in freed.items()}
+                trial = replace(trial, fragmentation_bytes=fragmentation(_repeats(events, self._kept, replaced), rules))
             more = levels[-1] + max(accumulate(deltas, initial=0)) - max(levels)
             # What the first run keeps is taken for set-up.
             if self.all[1:]:
@@ -101,10 +119,6 @@ class Trials:
             most = _most_alive(deltas)
             self._in_every_run = self._in_every_run & most if self._repeats else most
             self._repeats[trial.value] = deltas
-
-    def has_kept_arrays(self) -> bool:
-        """Whether the latest run has left some, if only in the place of others."""
-        return any(one.changes_what_is_held or sum(self._kept.values()) * 100 > one.rise_bytes for one in self.all[-1:])
 
     def moments(self) -> dict[int, Moments]:
         """For the three largest values. Whatever each run has had as well, by size and number, is taken not to grow."""

@@ -1,0 +1,125 @@
+"""How close `--fit` comes to the largest value that really fits under a limit on the pool.
+
+Needs a GPU with 80 GiB, CuPy, PyTorch and transformers. Run it as `python -m benchmarks.fit`.
+"""
+
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+from benchmarks.timing import describe_machine, kernel, seconds, value
+
+_TORCH = """
+import torch, transformers as T
+from torch import nn
+torch.backends.cuda.matmul.allow_tf32 = True
+torch.cuda.set_per_process_memory_fraction(4 * 2**30 / torch.cuda.mem_get_info()[1])
+model = ({}).cuda()
+optimiser = torch.optim.AdamW(model.parameters())
+def update(loss): loss.backward(); optimiser.step(); optimiser.zero_grad()
+def ids(*shape): return torch.randint(1, 16000, shape, device="cuda")
+def noise(*shape): return torch.randn(shape, device="cuda")
+def loss_on(tokens): return model(tokens, labels=tokens).loss
+def empty(): optimiser.zero_grad(); torch.cuda.empty_cache()
+"""
+_CUPY = """
+import cupy as cp
+cp.get_default_memory_pool().set_limit(2 * 2**30)
+def empty(): cp.fft.config.get_plan_cache().clear(); cp.get_default_memory_pool().free_all_blocks()
+"""
+_GPT = """T.GPT2LMHeadModel(
+    T.GPT2Config(vocab_size=16000, n_layer=4, n_embd=512, n_head=8, bos_token_id=0, eos_token_id=0, {})
+)"""
+_GPT2 = _TORCH.format(_GPT.format(""))
+_EAGER = _TORCH.format(_GPT.format("n_positions=16384, attn_implementation='eager'"))
+_CHECKPOINTED = _GPT2 + "model.gradient_checkpointing_enable()"
+_EXPANDABLE = "import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'expandable_segments:True'"
+_LLAMA = _TORCH.format(
+    "T.LlamaForCausalLM(T.LlamaConfig(hidden_size=512, intermediate_size=1408, num_hidden_layers=6,"
+    " num_attention_heads=8))"
+)
+_MLP = _TORCH.format("nn.Sequential(*[one for _ in range(6) for one in (nn.Linear(4096, 4096), nn.GELU())])")
+# Each value starts from an empty cache, and without what the cell has kept.
+_LARGEST = """
+import gc
+def fits(n, cell):
+    variables = globals()
+    variables.update(n=n, x=None, out=None)
+    gc.collect(); empty()
+    try:
+        for _ in range(3): exec(cell, variables)
+    except (MemoryError, RuntimeError) as error:
+        if "OutOfMemory" not in type(error).__name__: raise
+        return False
+    return True
+def largest_from(n, cell):
+    largest = 0
+    while fits(n, cell): largest, n = n, max(n + 1, int(n * 1.02))
+    return largest
+"""
+
+
+class Case(NamedTuple):
+    """A cell that reads `n`, and keeps only `x` and `out`."""
+
+    setup: str
+    cell: str
+
+
+CASES = {
+    "GPT-2, batch": Case(_GPT2, "update(loss_on(ids(n, 512)))"),
+    "GPT-2, batch of short texts": Case(_GPT2, "update(loss_on(ids(n, 32)))"),
+    "GPT-2, sequence length": Case(_EAGER, "update(loss_on(ids(2, n)))"),
+    "GPT-2, checkpointed": Case(_CHECKPOINTED, "update(loss_on(ids(n, 512)))"),
+    "GPT-2, checkpointed, expandable segments": Case(_EXPANDABLE + _CHECKPOINTED, "update(loss_on(ids(n, 512)))"),
+    "GPT-2, generating": Case(
+        _GPT2 + "model.eval();",
+        "out = model.generate(ids(n, 128), min_new_tokens=8, max_new_tokens=8, do_sample=False, pad_token_id=0)",
+    ),
+    "Llama, autocast": Case(_LLAMA, "with torch.autocast('cuda', torch.bfloat16): x = loss_on(ids(n, 256))\nupdate(x)"),
+    "Llama, output kept": Case(_LLAMA, "x = ids(n, 256); out = model(x, labels=x); update(out.loss)"),
+    "BERT": Case(
+        _TORCH.format("T.BertForSequenceClassification(T.BertConfig(num_hidden_layers=4))"),
+        "update(model(ids(n, 128)).logits.sum())",
+    ),
+    "ResNet-50": Case(
+        _TORCH.format("T.ResNetForImageClassification(T.ResNetConfig())"),
+        "update(model(noise(n, 3, 224, 224)).logits.mean())",
+    ),
+    "ViT": Case(
+        _TORCH.format("T.ViTForImageClassification(T.ViTConfig(num_hidden_layers=4))"),
+        "update(model(noise(n, 3, 224, 224)).logits.mean())",
+    ),
+    "LSTM": Case(_TORCH.format("nn.LSTM(256, 512, 2)"), "update(model(noise(50, n, 256))[0].mean())"),
+    "MLP": Case(_MLP, "update(model(noise(n, 4096)).square().mean())"),
+    "MLP, output kept": Case(_MLP, "x = noise(n, 4096); out = model(x); update(out.square().mean())"),
+    "MLP, inference": Case(_MLP, "with torch.no_grad(): out = model(noise(n, 4096))"),
+    "CuPy, matrix product": Case(_CUPY, "x = cp.ones((n, n)); out = x @ x + x"),
+    "CuPy, FFT": Case(_CUPY, "float(cp.abs(cp.fft.fft(cp.ones((n, 4096), 'complex64'))).sum())"),
+    "CuPy, sorting": Case(_CUPY, "float(cp.sort(cp.random.rand(n, 1000).astype('f').cumsum(1) * 2, axis=1).sum())"),
+    "CuPy, distances": Case(_CUPY, "x = cp.random.rand(n, 16); out = ((x[:, None] - x[None]) ** 2).sum(-1)"),
+}
+
+
+def _row(name: str) -> str:
+    setup, cell = CASES[name]
+    with kernel("%load_ext gpumagic\nn = 8", setup, _LARGEST) as client:
+        try:
+            seconds(client, f"%%gpumem --fit n -o fit\n{cell}")
+        except RuntimeError as error:
+            return f"| {name} | failed: {str(error)[-200:]!r} |"
+        answer, runs = value(client, "fit.value, fit.runs")
+        largest = value(client, f"largest_from(fit.value, {cell!r})")
+    closeness = f"{largest:,} | {answer / largest:.0%}" if largest else "less | too large"
+    return f"| {name} | {runs} | {answer:,} | {closeness} |"
+
+
+def main() -> None:
+    print(describe_machine())
+    print("| cell | runs | answer | largest | share |\n| --- | --- | --- | --- | --- |")
+    with ProcessPoolExecutor(14) as pool:
+        for row in pool.map(_row, CASES):
+            print(row)
+
+
+if __name__ == "__main__":
+    main()
