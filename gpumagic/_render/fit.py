@@ -46,11 +46,12 @@ def _answer(fit: Fit) -> Section:
         if fit.trials and fit.limit_bytes is None:
             reason = "the driver does not say how much memory is free"
         return Section(f"No value of {fit.name} was found", [reason])
-    spare = fit.limit_bytes - fit.needed_bytes
-    facts = [
-        f"checked at {format_size(fit.needed_bytes)}",
-        f"{format_size(spare)} ({spare / max(1, fit.limit_bytes):.0%}) to spare",
-    ]
+    spare, facts = fit.limit_bytes - fit.needed_bytes, [f"checked at {format_size(fit.needed_bytes)}"]
+    # A budget is for what is in use, and fragmentation is not.
+    if not fit.is_budget and fit.fragmentation_bytes * 100 > fit.limit_bytes:
+        spare = max(0, spare - fit.fragmentation_bytes)
+        facts.append(f"repeats lose about {format_size(fit.fragmentation_bytes)} to fragmentation")
+    facts.append(f"{format_size(spare)} ({spare / max(1, fit.limit_bytes):.0%}) to spare")
     facts += ["a larger value may fit too"] * (fit.verdict is Verdict.AT_LEAST)
     return Section(f"{fit.name} = {fit.value:,} fits in {_limit(fit)}", facts)
 
@@ -71,9 +72,6 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield f"On {fit.gpu.label if fit.gpu else 'the GPU'} the cell needs about {' + '.join(terms)}."
     if fit.value and any(trial.kept_bytes * 100 > trial.peak_bytes for trial in fit.trials[1:]):
         yield "What a run keeps counts towards its need, since the next run starts with it."
-    if fit.value and not fit.is_budget and fit.fragmentation_bytes * 20 > (fit.needed_bytes or 0):
-        size = format_size(fit.fragmentation_bytes)
-        yield f"About {size} of what is spare goes to fragmentation of the pool once the cell is repeated."
     if fit.verdict in (Verdict.FOUND, Verdict.AT_LEAST) and not any(trial.ran_out for trial in fit.trials):
         yield from _doubts(fit)
     if not all(trial.is_exact for trial in fit.trials):

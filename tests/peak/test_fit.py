@@ -154,6 +154,6 @@ def test_the_cache_of_one_value_is_not_left_for_the_next(cupy_kernel):
 def test_a_small_result_that_pins_a_large_block_counts_when_the_cell_is_repeated(cupy_kernel):
     cupy_kernel.run("n = 5; cp.get_default_memory_pool().set_limit(900 * MIB)")
     cell = "a = cp.empty(n * MIB, 'u1'); b = cp.empty(n * MIB, 'u1'); del a; x = cp.empty(n * MIB // 16, 'u1'); del b"
-    assert "goes to fragmentation" in cupy_kernel.run(f"%%gpumem --fit n -o fit\n{cell}").text
+    assert "to fragmentation" in cupy_kernel.run(f"%%gpumem --fit n -o fit\n{cell}").text
     assert 255 <= cupy_kernel.value("fit.value") <= 300
     cupy_kernel.run(f"n = fit.value\nfor _ in range(4): {cell}")

@@ -6,28 +6,41 @@ repeated: its small arrays then land in the segments that its large ones left.
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 
-from gpumagic._libraries.protocol import PoolRules
+from gpumagic._libraries.protocol import Layout, PoolRules
 
 _MOST_CHANGES = 100_000  # a longer cell repeats itself
 _PRECISION = 1.01
 
 # An allocation or a free: what names the allocation, and the change in bytes.
 Change = tuple[Hashable, int]
+Gap = tuple[int, int]  # the start and end of a free block in a segment that stays partly used
+
+
+def lasting_gaps(layout: Layout, kept: Container[int]) -> Iterator[Gap]:
+    """Those of the segments that hold none of the addresses that a run has `kept`, and its repeat would replace."""
+    blocks = sorted(zip(layout.addresses, layout.sizes, strict=True))
+    for start, size, _ in layout.segments:
+        inside = blocks[bisect_left(blocks, (start,)) : bisect_left(blocks, (start + size,))]
+        if not any(address in kept for address, _ in inside):
+            starts = [start, *map(sum, inside)]
+            yield from zip(starts, [*(address for address, _ in inside), start + size], strict=True)
 
 
 class _Pool:
     """A best-fit allocator that splits and joins blocks, and gives back its free segments when it reaches its limit."""
 
-    def __init__(self, rules: PoolRules, limit: float) -> None:
+    def __init__(self, rules: PoolRules, limit: float, gaps: Iterable[Gap]) -> None:
         self._rules, self._limit = rules, limit
         self.reserved = self._next_address = 0
         self._segments: dict[int, int] = {}  # sizes by address
         self._free: list[tuple[int, int]] = []  # sizes and addresses, in order
         self._end_of: dict[int, int] = {}  # of the free blocks, by their starts
         self._start_of: dict[int, int] = {}  # and the other way round
+        for gap in gaps:
+            self._put(*gap)
 
     def _put(self, start: int, end: int) -> None:
         insort(self._free, (end - start, start))
@@ -79,14 +92,16 @@ class _Pool:
         return True
 
 
-def fragmentation(changes: Iterable[Change], rules: PoolRules) -> int:
+def fragmentation(changes: Iterable[Change], rules: PoolRules, gaps: Iterable[Gap] = ()) -> int:
     """The bytes that the pool needs beyond their peak. Each free must follow its allocation."""
     large = list(islice((change for change in changes if abs(change[1]) > rules.small_bytes), _MOST_CHANGES))
-    (unlimited := _Pool(rules, math.inf)).survives(large)
+    # Without their last byte, so that those of two segments are not joined.
+    gaps = [(start, end - 1) for start, end in gaps if end - start > rules.small_bytes]
+    (unlimited := _Pool(rules, math.inf, gaps)).survives(large)
     peak = max(accumulate((delta for _, delta in large), initial=0))
     too_little, enough = peak, unlimited.reserved
     while enough > too_little * _PRECISION + 1:
         middle = (too_little + enough) // 2
-        too_little, enough = (too_little, middle) if _Pool(rules, middle).survives(large) else (middle, enough)
+        too_little, enough = (too_little, middle) if _Pool(rules, middle, gaps).survives(large) else (middle, enough)
     # One segment that is mostly empty does not grow with the cell.
     return max(0, enough - peak - rules.segment_bytes(1))

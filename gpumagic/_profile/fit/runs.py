@@ -11,7 +11,7 @@ from numbers import Integral
 from gpumagic._errors import BadArgument, Refused, warn_on_fault
 from gpumagic._heap.roots import Namespace
 from gpumagic._interrupts import interrupts_held
-from gpumagic._libraries.protocol import Detail, PoolRules
+from gpumagic._libraries.protocol import Detail, Layout, PoolRules
 from gpumagic._profile.capacity import capacity
 from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
 from gpumagic._profile.fit.trials import Trials
@@ -47,10 +47,11 @@ def _large_changes(report: GpuReport) -> tuple[Item, ...]:
     return tuple(Item(one.name, one.after_bytes) for one in variables if one.after_bytes * 20 > report.peak_live_bytes)
 
 
-def _rules_of_busiest_pool(runtime: Runtime, counters: GpuCounters | None) -> PoolRules | None:
+def _busiest_pool(runtime: Runtime, counters: GpuCounters | None) -> tuple[PoolRules | None, Layout | None]:
     """After a run that began with empty caches, that is the one with the largest cache."""
     pool = max(counters.pools if counters else (), key=lambda one: one.reserved_bytes - one.live_bytes, default=None)
-    return next((one.pool_rules() for one in runtime.libraries() if pool and one.name == pool.library), None)
+    rules = next((one.pool_rules() for one in runtime.libraries() if pool and one.name == pool.library), None)
+    return rules, pool.layout() if rules and pool and pool.layout else None
 
 
 class FitRuns(Run[Fit]):
@@ -110,8 +111,8 @@ class FitRuns(Run[Fit]):
             start, is_exact = one.before.live_bytes, one.peak_live_method == "exact"
             kept = one.after.live_bytes - start
             trial = Trial(value, start, one.peak_live_bytes, kept, report.seconds, is_exact, one.failed_allocations > 0)
-            rules = _rules_of_busiest_pool(self._runtime, measurement.after.counters.of(one.gpu))
-            self._trials[one.gpu.uuid].add(trial, measurement.peaks.peak(one.gpu).events, rules)
+            rules, layout = _busiest_pool(self._runtime, measurement.after.counters.of(one.gpu))
+            self._trials[one.gpu.uuid].add(trial, measurement.peaks.peak(one.gpu).events, rules, layout)
         # Of several GPUs, the one that the cell uses most decides.
         busiest = max(report.gpus, key=lambda one: one.peak_live_bytes - one.before.live_bytes, default=None)
         if busiest is None or (counters := measurement.after.counters.of(busiest.gpu)) is None:

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from gpumagic._libraries.protocol import PoolRules, SiteEvent
+from gpumagic._libraries.protocol import Layout, PoolRules, SiteEvent
 from gpumagic._libraries.tracing import levels_of
-from gpumagic._profile.fit.fragmentation import Change, fragmentation
+from gpumagic._profile.fit.fragmentation import Change, fragmentation, lasting_gaps
 from gpumagic._profile.fit.search import Moments
 from gpumagic._profile.peaks import is_within_rounding
 from gpumagic._records.fit import Trial
@@ -91,8 +91,10 @@ class Trials:
         self._repeats: dict[int, list[int]] = {}  # by value: what a repeat starts with, then its allocations and frees
         self._in_every_run: Counter[int] = Counter()
 
-    def add(self, trial: Trial, events: Sequence[SiteEvent], rules: PoolRules | None = None) -> None:
-        """Fills in what a repeat would need beyond its peak."""
+    def add(
+        self, trial: Trial, events: Sequence[SiteEvent], rules: PoolRules | None = None, layout: Layout | None = None
+    ) -> None:
+        """Fills in what a repeat would need beyond its peak. `layout` is the pool's after the run."""
         before, (self._kept, freed) = self._kept, _kept_and_older(events)
         levels, rise = list(levels_of(events)), trial.rise_bytes
         if is_within_rounding(max(rise - max(levels), abs(trial.kept_bytes - levels[-1])), rise):
@@ -102,7 +104,9 @@ class Trials:
                 deltas[freed[address]] = -sum(map(self._kept.__getitem__, new))
             if rules:
                 replaced = {index: successors.get(address, ()) for address, index in freed.items()}
-                trial = replace(trial, fragmentation_bytes=fragmentation(_repeats(events, self._kept, replaced), rules))
+                gaps = lasting_gaps(layout, self._kept) if layout else ()
+                size = fragmentation(_repeats(events, self._kept, replaced), rules, gaps)
+                trial = replace(trial, fragmentation_bytes=size)
             more = levels[-1] + max(accumulate(deltas, initial=0)) - max(levels)
             # What the first run keeps is taken for set-up.
             if self.all[1:]:
