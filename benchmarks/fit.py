@@ -1,6 +1,6 @@
 """How close `--fit` comes to the largest value that really fits under a limit on the pool.
 
-Needs a GPU with 80 GiB, CuPy, PyTorch and transformers. Run it as `python -m benchmarks.fit`.
+Needs a GPU with 70 GiB free, CuPy, PyTorch and transformers. Run it as `python -m benchmarks.fit`.
 """
 
 from concurrent.futures import ProcessPoolExecutor
