@@ -88,6 +88,7 @@ def test_a_numpy_integer_is_varied_and_put_back(shell):
         ("--fit n\nmib(8)", "The peak does not depend on n · it was 8 MiB up to n = 8,192"),
         ("--fit n --budget 4MiB\nmib(8 + n)", "No value of n fits in the budget of 4 MiB · n = 1 needs 9 MiB"),
         ("--fit n\n1 / 0", "too few runs were completed\nThe run with n = 2 did not finish.\n--fit starts at 2"),
+        ("--fit n\n1 / 0", "The cell ran once. n is 7 again."),
         ("--fit n\nglobals().setdefault('results', []).append(mib(n))", "Each run adds to what the last one kept"),
         ("--fit n\nmib(n * (2 if 100 < n < 300 else 10))", "A larger n once needed less"),
         ("--fit n\nmib(n)\nif n > 2: raise KeyboardInterrupt", "a larger value may fit too"),

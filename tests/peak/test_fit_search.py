@@ -97,11 +97,16 @@ def rise_of(events):
     return max(levels_of(events))
 
 
+def trial_of(value, start, events):
+    levels = list(levels_of(events))
+    return Trial(value, start, start + max(levels), levels[-1], 0.5)
+
+
 def test_a_repeat_has_each_kept_array_at_its_new_size():
     runs, variables, start = Trials(), {}, 0
     for cell in ("x+1 state+50 loss+1 y+1", "x+10 loss+1 y+100"):
         events = events_of(cell, GIB, variables)
-        runs.add(Trial(1, start, start + rise_of(events), sum(event[2] for event in events), 0.5), events)
+        runs.add(trial_of(1, start, events), events)
         start = runs.all[-1].end_bytes
     assert (runs.all[-1].peak_bytes, runs.all[-1].repeat_adds_bytes) == (162 * GIB, 99 * GIB)
 
@@ -120,7 +125,7 @@ def test_a_cell_that_keeps_what_it_makes(cell, has_budget, has_events):
         runs, value = Trials(), first_value(64)
         while value and len(trials := runs.all) < MOST_RUNS:
             events = events_of(cell, value * each, variables)
-            trial = Trial(value, start, start + rise_of(events), sum(event[2] for event in events), 0.5)
+            trial = trial_of(value, start, events)
             runs.add(trial, events if has_events else ())
             assert trial.peak_bytes <= capacity, trials
             found = Search(trials, 64, capacity, limit if has_budget else None, runs.moments())
@@ -159,7 +164,7 @@ def test_it_sees_what_grows_under_the_optimisers_peak():
             continue
         while value and len(runs.all) < MOST_RUNS:
             events = step(value, variables)
-            runs.add(Trial(value, start, start + rise_of(events), sum(event[2] for event in events), 0.5), events)
+            runs.add(trial_of(value, start, events), events)
             assert runs.all[-1].peak_bytes <= capacity, runs.all
             found = Search(runs.all, 8, capacity, None, runs.moments())
             start, value = runs.all[-1].end_bytes, found.next_value()
