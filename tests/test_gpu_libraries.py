@@ -44,6 +44,13 @@ def test_jax_out_of_memory(jax_kernel):
     assert "set by XLA_PYTHON_CLIENT_MEM_FRACTION" in note
 
 
+@needs("jax")
+def test_jax_fit_with_a_result_that_is_kept(jax_kernel):
+    jax_kernel.run("n = 8")
+    shown = jax_kernel.run("%%gpumem --fit n --budget 500MiB -o fit\nx = jnp.ones(n * 2**18).block_until_ready()").text
+    assert 0.85 * 250 <= jax_kernel.value("fit.value") <= 250, shown
+
+
 @needs("numba")
 def test_numba_arrays_and_queued_frees(start_kernel):
     kernel = start_kernel("real")

@@ -1,6 +1,5 @@
 """How much GPU memory this process could have in use at once."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 
 from gpumagic._device.protocols import CudaError
@@ -12,13 +11,14 @@ from gpumagic._snapshot.runtime import Runtime
 _MOST_IN_GAPS = 0.08  # of the room
 
 
-def capacity(
-    runtime: Runtime, before: GpuCounters | None, after: GpuCounters, ledger: Ledger, earlier: Iterable[Ledger] = ()
-) -> int | None:
-    """For the code that ran between two readings. `ledger` goes with the second. None if the driver does not say.
+def stuck_bytes(ledger: Ledger) -> int:
+    return size_of_rows(row for row in ledger.rows if row.kind == Kind.STUCK)
 
-    Stuck cache counts against it only as far as the `earlier` ledgers had it too.
-    """
+
+def capacity(
+    runtime: Runtime, before: GpuCounters | None, after: GpuCounters, ledger: Ledger, stuck: int
+) -> int | None:
+    """For the code that ran between two readings. `ledger` goes with the second. None if the driver does not say."""
     if (memory := ledger.memory) is None or (ordinal := ledger.gpu.cuda_index) is None:
         return None
     counts = {pool.name: pool.allocation_count for pool in before.pools} if before else {}
@@ -35,5 +35,4 @@ def capacity(
             if own and (limit := library.limit_bytes(ordinal, memory.used_bytes + memory.free_bytes)) is not None:
                 room = min(room, limit - sum(pool.live_bytes for pool in own))
     # Many small gaps are of little use, while one large gap is as good as free memory.
-    stuck = min(size_of_rows(row for row in one.rows if row.kind == Kind.STUCK) for one in (ledger, *earlier))
     return ledger.live_bytes + room - min(stuck, int(room * _MOST_IN_GAPS))

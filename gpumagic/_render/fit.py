@@ -57,7 +57,7 @@ def _answer(fit: Fit) -> Section:
 
 
 def _doubts(fit: Fit) -> Iterator[str]:
-    needs = [trial.peak_bytes + trial.repeat_adds_bytes for trial in sorted(fit.trials[1:], key=attrgetter("value"))]
+    needs = [trial.needed_bytes for trial in sorted(fit.trials[1:], key=attrgetter("value"))]
     if any(lower > upper * 1.1 for lower, upper in pairwise(needs)):
         yield f"A larger {fit.name} once needed less. If the cell's input varies, try it with the largest input."
     highest = max(trial.peak_bytes for trial in fit.trials)

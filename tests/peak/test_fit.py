@@ -59,6 +59,20 @@ def test_a_replaced_array_counts_only_until_it_is_freed(any_kernel):
     assert "needs about 128 MiB + 8 MiB × n" in shown
 
 
+@pytest.mark.parametrize(("step", "largest"), [("x = mib(n)", 500), ("x = None; x = mib(n)", 1000)])
+def test_where_allocations_cannot_be_recorded_a_repeat_shows_what_counts(cupy_kernel, step, largest):
+    cupy_kernel.run(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        n, mib = 8, lambda n: cp.empty(n * MIB, 'u1')
+        def step(): global x; {step}
+    """)
+    cell = "%%gpumem --fit n --budget 1000MiB -o fit\nwith ThreadPoolExecutor() as pool: pool.submit(step).result()"
+    shown = cupy_kernel.run(cell).text
+    values = cupy_kernel.value("[trial.value for trial in fit.trials]")
+    assert values[1] == values[2], shown
+    assert 0.85 * largest <= cupy_kernel.value("fit.value") <= largest, shown
+
+
 @pytest.mark.parametrize(
     ("cell", "largest"),
     [

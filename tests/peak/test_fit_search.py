@@ -134,7 +134,26 @@ def test_a_cell_that_keeps_what_it_makes(cell, has_budget, has_events):
         kept = sum(size for _, size in variables.values())
         true = (limit - base) / (kept + rise_of(events_of(cell, each, variables)))
         assert found.verdict() in (Verdict.FOUND, Verdict.AT_LEAST), trials
-        assert (0.85 if has_events else 0.3) * true <= found.best.value <= true, trials
+        # A repeat's need is exact unless it has to be estimated, which only a budget leaves no margin for.
+        assert 0.85 * true <= found.best.value <= true * (1.03 if has_budget and not has_events else 1), trials
+
+
+def test_a_sampled_peak_may_have_missed_the_array_that_was_replaced():
+    runs, start, value = Trials(), 0, 2
+    while value and len(runs.all) < MOST_RUNS:
+        assert start + value * MIB <= 8 * GIB, runs.all
+        runs.add(Trial(value, start, max(start, value * MIB), value * MIB - start, 0.5, is_exact=False), ())
+        found = Search(runs.all, 8, 8 * GIB, None)
+        start, value = value * MIB, found.next_value()
+    assert 0.85 * 4096 <= found.best.value <= 4096
+
+
+def test_results_that_pile_up_are_noticed_without_events():
+    runs = Trials()
+    for start, value in ((0, 2), (2, 5), (7, 5)):
+        assert not runs.piles_up
+        runs.add(Trial(value, start * GIB, (start + value) * GIB, value * GIB, 0.5), ())
+    assert runs.piles_up
 
 
 def training_step(rng, room):

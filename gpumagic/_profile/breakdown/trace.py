@@ -15,7 +15,7 @@ from gpumagic._profile.breakdown.holders import held_on, models_of
 from gpumagic._profile.breakdown.origins import Origin, Origins
 from gpumagic._profile.breakdown.replay import Replay
 from gpumagic._profile.breakdown.summary import highest, summarise, with_size
-from gpumagic._profile.capacity import capacity
+from gpumagic._profile.capacity import capacity, stuck_bytes
 from gpumagic._profile.peaks import is_within_rounding
 from gpumagic._records.breakdown import Breakdown
 from gpumagic._records.messages import Code, Message
@@ -106,7 +106,7 @@ class PeakTrace:
                 if (ordinal := ledger.gpu.cuda_index) is not None and self._can_explain(counters):
                     replay = self._replays.get(ordinal) or Replay(self._origins, 0, {})
                     replay.close(held_on(ownership, ordinal))
-                    most = capacity(self._runtime, self._before.of(ledger.gpu), counters, ledger)
+                    most = capacity(self._runtime, self._before.of(ledger.gpu), counters, ledger, stuck_bytes(ledger))
                     room = most and most - highest(replay).level
                     breakdown = summarise(replay, module_of, list(accumulations(replay, ownership, room, module_of)))
                     drift = abs(replay.level - ledger.live_bytes)

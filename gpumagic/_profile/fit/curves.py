@@ -21,8 +21,7 @@ class Point(NamedTuple):
 
     @classmethod
     def of(cls, trial: Trial, base: int) -> "Point":
-        size = trial.peak_bytes + trial.repeat_adds_bytes
-        return cls(trial.value, size, max(1, size - base), trial)
+        return cls(trial.value, trial.needed_bytes, max(1, trial.needed_bytes - base), trial)
 
 
 class Curve(NamedTuple):

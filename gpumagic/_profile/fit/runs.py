@@ -12,14 +12,14 @@ from gpumagic._errors import BadArgument, Refused, warn_on_fault
 from gpumagic._heap.roots import Namespace
 from gpumagic._interrupts import interrupts_held
 from gpumagic._libraries.protocol import Detail, Layout, PoolRules
-from gpumagic._profile.capacity import capacity
+from gpumagic._profile.capacity import capacity, stuck_bytes
 from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
 from gpumagic._profile.fit.trials import Trials
 from gpumagic._profile.life_cycle import Run
 from gpumagic._profile.measurement import Measurement
 from gpumagic._records.fit import Fit, Trial, Verdict
 from gpumagic._records.kinds import Kind
-from gpumagic._records.ledger import Item, Ledger, size_of_rows
+from gpumagic._records.ledger import Item, size_of_rows
 from gpumagic._records.report import GpuReport
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.paths import type_name
@@ -78,7 +78,7 @@ class FitRuns(Run[Fit]):
         self._original, self._empty_caches = original, empty_caches
         self._fit = Fit(name, int(original), Verdict.UNKNOWN, runs=0)
         self._trials: dict[str, Trials] = defaultdict(Trials)  # by the GPU's UUID
-        self._ledgers: dict[str, list[Ledger]] = defaultdict(list)  # likewise, after each run
+        self._stuck_bytes: dict[str, list[int]] = defaultdict(list)  # likewise, after each run
         self._measurement: Measurement | None = None
         self._checks = ExitStack()
 
@@ -124,8 +124,8 @@ class FitRuns(Run[Fit]):
             self._fit = replace(self._fit, verdict=Verdict.PILES_UP, value=None, needed_bytes=None, formula=())
             return None
         # The gaps around what a run keeps are part of its fragmentation, and must not count twice.
-        (ledgers := self._ledgers[busiest.gpu.uuid]).append(busiest.after)
-        most = capacity(self._runtime, measurement.before.counters.of(busiest.gpu), counters, busiest.after, ledgers)
+        (stuck := self._stuck_bytes[busiest.gpu.uuid]).append(stuck_bytes(busiest.after))
+        most = capacity(self._runtime, measurement.before.counters.of(busiest.gpu), counters, busiest.after, min(stuck))
         if most is None:
             return None
         search = Search(trials.all, self._fit.original_value, most, self._budget, trials.moments())

@@ -76,6 +76,14 @@ class Search:
 
     def next_value(self) -> int | None:
         """None once there is no need of another run."""
+        value, last = self._new_value(), self._trials[-1]
+        # One repeat shows how to estimate the others, and one more checks the answer.
+        has_repeated = len({trial.value for trial in self._trials}) < len(self._trials)
+        if self.best and self.best.trial is last and last.is_repeat_estimated and not (value and has_repeated):
+            return last.value
+        return value
+
+    def _new_value(self) -> int | None:
         if self.best is None:
             if self._over:
                 return self._over[0].value // 2 or None

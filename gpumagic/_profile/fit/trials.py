@@ -1,4 +1,4 @@
-"""Reads two things from the allocations and frees of each run.
+"""Reads what a repeat would need, and what grows, from the allocations and frees of each run.
 
 A repeat with the same value starts with what the run has kept and cached, and may need more. And what grows with the
 value can be seen even while the peak is at another moment, such as the optimiser's step.
@@ -88,8 +88,9 @@ class Trials:
         self.all: list[Trial] = []
         self.piles_up = False  # the latest run has added to what the one before kept, instead of replacing it
         self._kept: dict[int, int] = {}
-        self._repeats: dict[int, list[int]] = {}  # by value: what a repeat starts with, then its allocations and frees
+        self._deltas: dict[int, list[int]] = {}  # by value: what a repeat starts with, then its allocations and frees
         self._in_every_run: Counter[int] = Counter()
+        self._share_at_peak = 1.0  # of what the previous run has kept
 
     def add(
         self, trial: Trial, events: Sequence[SiteEvent], rules: PoolRules | None = None, layout: Layout | None = None
@@ -97,42 +98,58 @@ class Trials:
         """Fills in what a repeat would need beyond its peak. `layout` is the pool's after the run."""
         before, (self._kept, freed) = self._kept, _kept_and_older(events)
         levels, rise = list(levels_of(events)), trial.rise_bytes
-        if is_within_rounding(max(rise - max(levels), abs(trial.kept_bytes - levels[-1])), rise):
-            deltas = [delta for _, _, delta, _ in events]
-            successors = _successors(before, self._kept, freed)
-            for address, new in successors.items():
-                deltas[freed[address]] = -sum(map(self._kept.__getitem__, new))
-            if rules:
-                replaced = {index: successors.get(address, ()) for address, index in freed.items()}
-                gaps = lasting_gaps(layout, self._kept) if layout else ()
-                size = fragmentation(_repeats(events, self._kept, replaced), rules, gaps)
-                trial = replace(trial, fragmentation_bytes=size)
-            more = levels[-1] + max(accumulate(deltas, initial=0)) - max(levels)
-            # What the first run keeps is taken for set-up.
-            if self.all[1:]:
-                stays = sum(size for address, size in before.items() if address not in freed)
-                self.piles_up = trial.kept_bytes >= stays > self.all[-1].rise_bytes / 20
-            self._note_repeat(trial, [*self._kept.values(), *deltas])
-        else:
-            # Events are missing. `kept_bytes` is a bound too, but it varies with the step, and so bends the curve.
-            more = max(0, trial.end_bytes - min((one.end_bytes for one in self.all), default=trial.start_bytes))
+        if not (events and is_within_rounding(max(rise - max(levels), abs(trial.kept_bytes - levels[-1])), rise)):
+            self._add_without_events(trial)
+            return
+        deltas = [delta for _, _, delta, _ in events]
+        successors = _successors(before, self._kept, freed)
+        for address, new in successors.items():
+            deltas[freed[address]] = -sum(map(self._kept.__getitem__, new))
+        if rules:
+            replaced = {index: successors.get(address, ()) for address, index in freed.items()}
+            gaps = lasting_gaps(layout, self._kept) if layout else ()
+            size = fragmentation(_repeats(events, self._kept, replaced), rules, gaps)
+            trial = replace(trial, fragmentation_bytes=size)
+        # What the first run keeps is taken for set-up.
+        if self.all[1:]:
+            stays = sum(size for address, size in before.items() if address not in freed)
+            self.piles_up = trial.kept_bytes >= stays > self.all[-1].rise_bytes / 20
+        self._note_repeat(trial, [*self._kept.values(), *deltas])
+        more = levels[-1] + max(accumulate(deltas, initial=0)) - max(levels)
         self.all.append(replace(trial, repeat_adds_bytes=more))
+
+    def _add_without_events(self, trial: Trial) -> None:
+        """Only a second run with one value shows how much of what a run keeps is still alive at the next one's peak."""
+        if self.all and (last := self.all[-1]).is_repeat_estimated and last.value == trial.value:
+            more = min(max(0, trial.peak_bytes - last.peak_bytes), last.kept_bytes)
+            self.all[-1] = replace(last, repeat_adds_bytes=more, is_repeat_estimated=False)
+            self._share_at_peak, self.piles_up = more / last.kept_bytes, trial.kept_bytes * 2 > last.kept_bytes
+            # A peak that sets no new record may have been sampled.
+            trial = replace(trial, repeat_adds_bytes=max(0, last.peak_bytes - trial.peak_bytes))
+        elif trial.is_exact:
+            more, is_much = round(trial.kept_bytes * self._share_at_peak), trial.kept_bytes * 20 > trial.rise_bytes
+            trial = replace(trial, repeat_adds_bytes=more, is_repeat_estimated=is_much)
+        else:
+            # Samples miss the moment at which an array and its replacement are both alive.
+            base = min((one.end_bytes for one in self.all), default=trial.start_bytes)
+            trial = replace(trial, repeat_adds_bytes=max(0, trial.end_bytes - base))
+        self.all.append(trial)
 
     def _note_repeat(self, trial: Trial, deltas: list[int]) -> None:
         if not trial.ran_out:
             most = _most_alive(deltas)
-            self._in_every_run = self._in_every_run & most if self._repeats else most
-            self._repeats[trial.value] = deltas
+            self._in_every_run = self._in_every_run & most if self._deltas else most
+            self._deltas[trial.value] = deltas
 
     def moments(self) -> dict[int, Moments]:
         """For the three largest values. Whatever each run has had as well, by size and number, is taken not to grow."""
         # Between powers of two, one array often takes the size that another had.
-        if len(self._repeats) < 2 or all(value.bit_count() == 1 for value in self._repeats):
+        if len(self._deltas) < 2 or all(value.bit_count() == 1 for value in self._deltas):
             return {}
-        *_, middle, last = values = sorted(self._repeats)[-3:]
-        found = {value: _moments(self._repeats[value], self._in_every_run) for value in values}
+        *_, middle, last = values = sorted(self._deltas)[-3:]
+        found = {value: _moments(self._deltas[value], self._in_every_run) for value in values}
         lower, upper = (max(found[value], default=0) for value in (middle, last))
-        if upper <= lower or len(self._repeats[last]) >= len(self._repeats[middle]) * 0.9:
+        if upper <= lower or len(self._deltas[last]) >= len(self._deltas[middle]) * 0.9:
             return found
         # Fewer and larger batches of the same data. The results that they collect change in size, but not in sum.
         collected = max(0, upper - (upper - lower) * last // (last - middle))
