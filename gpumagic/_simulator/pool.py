@@ -1,5 +1,6 @@
 """A memory pool that behaves as CuPy's does: it keeps what is freed, and splits large blocks."""
 
+import threading
 from collections.abc import Callable, Iterator
 from functools import cache
 
@@ -30,7 +31,7 @@ class Block:
 
 class MemoryPool:
     def __init__(self, driver: SimulatedDriver) -> None:
-        self._driver = driver
+        self._driver, self._lock = driver, threading.RLock()
         self._segments: dict[int, int] = {}
         self._live: dict[int, dict[int, int]] = {}  # for each segment, sizes by address
         self.live_bytes = self.allocation_count = self.failure_count = 0
@@ -49,13 +50,14 @@ class MemoryPool:
 
     def allocate(self, size: int) -> Block:
         size = max(_UNIT, size + -size % _UNIT)
-        if fit := min((gap for gap in self._gaps() if gap[0] >= size), default=None):
-            _, address, segment = fit
-        else:
-            address = segment = self._grow(size)
-        self._live[segment][address] = size
-        self._tell(address, size)
-        return Block(self, segment, address, size)
+        with self._lock:
+            if fit := min((gap for gap in self._gaps() if gap[0] >= size), default=None):
+                _, address, segment = fit
+            else:
+                address = segment = self._grow(size)
+            self._live[segment][address] = size
+            self._tell(address, size)
+            return Block(self, segment, address, size)
 
     def _grow(self, size: int) -> int:
         if (segment := self._driver.malloc(size)) is None:
@@ -67,7 +69,8 @@ class MemoryPool:
         return segment
 
     def take_back(self, segment: int, address: int) -> None:
-        self._tell(address, -self._live[segment].pop(address))
+        with self._lock:
+            self._tell(address, -self._live[segment].pop(address))
 
     def _tell(self, address: int, delta: int) -> None:
         self.live_bytes += delta
@@ -76,9 +79,10 @@ class MemoryPool:
             listener(address, delta)
 
     def release(self) -> None:
-        for segment in [segment for segment, live in self._live.items() if not live]:
-            del self._segments[segment], self._live[segment]
-            self._driver.free(segment)
+        with self._lock:
+            for segment in [segment for segment, live in self._live.items() if not live]:
+                del self._segments[segment], self._live[segment]
+                self._driver.free(segment)
 
 
 @cache
