@@ -5,6 +5,8 @@ Needs a GPU, CuPy, PyTorch and transformers. Run it as `python -m benchmarks.per
 
 import statistics
 import sys
+from collections.abc import Sequence
+from operator import truediv
 from typing import Any
 
 from benchmarks.timing import describe_machine, kernel, seconds
@@ -39,18 +41,20 @@ _HISTORY = """torch.cuda.memory._record_memory_history(stacks="python")
 {}
 torch.cuda.memory._snapshot()
 torch.cuda.memory._record_memory_history(None)"""
-# The cell under each tool, and the cells that turn it on and off.
+# The cell under each tool, and the cells that run before and after it.
 TOOLS = {
     "%gpumem on": ("{}", ["%gpumem on", "pass"], ["%gpumem off"]),
     "%%gpumem": ("%%gpumem\n{}", [], []),
+    "%%gpumem after a change": ("%%gpumem\n{}", ["t = t + 1"], []),
     "--lines": ("%%gpumem --lines\n{}", [], []),
     "--peak": ("%%gpumem --peak\n{}", [], []),
     "PyTorch's history": (_HISTORY, [], []),
 }
 
 
-def timed(client: Any, source: str, runs: int) -> float:
-    return statistics.median(seconds(client, source) for _ in range(runs))
+def timed(client: Any, source: str, runs: int, before: Sequence[str] = (), after: Sequence[str] = ()) -> float:
+    times = [[seconds(client, cell) for cell in (*before, source, *after)][len(before)] for _ in range(runs)]
+    return statistics.median(times)
 
 
 def main(rounds: int = 7) -> None:
@@ -63,15 +67,11 @@ def main(rounds: int = 7) -> None:
             times: dict[str, list[float]] = {tool: [] for tool in TOOLS}
             for _ in range(rounds):
                 plain.append(timed(client, source, runs))
-                for tool, (template, on, off) in TOOLS.items():
-                    for cell in on:
-                        seconds(client, cell)
-                    times[tool].append(timed(client, template.format(source), runs))
-                    for cell in off:
-                        seconds(client, cell)
-            base = statistics.median(plain)
-            ratios = [f"×{statistics.median(one) / base:.2f}" for one in times.values()]
-            print(f"| {name} | {base * 1000:.0f} ms |", " | ".join(ratios), "|", flush=True)
+                for tool, (template, before, after) in TOOLS.items():
+                    times[tool].append(timed(client, template.format(source), runs, before, after))
+            # Within each round, since a shared host's speed drifts.
+            ratios = [f"×{statistics.median(map(truediv, one, plain)):.2f}" for one in times.values()]
+            print(f"| {name} | {statistics.median(plain) * 1000:.0f} ms |", " | ".join(ratios), "|", flush=True)
 
 
 if __name__ == "__main__":

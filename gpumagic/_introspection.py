@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -47,6 +48,7 @@ def attribute_dict(value: object) -> Any:
     return None
 
 
+@lru_cache(maxsize=4096)
 def is_within(module: str, packages: tuple[str, ...]) -> bool:
     return module.startswith(packages) and any(f"{module}.".startswith(f"{package}.") for package in packages)
 

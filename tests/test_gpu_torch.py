@@ -114,6 +114,16 @@ def test_the_peak_of_two_libraries_together(torch_kernel):
     assert not torch_kernel.value("torch._C._cuda_isHistoryEnabled()")
 
 
+def test_the_history_is_given_back_once_a_long_cupy_loop_has_made_it_useless(torch_kernel):
+    torch_kernel.run("import cupy as cp; a = cp.empty(2 * MIB, 'u1'); b = mib(2)")
+    report = torch_kernel.measure("""
+        was_on = [cp.empty(1).size and torch._C._cuda_isHistoryEnabled() for _ in range(2000)]
+        mib(256).numel()
+    """)
+    assert (report["peak_live_method"], torch_kernel.value("[was_on[0], was_on[-1]]")) == ("sampled", [True, False])
+    assert report["peak_live_bytes"] >= 256 * MIB
+
+
 def test_pinned_memory(torch_kernel):
     torch_kernel.run("a = mib(2); torch.empty(64 * MIB, dtype=torch.uint8, pin_memory=True).numel()")
     assert "of it pinned 64 MiB" in torch_kernel.run("%gpumem").text

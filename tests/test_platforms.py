@@ -119,6 +119,13 @@ def test_other_processes_stand_beside_the_ledger(nvidia, start):
     assert "Other processes hold 3.00 GiB" in kernel.shown
 
 
+def test_the_free_memory_is_read_again_after_a_cell_that_changes_nothing(nvidia, start):
+    kernel = start()
+    assert "14.86 GiB free" in kernel.run("%%gpumem\na = mib(64)").text
+    nvidia.add_process(3 * 2**30)
+    assert "11.86 GiB free" in kernel.run("%%gpumem\na.size").text
+
+
 def test_cuda_works_but_nvml_does_not(nvidia, start):
     nvidia.fail("nvmlInitWithFlags", DRIVER_NOT_LOADED)
     kernel = start()

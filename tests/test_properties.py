@@ -53,3 +53,40 @@ def test_each_byte_counts_once_and_deleting_frees_what_was_said(any_kernel, requ
         totals[0] += freed
         totals[1] += kernel.value("used()")
     assert all(totals), "the graphs should both free and keep some memory"
+
+
+HANDING_OVER = """
+import sys
+def closure(): kept = []; return lambda: kept
+class Box: pass
+def begin():
+    global first, second, box, hidden, alias
+    first, second, box, hidden, alias = [cp.empty(n * MIB, 'u1') for n in (2, 4, 8, 16)], [], Box(), closure(), None
+    box.items, sys.kept = [], []
+def change(kind, source, target):
+    global alias
+    places = [first, second, box.items, first, second, hidden(), sys.kept]
+    if kind == 'alias':
+        alias = places[source]
+    elif kind != 'nothing' and places[source]:
+        array = places[source][0] if kind == 'share' else places[source].pop(0)
+        places[target].append(array[:100] if kind == 'view' else array)
+"""
+
+
+def test_a_report_that_reuses_rows_shows_what_a_fresh_one_does(any_kernel):
+    def reports(header):
+        chance = random.Random(0)
+        for _ in range(6):
+            any_kernel.run("begin()\n%gpureset")
+            for _ in range(8):
+                kind = chance.choice(["move", "move", "share", "view", "alias", "nothing"])
+                cell = f"change({kind!r}, {chance.randrange(7)}, {chance.randrange(7)})"
+                # Some changes come between two measured cells.
+                lines = any_kernel.run(f"{header}\n{cell}" if chance.random() < 0.75 else cell).text.splitlines()
+                yield [line for line in lines if "GPU 0" not in line and "Host RAM" not in line]
+
+    any_kernel.run(HANDING_OVER)
+    fresh = list(reports("%%gpumem -o _report"))
+    assert sum(map(bool, fresh)) >= 8
+    assert list(reports("%%gpumem")) == fresh

@@ -3,10 +3,9 @@
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gpumagic._interrupts import is_interrupt_held
 
@@ -17,7 +16,19 @@ Value = TypeVar("Value")
 _WAIT_SECONDS = 0.05
 _IDLE_SECONDS = 10
 
-_Job = tuple[Callable[[], Any], Future[Any]]
+
+class _Job:
+    """A call. A `Future` would take longer to hand its answer over than most calls do."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function, self.is_awaited = function, True
+        self.answer: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
+
+    def run(self) -> None:
+        try:
+            self.answer.put((self._function(), None))
+        except Exception as error:
+            self.answer.put((None, error))
 
 
 class _Worker(threading.Thread):
@@ -50,11 +61,8 @@ class _Worker(threading.Thread):
             if job is None:
                 with self._lock:
                     self._has_ended = self._jobs.empty()
-            elif job[1].set_running_or_notify_cancel():
-                try:
-                    job[1].set_result(job[0]())
-                except Exception as error:
-                    job[1].set_exception(error)
+            elif job.is_awaited:
+                job.run()
 
 
 class TimeoutThread:
@@ -68,18 +76,20 @@ class TimeoutThread:
 
     def call(self, function: Callable[[], Value], timeout: float) -> Value:
         """Raises `TimeoutError` after `timeout` seconds, and from then on at once, until that call returns."""
-        answer: Future[Value] = Future()
-        worker = self._hand_over((function, answer))
+        worker = self._hand_over(job := _Job(function))
         for _ in range(round(timeout / _WAIT_SECONDS)):
-            with suppress(TimeoutError):
-                return answer.result(_WAIT_SECONDS)
+            with suppress(Empty):
+                value, error = job.answer.get(timeout=_WAIT_SECONDS)
+                if error:
+                    raise error
+                return cast(Value, value)
             if worker.is_stuck or is_interrupt_held():
                 break
         else:
             worker.is_stuck = True
             # Getting to this takes the mark off again.
             worker.take(None)
-        answer.cancel()
+        job.is_awaited = False
         raise TimeoutError
 
     def _hand_over(self, job: _Job) -> _Worker:

@@ -15,7 +15,7 @@ from gpumagic._snapshot.runtime import Runtime
 
 if TYPE_CHECKING:
     from gpumagic._profile.measurement import Measurement
-    from gpumagic._profile.peaks import Sampler
+    from gpumagic._profile.sampler import Sampler
     from gpumagic._records.report import Report
 
 
@@ -99,7 +99,7 @@ class Tracker:
     def _restart(self, previous: Measurement | None) -> None:
         # Late, to keep %load_ext quick.
         from gpumagic._profile.measurement import Measurement
-        from gpumagic._profile.peaks import Sampler
+        from gpumagic._profile.sampler import Sampler
 
         self._abandon()
         # Each sample takes the GIL from the cell, which is too dear where every cell pays for it.

@@ -143,5 +143,4 @@ def with_fallbacks(library: Library) -> Library:
 
 class _GuardedWatch:
     def __init__(self, watch: Watch, stop: Callable[..., Any]) -> None:
-        self.stop, self.start_events = stop, watch.start_events
-        self.call_before_first_event = watch.call_before_first_event
+        self.stop, self.switch_events, self.control_events = stop, watch.switch_events, watch.control_events

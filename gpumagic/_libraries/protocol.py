@@ -168,12 +168,12 @@ class Watch(Protocol):
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity] | None:
         """For the devices that have a context now, less those where nothing was allocated or freed. None if unknown."""
 
-    def start_events(self) -> None:
-        """Under `SUM`, a watch that sees no single allocation has no events until another library needs them."""
+    def switch_events(self, are_needed: bool) -> None:
+        """Under `SUM`, a watch that sees no single allocation has events only while another library needs them."""
         return
 
-    def call_before_first_event(self, callback: Callable[[], None]) -> None:
-        """For a watch that sees each allocation."""
+    def control_events(self, switch: Callable[[bool], None]) -> None:
+        """A watch that sees each allocation turns the others' events on before its first, and off if it gives up."""
         return
 
 

@@ -11,15 +11,23 @@ from gpumagic._device.processes import resident_bytes
 from gpumagic._device.protocols import CudaError
 from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import Detail, Locator
-from gpumagic._profile.peaks import PeakWatch, Sampler
+from gpumagic._profile.peaks import PeakWatch
+from gpumagic._profile.sampler import Sampler
 from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.report import Change, GpuReport, Method, Report
 from gpumagic._snapshot.counters import read_counters, read_pools
 from gpumagic._snapshot.difference import changes, unused
-from gpumagic._snapshot.holder_rows import all_paths, no_paths
+from gpumagic._snapshot.holder_rows import no_paths
 from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.take import RawSnapshot, Reader, read_host, take_raw_snapshot, update_raw_snapshot
+from gpumagic._snapshot.take import (
+    RawSnapshot,
+    Reader,
+    read_host,
+    take_raw_snapshot,
+    take_snapshot_to_compare,
+    update_raw_snapshot,
+)
 
 _TOO_BRIEF_FOR_HOST_RAM = 0.005  # reading it would be much of what tracking adds to such a cell
 
@@ -43,12 +51,8 @@ class Measurement:
         is_kept: bool = True,
     ) -> None:
         self._runtime, self._namespace, self._detail = runtime, namespace, detail
-        self._is_kept, paths = is_kept, all_paths if is_kept else no_paths
-        self.before: RawSnapshot = (
-            previous.after
-            if previous
-            else take_raw_snapshot(runtime, namespace, quick=self._is_quick(), reader=reader, wants_paths=paths)
-        )
+        self._is_kept = is_kept
+        self.before: RawSnapshot = previous.after if previous else self._take_snapshot(reader)
         self.after: RawSnapshot = self.before
         self._host: Host = previous._host if previous else read_host(runtime)
         # Where the driver has no figure for the process, the change on the whole GPU stands in.
@@ -64,6 +68,13 @@ class Measurement:
 
     def _is_quick(self) -> bool:
         return self._detail is Detail.CHEAP
+
+    def _take_snapshot(self, reader: Reader | None, old: RawSnapshot | None = None) -> RawSnapshot:
+        if self._is_kept:
+            return take_raw_snapshot(self._runtime, self._namespace, quick=self._is_quick(), reader=reader)
+        return take_snapshot_to_compare(
+            self._runtime, self._namespace, reader, old.paths_of_changes() if old else no_paths
+        )
 
     def resume(self) -> None:
         for ledger in self.before.ledgers:
@@ -129,8 +140,7 @@ class Measurement:
         if self._is_quick():
             self.after = update_raw_snapshot(self._runtime, self._namespace, self.before, untouched)
         elif reader or code is None or self._may_reach_arrays(code) or not self.is_still():
-            paths = all_paths if self._is_kept else self.before.paths_of_changes()
-            self.after = take_raw_snapshot(self._runtime, self._namespace, reader=reader, wants_paths=paths)
+            self.after = self._take_snapshot(reader, self.before)
         old, new = ({one.gpu.uuid: one for one in raw_snapshot.ledgers} for raw_snapshot in (self.before, self.after))
         gpus = tuple(
             self._compare(old.get(uuid) or unused(ledger), new.get(uuid) or unused(ledger))

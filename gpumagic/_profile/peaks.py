@@ -1,89 +1,24 @@
 """The highest that memory rose between two ledgers."""
 
-import threading
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from queue import Empty, SimpleQueue
+from contextlib import ExitStack
 from typing import NamedTuple
 
-from gpumagic._device.protocols import CudaError
 from gpumagic._errors import warn_on_fault
 from gpumagic._interrupts import interrupts_held
 from gpumagic._libraries.protocol import Activity, Detail, Library, Locator, SiteEvent, Watch
 from gpumagic._libraries.tracing import in_order, levels_of
+from gpumagic._profile.sampler import Sampler, Samples
 from gpumagic._records.devices import Gpu
-from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background
+from gpumagic._snapshot.counters import ProcessCounters
 from gpumagic._snapshot.runtime import Runtime
 
 _ROUNDING_BYTES = 2 * 2**20
-_FULL_READING_EVERY = 25  # samples, in case the cell has begun to use another GPU or allocator
 
 
 def is_within_rounding(difference: int, peak: int) -> bool:
     """Whether the way in which allocators round their blocks can explain a difference between two figures."""
     return difference <= peak * 0.05 + _ROUNDING_BYTES
-
-
-class Sampler(threading.Thread):
-    """A thread that samples what no library counts: the driver's figure, and the sum over several libraries.
-
-    It starts when it is made, and samples while `is_wanted`. Its peaks are by the GPU's UUID.
-    """
-
-    def __init__(self, runtime: Runtime, slowness: int = 1) -> None:
-        super().__init__(name="gpumagic sampler", daemon=True)
-        self._runtime, self._slowness = runtime, slowness
-        self.is_wanted = False
-        self._skipped = 0
-        # Not an Event, whose own lock a forked child may inherit as held.
-        self._done: SimpleQueue[None] = SimpleQueue()
-        self.begin_with(ProcessCounters(()), [])
-        self.start()
-
-    def begin_with(self, counters: ProcessCounters, free_bytes: list[int]) -> None:
-        """Forgets the peaks. These readings spare it a first one of its own."""
-        self._last, self._totals = counters, free_bytes
-        self.process_bytes: Counter[str] = Counter()
-        self.live_bytes: Counter[str] = Counter()
-
-    def run(self) -> None:
-        while not self._is_done(self._runtime.settings.sample_interval * self._slowness):
-            # A reading can fail while the cell changes what is being read. The next one may not.
-            with suppress(Exception):
-                if self.is_wanted and self._may_have_moved():
-                    self._sample()
-
-    def _may_have_moved(self) -> bool:
-        """The driver holds back the cell's CUDA calls for as long as it lists the processes."""
-        self._skipped = (self._skipped + 1) % _FULL_READING_EVERY
-        if not (self._last.gpus and all(pool.has_exact_peak for one in self._last.gpus for pool in one.pools)):
-            return True
-        before, self._totals = self._totals, []
-        with self._runtime.exclusive, suppress(CudaError):
-            driver = self._runtime.driver  # only now, since parking replaces it while it has the lock
-            self._totals = list(map(driver.free_bytes, driver.contexts()))
-        return not (self._totals and self._skipped) or self._totals != before
-
-    def _sample(self) -> None:
-        # Taken first, so that a reading which straddles `begin_with` is forgotten too.
-        process, live = self.process_bytes, self.live_bytes
-        self._last = read_counters_in_background(self._runtime)
-        for gpu_counters in self._last.gpus:
-            uuid = gpu_counters.gpu.uuid
-            process[uuid] = max(process[uuid], gpu_counters.process_bytes or 0)
-            live[uuid] = max(live[uuid], gpu_counters.live_bytes)
-
-    def _is_done(self, seconds: float) -> bool:
-        try:
-            self._done.get(timeout=seconds)
-        except Empty:
-            return False
-        return True
-
-    def finish(self) -> None:
-        self._done.put(None)
-        self.join(timeout=1)
 
 
 class Peak(NamedTuple):
@@ -121,10 +56,10 @@ class PeakWatch:
         self._activities: dict[str, Mapping[int, Activity]] = {}
         watches: list[Watch] = []
 
-        def start_events() -> None:
+        def switch_events(are_needed: bool) -> None:
             with interrupts_held(), warn_on_fault("watch the libraries together"):
                 for watch in watches:
-                    watch.start_events()
+                    watch.switch_events(are_needed)
 
         def finish(name: str, watch: Watch) -> None:
             ordinals: Collection[int] = ()
@@ -145,25 +80,24 @@ class PeakWatch:
                 if watch:
                     self._running.callback(finish, library.name, watch)
                     watches.append(watch)
-                    watch.call_before_first_event(start_events)
+                    watch.control_events(switch_events)
 
             self._running = stack
             for library in runtime.libraries():
                 start(library)
             if detail is not Detail.CHEAP:
                 stack.enter_context(runtime.libraries.on_import(start))
-            self._sampler = sampler or Sampler(runtime)
-            self._sampler.begin_with(before, free_bytes)
+            self._sampler, self._samples = sampler or Sampler(runtime), Samples(runtime, before, free_bytes)
             stack.callback(self.pause_sampling if sampler else self._sampler.finish)
             self._running = stack.pop_all()
 
     def resume_sampling(self) -> None:
-        self._sampler.is_wanted = True
+        self._sampler.samples = self._samples
 
     def pause_sampling(self) -> bool:
         """Returns whether the driver's figure has stayed at or below its first reading."""
-        self._sampler.is_wanted = False
-        sampled = self._sampler.process_bytes
+        self._sampler.samples = None
+        sampled = self._samples.process_bytes
         return all(
             sampled[gpu_counters.gpu.uuid] <= (gpu_counters.process_bytes or 0) for gpu_counters in self._before.gpus
         )
@@ -189,7 +123,7 @@ class PeakWatch:
             exact = False
             peak = max(a.rise + sum(p.live_bytes for p in pools if p.library == name) for name, a in moved.items())
         allocated = not all_watched or any(activity.allocated for activity in moved.values())
-        live, process = self._sampler.live_bytes[gpu.uuid], self._sampler.process_bytes[gpu.uuid]
+        live, process = self._samples.live_bytes[gpu.uuid], self._samples.process_bytes[gpu.uuid]
         # A sample above the peak, by more than the allocators' rounding, shows that something went unwatched.
         exact = exact and is_within_rounding(live - peak, peak)
         return Peak(max(peak, live), exact, process, allocated, events, has_all_events)

@@ -103,12 +103,18 @@ def read_counters(runtime: Runtime, *, with_stack: bool = True) -> ProcessCounte
     )
 
 
-def read_counters_in_background(runtime: Runtime) -> ProcessCounters:
-    """For a thread that runs beside the cell. Raises `Unavailable` while that is not safe."""
+def read_counters_in_background(runtime: Runtime, last: ProcessCounters | None = None) -> ProcessCounters:
+    """For a thread that runs beside the cell. Raises `Unavailable` while that is not safe.
+
+    Given a `last` reading whose figures from the driver still hold, it reads only the pools.
+    """
     if runtime.tracing_natively:
         raise Unavailable("native allocations are being traced")
     with runtime.exclusive:
-        return read_counters(runtime, with_stack=False)
+        if last is None:
+            return read_counters(runtime, with_stack=False)
+        used = ((one, ordinal) for one in last.gpus if (ordinal := one.gpu.cuda_index) is not None)
+        return ProcessCounters([replace(one, pools=read_pools(runtime, ordinal)) for one, ordinal in used])
 
 
 def _from_outside(runtime: Runtime, gpu: Gpu) -> GpuCounters:

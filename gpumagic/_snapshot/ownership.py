@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from functools import cached_property
 from itertools import chain, filterfalse, islice
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from gpumagic._device.protocols import CudaError
 from gpumagic._heap.roots import Root, Roots
@@ -25,6 +25,7 @@ from gpumagic._snapshot.threads import count_of_other_threads, readable_librarie
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult
 
 HOST_RAM = "host RAM"
+_memory_of = itemgetter(slice(1, None))  # all of a span but its array
 
 
 def host_side(ordinal: int) -> int:
@@ -82,7 +83,8 @@ def named_by_largest(root: Root, walked: WalkResult, spans: Sequence[Span]) -> R
 class Ownership:
     """The allocations that walks have reached, each with one owner.
 
-    It refers to the user's objects, so it must not outlive the call that made it.
+    When it is made, it walks the roots and reads the counters; `read_layouts` then completes it. It refers to the
+    user's objects, so it must not outlive the call that made it.
     """
 
     def __init__(self, runtime: Runtime, roots: Roots, cached: Mapping[str, CachedRows] = {}) -> None:
@@ -107,6 +109,10 @@ class Ownership:
         self.pools = {
             (pool.ordinal, pool.name): pool for gpu_counters in self.counters.gpus for pool in gpu_counters.pools
         }
+
+    def read_layouts(self) -> None:
+        """Also gives each allocation its first owner."""
+        runtime = self.runtime
         layouts = {key: pool.layout() for key, pool in self.pools.items() if pool.layout and pool.reserved_bytes}
         self.layouts: dict[PoolKey, Layout] = {key: layout for key, layout in layouts.items() if layout}
         for ordinal in runtime.driver.contexts() if runtime.offloaded else ():
@@ -114,6 +120,14 @@ class Ownership:
             self.pools[key] = Pool(HOST_RAM, "", key[0], sum(sizes.values()), sum(sizes.values()))
             self.layouts[key] = Layout(sizes, sizes.values(), ())
         self.assign_owners()
+
+    def fingerprint(self) -> int:
+        """It changes when an array's memory does, or when a root gains or loses an array."""
+        names = [
+            (one.root.kind, one.root.name, id(one.root.values[0]), *one.walked.stopped_at) for one in self.holdings
+        ]
+        spans = [hash(tuple(map(hash, map(_memory_of, one.spans)))) for one in self.holdings]
+        return hash((*names, *spans, *self.threads, *self.uncounted))
 
     def _cache_roots(self) -> Iterator[Root]:
         for ordinal in self.runtime.driver.contexts() if self.libraries else ():
@@ -263,7 +277,8 @@ class Ownership:
         if layout := self.layouts.get((pool.ordinal, pool.name)):
             for group in layout.workspaces:
                 unheld = sorted(filterfalse(self.owners.__contains__, ids_of(group)))
-                found.update(unheld[: 1 + layout.own_threads + self._other_threads] if unheld[1:] else unheld)
+                usual = 1 + layout.own_threads
+                found.update(unheld[: usual + self._other_threads] if unheld[usual:] else unheld)
         return found
 
     @cached_property

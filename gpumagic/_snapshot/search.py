@@ -62,8 +62,13 @@ class Depth(Enum):
 
 
 def search_for_owners(runtime: Runtime, roots: Roots, depth: Depth, cached: Mapping[str, CachedRows] = {}) -> Ownership:
+    return continue_search(Ownership(runtime, roots, cached), depth)
+
+
+def continue_search(ownership: Ownership, depth: Depth) -> Ownership:
+    """From a new `Ownership`."""
     whole_heap = depth is Depth.WHOLE_HEAP
-    ownership = Ownership(runtime, roots, cached)
+    ownership.read_layouts()
     if ownership.is_stale:
         return ownership
     workspaces = _workspaces(ownership)
@@ -78,7 +83,7 @@ def search_for_owners(runtime: Runtime, roots: Roots, depth: Depth, cached: Mapp
     if whole_heap and (doubtful or _is_unexplained(ownership)):
         _search_heap(ownership)
         if not ownership.threads:
-            runtime.known_workspaces = workspaces - ownership.owners.keys()
+            ownership.runtime.known_workspaces = workspaces - ownership.owners.keys()
     return ownership
 
 

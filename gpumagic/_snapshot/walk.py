@@ -161,7 +161,7 @@ class Walker:
             for cls in dict(zip(keys, classes, strict=True)).values():
                 self._code_of_class(cls)
             codes = bytes(map(self._codes.__getitem__, keys))
-        present = [code for code in range(_PLAIN, _FIRST_LIBRARY + len(self._libraries)) if code in codes]
+        present = list(filter(codes.__contains__, range(_PLAIN, _FIRST_LIBRARY + len(self._libraries))))
         if len(present) == 1 and _SKIP not in codes:
             return {present[0]: objects}
         return {code: list(compress(objects, codes.translate(_MASKS[code]))) for code in present}

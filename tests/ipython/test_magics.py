@@ -71,7 +71,7 @@ def test_run_cell_magic_as_an_exported_notebook_calls_it(shell, capsys):
 
 
 def test_a_fault_of_ours_never_fails_the_cell(shell, monkeypatch):
-    monkeypatch.setattr("gpumagic._profile.measurement.take_raw_snapshot", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("gpumagic._profile.measurement.take_snapshot_to_compare", lambda *_, **__: 1 / 0)
     with pytest.warns(RuntimeWarning, match="gpumagic could not start measuring") as caught:
         assert "42" in shell.run("%%gpumem\n6 * 7")
     assert len(caught) == 1
@@ -138,6 +138,11 @@ def test_tracking_sees_large_host_data_gain_an_array_behind_a_function(shell):
     shell.run("table = [[[]] for _ in range(3000)]\ndef step(): table[9].append(mib(16))\n%gpumem on")
     assert "unrelated +2 MiB" in shell.run("unrelated = mib(2)")
     assert "table +16 MiB" in shell.run("step()")
+
+
+def test_a_cell_that_only_hands_an_array_between_hidden_holders(shell):
+    shell.run("def closure(kept): return lambda: kept\nfirst, second = closure([mib(4)]), closure([])")
+    assert re.search(r"\+4 MiB +second", shell.run("%%gpumem\nsecond().append(first().pop())"))
 
 
 def test_the_history_flags_a_cell_that_grows_each_time(shell):

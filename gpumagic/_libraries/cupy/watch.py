@@ -36,14 +36,15 @@ def _without_stopped(allocator: Any) -> Any:
 
 def _record(
     events: dict[int, list[SiteEvent]],
-    before_first: list[Callable[[], None]],
+    switches: list[Callable[[bool], None]],
     locate: Locator | None,
     ordinal: int,
     address: int,
     delta: int,
 ) -> None:
-    while before_first:
-        before_first.pop()()
+    if not events:
+        for switch in switches:
+            switch(True)
     if len(events[ordinal]) < MAX_EVENTS:
         site = locate(stack_from(sys._getframe(1))) if locate and delta > 0 else None
         events[ordinal].append((time.time_ns(), address, delta, site))
@@ -77,7 +78,7 @@ class AllocatorWatch(Watch):
         self._rises: dict[int, int] = defaultdict(int)
         self._requests = _Requests()
         self._events: dict[int, list[SiteEvent]] = defaultdict(list)
-        self._before_first_event: list[Callable[[], None]] = []
+        self._event_switches: list[Callable[[bool], None]] = []
         self._has_hook = detail in (Detail.SUM, Detail.EVENTS)
         allocator = _without_stopped(self._cuda.get_allocator())
         in_a_long_loop: dict[Detail, Callable[[], None]] = {
@@ -87,15 +88,15 @@ class AllocatorWatch(Watch):
         self._wrapper = self._wrap(allocator, pools.allocator_pool(), cupy.__version__, in_a_long_loop.get(detail))
         self._cuda.memory.set_allocator(self._wrapper)
         # A hook sees frees too, but costs ten times as much and works on one thread only.
-        record = partial(_record, self._events, self._before_first_event, locate)
+        record = partial(_record, self._events, self._event_switches, locate)
         self._remove_hook = install_hook(cupy, record) if self._has_hook else None
         self._was_bypassed = False
         self._switches = ExitStack()
         self._switches.enter_context(around_calls(self._cuda, "set_allocator", self._note_bypass))
         self._switches.enter_context(around_calls(self._cuda.memory, "_set_thread_local_allocator", self._note_bypass))
 
-    def call_before_first_event(self, callback: Callable[[], None]) -> None:
-        self._before_first_event.append(callback)
+    def control_events(self, switch: Callable[[bool], None]) -> None:
+        self._event_switches.append(switch)
 
     def _note_bypass(self, *_: object, **__: object) -> AbstractContextManager[None]:
         """The cell has chosen another allocator, if only for a while."""
@@ -106,6 +107,8 @@ class AllocatorWatch(Watch):
         self._has_hook = False
         if self._remove_hook:
             self._remove_hook()
+        while self._event_switches:
+            self._event_switches.pop()(False)
 
     def _wrap(self, allocate: Any, pool: Any, version: str, in_a_long_loop: Callable[[], None] | None) -> Any:
         # CuPy 13 adds up every live allocation for `used_bytes`, but has far fewer free blocks.
@@ -149,7 +152,7 @@ class AllocatorWatch(Watch):
         self._switches.close()
         if self._remove_hook:
             self._remove_hook()
-        self._before_first_event.clear()
+        self._event_switches.clear()
         # If the cell chose another allocator, that one stays, and we have missed its allocations.
         intact = _without_stopped(current := self._cuda.get_allocator()) is self._wrapper and not self._was_bypassed
         self._wrapper.gpumagic_has_stopped = True

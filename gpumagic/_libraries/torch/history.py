@@ -35,20 +35,21 @@ def events_in(trace: Iterable[Any], meaning_of: Callable[[Stack], Meaning]) -> l
     Hashing a stack is slow. But a long history comes from a loop, so a stack is first compared with those that have
     followed the previous one before. That is quick, since PyTorch uses one dict for all frames at the same place.
     """
-    events = []
+    events, without_stack = [], meaning_of(())
     known: dict[tuple[int, ...], _Known[Meaning]] = {}
     followers: deque[_Known[Meaning]] = deque()
     for entry in trace:
         if sign := _SIGNS.get(entry["action"]):
-            frames = entry.get("frames", ())
-            for stack in followers:
-                if stack[0] == frames:
-                    break
-            else:
-                if (key := tuple(map(id, frames))) not in known:
-                    known[key] = frames, meaning_of(tuple(map(_frame_of, frames))), deque(maxlen=_MOST_FOLLOWERS)
-                followers.appendleft(stack := known[key])
-            _, meaning, followers = stack
+            meaning = without_stack
+            if frames := entry.get("frames"):
+                for stack in followers:
+                    if stack[0] == frames:
+                        break
+                else:
+                    if (key := tuple(map(id, frames))) not in known:
+                        known[key] = frames, meaning_of(tuple(map(_frame_of, frames))), deque(maxlen=_MOST_FOLLOWERS)
+                    followers.appendleft(stack := known[key])
+                _, meaning, followers = stack
             size = (entry["size"] + _BLOCK - 1) & -_BLOCK
             events.append((entry.get("time_us", 0) * 1000, entry["addr"], sign * size, meaning))
     # They refer to each other, and would keep the frames until a collection.

@@ -106,8 +106,15 @@ class CounterWatch(Watch):
             self._history.borrow(Stacks.ALLOCATIONS if self._locate else Stacks.NONE)
             self._borrowed = True
 
-    def start_events(self) -> None:
-        if self._awaits_others and self._has_counters():
+    def _give_back(self) -> None:
+        if self._borrowed:
+            self._borrowed = False
+            self._history.give_back()
+
+    def switch_events(self, are_needed: bool) -> None:
+        if not are_needed:
+            self._give_back()
+        elif self._awaits_others and self._has_counters():
             self._awaits_others = False
             self._borrow()
             for ordinal, tally in self._tallies.items() if self._borrowed else ():
@@ -136,11 +143,12 @@ class CounterWatch(Watch):
             # PyTorch counts nothing while its caching is off.
             if self._was_caching_switched:
                 return None
-            return self._activities(ordinals) if self._has_counters() else {}
+            # The history is a dict for each entry, and is freed again before the collector has to look at it.
+            with collector_paused():
+                return self._activities(ordinals) if self._has_counters() else {}
         finally:
             self._locate = None
-            if self._borrowed:
-                self._history.give_back()
+            self._give_back()
 
     def _activities(self, ordinals: Collection[int]) -> dict[int, Activity]:
         activities, traces = {}, None
@@ -150,9 +158,8 @@ class CounterWatch(Watch):
             if not tally.has_moved:
                 continue
             if self._borrowed and tally.earlier_events is not None:
-                with collector_paused():
-                    traces = traces or self._torch.cuda.memory._snapshot()["device_traces"]
-                    events = self._events(traces[ordinal], tally)
+                traces = traces or self._torch.cuda.memory._snapshot()["device_traces"]
+                events = self._events(traces[ordinal], tally)
             traced = 0 if tally.is_exact else max(levels_of(events or ()))
             is_exact = tally.is_exact or events is not None
             activities[ordinal] = Activity(max(tally.rise, traced), is_exact, tally.has_allocated, events)

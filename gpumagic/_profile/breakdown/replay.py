@@ -12,7 +12,7 @@ from functools import cache, partial
 from operator import attrgetter
 from typing import NamedTuple
 
-from gpumagic._libraries.tracing import Event
+from gpumagic._libraries.tracing import Event, Purpose
 from gpumagic._profile.breakdown.holders import Held
 from gpumagic._profile.breakdown.origins import Line, Origin, Origins
 from gpumagic._records.kinds import PeakRole, Phase
@@ -87,7 +87,7 @@ class Replay:
         self._alive: dict[int, tuple[int, int, Origin, int]] = {}
         self._label_of_freed = cache(_label_of_freed)
         self._phase = Phase.NONE
-        self._latest: Origin | None = None
+        self._latest = self._latest_with_line = Origin(Purpose())  # what `_follow_phase` last took and gave
         self._backward_line: tuple[Line | None, Line | None] | None = None
         self.steps = self.count = 0
         self.samples = [Sample(0, level, None, Phase.NONE, 0)]
@@ -102,14 +102,16 @@ class Replay:
         for _, address, delta, origin in events:
             if delta < 0:
                 block = alive.get(address)
-                if block and block[0] > latest.number and block[3] == self.steps:
+                if block and block[0] > latest.number and block[3] >= self.steps - 1:
                     del alive[address]
                     self.level -= block[1]
                 else:
                     ended.append(self._free(address, -delta, origin.purpose.phase))
                 continue
-            if (phase := origin.purpose.phase) and (phase is not self._phase or phase is backward):
-                origin = self._follow_phase(origin)
+            if origin is self._latest:
+                origin = self._latest_with_line
+            elif (phase := origin.purpose.phase) and (phase is not self._phase or phase is backward):
+                origin = self._latest_with_line = self._follow_phase(origin)
             if address in alive or address in older:
                 ended.append(self._free(address, 0, Phase.NONE))  # on a thread that the tracer does not see
             self.count += 1
@@ -131,8 +133,8 @@ class Replay:
 
     def _follow_phase(self, origin: Origin) -> Origin:
         """An allocation in no phase ends none, since a thread that loads data makes them at any time."""
-        purpose, is_repeated = origin.purpose, origin is self._latest
-        is_new = purpose.phase is not self._phase or (purpose.starts_backward and not is_repeated)
+        purpose = origin.purpose
+        is_new = purpose.phase is not self._phase or purpose.starts_backward
         self._phase, self._latest = purpose.phase, origin
         if purpose.phase is not Phase.BACKWARD:
             return origin

@@ -1,0 +1,69 @@
+"""Samples what no library counts: the driver's figure, and the sum over several libraries."""
+
+import threading
+from collections import Counter
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from gpumagic._device.protocols import CudaError
+from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background
+from gpumagic._snapshot.runtime import Runtime
+
+_FULL_READING_EVERY = 25  # samples, in case the cell has begun to use another allocator
+
+
+class Samples:
+    """The highest readings of one measurement, by the GPU's UUID."""
+
+    def __init__(self, runtime: Runtime, counters: ProcessCounters, free_bytes: list[int]) -> None:
+        """These readings spare it a first one of its own."""
+        self._runtime, self._last, self._free_bytes = runtime, counters, free_bytes
+        self._count = 0
+        self.process_bytes: Counter[str] = Counter()
+        self.live_bytes: Counter[str] = Counter()
+
+    def take(self) -> None:
+        """It lists the processes only if a GPU's total has moved, since the driver holds back CUDA calls meanwhile."""
+        runtime, free_bytes = self._runtime, []
+        self._count += 1
+        with runtime.exclusive:
+            with suppress(CudaError):
+                free_bytes = list(map(runtime.driver.free_bytes, runtime.driver.contexts()))
+            if not free_bytes or free_bytes != self._free_bytes or not self._count % _FULL_READING_EVERY:
+                self._last, self._free_bytes = read_counters_in_background(runtime), free_bytes
+            elif not all(pool.has_exact_peak for one in self._last.gpus for pool in one.pools):
+                self._last = read_counters_in_background(runtime, self._last)
+        for gpu_counters in self._last.gpus:
+            uuid = gpu_counters.gpu.uuid
+            self.process_bytes[uuid] = max(self.process_bytes[uuid], gpu_counters.process_bytes or 0)
+            self.live_bytes[uuid] = max(self.live_bytes[uuid], gpu_counters.live_bytes)
+
+
+class Sampler(threading.Thread):
+    """A thread that adds to its `samples` while it has any. It starts when it is made."""
+
+    def __init__(self, runtime: Runtime, slowness: int = 1) -> None:
+        super().__init__(name="gpumagic sampler", daemon=True)
+        self._runtime, self._slowness = runtime, slowness
+        self.samples: Samples | None = None
+        # Not an Event, whose own lock a forked child may inherit as held.
+        self._done: SimpleQueue[None] = SimpleQueue()
+        self.start()
+
+    def run(self) -> None:
+        while not self._is_done(self._runtime.settings.sample_interval * self._slowness):
+            # A reading can fail while the cell changes what is being read. The next one may not.
+            with suppress(Exception):
+                if samples := self.samples:
+                    samples.take()
+
+    def _is_done(self, seconds: float) -> bool:
+        try:
+            self._done.get(timeout=seconds)
+        except Empty:
+            return False
+        return True
+
+    def finish(self) -> None:
+        self._done.put(None)
+        self.join(timeout=1)
