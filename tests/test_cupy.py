@@ -62,6 +62,13 @@ def test_an_allocator_that_the_cell_chose_stays(cupy_kernel):
     assert cupy_kernel.value("cp.cuda.get_allocator() == pool.malloc")
 
 
+def test_a_report_sees_the_cache_come_unstuck_though_the_counters_stay(cupy_kernel):
+    cupy_kernel.run("def mib(n): return cp.empty(n * MIB, 'u1')\nmib(256); box = [mib(64)]")
+    cupy_kernel.run("%%gpumem\npass")
+    cell = "%%gpumem\nbox.clear(); cp.get_default_memory_pool().free_all_blocks(); box.append(mib(64)); mib(192);"
+    assert "-192 MiB  CuPy cache, stuck" in cupy_kernel.run(cell).text
+
+
 def test_a_pool_that_the_user_made(cupy_kernel):
     cupy_kernel.run("""
         pool = cp.cuda.MemoryPool()

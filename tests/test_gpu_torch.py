@@ -124,6 +124,13 @@ def test_the_history_is_given_back_once_a_long_cupy_loop_has_made_it_useless(tor
     assert report["peak_live_bytes"] >= 256 * MIB
 
 
+def test_a_report_sees_the_cache_come_unstuck_though_the_counters_stay(torch_kernel):
+    torch_kernel.run("mib(256); box = [mib(64)]")
+    torch_kernel.run("%%gpumem\npass")
+    cell = "%%gpumem\nbox.clear(); torch.cuda.empty_cache(); box.append(mib(64)); mib(192);"
+    assert "-192 MiB  PyTorch cache, stuck" in torch_kernel.run(cell).text
+
+
 def test_pinned_memory(torch_kernel):
     torch_kernel.run("a = mib(2); torch.empty(64 * MIB, dtype=torch.uint8, pin_memory=True).numel()")
     assert "of it pinned 64 MiB" in torch_kernel.run("%gpumem").text

@@ -16,18 +16,11 @@ from gpumagic._profile.sampler import Sampler
 from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.report import Change, GpuReport, Method, Report
+from gpumagic._snapshot.compared import take_snapshot_to_compare
 from gpumagic._snapshot.counters import read_counters, read_pools
 from gpumagic._snapshot.difference import changes, unused
-from gpumagic._snapshot.holder_rows import no_paths
 from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.take import (
-    RawSnapshot,
-    Reader,
-    read_host,
-    take_raw_snapshot,
-    take_snapshot_to_compare,
-    update_raw_snapshot,
-)
+from gpumagic._snapshot.take import RawSnapshot, Reader, read_host, take_raw_snapshot, update_raw_snapshot
 
 _TOO_BRIEF_FOR_HOST_RAM = 0.005  # reading it would be much of what tracking adds to such a cell
 
@@ -72,9 +65,7 @@ class Measurement:
     def _take_snapshot(self, reader: Reader | None, old: RawSnapshot | None = None) -> RawSnapshot:
         if self._is_kept:
             return take_raw_snapshot(self._runtime, self._namespace, quick=self._is_quick(), reader=reader)
-        return take_snapshot_to_compare(
-            self._runtime, self._namespace, reader, old.paths_of_changes() if old else no_paths
-        )
+        return take_snapshot_to_compare(self._runtime, self._namespace, reader, old)
 
     def resume(self) -> None:
         for ledger in self.before.ledgers:

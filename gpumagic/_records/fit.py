@@ -37,7 +37,7 @@ class Trial:
     ran_out: bool = False  # of memory, and caught the error
     repeat_adds_bytes: int = 0  # to the peak, if the cell runs again with this value and what this run has kept
     fragmentation_bytes: int = 0  # what the pool needs for such repeats beyond their peak; an estimate
-    is_repeat_estimated: bool = False  # the run has kept much, and its allocations were not recorded
+    is_repeat_estimated: bool = False  # the run has changed much of what is kept, and has no events
 
     @property
     def needed_bytes(self) -> int:

@@ -35,8 +35,8 @@ def _answer(fit: Fit) -> Section:
     if fit.verdict is Verdict.PILES_UP:
         return Section(
             "Each run adds to what the last one kept",
-            [f"so no value of {fit.name} would fit for long"],
-            notes=["If the cell appends to a list, let it start with an empty one, and try again."],
+            [f"so what a value of {fit.name} needs in the long run is unknown"],
+            notes=["If the cell appends to a list or keeps older results, let it drop them first, and try again."],
         )
     if fit.verdict is Verdict.NOTHING_FITS:
         need = "runs out of memory" if fit.needed_bytes is None else f"needs {format_size(fit.needed_bytes)}"
@@ -57,7 +57,7 @@ def _answer(fit: Fit) -> Section:
 
 
 def _doubts(fit: Fit) -> Iterator[str]:
-    needs = [trial.needed_bytes for trial in sorted(fit.trials[1:], key=attrgetter("value"))]
+    needs = {trial.value: trial.needed_bytes for trial in sorted(fit.trials[1:], key=attrgetter("value"))}.values()
     if any(lower > upper * 1.1 for lower, upper in pairwise(needs)):
         yield f"A larger {fit.name} once needed less. If the cell's input varies, try it with the largest input."
     highest = max(trial.peak_bytes for trial in fit.trials)

@@ -1,15 +1,16 @@
 """Ties what walks have found to allocations, and gives each allocation one owner."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from functools import cached_property
 from itertools import chain, filterfalse, islice
-from operator import attrgetter, itemgetter
+from operator import attrgetter
+from typing import NamedTuple
 
-from gpumagic._device.protocols import CudaError
+from gpumagic._device.protocols import CudaError, Extent
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Layout, Library, Pool, Span
 from gpumagic._records.kinds import Kind, Role
@@ -25,7 +26,6 @@ from gpumagic._snapshot.threads import count_of_other_threads, readable_librarie
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult
 
 HOST_RAM = "host RAM"
-_memory_of = itemgetter(slice(1, None))  # all of a span but its array
 
 
 def host_side(ordinal: int) -> int:
@@ -75,6 +75,14 @@ class Holding:
         return self._visible
 
 
+class SegmentReading(NamedTuple):
+    """The driver's allocations in which some addresses lie."""
+
+    ordinal: int
+    addresses: Collection[int]
+    extents: Sequence[Extent]
+
+
 def named_by_largest(root: Root, walked: WalkResult, spans: Sequence[Span]) -> Root:
     largest = max(spans, key=attrgetter("size")).array
     return name_holder(root, Ancestry(walked, [largest]).chain(largest), walked.links)
@@ -102,6 +110,7 @@ class Ownership:
         self.ran_out = False
         self.uncounted = list(filter(None, (library.why_uncounted(roots.code) for library in self.libraries)))
         self.large: dict[str, int] = {}  # the variables that took long to walk, with their values' ids
+        self.segment_readings: list[SegmentReading] = []  # for the pools that cannot list their segments
         self._walker = self.walker(Reach.DATA, skips_host_data=True)
         self.holdings += self.walk_roots(self._walker, Stage.DATA)
         # Read after the walk, which may have come upon pools that the user made.
@@ -120,14 +129,6 @@ class Ownership:
             self.pools[key] = Pool(HOST_RAM, "", key[0], sum(sizes.values()), sum(sizes.values()))
             self.layouts[key] = Layout(sizes, sizes.values(), ())
         self.assign_owners()
-
-    def fingerprint(self) -> int:
-        """It changes when an array's memory does, or when a root gains or loses an array."""
-        names = [
-            (one.root.kind, one.root.name, id(one.root.values[0]), *one.walked.stopped_at) for one in self.holdings
-        ]
-        spans = [hash(tuple(map(hash, map(_memory_of, one.spans)))) for one in self.holdings]
-        return hash((*names, *spans, *self.threads, *self.uncounted))
 
     def _cache_roots(self) -> Iterator[Root]:
         for ordinal in self.runtime.driver.contexts() if self.libraries else ():

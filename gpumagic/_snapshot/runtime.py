@@ -19,7 +19,7 @@ from gpumagic._snapshot.history import Log
 if TYPE_CHECKING:
     from gpumagic._libraries.moving import HostBlock
     from gpumagic._records.ledger import Ledger
-    from gpumagic._snapshot.take import RawSnapshot
+    from gpumagic._snapshot.compared import Reusable
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Runtime:
     # The handles of the loaded modules whose device globals a refusal has named.
     refused_modules: set[int] = field(default_factory=set)
     offloaded: WeakValueDictionary[int, HostBlock] = field(default_factory=WeakValueDictionary)  # by address
-    last_compared: RawSnapshot | None = None
+    reusable: Reusable | None = None  # the last snapshot of a measured cell
     log: Log = field(default_factory=Log)
     # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding
     # the GIL, would freeze the process, so meanwhile no other thread may read the pools.

@@ -15,11 +15,11 @@ from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, PoolKey
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
 from gpumagic._snapshot.holder_rows import RowKey, WantsPaths, all_paths, holder_rows, no_paths
-from gpumagic._snapshot.ownership import HOST_RAM, Ownership, Stage, host_side
+from gpumagic._snapshot.ownership import HOST_RAM, Ownership, host_side
 from gpumagic._snapshot.pool_rows import outside_rows, pool_rows
 from gpumagic._snapshot.row_cache import CachedRows, cache_rows
 from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.search import QUICK_SHARE, Depth, continue_search, may_have_hidden_holders, search_for_owners
+from gpumagic._snapshot.search import QUICK_SHARE, Depth, search_for_owners
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,6 @@ class RawSnapshot:
     unnamed: Mapping[PoolKey, int]
     cached: Mapping[str, CachedRows]  # by the variable's name
     uncounted: Sequence[str]  # why no pool counts some library's allocations
-    fingerprint: int | None = None  # of its first walk, if that found all the holders
-
-    def paths_of_changes(self) -> WantsPaths:
-        """For a later snapshot, of which only the rows that differ from these will be read."""
-        rows = ((row, self.ids_by_row[ledger.gpu.uuid]) for ledger in self.ledgers for row in ledger.rows)
-        known = {((row.kind, row.name), row.size_bytes): ids.get((row.kind, row.name)) for row, ids in rows}
-        return lambda key, size, ids: known.get((key, size)) != ids
 
 
 # Takes more from what the walks found. It must keep none of the user's objects.
@@ -52,33 +45,6 @@ def take_raw_snapshot(
     with runtime.looking():
         depth = Depth.QUICK if quick else Depth.WHOLE_HEAP
         return raw_snapshot_of(search_for_owners(runtime, namespace.roots(), depth), quick=quick, reader=reader)
-
-
-def take_snapshot_to_compare(
-    runtime: Runtime, namespace: Namespace, reader: Reader | None, wants_paths: WantsPaths
-) -> RawSnapshot:
-    """For a report that shows only differences. If nothing has changed since the last of these, its rows are reused."""
-    with runtime.looking():
-        runtime.last_compared = new = _to_compare(Ownership(runtime, namespace.roots()), reader, wants_paths)
-    return new
-
-
-def _to_compare(ownership: Ownership, reader: Reader | None, wants_paths: WantsPaths) -> RawSnapshot:
-    last, fingerprint = ownership.runtime.last_compared, ownership.fingerprint()
-    if last and not reader and (last.fingerprint, last.counters) == (fingerprint, ownership.counters):
-        return _with_new_figures(last, ownership)
-    new = raw_snapshot_of(continue_search(ownership, Depth.WHOLE_HEAP), reader=reader, wants_paths=wants_paths)
-    is_whole = all(one.stage is Stage.DATA for one in ownership.holdings) and not may_have_hidden_holders(ownership)
-    return replace(new, fingerprint=fingerprint) if is_whole else new
-
-
-def _with_new_figures(old: RawSnapshot, ownership: Ownership) -> RawSnapshot:
-    """Its rows still hold, but what other processes use may have changed."""
-    ledgers = [
-        replace(_ledger(ownership, gpu_counters, ledger.rows, quick=False), offloaded=ledger.offloaded)
-        for gpu_counters, ledger in zip(ownership.counters.gpus, old.ledgers, strict=True)
-    ]
-    return replace(old, counters=ownership.counters, ledgers=ledgers)
 
 
 def update_raw_snapshot(
@@ -117,7 +83,7 @@ def raw_snapshot_of(
         named = [] if ordinal is None else list(holder_rows(ownership, ordinal, wants_paths))
         ids[gpu_counters.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
         rows = _all_rows(ownership, gpu_counters, [row for row, _ in named], unnamed, quick)
-        ledger = _ledger(ownership, gpu_counters, rows, quick)
+        ledger = ledger_of(ownership, gpu_counters, rows, quick)
         if ordinal is not None and (key := (host_side(ordinal), HOST_RAM)) in ownership.pools:
             rows = [row for row, _ in holder_rows(ownership, key[0], wants_paths)]
             rows += pool_rows(ownership, ownership.pools[key], unnamed.get(key, 0), quick)
@@ -169,7 +135,7 @@ def _all_rows(
     return sorted(rows, key=place_in_ledger)
 
 
-def _ledger(ownership: Ownership, gpu_counters: GpuCounters, rows: Sequence[Row], quick: bool) -> Ledger:
+def ledger_of(ownership: Ownership, gpu_counters: GpuCounters, rows: Sequence[Row], quick: bool) -> Ledger:
     memory = ownership.runtime.gpu_monitor.memory(gpu_counters.gpu)
     notes = tuple(_notes(ownership, gpu_counters, rows, memory is not None, quick))
     live = size_of_rows(row for row in rows if row.part in LIVE_PARTS)

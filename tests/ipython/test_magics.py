@@ -145,6 +145,13 @@ def test_a_cell_that_only_hands_an_array_between_hidden_holders(shell):
     assert re.search(r"\+4 MiB +second", shell.run("%%gpumem\nsecond().append(first().pop())"))
 
 
+def test_a_report_has_its_paths_after_an_inner_magic(shell):
+    inner = "get_ipython().run_cell_magic('gpumem', '-q', 'len(table)')"
+    with capture_output() as captured:
+        shell.run(f"%%gpumem\ntable = dict(first=mib(1), second=mib(2))\n{inner};")
+    assert "table['second']" in html.unescape(captured.outputs[0].data["text/html"])
+
+
 def test_the_history_flags_a_cell_that_grows_each_time(shell):
     shell.run("kept = []\n%gpumem on")
     for _ in range(3):

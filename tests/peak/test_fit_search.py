@@ -3,6 +3,7 @@
 import random
 import re
 from bisect import bisect_right
+from itertools import pairwise
 
 import pytest
 
@@ -146,6 +147,16 @@ def test_a_sampled_peak_may_have_missed_the_array_that_was_replaced():
         found = Search(runs.all, 8, 8 * GIB, None)
         start, value = value * MIB, found.next_value()
     assert 0.85 * 4096 <= found.best.value <= 4096
+
+
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_what_a_value_over_the_budget_has_left_does_not_count_for_the_next(is_exact):
+    runs = Trials()
+    for before, value in pairwise((0, 2, 5, 5, 80, 16)):
+        runs.add(Trial(value, before * MIB, max(before, value) * MIB, (value - before) * MIB, 0.5, is_exact), ())
+    assert Search(runs.all, 8, GIB, 40 * MIB).next_value() == 16
+    runs.add(Trial(16, 16 * MIB, 16 * MIB, 0, 0.5, is_exact), ())
+    assert Search(runs.all, 8, GIB, 40 * MIB).best.value == 16
 
 
 def test_results_that_pile_up_are_noticed_without_events():

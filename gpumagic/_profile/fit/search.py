@@ -77,11 +77,14 @@ class Search:
     def next_value(self) -> int | None:
         """None once there is no need of another run."""
         value, last = self._new_value(), self._trials[-1]
-        # One repeat shows how to estimate the others, and one more checks the answer.
         has_repeated = len({trial.value for trial in self._trials}) < len(self._trials)
-        if self.best and self.best.trial is last and last.is_repeat_estimated and not (value and has_repeated):
-            return last.value
-        return value
+        if self.best and self.best.trial is last:
+            # One repeat shows how to estimate the others, and one more checks the answer.
+            wants_repeat = not (value and has_repeated)
+        else:
+            # Its peak may be only what a larger value had left.
+            wants_repeat = last.kept_bytes < 0 and any(point.trial is last for point in self._over)
+        return last.value if wants_repeat and last.is_repeat_estimated else value
 
     def _new_value(self) -> int | None:
         if self.best is None:

@@ -120,20 +120,19 @@ class Trials:
 
     def _add_without_events(self, trial: Trial) -> None:
         """Only a second run with one value shows how much of what a run keeps is still alive at the next one's peak."""
-        if self.all and (last := self.all[-1]).is_repeat_estimated and last.value == trial.value:
-            more = min(max(0, trial.peak_bytes - last.peak_bytes), last.kept_bytes)
-            self.all[-1] = replace(last, repeat_adds_bytes=more, is_repeat_estimated=False)
-            self._share_at_peak, self.piles_up = more / last.kept_bytes, trial.kept_bytes * 2 > last.kept_bytes
+        is_much = abs(trial.kept_bytes) * 20 > trial.rise_bytes
+        if self.all[1:] and (last := self.all[-1]).value == trial.value and last.kept_bytes > 0:
+            self._share_at_peak = min(1, max(0, trial.peak_bytes - last.peak_bytes) / last.kept_bytes)
+            self.piles_up = trial.kept_bytes * 2 > last.kept_bytes
             # A peak that sets no new record may have been sampled.
-            trial = replace(trial, repeat_adds_bytes=max(0, last.peak_bytes - trial.peak_bytes))
+            more, is_estimated = max(0, last.peak_bytes - trial.peak_bytes), False
         elif trial.is_exact:
-            more, is_much = round(trial.kept_bytes * self._share_at_peak), trial.kept_bytes * 20 > trial.rise_bytes
-            trial = replace(trial, repeat_adds_bytes=more, is_repeat_estimated=is_much)
+            more, is_estimated = round(trial.kept_bytes * self._share_at_peak), is_much
         else:
             # Samples miss the moment at which an array and its replacement are both alive.
-            base = min((one.end_bytes for one in self.all), default=trial.start_bytes)
-            trial = replace(trial, repeat_adds_bytes=max(0, trial.end_bytes - base))
-        self.all.append(trial)
+            more = max(0, trial.end_bytes - min((one.end_bytes for one in self.all), default=trial.start_bytes))
+            is_estimated = is_much and trial.kept_bytes < 0
+        self.all.append(replace(trial, repeat_adds_bytes=more, is_repeat_estimated=is_estimated))
 
     def _note_repeat(self, trial: Trial, deltas: list[int]) -> None:
         if not trial.ran_out:
