@@ -51,6 +51,14 @@ def test_jax_fit_with_a_result_that_is_kept(jax_kernel):
     assert 0.85 * 250 <= jax_kernel.value("fit.value") <= 250, shown
 
 
+@needs("jax")
+def test_jax_fit_stays_within_its_pool(jax_kernel):
+    jax_kernel.run("n = 8")
+    shown = jax_kernel.run("%%gpumem --fit n -o fit\njnp.ones(n * 2**18).block_until_ready();").text
+    limit = jax_kernel.value("jax.devices()[0].memory_stats()['bytes_limit']")
+    assert 0.85 * limit <= jax_kernel.value("fit.value") * MIB <= limit, shown
+
+
 @needs("numba")
 def test_numba_arrays_and_queued_frees(start_kernel):
     kernel = start_kernel("real")

@@ -124,6 +124,15 @@ def test_the_history_is_given_back_once_a_long_cupy_loop_has_made_it_useless(tor
     assert report["peak_live_bytes"] >= 256 * MIB
 
 
+def test_a_long_cupy_loop_on_another_thread_leaves_no_hook(torch_kernel):
+    torch_kernel.run("import cupy as cp, threading; a = cp.empty(2 * MIB, 'u1'); b = mib(2)")
+    torch_kernel.measure("""
+        thread = threading.Thread(target=lambda: [cp.empty(1).size for _ in range(2000)])
+        cp.empty(1); thread.start(); thread.join()
+    """)
+    assert not torch_kernel.value("len(cp.cuda.memory_hook.get_memory_hooks()) or torch._C._cuda_isHistoryEnabled()")
+
+
 def test_a_report_sees_the_cache_come_unstuck_though_the_counters_stay(torch_kernel):
     torch_kernel.run("mib(256); box = [mib(64)]")
     torch_kernel.run("%%gpumem\npass")

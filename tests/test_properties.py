@@ -84,7 +84,7 @@ def test_a_report_that_reuses_rows_shows_what_a_fresh_one_does(any_kernel):
                 cell = f"change({kind!r}, {chance.randrange(7)}, {chance.randrange(7)})"
                 # Some changes come between two measured cells.
                 lines = any_kernel.run(f"{header}\n{cell}" if chance.random() < 0.75 else cell).text.splitlines()
-                yield [line for line in lines if "GPU 0" not in line and "Host RAM" not in line]
+                yield [line for line in lines if line.startswith(" ")]
 
     any_kernel.run(HANDING_OVER)
     fresh = list(reports("%%gpumem -o _report"))

@@ -130,10 +130,13 @@ class Adapter(Library):
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
         return CounterPeakWatch(self._counters, ordinals)
 
+    def limit_bytes(self, ordinal: int, total_bytes: int = 0) -> int | None:
+        return (self._statistics(ordinal) or {}).get("bytes_limit")
+
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)
         if not (issubclass(type(error), self._error | ValueError) and message.startswith("RESOURCE_EXHAUSTED")):
             return None
         failed = failed_allocation_in(self.name, message)
-        statistics = self._statistics(failed.ordinal or 0) or {}
-        return failed._replace(limit_bytes=statistics.get("bytes_limit"), limit_name="XLA_PYTHON_CLIENT_MEM_FRACTION")
+        limit = self.limit_bytes(failed.ordinal or 0)
+        return failed._replace(limit_bytes=limit, limit_name="XLA_PYTHON_CLIENT_MEM_FRACTION")

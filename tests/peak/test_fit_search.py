@@ -4,6 +4,7 @@ import random
 import re
 from bisect import bisect_right
 from itertools import pairwise
+from operator import add
 
 import pytest
 
@@ -139,29 +140,30 @@ def test_a_cell_that_keeps_what_it_makes(cell, has_budget, has_events):
         assert 0.85 * true <= found.best.value <= true * (1.03 if has_budget and not has_events else 1), trials
 
 
-def test_a_sampled_peak_may_have_missed_the_array_that_was_replaced():
+@pytest.mark.parametrize("seen", [max, add])
+def test_a_sampled_peak_may_or_may_not_include_the_array_that_was_replaced(seen):
     runs, start, value = Trials(), 0, 2
     while value and len(runs.all) < MOST_RUNS:
         assert start + value * MIB <= 8 * GIB, runs.all
-        runs.add(Trial(value, start, max(start, value * MIB), value * MIB - start, 0.5, is_exact=False), ())
+        runs.add(Trial(value, start, seen(start, value * MIB), value * MIB - start, 0.5, is_exact=False), ())
         found = Search(runs.all, 8, 8 * GIB, None)
         start, value = value * MIB, found.next_value()
     assert 0.85 * 4096 <= found.best.value <= 4096
 
 
-@pytest.mark.parametrize("is_exact", [True, False])
-def test_what_a_value_over_the_budget_has_left_does_not_count_for_the_next(is_exact):
+def test_what_a_value_over_the_budget_has_left_does_not_count_for_the_next():
     runs = Trials()
     for before, value in pairwise((0, 2, 5, 5, 80, 16)):
-        runs.add(Trial(value, before * MIB, max(before, value) * MIB, (value - before) * MIB, 0.5, is_exact), ())
+        runs.add(Trial(value, before * MIB, max(before, value) * MIB, (value - before) * MIB, 0.5), ())
     assert Search(runs.all, 8, GIB, 40 * MIB).next_value() == 16
-    runs.add(Trial(16, 16 * MIB, 16 * MIB, 0, 0.5, is_exact), ())
+    runs.add(Trial(16, 16 * MIB, 16 * MIB, 0, 0.5), ())
     assert Search(runs.all, 8, GIB, 40 * MIB).best.value == 16
 
 
-def test_results_that_pile_up_are_noticed_without_events():
+@pytest.mark.parametrize("last", [50, 30])
+def test_results_that_pile_up_are_noticed_without_events(last):
     runs = Trials()
-    for start, value in ((0, 2), (2, 5), (7, 5)):
+    for start, value in ((0, 2), (2, 50), (52, last)):
         assert not runs.piles_up
         runs.add(Trial(value, start * GIB, (start + value) * GIB, value * GIB, 0.5), ())
     assert runs.piles_up

@@ -1,6 +1,7 @@
 """Follows CuPy's live bytes. CuPy keeps no peak, so a thin wrapper around its allocator does."""
 
 import sys
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -73,7 +74,7 @@ class AllocatorWatch(Watch):
     def __init__(
         self, cupy: Any, pools: Pools, ordinals: Collection[int], detail: Detail, locate: Locator | None
     ) -> None:
-        self._cuda, self._pools = cupy.cuda, pools
+        self._cuda, self._pools, self._thread = cupy.cuda, pools, threading.get_ident()
         self._before = {ordinal: pools.read(ordinal) for ordinal in ordinals}
         self._rises: dict[int, int] = defaultdict(int)
         self._requests = _Requests()
@@ -104,6 +105,9 @@ class AllocatorWatch(Watch):
         return nullcontext()
 
     def _drop_hook(self) -> None:
+        # Only the thread that has installed it can remove it, and the same goes for a part of PyTorch's history.
+        if threading.get_ident() != self._thread:
+            return
         self._has_hook = False
         if self._remove_hook:
             self._remove_hook()
@@ -130,7 +134,8 @@ class AllocatorWatch(Watch):
         def malloc(size: int) -> Any:
             nonlocal small_left
             requests.most_bytes += size + _UNIT
-            if size < _SMALL and not (small_left := small_left - 1) and in_a_long_loop:
+            if in_a_long_loop and size < _SMALL and (small_left := small_left - 1) <= 0:
+                small_left = _MOST_SMALL_ALLOCATIONS
                 in_a_long_loop()
             try:
                 pointer = allocate(size)

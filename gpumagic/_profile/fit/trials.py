@@ -120,18 +120,20 @@ class Trials:
 
     def _add_without_events(self, trial: Trial) -> None:
         """Only a second run with one value shows how much of what a run keeps is still alive at the next one's peak."""
-        is_much = abs(trial.kept_bytes) * 20 > trial.rise_bytes
-        if self.all[1:] and (last := self.all[-1]).value == trial.value and last.kept_bytes > 0:
+        last = self.all[-1] if self.all[1:] and self.all[-1].kept_bytes > 0 else None
+        if last and trial.value <= last.value:
+            self.piles_up = trial.kept_bytes * 2 > last.kept_bytes * (trial.value / last.value) ** 2
+        more = round(trial.kept_bytes * self._share_at_peak)
+        is_estimated = abs(trial.kept_bytes) * 20 > trial.rise_bytes
+        if last and trial.value == last.value and last.is_exact:
             self._share_at_peak = min(1, max(0, trial.peak_bytes - last.peak_bytes) / last.kept_bytes)
-            self.piles_up = trial.kept_bytes * 2 > last.kept_bytes
             # A peak that sets no new record may have been sampled.
             more, is_estimated = max(0, last.peak_bytes - trial.peak_bytes), False
-        elif trial.is_exact:
-            more, is_estimated = round(trial.kept_bytes * self._share_at_peak), is_much
-        else:
-            # Samples miss the moment at which an array and its replacement are both alive.
-            more = max(0, trial.end_bytes - min((one.end_bytes for one in self.all), default=trial.start_bytes))
-            is_estimated = is_much and trial.kept_bytes < 0
+        elif not trial.is_exact:
+            # Samples can miss the moment at which an array and its replacement are both alive.
+            base = min((one.end_bytes for one in self.all), default=trial.start_bytes)
+            more = max(more, 2 * trial.end_bytes - base - trial.peak_bytes)
+            is_estimated &= trial.kept_bytes < 0
         self.all.append(replace(trial, repeat_adds_bytes=more, is_repeat_estimated=is_estimated))
 
     def _note_repeat(self, trial: Trial, deltas: list[int]) -> None:
