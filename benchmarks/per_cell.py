@@ -1,6 +1,7 @@
 """What measuring adds to a cell, beside a plain kernel and PyTorch's own memory history.
 
-Needs a GPU, CuPy, PyTorch and transformers. Run it as `python -m benchmarks.per_cell [ROUNDS]`.
+Needs a GPU, CuPy, PyTorch and transformers. Run it as `python -m benchmarks.per_cell [ROUNDS [WORD]]`. With a word, it
+times only the cells that have it in their names.
 """
 
 import statistics
@@ -57,15 +58,16 @@ def timed(client: Any, source: str, runs: int, before: Sequence[str] = (), after
     return statistics.median(times)
 
 
-def main(rounds: int = 7) -> None:
+def main(rounds: str = "7", word: str = "") -> None:
     print(describe_machine(), end="\n\n")
     print("| cell | plain |", " | ".join(TOOLS), "|\n|" + " --- |" * (len(TOOLS) + 2))
     # Two kernels differ in speed by more than what is measured here, so one kernel takes each tool in turn.
     with kernel(MODEL, "%%gpumem --peak\ntrain(1)") as client:
-        for name, (source, runs) in CELLS.items():
+        for name in (name for name in CELLS if word in name):
+            source, runs = CELLS[name]
             plain: list[float] = []
             times: dict[str, list[float]] = {tool: [] for tool in TOOLS}
-            for _ in range(rounds):
+            for _ in range(int(rounds)):
                 plain.append(timed(client, source, runs))
                 for tool, (template, before, after) in TOOLS.items():
                     times[tool].append(timed(client, template.format(source), runs, before, after))
@@ -75,4 +77,4 @@ def main(rounds: int = 7) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])
