@@ -35,8 +35,9 @@ class _Nothing(Libraries):
 def begin_suspension(runtime: Runtime, suspension: Suspension, reason: str) -> Callable[[], None]:
     """Returns what ends it."""
     real, nothing = replace(runtime), _Nothing(reason)
+    with runtime.tracer_lock:
+        runtime.suspension = suspension
     runtime.gpu_monitor, runtime.driver, runtime.libraries = cast(GpuMonitor, nothing), cast(Driver, nothing), nothing
-    runtime.suspension = suspension
 
     def end() -> None:
         runtime.gpu_monitor, runtime.driver, runtime.libraries = real.gpu_monitor, real.driver, real.libraries

@@ -86,8 +86,10 @@ class Runtime:
     tracing_natively: bool = False
     has_traced_natively: bool = False
     suspension: Suspension | None = None
-    # Held while data moves or a context goes, and by any thread that reads beside the cell.
+    # Held while data moves or a context goes, and by any thread that asks the driver beside the cell.
     exclusive: threading.RLock = field(default_factory=threading.RLock)
+    # Held while tracers are emptied or a suspension begins. They would overflow while a slow driver holds `exclusive`.
+    tracer_lock: threading.RLock = field(default_factory=threading.RLock)
 
     def sparing_captures(self) -> AbstractContextManager[None]:
         """With no library there is no capture, and loading the driver's bindings takes time."""

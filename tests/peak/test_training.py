@@ -152,14 +152,25 @@ def test_it_changes_no_result_and_compiles_nothing_again(kernel):
 
 def test_a_history_that_wraps_around_and_one_that_is_the_users(kernel):
     kernel.run("""
-        import time
+        import threading
         from gpumagic._libraries.torch.history import AllocatorHistory
+        from gpumagic._libraries.torch.trace import HistoryTracer
+        from gpumagic._setup.runtime import this_runtime
         AllocatorHistory.capacity, x = 3000, torch.empty(1, device=DEVICE)
+        has_room, is_filling = threading.Event(), HistoryTracer.is_filling
+        HistoryTracer.is_filling = lambda tracer: is_filling(tracer) or has_room.set()
+        def wait_for_room():
+            for _ in range(2):  # the first answer may be from before the last allocations
+                has_room.clear()
+                assert has_room.wait(20)
     """)
+    # The sampler holds this lock for as long as a busy driver takes to answer.
     code = """
-        for number in range(4000):
-            torch.empty(2**24 if number == 2345 else 1 + number % 3 * 999, device=DEVICE)
-            time.sleep(0.3 if number % 250 == 0 else 0)
+        with this_runtime().exclusive:
+            for number in range(4000):
+                torch.empty(2**24 if number == 2345 else 1 + number % 3 * 999, device=DEVICE)
+                if number % 250 == 0:
+                    wait_for_room()
     """
     assert roles(peak(kernel, code))["temporaries"] == 64
     kernel.run("cuda.memory._record_memory_history('all', None, 'python', 100)")

@@ -70,7 +70,7 @@ class PeakTrace:
         while True:
             with suppress(Empty):
                 return self._done.get(timeout=_SECONDS_BETWEEN_CHECKS)
-            with self._runtime.exclusive:
+            with self._runtime.tracer_lock:
                 if not (self._runtime.tracing_natively or self._runtime.suspension):
                     self._replay(only_if_filling=True)
 
