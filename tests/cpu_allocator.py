@@ -68,10 +68,12 @@ class Allocator(TorchDispatchMode):
         if self.history is not None:
             entry = {"action": action, "addr": address, "size": size, "time_us": time.time_ns() // 1000}
             entry |= {"frames": _frames()} if self.context in ("all", action) else {}
-            self.history.extend([entry] if action == "alloc" else [entry, entry | {"action": "free_completed"}])
+            entries = [entry] if action == "alloc" else [entry, entry | {"action": "free_completed"}]
+            self.history.extend(entry for entry in entries if entry["action"] not in self.skipped)
 
-    def record(self, enabled, context=None, stacks=None, max_entries=None):
+    def record(self, enabled, context=None, stacks=None, max_entries=None, *, skipped):
         self.history, self.context = enabled and deque(self.history or (), max_entries), context
+        self.skipped = skipped
 
     def snapshot(self):
         self.snapshots += 1
@@ -117,10 +119,11 @@ def as_torch(allocator):
         _cuda_memoryStats=allocator.statistics,
         _cuda_resetPeakMemoryStats=allocator.reset_peak,
     )
-    memory = SimpleNamespace(
-        _record_memory_history=lambda *arguments: core._cuda_record_memory_history(*arguments),
-        _snapshot=allocator.snapshot,
-    )
+
+    def record(*arguments, skip_actions=()):
+        core._cuda_record_memory_history(*arguments, skipped=skip_actions)
+
+    memory = SimpleNamespace(_record_memory_history=record, _snapshot=allocator.snapshot)
     cuda = SimpleNamespace(
         memory=memory,
         is_initialized=lambda: True,

@@ -124,7 +124,9 @@ def cuda(torch, monkeypatch):
             "host_memory_stats_as_nested_dict": lambda: {"allocated_bytes": {"current": 0}},
             "memory_snapshot": lambda include_traces: [],
         },
-        torch.cuda.memory: {"_record_memory_history": lambda what, *_: setattr(state, "is_recording", bool(what))},
+        torch.cuda.memory: {
+            "_record_memory_history": lambda what, *_, **__: setattr(state, "is_recording", bool(what))
+        },
         torch._C: {
             "_cuda_isHistoryEnabled": lambda: state.is_recording,
             **dict.fromkeys(("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"), print),

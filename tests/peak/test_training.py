@@ -150,13 +150,17 @@ def test_it_changes_no_result_and_compiles_nothing_again(kernel):
     assert "no backward pass used" not in kernel.shown
 
 
-def test_a_history_that_wraps_around_and_one_that_is_the_users(kernel):
+@pytest.mark.parametrize("can_skip_entries", [True, False])
+def test_a_history_that_wraps_around_and_one_that_is_the_users(kernel, can_skip_entries):
+    if not can_skip_entries:
+        kernel.run("record = cuda.memory._record_memory_history")
+        kernel.run("cuda.memory._record_memory_history = lambda *arguments: record(*arguments)")
     kernel.run("""
         import threading
         from gpumagic._libraries.torch.history import AllocatorHistory
         from gpumagic._libraries.torch.trace import HistoryTracer
         from gpumagic._setup.runtime import this_runtime
-        AllocatorHistory.capacity, x = 3000, torch.empty(1, device=DEVICE)
+        AllocatorHistory.most_events, x = 2000, torch.empty(1, device=DEVICE)
         has_room, is_filling = threading.Event(), HistoryTracer.is_filling
         HistoryTracer.is_filling = lambda tracer: is_filling(tracer) or has_room.set()
         def wait_for_room():
@@ -176,7 +180,8 @@ def test_a_history_that_wraps_around_and_one_that_is_the_users(kernel):
     kernel.run("cuda.memory._record_memory_history('all', None, 'python', 100)")
     assert kernel.measure("torch.empty(2**20, device=DEVICE);", "--peak")["breakdown"] is None
     assert "while you are not recording its memory history" in kernel.shown
-    assert kernel.value("len(cuda.memory._snapshot()['device_traces'][0])") >= 2
+    actions = kernel.value("[entry['action'] for entry in cuda.memory._snapshot()['device_traces'][0]]")
+    assert {"alloc", "free_requested", "free_completed"} <= set(actions)
 
 
 def test_beside_threads_that_train_and_load(kernel):

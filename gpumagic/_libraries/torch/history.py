@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from enum import IntEnum, auto
-from functools import partial
+from functools import cached_property, partial
+from inspect import signature
 from operator import itemgetter
 from typing import Any
 
@@ -61,7 +62,7 @@ def events_in(trace: Iterable[Any], meaning_of: Callable[[Stack], Meaning]) -> l
 class AllocatorHistory:
     """Borrows the allocator's history while the user has it off, and gives way if they turn it on."""
 
-    capacity = MAX_EVENTS * 3 // 2  # each allocation and its free take three entries
+    most_events = MAX_EVENTS
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -94,6 +95,17 @@ class AllocatorHistory:
         has_names = all(hasattr(memory, name) for name in ("_record_memory_history", "_snapshot"))
         return has_names and hasattr(self._torch._C, _SWITCHES[0]) and is_native(self._torch)
 
+    @cached_property
+    def _omissions(self) -> dict[str, list[str]]:
+        """A free has a second entry, which is as slow to read as the others. Newer releases can leave it out."""
+        can_skip = "skip_actions" in signature(self._torch.cuda.memory._record_memory_history).parameters
+        return {"skip_actions": ["free_completed"]} if can_skip else {}
+
+    @property
+    def capacity(self) -> int:
+        """In entries."""
+        return self.most_events if self._omissions else self.most_events * 3 // 2
+
     @property
     def is_ours(self) -> bool:
         return bool(self._switches)
@@ -107,7 +119,8 @@ class AllocatorHistory:
     def _switch_on(self, stacks: Stacks) -> None:
         self._stacks = max(stacks, self._stacks) if self.is_ours else stacks
         self._restore_switches()
-        self._torch.cuda.memory._record_memory_history("all", _CONTEXTS[self._stacks], "python", self.capacity)
+        record = self._torch.cuda.memory._record_memory_history
+        record("all", _CONTEXTS[self._stacks], "python", self.capacity, **self._omissions)
         for name in filter(partial(hasattr, self._torch._C), _SWITCHES):
             self._switches[name] = getattr(self._torch._C, name)
             setattr(self._torch._C, name, self._giving_way(self._switches[name]))

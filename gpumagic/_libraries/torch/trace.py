@@ -66,8 +66,7 @@ class HistoryTracer(Tracer):
         return [count_of_events(statistics(self._torch, ordinal)) for ordinal in ordinals]
 
     def is_filling(self) -> bool:
-        # An allocation and its free take three entries, so this leaves a third of the ring.
-        most = self._history.capacity * 4 // 9
+        most = self._history.most_events * 2 // 3
         return any(count - self._positions[ordinal].count > most for ordinal, count in enumerate(self._counts()))
 
     def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
