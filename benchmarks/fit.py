@@ -1,9 +1,12 @@
 """How close `--fit` comes to the largest value that really fits under a limit on the pool.
 
-Needs a GPU with 70 GiB free, CuPy, PyTorch and transformers. Run it as `python -m benchmarks.fit`.
+Needs a GPU with 70 GiB free, CuPy, PyTorch and transformers. Run it as `python -m benchmarks.fit [CELL ...]`.
+Cells that are named run one after another with no limit, and fill the GPU.
 """
 
+import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from benchmarks.timing import describe_machine, kernel, seconds, value
@@ -12,7 +15,7 @@ _TORCH = """
 import torch, transformers as T
 from torch import nn
 torch.backends.cuda.matmul.allow_tf32 = True
-torch.cuda.set_per_process_memory_fraction(4 * 2**30 / torch.cuda.mem_get_info()[1])
+if is_limited: torch.cuda.set_per_process_memory_fraction(4 * 2**30 / torch.cuda.mem_get_info()[1])
 model = ({}).cuda()
 optimiser = torch.optim.AdamW(model.parameters())
 def update(loss): loss.backward(); optimiser.step(); optimiser.zero_grad()
@@ -23,7 +26,7 @@ def empty(): optimiser.zero_grad(); torch.cuda.empty_cache()
 """
 _CUPY = """
 import cupy as cp
-cp.get_default_memory_pool().set_limit(2 * 2**30)
+if is_limited: cp.get_default_memory_pool().set_limit(2 * 2**30)
 def empty(): cp.fft.config.get_plan_cache().clear(); cp.get_default_memory_pool().free_all_blocks()
 """
 _GPT = """T.GPT2LMHeadModel(
@@ -100,9 +103,9 @@ CASES = {
 }
 
 
-def _row(name: str) -> str:
+def _row(name: str, is_limited: bool) -> str:
     setup, cell = CASES[name]
-    with kernel("%load_ext gpumagic\nn = 8", setup, _LARGEST) as client:
+    with kernel(f"%load_ext gpumagic\nn, is_limited = 8, {is_limited}", setup, _LARGEST) as client:
         try:
             seconds(client, f"%%gpumem --fit n -o fit\n{cell}")
         except RuntimeError as error:
@@ -113,13 +116,13 @@ def _row(name: str) -> str:
     return f"| {name} | {runs} | {answer:,} | {closeness} |"
 
 
-def main() -> None:
+def main(*names: str) -> None:
     print(describe_machine())
     print("| cell | runs | answer | largest | share |\n| --- | --- | --- | --- | --- |")
-    with ProcessPoolExecutor(14) as pool:
-        for row in pool.map(_row, CASES):
-            print(row)
+    with ProcessPoolExecutor(1 if names else 14) as pool:
+        for row in pool.map(partial(_row, is_limited=not names), names or CASES):
+            print(row, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -44,7 +44,7 @@ def test_the_gaps_beside_older_arrays_are_used_but_not_those_beside_what_the_run
 @pytest.mark.parametrize("name", ["GPT-2, checkpointed", "GPT-2, generating"])
 def test_the_answer_of_fit_can_be_repeated_under_the_limit(torch_kernel, name):
     setup, cell = CASES[name]
-    torch_kernel.run(f"{setup}\nn = 8")
+    torch_kernel.run(f"n, is_limited = 8, True\n{setup}")
     shown = torch_kernel.run(f"%%gpumem --fit n -o fit\n{cell}").text
     torch_kernel.run(f"n = fit.value\nfor _ in range(5): {cell}")
     assert "to fragmentation" in shown
