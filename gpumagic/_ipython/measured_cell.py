@@ -101,7 +101,8 @@ class _MeasuredCell:
 
 def _source_of_running_cell(shell: Any, raw: str) -> Source:
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals is not shell.user_global_ns:
+    # A function of the user's can lie between the header's call and this one.
+    while frame.f_back and not (frame.f_globals is shell.user_global_ns and "gpumem" in frame.f_code.co_consts):
         frame = frame.f_back
     # The code starts at the header, whatever blank lines or magics stand above it.
     lines = raw.splitlines()

@@ -24,6 +24,13 @@ def test_flags_work_on_colab(colab):
     assert "grows 2 MiB per run, held by kept" in colab.run("%%gpumem --repeat 5\nkept.append(mib(2))")
 
 
+def test_a_wrapper_from_an_earlier_cell_is_not_taken_for_the_cell(shell, monkeypatch):
+    shell.run("run = get_ipython().run_cell_magic\ndef wrapper(*arguments): return run(*arguments)")
+    monkeypatch.setattr(shell, "run_cell_magic", shell.user_ns["wrapper"])
+    assert "another thread" not in shell.run("%%gpumem --lines -o report\na = mib(4)\nb = mib(2)")
+    assert [line.kept_bytes for line in shell.user_ns["report"].gpus[0].lines] == [4 * MIB, 2 * MIB]
+
+
 def notebook(folder, *cells):
     path = folder / "child.ipynb"
     nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells))), path)
