@@ -7,6 +7,7 @@ Cells that are named run one after another with no limit, and fill the GPU.
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from benchmarks.timing import describe_machine, kernel, seconds, value
@@ -105,7 +106,9 @@ CASES = {
 
 def _row(name: str, is_limited: bool) -> str:
     setup, cell = CASES[name]
-    with kernel(f"%load_ext gpumagic\nn, is_limited = 8, {is_limited}", setup, _LARGEST) as client:
+    first = f"%load_ext gpumagic\nn, is_limited = 8, {is_limited}"
+    # Kernels that start together would race for TCP ports.
+    with TemporaryDirectory() as folder, kernel(first, setup, _LARGEST, sockets=folder) as client:
         try:
             seconds(client, f"%%gpumem --fit n -o fit\n{cell}")
         except RuntimeError as error:

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 import pynvml
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
 
 
 def describe_machine() -> str:
@@ -39,9 +39,14 @@ def value(client: Any, expression: str) -> Any:
 
 
 @contextmanager
-def kernel(*cells: str, environment: Mapping[str, str] = {}) -> Iterator[Any]:
-    manager, client = start_new_kernel(stderr=subprocess.DEVNULL, env={**os.environ, **environment})
+def kernel(*cells: str, environment: Mapping[str, str] = {}, sockets: str | None = None) -> Iterator[Any]:
+    """Talks over TCP, as a notebook does, or over Unix sockets in the folder `sockets`."""
+    manager = KernelManager(transport="ipc", ip=f"{sockets}/kernel") if sockets else KernelManager()
+    manager.start_kernel(stderr=subprocess.DEVNULL, env={**os.environ, **environment})
+    client = manager.client()
+    client.start_channels()
     try:
+        client.wait_for_ready(timeout=60)
         for source in cells:
             seconds(client, source)
         yield client
