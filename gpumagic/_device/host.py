@@ -1,5 +1,7 @@
 """How much more host RAM this process can take."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -7,10 +9,16 @@ from pathlib import Path
 import psutil
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By the controllers that a line of the membership names: the folder, the limit, the use, and the cache within it.
+# By the controllers that a line of the membership names: the folder, the limit, the use, and the file cache
+# within it. The kernel reclaims the cache's active pages too before it kills anything.
 _VERSIONS = {
-    "": ("", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("", "memory.max", "memory.current", ("inactive_file", "active_file")),
+    "memory": (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
 }
 
 
@@ -19,16 +27,22 @@ def available_bytes() -> int:
     return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
 
 
+def return_freed_memory() -> None:
+    """Asks glibc to give back the pages of many small blocks that have been freed, which it would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _room_in_cgroups() -> Iterator[int]:
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers not in _VERSIONS:
             continue
-        top, limit, use, cache = _VERSIONS[controllers]
+        top, limit, use, caches = _VERSIONS[controllers]
         for group in (Path(path), *Path(path).parents):
             folder = _CGROUPS / top / group.relative_to("/")
             # A group with no limit says "max", and a container sees only some of the groups.
             with suppress(OSError, ValueError):
                 figures = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                used = int((folder / use).read_text()) - int(figures.get(cache, 0))
+                used = int((folder / use).read_text()) - sum(int(figures.get(cache, 0)) for cache in caches)
                 yield int((folder / limit).read_text()) - used

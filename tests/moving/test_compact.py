@@ -8,7 +8,7 @@ _STORAGE = "gpumagic._libraries.cupy.storage.Storage"
 STEPS_OUT = [
     ("gpumagic._device.host_pages.RegisteredPages.register", 0),
     ("gpumagic._device.driver.CudaDriver.copy", 0),
-    (f"{_STORAGE}.attach_host", 0),
+    (f"{_STORAGE}.attach", 0),
 ]
 STEPS_BACK = [(f"{_STORAGE}.allocate", 0), ("gpumagic._device.driver.CudaDriver.copy", 1), (f"{_STORAGE}.attach", 1)]
 PINNED = """

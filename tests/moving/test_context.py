@@ -275,7 +275,7 @@ def test_force_needs_context(shell):
             {
                 "job/memory.max": 900,
                 "job/memory.current": 500,
-                "job/memory.stat": "inactive_file 100",
+                "job/memory.stat": "inactive_file 30\nactive_file 70\nshmem 200",
                 "job/step/memory.max": "max",
             },
         ),
@@ -284,7 +284,7 @@ def test_force_needs_context(shell):
             {
                 "memory/memory.limit_in_bytes": 900,
                 "memory/memory.usage_in_bytes": 500,
-                "memory/memory.stat": "total_inactive_file 100",
+                "memory/memory.stat": "total_inactive_file 30\ntotal_active_file 70",
             },
         ),
     ],
@@ -320,7 +320,7 @@ def test_an_error_that_the_context_survives_is_never_forced_past(standin_kernel,
 
 CLASSIFY = """
     import contextlib, importlib, pkgutil, warnings, cupyx, cupy_backends
-    from gpumagic._libraries.cupy.classes import is_known, library_classes
+    from gpumagic._libraries.cuda_classes import is_known, library_classes
     warnings.simplefilter("ignore")
     for package in (cp, cupyx, cupy_backends):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.", onerror=id):
