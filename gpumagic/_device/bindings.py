@@ -1,9 +1,32 @@
 """The CUDA driver's Python bindings, loaded late."""
 
+import ctypes
+import os
+import sys
 from functools import cache
 from typing import Any
 
 from gpumagic._device.protocols import CudaError
+
+
+@cache
+def _loaded_driver() -> ctypes.CDLL:
+    """Raises `OSError` unless something else has loaded the driver's library."""
+    return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+
+
+def may_be_initialised() -> bool:
+    """Says whether the bindings may be used.
+
+    Their first call resolves every function of the driver. Once that and NVML's start have both happened in a process
+    that has not initialised CUDA, a child that it forks crashes when it uses the GPU.
+    """
+    if sys.platform != "linux":
+        return True
+    try:
+        return not _loaded_driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+    except OSError:
+        return False
 
 
 @cache

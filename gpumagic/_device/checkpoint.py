@@ -55,7 +55,16 @@ class ProcessCheckpoint:
             raise
 
     def is_taken(self) -> bool:
-        return self._state() != "RUNNING"
+        return not self._is_in("RUNNING")
+
+    def is_only_locked(self) -> bool:
+        return self._is_in("LOCKED")
+
+    def _is_in(self, state: str) -> bool:
+        try:
+            return self._state() == state
+        except CudaError:
+            return False
 
     def restore(self, before_unlocking: Callable[[], None] = lambda: None) -> None:
         if self._state() not in ("LOCKED", "RUNNING"):

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cached_property
 from threading import Event
 from typing import Any
 from uuid import UUID
 
-from gpumagic._device.bindings import bindings, checked
+from gpumagic._device.bindings import bindings, checked, may_be_initialised
 from gpumagic._device.protocols import Checkpoint, CudaError, Extent, HostPages, Stack
 from gpumagic._device.sync_guard import sync_calls_blocked
 from gpumagic._records.devices import Gpu
@@ -32,8 +31,8 @@ class _SparingCaptures:
         self._cuda, self._mode = cuda, None
 
     def __enter__(self) -> None:
-        if cuda := self._cuda:
-            # Before CUDA has been initialised this fails, and there is no capture.
+        cuda = self._cuda
+        if cuda:
             _, self._mode = cuda.cuThreadExchangeStreamCaptureMode(
                 cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             )
@@ -69,10 +68,14 @@ class CudaDriver:
     def __init__(self) -> None:
         self._identities: dict[int, Gpu] = {}
         self._threads: dict[int, int] = {}
+        self._bindings: Any = None
 
-    @cached_property
+    @property
     def _cuda(self) -> Any:
-        return bindings()
+        """None until the user's code has initialised CUDA."""
+        if self._bindings is None and may_be_initialised():
+            self._bindings = bindings()
+        return self._bindings
 
     def contexts(self) -> Mapping[int, Gpu]:
         if self._cuda is None:

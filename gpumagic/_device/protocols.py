@@ -105,9 +105,13 @@ class Checkpoint(Protocol):
         """Why it cannot be done here, or nothing."""
 
     def take(self) -> None:
-        """Raises `CudaError`, and leaves the process running."""
+        """Raises `CudaError`, after which the process can be in any state."""
 
-    def is_taken(self) -> bool: ...
+    def is_taken(self) -> bool:
+        """False only if the process is known to be running."""
+
+    def is_only_locked(self) -> bool:
+        """Whether the data is on the GPU, but calls still block."""
 
     def restore(self) -> None:
         """Raises `CudaError`. For want of room that is final, so make sure of room first."""

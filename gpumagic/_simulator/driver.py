@@ -120,6 +120,9 @@ class SimulatedDriver:
     def is_taken(self) -> bool:
         return self._is_parked
 
+    def is_only_locked(self) -> bool:
+        return False
+
     def restore(self) -> None:
         self._is_parked = False
         self._publish()

@@ -92,3 +92,22 @@ def test_a_fork_by_another_thread_during_a_walk_leaves_the_child_as_it_would_be(
         thread.start()
         thread.join()
     assert endings == [0]
+
+
+LOOKS = ["%gpumem", "%%gpumem --peak --lines --budget 1GiB\npass", "%gpureset --compact", "%gpumem on", "%gpupark"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "setup", "work"),
+    [
+        ("standin", "import tests.standin.cupy_stubs, cupy", "cupy.empty(4)"),
+        pytest.param("real", "import cupy", "cupy.ones(4).get()", marks=pytest.mark.gpu),
+        pytest.param("real", "import torch", "torch.ones(4, device='cuda').cpu()", marks=pytest.mark.gpu),
+    ],
+)
+def test_looking_leaves_cuda_to_a_child(start_kernel, kind, setup, work):
+    kernel = start_kernel(kind)
+    kernel.run(f"{setup}\n{IN_A_CHILD}")
+    for cell in [*LOOKS, "%%gpumem --native\npass", "%gpumem doctor"]:
+        kernel.run(cell)
+    assert kernel.run(f"in_a_child(lambda: {work})").result == "0"

@@ -8,7 +8,7 @@
 
 enum { INVALID_VALUE = 1, NOT_INITIALIZED = 3, NOT_FOUND = 500, MAX_BLOCKS = 1 << 16, THREADS = 132 * 2048 };
 static const u64 CONTEXT = 500ull << 20;
-static int count = -1, rows[MAX_GPUS], active[MAX_GPUS], blocks;
+static int resolved_in, count = -1, rows[MAX_GPUS], active[MAX_GPUS], blocks;
 static u64 used[MAX_GPUS], stack_limit[MAX_GPUS];
 static struct { u64 address, size; int device, managed; } block[MAX_BLOCKS];
 static __thread int stack[16], depth;
@@ -23,6 +23,8 @@ static void wait_until_running(void) {
 /* CUDA_VISIBLE_DEVICES here lists lines of the gpus file. */
 static void initialize(void) {
     if (count >= 0) return;
+    /* As the real driver does, once NVML has started too. */
+    if (resolved_in && resolved_in != getpid()) abort();
     int total = load_gpus();
     char *visible = getenv("CUDA_VISIBLE_DEVICES");
     count = 0;
@@ -46,6 +48,7 @@ static void open_context(int device) {
 }
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, u64 flags, int *status) {
+    if (!resolved_in) resolved_in = getpid();
     *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
     if (status) *status = !*function;
     return 0;
