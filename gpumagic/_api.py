@@ -16,7 +16,8 @@ from gpumagic._heap.roots import FunctionNamespace, Namespace, ScriptNamespace
 from gpumagic._ipython.progress import progress_in
 from gpumagic._offload.run import checked_request, run_offload
 from gpumagic._parking.park import run_park, run_resume
-from gpumagic._profile.life_cycle import LifeCycle, warn_if_unchecked
+from gpumagic._profile.budgets import warn_if_unchecked
+from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._records.cluster import ClusterReport, ClusterReset, ClusterSnapshot
 from gpumagic._records.history import History
@@ -116,7 +117,9 @@ def measure(
     if client is not None:
         check_measure(lines=lines, native=native, peak=peak)
         start = partial(_cluster_of(client, caller).measure, options.top, options.budget)
-        return _measuring(LifeCycle(start, partial(setattr, measured, "report"), is_remote=True), measured, source)
+        return _measuring(
+            LifeCycle(start, partial(setattr, measured, "report"), is_remote=True), measured, source, size
+        )
 
     def deliver(report: Report) -> None:
         measured.report = report
@@ -124,15 +127,16 @@ def measure(
         runtime.log.add(report, place, None, runtime.settings.history_length)
 
     life_cycle = LifeCycle(partial(Profiler, runtime, _namespace_of(caller), options, source), deliver)
-    return _measuring(life_cycle, measured, source)
+    return _measuring(life_cycle, measured, source, size)
 
 
 @contextmanager
-def _measuring(life_cycle: LifeCycle[Any], measured: Measured[Any], source: Source) -> Iterator[Measured[Any]]:
+def _measuring(
+    life_cycle: LifeCycle[Any], measured: Measured[Any], source: Source, budget: int | None
+) -> Iterator[Measured[Any]]:
     with life_cycle.around():
         yield measured
-    if measured.report:
-        warn_if_unchecked(measured.report.budget, source.filename, source.first_line)
+    warn_if_unchecked(budget, measured.report and measured.report.budget, source.filename, source.first_line)
 
 
 def history() -> History:
@@ -216,21 +220,27 @@ def offload(*objects: object, all: bool = False, undo: bool = False, dry_run: bo
         return run_offload(this_runtime(), namespace, checked_request(targets, all, undo, dry_run), progress)
 
 
-def park(*, offload: bool = False) -> ParkReport:
+def park(*, offload: bool = False, force: bool = False) -> ParkReport:
     """Leave the GPU entirely, now, keeping all state in host RAM. Raises `Refused` where that cannot be done.
 
     With `offload`, the arrays are offloaded first, so that coming back needs only the context's room.
+    With `force`, it parks although some values have no safety copy.
     Until `resume`, any use of the GPU blocks or fails. In IPython the next cell resumes by itself.
     """
     with progress_in(shell := _shell()) as progress:
         if shell is None:
-            return run_park(this_runtime(), _namespace_of(sys._getframe(1)), progress, offload=offload)
+            return run_park(this_runtime(), _namespace_of(sys._getframe(1)), progress, offload=offload, force=force)
         from gpumagic._ipython.extension import load
 
-        return load(shell).auto_resume.park(progress, offload=offload)
+        return load(shell).auto_resume.park(progress, offload=offload, force=force)
 
 
 def resume(*, wait: bool = False) -> ParkReport:
     """Come back to the GPU. Without room it raises `Refused` and stays parked, or with `wait` waits for room."""
-    with progress_in(_shell()) as progress:
-        return run_resume(this_runtime(), _namespace_of(sys._getframe(1)), progress, wait=wait)
+    shell = _shell()
+    with progress_in(shell) as progress:
+        if shell is None:
+            return run_resume(this_runtime(), _namespace_of(sys._getframe(1)), progress, wait=wait)
+        from gpumagic._ipython.extension import load
+
+        return load(shell).auto_resume.resume(progress, wait=wait)

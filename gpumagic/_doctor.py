@@ -54,6 +54,9 @@ def _guarded(subject: str, checks: Callable[[], Iterable[Check]]) -> list[Check]
 
 
 def check_driver(reading: Reading) -> Iterator[Check]:
+    if reading.problem and "+rocm" in (installed("torch") or ""):
+        yield Check("driver", "fault", "no NVIDIA driver was found", "try `gpumagic demo --simulate`")
+        return
     if problem := reading.problem:
         remedy = problem.remedy or "install the driver, or try `gpumagic demo --simulate`"
         yield Check("driver", "fault", problem.finding.replace("`", ""), remedy)
@@ -201,6 +204,8 @@ def _check_other(module: str) -> Check:
     subject, version = _OTHERS[module], installed(module) or "installed"
     if version.endswith("+cpu"):
         return Check(subject, "note", f"{version} cannot use a GPU", "install a CUDA build of it")
+    if "+rocm" in version:
+        return Check(subject, "fault", f"{version} is built for ROCm", "gpumagic supports only NVIDIA GPUs")
     if module == "tensorflow":
         return Check(subject, "note", f"{version}: its memory is counted, but its tensors cannot be named")
     return Check(subject, "ok", version)

@@ -31,6 +31,10 @@ class BadArgument(GpuMagicError, ValueError):
     """The magics show this as a usage error."""
 
 
+class UnknownVersion(GpuMagicError):
+    """A library, or Python itself, is not built as expected. The message says how."""
+
+
 def without_frames(error: AnyError) -> AnyError:
     """A kept error's frames would keep every array that a command had in hand, and make it look shared."""
     clear_frames(error.__traceback__)

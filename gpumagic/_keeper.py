@@ -20,7 +20,7 @@ from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.checkpoint import ProcessCheckpoint
 from gpumagic._device.parked_registry import ALIVE, ANSWER, STUCK, Sizes, resume_lock
 from gpumagic._device.processes import main_thread_seconds
-from gpumagic._device.protocols import GpuMonitor
+from gpumagic._device.protocols import CudaError, GpuMonitor
 from gpumagic._records.devices import DeviceMemory, Gpu
 from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._units import format_list, format_size
@@ -105,7 +105,10 @@ class _Watch:
                 if not (problem := free_memory_problem(self._gpu_monitor, self._sizes)):
                     self._say("This code uses the GPU, so the parked kernel resumes.")
                     checked(bindings().cuInit(0))
-                    ProcessCheckpoint(self._parent).restore(_announce_restore)
+                    try:
+                        ProcessCheckpoint(self._parent).restore(_announce_restore)
+                    except CudaError as error:
+                        self._say(f"The driver could not resume it ({error}), so this code stays blocked.")
                     return True
             if not has_told:
                 self._say(f"This code uses the GPU, and waits until the parked kernel has room to resume.\n{problem}")

@@ -43,6 +43,9 @@ def real_process_bytes(pid):
 def pytest_itemcollected(item):
     if {"start_kernel", "launch", "browser", "nvidia"} & set(item.fixturenames):
         item.add_marker("slow")
+    if item.get_closest_marker("whole_gpu"):
+        # Its time includes the wait for the longest of the other tests.
+        item.add_marker(pytest.mark.timeout(900))
 
 
 def pytest_collection_modifyitems(items):

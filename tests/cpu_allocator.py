@@ -156,7 +156,9 @@ def install_for_moving():
     driver.cuInit(0), driver.cuDevicePrimaryCtxRetain(0)
     overlay = as_torch(Allocator())
     overlay._C._has_Standard_Deleter = is_own
-    vars(overlay.cuda).update(get_allocator_backend=lambda: "other", stream=nullcontext, default_stream=lambda _: None)
+    stream = SimpleNamespace(device_type=1, stream_id=0, cuda_stream=0)
+    vars(overlay.cuda).update(get_allocator_backend=lambda: "other", stream=nullcontext)
+    overlay.cuda.default_stream = overlay.cuda.current_stream = lambda *_: stream
     adapter, this_runtime().libraries = CpuAdapter(overlay), OnlyTorch()
     allocations._ALIGNED_BITS = 6
 

@@ -93,3 +93,39 @@ def test_rmm_without_a_pool(start_kernel):
     kernel.run("import rmm; buffer = rmm.DeviceBuffer(size=2**28)")
     assert kernel.mib("buffer") == 256
     assert kernel.reset("buffer") == 256
+
+
+@needs("rmm")
+@pytest.mark.parametrize(
+    ("resource", "row", "freed"),
+    [
+        ("CudaAsyncMemoryResource()", "RMM cache", 128),
+        ("ArenaMemoryResource(rmm.mr.CudaMemoryResource(), 192 * MIB)", "RMM pool", 0),
+    ],
+)
+def test_rmms_other_pools(gpu_kernel, resource, row, freed):
+    gpu_kernel.run(f"""
+        import rmm; from rmm.allocators.cupy import rmm_cupy_allocator
+        rmm.mr.set_current_device_resource(rmm.mr.{resource}); cp.cuda.set_allocator(rmm_cupy_allocator)
+        a = cp.empty(64 * MIB, "u1"); cp.empty(128 * MIB, "u1");
+    """)
+    assert (gpu_kernel.mib("a"), gpu_kernel.mib(row), gpu_kernel.reset()) == (64, 128, freed)
+
+
+@needs("numba")
+def test_numbas_peak_is_exact(start_kernel):
+    kernel = start_kernel("real")
+    kernel.run("from numba import cuda; kept = cuda.device_array(2**20, 'u1')")
+    report = kernel.measure("for size in (2**26, 2**25): cuda.device_array(size, 'u1')", "--budget 65MiB")
+    assert (report["peak_live_bytes"], report["peak_live_method"], "Within" in kernel.shown) == (
+        65 * MIB,
+        "exact",
+        True,
+    )
+
+
+@needs("jax")
+def test_jaxs_budget_passes_only_below_its_earlier_peak(jax_kernel):
+    jax_kernel.run("import time\ndef use(mib): jnp.ones(mib * 2**18).block_until_ready()\nuse(512); use(1)")
+    assert "was not checked" in jax_kernel.run("%%gpumem --budget 256MiB\nuse(1)").text
+    assert "the peak was at most" in jax_kernel.run("%%gpumem --budget 2GiB\nuse(1)").text

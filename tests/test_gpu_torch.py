@@ -300,3 +300,11 @@ def test_a_pluggable_allocator(start_kernel):
     before = kernel.process_bytes()
     kernel.run("%gpureset y")
     assert before - kernel.process_bytes() == 256 * MIB
+
+
+def test_a_budget_beside_children(torch_kernel):
+    torch_kernel.run("import subprocess, sys; mib(1);")
+    loading = "for batch in torch.utils.data.DataLoader(torch.ones(8), 2, num_workers=2, pin_memory=True): batch.cuda()"
+    assert "Within the budget" in torch_kernel.run(f"%%gpumem --budget 64MiB\n{loading}").text
+    child = "subprocess.run([sys.executable, '-c', 'import cupy; cupy.empty(2**26)']);"
+    assert "children are not measured" in torch_kernel.run(f"%%gpumem --budget 64MiB\n{child}").text

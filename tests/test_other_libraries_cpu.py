@@ -32,6 +32,10 @@ def test_jax_arrays_in_pytrees(start_kernel):
         "updated": 4,
         "sharded.addressable_data(0)": 8,
     }
+    limit_name = "adapter.failed_allocation(ValueError('RESOURCE_EXHAUSTED: Out of memory')).limit_name"
+    assert kernel.value(limit_name) == "XLA_CLIENT_MEM_FRACTION"
+    kernel.run("%env XLA_PYTHON_CLIENT_MEM_FRACTION=0.5")
+    assert kernel.value(limit_name) == "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 @pytest.mark.skipif(not find_spec("tensorflow"), reason="no TensorFlow")

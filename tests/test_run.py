@@ -1,6 +1,9 @@
 """`gpumagic run`, beside plain `python`."""
 
 import json
+import os
+import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -11,7 +14,7 @@ from textwrap import dedent
 import pytest
 
 from tests.conftest import REAL
-from tests.kernels import MIB, kernel_environment
+from tests.kernels import MIB, ROOT, kernel_environment
 
 pytestmark = pytest.mark.slow
 RUN = ("-m", "gpumagic", "run")
@@ -114,6 +117,63 @@ def test_the_note_follows_an_out_of_memory_error(python, tmp_path):
     assert json.loads((tmp_path / "r.json").read_text())["out_of_memory"]["asked_bytes"] == 2**31
 
 
+WORK = "import atexit, os, subprocess, sys, threading\ndef work(): cp.empty(2**22)\n"
+CHILD = "import time; from gpumagic._simulator import arrays; arrays.empty(1); time.sleep(0.5)"
+SHELL = shlex.join([sys.executable, "-c", CHILD])
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "words"),
+    [
+        ("os._exit(0)", 0, "Within the budget"),
+        ("work(); os._exit(0)", 1, "above the budget"),
+        ("work(); os._exit(5)", 5, "Over the budget"),
+        ("threading.Thread(target=lambda: [work(), os._exit(0)]).start()", 1, "above the budget"),
+        ("threading.Timer(0.5, work).start()", 1, "above the budget"),
+        ("threading.Thread(target=lambda: [cp, threading.Event().wait(99)], daemon=True).start()", 0, "Within"),
+        ("atexit.register(work)", 1, "above the budget"),
+        ("import contextlib; s = contextlib.ExitStack(); s.callback(work); atexit.register(s.close)", 1, "above"),
+        ("class A:\n def __del__(_): work()\na = A()", 3, "the finaliser A.__del__"),
+        ("work(); sys.stderr.close()", 1, "above the budget"),
+        ("work(); sys.exit(256)", 1, "above the budget"),
+        ("sys.excepthook = lambda *_: sys.exit(7)\n1 / 0", 7, "Host RAM"),
+        ("sys.excepthook = lambda *_: [][0]\n1 / 0", 1, "ZeroDivisionError"),
+        ("atexit.register(lambda: print(repr(sys.last_value), file=sys.stderr))\n[].pop()", 1, "IndexError('pop"),
+        ("atexit.register(print, 'last', file=sys.stderr); sys.exit('bad config')", 1, "bad config\nlast"),
+        ("os.execv('/bin/sh', ['sh', '-c', 'kill $$'])", 143, "replaced itself"),
+        ("subprocess.Popen(['sleep', '2'])", 3, "is still running"),
+        ("os.system('sleep 2 &')", 3, "is still running"),
+        (f"import multiprocessing; multiprocessing.Process(target=os.system, args=[{SHELL!r}]).start()", 3, "child"),
+        ("import multiprocessing as mp; manager, pool = mp.Manager(), mp.Pool(1); pool.map(abs, [1])", 0, "Within"),
+        ("os.execvp('echo', ['echo', 'ran'])", 3, "not checked: the program replaced itself"),
+        (f"subprocess.run([sys.executable, '-c', {CHILD!r}])", 3, "not checked: the child process"),
+    ],
+)
+def test_a_budget_covers_all_the_work_or_is_not_passed(python, script, status, words):
+    result = python(*RUN, "--budget", "16MiB", "train.py", script=WORK + script)
+    assert (result.returncode, words in result.stderr, result.stderr.count("Host RAM")) == (status, True, 1), (
+        result.stderr
+    )
+    assert result.stdout == "ran\n" * ("execvp" in script)
+
+
+@pytest.mark.all_packages
+def test_jax_shuts_down_after_the_report(python):
+    script = """
+        import atexit, logging, sys
+        atexit.register(lambda: print(len(sys.modules["jax._src.xla_bridge"]._backends)))
+        import jax
+        jax.numpy.ones(1)
+    """
+    assert python(*RUN, "train.py", script=script, JAX_PLATFORMS="cpu").stdout == "1\n"
+
+
+def test_a_budget_is_not_passed_without_a_gpu(python):
+    hidden = "import sys; sys.modules['pynvml'] = None; from gpumagic._cli.main import main; sys.exit(main())"
+    result = python("-c", hidden, "run", "--budget", "1GiB", "train.py", script="pass", GPUMAGIC_SIMULATE="")
+    assert (result.returncode, "was not checked" in result.stderr) == (3, True), result.stderr
+
+
 def test_a_forked_child_does_not_report(python):
     script = "import os\nif os.fork(): os.wait()"
     assert python("-W", "ignore", *RUN, "train.py", script=script).stderr.count("Host RAM") == 1
@@ -177,6 +237,62 @@ def test_the_markers(python):
     leak = shown.partition("The test left 14 MiB in use")[2].splitlines()[1:4]
     assert [line.split()[2] for line in leak] == ["kept", "shared", "json.hidden"]
     assert "assert 1 == 2" in shown
+
+
+LEAKS = """
+import functools, logging, pytest, threading, unittest
+pytestmark = pytest.mark.gpu_no_leak
+class Engine:
+    def __init__(self): self.kept = []
+    def run(self): self.kept.append(cp.empty(2**20))
+get_engine = functools.cache(Engine)
+@pytest.fixture
+def cached(): yield get_engine()
+@pytest.fixture
+def tidy():
+    yield get_engine()
+    get_engine().kept.clear()
+@pytest.fixture
+def own(): return Engine()
+
+def test_leak_cached(cached): cached.run()
+@pytest.mark.parametrize("engine", [Engine()])
+def test_leak_parameter(engine): engine.run()
+def test_fine_tidy(tidy): tidy.run()
+def test_fine_own(own): own.run()
+class TestInstance:
+    def test_leak_shared(self): self.engine = get_engine(); self.engine.run()
+    def test_fine_alone(self): self.engine = Engine(); self.engine.run()
+@pytest.fixture
+def scratch(): return [cp.empty(2**20)]
+def test_leak_in_place_of_a_fixtures(scratch): scratch.pop(); get_engine().run()
+def test_fine_requested(request): request.getfixturevalue("own").run()
+def test_fine_logged(): logging.warning("%s", cp.empty(2**20))
+class TestOld(unittest.TestCase):
+    def setUp(self): self._engine = Engine()
+    def test_fine_private(self): self._engine.run()
+def test_skip_late(): threading.Timer(1, cp.empty, [1]).start()
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["-p", "xdist.plugin", "-n", "1"]], ids=["plain", "xdist"])
+def test_a_leak_is_what_outlives_the_tests_own_fixtures(python, flags):
+    shown = python(*PYTEST, *flags, script=LEAKS, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
+    assert "4 failed, 6 passed, 1 skipped" in shown
+    assert (
+        sorted(re.findall(r"^(PASSED|FAILED) .*test_(leak|fine)", shown, re.M))
+        == [("FAILED", "leak")] * 4 + [("PASSED", "fine")] * 6
+    )
+    assert shown.count("\nThe test left 8 MiB in use") == 4
+
+
+def test_the_markers_work_with_pytest_6(python):
+    folder = ROOT / ".venv-pytest6"
+    if not folder.exists():
+        pytest.skip("scripts/check installs pytest 6")
+    path = os.pathsep.join([str(folder), str(ROOT)])
+    shown = python(*PYTEST, "-v", script=LEAKS, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTHONPATH=path).stdout
+    assert ("pytest-6." in shown, "4 failed, 6 passed, 1 skipped" in shown) == (True, True), shown
 
 
 def test_without_a_gpu_marked_tests_skip_and_the_others_import_nothing(python, tmp_path):

@@ -1,5 +1,6 @@
 """Looking, resetting and parking beside other threads."""
 
+import asyncio
 import gc
 import logging
 import queue
@@ -213,3 +214,15 @@ def test_a_reset_beside_a_thread_frees_the_cache_and_leaves_the_stack(mib, run_t
     assert [(one.kind, one.reason) for one in gpu.skipped] == [
         ("stack", "the thread 'worker' may be using this memory")
     ]
+
+
+def test_a_loop_without_a_selector_does_not_fail_a_reset(mib, monkeypatch):
+    """As the proactor loop on Windows."""
+
+    async def reset():
+        with monkeypatch.context() as patch:
+            patch.setattr(asyncio.get_running_loop(), "_selector", object())
+            return gpumagic.reset()
+
+    mib(4)
+    assert asyncio.run(reset()).gpus[0].freed_bytes == 4 * 2**20

@@ -26,7 +26,11 @@ def _parser() -> argparse.ArgumentParser:
     run = add("run", "run a script as python would, and report on its GPU memory")
     run.usage = "%(prog)s [FLAGS] (script.py | -m module) [ARGUMENTS]"
     run.add_argument("--peak", action="store_true", help="show what was alive at the highest moment")
-    run.add_argument("--budget", metavar="SIZE", help="exit with 1 if memory in use peaks above SIZE, such as 2GiB")
+    run.add_argument(
+        "--budget",
+        metavar="SIZE",
+        help="exit with 1 if memory in use peaks above SIZE, such as 2GiB, and with 3 if that is unknown",
+    )
     run.add_argument("--top", type=int, metavar="N", help="list the N largest holders")
     run.add_argument("--html", metavar="FILE", help="also write the report as a web page")
     run.add_argument("--json", metavar="FILE", help="also write the report as data")

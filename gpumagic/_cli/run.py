@@ -6,15 +6,20 @@ import os
 import runpy
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from pkgutil import get_importer
 from types import ModuleType
 from typing import Any
 
+from gpumagic._cli.ending import Ending, is_success
 from gpumagic._errors import BadArgument, warn_on_fault
 from gpumagic._heap.roots import Root, Roots, ScriptNamespace
+from gpumagic._parking.exiting import finalisers_on_gpu
+from gpumagic._profile.budgets import NOT_MEASURED, check_budget, unchecked_text
 from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._records.base import Result
@@ -28,6 +33,9 @@ from gpumagic._reset.oom import diagnose, find_failed_allocation
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.sites import Source
 from gpumagic._units import parse_size
+
+_OVER_BUDGET, _NOT_CHECKED = 1, 3  # exit statuses
+_STDERR = 2
 
 
 class _ProgramNamespace(ScriptNamespace):
@@ -60,7 +68,19 @@ def _show_error(error: BaseException) -> None:
     traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_code.co_filename == __file__:
         traceback = traceback.tb_next
-    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+    details = type(error), error.with_traceback(traceback), traceback
+    vars(sys).update(zip(("last_type", "last_value", "last_traceback"), details, strict=True), last_exc=error)
+    try:
+        sys.excepthook(*details)
+    except Exception as fault:
+        # It has the program's error as its context, so both are shown.
+        sys.__excepthook__(type(fault), fault, fault.__traceback__)
+
+
+def _write_to_stderr(message: str) -> None:
+    """Writes in one piece, since the ranks share a terminal. The program may have closed `sys.stderr`."""
+    with suppress(OSError), open(_STDERR, "w", errors="backslashreplace", closefd=False) as stream:
+        stream.write(message + "\n")
 
 
 def _output_path(name: str | None, target: str) -> Path | None:
@@ -95,32 +115,62 @@ class Program:
         self._html, self._json = (_output_path(name, self._command[0]) for name in (flags.html, flags.json))
         self._runtime, self._main = this_runtime(), ModuleType("__main__")
         self._namespace = _ProgramNamespace(vars(self._main))
-        self._options = Options(self._runtime.settings.top_or_default(flags.top), budget=budget, peak=flags.peak)
+        self._options = Options(
+            self._runtime.settings.top_or_default(flags.top), budget=budget, peak=flags.peak, ends_process=True
+        )
+        self._report: Report | None = None
+        self._unmeasured = ""
 
     def run(self) -> int:
         """The program's own exit, or its error, is raised again."""
         vars(self._main).update(__builtins__=builtins, __annotations__={})
         # Python would clear the globals of the module that this one replaces.
         self._launcher, sys.modules["__main__"], sys.argv = sys.modules["__main__"], self._main, list(self._command)
-        source, pid, ending = Source("", "<module>", ()), os.getpid(), None
+        source = Source("", "<module>", ())
         life_cycle = LifeCycle(lambda: Profiler(self._runtime, self._namespace, self._options, source), self._deliver)
-        try:
+        ending = Ending(partial(self._finish, life_cycle), has_budget=self._options.budget is not None)
+        with ending.watching():
             life_cycle.start()
-            _execute(self._main, self._command[0], self._is_module)
-        except SystemExit as error:
-            ending = error
-        except BaseException as error:
-            _show_error(error)
-            ending = self._namespace.error = error  # type: ignore[assignment]
-            sys.excepthook = lambda *_: None
-        has_succeeded = ending is None or (isinstance(ending, SystemExit) and ending.code in (None, 0))
-        # A forked child comes this way too.
-        if os.getpid() == pid and (excess := life_cycle.finish(has_succeeded)):
-            print(f"gpumagic: {excess}", file=sys.__stderr__)
-            return 1
-        if ending:
-            raise ending
-        return 0
+            error = self._run_main_code()
+            status = ending.wait(error is None or (isinstance(error, SystemExit) and is_success(error.code)))
+        if error and not status:
+            raise error
+        return status
+
+    def _run_main_code(self) -> BaseException | None:
+        try:
+            try:
+                _execute(self._main, self._command[0], self._is_module)
+            except SystemExit:
+                raise
+            except BaseException as error:
+                self._namespace.error = error
+                # The program's own hook may exit.
+                _show_error(error)
+                sys.excepthook = lambda *_: None
+        except SystemExit as request:
+            if request.code is None or isinstance(request.code, int):
+                return request
+            print(request.code, file=sys.stderr)
+            return SystemExit(1)
+        return self._namespace.error
+
+    def _why_unfinished(self) -> str:
+        with warn_on_fault("look for finalisers"):
+            for finaliser in finalisers_on_gpu(self._runtime.libraries(), self._runtime.settings.walk_limit):
+                return f"{finaliser} runs after the measurement, and may use the GPU"
+            return ""
+        return NOT_MEASURED
+
+    def _finish(self, life_cycle: LifeCycle[Report], has_succeeded: bool, unmeasured: str) -> int:
+        if self._options.budget is not None:
+            self._unmeasured = unmeasured or self._why_unfinished()
+        excess = life_cycle.finish(has_succeeded)
+        unchecked = unchecked_text(self._options.budget, self._report.budget if self._report else None)
+        if not (has_succeeded and (excess or unchecked)):
+            return 0
+        _write_to_stderr(f"gpumagic: {excess or unchecked}")
+        return _OVER_BUDGET if excess else _NOT_CHECKED
 
     def _note(self) -> OutOfMemory | None:
         with warn_on_fault("explain the error"):
@@ -129,14 +179,15 @@ class Program:
         return None
 
     def _deliver(self, report: Report) -> None:
-        note = self._note()
+        if report.budget and self._unmeasured:
+            report = replace(report, budget=check_budget(report.budget.budget_bytes, report.gpus, self._unmeasured))
+        self._report, note = report, self._note()
         records: list[Result] = [report, note] if note else [report]
         title = (
             [Section(f"Rank {rank} of {os.environ['WORLD_SIZE']}", [f"PID {os.getpid()}"])] if (rank := _rank()) else []
         )
         sections = [*title, *outside_ipython(section for record in records for section in view(record))]
-        # In one write, since the ranks share a terminal.
-        print(text.write(sections) + "\n", end="", file=sys.__stderr__, flush=True)
+        _write_to_stderr(text.write(sections))
         if self._html:
             page = '<!DOCTYPE html><meta charset="utf-8"><title>gpumagic</title><body style="font-family:sans-serif">'
             self._html.write_text(page + html.write(sections), "utf-8")

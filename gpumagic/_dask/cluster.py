@@ -14,11 +14,11 @@ from gpumagic._dask.totals import WorkerFigures, by_host, find_standout, list_wo
 from gpumagic._dask.transport import LEFT, Transport, WorkerId
 from gpumagic._errors import BadArgument, BudgetExceeded
 from gpumagic._heap.roots import Namespace
+from gpumagic._profile.budgets import check_budget
 from gpumagic._profile.life_cycle import Run
 from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
-from gpumagic._records.report import BudgetCheck
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.runtime import Settings
 from gpumagic._units import format_size
@@ -99,13 +99,12 @@ class ClusterMeasurement(Run[ClusterReport]):
         before = merge_rows(earlier, self._first_answers.values(), self._first_ownership)
         self._highest, budget = max(readings, key=lambda one: one.usage.peak_live_bytes or 0, default=None), None
         if self._budget is not None:
-            exceeded, exact = bool(self.budget_error()), all(one.usage.peak_live_method == "exact" for one in readings)
             reasons = [one.result.no_gpu_reason if one.result else "" for one in workers]
             reason = reasons[0] if reasons and all(reasons) else ""
             if not workers or any(one.state not in COUNTED for one in workers):
                 reason = "not every worker answered" if workers else "the cluster has no workers"
-            checked = exceeded or not reason
-            budget = BudgetCheck(self._budget, exceeded, exact and not reason, checked, "" if checked else reason)
+            gpus = [gpu for worker in workers if worker.result for gpu in worker.result.gpus]
+            budget = check_budget(self._budget, gpus, reason)
         return ClusterReport(
             workers=workers,
             hosts=by_host(readings),

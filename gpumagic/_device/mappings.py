@@ -40,11 +40,12 @@ def libraries_using_cuda(known_folders: Collection[Path]) -> list[Path]:
     """Leaves out NVIDIA's own, which keep state only for their callers, and those below the known folders."""
     paths = {Path(one.path) for one in read_mappings() if "x" in one.permissions and one.path.startswith("/")}
     others = (path for path in paths if not (_NVIDIAS_OWN.match(path.name) or {*known_folders} & {*path.parents}))
-    return sorted(filter(_may_use_cuda, others))
+    return sorted(filter(may_use_cuda, others))
 
 
 @cache
-def _may_use_cuda(path: Path) -> bool:
+def may_use_cuda(path: Path) -> bool:
+    """Says whether a native library names one of CUDA's."""
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
             return _MENTION.search(contents) is not None

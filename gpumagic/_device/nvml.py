@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpumagic._device.protocols import NO_ANSWER, Problem, Unavailable
@@ -10,12 +11,17 @@ from gpumagic._device.timeouts import TimeoutThread
 from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
 
 _NONSENSE = Problem("the NVIDIA driver gave an impossible figure", "see what `nvidia-smi` says")
+_NO_DRIVER = Problem("no NVIDIA driver was found (a container needs `--gpus all`)")
+_NOT_NVIDIA = Problem(
+    "this machine has an AMD GPU, and only NVIDIA GPUs are supported", "try `gpumagic demo --simulate`"
+)
+_AMD_DEVICE = Path("/dev/kfd")
 # By NVML's error code. A figure that the platform does not have is no fault.
 _REASONS = {
     3: None,
     4: Problem("this user may not read the NVIDIA devices", "check `ls -l /dev/nvidia*`"),
     9: Problem("the NVIDIA driver is not loaded", "see what `nvidia-smi` says"),
-    12: Problem("no NVIDIA driver was found (a container needs `--gpus all`)"),
+    12: _NO_DRIVER,
     15: Problem(
         "the driver has lost this GPU, which needs a reset or a reboot", "save what you need from host memory first"
     ),
@@ -76,6 +82,8 @@ class Nvml:
 
     def _ask_at_start(self, name: str, *arguments: object, is_vital: bool = False) -> Any:
         value, last_error = self._ask(name, *arguments, timeout=_WAKING_SECONDS)
+        if last_error is _NO_DRIVER and _AMD_DEVICE.exists():
+            last_error = _NOT_NVIDIA
         # What is found at the start is kept, so a hang must not pass for a missing card.
         if last_error and (is_vital or last_error is NO_ANSWER):
             raise Unavailable(*last_error)

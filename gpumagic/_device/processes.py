@@ -1,11 +1,11 @@
-"""The process table. Processes are looked up by PID, and the table is never scanned."""
+"""The process table. Processes are looked up by PID, since scanning the table is slow."""
 
 import os
 import shlex
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -98,6 +98,31 @@ def has_loaded_cuda(pid: int) -> bool | None:
     except OSError:
         return None
     return b"/libcuda.so" in mappings if mappings else None
+
+
+def descendants() -> list[int]:
+    """Lists the PIDs of the running processes that this one has started, and theirs. This alone scans the table."""
+    children = _ask(lambda: psutil.Process().children(recursive=True)) or []
+    return [child.pid for child in children if _ask(child.status) not in (None, psutil.STATUS_ZOMBIE)]
+
+
+def own_group() -> set[int]:
+    """Lists the PIDs in this process's group, where its descendants stay when their parents end. Windows has none."""
+    if sys.platform == "win32":
+        return set()
+    return {pid for pid in psutil.pids() if _ask(partial(os.getpgid, pid)) == os.getpgrp()}
+
+
+def new_orphans(old_group: set[int]) -> set[int]:
+    """Lists the running processes that have joined this process's group, and have lost their parents."""
+    group, orphans = own_group(), set()
+    for pid in group - old_group:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            is_adopted = process.ppid() not in group or (process.ppid() == 1 and os.getpid() != 1)
+            if is_adopted and process.status() != psutil.STATUS_ZOMBIE:
+                orphans.add(pid)
+    return orphans
 
 
 def sees_host_pids() -> bool:

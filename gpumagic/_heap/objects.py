@@ -217,7 +217,7 @@ def ids_in_object_arrays(objects: list[Any]) -> list[int]:
     return ids
 
 
-def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     """`traceback.walk_stack` also reads the line numbers, which is slow."""
     while frame is not None:
         yield frame
@@ -227,11 +227,11 @@ def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 def _other_stacks() -> dict[int, list[FrameType]]:
     # Holding this very frame would make a cycle, and keep our callers' variables alive until a collection.
     tops: dict[int, FrameType | None] = {**sys._current_frames(), threading.get_ident(): None}
-    return {ident: list(_frames_from(frame)) for ident, frame in tops.items() if frame}
+    return {ident: list(frames_from(frame)) for ident, frame in tops.items() if frame}
 
 
 def _callers() -> list[FrameType]:
-    return list(filterfalse(_is_ours, _frames_from(sys._getframe(1))))
+    return list(filterfalse(_is_ours, frames_from(sys._getframe(1))))
 
 
 def _is_ours(frame: FrameType) -> bool:
@@ -246,10 +246,10 @@ def _thread_names() -> dict[int | None, str]:
     return {thread.ident: thread.name for thread in threading.enumerate()}
 
 
-def other_stacks() -> list[tuple[str, list[FrameType]]]:
-    """Every other thread's name and running frames, innermost first."""
+def other_stacks() -> list[tuple[int, str, list[FrameType]]]:
+    """Every other thread's number, name and running frames, innermost first."""
     names = _thread_names()
-    return [(names.get(ident, str(ident)), frames) for ident, frames in _other_stacks().items()]
+    return [(ident, names.get(ident, str(ident)), frames) for ident, frames in _other_stacks().items()]
 
 
 def running_locals() -> Iterator[tuple[FrameType, str, dict[str, Any]]]:

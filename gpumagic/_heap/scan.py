@@ -3,50 +3,112 @@
 import gc
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from itertools import chain
-from typing import Any
+from platform import python_version
+from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
+from typing import Any, TypeVar
 
+from gpumagic._errors import UnknownVersion
 from gpumagic._heap.objects import all_objects, references_from, running_locals, tracked_instances, untracked_locals
 from gpumagic._introspection import mro_of
 
+Value = TypeVar("Value")
+_GENERATORS = {GeneratorType: "gi", CoroutineType: "cr", AsyncGeneratorType: "ag"}
+
+
+class _Probe:
+    """An object whose references are known, by which a scan checks its own counting."""
+
+
+def _probe_counts(count: Callable[[], Value], probes: list[_Probe]) -> Value:
+    """Calls `count` below two frames that count as the user's, which have a probe as a local and as an argument."""
+    inner = _in_another_module(lambda argument, call: call())
+    outer = _in_another_module(lambda local, inner, call: inner(local, call))
+    result: Value = outer(probes.pop(), inner, count)
+    return result
+
+
+def _in_another_module(function: Any) -> Any:
+    return FunctionType(function.__code__, {"__name__": "probe"})
+
+
+def _borrows_arguments() -> bool:
+    """Since Python 3.14, a local variable that is passed to a function gains no reference."""
+
+    def count_in_callee(argument: object) -> int:
+        return sys.getrefcount(argument)
+
+    local = _Probe()
+    return count_in_callee(local) == sys.getrefcount(local)
+
 
 def _ids_of_locals() -> Iterator[int]:
-    """The collector does not see a running function's variables, apart from those in cells."""
-    for frame, _, variables in running_locals():
-        cells = {*frame.f_code.co_cellvars, *frame.f_code.co_freevars}
-        yield from (id(value) for name, value in variables.items() if name not in cells)
+    """Gives one for each reference that a running function's variables own, apart from those in cells."""
+    may_borrow = _borrows_arguments()
+    in_callers: set[tuple[str, int]] = set()
+    for frame, thread, variables in reversed(list(running_locals())):
+        code = frame.f_code
+        cells = {*code.co_cellvars, *code.co_freevars}
+        arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if may_borrow else ()
+        for name, value in variables.items():
+            is_borrowed = name in arguments and (thread, id(value)) in in_callers
+            if name not in cells and not is_borrowed:
+                yield id(value)
+        in_callers.update((thread, id(value)) for value in variables.values())
+
+
+def _without_running_generators(objects: list[Any]) -> list[Any]:
+    """The collector sometimes sees the variables of these, which are counted with those of all running functions."""
+    running = {id(frame) for frame, _, _ in running_locals()}
+    left_out = set()
+    for cls, prefix in _GENERATORS.items():
+        for generator in tracked_instances([cls], objects):
+            if getattr(generator, f"{prefix}_running") and id(getattr(generator, f"{prefix}_frame")) in running:
+                left_out.add(id(generator))
+    return [found for found in objects if id(found) not in left_out] if left_out else objects
 
 
 def _search(classes: Sequence[type]) -> tuple[dict[int, Any], Counter[int]]:
-    objects = all_objects()
+    objects = _without_running_generators(all_objects())
     found = tracked_instances(classes, [*objects, *untracked_locals()])
-    references = [one for level in references_from(objects) for one in level.instances(classes)]
-    return {id(one): one for one in (*found, *references)}, Counter(map(id, references))
+    references = [instance for level in references_from(objects) for instance in level.instances(classes)]
+    return {id(instance): instance for instance in (*found, *references)}, Counter(map(id, references))
+
+
+def _count(classes: Sequence[type]) -> tuple[dict[int, Any], Counter[int], dict[int, int]]:
+    """Gives the instances, the references to each that Python shows, and all references to each, by id."""
+    objects, references = _search(classes)
+    # The new list stands for an object that nothing else refers to.
+    objects[0] = []
+    # Before the locals are read again, which empties the frames' own dicts of references that were counted.
+    *counts, unreferenced = map(sys.getrefcount, objects.values())
+    del objects[0]
+    references.update(filter(objects.__contains__, _ids_of_locals()))
+    return objects, references, {key: count - unreferenced for key, count in zip(objects, counts, strict=True)}
 
 
 class Scan:
     """The instances of some classes, and the references to them.
 
     It keeps what it found alive, so it must go before anything is freed. Make it with the collector paused.
+    Making it raises `UnknownVersion` if this Python's reference counts would hide an export.
     """
 
     def __init__(self, classes: Sequence[type]) -> None:
-        objects, self.references = _search(classes)
-        self.references.update(filter(objects.__contains__, _ids_of_locals()))
-        # The new list stands for an object that nothing else refers to.
-        objects[0] = []
-        *counts, unreferenced = map(sys.getrefcount, objects.values())
-        del objects[0]
+        # This frame is not counted, so its variable is a reference like an export's.
+        probe = _Probe()
+        objects, self.references, totals = _probe_counts(partial(_count, [*classes, _Probe]), [probe])
         # By id, how many references each has that Python cannot see, such as a DLPack capsule's.
         self.unseen = {
-            key: more
-            for key, count in zip(objects, counts, strict=True)
-            if (more := count - unreferenced - self.references[key]) > 0
+            key: total - self.references[key] for key, total in totals.items() if total > self.references[key]
         }
+        if id(probe) not in self.unseen:
+            raise UnknownVersion(f"Python {python_version()} does not count references as expected")
         self._by_class: dict[type, list[Any]] = defaultdict(list)
-        for one in objects.values():
-            self._by_class[type(one)].append(one)
+        for instance in objects.values():
+            self._by_class[type(instance)].append(instance)
 
     def find(self, classes: Sequence[type]) -> list[Any]:
         # Not with issubclass, which would ask each class's metaclass.
@@ -56,14 +118,14 @@ class Scan:
 
     def freed_with(self, caches: Sequence[Any], parts: Collection[str] = ()) -> set[int]:
         """The ids of what has no holder but these caches. `parts` names the classes that a cache is made of."""
-        left, use_device = self.references.copy(), set(map(id, caches))
+        left, freed = self.references.copy(), set(map(id, caches))
         level = gc.get_referents(*{id(cache): cache for cache in caches}.values())
         while level:
             left.subtract(filter(self.references.__contains__, map(id, level)))
-            going = {id(one): one for one in level if id(one) not in use_device and self._goes(one, left, parts)}
-            use_device.update(going)
+            going = {id(one): one for one in level if id(one) not in freed and self._goes(one, left, parts)}
+            freed.update(going)
             level = gc.get_referents(*going.values())
-        return use_device
+        return freed
 
     def _goes(self, one: object, left: Counter[int], parts: Collection[str]) -> bool:
         if id(one) in self.references:

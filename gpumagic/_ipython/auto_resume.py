@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cached_property, partial
 from traceback import format_exception_only
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +14,16 @@ from IPython.core.error import InputRejected
 from gpumagic import _errors
 from gpumagic._errors import GpuMagicError
 from gpumagic._heap.roots import Namespace
+from gpumagic._interrupts import gets_signals
 from gpumagic._ipython.cells import Cells
+from gpumagic._ipython.namespace import last_error_kept
 from gpumagic._ipython.output import fail_cell, say, show, view, without_traceback
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.request_blockers import PARKED, RequestBlockers
-from gpumagic._snapshot.runtime import Progress, Runtime
+from gpumagic._snapshot.runtime import Progress, Runtime, no_progress
 
 if TYPE_CHECKING:
+    from gpumagic._ipython.parked_widgets import WidgetMessages
     from gpumagic._records.parking import ParkReport
 
 _HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)
@@ -39,25 +41,51 @@ class Refused(InputRejected, _errors.Refused):
     """
 
 
-class AutoResume(ast.NodeTransformer):
+class AutoResume:
     """The hooks that park after a cell, and resume before the next."""
 
     def __init__(
         self, shell: Any, runtime: Runtime, namespace: Namespace, cells: Cells, moved: Callable[[], None]
     ) -> None:
         self._shell, self._runtime, self._namespace, self._cells, self._moved = shell, runtime, namespace, cells, moved
+        # The runtime has no libraries while it is parked.
+        self._libraries = runtime.libraries
+        self._patches, self._kept_error = ExitStack(), ExitStack()
         self._request_blockers: ExitStack | None = None
         self._refusal = PARKED  # of the request that is running; empty if it may
-        self._is_interrupted = self._has_resumed_under_cell = False
+        self._is_interrupted = False
+        self._is_unfinished = False  # from parking until `resume`, which also brings the arrays back
         self._last_action: Callable[[Any], None] | None = None  # what the end of the running cell brings
         self.tell_resumed: Callable[[ParkReport], None] = lambda report: show(view(report))
 
-    def park(self, progress: Progress, *, offload: bool = False, only_if_safe: bool = False) -> ParkReport:
+    @cached_property
+    def widgets(self) -> WidgetMessages | None:
+        """Takes over the widgets' messages when it is first read. None outside a Jupyter kernel."""
+        from gpumagic._ipython.parked_widgets import WidgetMessages
+
+        if not hasattr(getattr(self._shell, "kernel", None), "shell_handlers"):
+            return None
+        widgets = WidgetMessages(self._shell, self._runtime, self._libraries, self._resume_for_widget)
+        self._patches.enter_context(widgets.installed())
+        return widgets
+
+    def _resume_for_widget(self) -> None:
+        if self._cells.current or not gets_signals():
+            # A cell may be running, under which no array may move.
+            self._resume_under_cell(wait=False)
+        else:
+            self.resume(no_progress)
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def park(self, progress: Progress, *, offload: bool = False, force: bool = False) -> ParkReport:
         from gpumagic._parking.park import run_park
 
         try:
-            return run_park(self._runtime, self._namespace, progress, offload=offload, only_if_safe=only_if_safe)
+            return run_park(self._runtime, self._namespace, progress, offload=offload, force=force)
         finally:
+            self._is_unfinished = bool(self._runtime.suspension)
             self._refusal = "" if self._cells.current else PARKED
             self.sync_blockers()
 
@@ -67,33 +95,50 @@ class AutoResume(ast.NodeTransformer):
         try:
             return run_resume(self._runtime, self._namespace, progress, wait=wait)
         finally:
+            self._is_unfinished &= bool(self._runtime.suspension)
             self.sync_blockers()
 
     def sync_blockers(self) -> None:
         """Block or allow the requests, whoever has moved the data."""
         if self._runtime.suspension and not self._request_blockers:
             self._request_blockers = ExitStack()
+            if self.widgets:
+                self._request_blockers.callback(self.widgets.run_waiting)
             for shield in RequestBlockers(self._shell, self._runtime).all():
                 self._request_blockers.enter_context(shield)
             # First, since another extension's hook may use the GPU.
             self._shell.events.callbacks["pre_run_cell"].insert(0, self._admit)
         elif self._request_blockers and not self._runtime.suspension:
-            self._request_blockers.close()
-            self._request_blockers = None
+            blockers, self._request_blockers = self._request_blockers, None
             self._shell.events.unregister("pre_run_cell", self._admit)
+            blockers.close()
         else:
             return
         self._moved()
 
     def after_request(self) -> None:
+        self._kept_error.close()
+        if self._runtime.suspension:
+            self._runtime.suspension.cover_new_handlers()
+        elif self._is_unfinished and not (self._cells.current or self._last_action):
+            self._finish_resuming()
         if self._cells.current is None:
             self._refusal = PARKED
         self.sync_blockers()
 
     def _admit(self, info: Any) -> None:
-        if self._runtime.suspension and not self._cells.current:
+        if self._cells.current:
+            return
+        if self._runtime.suspension:
             # What stays out of the history is a tool's request, such as a variable inspector's.
             self._resume_unless_needless(info.raw_cell, may_resume=info.store_history)
+        elif self._is_unfinished:
+            self._finish_resuming()
+
+    def _finish_resuming(self) -> None:
+        """Brings back the arrays, where the context has come back under other code. They work wherever they are."""
+        with suppress(GpuMagicError, KeyboardInterrupt):
+            self.resume(no_progress)
 
     def admit_cell_of_file(self, info: Any) -> None:
         if self._runtime.suspension and not self._cells.is_parked_on_purpose():
@@ -127,22 +172,23 @@ class AutoResume(ast.NodeTransformer):
                 self._refusal = "Interrupted while resuming. Nothing is lost, and the cell did not run."
                 self._is_interrupted = True
 
-    def visit(self, node: ast.AST) -> ast.AST:
+    def raise_if_refused(self) -> None:
+        """Keeps a request from running. It is called while IPython transforms its code."""
         interrupted, self._is_interrupted = self._is_interrupted, False
         if interrupted or (self._runtime.suspension and self._refusal):
+            self._kept_error.enter_context(last_error_kept(self._shell))
             raise without_traceback(Refused(self._refusal))
-        return node
 
-    def park_after_cell(self, offload: bool) -> None:
-        self._at_end_of_cell(partial(self._park_now, offload))
+    def park_after_cell(self, *, offload: bool, force: bool) -> None:
+        self._at_end_of_cell(partial(self._park_now, offload, force))
         if self._cells.current and not self._cells.current.outermost:
             say("It parks when the cell that runs this one ends.")
         elif self._cells.current and _HAS_MORE_CODE.search(self._cells.current.source):
             say("It parks when this cell ends. To run code while it is parked, start the cell with `%%gpupark`.")
 
-    def park_for_cell(self, offload: bool) -> None:
+    def park_for_cell(self, *, offload: bool, force: bool) -> None:
         if not self._runtime.suspension:
-            self._park_and_tell(offload)
+            self._park_and_tell(offload, force)
         if cell := self._cells.current:
             cell.stays_parked = True
             if suspension := self._runtime.suspension:
@@ -163,37 +209,35 @@ class AutoResume(ast.NodeTransformer):
             self._shell.events.unregister("post_run_cell", self._end_cell)
             action(result)
 
-    def _park_and_tell(self, offload: bool) -> None:
+    def _park_and_tell(self, offload: bool, force: bool) -> None:
         from gpumagic._render.parking import after_cell
 
         with progress_in(self._shell) as progress:
-            report = self.park(progress, offload=offload)
+            report = self.park(progress, offload=offload, force=force)
         show(after_cell(report))
 
-    def _park_now(self, offload: bool, result: Any) -> None:
+    def _park_now(self, offload: bool, force: bool, result: Any) -> None:
         if self._runtime.suspension:
             self._tell_state(result)
         elif result is not None and not isinstance(result.error_in_exec, KeyboardInterrupt):
             try:
-                self._park_and_tell(offload)
+                self._park_and_tell(offload, force)
             except GpuMagicError as error:
                 fail_cell(self._shell, result, error)
             except KeyboardInterrupt:
                 state = "is parked" if self._runtime.suspension else "was not parked"
                 say(f"Interrupted. Nothing is lost, and the kernel {state}.")
 
-    def _resume_under_cell(self) -> None:
+    def _resume_under_cell(self, *, wait: bool = True) -> None:
         from gpumagic._parking.park import restore
 
         if self._runtime.suspension:
-            self._has_resumed_under_cell = True
             with progress_in(self._shell) as progress:
-                restore(self._runtime, progress, wait=True)
+                restore(self._runtime, progress if wait else no_progress, wait=wait)
 
     def _tell_state(self, result: Any) -> None:
         suspension, error = self._runtime.suspension, result and result.error_in_exec
-        has_resumed, self._has_resumed_under_cell = self._has_resumed_under_cell, False
-        if suspension.finish_if_restored() if suspension else has_resumed:
+        if suspension.finish_if_restored() if suspension else self._is_unfinished:
             # Only now that the call has ended may the arrays move. They work wherever they are.
             with suppress(GpuMagicError, KeyboardInterrupt), progress_in(self._shell) as progress:
                 self.resume(progress)

@@ -3,8 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from gpumagic._ipython.auto_resume import AutoResume
-from gpumagic._ipython.header import HeaderRewriter, RepeatRewriter
+from gpumagic._ipython.header import HeaderRewriter, with_loop
 from gpumagic._ipython.magics import GpuMagics
 from gpumagic._ipython.output import plain_errors
 from gpumagic._ipython.progress import progress_in
@@ -27,6 +26,17 @@ def _allow_unloading(manager: Any) -> AbstractContextManager[None]:
     return replaced(manager, "unload_extension", list_and_unload)
 
 
+def _transforming_cells(shell: Any, session: Session) -> AbstractContextManager[None]:
+    """Not through `ast_transformers`. With any there, IPython recurses over each cell, and so fails on a long sum."""
+    transform_ast = shell.transform_ast
+
+    def transform(node: Any) -> Any:
+        session.auto_resume.raise_if_refused()
+        return with_loop(transform_ast(node))
+
+    return replaced(shell, "transform_ast", transform)
+
+
 def load(shell: Any, *, by_load_ext: bool = False) -> Session:
     if session := session_of(shell):
         return session
@@ -35,7 +45,7 @@ def load(shell: Any, *, by_load_ext: bool = False) -> Session:
         session.patches.enter_context(_allow_unloading(shell.extension_manager))
     shell.register_magics(GpuMagics(shell, session))
     shell.input_transformers_cleanup.append(HeaderRewriter(shell))
-    shell.ast_transformers.extend([session.auto_resume, RepeatRewriter()])
+    session.patches.enter_context(_transforming_cells(shell, session))
     for event in _EVENTS:
         shell.events.register(event, getattr(session, event))
     return session
@@ -50,14 +60,12 @@ def unload(shell: Any) -> None:
             session.auto_resume.resume(progress)
     session.close()
     session.patches.close()
+    session.auto_resume.close()
     session.runtime.settings = Settings()
     for event in _EVENTS:
         shell.events.unregister(event, getattr(session, event))
     transformers = shell.input_transformers_cleanup
     transformers[:] = [one for one in transformers if not isinstance(one, HeaderRewriter)]
-    shell.ast_transformers[:] = [
-        one for one in shell.ast_transformers if not isinstance(one, AutoResume | RepeatRewriter)
-    ]
     magics = shell.magics_manager.registry.pop(GpuMagics.__name__)
     shell.configurables.remove(magics)
     for kind, functions in magics.magics.items():

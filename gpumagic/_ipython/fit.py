@@ -15,10 +15,16 @@ _OTHER_FLAGS = ("peak", "lines", "native", "repeat", "dask", "client")
 _OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.comprehension)
 
 
-def _assigns(node: ast.AST, name: str) -> bool:
-    if isinstance(node, ast.Name):
-        return node.id == name and isinstance(node.ctx, ast.Store)
-    return not isinstance(node, _OWN_SCOPES) and any(_assigns(child, name) for child in ast.iter_child_nodes(node))
+def _assigns(module: ast.Module, name: str) -> bool:
+    # Without recursion, which a sum of a few hundred terms would exhaust.
+    pending: list[ast.AST] = [module]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
+            return True
+        if not isinstance(node, _OWN_SCOPES):
+            pending += ast.iter_child_nodes(node)
+    return False
 
 
 def checked_fit(session: Session, flags: Namespace, code: str) -> FitRuns:

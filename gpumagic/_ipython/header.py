@@ -55,26 +55,42 @@ def _flags_of(statement: ast.stmt) -> str:
     return ""
 
 
-class RepeatRewriter(ast.NodeTransformer):
+def _copies_of(statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Copies them without recursion, which a sum of a few hundred terms would exhaust."""
+    copies = list(map(copy.copy, statements))
+    pending: list[ast.AST] = list(copies)
+    while pending:
+        node = pending.pop()
+        for name, value in ast.iter_fields(node):
+            if isinstance(value, list):
+                setattr(node, name, list(map(copy.copy, value)))
+            elif isinstance(value, ast.AST):
+                setattr(node, name, copy.copy(value))
+        pending += ast.iter_child_nodes(node)
+    return copies
+
+
+def with_loop(node: ast.AST) -> ast.AST:
     """Puts a copy of the body in a loop over what the header returns. The body itself is the last run.
 
     Under `--fit` only the loop is left, since no run is known beforehand to be the last.
     """
-
-    def visit(self, node: ast.AST) -> Any:
-        if not (isinstance(node, ast.Module) and node.body):
-            return node
-        flags = _flags_of(header := node.body[0])
-        is_fit = re.search(r"(?<!\S)--fit\b", flags.partition("#")[0], re.IGNORECASE)
-        # The flag may come from a variable, which IPython fills in only when the header runs.
-        if not (is_fit or re.search(r"--repeat|[${]", flags.lower())):
-            return node
-        assert isinstance(header, ast.Expr)
-        assert isinstance(header.value, ast.Call)
-        header.value.args[2] = ast.Constant(ONLY_A_LOOP if is_fit else LOOP_AND_LAST_RUN)
-        body = [one for one in node.body[1:] if not (isinstance(one, ast.ImportFrom) and one.module == "__future__")]
-        # An empty tuple as the target binds no name.
-        runs = ast.BoolOp(ast.Or(), [header.value, ast.Tuple([], ast.Load())])
-        loop = ast.For(ast.Tuple([], ast.Store()), runs, copy.deepcopy(body) or [ast.Pass()], [])
-        node.body = [ast.copy_location(loop, header), *([] if is_fit else node.body[1:])]
+    if not (isinstance(node, ast.Module) and node.body):
         return node
+    header, *statements = node.body
+    flags = _flags_of(header)
+    is_fit = re.search(r"(?<!\S)--fit\b", flags.partition("#")[0], re.IGNORECASE)
+    # The flag may come from a variable, which IPython fills in only when the header runs.
+    if not (is_fit or re.search(r"--repeat|[${]", flags.lower())):
+        return node
+    assert isinstance(header, ast.Expr)
+    assert isinstance(header.value, ast.Call)
+    header.value.args[2] = ast.Constant(ONLY_A_LOOP if is_fit else LOOP_AND_LAST_RUN)
+    # An empty tuple as the target binds no name.
+    runs = ast.BoolOp(ast.Or(), [header.value, ast.Tuple([], ast.Load())])
+    loop = ast.For(ast.Tuple([], ast.Store()), runs, [ast.Pass()], [])
+    ast.fix_missing_locations(ast.copy_location(loop, header))
+    body = [one for one in statements if not (isinstance(one, ast.ImportFrom) and one.module == "__future__")]
+    loop.body = _copies_of(body) or loop.body
+    node.body = [loop] if is_fit else [loop, *statements]
+    return node

@@ -207,11 +207,13 @@ class GpuMagics(Magics):
         with plain_errors():
             if not session.runtime.suspension:
                 check_parking(session.runtime, session.namespace, offload=flags.offload)
-            session.auto_resume.park_after_cell(flags.offload)
+            session.auto_resume.park_after_cell(offload=flags.offload, force=flags.force)
 
     def _park_when_idle(self, flags: Namespace) -> None:
         from gpumagic._render.idle import plan
 
+        if flags.force:
+            parsers.PARK.error("--force does not go with --idle, since an idle kernel never risks a value")
         if not self.session.can_idle:
             parsers.PARK.error("--idle needs a Jupyter kernel, since nothing can run while this shell waits for input")
         # As %config does. Otherwise that, or %reload_ext, would bring the profile's values back.
@@ -227,7 +229,7 @@ class GpuMagics(Magics):
         if flags.idle is not None:
             parsers.PARK.error("--idle runs no cell, so write it with one percent sign")
         with plain_errors():
-            session.auto_resume.park_for_cell(flags.offload)
+            session.auto_resume.park_for_cell(offload=flags.offload, force=flags.force)
         # After a rewritten header, the body follows as plain code.
         if body is not None and not is_header_call(body):
             session.shell.ex(session.shell.transform_cell(body))

@@ -17,8 +17,9 @@ from gpumagic._ipython.output import deliver, fail_cell, hint_at_cluster, show, 
 from gpumagic._ipython.parsers import CELL, wants_cluster
 from gpumagic._ipython.progress import ProgressLine
 from gpumagic._ipython.session import Session
+from gpumagic._profile.budgets import warn_if_unchecked
 from gpumagic._profile.fit.runs import FitRuns
-from gpumagic._profile.life_cycle import LifeCycle, warn_if_unchecked
+from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._records.cluster import ClusterReport
 from gpumagic._records.fit import Fit
@@ -95,8 +96,8 @@ class _MeasuredCell:
     def close(self) -> None:
         """The life cycle refers back to this object, which would leave the report to the garbage collector."""
         del self.life_cycle
-        if self._flags.quiet and isinstance(self.report, Report | ClusterReport):
-            warn_if_unchecked(self.report.budget, "%%gpumem", 1)
+        if not isinstance(self.report, Fit) and (self._flags.quiet or self.report is None):
+            warn_if_unchecked(self._flags.budget, self.report.budget if self.report else None, "%%gpumem", 1)
 
 
 def _source_of_running_cell(shell: Any, raw: str) -> Source:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import compress, repeat
 from operator import is_not
 from types import FrameType, TracebackType
@@ -132,6 +133,20 @@ class ShellNamespace:
             shell.InteractiveTB.pdb = shell.InteractiveTB.debugger_cls() if shell.InteractiveTB.call_pdb else None
         if getattr(shell.last_execution_result, "error_in_exec", None) is not None:
             shell.last_execution_result = None
+
+
+@contextmanager
+def last_error_kept(shell: Any) -> Iterator[None]:
+    """Puts the last error back afterwards. A request that was refused has not run, and must not take its place."""
+    errors = {name: vars(sys)[name] for name in _SYS_NAMES if name in vars(sys)}
+    result, has_succeeded = shell.last_execution_result, shell.last_execution_succeeded
+    try:
+        yield
+    finally:
+        for name in _SYS_NAMES:
+            vars(sys).pop(name, None)
+        vars(sys).update(errors)
+        shell.last_execution_result, shell.last_execution_succeeded = result, has_succeeded
 
 
 def _is_output_name(name: str) -> bool:

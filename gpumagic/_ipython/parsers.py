@@ -202,6 +202,7 @@ A cell that starts with %%gpupark runs parked, so it can save results while the 
 another program that needs the GPU.""",
 )
 PARK.add_argument("--offload", action="store_true", help="offload the arrays first, so that resuming needs less room")
+PARK.add_argument("--force", action="store_true", help="park although some values have no safety copy")
 PARK.add_argument(
     "--idle",
     nargs="+",

@@ -109,7 +109,11 @@ class Session:
     def pre_run_cell(self, info: Any) -> None:
         cell = self.cells.begin(info.raw_cell, getattr(info, "cell_id", None))
         with warn_on_fault("start measuring"):
-            if self._is_tracking() and cell.outermost:
+            is_tools = hasattr(self.shell, "kernel") and not info.store_history
+            if cell.outermost and is_tools and not is_cell_of_a_file():
+                # A tool's request, such as an editor's for its view of the variables, is no cell of the user's.
+                self._tracker.something_ran = True
+            elif self._is_tracking() and cell.outermost:
                 self._tracker.track(cell)
             elif self.runtime.libraries():
                 self._note_stack_limits()

@@ -15,7 +15,7 @@ class Counters(NamedTuple):
 
 
 class CounterPeakWatch(Watch):
-    """The peak is exact if it set a new record, or if nothing was allocated."""
+    """The peak is exact if it set a new record, or if nothing was allocated. Otherwise the old record bounds it."""
 
     def __init__(self, read: Callable[[int], Counters], ordinals: Collection[int], *, can_reset: bool = False) -> None:
         """Where the user `can_reset` the peak counter, a record may hide a higher one before the reset."""
@@ -30,5 +30,12 @@ class CounterPeakWatch(Watch):
             if after.peak_bytes is not None and after.peak_bytes > (before.peak_bytes or 0):
                 activities[ordinal] = Activity(after.peak_bytes - before.live_bytes, exact=not self._can_reset)
             elif allocated or after.live_bytes != before.live_bytes:
-                activities[ordinal] = Activity(0, not allocated, allocated)
+                activities[ordinal] = Activity(0, not allocated, allocated, most_rise=_most_rise(before, after))
         return activities
+
+
+def _most_rise(before: Counters, after: Counters) -> int | None:
+    if before.allocations is None or after.allocations is None or after.peak_bytes is None:
+        return None
+    has_restarted = after.allocations < before.allocations or after.peak_bytes != before.peak_bytes
+    return None if has_restarted else after.peak_bytes - before.live_bytes

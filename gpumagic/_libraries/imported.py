@@ -1,4 +1,4 @@
-"""Finds the array libraries that the user has imported, and goes on with a version that lacks a name."""
+"""Finds the array libraries that the user has imported."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +10,8 @@ from typing import Any
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._introspection import class_name, globals_of
-from gpumagic._libraries.protocol import Libraries, Library, Pool, Watch
+from gpumagic._libraries.fallbacks import UnreadableLibrary, with_fallbacks
+from gpumagic._libraries.protocol import Libraries, Library
 
 # The module whose presence shows that a library is in use, and the name of its adapter in this package.
 ADAPTERS = {
@@ -20,24 +21,6 @@ ADAPTERS = {
     "numba.cuda": "numba",
     "rmm": "rmm",
     "tensorflow": "tensorflow",
-}
-_SIGNS_OF_ANOTHER_VERSION = (AttributeError, ImportError, KeyError, TypeError)
-# What each question gets in place of an answer. Those that make a reset safe have no such thing, and raise.
-_NO_ANSWERS: dict[str, object] = {
-    "are_all_users": False,
-    "caches": (),
-    "describe": "array",
-    "holder_role": None,
-    "limit_bytes": None,
-    "native_cycles": (),
-    "native_references": (),
-    "pinned_bytes": None,
-    "pool_rules": None,
-    "pools": (),
-    "failed_allocation": None,
-    "trace": None,
-    "watch": None,
-    "why_uncounted": "",
 }
 
 
@@ -78,26 +61,26 @@ class ImportedLibraries(Libraries):
     """The adapters of the libraries that the user has imported."""
 
     def __init__(self) -> None:
-        self._adapters: dict[str, Library | None] = {}
+        self._adapters: dict[str, Library] = {}
 
     def __call__(self) -> list[Library]:
         for name in ADAPTERS:
             if name not in self._adapters and _is_ready(sys.modules.get(name)):
                 self._adopt(name)
-        return [adapter for name in ADAPTERS if (adapter := self._adapters.get(name))]
+        return [self._adapters[name] for name in ADAPTERS if name in self._adapters]
 
-    def _adopt(self, name: str) -> Library | None:
-        adapter = None
+    def _adopt(self, name: str) -> Library:
+        adapter_class = import_module(f"{__package__}.{ADAPTERS[name]}").Adapter
+        adapter: Library = UnreadableLibrary(adapter_class)
         with warn_on_fault(f"read this version of {name}"):
-            adapter = with_fallbacks(import_module(f"{__package__}.{ADAPTERS[name]}").Adapter(sys.modules[name]))
+            adapter = with_fallbacks(adapter_class(sys.modules[name]))
         return self._adapters.setdefault(name, adapter)
 
     @contextmanager
     def on_import(self, callback: Callable[[Library], None]) -> Iterator[None]:
         def imported(name: str) -> None:
-            if adapter := self._adopt(name):
-                with warn_on_fault(f"watch {name}"):
-                    callback(adapter)
+            with warn_on_fault(f"watch {name}"):
+                callback(self._adopt(name))
 
         listener = _ImportListener(imported)
         sys.meta_path.insert(0, listener)
@@ -105,42 +88,3 @@ class ImportedLibraries(Libraries):
             yield
         finally:
             sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not listener]
-
-
-def with_fallbacks(library: Library) -> Library:
-    """The same adapter. All that it fails to read costs one warning, and is noted in its `unreadable`."""
-
-    def guarded(name: str, read: Callable[..., Any], no_answer: object) -> Callable[..., Any]:
-        def attempt(*arguments: object) -> Any:
-            try:
-                return read(*arguments)
-            except _SIGNS_OF_ANOTHER_VERSION:
-                is_first, library.unreadable = not library.unreadable, library.unreadable | {name}
-                if is_first:
-                    with warn_on_fault(f"read all of this version of {library.name}"):
-                        raise
-                return no_answer
-
-        return attempt
-
-    read_pools, start_watch = library.pools, library.watch
-
-    def pools(*arguments: Any) -> list[Pool]:
-        found = list(read_pools(*arguments))
-        for pool in found:
-            pool.layout = pool.layout and guarded("layout", pool.layout, None)
-        return found
-
-    def watch(*arguments: Any) -> Watch | None:
-        if started := start_watch(*arguments):
-            return _GuardedWatch(started, guarded("watch", started.stop, None))
-        return None
-
-    vars(library).update(pools=pools, watch=watch)
-    vars(library).update({name: guarded(name, getattr(library, name), none) for name, none in _NO_ANSWERS.items()})
-    return library
-
-
-class _GuardedWatch:
-    def __init__(self, watch: Watch, stop: Callable[..., Any]) -> None:
-        self.stop, self.switch_events, self.control_events = stop, watch.switch_events, watch.control_events

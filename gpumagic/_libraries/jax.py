@@ -27,11 +27,20 @@ from gpumagic._libraries.protocol import (
 from gpumagic._records.messages import Code, Message
 
 _UNIT = 256
+_FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 def _advice() -> Message:
     is_off = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
     return Message(Code.JAX_NEVER_SHRINKS if is_off else Code.JAX_PREALLOCATES)
+
+
+def _fraction_setting() -> str:
+    """Names the setting that limits JAX's pool. JAX has renamed it, and raises if both names are set."""
+    if _OLD_FRACTION in os.environ:
+        return _OLD_FRACTION
+    read_options = sys.modules["jaxlib.xla_client"].generate_pjrt_gpu_plugin_options
+    return _FRACTION if _FRACTION in read_options.__code__.co_consts else _OLD_FRACTION
 
 
 class Adapter(Library):
@@ -98,7 +107,10 @@ class Adapter(Library):
         return Layout(blocks, blocks.values(), (), rounding_bytes=rounding, unlisted_bytes=rest - rounding)
 
     def _clients(self) -> list[Any]:
-        return list(self._bridge._backends.values())
+        clients = list(self._bridge._backends.values())
+        # JAX drops its clients with its pool, and in an exit handler.
+        self._has_had_a_client |= any(client.platform == self.platform for client in clients)
+        return clients
 
     def pool_keepers(self) -> tuple[tuple[type, ...], tuple[type, ...]] | None:
         if not (clients := [client for client in self._clients() if client.platform == self.platform]):
@@ -112,14 +124,14 @@ class Adapter(Library):
         gc.collect()
         if any(client.live_arrays() for client in self._clients()):
             return False
-        self._has_had_a_client = True
         import_module("jax.extend.backend").clear_backends()
         self._jax.clear_caches()
         gc.collect()
         return True
 
     def has_used_gpu(self) -> bool:
-        return self._has_had_a_client or any(client.platform == self.platform for client in self._clients())
+        self._clients()
+        return self._has_had_a_client
 
     def _counters(self, ordinal: int) -> Counters:
         if not (statistics := self._statistics(ordinal)):
@@ -139,4 +151,4 @@ class Adapter(Library):
             return None
         failed = failed_allocation_in(self.name, message)
         limit = self.limit_bytes(failed.ordinal or 0)
-        return failed._replace(limit_bytes=limit, limit_name="XLA_PYTHON_CLIENT_MEM_FRACTION")
+        return failed._replace(limit_bytes=limit, limit_name=_fraction_setting())

@@ -4,26 +4,13 @@ Each method has the default for a library with nothing to move, so `Mover()` sta
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from gpumagic._device.protocols import Driver, HostPages
-from gpumagic._errors import GpuMagicError
 from gpumagic._records.messages import Message
-
-
-class UnknownVersion(GpuMagicError):
-    """The library is not built as expected. The message says how."""
-
-
-def refuse_the_gpu(*_: object) -> NoReturn:
-    """After a rescue, in place of an operation that would block for good with the values still unsaved."""
-    raise GpuMagicError("This process cannot use the GPU again. Save the arrays' values, then restart it.")
-
-
-Reader = Callable[[int, int], memoryview | None]  # what was at an address on the GPU, given that and a size
 
 
 @dataclass(eq=False)
@@ -52,6 +39,11 @@ class Block:
     size: int
     home: Any  # what the library needs to allocate it in the same pool and for the same stream again
     host: HostBlock | None  # while it is offloaded
+
+    def note_offloaded(self, host: HostBlock, owner_id: int) -> None:
+        """Records that its arrays now use this copy."""
+        host.home, host.owner_id = self.home, owner_id
+        self.address, self.host = host.address, host
 
 
 class SegmentInUse(NamedTuple):
@@ -157,8 +149,8 @@ class Mover:
     def unused_when_packed(self, blocks: Sequence[Block]) -> int:
         return 0
 
-    def attach_host(self, block: Block, host: HostBlock) -> None:
-        """Points the block's arrays at its copy, which they keep alive, and frees its memory."""
+    def attach_hosts(self, blocks: Sequence[Block], hosts: Sequence[HostBlock]) -> None:
+        """Points each block's arrays at its copy, which they keep alive, and frees its memory."""
 
     def in_order_of_allocation(self, blocks: Iterable[Block]) -> Iterator[Block]:
         """The order that packs them best. Allocate each before taking the next."""
@@ -173,16 +165,6 @@ class Mover:
 
     def attach(self, block: Block, memory: Any) -> None:
         """Points the block's arrays at the new memory."""
-
-    def arrays(self) -> list[Any]:
-        """All whose values the user could save."""
-        return []
-
-    def can_rescue(self, arrays: Sequence[Any]) -> bool:
-        return True
-
-    def rescue(self, read: Reader) -> None:
-        """Once the GPU is lost for good, lets the arrays be read from their copies. It makes no CUDA call."""
 
     def note_settings(self, ordinal: int) -> None:
         """Remembers what the user has set on CUDA kernels, for `restore_settings`."""

@@ -1,14 +1,19 @@
 """Numba: its device arrays, and the frees that it queues. It has no pool, but is read as one."""
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from traceback import walk_tb
 from typing import Any
 
 from gpumagic._device.driver import device_of_address
+from gpumagic._device.protocols import Extent
+from gpumagic._heap.objects import all_instances
 from gpumagic._libraries.counters import CounterPeakWatch, Counters
 from gpumagic._libraries.protocol import (
     UNPOOLED_MANAGED,
+    Activity,
     Detail,
     FailedAllocation,
     Findings,
@@ -19,6 +24,8 @@ from gpumagic._libraries.protocol import (
     Span,
     Watch,
 )
+from gpumagic._libraries.rescuing import Reader, Rescuer, strided_extent, values_of
+from gpumagic._patching import around_calls
 
 _OUT_OF_MEMORY = 2
 
@@ -26,6 +33,71 @@ _OUT_OF_MEMORY = 2
 def _number(pointer: Any) -> int:
     """Numba has kept addresses as ctypes values and as the bindings' own."""
     return int(getattr(pointer, "value", pointer) or 0)
+
+
+def _live_pointers(driver: Any, manager: Any) -> list[Any]:
+    return [pointer for pointer in list(manager.allocations.values()) if type(pointer) is driver.AutoFreePointer]
+
+
+class _AllocationWatch(Watch):
+    """Follows Numba's live bytes by adding them up after each allocation that could make a new peak."""
+
+    def __init__(self, driver: Any, manager_of: Callable[[int], Any], ordinals: Collection[int]) -> None:
+        self._driver, self._manager_of = driver, manager_of
+        # All by the id of a device's memory manager.
+        managers = filter(None, map(manager_of, ordinals))
+        self._starts = Counter({id(manager): self._level(manager) for manager in managers})
+        self._most_levels = self._starts.copy()
+        self._peaks = Counter[int]()
+        self._hooks = ExitStack()
+        self._hooks.enter_context(around_calls(driver.NumbaCUDAMemoryManager, "memalloc", self._note))
+
+    def _level(self, manager: Any) -> int:
+        return sum(pointer.size for pointer in _live_pointers(self._driver, manager))
+
+    @contextmanager
+    def _note(self, manager: Any, size: int) -> Iterator[None]:
+        yield
+        key = id(manager)
+        self._most_levels[key] += size
+        if self._most_levels[key] > self._peaks[key]:
+            self._most_levels[key] = self._level(manager)
+            self._peaks[key] = max(self._peaks[key], self._most_levels[key])
+
+    def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
+        self._hooks.close()
+        activities = {}
+        for ordinal in ordinals:
+            manager = self._manager_of(ordinal)
+            key = id(manager)
+            if manager and (key in self._peaks or self._level(manager) != self._starts[key]):
+                activities[ordinal] = Activity(max(0, self._peaks[key] - self._starts[key]), True, key in self._peaks)
+        return activities
+
+
+class _NumbaRescuer(Rescuer):
+    """Lets `copy_to_host` give an array's values from its copy."""
+
+    def __init__(self, arrays: Any) -> None:
+        self._array_type = arrays.DeviceNDArrayBase
+
+    def arrays(self) -> list[Any]:
+        return all_instances([self._array_type])
+
+    def extent_of(self, span: Span) -> Extent:
+        fields = object.__getattribute__(span.array, "__dict__")
+        return strided_extent(span.address, fields["shape"], fields["strides"], fields["dtype"].itemsize)
+
+    def rescue(self, read: Reader) -> None:
+        def copy_to_host(array: Any, ary: Any = None, stream: object = 0) -> Any:
+            address = _number(array.device_ctypes_pointer)
+            values = values_of(sys.modules["numpy"], read, address, array.shape, array.strides, array.dtype)
+            if ary is None:
+                return values.copy("K")
+            ary[...] = values
+            return ary
+
+        self._array_type.copy_to_host = copy_to_host
 
 
 class Adapter(Library):
@@ -44,7 +116,9 @@ class Adapter(Library):
         spans = []
         for array in arrays:
             fields = object.__getattribute__(array, "__dict__")
-            if issubclass(type(array), self._arrays.MappedNDArray) or not (size := fields.get("alloc_size")):
+            # One whose allocation failed has a size, but no memory.
+            size = fields.get("alloc_size") if "gpu_data" in fields else 0
+            if issubclass(type(array), self._arrays.MappedNDArray) or not size:
                 continue
             # After cuda.close() the pointer is a dead proxy.
             with suppress(ReferenceError):
@@ -68,7 +142,7 @@ class Adapter(Library):
     def pools(self, ordinal: int) -> Sequence[Pool]:
         if (manager := self._manager(ordinal)) is None:
             return ()
-        live = [one for one in list(manager.allocations.values()) if type(one) is self._driver.AutoFreePointer]
+        live = _live_pointers(self._driver, manager)
         size, queue = sum(one.size for one in live), manager.deallocations
         queued = sum(int(size) for free, _, size in list(queue._cons) if "Host" not in free.__name__)
         layout = Layout([_number(one.device_pointer) for one in live], [one.size for one in live], ())
@@ -82,7 +156,17 @@ class Adapter(Library):
         return Counters(allocations=0 if self._manager(ordinal) is None else None)
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
-        return CounterPeakWatch(self._counters, ordinals)
+        if detail is Detail.CHEAP or not self.array_types:
+            return CounterPeakWatch(self._counters, ordinals)
+        return _AllocationWatch(self._driver, self._manager, ordinals)
+
+    def rescuer(self) -> Rescuer | None:
+        return _NumbaRescuer(self._arrays) if self.has_used_gpu() else None
+
+    def captured_arrays(self, find: Callable[[Sequence[type]], list[Any]]) -> list[Any]:
+        codegen = sys.modules.get("numba.cuda.codegen")
+        libraries = find([codegen.CUDACodeLibrary]) if codegen else ()
+        return [array for library in libraries for array in vars(library).get("referenced_objects", {}).values()]
 
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         if type(error).__name__ != "CudaAPIError" or vars(error).get("code") != _OUT_OF_MEMORY:

@@ -12,6 +12,7 @@ from gpumagic._records.messages import NOTHING, Message
 
 if TYPE_CHECKING:
     from gpumagic._libraries.moving import HostBlock, Mover
+    from gpumagic._libraries.rescuing import Rescuer
 
 
 class Span(NamedTuple):
@@ -141,6 +142,11 @@ class Detail(Enum):
     EXACT = auto()
     SUM = auto()  # events while they are cheap and needed, for the peak of several libraries together
     EVENTS = auto()
+    EVENTS_AT_END = auto()  # for `--native`, during which no other thread may read them
+
+    @property
+    def has_events(self) -> bool:
+        return self in (Detail.SUM, Detail.EVENTS, Detail.EVENTS_AT_END)
 
 
 class Site(NamedTuple):
@@ -161,6 +167,11 @@ class Activity(NamedTuple):
     exact: bool
     allocated: bool = True  # False only where it is certain that nothing was
     events: Sequence[SiteEvent] | None = None  # None unless they are complete
+    most_rise: int | None = None  # where it is not exact, what the rise is proven not to exceed
+
+    @property
+    def bound(self) -> int | None:
+        return self.rise if self.exact else self.most_rise
 
 
 class Watch(Protocol):
@@ -168,6 +179,10 @@ class Watch(Protocol):
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity] | None:
         """For the devices that have a context now, less those where nothing was allocated or freed. None if unknown."""
+
+    def keep_up(self) -> None:
+        """Reads the events that would soon be overwritten. It is called now and then from another thread."""
+        return
 
     def switch_events(self, are_needed: bool) -> None:
         """Under `SUM`, a watch that sees no single allocation has events only while another library needs them."""
@@ -192,20 +207,35 @@ class Library(Protocol):
     def pools(self, ordinal: int) -> Sequence[Pool]:
         """Read the counters, cheaply and from any thread. The device has a context, which is current."""
 
-    unreadable: frozenset[str] = frozenset()  # the members that have failed with this version of the library
     copy_method: str = ".copy()"
     arrays_have_attributes: bool = False  # whether the walk should look inside them too
     handle_types: tuple[type, ...] = ()  # those of `array_types` that are usually just a part of an array
     module_types: tuple[type, ...] = ()  # loaded CUDA modules, with the handle in `ptr`
     packages: tuple[str, ...] = ()  # its own, whose native code calls CUDA only for this library
     polls_the_gpu: bool = False  # from a thread of its own, so it does not survive parking
-    host_threads: tuple[str, ...] = ()  # its modules whose own threads leave GPU memory alone
+    host_threads: tuple[str, ...] = ()  # its modules whose own threads and signal handlers leave GPU memory alone
     is_thread_safe: bool = True  # whether `inspect` is safe while another thread uses the library
     training: Training | None = None
 
     def mover(self, offloaded: Mapping[int, "HostBlock"]) -> "Mover | None":
         """A new one for each command. None if its memory cannot be moved."""
         return None
+
+    def rescuer(self) -> "Rescuer | None":
+        """None if its arrays cannot be read from a copy."""
+        return None
+
+    def find_pools(self, ordinal: int, find: Callable[[Sequence[type]], list[Any]]) -> None:
+        """Looks for the pools that only its arrays lead to, before a snapshot. The device is current."""
+        return
+
+    def captured_arrays(self, find: Callable[[Sequence[type]], list[Any]]) -> list[Any]:
+        """Lists the arrays, of any library, whose addresses it has compiled into its CUDA kernels."""
+        return []
+
+    def why_unsupported(self) -> str:
+        """Says why this build is for no GPU that gpumagic can read, or nothing."""
+        return ""
 
     def before_gpu_use(self, callback: Callable[[], None]) -> AbstractContextManager[None]:
         """Meanwhile and on this thread, calls back first. For a library that holds the GIL while CUDA blocks it."""

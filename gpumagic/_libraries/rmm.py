@@ -1,8 +1,12 @@
-"""RMM, and so cuDF, whose columns are RMM's buffers. Its pool is only read: reinitialising it would lose data."""
+"""RMM, and so cuDF, whose columns are RMM's buffers. Its pools are never reinitialised, which would lose data."""
 
-from collections.abc import Collection, Sequence
+import gc
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
+from gpumagic._device import memory_pools
 from gpumagic._device.driver import device_of_address
 from gpumagic._libraries.counters import CounterPeakWatch, Counters
 from gpumagic._libraries.oom import failed_allocation_in, message_of
@@ -25,6 +29,22 @@ from gpumagic._records.messages import Code, Message
 _UNIT = 256
 _ADVICE = Message(Code.RMM_NEVER_SHRINKS)
 _UNCOUNTED = Remainder("cache", Kind.CACHE, "RMM pool", Message(Code.FREE_OR_UNNAMED), _ADVICE)
+_SIZE_UNKNOWN = Message(Code.RMM_POOL_UNKNOWN)
+_POOL, _ARENA = "PoolMemoryResource", "ArenaMemoryResource"
+_ASYNC, _ASYNC_VIEW = "CudaAsyncMemoryResource", "CudaAsyncViewMemoryResource"
+_POOLS = (_POOL, _ARENA, _ASYNC, _ASYNC_VIEW)
+_MOST_ADDRESSES = 8
+
+
+def _with_upstream(resource: Any) -> Iterator[Any]:
+    while resource is not None:
+        yield resource
+        resource = resource.get_upstream() if hasattr(resource, "get_upstream") else None
+
+
+def _upstream_of_buffer(buffer: Any) -> list[Any]:
+    """Lists the resources that a buffer came through. Cython hides its own from Python, but not from the collector."""
+    return [resource for field in gc.get_referents(buffer) for resource in _with_upstream(field)]
 
 
 class Adapter(Library):
@@ -36,14 +56,14 @@ class Adapter(Library):
     def __init__(self, rmm: Any) -> None:
         self._resources, self._buffer = rmm.mr, rmm.DeviceBuffer
         self.array_types = (rmm.DeviceBuffer,)
+        # An arena and an async resource show nothing of themselves, but the driver answers for their buffers.
+        # By device: the id of such a resource, and the addresses of some of its buffers.
+        self._addresses: dict[int, tuple[int, list[int]]] = {}
 
     def _stack(self, ordinal: int) -> dict[str, Any]:
         """The device's resource and all upstream of it, by class name."""
-        stack, resource = {}, self._resources.get_per_device_resource(ordinal)
-        while resource is not None:
-            stack[type(resource).__name__] = resource
-            resource = resource.get_upstream() if hasattr(resource, "get_upstream") else None
-        return stack
+        resources = _with_upstream(self._resources.get_per_device_resource(ordinal))
+        return {type(resource).__name__: resource for resource in resources}
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         spans, pools = [], {}
@@ -54,7 +74,7 @@ class Adapter(Library):
                     stack = self._stack(ordinal)
                     unpooled = UNPOOLED_MANAGED if "ManagedMemoryResource" in stack else UNPOOLED
                     # A buffer may be older than the pool, so the pool's room decides whether it lies in it.
-                    pools[ordinal] = None if "PoolMemoryResource" in stack else unpooled
+                    pools[ordinal] = unpooled if stack.keys().isdisjoint(_POOLS) else None
                 size = self._buffer.capacity(buffer)
                 spans.append(Span(buffer, ordinal, address, size + -size % _UNIT, size, pools[ordinal]))
         return Findings(spans, [])
@@ -62,13 +82,42 @@ class Adapter(Library):
     def describe(self, array: Any) -> str:
         return "rmm buffer"
 
-    def pools(self, ordinal: int) -> Sequence[Pool]:
+    def _opaque_resource(self, ordinal: int) -> Any:
         stack = self._stack(ordinal)
-        if (pool := stack.get("PoolMemoryResource")) is None:
+        return None if _POOL in stack else stack.get(_ARENA) or stack.get(_ASYNC) or stack.get(_ASYNC_VIEW)
+
+    def find_pools(self, ordinal: int, find: Callable[[Sequence[type]], list[Any]]) -> None:
+        resource = self._opaque_resource(ordinal)
+        if resource is None or self.pools(ordinal)[0].reserved_bytes:
+            return
+        buffers = (buffer for buffer in find([self._buffer]) if resource in _upstream_of_buffer(buffer))
+        addresses = filter(None, map(self._buffer.ptr.__get__, buffers))
+        self._addresses[ordinal] = id(resource), list(islice(addresses, _MOST_ADDRESSES))
+
+    def pools(self, ordinal: int) -> Sequence[Pool]:
+        stack, resource = self._stack(ordinal), self._opaque_resource(ordinal)
+        if _POOL in stack:
+            return [self._uncounted_pool(ordinal, stack[_POOL].pool_size())]
+        if resource is None:
             return ()
-        size, managed = pool.pool_size(), "ManagedMemoryResource" in stack
-        # The pool does not count what is in use. A statistics adaptor does, but only since it was added.
-        return [Pool(self.name, self.name, ordinal, size, size, managed=managed, advice=_ADVICE, remainder=_UNCOUNTED)]
+        key, addresses = self._addresses.get(ordinal, (0, []))
+        addresses = addresses if key == id(resource) else []
+        if _ARENA in stack:
+            size = max(map(memory_pools.size_of_allocation_around, addresses), default=0)
+            if size:
+                return [self._uncounted_pool(ordinal, size)]
+        else:
+            handle = max(map(memory_pools.pool_around, addresses), default=0)
+            # The device's own pool may be counted by CuPy or PyTorch already.
+            if handle and handle != memory_pools.current_pool(ordinal):
+                reserved, used = memory_pools.reserved_and_used_bytes(handle)
+                return [Pool(self.name, self.name, ordinal, reserved, used, partial(memory_pools.trim, handle))]
+        return [Pool(self.name, self.name, ordinal, 0, 0, note=_SIZE_UNKNOWN)]
+
+    def _uncounted_pool(self, ordinal: int, size: int) -> Pool:
+        """Such a pool does not count what is in use. A statistics adaptor does, but only since it was added."""
+        managed = "ManagedMemoryResource" in self._stack(ordinal)
+        return Pool(self.name, self.name, ordinal, size, size, managed=managed, advice=_ADVICE, remainder=_UNCOUNTED)
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
         return CounterPeakWatch(lambda _: Counters(allocations=None), ordinals)

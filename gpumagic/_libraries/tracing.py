@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from gpumagic._records.kinds import Phase, Role
 
 MAX_EVENTS = 500_000
+MOST_CACHED_FRAMES = 1_000_000  # of distinct stacks, of which recursion can make any number
 Frame = tuple[str, int, str]  # file, line and function
 Stack = tuple[Frame, ...]  # the innermost frame first
 Meaning = TypeVar("Meaning")
@@ -60,6 +61,7 @@ class QueueTracer(Tracer):
         self._events: deque[tuple[int, int, int, int, Stack]] = deque()
         # The code objects are kept, since their ids are in the keys.
         self._stacks: dict[tuple[int, ...], tuple[Stack, list[CodeType]]] = {}
+        self._frame_count = 0
 
     def note(self, ordinal: int, address: int, delta: int) -> None:
         if len(self._events) >= MAX_EVENTS:
@@ -79,13 +81,14 @@ class QueueTracer(Tracer):
         if (known := self._stacks.get(key := tuple(places))) is None:
             known = tuple(stack_from(frames[0])), [frame.f_code for frame in frames]
             self._stacks[key] = known
+            self._frame_count += len(frames)
         return known[0]
 
     def is_filling(self) -> bool:
-        return len(self._events) >= MAX_EVENTS // 10
+        return len(self._events) >= MAX_EVENTS // 10 or self._frame_count > MOST_CACHED_FRAMES
 
     def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
-        self._stacks = {}
+        self._stacks, self._frame_count = {}, 0
         taken = [self._events.popleft() for _ in range(len(self._events))]
         stacks = {id(stack): stack for _, _, _, _, stack in taken}
         meanings = {key: meaning_of(stack) for key, stack in stacks.items()}

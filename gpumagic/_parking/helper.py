@@ -28,6 +28,8 @@ def _launch(task: str, sizes: Sizes, *descriptors: int) -> "subprocess.Popen[str
     # The notebook's folder is left out, since a file there may have a standard module's name.
     path = os.pathsep.join(entry for entry in sys.path if entry)
     command = [sys.executable, "-P", "-m", "gpumagic._keeper", task, json.dumps(sizes), *map(str, descriptors)]
+    # A debugger makes each Python that its process starts wait for a client. It leaves a shell alone.
+    command = ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
     pipe = subprocess.PIPE
     environment = {**os.environ, "PYTHONPATH": path}
     return subprocess.Popen(
@@ -45,7 +47,7 @@ def free_memory_problem(sizes: Sizes) -> str:
         try:
             answer, errors = process.communicate(timeout=_TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
-            return "The NVIDIA driver does not say how much room there is; see whether `nvidia-smi` answers."
+            return f"The check for room gave no answer within {_TIMEOUT_SECONDS} s; see whether `nvidia-smi` does."
         finally:
             process.kill()
     return f"The check for room failed ({_last_line(errors)})." if process.returncode else answer.strip()
@@ -77,6 +79,8 @@ class HelperProcess:
         self._thread = Thread(target=self._keep_in_touch, name="gpumagic helper", daemon=True)
         try:
             assert self._process.stdout
+            if not select.select([self._process.stdout], [], [], _TIMEOUT_SECONDS)[0]:
+                raise OSError(f"it did not start within {_TIMEOUT_SECONDS} s")
             if not self._process.stdout.readline():
                 raise OSError(_last_line(self._process.communicate()[1]))
             if gets_signals():

@@ -75,6 +75,11 @@ def _release_caches(runtime: Runtime) -> None:
     """They would take host RAM now, and room on the way back."""
     plan = Plan(libraries_with_graphs(runtime))
     for ordinal in runtime.driver.contexts():
+        with runtime.driver.use_device(ordinal):
+            caches = [cache for library in runtime.libraries() for cache in library.caches(ordinal)]
+            for cache in caches:
+                if cache.kind == Kind.WORKSPACES and not plan.graphs:
+                    cache.clear()
         release_pools(runtime, ordinal, plan.may_release)
 
 
@@ -83,9 +88,9 @@ def _sizes(counters: ProcessCounters) -> dict[str, int]:
 
 
 def run_park(
-    runtime: Runtime, namespace: Namespace, progress: Progress, *, offload: bool = False, only_if_safe: bool = False
+    runtime: Runtime, namespace: Namespace, progress: Progress, *, offload: bool = False, force: bool = False
 ) -> ParkReport:
-    """With `only_if_safe`, it refuses unless every array's values would survive a restore that fails."""
+    """Parks now. Without `force`, it refuses unless every array's values would survive a restore that fails."""
     started = time.perf_counter()
     if isinstance(runtime.suspension, Parked | OnlyOffloaded) and not runtime.suspension.finish_if_restored():
         return ParkReport(True, (), runtime.suspension.size, 0.0)
@@ -95,7 +100,7 @@ def run_park(
     _release_caches(runtime)
     try:
         moved = run_offload(runtime, namespace, OffloadRequest(for_parking=True), progress) if offload else None
-        report = _leave(runtime, take_raw_snapshot(runtime, namespace).ledgers, moved, progress, only_if_safe)
+        report = _leave(runtime, take_raw_snapshot(runtime, namespace).ledgers, moved, progress, force)
     except (GpuMagicError, KeyboardInterrupt):
         with suppress(GpuMagicError):
             _bring_back(runtime, namespace, progress)
@@ -105,7 +110,7 @@ def run_park(
 
 
 def _leave(
-    runtime: Runtime, ledgers: Sequence[Ledger], moved: OffloadReport | None, progress: Progress, only_if_safe: bool
+    runtime: Runtime, ledgers: Sequence[Ledger], moved: OffloadReport | None, progress: Progress, force: bool
 ) -> ParkReport:
     counters = read_counters(runtime)
     offloaded = sum(gpu.moved_bytes for gpu in moved.gpus) if moved else 0
@@ -116,14 +121,23 @@ def _leave(
     sizes, copy = _sizes(counters), SafetyCopy(runtime)
     # Some caches cannot be released.
     _refuse(lack_of_host_ram(sum(sizes.values())))
-    copy.take(sum(sizes.values()), progress)
-    if only_if_safe and not copy.is_whole:
+    if force or not copy.gaps:
+        copy.take(sum(sizes.values()), progress)
+    if copy.gaps and not force:
         copy.drop()
-        _refuse("some arrays would have no safety copy")
+        raise Refused(_without_safety_copy(copy.gaps, can_offload=moved is None and bool(movers_of(runtime))))
     parked = Parked(runtime, sizes, ledgers, copy)
     parked.begin(progress)
     gpus = tuple(GpuParking(one.gpu, None, 0) for one in counters.gpus)
-    return ParkReport(True, gpus, parked.size, 0.0, is_safe=copy.is_whole, copy_bytes=copy.size, offload=moved)
+    return ParkReport(True, gpus, parked.size, 0.0, is_safe=not copy.gaps, copy_bytes=copy.size, offload=moved)
+
+
+def _without_safety_copy(gaps: Sequence[str], *, can_offload: bool) -> str:
+    offload = "`%gpupark --offload` needs no second copy of the arrays that it moves. " if can_offload else ""
+    return (
+        f"Cannot park this kernel: some values would have no safety copy, since {' and '.join(gaps)}.\n"
+        f"{offload}`%gpupark --force` parks all the same, and loses those values if the driver cannot resume."
+    )
 
 
 def _bring_back(runtime: Runtime, namespace: Namespace, progress: Progress) -> OffloadReport | None:

@@ -3,16 +3,12 @@
 A fault of gpumagic's costs one warning, and never the measured code. Whatever happens, every hook comes out again.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from gpumagic._errors import BudgetExceeded, warn_on_fault
 from gpumagic._interrupts import interrupts_held
-
-if TYPE_CHECKING:
-    from gpumagic._records.report import BudgetCheck
 
 AnyReport = TypeVar("AnyReport")
 AnyReport_co = TypeVar("AnyReport_co", covariant=True)
@@ -76,12 +72,3 @@ class LifeCycle(Generic[AnyReport]):
                     self._run.abandon()
         if error:
             raise error
-
-
-def warn_if_unchecked(check: "BudgetCheck | None", filename: str, line: int) -> None:
-    """A test that relies on a budget must not pass in silence."""
-    from gpumagic._units import format_size
-
-    if check and not check.checked:
-        text = f"The GPU budget of {format_size(check.budget_bytes)} was not checked: {check.unchecked_reason}"
-        warnings.warn_explicit(text.replace("`", ""), RuntimeWarning, filename, line)

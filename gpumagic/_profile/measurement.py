@@ -172,6 +172,12 @@ class Measurement:
         ):
             # With no pool, what the driver counted for a while and then got back was in use.
             live = max(live, process - max((one.process_bytes or 0) - one.live_bytes for one in (before, after)))
+        bound = None
+        if peak.bound_bytes is not None and is_counted and unpooled[0] == unpooled[1]:
+            bound = max(live, peak.bound_bytes + unpooled[0])
+            if process and not peak.allocated:
+                # No library that counts has allocated, so what the driver gave out went to one that does not.
+                bound += process - (before.process_bytes or 0)
         return GpuReport(
             gpu=gpu,
             before=replace(before, memory=self._memory.get(gpu.uuid, before.memory)),
@@ -183,6 +189,7 @@ class Measurement:
             peak_process_bytes=process,
             peak_process_method="sampled",
             failed_allocations=max(0, _failures(self.after, gpu) - _failures(self.before, gpu)),
+            peak_bound_bytes=bound,
         )
 
 
@@ -217,6 +224,17 @@ def _no_changes(raw_snapshot: RawSnapshot) -> tuple[GpuReport, ...]:
         method: Method = "exact" if is_exact else "sampled"
         size = ledger.process_bytes
         reports.append(
-            GpuReport(ledger.gpu, ledger, ledger, size and 0, (), ledger.live_bytes, method, size, "sampled")
+            GpuReport(
+                ledger.gpu,
+                ledger,
+                ledger,
+                size and 0,
+                (),
+                ledger.live_bytes,
+                method,
+                size,
+                "sampled",
+                peak_bound_bytes=ledger.live_bytes if is_exact else None,
+            )
         )
     return tuple(reports)

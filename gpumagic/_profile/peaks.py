@@ -1,13 +1,14 @@
 """The highest that memory rose between two ledgers."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._interrupts import interrupts_held
 from gpumagic._libraries.protocol import Activity, Detail, Library, Locator, SiteEvent, Watch
 from gpumagic._libraries.tracing import in_order, levels_of
+from gpumagic._profile.draining import draining
 from gpumagic._profile.sampler import Sampler, Samples
 from gpumagic._records.devices import Gpu
 from gpumagic._snapshot.counters import ProcessCounters
@@ -30,6 +31,7 @@ class Peak(NamedTuple):
     allocated: bool
     events: Sequence[SiteEvent]  # in order, of the libraries that could give them all
     has_all_events: bool
+    bound_bytes: int | None  # what the live bytes are proven not to have exceeded
 
 
 class PeakWatch:
@@ -54,6 +56,7 @@ class PeakWatch:
         if detail is Detail.EXACT and len(busy) > 1:
             detail = Detail.SUM
         self._activities: dict[str, Mapping[int, Activity]] = {}
+        self._draining = ExitStack()
         watches: list[Watch] = []
 
         def switch_events(are_needed: bool) -> None:
@@ -72,6 +75,12 @@ class PeakWatch:
                 if activities is not None:
                     self._activities[name] = activities
 
+        def keep_up() -> None:
+            for watch in list(watches):
+                # A watch that fails here finds its events incomplete at the end.
+                with suppress(Exception):
+                    watch.keep_up()
+
         with ExitStack() as stack:
 
             def start(library: Library) -> None:
@@ -89,6 +98,8 @@ class PeakWatch:
                 stack.enter_context(runtime.libraries.on_import(start))
             self._sampler, self._samples = sampler or Sampler(runtime), Samples(runtime, before, free_bytes)
             stack.callback(self.pause_sampling if sampler else self._sampler.finish)
+            if locate:
+                self._draining.enter_context(draining(runtime, keep_up))
             self._running = stack.pop_all()
 
     def resume_sampling(self) -> None:
@@ -103,7 +114,8 @@ class PeakWatch:
         )
 
     def stop(self) -> None:
-        self._running.close()
+        with self._running:
+            self._draining.close()
 
     def peak(self, gpu: Gpu) -> Peak:
         before = self._before.of(gpu)
@@ -124,6 +136,12 @@ class PeakWatch:
             peak = max(a.rise + sum(p.live_bytes for p in pools if p.library == name) for name, a in moved.items())
         allocated = not all_watched or any(activity.allocated for activity in moved.values())
         live, process = self._samples.live_bytes[gpu.uuid], self._samples.process_bytes[gpu.uuid]
-        # A sample above the peak, by more than the allocators' rounding, shows that something went unwatched.
-        exact = exact and is_within_rounding(live - peak, peak)
-        return Peak(max(peak, live), exact, process, allocated, events, has_all_events)
+        bound = None
+        if exact:
+            bound = peak
+        elif all_watched and all(activity.bound is not None for activity in moved.values()):
+            bound = start + sum(activity.bound or 0 for activity in moved.values())
+        # A sample above that, by more than the allocators' rounding, shows that something went unwatched.
+        if bound is not None and not is_within_rounding(live - bound, bound):
+            exact, bound = False, None
+        return Peak(max(peak, live), exact, process, allocated, events, has_all_events, bound)

@@ -9,13 +9,15 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import Detail
 from gpumagic._libraries.tracing import MAX_EVENTS
 from gpumagic._profile.breakdown.trace import PeakTrace
+from gpumagic._profile.budgets import check_budget
 from gpumagic._profile.life_cycle import Run
 from gpumagic._profile.lines import by_line
 from gpumagic._profile.measurement import Measurement
 from gpumagic._profile.native import NativeTrace
+from gpumagic._profile.other_work import OtherWork
 from gpumagic._profile.repetition import Runs
 from gpumagic._records.messages import Code, Message
-from gpumagic._records.report import BudgetCheck, GpuReport, Report
+from gpumagic._records.report import GpuReport, Report
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.sites import Source
@@ -33,12 +35,16 @@ class Options:
     repeat: int | None = None
     peak: bool = False
     is_kept: bool = True  # False if the report is only shown
+    is_a_test: bool = False  # its figures decide a verdict, even with no budget
+    ends_process: bool = False  # so no thread goes on after it
 
     @property
     def detail(self) -> Detail:
         if self.peak and not (self.lines or self.native):
             return Detail.COUNTERS
-        return Detail.EVENTS if self.lines or self.native or self.budget is not None else Detail.EXACT
+        if self.native:
+            return Detail.EVENTS_AT_END
+        return Detail.EVENTS if self.lines or self.budget is not None else Detail.EXACT
 
 
 class Profiler(Run[Report]):
@@ -50,6 +56,8 @@ class Profiler(Run[Report]):
         self._report: Report | None = None
         self._notes: list[Message] = []
         self._native: NativeTrace | None = None
+        self._other_work: OtherWork | None = None
+        self.unchecked_reason = ""  # why its report can pass no check, once it has finished
         # CUPTI takes a little memory itself, which must not be charged to the cell.
         try:
             if options.native and not read_counters(runtime).no_gpu_reason:
@@ -65,6 +73,9 @@ class Profiler(Run[Report]):
                 runtime, namespace, options.detail, locate, reader=reader, is_kept=options.is_kept
             )
             self._hooks.callback(self.measurement.abandon)
+            if options.is_a_test or options.budget is not None:
+                self._other_work = OtherWork(runtime)
+                self._hooks.callback(self._other_work.stop)
             if trace:
                 self._hooks.callback(trace.stop)
                 trace.start()
@@ -86,6 +97,10 @@ class Profiler(Run[Report]):
                 self.note_run()
             if self._native:
                 self._native.stop()
+            # Before the watches stop, or a thread could do its work and end between the two.
+            if self._other_work:
+                self._other_work.stop()
+                self.unchecked_reason = next(self._other_work.reasons(ends_process=options.ends_process), "")
             if self._trace:
                 self._trace.stop()
         finally:
@@ -103,8 +118,9 @@ class Profiler(Run[Report]):
             report = replace(report, gpus=tuple(map(self._with_lines, report.gpus)))
         if self._native:
             report = self._with_native(report, self._native)
+        self.unchecked_reason = self._why_uncounted(report) or self.unchecked_reason
         if options.budget is not None:
-            report = replace(report, budget=self._check_budget(report, options.budget))
+            report = replace(report, budget=check_budget(options.budget, report.gpus, self.unchecked_reason))
         repetition = self._runs.verdict(report) if self._runs else None
         self._report = replace(report, repetition=repetition, notes=tuple(dict.fromkeys(self._notes)))
         return self._report
@@ -119,19 +135,11 @@ class Profiler(Run[Report]):
             f"{format_size(gpu.peak_live_bytes - budget)} above the budget of {format_size(budget)}{before}"
         )
 
-    def why_unchecked(self, report: Report) -> str:
-        """Why its report's figures can pass no check, or nothing if they can."""
+    def _why_uncounted(self, report: Report) -> str:
         snapshots = (self.measurement.before, self.measurement.after)
         reasons = [reason for one in snapshots for reason in (one.counters.no_gpu_reason, *one.uncounted)]
         reasons += ["this process made its own CUDA context" for gpu in report.gpus if gpu.gpu.cuda_index is None]
         return next(filter(None, reasons), "")
-
-    def _check_budget(self, report: Report, budget: int) -> BudgetCheck:
-        exceeded = any(gpu.peak_live_bytes > budget for gpu in report.gpus)
-        # Over the budget at any moment that was seen is over the budget.
-        if not exceeded and (reason := self.why_unchecked(report)):
-            return BudgetCheck(budget, exceeded, exact=False, checked=False, unchecked_reason=reason)
-        return BudgetCheck(budget, exceeded, all(gpu.peak_live_method == "exact" for gpu in report.gpus))
 
     def _with_lines(self, report: GpuReport) -> GpuReport:
         peak = self.measurement.peaks.peak(report.gpu)

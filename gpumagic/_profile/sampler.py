@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import Protocol
 
 from gpumagic._device.protocols import CudaError
 from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background
@@ -39,13 +40,19 @@ class Samples:
             self.live_bytes[uuid] = max(self.live_bytes[uuid], gpu_counters.live_bytes)
 
 
+class Sampled(Protocol):
+    """What a `Sampler` works for."""
+
+    def take(self) -> None: ...
+
+
 class Sampler(threading.Thread):
     """A thread that adds to its `samples` while it has any. It starts when it is made."""
 
     def __init__(self, runtime: Runtime, slowness: int = 1) -> None:
         super().__init__(name="gpumagic sampler", daemon=True)
         self._runtime, self._slowness = runtime, slowness
-        self.samples: Samples | None = None
+        self.samples: Sampled | None = None
         # Not an Event, whose own lock a forked child may inherit as held.
         self._done: SimpleQueue[None] = SimpleQueue()
         self.start()

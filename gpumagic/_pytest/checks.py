@@ -1,31 +1,33 @@
 """Measures a marked test, and fails it over its budget or for a leak."""
 
+from __future__ import annotations
+
 import gc
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
+from logging import LogRecord
 from typing import Any
+from unittest import TestCase
 
 import pytest
 
-from gpumagic._errors import BadArgument
+from gpumagic._errors import BadArgument, warn_on_fault
 from gpumagic._heap.roots import Root, Roots, ScriptNamespace
+from gpumagic._profile.budgets import NOT_MEASURED, why_not_within
 from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
-from gpumagic._records.kinds import Kind
-from gpumagic._records.ledger import LIVE_PARTS
-from gpumagic._records.report import GpuReport, Report
+from gpumagic._pytest import AWAITS_TEARDOWN
+from gpumagic._pytest.leaks import Holdings, leaks, read_holdings
+from gpumagic._records.report import Report
 from gpumagic._render import text
 from gpumagic._render.breakdown import breakdown_sections
-from gpumagic._render.ledger import change_lines
 from gpumagic._render.programs import outside_ipython
 from gpumagic._render.view import Section
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.sites import Source
 from gpumagic._units import checked_size, format_size
-
-_LIBRARIES_OWN = (Kind.WORKSPACES, Kind.FFT_PLANS, Kind.ROUNDING, Kind.LIBRARY)
 
 
 class _TestNamespace(ScriptNamespace):
@@ -34,12 +36,18 @@ class _TestNamespace(ScriptNamespace):
     def __init__(self, item: Any) -> None:
         super().__init__(vars(item.module))
         self._item = item
+        self._records: list[LogRecord] = []
+
+    @property
+    def _instance(self) -> object:
+        # pytest 6 has none for a `TestCase`.
+        return self._item.instance or getattr(self._item.obj, "__self__", None)
 
     def _fixtures(self) -> dict[str, object]:
         # Each of pytest's own leads to the whole session.
         values = self._item.funcargs.items()
         fixtures = {name: value for name, value in values if not type(value).__module__.startswith("_pytest")}
-        return fixtures | ({"self": self._item.instance} if self._item.instance else {})
+        return fixtures | ({"self": self._instance} if self._instance else {})
 
     def roots(self) -> Roots:
         roots = super().roots()
@@ -47,42 +55,118 @@ class _TestNamespace(ScriptNamespace):
         hosts, modules = [self._item, self._item.session, self._item.config], [self._item.module.__name__]
         return replace(roots, entries=[*roots.entries, *fixtures], hosts=hosts, users_modules=modules)
 
-    def ending_with_the_test(self) -> set[str]:
-        definitions = self._item._fixtureinfo.name2fixturedefs
-        names = (
-            name for name in self._fixtures() if name not in definitions or definitions[name][-1].scope == "function"
-        )
-        return {f"{name} (fixture)" for name in names}
+    def _own_fixtures(self) -> list[str]:
+        """Names those that end with the test. A parameter poses as one, but lasts for the whole session."""
+        definitions, values = self._item._fixtureinfo.name2fixturedefs, self._item.funcargs
+        parameters = self._item.callspec.params if hasattr(self._item, "callspec") else {}
+        names = [name for name in values if name in definitions and definitions[name][-1].scope == "function"]
+        return [name for name in names if name not in parameters or parameters[name] is not values[name]]
+
+    def own_holders(self) -> set[str]:
+        """Names the ledger's rows for what ends with the test."""
+        return {f"{name} (fixture)" for name in (*self._own_fixtures(), "self")}
+
+    def note_log_records(self) -> None:
+        """pytest keeps what the test has logged, and a record keeps its arguments and its traceback."""
+        plugin = self._item.config.pluginmanager.get_plugin("logging-plugin")
+        self._records = list(plugin.report_handler.records) if plugin else []
+
+    def may_free_at_teardown(self) -> bool:
+        has_fixtures = self._own_fixtures() or "request" in self._item.funcargs
+        return bool(has_fixtures or self._records) or self._instance is not None
+
+    def let_go(self) -> None:
+        """Drops pytest's references to the fixtures of a test that has ended, which it keeps a while longer."""
+        self._item.funcargs.update(dict.fromkeys(self._own_fixtures()))
+        attributes = vars(self._instance) if self._instance else {}
+        kept = vars(TestCase()) if isinstance(self._instance, TestCase) else {}
+        for name in attributes.keys() - kept.keys():
+            del attributes[name]
+        while self._records:
+            record = self._records.pop()
+            vars(record).update(msg=vars(record).get("message", ""), args=None, exc_info=None)
+
+
+def _fail(faults: Iterable[Section]) -> None:
+    __tracebackhide__ = True
+    sections = list(outside_ipython(faults))
+    if sections:
+        pytest.fail(text.write(sections), pytrace=False)
+
+
+def _skip(item: pytest.Item, reason: str) -> None:
+    __tracebackhide__ = True
+    if reason:
+        pytest.skip(f"GPU memory was not checked in {item.name}: {reason}".replace("`", ""))
+
+
+class _CheckedTest:
+    """The steps that take the place of a marked test's `runtest` and `teardown`."""
+
+    def __init__(self, item: pytest.Item, budget: int | None, forbids_leaks: bool) -> None:
+        self._item, self._budget, self._forbids_leaks = item, budget, forbids_leaks
+        self._runtime, self._namespace = this_runtime(), _TestNamespace(item)
+        self._before: Holdings = {}
+        self._after: Holdings = {}
+
+    def _holdings(self) -> Holdings | None:
+        """None if they cannot be read."""
+        with warn_on_fault("look for leaks"):
+            return read_holdings(self._runtime, self._namespace) if self._forbids_leaks else {}
+        return None
+
+    def runtest(self) -> None:
+        __tracebackhide__ = True
+        top, reports = self._runtime.settings.top, list[Report]()
+        options = Options(top, peak=self._budget is not None, is_a_test=True)
+        profiler = cache(lambda: Profiler(self._runtime, self._namespace, options, Source("", "", ())))
+        # Garbage of earlier tests must not be freed within this one, where it would hide a leak or lower the peak.
+        gc.collect()
+        before = self._holdings()
+        with LifeCycle(profiler, reports.append).around():
+            type(self._item).runtest(self._item)
+            gc.collect()
+        after = self._holdings()
+        if not reports or before is None or after is None:
+            _skip(self._item, NOT_MEASURED)
+            return
+        (report,) = reports
+        reasons = [profiler().unchecked_reason]
+        if self._budget is not None:
+            reasons += [why_not_within(gpu, gpu.before.live_bytes + self._budget) for gpu in report.gpus]
+        reason = next(filter(None, reasons), "")
+        excesses = list(_excesses(report, self._budget))
+        left = leaks(before, after, after, self._namespace.own_holders(), top)
+        if left:
+            self._namespace.note_log_records()
+        _fail(excesses if self._namespace.may_free_at_teardown() else [*excesses, *left])
+        _skip(self._item, reason)
+        if left:
+            self._before, self._after = before, after
+            vars(self._item)[AWAITS_TEARDOWN] = True
+
+    def teardown(self) -> None:
+        """pytest calls this after the finalisers of the test's own fixtures, and before those of its module's."""
+        __tracebackhide__ = True
+        after, self._after = self._after, {}
+        try:
+            if after:
+                own_holders = self._namespace.own_holders()
+                self._namespace.let_go()
+                gc.collect()
+                end = read_holdings(self._runtime, self._namespace)
+                _fail(leaks(self._before, after, end, own_holders, self._runtime.settings.top))
+        finally:
+            type(self._item).teardown(self._item)
 
 
 def add_checks(item: pytest.Item, marker: pytest.Mark | None, forbids_leaks: bool) -> None:
-    budget, runtime = _budget_of(marker) if marker else None, this_runtime()
-    if reason := read_counters(runtime).no_gpu_reason:
+    budget = _budget_of(marker) if marker else None
+    reason = read_counters(this_runtime()).no_gpu_reason
+    if reason:
         pytest.skip(f"GPU memory cannot be checked: {reason}".replace("`", ""))
-
-    def run_checked() -> None:
-        __tracebackhide__ = True
-        namespace = _TestNamespace(item)
-        options = Options(runtime.settings.top, peak=budget is not None)
-        profiler = cache(lambda: Profiler(runtime, namespace, options, Source("", "", ())))
-        reports: list[Report] = []
-        # Garbage of earlier tests must not be freed within this one, where it would hide a leak or lower the peak.
-        gc.collect()
-        with LifeCycle(profiler, reports.append).around():
-            type(item).runtest(item)
-            gc.collect()
-        if not reports:
-            pytest.skip("GPU memory was not checked, since gpumagic could not measure this test")
-        (report,) = reports
-        faults = list(_excesses(report, budget))
-        if forbids_leaks:
-            faults += _leaks(report, namespace.ending_with_the_test())
-        if faults:
-            pytest.fail(text.write(list(outside_ipython(faults))), pytrace=False)
-        if reason := profiler().why_unchecked(report):
-            pytest.skip(f"GPU memory was not checked: {reason}".replace("`", ""))
-
-    vars(item)["runtest"] = run_checked
+    test = _CheckedTest(item, budget, forbids_leaks)
+    vars(item).update({"runtest": test.runtest, "teardown": test.teardown, AWAITS_TEARDOWN: False})
 
 
 def _budget_of(marker: pytest.Mark) -> int:
@@ -103,16 +187,3 @@ def _excesses(report: Report, budget: int | None) -> Iterator[Section]:
                 title, [f"{format_size(gpu.before.live_bytes)} was in use before"] * bool(gpu.before.live_bytes)
             )
             yield from breakdown_sections(gpu.breakdown, gpu.gpu, report.top) if gpu.breakdown else ()
-
-
-def _leaks(report: Report, ignored: Collection[str]) -> list[Section]:
-    return [section for gpu in report.gpus for section in _leak(gpu, ignored, report.top)]
-
-
-def _leak(gpu: GpuReport, ignored: Collection[str], top: int) -> Sequence[Section]:
-    changes = [one for one in gpu.changes if one.part in LIVE_PARTS and one.kind not in _LIBRARIES_OWN]
-    # What a fixture only hands to another holder is no leak, and what it gains goes with it.
-    if (size := sum(one.delta_bytes for one in changes if one.name not in ignored or one.delta_bytes < 0)) <= 0:
-        return ()
-    grown = [one for one in changes if one.delta_bytes > 0 and one.name not in ignored]
-    return [Section(f"The test left {format_size(size)} in use on {gpu.gpu.label}", lines=change_lines(grown, top))]

@@ -58,8 +58,8 @@ class Repetition:
 class BudgetCheck:
     budget_bytes: int
     exceeded: bool
-    exact: bool  # False where a pass rests on sampling
-    checked: bool = True  # False where there were no figures to check, so that it has neither passed nor failed
+    exact: bool  # False where the peak is sampled, so that a pass rests on an upper bound
+    checked: bool = True  # False where it has neither passed nor failed
     unchecked_reason: str = ""
 
 
@@ -95,6 +95,7 @@ class GpuReport:
     lines: tuple[SourceLine, ...] | None = None
     breakdown: Breakdown | None = None
     failed_allocations: int = 0  # out-of-memory errors, whether caught or not
+    peak_bound_bytes: int | None = None  # what `peak_live_bytes` is proven not to exceed
 
 
 @dataclass(frozen=True, repr=False)

@@ -68,10 +68,9 @@ def _budget_notes(report: ClusterReport) -> list[str]:
     if missing := [worker.name for worker in report.workers if worker.state not in COUNTED]:
         return [f"The {budget} was not checked on {name_workers(missing)}."]
     if not report.budget.checked:
-        return [f"The {budget} was not checked, since there are no GPU figures."]
-    return [
-        f"Within the {budget}" + ("." if report.budget.exact else ", by sampling: a brief peak may have been missed.")
-    ]
+        reason = report.budget.unchecked_reason if report.hosts else "there are no GPU figures"
+        return [f"The {budget} was not checked, since {reason}."]
+    return [f"Within the {budget}."]
 
 
 def _peak_notes(hosts: Sequence[ClusterHost]) -> list[str]:

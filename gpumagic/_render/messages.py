@@ -140,7 +140,9 @@ _REASONS_TO_SKIP: dict[Code, Wording] = {
     Code.SHARED_OR_BORROWED: "it is shared with another process, or borrowed from another array",
     Code.IN_A_PRIVATE_POOL: "it lies in the private pool of a CUDA graph or a `MemPool`",
     Code.USED_BY_COMPILED_CODE: "compiled code holds it and may know its address, as after an export through DLPack",
-    Code.MAY_HOLD_ANY_ADDRESS: "{obstacle}, which may hold the address of any array",
+    Code.ON_AN_EXTERNAL_STREAM: "it belongs to a stream that is not PyTorch's own, and could not come back on it",
+    Code.COMPILED_INTO_A_KERNEL: "a {library} kernel has its address compiled in",
+    Code.MAY_HOLD_ANY_ADDRESS: "{obstacle}, which may be using the memory of any array",
     Code.NOT_MOVABLE: "only memory that a PyTorch tensor or a CuPy array owns can move",
     Code.NO_ROOM: "there is no room on the GPU, or under its pool's limit; `%gpuoffload --undo` tries again",
     Code.POOL_IS_KEPT: lambda names: f"it can only go as a whole, and is kept by {format_list(names, most=8)}",
@@ -182,6 +184,9 @@ _NOTES: dict[Code, Wording] = {
     Code.TENSORFLOW_POOL: (
         "The free part of TensorFlow's pool is counted under 'outside the pools'. It never shrinks; "
         "set `TF_FORCE_GPU_ALLOW_GROWTH=true` before TensorFlow starts."
+    ),
+    Code.RMM_POOL_UNKNOWN: (
+        "What RMM's resource keeps for reuse is counted under 'outside the pools', since only a live buffer shows it."
     ),
     Code.ROW_SUMMARY: lambda detail, advice: "; ".join(filter(None, [detail, advice])),
     Code.TEMPORARY_RESULT: "This expression made a temporary array, which is already freed.",

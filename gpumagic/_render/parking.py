@@ -7,8 +7,8 @@ from gpumagic._render.view import Section, view
 from gpumagic._units import format_size
 
 _RACE = (
-    "Some arrays have no safety copy, for lack of host RAM or because they are of another kind than dense PyTorch and "
-    "CuPy arrays. If another process takes the room in the seconds that the restore lasts, that GPU data is lost."
+    "Some values have no safety copy. If the driver cannot resume, as when another process takes the room in the "
+    "seconds that the restore lasts, that GPU data is lost."
 )
 
 

@@ -73,11 +73,14 @@ def _repeat_section(repetition: Repetition, report: Report) -> Section:
 def _budget_note(check: BudgetCheck, report: Report) -> str:
     budget = f"budget of {format_size(check.budget_bytes)}"
     if not check.checked:
-        reason = "some allocations are not counted" if report.gpus else "there are no GPU figures"
+        reason = "there are no GPU figures" if report.no_gpu_reason else check.unchecked_reason
         return f"The {budget} was not checked, since {reason}."
     if check.exceeded:
         return f"Over the {budget}."
-    return f"Within the {budget}" + ("." if check.exact else ", by sampling: a brief peak may have been missed.")
+    if check.exact:
+        return f"Within the {budget}."
+    most = max(gpu.peak_bound_bytes or 0 for gpu in report.gpus)
+    return f"Within the {budget}: the peak was at most {format_size(most)}."
 
 
 def added_sections(report: Report) -> Iterator[Section]:

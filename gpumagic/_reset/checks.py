@@ -10,6 +10,7 @@ from gpumagic._device import host
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, CudaError, Stack
 from gpumagic._errors import Refused
 from gpumagic._heap.objects import all_instances, tracked_instances
+from gpumagic._libraries.cuda_classes import BINDINGS, graph_classes
 from gpumagic._libraries.moving import Mover
 from gpumagic._libraries.protocol import Pool
 from gpumagic._records.kinds import Kind
@@ -75,9 +76,15 @@ def refuse_beside(threads: Sequence[GpuThread], task: str) -> None:
         raise Refused(f"Cannot {task}: {reason}. Let {them} end, then try again.")
 
 
+def graph_types(runtime: Runtime) -> dict[str, Sequence[type]]:
+    """Gives the classes of CUDA graphs by library. One of CUDA's own bindings can replay any library's work."""
+    classes = {library.name: library.graph_types() for library in runtime.libraries()}
+    return classes | {"cuda-bindings": graph_classes(*BINDINGS)} if runtime.driver.contexts() else classes
+
+
 def libraries_with_graphs(runtime: Runtime, going: Collection[int] = (), find: Finder = all_instances) -> set[str]:
     """A graph replays raw addresses, which may lie in any cache, plan or workspace."""
-    classes = {library.name: library.graph_types() for library in runtime.libraries()}
+    classes = graph_types(runtime)
     graphs = [one for one in find([*chain.from_iterable(classes.values())]) if id(one) not in going]
     return {name for name, own in classes.items() if tracked_instances(own, graphs)}
 
@@ -90,8 +97,10 @@ def checkpoint_obstacle(runtime: Runtime, ledgers: Sequence[Ledger]) -> str:
     """Why the driver cannot park this process, or nothing."""
     if runtime.tracing_natively:
         return "native allocations are being traced; park outside the measured block"
-    for name in (library.name for library in runtime.libraries() if library.polls_the_gpu and library.has_used_gpu()):
-        return f"{name} polls the GPU from its own thread, and would not survive. Only a kernel restart frees all"
+    for library in runtime.libraries():
+        if library.polls_the_gpu and library.has_used_gpu() is not False:
+            problem = f"{library.name} polls the GPU from its own thread, and would not survive"
+            return f"{problem}. Only a kernel restart frees all"
     if obstacle := runtime.driver.checkpoint().obstacle():
         return obstacle
     for ledger in ledgers:

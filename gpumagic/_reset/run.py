@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 from gpumagic._device.protocols import Unavailable
-from gpumagic._errors import BadArgument, GpuMagicError, without_frames
+from gpumagic._errors import BadArgument, GpuMagicError, warn_on_fault, without_frames
 from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Namespace
 from gpumagic._records.devices import Gpu
@@ -88,9 +88,16 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
         pinned_freed_bytes=None if request.dry_run or pinned is None or left is None else pinned - left,
         seconds=time.perf_counter() - started,
         no_gpu_reason=read_counters(runtime).no_gpu_reason,
-        suggests_parking=may_park(runtime, [gpu.still_held for gpu in gpus]),
+        suggests_parking=_suggests_parking(runtime, gpus),
         offloaded_freed_bytes=max(0, offloaded - runtime.offloaded_bytes()),
     )
+
+
+def _suggests_parking(runtime: Runtime, gpus: Sequence[GpuReset]) -> bool:
+    """The reset is done by now, so a fault here must not make it look as if it had failed."""
+    with warn_on_fault("tell whether this kernel could park"):
+        return may_park(runtime, [gpu.still_held for gpu in gpus])
+    return False
 
 
 def _moving(runtime: Runtime, namespace: Namespace, request: Request) -> "ContextResetStep | CompactStep | None":

@@ -1,12 +1,13 @@
 """All that a reset asks of the whole heap, from one look at it."""
 
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from gpumagic._heap.objects import all_instances, tracked_instances
 from gpumagic._heap.roots import Namespace
 from gpumagic._introspection import can_be_tracked
-from gpumagic._reset.checks import libraries_with_graphs
+from gpumagic._reset.checks import graph_types, libraries_with_graphs
 from gpumagic._reset.plan import Request
 from gpumagic._snapshot.references import Unshared, unshared_memory
 from gpumagic._snapshot.runtime import Runtime
@@ -25,7 +26,7 @@ def take_survey(runtime: Runtime, namespace: Namespace, request: Request) -> Sur
     streams = [cls for library in libraries for cls in library.stream_types()]
     arrays = [cls for library in libraries for cls in library.array_types if can_be_tracked(cls)]
     with runtime.looking():
-        found = all_instances([*streams, *arrays, *(cls for library in libraries for cls in library.graph_types())])
+        found = all_instances([*streams, *arrays, *chain.from_iterable(graph_types(runtime).values())])
         find, roots = partial(tracked_instances, objects=found), namespace.roots()
         # A dry run cannot look again once the names have gone.
         named = {id(root.values[0]) for root in roots.entries if request.dry_run and request.deletes(root)}

@@ -23,7 +23,7 @@ from gpumagic._libraries.protocol import (
 )
 from gpumagic._libraries.tracing import MAX_EVENTS, QueueTracer, Tracer, stack_from
 from gpumagic._simulator.arrays import ndarray
-from gpumagic._simulator.mover import SimulatedMover
+from gpumagic._simulator.mover import SimulatedMover, SimulatedRescuer
 from gpumagic._simulator.pool import OutOfMemoryError, this_pool
 
 _NAME = "simulated"
@@ -33,7 +33,7 @@ class _Watch(Watch):
     def __init__(self, detail: Detail, locate: Locator | None) -> None:
         self._locate, self._level, self._rise = locate, 0, 0
         self._moved = self._allocated = False
-        self._events: list[SiteEvent] | None = [] if detail in (Detail.SUM, Detail.EVENTS) else None
+        self._events: list[SiteEvent] | None = [] if detail.has_events else None
         this_pool().listeners.append(self._note)
 
     def _note(self, address: int, delta: int) -> None:
@@ -94,6 +94,9 @@ class SimulatedLibrary(Library):
 
     def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover:
         return SimulatedMover(_NAME)
+
+    def rescuer(self) -> SimulatedRescuer:
+        return SimulatedRescuer()
 
     def pool_rules(self) -> PoolRules:
         return PoolRules()

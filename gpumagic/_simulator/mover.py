@@ -1,12 +1,13 @@
-"""`Mover` and `Inventory` for the simulated pool."""
+"""`Mover`, `Inventory` and `Rescuer` for the simulated pool."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
 from gpumagic._heap.objects import all_instances
 from gpumagic._libraries.moving import Block, HostBlock, Inventory, Mover
+from gpumagic._libraries.rescuing import Reader, Rescuer
 from gpumagic._simulator import pool
 from gpumagic._simulator.arrays import ndarray
 
@@ -35,8 +36,10 @@ class SimulatedMover(Mover):
     def inventory(self) -> Iterator[Inventory]:
         yield _Inventory()
 
-    def attach_host(self, block: Block, host: HostBlock) -> None:
-        self.attach(block, pool.Block(pool.this_pool(), 0, host.address, host.size, host))
+    def attach_hosts(self, blocks: Sequence[Block], hosts: Sequence[HostBlock]) -> None:
+        for block, host in zip(blocks, hosts, strict=True):
+            self.attach(block, pool.Block(pool.this_pool(), 0, host.address, host.size, host))
+            block.note_offloaded(host, 0)
 
     def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
         with suppress(pool.OutOfMemoryError):
@@ -47,5 +50,12 @@ class SimulatedMover(Mover):
         old = cast(_Block, block).memory
         old.__dict__, memory.__dict__ = memory.__dict__, old.__dict__
 
+
+class SimulatedRescuer(Rescuer):
+    """The values are NumPy's, so they need no copy to be read."""
+
     def arrays(self) -> list[Any]:
         return all_instances([ndarray])
+
+    def rescue(self, read: Reader) -> None:
+        return

@@ -68,7 +68,8 @@ def read_counters(runtime: Runtime, *, with_stack: bool = True) -> ProcessCounte
     try:
         cards = runtime.gpu_monitor.gpus()
     except Unavailable as error:
-        reason = str(error)
+        unsupported = (library.why_unsupported() for library in runtime.libraries())
+        reason = next(filter(None, unsupported), str(error))
     # With no cards and no library there is nothing to find, and loading the driver's bindings takes time.
     contexts = runtime.driver.contexts() if cards or runtime.libraries() else {}
     if not contexts:

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from gpumagic._device.protocols import CudaError, Extent
+from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Layout, Library, Pool, Span
 from gpumagic._records.kinds import Kind, Role
@@ -108,13 +109,13 @@ class Ownership:
         self.owners: dict[AllocationId, Holding] = {}
         self.shared: dict[AllocationId, list[Holding]] = {}  # the owner first
         self.ran_out = False
-        self.uncounted = list(filter(None, (library.why_uncounted(roots.code) for library in self.libraries)))
         self.large: dict[str, int] = {}  # the variables that took long to walk, with their values' ids
         self.segment_readings: list[SegmentReading] = []  # for the pools that cannot list their segments
         self._walker = self.walker(Reach.DATA, skips_host_data=True)
         self.holdings += self.walk_roots(self._walker, Stage.DATA)
         # Read after the walk, which may have come upon pools that the user made.
         self.counters = read_counters(runtime)
+        self.uncounted = list(filter(None, (library.why_uncounted(roots.code) for library in self.libraries)))
         self.pools = {
             (pool.ordinal, pool.name): pool for gpu_counters in self.counters.gpus for pool in gpu_counters.pools
         }
@@ -135,6 +136,8 @@ class Ownership:
             caches = []
             # The counters say what is wrong with a GPU that does not answer.
             with suppress(CudaError), self.runtime.driver.use_device(ordinal):
+                for library in self.libraries:
+                    library.find_pools(ordinal, all_instances)
                 caches = [cache for library in self.libraries for cache in library.caches(ordinal)]
             for cache in caches:
                 if cache.contents:

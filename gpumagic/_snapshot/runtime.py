@@ -60,11 +60,15 @@ class Suspension(Protocol):
         """As the libraries do it."""
         return nullcontext()
 
+    def cover_new_handlers(self) -> None:
+        """Makes the signal handlers that were installed since it began end it first, as the older ones do."""
+        return
+
     def finish_if_restored(self) -> bool:
         """End the suspension if something else has brought the data back, and say whether it has."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Runtime:
     """This process's GPU monitor, driver and libraries, and what gpumagic remembers of them."""
 
@@ -92,7 +96,7 @@ class Runtime:
     tracer_lock: threading.RLock = field(default_factory=threading.RLock)
 
     def sparing_captures(self) -> AbstractContextManager[None]:
-        """With no library there is no capture, and loading the driver's bindings takes time."""
+        """With no library there is no capture."""
         return self.driver.sparing_captures() if self.libraries() else nullcontext()
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import sysconfig
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -14,9 +15,17 @@ _NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent
 
 @lru_cache(maxsize=1024)
 def is_users_file(filename: str) -> bool:
-    return (
-        not filename.startswith(_NOT_THE_USERS) and "site-packages" not in filename and "dist-packages" not in filename
-    )
+    if filename.startswith(_NOT_THE_USERS) or "site-packages" in filename or "dist-packages" in filename:
+        return False
+    return not any(map(_is_installed_package, Path(filename).parents))
+
+
+@lru_cache(maxsize=1024)
+def _is_installed_package(folder: Path) -> bool:
+    """Packages can be installed anywhere, as with `pip install --target`, and then have their metadata beside them."""
+    with suppress(OSError, ValueError):
+        return folder.name.isidentifier() and any(folder.parent.glob(f"{folder.name}-*.dist-info"))
+    return False
 
 
 @dataclass(frozen=True)

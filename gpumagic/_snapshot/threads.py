@@ -14,10 +14,11 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, filterfalse
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from selectors import BaseSelector
+from types import BuiltinFunctionType, CodeType, CoroutineType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from gpumagic._heap.objects import collector_paused, items_of, object_arrays, other_stacks
+from gpumagic._heap.objects import collector_paused, frames_from, items_of, object_arrays, other_stacks
 from gpumagic._heap.roots import frame_locals
 from gpumagic._introspection import class_name, globals_of, is_within, mro_of, package_of
 from gpumagic._libraries.protocol import Library
@@ -39,6 +40,7 @@ _NAMING_INSTRUCTIONS = {"IMPORT_NAME", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DI
 class GpuThread(NamedTuple):
     """A thread that can reach an array library or its arrays."""
 
+    ident: int
     name: str
     reaches: str  # the first module or object that showed it
     is_blocked: bool  # it waits with no timeout, and no other thread can wake it
@@ -59,12 +61,26 @@ def _is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
-def _is_users(names: Mapping[str, Any]) -> bool:
+def is_kernels(names: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of a module that runs the user's code, or helps with that."""
+    return is_within(str(names.get("__name__")), (*_RUNNERS, *_RUNNERS_HELPERS))
+
+
+def is_users(names: Mapping[str, Any]) -> bool:
     """Whether these are the globals of the user's own code. A kernel's packages may be installed anywhere."""
     module, file = names.get("__name__"), names.get("__file__")
     if type(module) is not str or module == "__main__":
         return True
-    return type(file) is str and is_users_file(file) and not is_within(module, (*_RUNNERS, *_RUNNERS_HELPERS))
+    return type(file) is str and is_users_file(file) and not is_kernels(names)
+
+
+def is_called_by_user() -> bool:
+    """Whether the running call comes from the user's code, directly or through the standard library."""
+    for frame in frames_from(sys._getframe()):
+        module = _module_of(frame)
+        if not (_is_standard(module) or is_within(module, ("gpumagic",))):
+            return is_users(frame.f_globals)
+    return False
 
 
 def _names_in(code: CodeType) -> Iterator[tuple[str, str]]:
@@ -98,7 +114,7 @@ class _Search:
 
     def _from_frame(self, frame: FrameType) -> Iterable[object]:
         named = () if _is_standard(_module_of(frame)) else self._named_by(frame.f_code, frame.f_globals)
-        if not _is_users(frame.f_globals):
+        if not is_users(frame.f_globals):
             self._check_module(frame.f_globals)
         return chain(frame_locals(frame).values(), named)
 
@@ -107,7 +123,7 @@ class _Search:
         imports = [name for instruction, name in found if instruction == "IMPORT_NAME"]
         self._meet(*imports)
         words = {name for instruction, name in found if instruction != "IMPORT_NAME"}
-        reads_any = _is_users(names) and not words.isdisjoint(_READS_ANY_GLOBAL)
+        reads_any = is_users(names) and not words.isdisjoint(_READS_ANY_GLOBAL)
         return [*map(sys.modules.get, imports), *(list(names.values()) if reads_any else map(names.get, words))]
 
     def _check_module(self, names: Mapping[str, Any]) -> None:
@@ -148,7 +164,7 @@ class _Search:
     def _from_definition(self, value: Any) -> Iterable[object]:
         if type(value) is FunctionType:
             held = [value.__closure__, value.__defaults__, value.__kwdefaults__]
-            if _is_users(value.__globals__):
+            if is_users(value.__globals__):
                 return held + self._named_by(value.__code__, value.__globals__)
             self._check_module(value.__globals__)
             return held
@@ -158,7 +174,7 @@ class _Search:
         is_class = issubclass(type(value), type)
         module = sys.modules.get(package_of(value)) if is_class else value
         names = globals_of(module) if issubclass(type(module), ModuleType) else {}
-        if names and _is_users(names):
+        if names and is_users(names):
             return [*gc.get_referents(value), *mro_of(value)] if is_class else list(names.values())
         self._check_module(names)
         return mro_of(value) if is_class else ()
@@ -166,6 +182,7 @@ class _Search:
 
 @dataclass(eq=False)
 class _Examined:
+    ident: int
     name: str
     search: _Search
     reaches: str
@@ -187,23 +204,38 @@ def _own_frames(frames: Sequence[FrameType], libraries: Sequence[Library]) -> Se
     ]
 
 
-def _awaited_condition(top: FrameType) -> object:
+class _Wait(NamedTuple):
+    """A call of `Condition.wait`, on which queues, events and timers are built."""
+
+    condition: object
+    waiter: object  # a lock that is made for this one call
+    has_timeout: bool
+
+
+def _wait_of(top: FrameType) -> _Wait | None:
     if top.f_code is not threading.Condition.wait.__code__:
         return None
     variables = frame_locals(top)
+    condition, waiter = variables["self"], variables.get("waiter")
     # A waiter is taken off the list when it is notified, which is before it runs again.
-    is_waiting = variables["timeout"] is None and variables.get("waiter") in list(variables["self"]._waiters)
-    return variables["self"] if is_waiting else None
+    return _Wait(condition, waiter, variables["timeout"] is not None) if waiter in list(condition._waiters) else None
+
+
+def waits_by_thread() -> dict[int, object]:
+    """Gives an object for each thread that is waiting, which stays the same until that wait ends."""
+    waits = {ident: _wait_of(frames[0]) for ident, _, frames in other_stacks()}
+    return {ident: wait.waiter for ident, wait in waits.items() if wait}
 
 
 def gpu_threads(libraries: Sequence[Library], limit: int) -> list[GpuThread]:
     """`limit` is how many objects the search from one thread may look at."""
     examined = []
     with collector_paused():
-        for name, frames in other_stacks() if libraries else ():
+        for ident, name, frames in other_stacks() if libraries else ():
             if own := _own_frames(frames, libraries):
-                search, condition = _Search(libraries, limit), _awaited_condition(frames[0])
-                examined.append(_Examined(name, search, search.find_library(own), condition))
+                search, wait = _Search(libraries, limit), _wait_of(frames[0])
+                condition = wait.condition if wait and not wait.has_timeout else None
+                examined.append(_Examined(ident, name, search, search.find_library(own), condition))
     blocked = [one for one in examined if one.waits_for is not None]
     running = [one for one in examined if one.waits_for is None]
     # A thread that can be woken can wake others in turn, so this list grows while it is read.
@@ -212,7 +244,7 @@ def gpu_threads(libraries: Sequence[Library], limit: int) -> list[GpuThread]:
         for one in [one for one in blocked if waker.reaches or id(one.waits_for) in waker.search.seen]:
             blocked.remove(one)
             running.append(one)
-    return [GpuThread(one.name, one.reaches, one in blocked) for one in examined if one.reaches]
+    return [GpuThread(one.ident, one.name, one.reaches, one in blocked) for one in examined if one.reaches]
 
 
 def reaches_library(libraries: Sequence[Library], frame: FrameType) -> bool:
@@ -221,6 +253,12 @@ def reaches_library(libraries: Sequence[Library], frame: FrameType) -> bool:
         return False
     with collector_paused():
         return _Search(libraries, _CLOSE_AT_HAND).find_library([frame]) not in ("", _TOO_MANY)
+
+
+def library_reached_by(libraries: Sequence[Library], limit: int, *values: object) -> str:
+    """Names the first sign of an array library that these objects lead to, or gives nothing."""
+    with collector_paused():
+        return _Search(libraries, limit).find_library(values=values)
 
 
 def working_threads(runtime: Runtime, libraries: Sequence[Library] | None = None) -> list[GpuThread]:
@@ -232,7 +270,7 @@ def working_threads(runtime: Runtime, libraries: Sequence[Library] | None = None
 def count_of_other_threads() -> int:
     """Those that may have used the GPU earlier, which is all but the kernel's and ours."""
     kernels = tuple(runner for runner in _RUNNERS if runner != "distributed")
-    stacks = ([_module_of(frame) for frame in frames] for _, frames in other_stacks())
+    stacks = ([_module_of(frame) for frame in frames] for _, _, frames in other_stacks())
     return sum(not any(is_within(module, kernels) for module in modules) for modules in stacks)
 
 
@@ -251,27 +289,41 @@ def gpu_tasks(libraries: Sequence[Library], limit: int) -> Iterator[str]:
     except RuntimeError:
         return
     tasks = asyncio.all_tasks()
+
+    def new_search() -> _Search:
+        search = _Search(libraries, limit)
+        # The kernel's own callbacks lead to the loop, and from there to the running cell.
+        search.seen.update(map(id, (loop, *tasks)))
+        return search
+
     for task in tasks - {asyncio.current_task()}:
-        frames = list(_frames_of(task.get_coro()))
-        if _Search(libraries, limit).find_library(_own_frames(frames[::-1], ())):
-            yield f"the asyncio task {task.get_name()!r}, which runs {frames[0].f_code.co_name},"
-    # Timers, and the readers and writers of servers.
-    sockets = loop._selector.get_map().values() if hasattr(loop, "_selector") else ()
-    handles = [
+        coroutines = dict(_awaiting_chain(task.get_coro()))
+        frames = _own_frames(list(reversed(coroutines)), ())
+        # What a loop goes over, such as an async generator, is on the frame's stack and in no variable.
+        values = gc.get_referents(*(coroutines[frame] for frame in frames))
+        if new_search().find_library(frames, values):
+            yield f"the asyncio task {task.get_name()!r}, which runs {next(iter(coroutines)).f_code.co_name},"
+    callbacks = [(handle._callback, handle._args) for handle in _handles_of(loop) if handle and not handle.cancelled()]
+    found = new_search().find_library(values=callbacks)
+    if found:
+        yield f"a timer, a server or a signal's handler on the event loop, which can reach {found},"
+
+
+def _handles_of(loop: Any) -> list[Any]:
+    """Lists the loop's timers, its handlers of signals, and the readers and writers of its servers."""
+    selector = getattr(loop, "_selector", None)
+    # Windows' proactor loop has something else under that name.
+    sockets = selector.get_map().values() if isinstance(selector, BaseSelector) else ()
+    return [
         *getattr(loop, "_scheduled", ()),
         *getattr(loop, "_ready", ()),
-        *(one for key in sockets for one in key.data),
+        *getattr(loop, "_signal_handlers", {}).values(),
+        *(handle for key in sockets for handle in key.data),
     ]
-    search = _Search(libraries, limit)
-    # The kernel's own callbacks lead to the loop, and from there to the running cell.
-    search.seen.update(map(id, (loop, *tasks)))
-    if found := search.find_library(
-        values=[(one._callback, one._args) for one in handles if one and not one.cancelled()]
-    ):
-        yield f"a timer or a server on the event loop, which can reach {found},"
 
 
-def _frames_of(coroutine: Any) -> Iterator[FrameType]:
-    while asyncio.iscoroutine(coroutine) and (frame := getattr(coroutine, "cr_frame", None)):
-        yield frame
-        coroutine = getattr(coroutine, "cr_await", None)
+def _awaiting_chain(coroutine: Any) -> Iterator[tuple[FrameType, Any]]:
+    """Gives a coroutine and those that it awaits, the outermost first, each after its frame."""
+    while type(coroutine) is CoroutineType and coroutine.cr_frame:
+        yield coroutine.cr_frame, coroutine
+        coroutine = coroutine.cr_await

@@ -14,6 +14,7 @@ from operator import is_not, or_
 from types import FunctionType, ModuleType
 from typing import Any
 
+from gpumagic._errors import UnknownVersion
 from gpumagic._heap.objects import numpys_array_type
 from gpumagic._interrupts import allow_interrupt
 from gpumagic._introspection import can_be_tracked, class_key, mro_of, package_of
@@ -69,19 +70,27 @@ def _sample_of(container: Any) -> list[Any]:
     return sample + list.__getitem__(container, slice(-_SAMPLE, None)) if base is list else sample
 
 
-def inspect(library: Library, arrays: Sequence[Any], *, thorough: bool) -> Findings:
+def inspect(library: Library, arrays: Sequence[Any], *, thorough: bool, strict: bool = False) -> Findings:
+    """Finds the memory behind arrays. Those that cannot be read are left out, and their memory stays unnamed.
+
+    Where a decision rests on knowing them all, `strict` raises `UnknownVersion` instead.
+    """
+    parts: Iterable[Sequence[Any]]
     # A thorough look follows the graphs that arrays share, which each batch would go through again.
     if len(arrays) > _BATCH and not thorough:
-        parts: Iterable[Sequence[Any]] = (arrays[start : start + _BATCH] for start in range(0, len(arrays), _BATCH))
+        parts = (arrays[start : start + _BATCH] for start in range(0, len(arrays), _BATCH))
     else:
         try:
             return library.inspect(arrays, thorough)
-        except Exception:
+        except Exception as error:
+            if strict and len(arrays) <= 1:
+                cause = f"{type(error).__name__}: {error}"
+                raise UnknownVersion(f"Not all of {library.name}'s arrays can be read ({cause})") from None
             # An array that cannot be read, such as one whose constructor failed, must not hide the others.
             parts = (arrays[::2], arrays[1::2]) if len(arrays) > 1 else ()
     whole = Findings([], [])
     for part in parts:
-        spans, links = inspect(library, part, thorough=thorough)
+        spans, links = inspect(library, part, thorough=thorough, strict=strict)
         whole.spans.extend(spans)
         whole.links.extend(links)
     return whole

@@ -5,10 +5,12 @@ import sys
 import types
 from functools import reduce
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import gpumagic
+from gpumagic._device.protocols import Unavailable
 from gpumagic._libraries.imported import ImportedLibraries
 from gpumagic._libraries.protocol import Detail, Libraries
 from gpumagic._setup.runtime import this_runtime
@@ -101,10 +103,32 @@ def test_pytorch_still_names_tensors(torch, monkeypatch, recwarn, path):
     assert len(our_warnings(recwarn)) == (path == "_C._storage_Use_Count")
 
 
-def test_a_library_that_cannot_be_read_safely_is_left_out(torch, monkeypatch):
+def test_a_library_that_cannot_be_read_safely_is_unknown(torch, monkeypatch):
     without(monkeypatch, torch, "_C.DisableTorchFunction")
     with pytest.warns(RuntimeWarning, match="could not read this version of torch"):
-        assert adapter_of("torch") is None
+        adapter = adapter_of("torch")
+    assert (adapter.has_used_gpu(), adapter.pinned_bytes()) == (None, None)
+    assert "cannot read the counters of this version of PyTorch" in adapter.why_uncounted([])
+
+
+def test_the_adapter_for_reading_beside_threads_reads_no_gradient(torch):
+    weight = torch.ones(1, requires_grad=True)
+    weight.grad = weight * 2
+    adapter = adapter_of("torch")
+    assert [len(one.native_cycles([weight])) for one in (adapter, adapter.beside_threads())] == [1, 0]
+    weight.grad = None
+
+
+def test_a_graph_of_any_accelerator_is_a_graph(torch):
+    assert torch.accelerator.Graph in adapter_of("torch").graph_types()
+
+
+def test_a_rocm_build_is_not_told_about_containers(torch, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4.0")
+    monkeypatch.setattr(this_runtime(), "libraries", Only(adapter_of("torch")))
+    monkeypatch.setattr(this_runtime().driver, "contexts", dict)
+    monkeypatch.setattr(this_runtime().gpu_monitor, "gpus", mock.Mock(side_effect=Unavailable("needs `--gpus all`")))
+    assert gpumagic.snapshot().no_gpu_reason == "this PyTorch is built for ROCm, and only NVIDIA GPUs are supported"
 
 
 @pytest.fixture
@@ -169,7 +193,7 @@ def test_pytorchs_allocator(torch, cuda, monkeypatch, recwarn, path, records, wa
             assert cuda.is_recording is records
         assert not cuda.is_recording
         assert measured.report.gpus[0].delta_bytes == 0
-    assert len(our_warnings(recwarn)) == warning_count == len(adapter.unreadable)
+    assert len(our_warnings(recwarn)) == warning_count
 
 
 def test_watches_before_pytorch_starts_do_not_pile_up(torch, cuda):
@@ -211,4 +235,5 @@ def test_the_other_libraries(mib, monkeypatch, recwarn, name, can_be_adopted):
         with gpumagic.measure() as measured:
             kept.append(array())
     assert len(our_warnings(recwarn)) == 1
+    assert measured.report.gpus[0].peak_bound_bytes is None
     assert [(row.name, row.size_bytes) for row in measured.report.gpus[0].after.rows[:1]] == [("kept", 2 * MIB)]

@@ -267,8 +267,7 @@ def test_a_widgets_callback_that_uses_the_real_gpu_loses_nothing(gpu_kernel, fla
     wait_until_parked(gpu_kernel)
     gpu_kernel.client.shell_channel.send(message)
     gpu_kernel.run("%gpupark --idle off\nassert int(a.sum()) == 10")
-    # Whoever parks on purpose has not asked for a widget to end that, so there the callback may fail.
-    assert gpu_kernel.value("seen") == [10] or not flags
+    assert gpu_kernel.value("seen") == [10]
 
 
 def test_a_widget_resumes_it_but_a_page_that_loads_does_not(kernel):
@@ -276,7 +275,7 @@ def test_a_widget_resumes_it_but_a_page_that_loads_does_not(kernel):
         import ipywidgets
         from gpumagic._setup.runtime import this_runtime
         button, seen = ipywidgets.Button(), []
-        button.on_click(lambda _: seen.append(this_runtime().suspension is None))
+        button.on_click(lambda _: seen.append(a.size and this_runtime().suspension is None))
     """)
     # JupyterLab sends a widget's messages to a subshell, if it can.
     comm_id, header = kernel.value("button.model_id"), new_subshell(kernel)
@@ -297,11 +296,57 @@ def test_a_widget_resumes_it_but_a_page_that_loads_does_not(kernel):
     send(method="request_state")
     assert is_parked(kernel)
     others.write_text(str(4000 * MIB))
-    assert "callback did not run" in send(method="custom", content={"event": "click"})
+    assert "callback runs once there is room" in send(method="custom", content={"event": "click"})
     others.unlink()
+    eventually(lambda: not is_parked(kernel))
+    wait_until_parked(kernel)
     send(method="custom", content={"event": "click"})
     wait_until_parked(kernel)
-    assert kernel.run("seen").result == "[True]"
+    assert kernel.run("seen").result == "[True, True]"
+
+
+@pytest.mark.parametrize(
+    ("setup", "name"),
+    [
+        ("import atexit\ndef save(): a.get()\natexit.register(save)", "the exit handler save"),
+        pytest.param(
+            "import atexit, contextlib\nend = contextlib.ExitStack()\nend.callback(a.get)\natexit.register(end.close)",
+            "the exit handler ExitStack.close",
+            marks=pytest.mark.newest_only,
+        ),
+        pytest.param(
+            "import atexit\ndef save(array): pass\natexit.register(save, a)",
+            "the exit handler save",
+            marks=pytest.mark.newest_only,
+        ),
+        pytest.param(
+            "class Saver:\n    def __del__(self): a.get()\nsaver = Saver()",
+            "the finaliser Saver.__del__",
+            marks=pytest.mark.newest_only,
+        ),
+        pytest.param(
+            "import signal\nsignal.signal(signal.SIGTERM, lambda *_: a.get())",
+            "the handler of SIGTERM",
+            marks=pytest.mark.newest_only,
+        ),
+    ],
+)
+def test_it_stays_on_the_gpu_if_its_shutdown_would_need_that(kernel, arm, setup, name):
+    kernel.run(setup)
+    arm(kernel)
+    eventually(lambda: (status := idle_processes().get(kernel.pid)) and status.refusal)
+    assert (is_parked(kernel), f"{name} may use the GPU" in kernel.run("pass").text) == (False, True)
+
+
+def test_exit_code_that_leaves_the_gpu_alone_is_no_obstacle(kernel):
+    kernel.run("""
+        import atexit, ipywidgets, tempfile
+        slider, folder = ipywidgets.IntSlider(), tempfile.TemporaryDirectory()
+        slider.observe(lambda _: a.size)
+        atexit.register(lambda: print("done"))
+        %gpupark --idle 1s
+    """)
+    wait_until_parked(kernel)
 
 
 @pytest.mark.newest_only

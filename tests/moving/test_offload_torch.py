@@ -115,3 +115,12 @@ def test_only_work_on_the_gpu_is_noticed_before_it_runs():
 def test_a_new_optimiser_has_nothing_to_give(kernel):
     kernel.run("opt = torch.optim.AdamW(torch.nn.Linear(8, 8, device=DEVICE).parameters())")
     assert "no state on the GPU before its first step" in kernel.attempt("%gpuoffload opt").text
+
+
+@pytest.mark.parametrize(
+    "patch", ["torch._C, '_storage_Use_Count', lambda _: 2", "torch._C, '_storage_Use_Count', lambda _: 9"]
+)
+def test_counts_that_mean_something_else_are_refused(kernel, patch):
+    kernel.run(f"from unittest import mock; x = torch.ones(2**20, device=DEVICE); mock.patch.object({patch}).start();")
+    outcome = kernel.attempt("%gpuoffload x")
+    assert (outcome.error, "does not count the users of a tensor" in outcome.text) == ("Refused", True), outcome.text

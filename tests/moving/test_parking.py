@@ -221,7 +221,7 @@ def test_room_that_is_not_steady_is_not_trusted(kernel, nvidia):
 def test_the_drivers_failures(kernel, nvidia):
     for call in ("cuStreamCreate", "cuStreamBeginCapture", "cuCheckpointProcessLock", "cuCheckpointProcessCheckpoint"):
         nvidia.fail(call, 304)
-        assert "could not park" in kernel.attempt("%gpupark").text
+        assert re.search("could not park.*every array is unchanged", kernel.attempt("%gpupark").text)
         (nvidia.folder / "fail" / call).unlink()
         assert kernel.mib("a") == 1024
     kernel.run("%gpupark")
@@ -231,9 +231,14 @@ def test_the_drivers_failures(kernel, nvidia):
     assert kernel.mib("a") == 1024
 
 
-def test_without_host_ram_for_a_safety_copy_it_warns_of_the_loss(kernel, nvidia):
+def test_without_host_ram_for_a_safety_copy_it_parks_only_by_force(kernel, nvidia):
     kernel.run("from unittest import mock; mock.patch('gpumagic._device.host.available_bytes', lambda: 2**31).start();")
-    assert "that GPU data is lost" in kernel.run("%gpupark").text
+    outcome = kernel.attempt("%gpupark")
+    assert (outcome.error, kernel.process_bytes()) == ("Refused", 1524 * MIB)
+    assert all(words in outcome.text for words in ("no safety copy", "%gpupark --offload", "%gpupark --force"))
+    assert "Parked" in kernel.run("%gpupark --offload").text
+    assert "never risks a value" in kernel.attempt("%gpupark --force --idle 1h").text
+    assert "that GPU data is lost" in kernel.run("kept = a\n%gpupark --force").text
     nvidia.fail("cuCheckpointProcessRestore", 2)
     assert all("GPU data is lost" in kernel.attempt(code).text for code in ("pass", "%gpuresume"))
     assert "again later" not in kernel.attempt("pass").text
@@ -241,14 +246,14 @@ def test_without_host_ram_for_a_safety_copy_it_warns_of_the_loss(kernel, nvidia)
     assert (outcome.result, "data is lost" in outcome.text) == ("2", True)
 
 
-@pytest.mark.parametrize("flag", ["", "--offload"])
-def test_the_values_survive_a_restore_that_fails(start_kernel, nvidia, flag):
+@pytest.mark.parametrize(("flag", "error"), [("", 2), ("--offload", 2), ("", 801)])
+def test_the_values_survive_a_restore_that_fails(start_kernel, nvidia, flag, error):
     kernel = start_kernel("standin")
     kernel.run(f"{kernel.import_cp}\nfrom tests.contents import *\nimport numpy")
     kernel.run(
         f"a, b = filled(2**21), filled(999, 1); held = b.data; part = a.reshape(-1, 4)[::-2, 1]\n%gpupark {flag}"
     )
-    nvidia.fail("cuCheckpointProcessRestore", 2)
+    nvidia.fail("cuCheckpointProcessRestore", error)
     outcome = kernel.attempt("ran = True")
     assert (outcome.error, "values are safe" in outcome.text) == ("Refused", True), outcome.text
     kernel.run("""
@@ -427,7 +432,7 @@ def test_a_thread_or_task_that_can_use_the_gpu_is_named(any_kernel):
         assert (outcome.error, name in outcome.text, kernel.process_bytes() > 0) == ("Refused", True, True)
         kernel.run(end)
     kernel.run("server = await asyncio.start_unix_server(lambda reader, writer: a.size, 'socket')")
-    assert "a server on the event loop" in kernel.attempt("%gpupark").text
+    assert "on the event loop" in kernel.attempt("%gpupark").text
     kernel.run("server.close(); await asyncio.sleep(0)\n%gpupark")
     assert kernel.process_bytes() == 0
 

@@ -172,3 +172,11 @@ def test_a_small_result_that_pins_a_large_block_counts_when_the_cell_is_repeated
     assert "to fragmentation" in cupy_kernel.run(f"%%gpumem --fit n -o fit\n{cell}").text
     assert 255 <= cupy_kernel.value("fit.value") <= 300
     cupy_kernel.run(f"n = fit.value\nfor _ in range(4): {cell}")
+
+
+def test_a_sum_of_hundreds_of_terms(shell):
+    total = " + ".join(["1"] * 600)
+    shell.run("n = 2")
+    assert "Warning" not in shell.run(f"%%gpumem --repeat 2\nx = {total}")
+    shell.run(f"%%gpumem --fit n --budget 64MiB -o fit\nmib(n).size + {total}")
+    assert (shell.user_ns["x"], shell.user_ns["fit"].verdict, shell.ast_transformers) == (600, "found", [])

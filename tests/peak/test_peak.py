@@ -103,7 +103,7 @@ def test_more_allocations_than_a_tracer_holds(mib, monkeypatch):
 
 def test_an_overflow_gives_a_note_and_no_wrong_answer(mib, monkeypatch):
     monkeypatch.setattr("gpumagic._libraries.tracing.MAX_EVENTS", 10)
-    monkeypatch.setattr("gpumagic._profile.breakdown.trace._SECONDS_BETWEEN_CHECKS", 600)
+    monkeypatch.setattr("gpumagic._profile.draining._SECONDS_BETWEEN_CHECKS", 600)
     with gpumagic.measure(peak=True) as measured:
         for size in range(1, 20):
             mib(size)

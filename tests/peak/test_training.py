@@ -160,7 +160,7 @@ def test_a_history_that_wraps_around_and_one_that_is_the_users(kernel, can_skip_
         from gpumagic._libraries.torch.history import AllocatorHistory
         from gpumagic._libraries.torch.trace import HistoryTracer
         from gpumagic._setup.runtime import this_runtime
-        AllocatorHistory.most_events, x = 2000, torch.empty(1, device=DEVICE)
+        AllocatorHistory.usual_events, x = 2000, torch.empty(1, device=DEVICE)
         has_room, is_filling = threading.Event(), HistoryTracer.is_filling
         HistoryTracer.is_filling = lambda tracer: is_filling(tracer) or has_room.set()
         def wait_for_room():
@@ -299,3 +299,35 @@ def test_lightning_runs_the_step_inside_the_optimiser(kernel):
     assert (breakdown["phase"], breakdown["steps"]) == ("backward", 3)
     assert roles(breakdown)["optimiser state"] == pytest.approx(2 * roles(breakdown)["weights"], rel=0.05)
     assert any(name.endswith("net.layers.*.mlp") for name in modules(breakdown))
+
+
+@pytest.mark.parametrize("flag", ["--peak", "--lines"])
+def test_deep_stacks_make_the_history_shorter(kernel, flag):
+    kernel.run("""
+        import gpumagic._libraries.torch.trace, threading
+        from gpumagic._libraries.torch.trace import HistoryTracer
+        gpumagic._libraries.torch.trace.MOST_FRAMES, lengths = 400_000, []
+        has_room, is_filling, snapshot = threading.Event(), HistoryTracer.is_filling, cuda.memory._snapshot
+        HistoryTracer.is_filling = lambda tracer: is_filling(tracer) or has_room.set()
+        def noting_length():
+            lengths.append(len((taken := snapshot())["device_traces"][0]))
+            return taken
+        cuda.memory._snapshot, x = noting_length, torch.empty(1, device=DEVICE)
+        def deep(levels):
+            if levels:
+                return deep(levels - 1)
+            for number in range(5000):
+                torch.empty(2**24 if number == 4321 else 1 + number % 7 * 999, device=DEVICE)
+                if number % 100 == 0:
+                    has_room.clear()
+                    assert has_room.wait(20)
+    """)
+    report = kernel.measure("deep(200)", flag)
+    assert (report["peak_live_bytes"] // MIB, "could not follow" in kernel.shown, "missed" in kernel.shown) == (
+        64,
+        False,
+        False,
+    )
+    assert report["breakdown"] or report["lines"]
+    # There are 10,000 events, and 400,000 frames are those of two thousand.
+    assert kernel.value("max(lengths)") < 5000

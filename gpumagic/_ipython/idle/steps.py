@@ -7,6 +7,7 @@ import psutil
 
 from gpumagic._errors import GpuMagicError, Refused
 from gpumagic._ipython.session import Session
+from gpumagic._parking.exiting import exit_code_on_gpu
 from gpumagic._records.idle import IdleReport
 from gpumagic._reset.plan import Request
 from gpumagic._reset.run import run_reset
@@ -36,7 +37,8 @@ def park(session: Session, idle_seconds: float, *, offload: bool) -> IdleReport:
     before = _process_bytes(runtime)
     try:
         _require_spare_ram(runtime, offload=offload)
-        report = session.auto_resume.park(no_progress, offload=offload, only_if_safe=True)
+        _require_exit_without_gpu(runtime)
+        report = session.auto_resume.park(no_progress, offload=offload)
     except GpuMagicError as error:
         with suppress(GpuMagicError):
             reclaim(session, idle_seconds)
@@ -46,6 +48,12 @@ def park(session: Session, idle_seconds: float, *, offload: bool) -> IdleReport:
     refusal = obstacle and f"The CUDA context stays, since {obstacle}."
     has_left = report.parked and not obstacle
     return IdleReport(time.time(), idle_seconds, max(0, before - left), has_left, has_offloaded, refusal)
+
+
+def _require_exit_without_gpu(runtime: Runtime) -> None:
+    """An idle kernel may be shut down by a culler, when there is neither the time nor the room to resume."""
+    for code in exit_code_on_gpu(runtime.libraries(), runtime.settings.walk_limit):
+        raise Refused(f"Cannot park this kernel: {code} may use the GPU when the kernel shuts down.")
 
 
 def _process_bytes(runtime: Runtime) -> int:

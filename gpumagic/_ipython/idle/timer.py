@@ -6,7 +6,6 @@ the next cell, since Jupyter would count one as activity.
 
 import atexit
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -25,12 +24,9 @@ from gpumagic._ipython.session import Session
 from gpumagic._patching import replaced
 from gpumagic._records.idle import IdleReport, IdleSettings, IdleStatus
 from gpumagic._records.parking import ParkReport
-from gpumagic._snapshot.runtime import no_progress
 
 # A thread's work is seen only at a check, so there are several in each idle time.
 _CHECKS, _LEAST_SECONDS_APART, _MOST_SECONDS_APART = 10, 0.25, 30
-# A page sends these as it loads. They run no callback.
-_REQUESTS_FOR_STATE = ("request_state", "request_states")
 
 
 def set_timer(session: Session, settings: IdleSettings) -> None:
@@ -59,12 +55,11 @@ class IdleTimer:
         self._since, self._done_up_to = time.monotonic(), 0.0  # the latter in seconds of idle time
         self._busy_with = ""  # at the last check
         self._news: IdleReport | None = None
-        self._parked: object = None  # the suspension that the timer began
         self._is_published = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        events, handlers = self._session.shell.events, self._kernel.shell_handlers
+        events = self._session.shell.events
         hooks = {"pre_execute": self._wait_for_step, "pre_run_cell": self._begin_cell, "post_run_cell": self.restart}
         with ExitStack() as undo:
             undo.callback(self._stop)
@@ -72,8 +67,7 @@ class IdleTimer:
             for event, hook in hooks.items():
                 events.register(event, hook)
                 undo.callback(events.unregister, event, hook)
-            undo.callback(handlers.update, comm_msg=handlers["comm_msg"])
-            handlers["comm_msg"] = partial(self._handle_widget, handlers["comm_msg"])
+            undo.enter_context(replaced(self._session.auto_resume.widgets, "around_message", self._widget_in_use))
             undo.enter_context(replaced(self._session.auto_resume, "tell_resumed", self._tell))
             yield
 
@@ -110,21 +104,12 @@ class IdleTimer:
         report, self._news = self._news, None
         show(news(report, resumed) if report else view(resumed))
 
-    def _handle_widget(self, handler: Any, stream: Any, identity: Any, message: Any) -> Any:
-        """Its callback may use the GPU, and its user has not asked for parking."""
-        data = message["content"].get("data")
-        if isinstance(data, dict) and data.get("method") in _REQUESTS_FOR_STATE:
-            return handler(stream, identity, message)
+    @contextmanager
+    def _widget_in_use(self) -> Iterator[None]:
         with self._gate:
-            try:
-                if self._runtime.suspension and self._runtime.suspension is self._parked:
-                    self._session.auto_resume.resume(no_progress)
-            except GpuMagicError as error:
-                print(f"{error}\nThe widget's callback did not run.", file=sys.stderr)
-                return None
             self._running_callbacks += 1
         try:
-            return handler(stream, identity, message)
+            yield
         finally:
             with self._gate:
                 self._running_callbacks -= 1
@@ -197,7 +182,8 @@ class IdleTimer:
             try:
                 if settings.park_seconds in due:
                     self._note(steps.park(self._session, idle_seconds, offload=settings.offload))
-                    self._parked = self._runtime.suspension
+                    if self._session.auto_resume.widgets:
+                        self._session.auto_resume.widgets.unasked_parking = self._runtime.suspension
                 else:
                     self._note(steps.reclaim(self._session, idle_seconds))
                 self._session.announce_reclaim()

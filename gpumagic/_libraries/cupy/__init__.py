@@ -9,8 +9,9 @@ from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from gpumagic._introspection import dict_of, mro_of
-from gpumagic._libraries.cupy.classes import PACKAGES, core_classes, graph_classes
+from gpumagic._libraries.cuda_classes import PACKAGES, core_classes, graph_classes
 from gpumagic._libraries.cupy.pools import NAME, Pools
+from gpumagic._libraries.cupy.rescue import CupyRescuer
 from gpumagic._libraries.cupy.trace import HookTracer
 from gpumagic._libraries.cupy.watch import AllocatorWatch
 from gpumagic._libraries.moving import HostBlock, Mover
@@ -28,6 +29,7 @@ from gpumagic._libraries.protocol import (
     Span,
     Watch,
 )
+from gpumagic._libraries.rescuing import Rescuer
 from gpumagic._libraries.tracing import Tracer
 from gpumagic._records.kinds import Kind, Role
 
@@ -143,8 +145,10 @@ class Adapter(Library):
         return FailedAllocation(NAME) if is_out_of_memory and str(type(error).__module__).startswith("cupy") else None
 
     def caches(self, ordinal: int) -> Sequence[Cache]:
-        plans, caches = self._cupy.fft.config.get_plan_cache(), []
-        if plans.get_curr_size():
+        caches = []
+        # Asking for the cache makes one. CuPy imports this module for its first plan.
+        plans = self._cupy.fft.config.get_plan_cache() if "cupy.cuda.cufft" in sys.modules else None
+        if plans is not None and plans.get_curr_size():
             caches.append(Cache(Kind.FFT_PLANS, "CuPy FFT plans", plans.clear, (plans,)))
         if release := self._pools.release_of_borrowed(ordinal):
             caches.append(Cache(Kind.NATIVE, "CuPy's cache on a custom allocator", release))
@@ -166,9 +170,11 @@ class Adapter(Library):
 
         return CupyMover(self._cupy, self._pools, offloaded)
 
+    def rescuer(self) -> Rescuer:
+        return CupyRescuer(self._cupy)
+
     def graph_types(self) -> Sequence[type]:
-        # A graph that was captured through CUDA's own bindings can replay CuPy's work too.
-        return graph_classes()
+        return graph_classes("cupy")
 
     def stream_types(self) -> Sequence[type]:
         return self._cupy.cuda.Stream, self._cupy.cuda.ExternalStream, *core_classes("GraphBuilder")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from gpumagic._device.cubin import changed_variables
 from gpumagic._introspection import is_within
-from gpumagic._libraries.cupy.classes import PACKAGES
+from gpumagic._libraries.cuda_classes import PACKAGES
 from gpumagic._libraries.cupy.state import Finder, State, lists_in
 from gpumagic._libraries.moving import Blocker, StatefulModule
 from gpumagic._patching import replaced

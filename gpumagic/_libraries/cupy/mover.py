@@ -1,29 +1,27 @@
 """`Mover` and `Inventory` for CuPy."""
 
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, cast
 
-from gpumagic._heap.objects import all_instances, is_frozen, listed_objects, tracked_instances
+from gpumagic._errors import UnknownVersion
+from gpumagic._heap.objects import is_frozen, listed_objects, tracked_instances
 from gpumagic._heap.scan import Scan
-from gpumagic._libraries.cupy.classes import ADDRESS
+from gpumagic._libraries.cuda_classes import ADDRESS
 from gpumagic._libraries.cupy.modules import Modules
 from gpumagic._libraries.cupy.pools import ASYNC, NAME, Pools
-from gpumagic._libraries.cupy.rescue import rescue
 from gpumagic._libraries.cupy.state import Finder, KernelSetting, State
 from gpumagic._libraries.cupy.storage import CupyBlock, Storage
+from gpumagic._libraries.cupy.streams import FreeChunks
 from gpumagic._libraries.moving import (
     Block,
     Blocker,
     HostBlock,
     Inventory,
     Mover,
-    Reader,
     StatefulModule,
-    UnknownVersion,
 )
 from gpumagic._records.messages import Code, Message
 
@@ -42,6 +40,9 @@ class CupyInventory(Inventory):
         # The adapter reads and releases only the pools that it has met.
         for pool in self._find([storage.whole_pool]):
             pools.add(pool)
+        # A pool that cannot be read must refuse now, and not halfway through a move.
+        for pool in self._find([storage.pool]):
+            FreeChunks(pool, storage.chunk)
 
     @cached_property
     def _blocks(self) -> list[CupyBlock]:
@@ -53,9 +54,6 @@ class CupyInventory(Inventory):
             for one in self._blocks
             if one.ordinal == ordinal and (not only_pooled or (one.home.pool and not one.host))
         ]
-
-    def streams(self) -> Sequence[Any]:
-        return self._state.streams(self._find)
 
     def _is_held_elsewhere(self, one: object, holders: Counter[int]) -> bool:
         return self._scan.references[id(one)] > holders[id(one)] or id(one) in self._scan.unseen
@@ -156,7 +154,6 @@ class CupyMover(Mover):
 
     def __init__(self, cupy: Any, pools: Pools, offloaded: Mapping[int, HostBlock]) -> None:
         self._cupy, self._pools, self._offloaded = cupy, pools, offloaded
-        self._streams: Sequence[weakref.ref[Any]] = ()  # the user's, as of the last inventory
         self._settings: list[KernelSetting] = []
 
     # Late, since making these is what fails on a CuPy that is built differently.
@@ -174,9 +171,7 @@ class CupyMover(Mover):
         try:
             if not (version.startswith(_KNOWN_VERSIONS) and self._storage.can_repoint()):
                 raise ValueError("only versions 13 and 14 are known")
-            inventory = CupyInventory(self._cupy, self._pools, self._storage, self._state)
-            self._streams = list(map(weakref.ref, inventory.streams()))
-            yield inventory
+            yield CupyInventory(self._cupy, self._pools, self._storage, self._state)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise UnknownVersion(f"CuPy {version} is not built as expected ({error})") from None
 
@@ -186,10 +181,8 @@ class CupyMover(Mover):
     def detach(self, block: Block) -> None:
         self._storage.detach(cast(CupyBlock, block))
 
-    def attach_host(self, block: Block, host: HostBlock) -> None:
-        streams = [one for stream in self._streams if (one := stream()) and one.device_id in (block.ordinal, -1)]
-        streams = [self._state.default_stream(), *streams] if streams else []
-        self._storage.attach_host(cast(CupyBlock, block), host, streams)
+    def attach_hosts(self, blocks: Sequence[Block], hosts: Sequence[HostBlock]) -> None:
+        self._storage.attach_hosts(cast(Sequence[CupyBlock], blocks), hosts)
 
     def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
         try:
@@ -199,12 +192,6 @@ class CupyMover(Mover):
                 return None
             raise
         return memory.ptr, memory
-
-    def arrays(self) -> list[Any]:
-        return all_instances([self._cupy.ndarray])
-
-    def rescue(self, read: Reader) -> None:
-        rescue(self._cupy, read)
 
     def attach(self, block: Block, memory: Any) -> None:
         self._storage.attach(cast(CupyBlock, block), memory)

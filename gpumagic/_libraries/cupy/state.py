@@ -6,8 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gpumagic._introspection import is_within
-from gpumagic._libraries.cupy.classes import Binding, binding_of, library_classes
+from gpumagic._libraries.cuda_classes import Binding, binding_of, ids_of_constants, library_classes
 
 Finder = Callable[[Sequence[type]], list[Any]]  # gives all instances of these classes
 
@@ -79,18 +78,13 @@ class State:
         streams = find(_classes("cupy.cuda.stream:_BaseStream"))
         return [stream for stream in streams if vars(stream).get("ptr", 0) not in _DEFAULT_STREAMS]
 
-    def default_stream(self) -> Any:
-        return self._cuda.Stream.null
-
     def has_chosen_stream(self, ordinal: int) -> bool:
         return self._cuda.get_current_stream(ordinal).ptr not in _DEFAULT_STREAMS
 
     def bound_objects(self, find: Finder) -> Iterator[tuple[Any, Binding]]:
         """All that would not survive the context, or is not known to."""
         defaults = {*map(id, find(_classes("cupy.cuda.stream:_BaseStream")))} - {*map(id, self.streams(find))}
-        # The bindings make a few constants, such as their default streams, when they are imported.
-        modules = [one for name, one in list(sys.modules.items()) if is_within(name, ("cuda.bindings", "cuda.core"))]
-        defaults.update(id(value) for module in modules for value in vars(module).values())
+        defaults |= ids_of_constants()
         for one in find(list(self._bindings)):
             if id(one) not in defaults and (binding := self._bindings.get(type(one)) or binding_of(type(one))):
                 yield one, binding

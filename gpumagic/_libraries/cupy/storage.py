@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpumagic._libraries.cupy.state import Finder
+from gpumagic._libraries.cupy.streams import FreeChunks
 from gpumagic._libraries.moving import Block, HostBlock
 
 _KINDS = {
@@ -24,7 +25,8 @@ class Home:
 
     pool: weakref.ref[Any] | None
     is_async: bool
-    stream: Any = None  # whose part of the pool it came from, if not the current stream's
+    async_stream: weakref.ref[Any] | None = None  # on which the driver's pool frees it
+    stream_id: int | None = None  # of its arena in the pool, which is known once it has been freed there
 
 
 @dataclass(eq=False, kw_only=True)
@@ -40,12 +42,11 @@ class Storage:
 
     def __init__(self, cupy: Any, offloaded: Mapping[int, HostBlock]) -> None:
         self._offloaded = offloaded
-        self._awaiting_streams: list[tuple[int, Home]] = []
         self._cuda = cuda = cupy.cuda
         self.array, self.pointer, self._memory = cupy.ndarray, cuda.MemoryPointer, cuda.BaseMemory
         self.pool, self._pooled = cuda.memory.SingleDeviceMemoryPool, cuda.memory.PooledMemory
-        self.whole_pool, self._chunk = cuda.MemoryPool, cuda.memory._Chunk
-        self.classes = [self.array, self.pointer, self._memory, self.pool, self.whole_pool, self._chunk]
+        self.whole_pool, self.chunk = cuda.MemoryPool, cuda.memory._Chunk
+        self.classes = [self.array, self.pointer, self._memory, self.pool, self.whole_pool, self.chunk]
         self.pointer_of = cupy.ndarray.data.__get__
 
     def can_repoint(self) -> bool:
@@ -56,7 +57,7 @@ class Storage:
 
     def memories(self, find: Finder) -> list[Any]:
         """Without the pools' own segments, which CuPy 13 lets the collector see."""
-        segments = {id(chunk.mem) for chunk in find([self._chunk])}
+        segments = {id(chunk.mem) for chunk in find([self.chunk])}
         return [memory for memory in find([self._memory]) if id(memory) not in segments]
 
     def _host_of(self, memory: Any) -> HostBlock | None:
@@ -86,7 +87,8 @@ class Storage:
         offsets = [pointer.ptr - memory.ptr for pointer in pointers]
         host = self._host_of(memory)
         pool = memory.pool if type(memory) is self._pooled else None
-        home = host.home if host else Home(pool, type(memory) is self._cuda.MemoryAsync)
+        is_async = type(memory) is self._cuda.MemoryAsync
+        home = host.home if host else Home(pool, is_async, memory.stream_ref if is_async else None)
         return CupyBlock(memory.device_id, memory.ptr, memory.size, home, host, pointers=pointers, offsets=offsets)
 
     def detach(self, block: CupyBlock) -> None:
@@ -95,28 +97,38 @@ class Storage:
         for pointer in block.pointers:
             self.pointer.__init__(pointer, nothing, 0)
 
-    def attach_host(self, block: CupyBlock, host: HostBlock, streams: Sequence[Any]) -> None:
-        """The blocks must come in the order of their addresses, and the pool's free segments be released first."""
-        memory = self._cuda.UnownedMemory(host.address, host.size, host, host.ordinal)
-        host.home, host.owner_id = block.home, id(memory)
-        self.attach(block, memory)
-        if (pool := block.home.pool and block.home.pool()) is None:
-            return
-        # A pool reuses freed memory at once for the stream that it was allocated on, which is safe only for that one.
-        # Nothing says which it was, but releasing each stream's part shows it, once the whole segment is free.
-        self._awaiting_streams.append((block.address, block.home))
-        for stream in streams:
-            before = pool.total_bytes()
-            pool.free_all_blocks(stream)
-            if freed := before - pool.total_bytes():
-                for address, home in self._awaiting_streams:
-                    home.stream = stream if address > block.address - freed else None
-                self._awaiting_streams.clear()
+    def attach_hosts(self, blocks: Sequence[CupyBlock], hosts: Sequence[HostBlock]) -> None:
+        """Points each block's arrays at its copy, and notes the stream that it has to come back on."""
+        freed: dict[CupyBlock, int] = {}
+        try:
+            for block, host in zip(blocks, hosts, strict=True):
+                memory = self._cuda.UnownedMemory(host.address, host.size, host, host.ordinal)
+                self.attach(block, memory)
+                freed[block] = block.address
+                block.note_offloaded(host, id(memory))
+        finally:
+            self._note_streams(freed)
+
+    def _note_streams(self, freed: Mapping[CupyBlock, int]) -> None:
+        """Takes the address at which each block has just been freed."""
+        pools = {block.home.pool for block in freed if block.home.pool and block.home.pool()}
+        chunks = {pool: FreeChunks(pool(), self.chunk) for pool in pools}
+        for block, address in freed.items():
+            if block.home.pool in chunks:
+                block.home.stream_id = chunks[block.home.pool].stream_id_at(address)
+
+    def _stream_of(self, block: CupyBlock) -> Any:
+        """Gives the stream to allocate it on, or None for the current one."""
+        home = block.home
+        if home.stream_id is not None:
+            # The pool only uses the number as a key, so the stream may have been destroyed.
+            return self._cuda.stream._BaseStream(home.stream_id, block.ordinal)
+        return home.async_stream and home.async_stream()
 
     def allocate(self, block: CupyBlock, past_limit: bool) -> Any:
         """New memory of the block's kind. The device must be current."""
         home = block.home
-        with home.stream or nullcontext():
+        with self._stream_of(block) or nullcontext():
             if home.is_async:
                 return self._cuda.malloc_async(block.size).mem
             if (pool := home.pool and home.pool()) is None:

@@ -80,7 +80,7 @@ class AllocatorWatch(Watch):
         self._requests = _Requests()
         self._events: dict[int, list[SiteEvent]] = defaultdict(list)
         self._event_switches: list[Callable[[bool], None]] = []
-        self._has_hook = detail in (Detail.SUM, Detail.EVENTS)
+        self._has_hook = detail.has_events
         allocator = _without_stopped(self._cuda.get_allocator())
         in_a_long_loop: dict[Detail, Callable[[], None]] = {
             Detail.CHEAP: partial(_step_aside, self._cuda, allocator),

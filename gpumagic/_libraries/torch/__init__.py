@@ -3,11 +3,12 @@
 import copy
 import gc
 import re
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress, repeat
 from typing import Any
 
@@ -28,6 +29,7 @@ from gpumagic._libraries.protocol import (
     Span,
     Watch,
 )
+from gpumagic._libraries.rescuing import Rescuer
 from gpumagic._libraries.torch.allocator import (
     NAME,
     POOL_RULES,
@@ -42,6 +44,7 @@ from gpumagic._libraries.torch.history import AllocatorHistory
 from gpumagic._libraries.torch.loaders import batches_to_pin
 from gpumagic._libraries.torch.operations import before_gpu_use, checking_embeddings
 from gpumagic._libraries.torch.peak_counters import PeakCounters
+from gpumagic._libraries.torch.streams import is_external
 from gpumagic._libraries.torch.trace import HistoryTracer
 from gpumagic._libraries.torch.training import TorchTraining
 from gpumagic._libraries.torch.watch import CounterWatch
@@ -75,7 +78,11 @@ class Adapter(Library):
     copy_method = ".clone()"
     arrays_have_attributes = True
     packages = ("torch", "triton", "torchvision", "torchaudio")
-    host_threads = ("torch._inductor.compile_worker", "torch.utils.data._utils.pin_memory")
+    host_threads = (
+        "torch._inductor.compile_worker",
+        "torch.utils.data._utils.pin_memory",
+        "torch.utils.data._utils.signal_handling",
+    )
     # PyTorch replaces gradients and frees a graph's saved tensors without the GIL. Reading one meanwhile is a crash.
     is_thread_safe = False
     _reads_autograd = True
@@ -124,6 +131,14 @@ class Adapter(Library):
         from gpumagic._libraries.torch.mover import TorchMover
 
         return TorchMover(self._torch, self, offloaded) if self.has_used_gpu() else None
+
+    def rescuer(self) -> Rescuer | None:
+        from gpumagic._libraries.torch.rescue import TorchRescuer
+
+        return TorchRescuer(self._torch, self) if self.has_used_gpu() else None
+
+    def why_unsupported(self) -> str:
+        return "this PyTorch is built for ROCm, and only NVIDIA GPUs are supported" if self._torch.version.hip else ""
 
     def before_gpu_use(self, callback: Callable[[], None]) -> AbstractContextManager[None]:
         return before_gpu_use(self._torch, callback) if self.has_used_gpu() else nullcontext()
@@ -212,7 +227,10 @@ class Adapter(Library):
     def _storage_spans(self, arrays: Sequence[Any]) -> Iterator[Span]:
         for storage in arrays:
             if type(storage) is self._torch.UntypedStorage and storage.is_cuda and (size := storage.nbytes()):
-                yield Span(storage, storage.device.index, storage.data_ptr(), size, size)
+                # The storage of a wrapper subclass, such as a DTensor, has a size but no address.
+                with suppress(RuntimeError):
+                    if address := storage.data_ptr():
+                        yield Span(storage, storage.device.index, address, size, size)
 
     def describe(self, array: Any) -> str:
         if not issubclass(type(array), self._tensor):
@@ -237,13 +255,21 @@ class Adapter(Library):
         arrays = {id(one): one for one in (*tracked_instances([self._tensor], objects), *saved)}
         counts = Counter(id(link.child) for link in self._close_over_links(arrays))
         counts.update(references_to_pack_hooks(objects, counts))
-        # Since PyTorch 2.10, a tensor that C++ code holds has one more reference to its Python object.
-        extra = self._torch.__version__ >= "2.10"
+        extra = self._references_from_cpp
         with self._without_overrides():
             for key, array in arrays.items():
                 if issubclass(type(array), self._tensor) and (users := self._tensor._use_count(array) - 1):
                     counts[key] += extra - users
         return counts.items()
+
+    @cached_property
+    def _references_from_cpp(self) -> int:
+        """How many references its Python object gains while C++ code holds a tensor. That changed during 2.10."""
+        with self.plainly():
+            tensor, holder = (self._torch.empty(1, device="cpu") for _ in range(2))
+            before = sys.getrefcount(tensor)
+            holder.grad = tensor
+            return sys.getrefcount(tensor) - before
 
     def _close_over_links(self, arrays: dict[int, Any]) -> list[Link]:
         """Adds the tensors that their links lead to, and returns each link once."""
@@ -318,7 +344,8 @@ class Adapter(Library):
             self._torch._C._host_emptyCache()
 
     def graph_types(self) -> Sequence[type]:
-        return (self._torch.cuda.CUDAGraph,)
+        generic = getattr(getattr(self._torch, "accelerator", None), "Graph", None)  # in newer releases
+        return (self._torch.cuda.CUDAGraph, generic) if generic else (self._torch.cuda.CUDAGraph,)
 
     def why_unnamed(self) -> Message:
         return (
@@ -331,8 +358,7 @@ class Adapter(Library):
     def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
         if not self.has_used_gpu():
             return ()
-        # PyTorch's own have odd numbers, and are never destroyed. An external one's number is its address.
-        owned = [one for one in find(self.stream_types()) if one.stream_id % 2]
+        owned = [one for one in find(self.stream_types()) if not is_external(one)]
         return [stream.cuda_stream for stream in (self._torch.cuda.current_stream(), *owned)]
 
     def why_uncounted(self, cells: Sequence[str]) -> str:

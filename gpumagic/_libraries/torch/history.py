@@ -62,13 +62,14 @@ def events_in(trace: Iterable[Any], meaning_of: Callable[[Stack], Meaning]) -> l
 class AllocatorHistory:
     """Borrows the allocator's history while the user has it off, and gives way if they turn it on."""
 
-    most_events = MAX_EVENTS
+    usual_events = MAX_EVENTS
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._borrowers = 0
         self._switches: dict[str, Any] = {}
         self._stacks = Stacks.NONE
+        self.most_events = self.usual_events
         self._at_start: list[Callable[[], None]] = []
         self._awaits_start = False
 
@@ -112,6 +113,8 @@ class AllocatorHistory:
 
     def borrow(self, stacks: Stacks) -> None:
         is_on = getattr(self._torch._C, "_cuda_isHistoryEnabled", lambda: True)
+        if not self.is_ours:
+            self.most_events = self.usual_events
         if self.is_ours or not is_on():
             self._switch_on(stacks)
         self._borrowers += 1
@@ -124,6 +127,19 @@ class AllocatorHistory:
         for name in filter(partial(hasattr, self._torch._C), _SWITCHES):
             self._switches[name] = getattr(self._torch._C, name)
             setattr(self._torch._C, name, self._giving_way(self._switches[name]))
+
+    def shrink(self, entries: int) -> None:
+        """Makes the ring smaller. It must not be full yet, or PyTorch would write past its end."""
+        self.most_events = min(self.most_events, entries if self._omissions else entries * 2 // 3)
+        self._switch_on(self._stacks)
+
+    def drop_stacks(self) -> None:
+        """Goes on without call stacks. Only the thread that has turned the history on can turn it off."""
+        self._stacks = Stacks.NONE
+        self._switch_on(Stacks.NONE)
+
+    def has_stacks(self, stacks: Stacks) -> bool:
+        return self.is_ours and self._stacks >= stacks
 
     def give_back(self) -> None:
         self._borrowers -= 1

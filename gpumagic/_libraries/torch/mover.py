@@ -6,26 +6,26 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress
+from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
 
 from gpumagic._device.protocols import Driver
-from gpumagic._heap.objects import all_instances
+from gpumagic._errors import UnknownVersion
+from gpumagic._heap.objects import all_instances, tracked_instances
 from gpumagic._introspection import can_be_tracked
+from gpumagic._libraries.cuda_classes import ADDRESS, address_classes, binding_of, ids_of_constants
 from gpumagic._libraries.moving import (
     Block,
+    Blocker,
     HostBlock,
     Inventory,
     Mover,
-    Reader,
     SegmentInUse,
-    UnknownVersion,
-    refuse_the_gpu,
 )
 from gpumagic._libraries.torch.allocator import LIVE, NAME, is_native, segments_of
-from gpumagic._libraries.torch.rescue import rescue
 from gpumagic._libraries.torch.storages import Swapper
-from gpumagic._records.kinds import Role
+from gpumagic._libraries.torch.streams import OwnStreams, is_external, streams_on
+from gpumagic._libraries.torch.users import require_known_counts, unknown_users
 from gpumagic._records.messages import Code, Message
 
 if TYPE_CHECKING:
@@ -57,23 +57,26 @@ class TorchInventory(Inventory):
         self._unknown_users: Counter[int] = Counter()
         # Finding the saved tensors that activation checkpointing keeps takes ten times as long.
         for classes in (list(filter(can_be_tracked, adapter.array_types)), adapter.array_types):
-            self._unknown_users.clear()
             self._count_users(*adapter.with_hidden_tensors(all_instances(classes)))
             if not +self._unknown_users:
                 break
+        holding = address_classes()
+        found, constants = all_instances([torch.Stream, *holding]), ids_of_constants()
+        self._address_holders = [holder for holder in tracked_instances(holding, found) if id(holder) not in constants]
+        ordinals = {ordinal for _, ordinal in self._storages.values()}
+        streams = {
+            ordinal: streams_on(torch, ordinal, tracked_instances([torch.Stream], found)) for ordinal in ordinals
+        }
+        self._external_streams = list(filter(is_external, chain.from_iterable(streams.values())))
+        self.own_streams = {ordinal: OwnStreams(torch, ordinal, streams[ordinal]) for ordinal in ordinals}
 
     def _count_users(self, arrays: Sequence[Any], references: Counter[int], components: Collection[int]) -> None:
-        tensor = self._torch.Tensor.__base__
+        tensor, with_storages = self._torch.Tensor.__base__, []
         for span in self._adapter.inspect(arrays, False).spans:
-            is_tensor = issubclass(type(span.array), tensor)
-            storage = tensor.untyped_storage(span.array) if is_tensor else span.array
-            self._storages[key := storage._cdata] = storage, span.ordinal
-            if is_tensor:
-                # One use of a tensor is its Python object's, and each tensor is one use of its storage.
-                self._unknown_users[key] += max(0, tensor._use_count(span.array) - 1 - references[id(span.array)])
-                self._unknown_users[key] -= 1 + (id(span.array) in components)
-        for key in self._storages:
-            self._unknown_users[key] += self._torch._C._storage_Use_Count(key) - 1
+            storage = tensor.untyped_storage(span.array) if issubclass(type(span.array), tensor) else span.array
+            self._storages[storage._cdata] = storage, span.ordinal
+            with_storages.append((span.array, storage))
+        self._unknown_users = unknown_users(self._torch, with_storages, references, components)
 
     def _segment_of(self, address: int) -> Mapping[str, Any]:
         segment = self._segments[index] if (index := bisect_right(self._starts, address) - 1) >= 0 else {}
@@ -83,6 +86,10 @@ class TorchInventory(Inventory):
         host = self._offloaded.get(storage.data_ptr())
         return host if host and host.owner_id == storage._cdata else None
 
+    def _home_of(self, storage: Any) -> int:
+        host = self._host_of(storage)
+        return int(host.home if host else self._segment_of(storage.data_ptr()).get("stream", 0))
+
     def _is_own(self, storage: Any) -> bool:
         """Sharing a storage with another process replaces the function that frees it."""
         return bool(self._host_of(storage) or self._torch._C._has_Standard_Deleter(storage._cdata))
@@ -91,13 +98,12 @@ class TorchInventory(Inventory):
         blocks: list[Block] = []
         for storage, device in self._storages.values():
             if device == ordinal and storage.nbytes() and self._is_own(storage):
-                address, host = storage.data_ptr(), self._host_of(storage)
-                home = host.home if host else self._segment_of(address).get("stream", 0)
+                address, home, host = storage.data_ptr(), self._home_of(storage), self._host_of(storage)
                 blocks.append(TorchBlock(ordinal, address, storage.nbytes(), home, host, storage=storage))
         return sorted((one for one in blocks if not (only_pooled and one.host)), key=lambda block: block.address)
 
     def fixed_addresses(self) -> Iterator[tuple[int, Message]]:
-        for key, (storage, _) in self._storages.items():
+        for key, (storage, ordinal) in self._storages.items():
             address = storage.data_ptr()
             if not self._is_own(storage):
                 yield address, Message(Code.SHARED_OR_BORROWED)
@@ -105,6 +111,19 @@ class TorchInventory(Inventory):
                 yield address, Message(Code.IN_A_PRIVATE_POOL)
             elif self._unknown_users[key] > 0:
                 yield address, Message(Code.USED_BY_COMPILED_CODE)
+            elif self.own_streams[ordinal].with_handle(self._home_of(storage)) is None:
+                yield address, Message(Code.ON_AN_EXTERNAL_STREAM)
+        for holder in self._address_holders:
+            if binding_of(type(holder)) == ADDRESS:
+                yield int(holder), Message(Code.ADDRESS_IS_HELD)
+
+    def address_blockers(self) -> list[Blocker]:
+        bindings = ((holder, binding_of(type(holder))) for holder in self._address_holders)
+        blockers = [
+            Blocker(binding.description, [holder]) for holder, binding in bindings if binding and binding.has_address
+        ]
+        # A tensor cannot be marked for one, since it may be destroyed before the tensor is freed.
+        return blockers + [Blocker("an external stream", [stream]) for stream in self._external_streams]
 
     def segments(self, driver: Driver, ordinal: int, blocks: Sequence[Block]) -> Iterator[SegmentInUse]:
         addresses = [block.address for block in blocks]
@@ -123,7 +142,7 @@ class TorchMover(Mover):
 
     def __init__(self, torch: Any, adapter: "Adapter", offloaded: Mapping[int, HostBlock]) -> None:
         self._torch, self._adapter, self._offloaded = torch, adapter, offloaded
-        self._valid_streams: dict[int, set[int]] = {}
+        self._streams: Mapping[int, OwnStreams] = {}  # by device, as of the last inventory
 
     @cached_property
     def _swapper(self) -> Swapper:
@@ -134,18 +153,32 @@ class TorchMover(Mover):
         try:
             with self._adapter.plainly():
                 _ = self._swapper
+                require_known_counts(self._torch, self._adapter)
                 inventory = TorchInventory(self._torch, self._adapter, self._offloaded)
+            self._streams = inventory.own_streams
             yield inventory
-        except (AttributeError, LookupError, TypeError) as error:
+        except (AttributeError, LookupError, RuntimeError, TypeError) as error:
             raise UnknownVersion(f"PyTorch {self._torch.__version__} is not built as expected ({error})") from None
 
-    def attach_host(self, block: Block, host: HostBlock) -> None:
-        host.home, host.owner_id = block.home, cast(TorchBlock, block).storage._cdata
+    def attach_hosts(self, blocks: Sequence[Block], hosts: Sequence[HostBlock]) -> None:
         with self._adapter.plainly():
-            self.attach(block, self._swapper.storage_on(host))
+            for block, host in zip(blocks, hosts, strict=True):
+                storage = cast(TorchBlock, block).storage
+                self._swapper.swap(storage, self._swapper.storage_on(host))
+                block.note_offloaded(host, storage._cdata)
 
     def attach(self, block: Block, memory: Any) -> None:
+        self._mark(block, memory)
         self._swapper.swap(cast(TorchBlock, block).storage, memory)
+
+    def _mark(self, block: Block, storage: Any) -> None:
+        """The marks of `record_stream` stay with the old memory, and cannot be read. So it gets one for each stream."""
+        others = [stream for stream in self._streams[block.ordinal].in_use if stream.cuda_stream != block.home]
+        if others:
+            with self._adapter.plainly():
+                tensor = self._torch.empty(0, dtype=self._torch.uint8, device=storage.device).set_(storage)
+                for stream in others:
+                    tensor.record_stream(stream)
 
     def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
         cuda, ordinal = self._torch.cuda, block.ordinal
@@ -161,18 +194,10 @@ class TorchMover(Mover):
 
     def _allocate(self, block: Block, size: int) -> Any:
         """PyTorch reuses freed memory at once for the stream that it was allocated for, so that must stay the same."""
-        cuda, ordinal = self._torch.cuda, block.ordinal
-        is_known = block.home and block.home in self._streams(ordinal)
-        stream = cuda.ExternalStream(block.home, ordinal) if is_known else cuda.default_stream(ordinal)
-        with suppress(cuda.OutOfMemoryError), cuda.stream(stream):
+        cuda = self._torch.cuda
+        with suppress(cuda.OutOfMemoryError), cuda.stream(self._streams[block.ordinal].with_handle(block.home)):
             return self._torch.UntypedStorage(size, device=cast(TorchBlock, block).storage.device)
         return None
-
-    def _streams(self, ordinal: int) -> set[int]:
-        """Whatever made any other stream may have destroyed it, and allocating for that one would crash."""
-        if ordinal not in self._valid_streams:
-            self._valid_streams[ordinal] = set(self._adapter.streams(all_instances))
-        return self._valid_streams[ordinal]
 
     def unused_when_packed(self, blocks: Sequence[Block]) -> int:
         small = sum(block.size for block in blocks if block.size <= _LEAST_MIDDLING)
@@ -195,18 +220,3 @@ class TorchMover(Mover):
                 self._allocate(group[0], size)
                 yield from group[:count]
                 del group[:count]
-
-    def arrays(self) -> list[Any]:
-        tensors = all_instances([self._torch.Tensor])
-        links = self._adapter.inspect(tensors, False).links
-        return [*tensors, *(link.child for link in links if link.role == Role.GRADIENTS)]
-
-    def can_rescue(self, arrays: Sequence[Any]) -> bool:
-        with self._adapter.plainly():
-            on_gpu = compress(arrays, (ordinal >= 0 for ordinal in self._adapter.devices_of(arrays)))
-            return not any(one.layout != self._torch.strided or one.is_quantized or one.is_nested for one in on_gpu)
-
-    def rescue(self, read: Reader) -> None:
-        with self._adapter.plainly():
-            rescue(self._torch, self._adapter.inspect(self.arrays(), False).spans, read)
-        self._adapter.before_gpu_use(refuse_the_gpu).__enter__()

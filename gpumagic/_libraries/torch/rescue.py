@@ -1,26 +1,100 @@
-"""Turns PyTorch's GPU tensors into CPU tensors, in a process that has lost the GPU for good."""
+"""Turns PyTorch's GPU tensors into CPU tensors, in a process that will not use the GPU again."""
 
-from collections.abc import Sequence
+import warnings
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpumagic._heap.objects import keep_for_good
-from gpumagic._libraries.moving import Reader
+from gpumagic._device.protocols import Extent
+from gpumagic._heap.objects import all_instances, keep_for_good
 from gpumagic._libraries.protocol import Span
+from gpumagic._libraries.rescuing import Reader, Rescuer, refuse_the_gpu
+from gpumagic._libraries.torch.modules import attributes_of
+from gpumagic._records.kinds import Role
+
+if TYPE_CHECKING:
+    from gpumagic._libraries.torch import Adapter
 
 
-def rescue(torch: Any, spans: Sequence[Span], read: Reader) -> None:
-    base = torch.Tensor.__base__
-    # Freeing one could call CUDA.
-    keep_for_good([base.untyped_storage(span.array) for span in spans])
-    storages: dict[tuple[int, int], Any] = {}
-    for tensor, _, address, size, *_ in spans:
-        if (address, size) not in storages and (values := read(address, size)):
-            storages[address, size] = torch.frombuffer(values, dtype=torch.uint8).untyped_storage()
+class TorchRescuer(Rescuer):
+    """The `Rescuer` for PyTorch."""
+
+    def __init__(self, torch: Any, adapter: "Adapter") -> None:
+        self._torch, self._adapter = torch, adapter
+        self._tensor = torch.Tensor.__base__
+        self.freeable_types = (torch.Tensor,)
+
+    def arrays(self) -> list[Any]:
+        tensors = [*self._weights_of_torchscript(), *all_instances([self._torch.Tensor])]
+        links = self._adapter.inspect(tensors, False).links
+        gradients = [link.child for link in links if link.role == Role.GRADIENTS]
+        return list({id(tensor): tensor for tensor in (*tensors, *gradients)}.values())
+
+    def _weights_of_torchscript(self) -> list[Any]:
+        """These have no Python object until they are asked for."""
+        core = self._torch._C
+        modules = (attributes_of(module).get("_c") for module in all_instances([self._torch.jit.ScriptModule]))
+        compiled = [module for module in modules if type(module) is core.ScriptModule]
+        tables = [table(module) for module in compiled for table in (core.ParameterDict, core.BufferDict)]
+        return [tensor for table in tables for _, tensor in table.items() if tensor is not None]
+
+    def can_rescue(self, array: Any) -> bool:
+        tensor = self._tensor
+        with self._adapter.plainly():
+            # A jagged tensor has its values in a plain one.
+            is_packed = tensor.is_nested.__get__(array) and tensor.layout.__get__(array) == self._torch.strided
+            return not (is_packed or tensor.is_quantized.__get__(array)) or self._adapter.devices_of([array])[0] < 0
+
+    def rescue(self, read: Reader) -> None:
+        with self._adapter.plainly():
+            tensors = self.arrays()
+            self._keep_storages(tensors)
+            spans, links = self._adapter.inspect(tensors, False)
+            parts = [link for link in links if link.role != Role.GRADIENTS]
+            storages: dict[Extent, Any] = {}
+            for span in (*spans, *self._adapter.inspect([link.child for link in parts], False).spans):
+                self._rescue_dense(span, read, storages)
+            sparse: dict[int, tuple[Any, list[Any]]] = {}
+            for link in parts:
+                sparse.setdefault(id(link.parent), (link.parent, []))[1].append(link.child)
+            for tensor, components in sparse.values():
+                self._rescue_sparse(tensor, components)
+        self._adapter.before_gpu_use(refuse_the_gpu).__enter__()
+
+    def _keep_storages(self, tensors: list[Any]) -> None:
+        """Freeing one could call CUDA, also if it is in pinned host memory."""
+        everything, _, _ = self._adapter.with_hidden_tensors(tensors)
+        spans = self._adapter.inspect(everything, False).spans
+        keep_for_good([self._tensor.untyped_storage(span.array) for span in spans])
+        keep_for_good(self._adapter.pinned_objects(lambda _: everything, lambda _: True))
+
+    def _rescue_dense(self, span: Span, read: Reader, storages: dict[Extent, Any]) -> None:
+        torch, base, tensor = self._torch, self._tensor, span.array
+        extent = self.extent_of(span)
+        if extent not in storages:
+            values = read(extent)
+            if values is None:
+                return
+            storages[extent] = torch.frombuffer(values, dtype=torch.uint8).untyped_storage()
         # Quantised and nested tensors cannot be rebuilt this way.
-        with suppress(KeyError, RuntimeError), torch.inference_mode(base.is_inference(tensor)), torch.no_grad():
+        with suppress(RuntimeError), torch.inference_mode(base.is_inference(tensor)), torch.no_grad():
             copy = torch.empty(0, dtype=base.dtype.__get__(tensor), device="cpu")
-            copy.set_(storages[address, size], base.storage_offset(tensor), base.size(tensor), base.stride(tensor))
+            copy.set_(storages[extent], base.storage_offset(tensor), base.size(tensor), base.stride(tensor))
             torch._C._set_conj(copy, base.is_conj(tensor))
             torch._C._set_neg(copy, base.is_neg(tensor))
             base.data.__set__(tensor, copy)
+
+    def _rescue_sparse(self, tensor: Any, components: list[Any]) -> None:
+        """The components are its indices and its values, which are on the CPU by now if they had a copy."""
+        torch, base = self._torch, self._tensor
+        if not all(map(base.is_cpu.__get__, components)):
+            return
+        layout = base.layout.__get__(tensor)
+        options = {"size": base.size(tensor), "device": "cpu", "check_invariants": False}
+        with suppress(RuntimeError), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            if layout == torch.sparse_coo:
+                copy = torch.sparse_coo_tensor(*components, is_coalesced=base.is_coalesced(tensor), **options)
+                base.data.__set__(tensor, copy)
+            else:
+                # Setting `data` would leave its components on the GPU.
+                copy = torch.sparse_compressed_tensor(*components, layout=layout, **options)
+                torch._C._swap_tensor_impl(tensor, copy)

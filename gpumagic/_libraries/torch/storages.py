@@ -8,7 +8,8 @@ frees it, and that function's argument.
 import ctypes
 from typing import Any
 
-from gpumagic._libraries.moving import HostBlock, UnknownVersion
+from gpumagic._errors import UnknownVersion
+from gpumagic._libraries.moving import HostBlock
 
 _WORDS = 10
 _Words = ctypes.c_uint64 * _WORDS

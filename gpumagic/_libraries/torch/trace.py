@@ -1,5 +1,7 @@
 """Reads PyTorch's allocator history piece by piece. The history is a ring, whose oldest entries are overwritten."""
 
+import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +9,18 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
+from gpumagic._device.host import return_freed_memory
+from gpumagic._heap.objects import frames_from
 from gpumagic._libraries.torch.allocator import count_of_events, statistics
 from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, events_in
 from gpumagic._libraries.tracing import Event, Meaning, Stack, Tracer
 
 _OVERLAP = 32
+# PyTorch keeps the whole call stack of each entry, which takes about 60 bytes of host RAM a frame by the time it is
+# read. A ring that has this many frames stops growing, and one that comes to have three times as many loses its stacks.
+MOST_FRAMES = 12_000_000
+_ENTRIES_PER_EVENT = 3  # at most, with those for segments
+_SPARE_ENTRIES = 2_000
 _identity = itemgetter(1, 2)  # an event's address and change
 
 
@@ -33,11 +42,20 @@ def _end_of_tail(events: Sequence[Event[Any]], tail: list[Any], least: int) -> i
     return None
 
 
+def _deepest_stack() -> int:
+    """Counts the frames of the deepest of the other threads."""
+    tops = (frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident())
+    return max((sum(1 for _ in frames_from(frame)) for frame in tops), default=0)
+
+
 class HistoryTracer(Tracer):
     """The `Tracer` for PyTorch's caching allocator."""
 
-    def __init__(self, torch: Any, history: AllocatorHistory) -> None:
-        self._torch, self._history = torch, history
+    def __init__(self, torch: Any, history: AllocatorHistory, stacks: Stacks = Stacks.ALL) -> None:
+        self._torch, self._history, self._stacks = torch, history, stacks
+        self._first_count = self._last_count = 0  # of all devices' events, at the start and at the last check
+        self._mean_depth = 0.0  # of the ring's entries, as far as the checks have seen
+        self._wants_smaller_ring = self._has_shrunk = False
         self._positions: dict[int, _Position] = defaultdict(_Position)
         self._has_borrowed, self.is_complete = False, True
         if torch.cuda.is_initialized():
@@ -50,8 +68,9 @@ class HistoryTracer(Tracer):
         if not self._history.can_be_borrowed:
             return
         had_entries = self._history.is_ours
-        self._history.borrow(Stacks.ALL)
+        self._history.borrow(self._stacks)
         self._has_borrowed, self.is_complete = True, self._history.is_ours
+        self._first_count = self._last_count = sum(self._counts())
         if had_entries:
             self.take(lambda _: None)
             self.is_complete = True
@@ -66,14 +85,43 @@ class HistoryTracer(Tracer):
         return [count_of_events(statistics(self._torch, ordinal)) for ordinal in ordinals]
 
     def is_filling(self) -> bool:
-        most = self._history.most_events * 2 // 3
-        return any(count - self._positions[ordinal].count > most for ordinal, count in enumerate(self._counts()))
+        counts, most_events = self._counts(), self._history.most_events
+        if not (counts and self._history.has_stacks(self._stacks)):
+            return False
+        frames = self._frames_in_ring(sum(counts))
+        if frames > 3 * MOST_FRAMES:
+            self._history.drop_stacks()
+            return False
+        is_growing = sum(counts) - self._first_count < most_events - _SPARE_ENTRIES
+        self._wants_smaller_ring = frames > MOST_FRAMES and is_growing and not self._has_shrunk
+        unread = max(count - self._positions[ordinal].count for ordinal, count in enumerate(counts))
+        is_filling = self._wants_smaller_ring or unread > most_events * 2 // 3
+        self._has_shrunk |= self._wants_smaller_ring
+        return is_filling
+
+    def _frames_in_ring(self, count: int) -> float:
+        """Estimates them, taking the present stack for that of each event since the last check."""
+        fresh, self._last_count = count - self._last_count, count
+        held = min(count - self._first_count, self._history.most_events)
+        if fresh > 0 and held > 0:
+            self._mean_depth += (_deepest_stack() - self._mean_depth) * min(1, fresh / held)
+        return self._mean_depth * held
+
+    def _shrink_ring(self, entries: int, count: int) -> None:
+        """Ends the ring a little beyond its last entry. It had this many at this count of events."""
+        self._wants_smaller_ring = False
+        most_entries = entries + (sum(self._counts()) - count) * _ENTRIES_PER_EVENT
+        if most_entries + _SPARE_ENTRIES < self._history.capacity * 0.9:
+            self._history.shrink(most_entries + _SPARE_ENTRIES)
 
     def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
-        if self._has_borrowed and not self._history.is_ours:
+        if self._has_borrowed and not self._history.has_stacks(self._stacks):
             self.is_complete = False
         counts, fresh = self._counts(), {}
         traces = self._torch.cuda.memory._snapshot()["device_traces"] if counts else ()
+        # Now, since the ring goes on growing while its entries are read.
+        if self._wants_smaller_ring and traces:
+            self._shrink_ring(max(map(len, traces)), sum(counts))
         for ordinal, (count, trace) in enumerate(zip(counts, traces, strict=False)):
             position = self._positions[ordinal]
             if position.offset <= len(trace) < self._history.capacity:
@@ -92,3 +140,5 @@ class HistoryTracer(Tracer):
         if self._has_borrowed:
             self._has_borrowed = False
             self._history.give_back()
+            if self._has_shrunk:
+                return_freed_memory()

@@ -15,7 +15,8 @@ from gpumagic._libraries.protocol import Activity, Detail, Locator, SiteEvent, W
 from gpumagic._libraries.torch.allocator import count_of_events, has_counters, is_native
 from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, events_in
 from gpumagic._libraries.torch.peak_counters import PEAK_RESETS, PeakCounters
-from gpumagic._libraries.tracing import levels_of
+from gpumagic._libraries.torch.trace import HistoryTracer
+from gpumagic._libraries.tracing import MAX_EVENTS, levels_of
 from gpumagic._patching import around_calls
 
 _RESETS = (*PEAK_RESETS, "_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
@@ -32,6 +33,7 @@ class _Tally:
         self.rise = self.event_count = self.free_count = 0
         self.earlier_events: list[SiteEvent] | None = []  # what stands for the time before the history began
         self.is_exact, self.has_moved, self.has_allocated = True, False, False
+        self.most_rise: int | None = 0
 
     def add_stretch(self, end: Mapping[str, int], counts_allocations: bool) -> None:
         start = self.start
@@ -41,6 +43,10 @@ class _Tally:
         seen = end["peak"] if is_own_peak or end["peak"] < start["peak"] else end["current"]
         self.rise = max(self.rise, seen - self._first_level)
         self.is_exact &= is_own_peak
+        if self.most_rise is not None:
+            self.most_rise = (
+                None if end["peak"] < start["peak"] else max(self.most_rise, end["peak"] - self._first_level)
+            )
         self.has_moved |= end != start or not counts_allocations
         self.has_allocated |= end["allocated"] != start["allocated"] or not counts_allocations
         self.event_count += end["events"] - start["events"]
@@ -68,12 +74,17 @@ class CounterWatch(Watch):
     ) -> None:
         self._torch, self._peaks, self._history, self._locate = torch, peaks, history, locate
         self._borrowed, self._awaits_others = False, detail is Detail.SUM
+        # Call stacks take too much host RAM to be left in the history until the end.
+        self._reads_meanwhile = bool(locate) and detail is Detail.EVENTS
+        self._tracer: HistoryTracer | None = None
+        self._traced: dict[int, list[SiteEvent]] = defaultdict(list)
+        needs_history = detail in (Detail.EVENTS, Detail.EVENTS_AT_END)
         self._tallies: dict[int, _Tally] = defaultdict(lambda: _Tally(_UNUSED))
         if self._has_counters():
             self._tallies.update({ordinal: _Tally(self._restarted(ordinal)) for ordinal in ordinals})
-            if detail is Detail.EVENTS:
+            if needs_history:
                 self._borrow()
-        elif detail is Detail.EVENTS and not torch.cuda.is_initialized():
+        elif needs_history and not torch.cuda.is_initialized():
             history.call_at_start(self._borrow)
         self._hooks = ExitStack()
         for name in filter(partial(hasattr, torch._C), _RESETS):
@@ -105,8 +116,24 @@ class CounterWatch(Watch):
         if self._history.can_be_borrowed:
             self._history.borrow(Stacks.ALLOCATIONS if self._locate else Stacks.NONE)
             self._borrowed = True
+            if self._reads_meanwhile and self._history.is_ours:
+                self._tracer = HistoryTracer(self._torch, self._history, Stacks.ALLOCATIONS)
+
+    def keep_up(self) -> None:
+        if self._tracer and self._tracer.is_filling():
+            self._take_from(self._tracer)
+
+    def _take_from(self, tracer: HistoryTracer) -> None:
+        for ordinal, events in tracer.take(self._locate or (lambda _: None)).items():
+            self._traced[ordinal] += events
+        if any(len(events) > MAX_EVENTS for events in self._traced.values()):
+            tracer.is_complete = False
+        if not tracer.is_complete:
+            self._traced.clear()
 
     def _give_back(self) -> None:
+        if self._tracer:
+            self._tracer.stop()
         if self._borrowed:
             self._borrowed = False
             self._history.give_back()
@@ -152,17 +179,23 @@ class CounterWatch(Watch):
 
     def _activities(self, ordinals: Collection[int]) -> dict[int, Activity]:
         activities, traces = {}, None
+        if self._tracer and self._tracer.is_complete:
+            self._take_from(self._tracer)
         for ordinal in ordinals:
             tally, events = self._tallies[ordinal], None
             tally.add_stretch(self._counters(ordinal), is_native(self._torch))
             if not tally.has_moved:
                 continue
-            if self._borrowed and tally.earlier_events is not None:
+            if self._tracer and self._history.is_ours:
+                events = self._traced[ordinal] if self._tracer.is_complete else None
+            elif self._borrowed and tally.earlier_events is not None:
                 traces = traces or self._torch.cuda.memory._snapshot()["device_traces"]
                 events = self._events(traces[ordinal], tally)
             traced = 0 if tally.is_exact else max(levels_of(events or ()))
             is_exact = tally.is_exact or events is not None
-            activities[ordinal] = Activity(max(tally.rise, traced), is_exact, tally.has_allocated, events)
+            activities[ordinal] = Activity(
+                max(tally.rise, traced), is_exact, tally.has_allocated, events, tally.most_rise
+            )
         return activities
 
     def _events(self, trace: Sequence[Any], tally: _Tally) -> list[SiteEvent] | None:

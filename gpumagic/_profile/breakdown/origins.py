@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import PurePath
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from gpumagic._libraries.protocol import Library
-from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack
+from gpumagic._libraries.tracing import MOST_CACHED_FRAMES, Frame, ModuleName, Purpose, Stack
 from gpumagic._snapshot.sites import Source, is_users_file
-
-_MOST_STACKS = 50_000  # recursion can make any number of them
 
 
 class Line(NamedTuple):
@@ -38,12 +37,14 @@ class Origins:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._by_stack: dict[tuple[str, Stack], Origin] = {}
-        self._by_meaning: dict[tuple[Purpose, Line | None, Line | None, Stack], Origin] = {}
+        self._frame_count = 0
+        self._by_meaning = WeakValueDictionary[tuple[Purpose, Line | None, Line | None, Stack], Origin]()
 
     def of(self, library: Library, stack: Stack) -> Origin:
         if (origin := self._by_stack.get(key := (library.name, stack))) is None:
-            if len(self._by_stack) >= _MOST_STACKS:
-                self._by_stack.clear()
+            self._frame_count += len(stack)
+            if self._frame_count > MOST_CACHED_FRAMES:
+                self._by_stack, self._frame_count = {}, 0
             stack = tuple(self._source.without_inner_magics(stack))
             purpose, stack = library.training.purpose_of(stack) if library.training else (Purpose(), stack)
             user = next((index for index, frame in enumerate(stack) if is_users_file(frame[0])), len(stack))

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from gpumagic._records.kinds import PeakRole, Phase
 from gpumagic._snapshot.allocations import AllocationId, address_of, id_of
 
 _MOST_SAMPLES = 96
+_MOST_LABELS = 4096
 _A_COLLECTION = 3
 
 
@@ -85,7 +86,7 @@ class Replay:
         self._unlisted = level - sum(one.size for one in held.values())
         # By address, the rest of each `Block`. Making one takes longer than all else that an allocation needs.
         self._alive: dict[int, tuple[int, int, Origin, int]] = {}
-        self._label_of_freed = cache(_label_of_freed)
+        self._label_of_freed = lru_cache(_MOST_LABELS)(_label_of_freed)
         self._phase = Phase.NONE
         self._latest = self._latest_with_line = Origin(Purpose())  # what `_follow_phase` last took and gave
         self._backward_line: tuple[Line | None, Line | None] | None = None

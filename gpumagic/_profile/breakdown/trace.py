@@ -1,10 +1,8 @@
 """Runs the libraries' tracers for the length of a cell, and feeds what they record to a replay for each GPU."""
 
-import threading
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cache, partial
-from queue import Empty, SimpleQueue
 
 from gpumagic._errors import warn_on_fault
 from gpumagic._heap.objects import collector_paused
@@ -16,6 +14,7 @@ from gpumagic._profile.breakdown.origins import Origin, Origins
 from gpumagic._profile.breakdown.replay import Replay
 from gpumagic._profile.breakdown.summary import highest, summarise, with_size
 from gpumagic._profile.capacity import capacity, stuck_bytes
+from gpumagic._profile.draining import draining
 from gpumagic._profile.peaks import is_within_rounding
 from gpumagic._records.breakdown import Breakdown
 from gpumagic._records.messages import Code, Message
@@ -25,8 +24,6 @@ from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.sites import Source
 from gpumagic._snapshot.take import RawSnapshot
-
-_SECONDS_BETWEEN_CHECKS = 0.05
 
 
 class PeakTrace:
@@ -38,7 +35,6 @@ class PeakTrace:
         self._tracers: list[tuple[Library, Tracer]] = []
         self._replays: dict[int, Replay] = {}
         self._running, self._tracing = ExitStack(), ExitStack()
-        self._done: SimpleQueue[None] = SimpleQueue()
         self._has_failed = False
         self._breakdowns: dict[str, tuple[Breakdown, bool]] = {}  # by UUID, with whether it saw every allocation
         self.notes: list[Message] = []
@@ -55,24 +51,12 @@ class PeakTrace:
         for library in self._runtime.libraries():
             self._trace(library)
         self._running.enter_context(self._runtime.libraries.on_import(self._trace))
-        thread = threading.Thread(target=self._keep_up, name="gpumagic tracer", daemon=True)
-        thread.start()
-        self._running.callback(thread.join)
-        self._running.callback(self._done.put, None)
+        self._running.enter_context(draining(self._runtime, partial(self._replay, only_if_filling=True)))
 
     def _trace(self, library: Library) -> None:
         if tracer := library.trace():
             self._tracing.callback(tracer.stop)
             self._tracers.append((library, tracer))
-
-    def _keep_up(self) -> None:
-        """Empties the tracers before they overflow. A short cell is over before it has to."""
-        while True:
-            with suppress(Empty):
-                return self._done.get(timeout=_SECONDS_BETWEEN_CHECKS)
-            with self._runtime.tracer_lock:
-                if not (self._runtime.tracing_natively or self._runtime.suspension):
-                    self._replay(only_if_filling=True)
 
     def _replay(self, only_if_filling: bool) -> None:
         if self._has_failed:
@@ -131,5 +115,19 @@ class PeakTrace:
         if not is_whole:
             self.notes.append(Message(Code.NOT_TRACED, libraries=()))
         has_untraced = len(self._tracers) < len(self._runtime.libraries())
-        method = "exact" if is_whole and not has_untraced else report.peak_live_method
-        return replace(report, breakdown=with_size(breakdown, peak), peak_live_bytes=peak, peak_live_method=method)
+        method, bound = report.peak_live_method, report.peak_bound_bytes
+        if is_whole and not has_untraced:
+            method = "exact"
+            # A trace of no allocation says nothing about the libraries that have no tracer.
+            bound = peak if self._has_allocated else bound
+        return replace(
+            report,
+            breakdown=with_size(breakdown, peak),
+            peak_live_bytes=peak,
+            peak_live_method=method,
+            peak_bound_bytes=None if bound is None else max(bound, peak),
+        )
+
+    @property
+    def _has_allocated(self) -> bool:
+        return any(replay.count for replay in self._replays.values())

@@ -1,15 +1,17 @@
 """Finds who holds the objects that would not survive a move, and so whether the move must be refused."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from gpumagic._errors import Refused
-from gpumagic._heap.objects import all_instances, collector_paused, program_roots
+from gpumagic._errors import Refused, UnknownVersion
+from gpumagic._heap.objects import all_instances, collector_paused, program_roots, tracked_instances
 from gpumagic._heap.roots import Namespace, Root, Roots
-from gpumagic._introspection import can_be_tracked
-from gpumagic._libraries.moving import Block, Blocker, Inventory, Mover, UnknownVersion
+from gpumagic._introspection import all_subclasses, can_be_tracked, dict_of, is_within, mro_of, package_of
+from gpumagic._libraries.moving import Block, Blocker, Inventory, Mover
+from gpumagic._libraries.protocol import Library
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._reset.checks import may_park
@@ -48,17 +50,41 @@ class Holders(NamedTuple):
     leftovers: list[RowKey]  # the old outputs and the last traceback that are all that holds the other blockers
 
 
+def _with_attributes(objects: list[Any]) -> list[Any]:
+    referents = gc.get_referents(*objects)
+    return [*objects, *referents, *gc.get_referents(*(found for found in referents if type(found) is dict))]
+
+
+def _wrapped_arrays(libraries: Sequence[Library]) -> list[Any]:
+    """Lists what the GPU arrays of unknown libraries refer to. One that borrows memory keeps its owner that way."""
+    known = tuple(package for library in libraries for package in library.packages)
+    classes = [cls for cls in all_subclasses([object]) if "__cuda_array_interface__" in dict_of(cls)]
+    unknown = [cls for cls in classes if not any(is_within(package_of(base), known) for base in mro_of(cls))]
+    return _with_attributes(all_instances(unknown))
+
+
 class FixedAddresses:
     """The addresses in one library's memory that something other than its own arrays knows."""
 
     def __init__(self, runtime: Runtime, mover: Mover, inventory: Inventory) -> None:
         self._reasons = dict(inventory.fixed_addresses())
         self.by_allocation = {id_of(address): reason for address, reason in self._reasons.items()}
-        for library in runtime.libraries():
-            if library.name != mover.name and library.array_types and library.has_used_gpu() is not False:
-                spans = inspect(library, all_instances(library.array_types), thorough=False).spans
+        libraries = runtime.libraries()
+        own = next(library for library in libraries if library.name == mover.name)
+
+        def fix(library: Library, objects: list[Any], reason: Message) -> None:
+            arrays = tracked_instances(library.array_types, objects)
+            spans = inspect(library, arrays, thorough=False, strict=True).spans
+            self._reasons |= dict.fromkeys((span.address for span in spans), reason)
+
+        fix(own, _wrapped_arrays(libraries), Message(Code.ADDRESS_IS_WRAPPED))
+        for library in libraries:
+            if library is not own and library.has_used_gpu() is not False:
                 shared = Message(Code.SHARED_WITH_LIBRARY, library=library.name)
-                self._reasons |= dict.fromkeys((span.address for span in spans), shared)
+                fix(library, all_instances(library.array_types), shared)
+            # What was captured may be a wrapper of the array.
+            captured = _with_attributes(library.captured_arrays(all_instances))
+            fix(own, captured, Message(Code.COMPILED_INTO_A_KERNEL, library=library.name))
         self._addresses = sorted(self._reasons)
 
     def reason_for(self, block: Block) -> Message:

@@ -102,10 +102,8 @@ def move_to_host(runtime: Runtime, mover: Mover, ordinal: int, blocks: Sequence[
         for batch in _batches(blocks):
             hosts = copies_in_host_ram(runtime.driver, ordinal, [Extent(one.address, one.size) for one in batch], count)
             with uninterrupted():
-                for block, host in zip(batch, hosts, strict=True):
-                    runtime.offloaded[host.address] = host
-                    mover.attach_host(block, host)
-                    block.address, block.host = host.address, host
+                runtime.offloaded.update((host.address, host) for host in hosts)
+                mover.attach_hosts(batch, hosts)
                 release_pools(runtime, ordinal)
 
 

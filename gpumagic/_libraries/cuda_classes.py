@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from gpumagic._introspection import all_subclasses, class_name, globals_of, is_within, mro_of, package_of
 
-PACKAGES = ("cupy", "cupyx", "cupy_backends", "cuda.bindings", "cuda.core")
+BINDINGS = ("cuda.bindings", "cuda.core")
+PACKAGES = ("cupy", "cupyx", "cupy_backends", *BINDINGS)
 # Elsewhere a class that is written in Python holds only other objects, which are judged by themselves.
 _LOW_LEVEL = (
     *("cupy.cuda", "cupy_backends", "cuda"),
@@ -81,7 +82,7 @@ _BOUND: dict[Binding, dict[str, str]] = {
     Binding("a stream"): {
         "cupy.cuda.stream": "ExternalStream Stream _BaseStream",
         "cuda.bindings": "CUstream cudaStream_t",
-        "cuda.core": "Stream",
+        "cuda.core": "Stream _stream_holder",
     },
     Binding("an event"): {"cupy.cuda.stream": "Event", "cuda.bindings": "CUevent cudaEvent_t", "cuda.core": "Event"},
     Binding("a CUDA graph", has_address=True): {
@@ -177,13 +178,27 @@ def binding_of(cls: type) -> Binding | None:
     return next((_KNOWN[key] for key in _keys(base) if key in _KNOWN), None)
 
 
-def library_classes() -> list[type]:
+def library_classes(packages: tuple[str, ...] = PACKAGES) -> list[type]:
     """All that have been imported."""
-    return [cls for cls in all_subclasses([object]) if is_within(package_of(cls), PACKAGES)]
+    return [cls for cls in all_subclasses([object]) if is_within(package_of(cls), packages)]
 
 
-def graph_classes() -> list[type]:
-    return [cls for cls in type.__subclasses__(object) if any(_KNOWN.get(key) == GRAPH for key in _keys(cls))]
+def graph_classes(*packages: str) -> list[type]:
+    """Lists the classes of CUDA graphs that these packages have, as far as they have been imported."""
+    classes = (cls for cls in type.__subclasses__(object) if is_within(package_of(cls), packages))
+    return [cls for cls in classes if any(_KNOWN.get(key) == GRAPH for key in _keys(cls))]
+
+
+def ids_of_constants() -> set[int]:
+    """The bindings make a few objects, such as their default streams, when they are imported."""
+    modules = [module for name, module in list(sys.modules.items()) if is_within(name, BINDINGS)]
+    return {id(value) for module in modules for value in vars(module).values()}
+
+
+def address_classes() -> list[type]:
+    """Lists the classes of CUDA's bindings that are a device address, or may hold one of any library's array."""
+    bindings = ((cls, binding_of(cls)) for cls in library_classes(BINDINGS))
+    return [cls for cls, binding in bindings if binding and (binding.has_address or binding == ADDRESS)]
 
 
 def core_classes(*names: str) -> list[type]:

@@ -1,0 +1,90 @@
+"""Finds the moment at which a program's work has ended, however it leaves."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NoReturn
+
+from gpumagic._patching import around_calls
+from gpumagic._snapshot.threads import is_called_by_user
+
+# Is told whether the program has succeeded, and why not all of its work could be measured. Gives an exit status.
+Finish = Callable[[bool, str], int]
+_BY_SIGNAL = 128  # a shell adds the signal's number to this
+_JAX_SHUTDOWN = "jax._src.api"  # the module of the handler that drops JAX's counters, which has to wait for ours
+
+
+def is_success(code: object) -> bool:
+    """Whether exiting with this code gives the status 0. Only its lowest byte reaches the shell."""
+    return code is None or (isinstance(code, int) and code % 256 == 0)
+
+
+class Ending:
+    """Calls `finish` once: after the program's threads and exit handlers, or just before it leaves without them."""
+
+    def __init__(self, finish: Finish, *, has_budget: bool) -> None:
+        self._finish, self._has_budget, self._pid = finish, has_budget, os.getpid()
+        self._exit = os._exit
+        self._is_registered = self._has_succeeded = False
+        self._status: int | None = None
+        self._last_handlers: list[Callable[[], object]] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as patches:
+            patches.enter_context(around_calls(atexit, "register", self._around_handler))
+            patches.enter_context(around_calls(os, "_exit", self._before_exit))
+            for name in ("execv", "execve"):
+                patches.enter_context(around_calls(os, name, self._before_exec))
+            yield
+
+    def wait(self, has_succeeded: bool) -> int:
+        """Does what Python does after the main code, and gives the status that `finish` has chosen."""
+        self._has_succeeded = has_succeeded
+        vars(threading)["_shutdown"]()
+        self._register()
+        atexit._run_exitfuncs()
+        while self._last_handlers:
+            self._last_handlers.pop()()
+        return self._status or 0
+
+    def _finish_once(self, has_succeeded: bool, unmeasured: str = "") -> int:
+        # A forked child comes this way too.
+        if self._status is None and os.getpid() == self._pid:
+            self._status = 0
+            self._status = self._finish(has_succeeded, unmeasured)
+        return self._status or 0
+
+    def _register(self) -> None:
+        if not self._is_registered:
+            self._is_registered = True
+            atexit.register(lambda: self._finish_once(self._has_succeeded))
+
+    @contextmanager
+    def _around_handler(self, handler: Any = None, *_: object, **__: object) -> Iterator[None]:
+        """Handlers run last first. So ours follows the user's, but not those by which the libraries shut down."""
+        is_users = is_called_by_user()
+        if is_users:
+            self._register()
+        yield
+        if not is_users and getattr(handler, "__module__", None) == _JAX_SHUTDOWN:
+            atexit.unregister(handler)
+            self._last_handlers.append(handler)
+
+    def _before_exit(self, status: int) -> NoReturn:
+        try:
+            status = self._finish_once(is_success(status)) or status
+        finally:
+            self._exit(status)
+
+    def _before_exec(self, path: Any, arguments: Any, environment: Any = None) -> AbstractContextManager[None]:
+        # `os.execvp` tries each folder of the path.
+        if os.getpid() == self._pid and os.access(path, os.X_OK):
+            status = self._finish_once(True, "the program replaced itself with another, which is not measured")
+            if self._has_budget:
+                # As a child, since the status would otherwise be lost.
+                own_status = os.spawnve(os.P_WAIT, path, arguments, os.environ if environment is None else environment)
+                self._exit(_BY_SIGNAL - own_status if own_status < 0 else own_status or status)
+        return nullcontext()

@@ -1,0 +1,112 @@
+"""Finds the GPU work that a measurement cannot see: that of child processes, and what goes on after its end."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.process import BaseProcess
+
+from gpumagic._device import processes
+from gpumagic._device.protocols import Unavailable
+from gpumagic._heap.objects import frames_from
+from gpumagic._patching import around_calls
+from gpumagic._profile.sampler import Sampler
+from gpumagic._snapshot.runtime import Runtime
+from gpumagic._snapshot.threads import gpu_tasks, is_called_by_user, waits_by_thread, working_threads
+from gpumagic._units import format_threads
+
+_STARTERS = ((subprocess.Popen, "__init__"), (BaseProcess, "start"), (os, "fork"))
+
+
+def _is_starting_a_manager() -> bool:
+    """A `multiprocessing.Manager` only serves shared lists and the like, and is left running."""
+    return any(frame.f_globals.get("__name__") == "multiprocessing.managers" for frame in frames_from(sys._getframe()))
+
+
+def _serves_multiprocessing(pid: int) -> bool:
+    """Its resource tracker and its fork server start with the first child, and stay. The server's forks look alike."""
+    command = processes.command_of(pid) or ""
+    is_direct = processes.lineage_of(pid)[1:2] == (os.getpid(),)
+    return is_direct and any(f"multiprocessing.{name} import" in command for name in ("resource_tracker", "forkserver"))
+
+
+class OtherWork:
+    """A watch for such work. It starts when it is made."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._waits = waits_by_thread()
+        self._used_bytes: list[int | None] | None = None
+        self._child = ""
+        self._group = processes.own_group()
+        self._users_children: set[int] = set()
+        self._hooks = ExitStack()
+        for owner, name in _STARTERS:
+            if hasattr(owner, name):
+                self._hooks.enter_context(around_calls(owner, name, self._around_start))
+        self._sampler = Sampler(runtime)
+        self._sampler.samples = self
+
+    @contextmanager
+    def _around_start(self, *_: object, **__: object) -> Iterator[None]:
+        """Notes the user's children. Those of libraries, such as a DataLoader's or a compiler's, wait for work."""
+        if not is_called_by_user() or _is_starting_a_manager():
+            yield
+            return
+        parent, before = os.getpid(), processes.descendants()
+        yield
+        if os.getpid() == parent:
+            started = set(processes.descendants()).difference(before)
+            self._users_children.update(pid for pid in started if not _serves_multiprocessing(pid))
+
+    def take(self) -> None:
+        """Looks for a child on the GPU. Making a context takes far longer than the time between two looks."""
+        with self._runtime.exclusive, suppress(Unavailable):
+            monitor = self._runtime.gpu_monitor
+            used_bytes = [memory.used_bytes if memory else None for memory in map(monitor.memory, monitor.gpus())]
+            # Listing the processes holds back CUDA calls.
+            if not self._child and (used_bytes != self._used_bytes or None in used_bytes):
+                self._child = self._find_child()
+                self._used_bytes = used_bytes
+
+    def _find_child(self) -> str:
+        monitor, own = self._runtime.gpu_monitor, os.getpid()
+        lists = [monitor.processes(gpu) for gpu in monitor.gpus()]
+        lineages = {pid: processes.lineage_of(pid) for listed in lists for pid in listed or ()}
+        starters = {own, *processes.new_orphans(self._group)}
+        for pid, lineage in lineages.items():
+            if pid != own and not starters.isdisjoint(lineage):
+                return f"the child process {pid} used the GPU, and children are not measured"
+        # Some drivers list no processes, or give a container the host's PIDs.
+        is_list_local = own in lineages or (all(lineages.values()) and not self._runtime.driver.contexts())
+        if None in lists or not is_list_local:
+            for pid in processes.descendants():
+                if processes.has_loaded_cuda(pid) is not False:
+                    return f"the child process {pid} may have used the GPU, and children are not measured"
+        return ""
+
+    def stop(self) -> None:
+        self._hooks.close()
+        self._sampler.finish()
+
+    def reasons(self, *, ends_process: bool) -> Iterator[str]:
+        """Gives each reason to think that some work went unmeasured. Call it when the code has ended."""
+        self.take()
+        if self._child:
+            yield self._child
+        running = self._users_children.intersection(processes.descendants()) if self._users_children else set()
+        if ends_process:
+            running -= {child.pid for child in multiprocessing.active_children() if child.daemon}
+        for pid in running | processes.new_orphans(self._group):
+            yield f"the child process {pid} is still running, and may go on to use the GPU"
+        if ends_process:
+            return
+        waits = waits_by_thread()
+        for thread in working_threads(self._runtime):
+            # One that has been in the same wait throughout, such as a time-out's, got no work from the code.
+            if thread.ident not in waits or waits[thread.ident] is not self._waits.get(thread.ident):
+                yield f"{format_threads([thread.name])} may go on using the GPU; wait for its work to end"
+        for task in gpu_tasks(self._runtime.libraries(), self._runtime.settings.walk_limit):
+            yield f"{task} may go on using the GPU"
