@@ -10,7 +10,7 @@ if _TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from gpumagic._api import history, measure, offload, park, reset, resume, snapshot
-    from gpumagic._errors import BudgetExceeded, GpuMagicError, Refused
+    from gpumagic._core.errors import BudgetExceeded, GpuMagicError, Refused
     from gpumagic._ipython.widget.monitor import Monitor
 
 __version__ = "0.2.0"
@@ -30,10 +30,10 @@ __all__ = [
 
 # Imported on first use, so that the Jupyter server and pytest load none of the measuring code.
 _HOMES = {
-    "BudgetExceeded": "_errors",
-    "GpuMagicError": "_errors",
+    "BudgetExceeded": "_core.errors",
+    "GpuMagicError": "_core.errors",
     "Monitor": "_ipython.widget.monitor",
-    "Refused": "_errors",
+    "Refused": "_core.errors",
     "history": "_api",
     "measure": "_api",
     "offload": "_api",

@@ -10,12 +10,15 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
+from gpumagic._core.errors import BadArgument
+from gpumagic._core.units import checked_size
 from gpumagic._dask.clients import check_measure, check_reset, checked_client
-from gpumagic._errors import BadArgument
+from gpumagic._freeing.plan import Request
 from gpumagic._heap.roots import FunctionNamespace, Namespace, ScriptNamespace
 from gpumagic._ipython.progress import progress_in
-from gpumagic._offload.run import checked_request, run_offload
-from gpumagic._parking.park import run_park, run_resume
+from gpumagic._moving.offload import checked_request, run_offload
+from gpumagic._moving.parking.park import run_park, run_resume
+from gpumagic._process.sites import Source
 from gpumagic._profile.budgets import warn_if_unchecked
 from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
@@ -26,13 +29,10 @@ from gpumagic._records.offload import OffloadReport
 from gpumagic._records.parking import ParkReport
 from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
-from gpumagic._reset.plan import Request
 from gpumagic._reset.run import run_reset, select_gpus
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.paths import type_name
-from gpumagic._snapshot.sites import Source
 from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
-from gpumagic._units import checked_size
 
 if TYPE_CHECKING:
     from distributed import Client

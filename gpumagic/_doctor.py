@@ -13,11 +13,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from gpumagic._core.units import format_list
 from gpumagic._device.processes import sees_host_pids
 from gpumagic._records.diagnosis import Check, Diagnosis
 from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._status.reading import GpuReading, Reading, read_once
-from gpumagic._units import format_list
 
 _FIRST_GOOD_IN_CONTAINERS = (565, 57)
 # The first driver that runs each major version of CUDA.

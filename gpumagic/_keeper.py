@@ -15,6 +15,7 @@ from contextlib import suppress
 
 import psutil
 
+from gpumagic._core.units import format_list, format_size
 from gpumagic._device import processes
 from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.checkpoint import ProcessCheckpoint
@@ -23,7 +24,6 @@ from gpumagic._device.processes import main_thread_seconds
 from gpumagic._device.protocols import CudaError, GpuMonitor
 from gpumagic._records.devices import DeviceMemory, Gpu
 from gpumagic._setup.gpu_monitor import open_monitor
-from gpumagic._units import format_list, format_size
 
 _LEAST_MARGIN, _MARGIN_SHARE = 256 * 2**20, 0.05
 _READINGS, _SECONDS_APART = 11, 0.05

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import pytest
 
 import gpumagic
-from gpumagic._units import parse_size
+from gpumagic._core.units import parse_size
 from tests.kernels import MIB, kernel_environment
 
 

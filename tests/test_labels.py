@@ -16,8 +16,8 @@ kernel = test_training.kernel
 @needs_torch
 def test_a_reset_collects_once_and_walks_no_module(kernel):
     kernel.run("""
-        import gc, warnings, gpumagic._reset.plan
-        del gpumagic._reset.plan.program_roots
+        import gc, warnings, gpumagic._freeing.plan
+        del gpumagic._freeing.plan.program_roots
         net = torch.nn.Sequential(torch.nn.LayerNorm(1024), torch.nn.Tanh()).to(DEVICE)
         def fail():
             out = net(torch.ones(4096, 1024, device=DEVICE)).exp(); 1 / 0

@@ -16,8 +16,8 @@ import pytest
 
 import gpumagic
 from gpumagic._heap.objects import all_instances, all_objects
+from gpumagic._process.threads import gpu_threads
 from gpumagic._setup.runtime import this_runtime
-from gpumagic._snapshot.threads import gpu_threads
 from tests.conftest import REAL
 
 STRESS = """

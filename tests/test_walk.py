@@ -17,9 +17,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gpumagic
+from gpumagic._freeing.plan import Request
 from gpumagic._heap.objects import all_objects
 from gpumagic._heap.roots import ScriptNamespace
-from gpumagic._reset.plan import Request
 from gpumagic._reset.run import run_reset
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._simulator.pool import this_pool

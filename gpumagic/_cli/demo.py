@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gpumagic import _simulator
+from gpumagic._core.errors import GpuMagicError
 from gpumagic._doctor import INSTALL_LAB, check_panel, install_cupy
-from gpumagic._errors import GpuMagicError
 from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._status.reading import read_once
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
 
-from gpumagic._patching import around_calls
-from gpumagic._snapshot.threads import is_called_by_user
+from gpumagic._core.patching import around_calls
+from gpumagic._process.threads import is_called_by_user
 
 # Is told whether the program has succeeded, and why not all of its work could be measured. Gives an exit status.
 Finish = Callable[[bool, str], int]

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from gpumagic._errors import GpuMagicError
+from gpumagic._core.errors import GpuMagicError
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -16,9 +16,12 @@ from types import ModuleType
 from typing import Any
 
 from gpumagic._cli.ending import Ending, is_success
-from gpumagic._errors import BadArgument, warn_on_fault
+from gpumagic._core.errors import BadArgument, warn_on_fault
+from gpumagic._core.units import parse_size
 from gpumagic._heap.roots import Root, Roots, ScriptNamespace
-from gpumagic._parking.exiting import finalisers_on_gpu
+from gpumagic._moving.parking.exiting import finalisers_on_gpu
+from gpumagic._oom.diagnose import diagnose, find_failed_allocation
+from gpumagic._process.sites import Source
 from gpumagic._profile.budgets import NOT_MEASURED, check_budget, unchecked_text
 from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
@@ -29,10 +32,7 @@ from gpumagic._records.report import Report
 from gpumagic._render import html, text
 from gpumagic._render.programs import outside_ipython
 from gpumagic._render.view import Section, view
-from gpumagic._reset.oom import diagnose, find_failed_allocation
 from gpumagic._setup.runtime import this_runtime
-from gpumagic._snapshot.sites import Source
-from gpumagic._units import parse_size
 
 _OVER_BUDGET, _NOT_CHECKED = 1, 3  # exit statuses
 _STDERR = 2

@@ -4,8 +4,8 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from gpumagic._errors import BadArgument, Refused
-from gpumagic._reset.plan import Request
+from gpumagic._core.errors import BadArgument, Refused
+from gpumagic._freeing.plan import Request
 from gpumagic._snapshot.paths import type_name
 
 if TYPE_CHECKING:

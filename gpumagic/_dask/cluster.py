@@ -7,21 +7,21 @@ from uuid import uuid4
 
 from distributed import Client
 
+from gpumagic._core.errors import BadArgument, BudgetExceeded
+from gpumagic._core.units import format_size
 from gpumagic._dask.holders import merge_changes, merge_rows, merge_steps
 from gpumagic._dask.messages import Operation, Reply, WorkerRequest, on_a_cluster
 from gpumagic._dask.owners import ResultOwners, find_owners
 from gpumagic._dask.totals import WorkerFigures, by_host, find_standout, list_workers, readings_of, total_of
 from gpumagic._dask.transport import LEFT, Transport, WorkerId
-from gpumagic._errors import BadArgument, BudgetExceeded
+from gpumagic._freeing.plan import Request
 from gpumagic._heap.roots import Namespace
+from gpumagic._process.runtime import Settings
 from gpumagic._profile.budgets import check_budget
 from gpumagic._profile.life_cycle import Run
 from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
-from gpumagic._reset.plan import Request
-from gpumagic._snapshot.runtime import Settings
-from gpumagic._units import format_size
 
 
 class Cluster:

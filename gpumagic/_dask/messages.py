@@ -4,12 +4,12 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from gpumagic._freeing.plan import Request
+from gpumagic._process.runtime import Settings
 from gpumagic._records.cluster import State
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
-from gpumagic._reset.plan import Request
 from gpumagic._snapshot.holder_rows import RowKey
-from gpumagic._snapshot.runtime import Settings
 
 Operation = Literal["snapshot", "start", "finish", "abandon", "reset"]
 

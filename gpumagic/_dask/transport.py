@@ -13,8 +13,8 @@ from distributed import Client
 from distributed.comm.core import CommClosedError
 from distributed.protocol import pickle
 
+from gpumagic._core.errors import GpuMagicError
 from gpumagic._dask.messages import Owner, Reply, WorkerRequest
-from gpumagic._errors import GpuMagicError
 
 LEFT = Reply("left", "died or left the cluster")
 _VERSION = sys.modules["gpumagic"].__version__

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 
+from gpumagic._core.interrupts import interrupts_held
 from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.protocols import CudaError, Driver, HostPages
-from gpumagic._interrupts import interrupts_held
 
 _PIECE = 16 * 2**20
 _MOST_THREADS = 16

@@ -5,10 +5,10 @@ import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from gpumagic._core.errors import GpuMagicError
 from gpumagic._device.bindings import bindings
 from gpumagic._device.mappings import Mapping, read_mappings
 from gpumagic._device.protocols import Extent
-from gpumagic._errors import GpuMagicError
 
 _PAGE, _ALIGNMENT = 2 * 2**20, 512
 _MAP_FIXED_NOREPLACE = 0x100000

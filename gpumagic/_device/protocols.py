@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from threading import Event
 from typing import NamedTuple, Protocol
 
-from gpumagic._errors import GpuMagicError
+from gpumagic._core.errors import GpuMagicError
 from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
 
 DEFAULT_STACK_LIMIT = 1024

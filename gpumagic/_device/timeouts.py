@@ -7,7 +7,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
 
-from gpumagic._interrupts import is_interrupt_held
+from gpumagic._core.interrupts import is_interrupt_held
 
 Value = TypeVar("Value")
 

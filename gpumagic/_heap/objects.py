@@ -15,9 +15,9 @@ from traceback import clear_frames
 from types import CodeType, FrameType, ModuleType, NoneType
 from typing import Any, NamedTuple, cast
 
+from gpumagic._core.interrupts import interrupts_held
+from gpumagic._core.introspection import all_subclasses, can_be_tracked, class_key, globals_of, is_heap_type
 from gpumagic._heap.roots import Root, frame_locals
-from gpumagic._interrupts import interrupts_held
-from gpumagic._introspection import all_subclasses, can_be_tracked, class_key, globals_of, is_heap_type
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
 

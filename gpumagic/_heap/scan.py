@@ -10,9 +10,9 @@ from platform import python_version
 from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
 from typing import Any, TypeVar
 
-from gpumagic._errors import UnknownVersion
+from gpumagic._core.errors import UnknownVersion
+from gpumagic._core.introspection import mro_of
 from gpumagic._heap.objects import all_objects, references_from, running_locals, tracked_instances, untracked_locals
-from gpumagic._introspection import mro_of
 
 Value = TypeVar("Value")
 _GENERATORS = {GeneratorType: "gi", CoroutineType: "cr", AsyncGeneratorType: "ag"}

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import InputRejected
 
-from gpumagic import _errors
-from gpumagic._errors import GpuMagicError
+from gpumagic._core import errors
+from gpumagic._core.errors import GpuMagicError
+from gpumagic._core.interrupts import gets_signals
 from gpumagic._heap.roots import Namespace
-from gpumagic._interrupts import gets_signals
 from gpumagic._ipython.cells import Cells
 from gpumagic._ipython.namespace import last_error_kept
 from gpumagic._ipython.output import fail_cell, say, show, view, without_traceback
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.request_blockers import PARKED, RequestBlockers
-from gpumagic._snapshot.runtime import Progress, Runtime, no_progress
+from gpumagic._process.runtime import Progress, Runtime, no_progress
 
 if TYPE_CHECKING:
     from gpumagic._ipython.parked_widgets import WidgetMessages
@@ -34,7 +34,7 @@ _WAY_OUT = (
 )
 
 
-class Refused(InputRejected, _errors.Refused):
+class Refused(InputRejected, errors.Refused):
     """A refusal to run a cell.
 
     IPython runs a cell whatever its event hooks raise, but not if a transformer raises this.
@@ -80,7 +80,7 @@ class AutoResume:
         self._patches.close()
 
     def park(self, progress: Progress, *, offload: bool = False, force: bool = False) -> ParkReport:
-        from gpumagic._parking.park import run_park
+        from gpumagic._moving.parking.park import run_park
 
         try:
             return run_park(self._runtime, self._namespace, progress, offload=offload, force=force)
@@ -90,7 +90,7 @@ class AutoResume:
             self.sync_blockers()
 
     def resume(self, progress: Progress, *, wait: bool = False) -> ParkReport:
-        from gpumagic._parking.park import run_resume
+        from gpumagic._moving.parking.park import run_resume
 
         try:
             return run_resume(self._runtime, self._namespace, progress, wait=wait)
@@ -229,7 +229,7 @@ class AutoResume:
                 say(f"Interrupted. Nothing is lost, and the kernel {state}.")
 
     def _resume_under_cell(self, *, wait: bool = True) -> None:
-        from gpumagic._parking.park import restore
+        from gpumagic._moving.parking.park import restore
 
         if self._runtime.suspension:
             with progress_in(self._shell) as progress:

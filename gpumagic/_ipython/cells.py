@@ -9,7 +9,7 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-from gpumagic._errors import warn_on_fault
+from gpumagic._core.errors import warn_on_fault
 from gpumagic._heap.roots import frame_locals
 
 _MOST_FRAMES_TO_CALLER = 8  # with room for a kernel's own `run_cell` and `run_cell_async`

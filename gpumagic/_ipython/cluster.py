@@ -3,12 +3,12 @@
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
+from gpumagic._core.errors import BadArgument
 from gpumagic._dask.clients import check_measure, check_reset, checked_client, default_client
-from gpumagic._errors import BadArgument
+from gpumagic._freeing.plan import Request
 from gpumagic._ipython.output import deliver, plain_errors, show
 from gpumagic._ipython.session import Session
 from gpumagic._render.view import view
-from gpumagic._reset.plan import Request
 
 if TYPE_CHECKING:
     from distributed import Client

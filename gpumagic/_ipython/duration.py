@@ -5,8 +5,8 @@ from typing import Any
 
 from traitlets import TraitError, TraitType
 
-from gpumagic._errors import BadArgument
-from gpumagic._units import parse_duration
+from gpumagic._core.errors import BadArgument
+from gpumagic._core.units import parse_duration
 
 
 class Duration(TraitType):  # type: ignore[type-arg]  # It is not generic in traitlets 5.7.

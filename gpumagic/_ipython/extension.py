@@ -3,13 +3,13 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from gpumagic._core.patching import replaced
 from gpumagic._ipython.header import HeaderRewriter, with_loop
 from gpumagic._ipython.magics import GpuMagics
 from gpumagic._ipython.output import plain_errors
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session, session_of
-from gpumagic._patching import replaced
-from gpumagic._snapshot.runtime import Settings
+from gpumagic._process.runtime import Settings
 
 _EVENTS = ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell")
 

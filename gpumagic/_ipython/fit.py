@@ -5,11 +5,11 @@ from argparse import Namespace
 from contextlib import suppress
 from functools import partial
 
+from gpumagic._freeing.checks import release_pools_if_safe
 from gpumagic._ipython.output import plain_errors
 from gpumagic._ipython.parsers import CELL
 from gpumagic._ipython.session import Session
 from gpumagic._profile.fit.runs import FitRuns
-from gpumagic._reset.checks import release_pools_if_safe
 
 _OTHER_FLAGS = ("peak", "lines", "native", "repeat", "dask", "client")
 _OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.comprehension)

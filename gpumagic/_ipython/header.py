@@ -15,9 +15,9 @@ REST_OF_CELL = "# the rest of this cell"
 LOOP_AND_LAST_RUN, ONLY_A_LOOP = "# a loop, then the last run", "# only a loop"
 
 
-def is_header_call(body: str | None) -> bool:
-    """Whether the magic was called by a rewritten header. Scripts that were saved from old histories pass None."""
-    return body in (REST_OF_CELL, LOOP_AND_LAST_RUN, ONLY_A_LOOP, None)
+def is_header_call(body: object) -> bool:
+    """Whether the magic was called by a rewritten header."""
+    return body in (REST_OF_CELL, LOOP_AND_LAST_RUN, ONLY_A_LOOP)
 
 
 class HeaderRewriter:
@@ -50,7 +50,7 @@ def _flags_of(statement: ast.stmt) -> str:
             ast.Call(
                 ast.Attribute(attr="run_cell_magic"), [ast.Constant("gpumem"), ast.Constant(flags), ast.Constant(body)]
             )
-        ) if isinstance(body, str | None) and is_header_call(body):
+        ) if is_header_call(body):
             return str(flags)
     return ""
 

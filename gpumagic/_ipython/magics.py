@@ -16,8 +16,8 @@ from gpumagic._ipython.header import is_header_call
 from gpumagic._ipython.output import deliver, hint_at_cluster, plain_errors, say, show, view
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
+from gpumagic._process.runtime import Settings
 from gpumagic._setup.runtime import this_runtime
-from gpumagic._snapshot.runtime import Settings
 
 if TYPE_CHECKING:
     from gpumagic._records.base import Result
@@ -85,11 +85,11 @@ class GpuMagics(Magics):
 
     @cell_magic("gpumem")  # type: ignore[arg-type]
     @_documented_by(parsers.CELL)
-    def measure_cell(self, line: str, body: str | None) -> object:
+    def measure_cell(self, line: str, body: str) -> object:
         from gpumagic._ipython.measured_cell import measure_code, measure_running_cell
 
         flags = parsers.CELL.parse(line)
-        if body is not None and not is_header_call(body):
+        if not is_header_call(body):
             return measure_code(self.session, flags, body)
         # Called by a rewritten header: the body follows as plain code.
         cell = self.session.running_cell()
@@ -166,7 +166,7 @@ class GpuMagics(Magics):
     @line_magic
     @_documented_by(parsers.RESET)
     def gpureset(self, line: str) -> None:
-        from gpumagic._reset.plan import Request
+        from gpumagic._freeing.plan import Request
         from gpumagic._reset.run import run_reset, select_gpus
 
         flags, session = parsers.RESET.parse(line), self.session
@@ -198,7 +198,7 @@ class GpuMagics(Magics):
     @line_magic
     @_documented_by(parsers.PARK)
     def gpupark(self, line: str) -> None:
-        from gpumagic._parking.park import check_parking
+        from gpumagic._moving.parking.park import check_parking
 
         flags, session = parsers.PARK.parse(line), self.session
         if flags.idle is not None:
@@ -224,14 +224,14 @@ class GpuMagics(Magics):
 
     @cell_magic("gpupark")  # type: ignore[arg-type]
     @_documented_by(parsers.PARK)
-    def run_cell_parked(self, line: str, body: str | None) -> None:
+    def run_cell_parked(self, line: str, body: str) -> None:
         flags, session = parsers.PARK.parse(line), self.session
         if flags.idle is not None:
             parsers.PARK.error("--idle runs no cell, so write it with one percent sign")
         with plain_errors():
             session.auto_resume.park_for_cell(offload=flags.offload, force=flags.force)
         # After a rewritten header, the body follows as plain code.
-        if body is not None and not is_header_call(body):
+        if not is_header_call(body):
             session.shell.ex(session.shell.transform_cell(body))
 
     @line_magic

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from gpumagic._errors import BudgetExceeded, warn_on_fault
+from gpumagic._core.errors import BudgetExceeded, warn_on_fault
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.fit import checked_fit
 from gpumagic._ipython.header import LOOP_AND_LAST_RUN, ONLY_A_LOOP
@@ -17,6 +17,7 @@ from gpumagic._ipython.output import deliver, fail_cell, hint_at_cluster, show, 
 from gpumagic._ipython.parsers import CELL, wants_cluster
 from gpumagic._ipython.progress import ProgressLine
 from gpumagic._ipython.session import Session
+from gpumagic._process.sites import Source
 from gpumagic._profile.budgets import warn_if_unchecked
 from gpumagic._profile.fit.runs import FitRuns
 from gpumagic._profile.life_cycle import LifeCycle
@@ -26,7 +27,6 @@ from gpumagic._records.fit import Fit
 from gpumagic._records.report import Report
 from gpumagic._render.report import host_only
 from gpumagic._render.view import view
-from gpumagic._snapshot.sites import Source
 
 EarlierRuns = Iterator[tuple[()]]
 _BELOW_A_MAGIC = re.compile(r"\s*(%%.*\n\s*)+%%gpumem\b")

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from gpumagic._errors import BadArgument
+from gpumagic._core.errors import BadArgument
 from gpumagic._ipython.output import plain_errors, show, view
 from gpumagic._ipython.parsers import OFFLOAD
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
-from gpumagic._offload.run import checked_request, run_offload
+from gpumagic._moving.offload import checked_request, run_offload
 
 _PIECES = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|.""", re.DOTALL)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.error import UsageError
 from IPython.display import display
 
-from gpumagic._errors import BadArgument, GpuMagicError
+from gpumagic._core.errors import BadArgument, GpuMagicError
 
 if TYPE_CHECKING:
     from gpumagic._render.view import Section

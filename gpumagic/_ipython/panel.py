@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpumagic._errors import GpuMagicError
+from gpumagic._core.errors import GpuMagicError
 
 PROTOCOL = 1
 

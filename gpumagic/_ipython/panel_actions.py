@@ -5,21 +5,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gpumagic._errors import Refused, warn_on_fault
+from gpumagic._core.errors import Refused, warn_on_fault
+from gpumagic._core.units import format_list
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.extension import load
 from gpumagic._ipython.output import view
 from gpumagic._ipython.reclaim import Losses, losses_of, preview, reclaim
 from gpumagic._ipython.session import Session, session_of
+from gpumagic._process.runtime import no_progress
 from gpumagic._records.base import plain_data
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, size_of_rows
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._records.reset import ResetReport
-from gpumagic._snapshot.runtime import no_progress
 from gpumagic._snapshot.take import take_raw_snapshot
-from gpumagic._units import format_list
 
 CHANNEL = "gpumagic-panel"
 
@@ -179,7 +179,7 @@ def _resume(shell: Any) -> dict[str, Any]:
 
 
 def _offload(shell: Any, name: str, *, undo: bool = False) -> dict[str, Any]:
-    from gpumagic._offload.run import OffloadRequest, run_offload
+    from gpumagic._moving.offload import OffloadRequest, run_offload
 
     session = load(shell)
     if name not in shell.user_ns:

@@ -1,10 +1,10 @@
 """What `%gpumem` and `%gpumem why` show in a parked kernel, where no array can be read."""
 
-from gpumagic._errors import Refused
-from gpumagic._parking.parked import Parked
+from gpumagic._core.errors import Refused
+from gpumagic._moving.parking.parked import Parked
+from gpumagic._process.runtime import Suspension
 from gpumagic._render.parked import holder, waiting
 from gpumagic._render.view import Section
-from gpumagic._snapshot.runtime import Suspension
 
 
 def answer(suspension: Suspension, subject: str | None, top: int) -> list[Section]:

@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from gpumagic._errors import GpuMagicError, Refused
+from gpumagic._core.errors import GpuMagicError, Refused
+from gpumagic._core.patching import replaced
 from gpumagic._libraries.protocol import Libraries
-from gpumagic._patching import replaced
-from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.threads import library_reached_by
+from gpumagic._process.runtime import Runtime
+from gpumagic._process.threads import library_reached_by
 
 # A page sends these as it loads. They run no callback.
 _REQUESTS_FOR_STATE = ("request_state", "request_states")

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from gpumagic._errors import BadArgument
-from gpumagic._units import parse_duration, parse_size
+from gpumagic._core.errors import BadArgument
+from gpumagic._core.units import parse_duration, parse_size
 
 _SPACED_SIZE = re.compile(r"(--budget[ =]+[\d.]+) +([a-z]+)\b", re.IGNORECASE)
 _MOST_RUNS = 100_000

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gpumagic._snapshot.runtime import Progress
+from gpumagic._process.runtime import Progress
 
 _SECONDS_BETWEEN_UPDATES = 0.2
 

@@ -4,10 +4,10 @@ import os
 import sys
 from typing import Any, TypedDict
 
+from gpumagic._freeing.plan import Request
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._ipython.session import session_of
 from gpumagic._records.reset import ResetReport
-from gpumagic._reset.plan import Request
 from gpumagic._reset.run import run_reset
 from gpumagic._setup.runtime import this_runtime
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpumagic._patching import replaced
-from gpumagic._snapshot.runtime import Runtime
+from gpumagic._core.patching import replaced
+from gpumagic._process.runtime import Runtime
 
 PARKED = "This kernel is parked, and runs nothing in the background. Run a cell to resume it."
 _PLAIN_NAME = re.compile(r"\s*%{0,2}\w*")

@@ -11,9 +11,9 @@ from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
+from gpumagic._core.errors import warn_on_fault
+from gpumagic._core.interrupts import holds_interrupts, interrupts_held
 from gpumagic._device.protocols import CudaError
-from gpumagic._errors import warn_on_fault
-from gpumagic._interrupts import holds_interrupts, interrupts_held
 from gpumagic._ipython.auto_resume import AutoResume
 from gpumagic._ipython.cells import Cell, Cells, is_cell_of_a_file
 from gpumagic._ipython.namespace import ShellNamespace
@@ -186,7 +186,7 @@ class Session:
     def _explain_failure(self, error: BaseException) -> None:
         if not self.runtime.libraries():
             return
-        from gpumagic._reset.oom import diagnose, find_failed_allocation
+        from gpumagic._oom.diagnose import diagnose, find_failed_allocation
 
         if failed := find_failed_allocation(self.runtime, error):
             show(view(diagnose(self.runtime, self.namespace, error, failed)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._libraries.protocol import Detail
+from gpumagic._process.runtime import Runtime
 from gpumagic._profile.life_cycle import LifeCycle, Run
-from gpumagic._snapshot.runtime import Runtime
 
 if TYPE_CHECKING:
     from gpumagic._profile.measurement import Measurement
@@ -82,19 +81,13 @@ class Tracker:
             return None
         if not (self._names_are_unchanged() and (report := measurement.pause(top))):
             self._measurement = None
-            report = measurement.finish(top, self._untouched(measurement, cell))
+            report = measurement.finish(top)
             self._restart(measurement)
         return report, measurement
 
     def _names_are_unchanged(self) -> bool:
         """Deleting one of an array's two names moves no counter, but changes who holds it."""
         return self._namespace.bindings(self._bindings) == self._bindings
-
-    def _untouched(self, measurement: Measurement, cell: Cell) -> list[str]:
-        """The large variables that the cell neither mentions nor has rebound, and whose sharers likewise."""
-        now, words = self._namespace.bindings(self._bindings), set(re.findall(r"\w+", cell.source))
-        touched = words.union(name for name in now if now[name] != self._bindings[name])
-        return [name for name, one in measurement.before.cached.items() if touched.isdisjoint({name, *one.sharers})]
 
     def _restart(self, previous: Measurement | None) -> None:
         # Late, to keep %load_ext quick.

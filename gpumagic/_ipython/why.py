@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpumagic._errors import BadArgument
+from gpumagic._core.errors import BadArgument
 from gpumagic._heap.roots import Namespace
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.explanations import Explanation
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.ownership import Ownership
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.search import Depth, search_for_owners
 from gpumagic._snapshot.why import Subject, explain_memory, explain_row, memory_of
 

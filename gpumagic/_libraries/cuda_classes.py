@@ -8,7 +8,7 @@ import enum
 import sys
 from typing import NamedTuple
 
-from gpumagic._introspection import all_subclasses, class_name, globals_of, is_within, mro_of, package_of
+from gpumagic._core.introspection import all_subclasses, class_name, globals_of, is_within, mro_of, package_of
 
 BINDINGS = ("cuda.bindings", "cuda.core")
 PACKAGES = ("cupy", "cupyx", "cupy_backends", *BINDINGS)

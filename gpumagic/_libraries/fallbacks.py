@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpumagic._errors import warn_on_fault
+from gpumagic._core.errors import warn_on_fault
 from gpumagic._libraries.protocol import Findings, Library, Pool, Watch
 
 _SIGNS_OF_ANOTHER_VERSION = (AttributeError, ImportError, KeyError, TypeError)

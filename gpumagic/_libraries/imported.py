@@ -8,8 +8,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from gpumagic._errors import warn_on_fault
-from gpumagic._introspection import class_name, globals_of
+from gpumagic._core.errors import warn_on_fault
+from gpumagic._core.introspection import class_name, globals_of
 from gpumagic._libraries.fallbacks import UnreadableLibrary, with_fallbacks
 from gpumagic._libraries.protocol import Libraries, Library
 

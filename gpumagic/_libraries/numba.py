@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from traceback import walk_tb
 from typing import Any
 
+from gpumagic._core.patching import around_calls
 from gpumagic._device.driver import device_of_address
 from gpumagic._device.protocols import Extent
 from gpumagic._heap.objects import all_instances
@@ -25,7 +26,6 @@ from gpumagic._libraries.protocol import (
     Watch,
 )
 from gpumagic._libraries.rescuing import Reader, Rescuer, strided_extent, values_of
-from gpumagic._patching import around_calls
 
 _OUT_OF_MEMORY = 2
 

@@ -2,8 +2,8 @@
 
 import re
 
+from gpumagic._core.units import parse_size
 from gpumagic._libraries.protocol import FailedAllocation
-from gpumagic._units import parse_size
 
 _ASKED = re.compile(r"allocat(?:e|ing) ([\d,]{1,26}(?:\.\d{1,6})? ?(?:bytes|[KMGTPE]iB|B))")
 _DEVICE = re.compile(r"(?:GPU|on device) (\d{1,3})\b")

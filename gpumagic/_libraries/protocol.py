@@ -94,7 +94,6 @@ class Pool:
     # Moves if anything is allocated while it is watched. None where the library does not count allocations.
     allocation_count: int | None = field(default=None, compare=False)
     failure_count: int = field(default=0, compare=False)  # its out-of-memory errors, at least while it is watched
-    ever_reserved_bytes: int = 0  # where the library counts it; it moves when a segment is replaced
     splits: bool = False  # it cuts the driver's allocations up, so a live piece pins its neighbours
     packing_bytes: int | None = None  # the most that compacting leaves unused; None if it cannot be compacted
     managed: bool = False

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
+from gpumagic._core.errors import GpuMagicError
 from gpumagic._device.protocols import Extent
-from gpumagic._errors import GpuMagicError
 from gpumagic._libraries.protocol import Span
 
 Reader = Callable[[Extent], memoryview | None]  # gives what was there on the GPU, or None if it has no copy

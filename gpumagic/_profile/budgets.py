@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Iterable
 
+from gpumagic._core.units import format_size
 from gpumagic._records.report import BudgetCheck, GpuReport
-from gpumagic._units import format_size
 
 NOT_MEASURED = "gpumagic could not measure the code"
 

@@ -3,10 +3,10 @@
 from contextlib import suppress
 
 from gpumagic._device.protocols import CudaError
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._snapshot.counters import GpuCounters
-from gpumagic._snapshot.runtime import Runtime
 
 _MOST_IN_GAPS = 0.08  # of the room
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 
-from gpumagic._snapshot.runtime import Runtime
+from gpumagic._process.runtime import Runtime
 
 _SECONDS_BETWEEN_CHECKS = 0.02
 

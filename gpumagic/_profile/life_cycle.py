@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Generic, Protocol, TypeVar
 
-from gpumagic._errors import BudgetExceeded, warn_on_fault
-from gpumagic._interrupts import interrupts_held
+from gpumagic._core.errors import BudgetExceeded, warn_on_fault
+from gpumagic._core.interrupts import interrupts_held
 
 AnyReport = TypeVar("AnyReport")
 AnyReport_co = TypeVar("AnyReport_co", covariant=True)

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from gpumagic._libraries.protocol import Site, SiteEvent
+from gpumagic._process.sites import Source
 from gpumagic._records.ledger import Item
 from gpumagic._records.report import SourceLine
-from gpumagic._snapshot.sites import Source
 
 _OTHER_THREAD = "another thread, such as backward's"
 

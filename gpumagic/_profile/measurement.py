@@ -1,9 +1,6 @@
 """Measures a stretch of code: a snapshot before, the peaks during, and a snapshot after."""
 
-import gc
-import re
 import time
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,16 +8,16 @@ from gpumagic._device.processes import resident_bytes
 from gpumagic._device.protocols import CudaError
 from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import Detail, Locator
+from gpumagic._process.runtime import Runtime
 from gpumagic._profile.peaks import PeakWatch
 from gpumagic._profile.sampler import Sampler
 from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.report import Change, GpuReport, Method, Report
-from gpumagic._snapshot.compared import take_snapshot_to_compare
 from gpumagic._snapshot.counters import read_counters, read_pools
 from gpumagic._snapshot.difference import changes, unused
-from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.take import RawSnapshot, Reader, read_host, take_raw_snapshot, update_raw_snapshot
+from gpumagic._snapshot.holder_rows import WantsPaths, all_paths, no_paths
+from gpumagic._snapshot.take import RawSnapshot, Reader, paths_of_changes, read_host, take_raw_snapshot
 
 _TOO_BRIEF_FOR_HOST_RAM = 0.005  # reading it would be much of what tracking adds to such a cell
 
@@ -59,13 +56,12 @@ class Measurement:
         self._still: tuple[GpuReport, ...] | None = None
         self.resume()
 
-    def _is_quick(self) -> bool:
-        return self._detail is Detail.CHEAP
-
     def _take_snapshot(self, reader: Reader | None, old: RawSnapshot | None = None) -> RawSnapshot:
-        if self._is_kept:
-            return take_raw_snapshot(self._runtime, self._namespace, quick=self._is_quick(), reader=reader)
-        return take_snapshot_to_compare(self._runtime, self._namespace, reader, old)
+        wants_paths: WantsPaths = all_paths
+        if not self._is_kept:
+            wants_paths = paths_of_changes(old) if old else no_paths
+        quick = self._detail is Detail.CHEAP
+        return take_raw_snapshot(self._runtime, self._namespace, quick=quick, reader=reader, wants_paths=wants_paths)
 
     def resume(self) -> None:
         for ledger in self.before.ledgers:
@@ -121,30 +117,18 @@ class Measurement:
     def abandon(self) -> None:
         self.peaks.stop()
 
-    def finish(
-        self, top: int, untouched: Collection[str] = (), reader: Reader | None = None, code: str | None = None
-    ) -> Report:
-        """`code` is all that ran, where that is known."""
+    def finish(self, top: int, reader: Reader | None = None) -> Report:
+        """Takes the second snapshot, and reports the difference."""
         seconds = (self._ended or time.perf_counter()) - self._started
         self.peaks.stop()
         host, self._host = self._host, read_host(self._runtime)
-        if self._is_quick():
-            self.after = update_raw_snapshot(self._runtime, self._namespace, self.before, untouched)
-        elif reader or code is None or self._may_reach_arrays(code) or not self.is_still():
-            self.after = self._take_snapshot(reader, self.before)
+        self.after = self._take_snapshot(reader, self.before)
         old, new = ({one.gpu.uuid: one for one in raw_snapshot.ledgers} for raw_snapshot in (self.before, self.after))
         gpus = tuple(
             self._compare(old.get(uuid) or unused(ledger), new.get(uuid) or unused(ledger))
             for uuid, ledger in {**old, **new}.items()
         )
         return Report(gpus, host, self._host, seconds, self.after.counters.no_gpu_reason, top)
-
-    def _may_reach_arrays(self, code: str) -> bool:
-        """Without allocating, it can still hand arrays from one holder to another."""
-        rows = [row for ledger in self.before.ledgers for row in ledger.rows]
-        names = {name for row in rows for name in (row.name, *row.also_held_by)}
-        names.update(root.name for root in self._namespace.roots().entries if gc.is_tracked(root.values[0]))
-        return bool(self.before.uncounted) or "%" in code or not names.isdisjoint(re.findall(r"\w+", code))
 
     def _compare(self, before: Ledger, after: Ledger) -> GpuReport:
         gpu = after.gpu

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from gpumagic._libraries.protocol import Site, SiteEvent
 from gpumagic._libraries.tracing import MAX_EVENTS, stack_from
+from gpumagic._process.runtime import Runtime
+from gpumagic._process.sites import Source
 from gpumagic._records.report import NativeSite
-from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.sites import Source
 
 # These give no events by which their pools' growth could be known, but grow them from their own code.
 _POOLED_PACKAGES = ("jax.", "jaxlib.", "numba.", "rmm.", "tensorflow.")

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.process import BaseProcess
 
+from gpumagic._core.patching import around_calls
+from gpumagic._core.units import format_threads
 from gpumagic._device import processes
 from gpumagic._device.protocols import Unavailable
 from gpumagic._heap.objects import frames_from
-from gpumagic._patching import around_calls
+from gpumagic._process.runtime import Runtime
+from gpumagic._process.threads import gpu_tasks, is_called_by_user, waits_by_thread, working_threads
 from gpumagic._profile.sampler import Sampler
-from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.threads import gpu_tasks, is_called_by_user, waits_by_thread, working_threads
-from gpumagic._units import format_threads
 
 _STARTERS = ((subprocess.Popen, "__init__"), (BaseProcess, "start"), (os, "fork"))
 

@@ -4,15 +4,15 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from gpumagic._errors import warn_on_fault
-from gpumagic._interrupts import interrupts_held
+from gpumagic._core.errors import warn_on_fault
+from gpumagic._core.interrupts import interrupts_held
 from gpumagic._libraries.protocol import Activity, Detail, Library, Locator, SiteEvent, Watch
 from gpumagic._libraries.tracing import in_order, levels_of
+from gpumagic._process.runtime import Runtime
 from gpumagic._profile.draining import draining
 from gpumagic._profile.sampler import Sampler, Samples
 from gpumagic._records.devices import Gpu
 from gpumagic._snapshot.counters import ProcessCounters
-from gpumagic._snapshot.runtime import Runtime
 
 _ROUNDING_BYTES = 2 * 2**20
 

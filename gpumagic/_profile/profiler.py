@@ -3,11 +3,14 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from gpumagic._core.errors import BudgetExceeded
+from gpumagic._core.units import format_size
 from gpumagic._device.protocols import Unavailable
-from gpumagic._errors import BudgetExceeded
 from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import Detail
 from gpumagic._libraries.tracing import MAX_EVENTS
+from gpumagic._process.runtime import Runtime
+from gpumagic._process.sites import Source
 from gpumagic._profile.breakdown.trace import PeakTrace
 from gpumagic._profile.budgets import check_budget
 from gpumagic._profile.life_cycle import Run
@@ -19,9 +22,6 @@ from gpumagic._profile.repetition import Runs
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._snapshot.counters import read_counters
-from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.sites import Source
-from gpumagic._units import format_size
 
 
 @dataclass(frozen=True)
@@ -104,10 +104,8 @@ class Profiler(Run[Report]):
             if self._trace:
                 self._trace.stop()
         finally:
-            code = "\n".join(self._source.lines[self._source.first_line - 1 :])
-            is_known = succeeded and self._source.lines and self._source.last_line is None
             reader = self._trace.read_end if self._trace else None
-            report = self.measurement.finish(options.top, reader=reader, code=code if is_known else None)
+            report = self.measurement.finish(options.top, reader=reader)
         if self._trace:
             report = replace(report, gpus=tuple(map(self._trace.with_breakdown, report.gpus)))
             self._notes += self._trace.notes

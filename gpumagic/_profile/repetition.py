@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from gpumagic._device.processes import resident_bytes
 from gpumagic._heap.roots import Namespace, least_worth_dropping
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Item, Ledger
 from gpumagic._records.report import Growth, Repetition, Report
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
 
 HOST = "Host RAM"

@@ -7,8 +7,8 @@ from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from gpumagic._device.protocols import CudaError
+from gpumagic._process.runtime import Runtime
 from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background
-from gpumagic._snapshot.runtime import Runtime
 
 _FULL_READING_EVERY = 25  # samples, in case the cell has begun to use another allocator
 

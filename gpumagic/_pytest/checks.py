@@ -12,8 +12,10 @@ from unittest import TestCase
 
 import pytest
 
-from gpumagic._errors import BadArgument, warn_on_fault
+from gpumagic._core.errors import BadArgument, warn_on_fault
+from gpumagic._core.units import checked_size, format_size
 from gpumagic._heap.roots import Root, Roots, ScriptNamespace
+from gpumagic._process.sites import Source
 from gpumagic._profile.budgets import NOT_MEASURED, why_not_within
 from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
@@ -26,8 +28,6 @@ from gpumagic._render.programs import outside_ipython
 from gpumagic._render.view import Section
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.counters import read_counters
-from gpumagic._snapshot.sites import Source
-from gpumagic._units import checked_size, format_size
 
 
 class _TestNamespace(ScriptNamespace):

@@ -4,7 +4,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpumagic._core.units import format_size
 from gpumagic._heap.roots import Namespace
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.devices import Gpu
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Row, size_of_rows
@@ -13,9 +15,7 @@ from gpumagic._render.view import Section
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.difference import change_of
 from gpumagic._snapshot.ownership import Ownership
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import RawSnapshot, take_raw_snapshot
-from gpumagic._units import format_size
 
 _LIBRARIES_OWN = (Kind.WORKSPACES, Kind.FFT_PLANS, Kind.ROUNDING, Kind.LIBRARY)
 

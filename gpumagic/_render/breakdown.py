@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpumagic._core.units import format_size
 from gpumagic._records.breakdown import Accumulation, Breakdown, PeakLine, PeakPart, Share
 from gpumagic._records.devices import Gpu
 from gpumagic._records.kinds import Phase
 from gpumagic._render.view import Column, Grid, Line, Section
-from gpumagic._units import format_size
 
 _PHASES = {Phase.FORWARD: "the forward pass", Phase.BACKWARD: "the backward pass", Phase.OPTIMISER: "the optimiser"}
 _SHARES, _LIBRARY_LINES, _LONGEST_SOURCE = 3, 5, 90

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gpumagic._core.units import format_delta, format_size
 from gpumagic._records.cluster import COUNTED, ClusterHost, ClusterReport, ClusterReset, ClusterSnapshot, Standout
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Row
@@ -22,7 +23,6 @@ from gpumagic._render.workers import (
     format_peak,
     name_workers,
 )
-from gpumagic._units import format_delta, format_size
 
 _TITLE = "Dask cluster"
 _NO_WORKERS = Section(_TITLE, ["no workers"])

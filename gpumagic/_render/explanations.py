@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpumagic._core.units import format_count, format_size
 from gpumagic._records.explanations import Chain, Condition, Explanation, FailedCall, HolderPart, OutOfMemory
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import LIVE_PARTS
 from gpumagic._records.messages import Code
 from gpumagic._render.ledger import free_fact, line_of
 from gpumagic._render.view import Line, Section, view
-from gpumagic._units import format_count, format_size
 
 _CONDITIONS, _HOLDERS, _NAMED_ROOTS = 5, 3, 8
 _RESETTABLE = (Kind.VARIABLE, Kind.OUTPUT, Kind.TRACEBACK, Kind.GARBAGE)

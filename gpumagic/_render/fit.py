@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from operator import attrgetter
 
+from gpumagic._core.units import format_list, format_size, format_times
 from gpumagic._records.fit import Fit, Trial, Verdict
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.view import Grid, Section, view
-from gpumagic._units import format_list, format_size, format_times
 
 
 def _limit(fit: Fit) -> str:

@@ -1,8 +1,8 @@
 """The view of the history."""
 
+from gpumagic._core.units import format_delta, format_size
 from gpumagic._records.history import CellRecord, History
 from gpumagic._render.view import Column, Grid, Section, view
-from gpumagic._units import format_delta, format_size
 
 _CHARTED = 100
 _RUNS_THAT_MAKE_A_LEAK, _MOST_LEAKS = 3, 5

@@ -10,11 +10,11 @@ from dataclasses import replace
 from html import escape as escape_markup
 from itertools import accumulate
 
+from gpumagic._core.units import format_size
 from gpumagic._records.kinds import PeakRole
 from gpumagic._render.text import printable
 from gpumagic._render.text import write as write_text
 from gpumagic._render.view import Column, Grid, Line, Section
-from gpumagic._units import format_size
 
 # Mid tones that show on both a light and a dark ground, and stay apart for colour-blind readers.
 PART_COLOURS = {

@@ -5,10 +5,10 @@ from datetime import datetime
 
 from humanize import naturaldelta
 
+from gpumagic._core.units import format_duration, format_size
 from gpumagic._records.idle import IdleReport, IdleSettings, IdleStatus
 from gpumagic._records.parking import ParkReport
 from gpumagic._render.view import Section, view
-from gpumagic._units import format_duration, format_size
 
 
 def _condition(percent: int) -> str:

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from gpumagic._core.units import format_delta, format_list, format_size
 from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, Snapshot, size_of_rows
 from gpumagic._records.report import Change
 from gpumagic._render.view import Line, Section, view
-from gpumagic._units import format_delta, format_list, format_size
 
 Entry = TypeVar("Entry", Row, Change)
 _WORTH_SHOWING = 2**20

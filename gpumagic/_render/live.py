@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
+from gpumagic._core.units import format_size
 from gpumagic._records.ledger import Ledger, Snapshot
 from gpumagic._records.levels import Level, Levels
 from gpumagic._records.reset import ResetReport
 from gpumagic._render import html
 from gpumagic._render.ledger import no_gpu_section, row_lines, title_of
 from gpumagic._render.view import Line, Section, view
-from gpumagic._units import format_size
 
 BUSY_HTML = '<span role="status">A cell is running. A click takes effect when it ends.</span>'
 _OTHERS_COLOUR = "#8e6bbf"

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from gpumagic._core.units import format_count, format_list, format_size, format_threads, format_times
 from gpumagic._records.kinds import Role
 from gpumagic._records.ledger import RoleBytes
 from gpumagic._records.messages import Code, Message
-from gpumagic._units import format_count, format_list, format_size, format_threads, format_times
 
 Wording = str | Callable[..., str]  # a template for `str.format`, or a function of the arguments
 

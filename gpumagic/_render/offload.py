@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from gpumagic._core.units import format_list, format_size
 from gpumagic._records.messages import Code
 from gpumagic._records.offload import GpuOffload, OffloadReport, Stayed
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.view import Section, view
-from gpumagic._units import format_list, format_size
 
 _WORTH_TELLING = 32 * 2**20
 _SLOWER = "It still works, more slowly, and at new raw addresses. `%gpuoffload --undo` brings it back."

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpumagic._core.units import format_size
 from gpumagic._records.ledger import Ledger, Row, size_of_rows
 from gpumagic._render.ledger import bar_of, line_of, row_lines
 from gpumagic._render.view import Section
-from gpumagic._units import format_size
 
 
 def _sections(ledger: Ledger, top: int, has_left: bool) -> Iterator[Section]:

@@ -1,10 +1,10 @@
 """The view of parking and resuming."""
 
+from gpumagic._core.units import format_size
 from gpumagic._records.parking import GpuParking, ParkReport
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.offload import stayed_notes
 from gpumagic._render.view import Section, view
-from gpumagic._units import format_size
 
 _RACE = (
     "Some values have no safety copy. If the driver cannot resume, as when another process takes the room in the "

@@ -1,11 +1,11 @@
 """The views of a cell's report: in full, and as one line."""
 
+from gpumagic._core.units import format_delta, format_size
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._render.breakdown import breakdown_sections
 from gpumagic._render.ledger import bar_of, change_lines, free_fact, host_section, no_gpu_section, notes_of, title_of
 from gpumagic._render.traces import added_sections, lines_section
 from gpumagic._render.view import Section, view
-from gpumagic._units import format_delta, format_size
 
 _IN_ONE_LINE = 3
 

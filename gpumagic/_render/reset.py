@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from gpumagic._core.units import format_list, format_size
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Row, size_of_rows
 from gpumagic._records.messages import Code
 from gpumagic._records.reset import GpuReset, ResetReport, Step
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.view import Line, Section, view
-from gpumagic._units import format_list, format_size
 
 _PARTS = {Kind.VARIABLE: "variable", Kind.CACHE: "cache"}
 _PARTS |= dict.fromkeys((Kind.STACK, Kind.OUTSIDE, Kind.CONTEXT, Kind.NATIVE), "outside")

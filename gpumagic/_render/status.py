@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 from humanize import naturaldelta
 
+from gpumagic._core.units import format_list, format_size
 from gpumagic._records.status import GpuStatus, KernelStatus, ProcessStatus, Status
 from gpumagic._render.idle import countdown
 from gpumagic._render.ledger import no_gpu_section, title_of
 from gpumagic._render.view import Line, Section, view
-from gpumagic._units import format_list, format_size
 
 _LONGEST_COMMAND, _LONGEST_NAME = 60, 60
 

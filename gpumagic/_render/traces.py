@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpumagic._core.units import format_count, format_delta, format_size
 from gpumagic._records.ledger import OUTSIDE_THE_POOLS
 from gpumagic._records.report import BudgetCheck, Growth, NativeSite, Repetition, Report, SourceLine
 from gpumagic._render.view import Grid, Line, Section
-from gpumagic._units import format_count, format_delta, format_size
 
 _FUNCTIONS = 2
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from gpumagic._core.units import format_delta, format_list, format_size
 from gpumagic._records.cluster import COUNTED, ClusterGpu, ClusterHost, Share, Usage, Worker
 from gpumagic._render.view import Grid, Section
-from gpumagic._units import format_delta, format_list, format_size
 
 _LONGEST_NAME = 32
 _LISTED_ALONE = 3  # more workers with the same trouble share a row

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gpumagic._freeing.plan import Plan, Request
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, Row, size_of_rows
 from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._records.reset import GpuReset, Step
-from gpumagic._reset.plan import Plan, Request
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.caches import split_cache
 from gpumagic._snapshot.counters import GpuCounters

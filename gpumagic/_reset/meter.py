@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import OUTSIDE_THE_POOLS
 from gpumagic._records.messages import NOTHING, Message
 from gpumagic._records.reset import Step
 from gpumagic._reset.dry_run import cache_step
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters, read_counters
-from gpumagic._snapshot.runtime import Runtime
 
 
 def _cached_bytes(gpu_counters: GpuCounters | None) -> dict[str, int]:

@@ -9,15 +9,10 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
+from gpumagic._core.errors import BadArgument, GpuMagicError, warn_on_fault, without_frames
+from gpumagic._core.units import format_list
 from gpumagic._device.protocols import Unavailable
-from gpumagic._errors import BadArgument, GpuMagicError, warn_on_fault, without_frames
-from gpumagic._heap.objects import all_instances
-from gpumagic._heap.roots import Namespace
-from gpumagic._records.devices import Gpu
-from gpumagic._records.kinds import Kind
-from gpumagic._records.ledger import Ledger
-from gpumagic._records.reset import GpuReset, ResetReport
-from gpumagic._reset.checks import (
+from gpumagic._freeing.checks import (
     failed_gpus,
     libraries_with_graphs,
     may_park,
@@ -25,19 +20,24 @@ from gpumagic._reset.checks import (
     release_pools,
     require_working_cuda,
 )
+from gpumagic._freeing.plan import Drop, Plan, Request, make_plan
+from gpumagic._heap.objects import all_instances
+from gpumagic._heap.roots import Namespace
+from gpumagic._process.runtime import Progress, Runtime, no_progress
+from gpumagic._process.threads import working_threads
+from gpumagic._records.devices import Gpu
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Ledger
+from gpumagic._records.reset import GpuReset, ResetReport
 from gpumagic._reset.dry_run import forecast, gpu_reset
 from gpumagic._reset.meter import Meter
-from gpumagic._reset.plan import Drop, Plan, Request, make_plan
 from gpumagic._reset.survey import Survey, take_survey
 from gpumagic._snapshot.counters import read_counters
-from gpumagic._snapshot.runtime import Progress, Runtime, no_progress
 from gpumagic._snapshot.search import Depth, may_have_hidden_holders, search_for_owners
 from gpumagic._snapshot.take import RawSnapshot, Reader, raw_snapshot_of, read_host, take_raw_snapshot
-from gpumagic._snapshot.threads import working_threads
-from gpumagic._units import format_list
 
 if TYPE_CHECKING:
-    from gpumagic._reset.moving.steps import CompactStep, ContextResetStep
+    from gpumagic._reset.moves import CompactStep, ContextResetStep
 
 
 def run_reset(
@@ -61,7 +61,7 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
     if request.context or request.compact:
         refuse_beside(threads, "restart the context" if request.context else "compact")
     if request.context and (failed := list(filter(request.covers, failed_gpus(runtime, wait=True)))):
-        from gpumagic._reset.moving.failed_context import destroy_failed_context
+        from gpumagic._moving.context.fatal_error import destroy_failed_context
 
         gpus = destroy_failed_context(runtime, namespace, request, failed)
         return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, time.perf_counter() - started)
@@ -103,7 +103,7 @@ def _suggests_parking(runtime: Runtime, gpus: Sequence[GpuReset]) -> bool:
 def _moving(runtime: Runtime, namespace: Namespace, request: Request) -> "ContextResetStep | CompactStep | None":
     if not (request.context or request.compact):
         return None
-    from gpumagic._reset.moving.steps import CompactStep, ContextResetStep
+    from gpumagic._reset.moves import CompactStep, ContextResetStep
 
     # A restart leaves no block split.
     return (ContextResetStep if request.context else CompactStep)(runtime, namespace, request)

@@ -4,13 +4,13 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from gpumagic._core.introspection import can_be_tracked
+from gpumagic._freeing.checks import graph_types, libraries_with_graphs
+from gpumagic._freeing.plan import Request
 from gpumagic._heap.objects import all_instances, tracked_instances
 from gpumagic._heap.roots import Namespace
-from gpumagic._introspection import can_be_tracked
-from gpumagic._reset.checks import graph_types, libraries_with_graphs
-from gpumagic._reset.plan import Request
+from gpumagic._process.runtime import Runtime
 from gpumagic._snapshot.references import Unshared, unshared_memory
-from gpumagic._snapshot.runtime import Runtime
 
 
 class Survey(NamedTuple):

@@ -5,8 +5,8 @@ from functools import cache
 from gpumagic import _simulator
 from gpumagic._device.driver import CudaDriver
 from gpumagic._libraries.imported import ImportedLibraries
+from gpumagic._process.runtime import Runtime
 from gpumagic._setup.gpu_monitor import open_monitor
-from gpumagic._snapshot.runtime import Runtime
 
 
 @cache

@@ -10,8 +10,8 @@ from itertools import accumulate
 from pathlib import Path
 from threading import Event
 
+from gpumagic._core.errors import GpuMagicError
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, Checkpoint, Extent, HostPages, Stack, Unavailable
-from gpumagic._errors import GpuMagicError
 from gpumagic._records.devices import Gpu
 from gpumagic._simulator import folder
 from gpumagic._simulator.gpu_monitor import GPU, SimulatedMonitor

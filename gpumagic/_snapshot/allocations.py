@@ -45,7 +45,6 @@ class Allocations:
         layouts: Mapping[PoolKey, Layout],
         spans: Sequence[Span],
         library_name: Callable[[Span], str],
-        cached: Iterable[Mapping[PoolKey, Mapping[AllocationId, int]]] = (),
     ) -> None:
         self.sizes: dict[AllocationId, int] = {}
         self.by_pool: dict[PoolKey, dict[AllocationId, int]] = defaultdict(dict)
@@ -56,8 +55,6 @@ class Allocations:
             self._add_pooled(name, _those_with(spans, names, name), _those_with(ids, names, name))
         for key, layout in layouts.items():
             self._add_blocks(key, dict(zip(ids_of(layout.addresses), layout.sizes, strict=True)))
-        for key, blocks in (one for sizes in cached for one in sizes.items() if one[0] not in layouts):
-            self._add_blocks(key, dict(blocks))
         if not all(names) and not all(map(self.sizes.__contains__, ids)):
             room = {key: pool.live_bytes - self.bytes_in(key) for key, pool in pools.items() if key not in layouts}
             # Memory whose own array is out of sight belongs to a pool that cannot list its blocks, or to none.

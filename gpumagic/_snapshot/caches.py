@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpumagic._device.protocols import CudaError
 from gpumagic._libraries.protocol import Pool, Segment
 from gpumagic._snapshot.allocations import AllocationId, address_of, addresses_of, id_of
-from gpumagic._snapshot.ownership import Ownership, SegmentReading
+from gpumagic._snapshot.ownership import Ownership
 
 _LEAST_WASTE = 2**20
 
@@ -39,7 +39,6 @@ def _segments_with_gaps(ownership: Ownership, pool: Pool, live: list[AllocationI
         extents = ownership.runtime.driver.extents(pool.ordinal, beside)
     except CudaError:
         return []
-    ownership.segment_readings.append(SegmentReading(pool.ordinal, beside, extents))
     return [Segment(*extent, sum(sizes[_within(live, *extent)])) for extent in extents]
 
 

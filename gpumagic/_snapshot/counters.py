@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from gpumagic._core.interrupts import holds_interrupts
 from gpumagic._device.protocols import CudaError, Stack, Unavailable
-from gpumagic._interrupts import holds_interrupts
 from gpumagic._libraries.protocol import Pool
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.devices import Gpu
-from gpumagic._snapshot.runtime import Runtime
 
 
 @dataclass

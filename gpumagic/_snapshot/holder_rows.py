@@ -63,7 +63,6 @@ def holder_rows(
         if ids := ownership.allocations.those_on(ordinal, _owned_by(holdings)):
             writer = _RowWriter(ownership, holdings, ids)
             yield writer.row(referrers, wants_paths(key, writer.size, ids)), ids
-    yield from (cached.rows[ordinal] for cached in ownership.cached.values() if ordinal in cached.rows)
 
 
 class _RowWriter:

@@ -1,19 +1,20 @@
 """Ties what walks have found to allocations, and gives each allocation one owner."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from functools import cached_property
 from itertools import chain, filterfalse, islice
 from operator import attrgetter
-from typing import NamedTuple
 
-from gpumagic._device.protocols import CudaError, Extent
+from gpumagic._device.protocols import CudaError
 from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Layout, Library, Pool, Span
+from gpumagic._process.runtime import Runtime
+from gpumagic._process.threads import count_of_other_threads, readable_libraries
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey, ids_of
@@ -21,9 +22,6 @@ from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.holders import is_hidden_holder, name_holder
 from gpumagic._snapshot.paths import tidy
-from gpumagic._snapshot.row_cache import WORTH_CACHING, CachedRows
-from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.threads import count_of_other_threads, readable_libraries
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult
 
 HOST_RAM = "host RAM"
@@ -76,14 +74,6 @@ class Holding:
         return self._visible
 
 
-class SegmentReading(NamedTuple):
-    """The driver's allocations in which some addresses lie."""
-
-    ordinal: int
-    addresses: Collection[int]
-    extents: Sequence[Extent]
-
-
 def named_by_largest(root: Root, walked: WalkResult, spans: Sequence[Span]) -> Root:
     largest = max(spans, key=attrgetter("size")).array
     return name_holder(root, Ancestry(walked, [largest]).chain(largest), walked.links)
@@ -92,25 +82,20 @@ def named_by_largest(root: Root, walked: WalkResult, spans: Sequence[Span]) -> R
 class Ownership:
     """The allocations that walks have reached, each with one owner.
 
-    When it is made, it walks the roots and reads the counters; `read_layouts` then completes it. It refers to the
-    user's objects, so it must not outlive the call that made it.
+    Making it walks the roots and reads the pools. It refers to the user's objects, so it must not outlive the call
+    that made it.
     """
 
-    def __init__(self, runtime: Runtime, roots: Roots, cached: Mapping[str, CachedRows] = {}) -> None:
+    def __init__(self, runtime: Runtime, roots: Roots) -> None:
         self.runtime = runtime
         self.libraries, self.threads = readable_libraries(runtime)
         for library in self.libraries:
             library.release_stray_frames()
-        self._unwalked = [r for r in roots.entries if r.name in cached and id(r.values[0]) == cached[r.name].value_id]
-        self.cached = {root.name: cached[root.name] for root in self._unwalked}
-        entries = [*(root for root in roots.entries if root.name not in self.cached), *self._cache_roots()]
-        self.roots = replace(roots, entries=entries, hosts=[*roots.hosts, *(root.values[0] for root in self._unwalked)])
+        self.roots = replace(roots, entries=[*roots.entries, *self._cache_roots()])
         self.holdings: list[Holding] = []
         self.owners: dict[AllocationId, Holding] = {}
         self.shared: dict[AllocationId, list[Holding]] = {}  # the owner first
         self.ran_out = False
-        self.large: dict[str, int] = {}  # the variables that took long to walk, with their values' ids
-        self.segment_readings: list[SegmentReading] = []  # for the pools that cannot list their segments
         self._walker = self.walker(Reach.DATA, skips_host_data=True)
         self.holdings += self.walk_roots(self._walker, Stage.DATA)
         # Read after the walk, which may have come upon pools that the user made.
@@ -119,9 +104,10 @@ class Ownership:
         self.pools = {
             (pool.ordinal, pool.name): pool for gpu_counters in self.counters.gpus for pool in gpu_counters.pools
         }
+        self._read_layouts()
+        self.assign_owners()
 
-    def read_layouts(self) -> None:
-        """Also gives each allocation its first owner."""
+    def _read_layouts(self) -> None:
         runtime = self.runtime
         layouts = {key: pool.layout() for key, pool in self.pools.items() if pool.layout and pool.reserved_bytes}
         self.layouts: dict[PoolKey, Layout] = {key: layout for key, layout in layouts.items() if layout}
@@ -129,7 +115,6 @@ class Ownership:
             sizes, key = runtime.offloaded_from(ordinal), (host_side(ordinal), HOST_RAM)
             self.pools[key] = Pool(HOST_RAM, "", key[0], sum(sizes.values()), sum(sizes.values()))
             self.layouts[key] = Layout(sizes, sizes.values(), ())
-        self.assign_owners()
 
     def _cache_roots(self) -> Iterator[Root]:
         for ordinal in self.runtime.driver.contexts() if self.libraries else ():
@@ -185,8 +170,6 @@ class Ownership:
                 walked = walker.walk(root.values)
             if root.kind == Kind.VARIABLE:
                 named.add(id(value))
-                if walked.cost >= WORTH_CACHING:
-                    self.large[root.name] = id(value)
             if walked.spans and stage is Stage.DATA and root.kind == Kind.VARIABLE and is_hidden_holder(value):
                 root = named_by_largest(root, walked, walked.spans)
             if walked.spans or walked.stopped_at:
@@ -209,8 +192,7 @@ class Ownership:
     def assign_owners(self) -> None:
         """Work out the allocations and their owners afresh from the holdings."""
         spans = list(chain.from_iterable(holding.spans for holding in self.holdings))
-        cached = [one.sizes for one in self.cached.values()]
-        self.allocations = Allocations(self.pools, self.layouts, spans, self._library_name, cached)
+        self.allocations = Allocations(self.pools, self.layouts, spans, self._library_name)
         self.owners, self.shared = {}, {}
         self._unheld: dict[PoolKey, int] = {}
         ids, shared = iter(self.allocations.of_spans), set[AllocationId]()
@@ -222,23 +204,10 @@ class Ownership:
             self.owners.update(smaller)
         if shared:
             self._settle(shared)
-        self.is_stale = not all(map(self._reuse_cached, self._unwalked))
         for holding in self.holdings:
             holding.owned = frozenset(
                 holding.first_spans.keys() - holding.owned_elsewhere if holding.owned_elsewhere else holding.first_spans
             )
-
-    def _reuse_cached(self, root: Root) -> bool:
-        """Give an unwalked variable its old allocations. Returns whether they still seem to be its own."""
-        cached, stand_in, fits = self.cached[root.name], Holding(root, WalkResult(), (), Stage.DATA), True
-        for key, sizes in cached.sizes.items():
-            fits &= key not in self.layouts or sizes.items() <= self.allocations.by_pool[key].items()
-            for allocation in self.owners.keys() & sizes.keys():
-                fits &= all(holding.root.name in cached.sharers for holding in self.holders_of([allocation]))
-                self.owners[allocation].owned_elsewhere.add(allocation)
-                self.shared.pop(allocation, None)
-            self.owners.update(dict.fromkeys(sizes, stand_in))
-        return fits
 
     def _library_name(self, span: Span) -> str:
         library = self.library_of(span.array)

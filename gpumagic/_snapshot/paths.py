@@ -19,8 +19,8 @@ from types import (
 )
 from typing import Any
 
+from gpumagic._core.introspection import attribute_dict, class_name, dict_of, mro_of
 from gpumagic._heap.roots import frame_locals
-from gpumagic._introspection import attribute_dict, class_name, dict_of, mro_of
 from gpumagic._libraries.protocol import Library, Link
 
 _LONGEST_CHAIN = 40

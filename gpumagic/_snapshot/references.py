@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from gpumagic._heap.objects import held_from_outside, listed_instances, referrers_of, tracked_instances
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Library
+from gpumagic._process.runtime import Runtime
+from gpumagic._process.threads import readable_libraries
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._snapshot.allocations import AllocationId, id_of
-from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.threads import readable_libraries
 from gpumagic._snapshot.walk import Reach, Walker, inspect
 
 

@@ -1,7 +1,7 @@
 """The search for holders that the quick walk missed. It runs only while bytes are left unexplained."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
@@ -13,14 +13,13 @@ from typing import Any
 from gpumagic._heap.objects import all_objects, ids_in_object_arrays, listed_instances, program_roots, tracked_instances
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Span
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._snapshot.ownership import Holding, Ownership, Stage, named_by_largest
 from gpumagic._snapshot.references import garbage_of_errors, held_by_others, in_native_cycles
-from gpumagic._snapshot.row_cache import CachedRows
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
 
 _NEGLIGIBLE, _NEVER_NEGLIGIBLE = 2**16, 2**23
@@ -61,16 +60,10 @@ class Depth(Enum):
     WHOLE_HEAP = auto()
 
 
-def search_for_owners(runtime: Runtime, roots: Roots, depth: Depth, cached: Mapping[str, CachedRows] = {}) -> Ownership:
-    return continue_search(Ownership(runtime, roots, cached), depth)
-
-
-def continue_search(ownership: Ownership, depth: Depth) -> Ownership:
-    """From a new `Ownership`."""
+def search_for_owners(runtime: Runtime, roots: Roots, depth: Depth) -> Ownership:
+    """Finds the owner of each allocation, going only as far as unexplained memory makes necessary."""
+    ownership = Ownership(runtime, roots)
     whole_heap = depth is Depth.WHOLE_HEAP
-    ownership.read_layouts()
-    if ownership.is_stale:
-        return ownership
     workspaces = _workspaces(ownership)
     # Without counters, nothing shows whether any bytes are left to find.
     doubtful = whole_heap and (bool(ownership.uncounted) or _has_doubtful_workspaces(ownership, workspaces))
@@ -83,7 +76,7 @@ def continue_search(ownership: Ownership, depth: Depth) -> Ownership:
     if whole_heap and (doubtful or _is_unexplained(ownership)):
         _search_heap(ownership)
         if not ownership.threads:
-            ownership.runtime.known_workspaces = workspaces - ownership.owners.keys()
+            ownership.runtime.known_workspaces = set(workspaces - ownership.owners.keys())
     return ownership
 
 

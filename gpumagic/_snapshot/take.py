@@ -1,15 +1,13 @@
 """Builds the ledgers, whose rows add up to the driver's figure."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 
 from gpumagic._device import processes
 from gpumagic._heap.roots import Namespace
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.devices import Host, OtherProcess
-from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import LIVE_PARTS, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
 from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, PoolKey
@@ -17,8 +15,6 @@ from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
 from gpumagic._snapshot.holder_rows import RowKey, WantsPaths, all_paths, holder_rows, no_paths
 from gpumagic._snapshot.ownership import HOST_RAM, Ownership, host_side
 from gpumagic._snapshot.pool_rows import outside_rows, pool_rows
-from gpumagic._snapshot.row_cache import CachedRows, cache_rows
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.search import QUICK_SHARE, Depth, search_for_owners
 
 
@@ -29,8 +25,6 @@ class RawSnapshot:
     counters: ProcessCounters
     ledgers: Sequence[Ledger]
     ids_by_row: Mapping[str, Mapping[RowKey, frozenset[AllocationId]]]  # by the GPU's UUID
-    unnamed: Mapping[PoolKey, int]
-    cached: Mapping[str, CachedRows]  # by the variable's name
     uncounted: Sequence[str]  # why no pool counts some library's allocations
 
 
@@ -39,30 +33,28 @@ Reader = Callable[[Ownership, RawSnapshot], None]
 
 
 def take_raw_snapshot(
-    runtime: Runtime, namespace: Namespace, *, quick: bool = False, reader: Reader | None = None
+    runtime: Runtime,
+    namespace: Namespace,
+    *,
+    quick: bool = False,
+    reader: Reader | None = None,
+    wants_paths: WantsPaths = all_paths,
 ) -> RawSnapshot:
-    """A quick snapshot leaves out access paths and the search of the whole heap."""
+    """Reads what holds GPU memory now. A quick snapshot leaves out access paths and the search of the whole heap."""
     with runtime.looking():
-        depth = Depth.QUICK if quick else Depth.WHOLE_HEAP
-        return raw_snapshot_of(search_for_owners(runtime, namespace.roots(), depth), quick=quick, reader=reader)
+        ownership = search_for_owners(runtime, namespace.roots(), Depth.QUICK if quick else Depth.WHOLE_HEAP)
+        return raw_snapshot_of(ownership, quick=quick, reader=reader, wants_paths=wants_paths)
 
 
-def update_raw_snapshot(
-    runtime: Runtime, namespace: Namespace, old: RawSnapshot, untouched: Collection[str]
-) -> RawSnapshot:
-    """A quick snapshot that first tries without walking these variables again."""
-    with runtime.looking():
-        cached = {name: old.cached[name] for name in untouched}
-        new = _raw_snapshot_with(runtime, namespace, cached, old) if cached else None
-    return new or take_raw_snapshot(runtime, namespace, quick=True)
-
-
-def _raw_snapshot_with(
-    runtime: Runtime, namespace: Namespace, cached: Mapping[str, CachedRows], old: RawSnapshot
-) -> RawSnapshot | None:
-    ownership = search_for_owners(runtime, namespace.roots(), Depth.QUICK, cached)
-    raw_snapshot = None if ownership.is_stale else raw_snapshot_of(ownership, quick=True)
-    return raw_snapshot if raw_snapshot and raw_snapshot.unnamed == old.unnamed else None
+def paths_of_changes(old: RawSnapshot) -> WantsPaths:
+    """Asks for the access paths of only those rows that differ from this snapshot's."""
+    known = {}
+    for ledger in old.ledgers:
+        ids_by_row = old.ids_by_row[ledger.gpu.uuid]
+        for row in ledger.rows:
+            key = row.kind, row.name
+            known[key, row.size_bytes] = ids_by_row.get(key)
+    return lambda key, size, ids: known.get((key, size)) != ids
 
 
 def raw_snapshot_of(
@@ -71,49 +63,21 @@ def raw_snapshot_of(
     wants_paths = no_paths if quick else wants_paths
     ledgers, ids = [], {}
     unnamed = {key: size for key, pool in ownership.pools.items() if (size := ownership.unnamed_bytes(pool))}
-    # A variable that only shares memory has no row, but must be walked with the owner to be mentioned.
-    sharers = {
-        holding.root.name for holding in ownership.holdings if not holding.owned or holding.root.kind != Kind.VARIABLE
-    }
-    cached: dict[str, list[tuple[int, Row, frozenset[AllocationId]]]] = {
-        name: [] for name in ownership.large if quick and name not in sharers and not ownership.threads
-    }
     for gpu_counters in ownership.counters.gpus:
         ordinal = gpu_counters.gpu.cuda_index
         named = [] if ordinal is None else list(holder_rows(ownership, ordinal, wants_paths))
         ids[gpu_counters.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
         rows = _all_rows(ownership, gpu_counters, [row for row, _ in named], unnamed, quick)
-        ledger = ledger_of(ownership, gpu_counters, rows, quick)
+        ledger = _ledger_of(ownership, gpu_counters, rows, quick)
         if ordinal is not None and (key := (host_side(ordinal), HOST_RAM)) in ownership.pools:
             rows = [row for row, _ in holder_rows(ownership, key[0], wants_paths)]
             rows += pool_rows(ownership, ownership.pools[key], unnamed.get(key, 0), quick)
             ledger = replace(ledger, offloaded=tuple(sorted(rows, key=place_in_ledger)))
-            cached = {name: kept for name, kept in cached.items() if all(row.name != name for row in rows)}
         ledgers.append(ledger)
-        for row, held in named:
-            if ordinal is not None and row.kind == Kind.VARIABLE and row.name in cached:
-                cached[row.name].append((ordinal, row, held))
-    fresh = {name: cache_rows(ownership.allocations, ownership.large[name], rows) for name, rows in cached.items()}
-    fresh |= _cached_sharers(ownership, fresh)
-    snapshot = RawSnapshot(
-        ownership.counters, ledgers, ids, unnamed, {**ownership.cached, **fresh}, ownership.uncounted
-    )
+    snapshot = RawSnapshot(ownership.counters, ledgers, ids, ownership.uncounted)
     if reader:
         reader(ownership, snapshot)
     return snapshot
-
-
-def _cached_sharers(ownership: Ownership, owners: Mapping[str, CachedRows]) -> dict[str, CachedRows]:
-    """The large variables that only share these variables' memory, and so can be passed over along with them."""
-    holdings, cached = Counter(holding.root.name for holding in ownership.holdings), {}
-    for holding in ownership.holdings if owners else ():
-        name = holding.root.name
-        if name in ownership.large and holdings[name] == 1 and not (holding.owned or holding.walked.stopped_at):
-            names = set(map(attrgetter("root.name"), map(ownership.owners.__getitem__, holding.first_spans)))
-            if names <= owners.keys():
-                sharers = names.union(*(owners[owner].sharers for owner in names))
-                cached[name] = CachedRows(ownership.large[name], {}, {}, sharers)
-    return cached
 
 
 def read_host(runtime: Runtime) -> Host:
@@ -135,7 +99,7 @@ def _all_rows(
     return sorted(rows, key=place_in_ledger)
 
 
-def ledger_of(ownership: Ownership, gpu_counters: GpuCounters, rows: Sequence[Row], quick: bool) -> Ledger:
+def _ledger_of(ownership: Ownership, gpu_counters: GpuCounters, rows: Sequence[Row], quick: bool) -> Ledger:
     memory = ownership.runtime.gpu_monitor.memory(gpu_counters.gpu)
     notes = tuple(_notes(ownership, gpu_counters, rows, memory is not None, quick))
     live = size_of_rows(row for row in rows if row.part in LIVE_PARTS)

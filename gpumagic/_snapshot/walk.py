@@ -14,10 +14,10 @@ from operator import is_not, or_
 from types import FunctionType, ModuleType
 from typing import Any
 
-from gpumagic._errors import UnknownVersion
+from gpumagic._core.errors import UnknownVersion
+from gpumagic._core.interrupts import allow_interrupt
+from gpumagic._core.introspection import can_be_tracked, class_key, mro_of, package_of
 from gpumagic._heap.objects import numpys_array_type
-from gpumagic._interrupts import allow_interrupt
-from gpumagic._introspection import can_be_tracked, class_key, mro_of, package_of
 from gpumagic._libraries.protocol import Findings, Library, Link, Pool, Span
 from gpumagic._records.kinds import Role
 

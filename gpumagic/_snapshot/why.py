@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from gpumagic._heap.objects import program_roots, tracked_instances
 from gpumagic._heap.roots import Namespace, Root
 from gpumagic._libraries.protocol import Span
+from gpumagic._process.runtime import Runtime
+from gpumagic._process.threads import readable_libraries
 from gpumagic._records.explanations import Chain, Condition, Explanation
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import size_of_rows
@@ -22,7 +24,6 @@ from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._snapshot.ownership import Ownership, Stage
 from gpumagic._snapshot.parts import Position, holder_parts, positions_in
 from gpumagic._snapshot.references import bookkeeping_of, held_by_others, ids_of_last_error
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.search import (
     held_natively,
     holdings_by_root,
@@ -32,7 +33,6 @@ from gpumagic._snapshot.search import (
     walk_unreached,
 )
 from gpumagic._snapshot.take import raw_snapshot_of
-from gpumagic._snapshot.threads import readable_libraries
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
 
 _CHAINS_PER_ROOT, _CHAINS_FROM_MODULES = 4, 20

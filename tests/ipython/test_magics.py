@@ -71,7 +71,7 @@ def test_run_cell_magic_as_an_exported_notebook_calls_it(shell, capsys):
 
 
 def test_a_fault_of_ours_never_fails_the_cell(shell, monkeypatch):
-    monkeypatch.setattr("gpumagic._profile.measurement.take_snapshot_to_compare", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("gpumagic._profile.measurement.take_raw_snapshot", lambda *_, **__: 1 / 0)
     with pytest.warns(RuntimeWarning, match="gpumagic could not start measuring") as caught:
         assert "42" in shell.run("%%gpumem\n6 * 7")
     assert len(caught) == 1

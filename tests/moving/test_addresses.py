@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gpumagic._errors import UnknownVersion
+from gpumagic._core.errors import UnknownVersion
 from gpumagic._heap.objects import collector_paused
 from gpumagic._heap.scan import Scan
 from tests.moving.test_offload import offloaded

@@ -158,7 +158,9 @@ def test_on_a_full_gpu(start_kernel):
         kernel.run(code)
     # As if the room had gone just after the check for it.
     for kernel, flag in zip(lost, ("", "--offload"), strict=True):
-        kernel.run(f"import gpumagic._parking.parked as p; p.free_memory_problem = lambda _: ''\n%gpupark {flag}")
+        kernel.run(
+            f"import gpumagic._moving.parking.parked as p; p.free_memory_problem = lambda _: ''\n%gpupark {flag}"
+        )
     parked.run("import gpumagic; needed = gpumagic.park(offload=True).host_bytes")
     needed = int(parked.run("%%gpupark\nneeded").result) // MIB
     with gpu_filled(needed + 700):

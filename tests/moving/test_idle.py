@@ -10,10 +10,10 @@ from queue import Empty
 
 import pytest
 
+from gpumagic._core.errors import BadArgument
+from gpumagic._core.units import parse_duration
 from gpumagic._device.machine_lock import machine_lock
 from gpumagic._device.parked_registry import idle_processes, parked_processes
-from gpumagic._errors import BadArgument
-from gpumagic._units import parse_duration
 from tests.conftest import newest_only
 from tests.kernels import MIB, TIMEOUT, kernel_environment
 from tests.servers import eventually

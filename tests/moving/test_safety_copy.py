@@ -56,11 +56,11 @@ def test_after_a_failed_checkpoint_changed_data_comes_from_the_copy(moving_kerne
         def spoil():
             raise CudaError("CUDA_ERROR_UNKNOWN")
         mock.patch("gpumagic._device.checkpoint.ProcessCheckpoint.take", side_effect=spoil).start()
-        matches = __import__("gpumagic._parking.safety_copy", fromlist="*").SafetyCopy.matches_gpu
+        matches = __import__("gpumagic._moving.parking.safety_copy", fromlist="*").SafetyCopy.matches_gpu
         def spoil_and_compare(copy):
             assert not driver.cuMemcpyHtoD(a.data.ptr + 999, b"spoilt", 6)[0]
             return matches(copy)
-        mock.patch("gpumagic._parking.safety_copy.SafetyCopy.matches_gpu", spoil_and_compare).start()
+        mock.patch("gpumagic._moving.parking.safety_copy.SafetyCopy.matches_gpu", spoil_and_compare).start()
     """)
     text = moving_kernel.attempt("%gpupark").text
     assert all(words in text for words in ("could not park", "no longer has the data", "values are safe")), text

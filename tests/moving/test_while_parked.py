@@ -13,7 +13,7 @@ from tests.servers import eventually
 NO_ROOM = """
 import os, unittest.mock
 problem = lambda sizes: "No room." * os.path.exists({0!r})
-unittest.mock.patch("gpumagic._parking.parked.free_memory_problem", problem).start()
+unittest.mock.patch("gpumagic._moving.parking.parked.free_memory_problem", problem).start()
 """
 
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from gpumagic._cli.demo import copy_tour
-from gpumagic._errors import GpuMagicError
+from gpumagic._core.errors import GpuMagicError
 from tests.kernels import TIMEOUT
 from tests.servers import eventually, gpumagic, jupyter_environment
 

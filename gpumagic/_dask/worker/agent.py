@@ -16,16 +16,16 @@ from uuid import uuid4
 from distributed import Worker
 from distributed.worker import WORKER_ANY_RUNNING
 
+from gpumagic._core.errors import BadArgument, Refused
 from gpumagic._dask.messages import Reply, WorkerRequest, on_a_cluster
 from gpumagic._dask.worker.busy_reset import reset_beside_tasks
 from gpumagic._dask.worker.measuring import WorkerMeasurement, report_since_joining, until_client_is_gone
 from gpumagic._dask.worker.results import WorkerNamespace, held_results
 from gpumagic._dask.worker.threads import ThreadCaches, WithThreadCaches, count_running_tasks
-from gpumagic._errors import BadArgument, Refused
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.messages import Message
 from gpumagic._reset.run import run_reset, select_gpus
 from gpumagic._setup.runtime import this_runtime
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
 
 _IMPORT_ID = uuid4().hex  # PIDs repeat between hosts and containers

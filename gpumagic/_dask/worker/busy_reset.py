@@ -5,17 +5,17 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumagic._errors import Refused
+from gpumagic._core.errors import Refused
+from gpumagic._freeing.plan import Request
 from gpumagic._heap.objects import program_roots
 from gpumagic._heap.roots import Namespace
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger
 from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import GpuReset, ResetReport, Skipped, Step
 from gpumagic._reset.dry_run import cache_step
-from gpumagic._reset.plan import Request
 from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
 

@@ -8,10 +8,10 @@ from distributed.worker import WORKER_ANY_RUNNING
 
 from gpumagic._dask.worker.results import WorkerNamespace
 from gpumagic._libraries.protocol import Detail
+from gpumagic._process.runtime import Runtime
 from gpumagic._profile.measurement import Measurement
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._snapshot.difference import changes, unused
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import read_host, take_raw_snapshot
 
 _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 2, 60

@@ -7,8 +7,8 @@ from typing import Any
 from dask.utils import key_split
 from distributed import Worker
 
+from gpumagic._core.errors import Refused
 from gpumagic._dask.messages import Owner, WorkerRequest
-from gpumagic._errors import Refused
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Cache
 from gpumagic._records.kinds import Kind

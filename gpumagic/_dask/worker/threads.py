@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from distributed import Worker
 
 from gpumagic._libraries.protocol import Cache, Libraries, Library
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.walk import TypeMatcher
 
 _SECONDS_TO_GATHER = 2

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from gpumagic._core.units import format_threads
 from gpumagic._device.processes import lineage_of
 from gpumagic._device.protocols import Unavailable
-from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.threads import gpu_tasks, working_threads
-from gpumagic._units import format_threads
+from gpumagic._process.runtime import Runtime
+from gpumagic._process.threads import gpu_tasks, working_threads
 
 
 def work_between_cells(kernel: Any, runtime: Runtime) -> Iterator[str]:

@@ -5,15 +5,15 @@ from contextlib import suppress
 
 import psutil
 
-from gpumagic._errors import GpuMagicError, Refused
+from gpumagic._core.errors import GpuMagicError, Refused
+from gpumagic._core.units import format_size
+from gpumagic._freeing.plan import Request
 from gpumagic._ipython.session import Session
-from gpumagic._parking.exiting import exit_code_on_gpu
+from gpumagic._moving.parking.exiting import exit_code_on_gpu
+from gpumagic._process.runtime import Runtime, no_progress
 from gpumagic._records.idle import IdleReport
-from gpumagic._reset.plan import Request
 from gpumagic._reset.run import run_reset
 from gpumagic._snapshot.counters import read_counters
-from gpumagic._snapshot.runtime import Runtime, no_progress
-from gpumagic._units import format_size
 
 # No one is watching, and the other users' work needs RAM too.
 _SPARED_SHARE_OF_RAM = 0.1

@@ -14,14 +14,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gpumagic._core.errors import GpuMagicError, warn_on_fault
+from gpumagic._core.interrupts import gets_signals
+from gpumagic._core.patching import replaced
 from gpumagic._device.machine_lock import machine_lock
 from gpumagic._device.parked_registry import publish_idle
-from gpumagic._errors import GpuMagicError, warn_on_fault
-from gpumagic._interrupts import gets_signals
 from gpumagic._ipython.between_cells import BetweenCells
 from gpumagic._ipython.output import show, view
 from gpumagic._ipython.session import Session
-from gpumagic._patching import replaced
 from gpumagic._records.idle import IdleReport, IdleSettings, IdleStatus
 from gpumagic._records.parking import ParkReport
 

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from gpumagic._process.runtime import Runtime
 from gpumagic._records.levels import Level, Levels
 from gpumagic._snapshot.counters import read_counters_in_background
-from gpumagic._snapshot.runtime import Runtime
 
 
 def read_levels(runtime: Runtime) -> Levels:

@@ -7,7 +7,7 @@ import ipywidgets  # type: ignore[import-untyped]
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from gpumagic._errors import BadArgument, Refused, warn_on_fault
+from gpumagic._core.errors import BadArgument, Refused, warn_on_fault
 from gpumagic._ipython.between_cells import BetweenCells
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.session import Session, session_of

@@ -5,7 +5,7 @@ from functools import partial
 
 import ipywidgets  # type: ignore[import-untyped]
 
-from gpumagic._errors import GpuMagicError
+from gpumagic._core.errors import GpuMagicError
 from gpumagic._ipython.between_cells import BetweenCells
 from gpumagic._ipython.reclaim import Losses, losses_of, reclaim
 from gpumagic._ipython.session import Session

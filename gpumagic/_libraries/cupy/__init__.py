@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
-from gpumagic._introspection import dict_of, mro_of
+from gpumagic._core.introspection import dict_of, mro_of
 from gpumagic._libraries.cuda_classes import PACKAGES, core_classes, graph_classes
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.rescue import CupyRescuer

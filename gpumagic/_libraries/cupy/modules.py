@@ -13,13 +13,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from gpumagic._core.introspection import is_within
+from gpumagic._core.patching import replaced
+from gpumagic._core.units import format_list
 from gpumagic._device.cubin import changed_variables
-from gpumagic._introspection import is_within
 from gpumagic._libraries.cuda_classes import PACKAGES
 from gpumagic._libraries.cupy.state import Finder, State, lists_in
 from gpumagic._libraries.moving import Blocker, StatefulModule
-from gpumagic._patching import replaced
-from gpumagic._units import format_list
 
 _MEMO = "CuPy's cache of compiled CUDA kernels"
 _CLEAR_MEMO = "If those values can go, call `cupy.clear_memo()`."

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, cast
 
-from gpumagic._errors import UnknownVersion
+from gpumagic._core.errors import UnknownVersion
 from gpumagic._heap.objects import is_frozen, listed_objects, tracked_instances
 from gpumagic._heap.scan import Scan
 from gpumagic._libraries.cuda_classes import ADDRESS

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from gpumagic._interrupts import repeat_dropped_interrupt
+from gpumagic._core.interrupts import repeat_dropped_interrupt
+from gpumagic._core.patching import around_calls
 from gpumagic._libraries.tracing import QueueTracer
-from gpumagic._patching import around_calls
 
 
 def install_hook(cupy: Any, note: Callable[[int, int, int], None]) -> Callable[[], None]:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from gpumagic._core.patching import around_calls
 from gpumagic._libraries.cupy.pools import Pools, is_wrapper
 from gpumagic._libraries.cupy.trace import install_hook
 from gpumagic._libraries.protocol import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._libraries.tracing import MAX_EVENTS, levels_of, stack_from
-from gpumagic._patching import around_calls
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
 _SMALL, _MOST_SMALL_ALLOCATIONS = 2**20, 1_000

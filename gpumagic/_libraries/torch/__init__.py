@@ -12,8 +12,9 @@ from functools import cached_property, partial
 from itertools import compress, repeat
 from typing import Any
 
+from gpumagic._core.introspection import class_key
+from gpumagic._core.units import parse_size
 from gpumagic._heap.objects import tracked_instances
-from gpumagic._introspection import class_key
 from gpumagic._libraries.moving import HostBlock, Mover
 from gpumagic._libraries.oom import failed_allocation_in, message_of
 from gpumagic._libraries.protocol import (
@@ -51,7 +52,6 @@ from gpumagic._libraries.torch.watch import CounterWatch
 from gpumagic._libraries.tracing import Tracer
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.messages import NOTHING, Code, Message
-from gpumagic._units import parse_size
 
 _COMPONENTS = {
     "torch.sparse_coo": ("_indices", "_values"),
@@ -371,8 +371,7 @@ class Adapter(Library):
         return HistoryTracer(self._torch, self._history)
 
     def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
-        can_ask = hasattr(self._torch.cuda, "get_per_process_memory_fraction")  # since PyTorch 2.6
-        if not (can_ask and self.has_used_gpu() and has_counters(self._torch)):
+        if not (self.has_used_gpu() and has_counters(self._torch)):
             return None
         fraction = self._torch.cuda.get_per_process_memory_fraction(ordinal)
         return int(fraction * total_bytes) if fraction < 1 else None

@@ -68,7 +68,6 @@ def read_pool(torch: Any, ordinal: int) -> Pool:
     pool = Pool(NAME, NAME, ordinal, reserved, live, release, layout, allocation_count, failure_count)
     if layout:
         pool.has_exact_peak, pool.packing_bytes = True, _LARGE_PAGE + _SMALL_PAGE
-        pool.ever_reserved_bytes = counters["reserved_bytes"]["all"]["allocated"]
     return pool
 
 

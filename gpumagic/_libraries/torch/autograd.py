@@ -7,7 +7,7 @@ from operator import itemgetter
 from types import FunctionType
 from typing import Any
 
-from gpumagic._introspection import class_name
+from gpumagic._core.introspection import class_name
 from gpumagic._libraries.protocol import Link
 from gpumagic._records.kinds import Role
 

@@ -8,7 +8,7 @@ from inspect import signature
 from operator import itemgetter
 from typing import Any
 
-from gpumagic._errors import warn_on_fault
+from gpumagic._core.errors import warn_on_fault
 from gpumagic._libraries.torch.allocator import is_native
 from gpumagic._libraries.tracing import MAX_EVENTS, Event, Meaning, Stack
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from gpumagic._introspection import attribute_dict, dict_of, mro_of
+from gpumagic._core.introspection import attribute_dict, dict_of, mro_of
 from gpumagic._libraries.tracing import Frame, ModuleName, Stack
 
 Path = tuple[str, ...]

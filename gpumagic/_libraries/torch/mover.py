@@ -9,10 +9,10 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
 
+from gpumagic._core.errors import UnknownVersion
+from gpumagic._core.introspection import can_be_tracked
 from gpumagic._device.protocols import Driver
-from gpumagic._errors import UnknownVersion
 from gpumagic._heap.objects import all_instances, tracked_instances
-from gpumagic._introspection import can_be_tracked
 from gpumagic._libraries.cuda_classes import ADDRESS, address_classes, binding_of, ids_of_constants
 from gpumagic._libraries.moving import (
     Block,

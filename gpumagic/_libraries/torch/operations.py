@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
-from gpumagic._patching import around_calls
+from gpumagic._core.patching import around_calls
 
 
 def before_gpu_use(torch: Any, callback: Callable[[], None]) -> AbstractContextManager[None]:

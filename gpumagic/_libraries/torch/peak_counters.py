@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial, wraps
 from typing import Any
 
-from gpumagic._patching import around_calls, replaced
+from gpumagic._core.patching import around_calls, replaced
 
 _READERS = ("_cuda_memoryStats", "_accelerator_getDeviceStats")
 PEAK_RESETS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")

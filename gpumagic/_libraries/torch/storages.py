@@ -8,7 +8,7 @@ frees it, and that function's argument.
 import ctypes
 from typing import Any
 
-from gpumagic._errors import UnknownVersion
+from gpumagic._core.errors import UnknownVersion
 from gpumagic._libraries.moving import HostBlock
 
 _WORDS = 10

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
-from gpumagic._errors import UnknownVersion
+from gpumagic._core.errors import UnknownVersion
 
 if TYPE_CHECKING:
     from gpumagic._libraries.torch import Adapter

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.tracing import MOST_CACHED_FRAMES, Frame, ModuleName, Purpose, Stack
-from gpumagic._snapshot.sites import Source, is_users_file
+from gpumagic._process.sites import Source, is_users_file
 
 
 class Line(NamedTuple):

@@ -4,10 +4,12 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 
-from gpumagic._errors import warn_on_fault
+from gpumagic._core.errors import warn_on_fault
 from gpumagic._heap.objects import collector_paused
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.tracing import ModuleName, Tracer, in_order
+from gpumagic._process.runtime import Runtime
+from gpumagic._process.sites import Source
 from gpumagic._profile.breakdown.growth import accumulations
 from gpumagic._profile.breakdown.holders import held_on, models_of
 from gpumagic._profile.breakdown.origins import Origin, Origins
@@ -21,8 +23,6 @@ from gpumagic._records.messages import Code, Message
 from gpumagic._records.report import GpuReport
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
 from gpumagic._snapshot.ownership import Ownership
-from gpumagic._snapshot.runtime import Runtime
-from gpumagic._snapshot.sites import Source
 from gpumagic._snapshot.take import RawSnapshot
 
 

@@ -8,10 +8,12 @@ from dataclasses import replace
 from enum import Enum
 from numbers import Integral
 
-from gpumagic._errors import BadArgument, Refused, warn_on_fault
+from gpumagic._core.errors import BadArgument, Refused, warn_on_fault
+from gpumagic._core.interrupts import interrupts_held
+from gpumagic._core.units import format_size
 from gpumagic._heap.roots import Namespace
-from gpumagic._interrupts import interrupts_held
 from gpumagic._libraries.protocol import Detail, Layout, PoolRules
+from gpumagic._process.runtime import Runtime
 from gpumagic._profile.capacity import capacity, stuck_bytes
 from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
 from gpumagic._profile.fit.trials import Trials
@@ -23,9 +25,7 @@ from gpumagic._records.ledger import Item, size_of_rows
 from gpumagic._records.report import GpuReport
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.paths import type_name
-from gpumagic._snapshot.runtime import Runtime
 from gpumagic._snapshot.take import take_raw_snapshot
-from gpumagic._units import format_size
 
 _WORTH_A_RESET = 2**26
 

@@ -1,0 +1,159 @@
+"""The checks that come before anything is freed."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from gpumagic._core.errors import Refused
+from gpumagic._core.units import format_size, format_threads
+from gpumagic._device import host
+from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, CudaError, Stack
+from gpumagic._heap.objects import all_instances, tracked_instances
+from gpumagic._libraries.cuda_classes import BINDINGS, graph_classes
+from gpumagic._libraries.moving import Mover
+from gpumagic._libraries.protocol import Pool
+from gpumagic._process.runtime import Runtime
+from gpumagic._process.threads import GpuThread, gpu_tasks, gpu_threads, working_threads
+from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import Ledger
+from gpumagic._records.messages import Code, Message
+from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
+
+Finder = Callable[[Sequence[type]], list[Any]]  # gives the instances of classes
+_HOST_RAM_MARGIN = 256 * 2**20
+_END_CAPTURE = "End the capture first, with `stream.end_capture()` in CuPy or `graph.capture_end()` in PyTorch."
+
+
+def require_working_cuda(runtime: Runtime, *, wait: bool, find: Finder = all_instances) -> None:
+    for gpu_counters in failed_gpus(runtime, wait=wait, find=find):
+        raise Refused(Message(Code.FATAL_ERROR, error=gpu_counters.fault))
+
+
+def failed_gpus(runtime: Runtime, *, wait: bool, find: Finder = all_instances) -> Iterator[GpuCounters]:
+    """Those whose context is proven dead. With `wait`, queued work finishes first, and so shows any error it has."""
+    if runtime.suspension:
+        raise Refused("This process's GPU data is in host RAM. `%gpuresume` or `gpumagic.resume()` brings it back.")
+    for gpu_counters in read_counters(runtime).gpus:
+        if (ordinal := gpu_counters.gpu.cuda_index) is None:
+            continue
+        if fault := gpu_counters.fault or _fatal_error(runtime, ordinal, wait, find):
+            yield replace(gpu_counters, fault=fault)
+
+
+def _fatal_error(runtime: Runtime, ordinal: int, wait: bool, find: Finder) -> str:
+    """Its name, or nothing. Raises `Refused` if the context is alive, but cannot be worked on."""
+    driver = runtime.driver
+    try:
+        with driver.use_device(ordinal):
+            streams = [stream for library in runtime.libraries() for stream in library.streams(find)]
+        if driver.is_capturing(ordinal, filter(None, streams)):
+            raise Refused(f"A CUDA graph is being captured, and this would spoil it. {_END_CAPTURE}")
+        if wait:
+            driver.synchronize(ordinal)
+    except CudaError as error:
+        if "CAPTURE" in str(error):
+            raise Refused(f"A CUDA graph capture is open, and has failed. No array is harmed. {_END_CAPTURE}") from None
+        if not (error.is_fatal and _fails_again(runtime, ordinal)):
+            raise Refused(f"CUDA answered {error} when asked to finish its work, so nothing was touched.") from None
+        return str(error)
+    return ""
+
+
+def _fails_again(runtime: Runtime, ordinal: int) -> bool:
+    try:
+        runtime.driver.synchronize(ordinal)
+    except CudaError as error:
+        return error.is_fatal
+    return False
+
+
+def refuse_beside(threads: Sequence[GpuThread], task: str) -> None:
+    if threads:
+        names, them = [thread.name for thread in threads], "them" if len(threads) > 1 else "it"
+        reason = f"{format_threads(names)} may be using the GPU ({names[0]!r} can reach {threads[0].reaches})"
+        raise Refused(f"Cannot {task}: {reason}. Let {them} end, then try again.")
+
+
+def graph_types(runtime: Runtime) -> dict[str, Sequence[type]]:
+    """Gives the classes of CUDA graphs by library. One of CUDA's own bindings can replay any library's work."""
+    classes = {library.name: library.graph_types() for library in runtime.libraries()}
+    return classes | {"cuda-bindings": graph_classes(*BINDINGS)} if runtime.driver.contexts() else classes
+
+
+def libraries_with_graphs(runtime: Runtime, going: Collection[int] = (), find: Finder = all_instances) -> set[str]:
+    """A graph replays raw addresses, which may lie in any cache, plan or workspace."""
+    classes = graph_types(runtime)
+    graphs = [one for one in find([*chain.from_iterable(classes.values())]) if id(one) not in going]
+    return {name for name, own in classes.items() if tracked_instances(own, graphs)}
+
+
+def movers_of(runtime: Runtime) -> list[Mover]:
+    return list(filter(None, (library.mover(runtime.offloaded) for library in runtime.libraries())))
+
+
+def checkpoint_obstacle(runtime: Runtime, ledgers: Sequence[Ledger]) -> str:
+    """Why the driver cannot park this process, or nothing."""
+    if runtime.tracing_natively:
+        return "native allocations are being traced; park outside the measured block"
+    for library in runtime.libraries():
+        if library.polls_the_gpu and library.has_used_gpu() is not False:
+            problem = f"{library.name} polls the GPU from its own thread, and would not survive"
+            return f"{problem}. Only a kernel restart frees all"
+    if obstacle := runtime.driver.checkpoint().obstacle():
+        return obstacle
+    for ledger in ledgers:
+        if ledger.process_bytes is None or ledger.memory is None:
+            return f"the driver gives no memory figures for {ledger.gpu.label}, so resuming could not check for room"
+    if any(row.kind == Kind.MANAGED for ledger in ledgers for row in ledger.rows):
+        return "it has managed memory, which the driver cannot save; delete it, then run `%gpureset`"
+    return ""
+
+
+def may_park(runtime: Runtime, ledgers: Sequence[Ledger]) -> bool:
+    """Whether parking would be accepted just now."""
+    libraries, limit = runtime.libraries(), runtime.settings.walk_limit
+    return not (
+        runtime.has_traced_natively
+        or lack_of_host_ram(sum(ledger.process_bytes or 0 for ledger in ledgers))
+        or gpu_threads(libraries, limit)
+        or any(gpu_tasks(libraries, limit))
+        or (ledgers and checkpoint_obstacle(runtime, ledgers))
+    )
+
+
+def safe_stack_limit(runtime: Runtime, ordinal: int, stack: Stack, code: Iterable[str]) -> int:
+    """The highest noted limit that no loaded CUDA kernel explains, and that the user may therefore have chosen."""
+    if stack.limit <= DEFAULT_STACK_LIMIT:
+        return stack.limit
+    module_types = [cls for library in runtime.libraries() for cls in library.module_types]
+    needs = runtime.driver.stack_needs(ordinal, [module.ptr for module in all_instances(module_types) if module.ptr])
+    chosen = [limit for limit in (*runtime.stack_limits.get(ordinal, ()), stack.limit) if limit not in needs]
+    limit = max([*chosen, DEFAULT_STACK_LIMIT])
+    # A kernel may have raised the user's limit further before we first saw it.
+    return stack.limit if limit == DEFAULT_STACK_LIMIT and any("SetLimit" in cell for cell in code) else limit
+
+
+def lack_of_host_ram(size: int) -> str:
+    """What is wrong, or nothing."""
+    needed, available = size + _HOST_RAM_MARGIN, host.available_bytes()
+    if not size or needed <= available:
+        return ""
+    return f"it needs {format_size(needed)} of host RAM, and this process can have {format_size(available)} more"
+
+
+def release_pools(runtime: Runtime, ordinal: int, allowed: Callable[[Pool], bool] = lambda _: True) -> None:
+    with runtime.driver.use_device(ordinal):
+        for pool in read_pools(runtime, ordinal):
+            if pool.release and allowed(pool):
+                pool.release()
+
+
+def release_pools_if_safe(runtime: Runtime) -> None:
+    """Only the pools' caches go, and only where no CUDA graph or thread can be using them."""
+    with suppress(Refused):
+        require_working_cuda(runtime, wait=False)
+        if not (working_threads(runtime) or libraries_with_graphs(runtime)):
+            for ordinal in runtime.driver.contexts():
+                release_pools(runtime, ordinal)

@@ -1,0 +1,243 @@
+"""Decides what a reset may drop, without touching anything."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from gpumagic._core.units import format_list
+from gpumagic._device.protocols import DEFAULT_STACK_LIMIT
+from gpumagic._freeing.checks import safe_stack_limit
+from gpumagic._heap.objects import program_roots
+from gpumagic._heap.roots import Root, least_worth_dropping
+from gpumagic._libraries.protocol import Pool
+from gpumagic._process.threads import working_threads
+from gpumagic._records.kinds import Kind
+from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.reset import Skipped
+from gpumagic._snapshot.allocations import AllocationId
+from gpumagic._snapshot.counters import GpuCounters
+from gpumagic._snapshot.holder_rows import RowKey, holder_rows, no_paths
+from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.references import Unshared
+from gpumagic._snapshot.walk import Reach
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked a reset to do."""
+
+    names: tuple[str, ...] = ()
+    dry_run: bool = False
+    keep_traceback: bool = False
+    keep_outputs: bool = False
+    stack: bool = False
+    uuids: Collection[str] | None = None  # None for every GPU
+    compact: bool = False
+    context: bool = False
+    force: bool = False
+
+    def deletes(self, root: Root) -> bool:
+        return root.kind == Kind.VARIABLE and root.name in self.names
+
+    def sparing_graphs(self, graphs: Collection[str]) -> "Request":
+        """A CUDA graph may replay into an output's memory."""
+        return replace(self, keep_outputs=True) if graphs else self
+
+    def may_drop(self, root: Root) -> bool:
+        spared = {Kind.OUTPUT: self.keep_outputs, Kind.TRACEBACK: self.keep_traceback}
+        return self.deletes(root) or not spared.get(root.kind, True)
+
+    def covers(self, gpu_counters: GpuCounters) -> bool:
+        return self.uuids is None or gpu_counters.gpu.uuid in self.uuids
+
+
+@dataclass(frozen=True)
+class Drop:
+    """References of one kind to let go of."""
+
+    kind: Kind
+    names: tuple[str, ...]
+    frees: frozenset[AllocationId]  # the allocations that go once it and the drops before it are done
+    detail: Message = NOTHING
+    size_bytes: int = 0  # of those allocations
+    cycles: Sequence[Callable[[], None]] = ()  # each breaks one that would keep some of those allocations
+
+    @property
+    def title(self) -> str:
+        return format_list(self.names)
+
+
+@dataclass
+class Plan:
+    """What a reset will drop, and what it must leave."""
+
+    graphs: set[str]  # the libraries that have a live CUDA graph
+    threads: Sequence[str] = ()  # the others that may be using the GPU
+    drops: list[Drop] = field(default_factory=list)
+    stack_limits: dict[int, int] = field(default_factory=dict)
+    skipped: dict[int, list[Skipped]] = field(default_factory=dict)
+
+    def may_release(self, pool: Pool) -> bool:
+        # PyTorch keeps its own graphs' memory apart, and empties its cache around a capture itself.
+        protected = not self.graphs or (pool.layout is not None and self.graphs == {pool.library})
+        return pool.release is not None and protected
+
+    def names_of(self, kind: Kind) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for drop in self.drops if drop.kind == kind for name in drop.names))
+
+
+def make_plan(ownership: Ownership, request: Request, graphs: set[str], unshared: Unshared) -> Plan:
+    """Takes a result of `search_for_owners`. The plan refers to none of the user's objects."""
+    named = {id(root.values[0]) for root in ownership.roots.entries if request.deletes(root)}
+    plan = Plan(graphs)
+    plan.threads = [thread.name for thread in working_threads(ownership.runtime)]
+    counters = {
+        g.gpu.cuda_index: g for g in ownership.counters.gpus if request.covers(g) and g.gpu.cuda_index is not None
+    }
+    plan.drops = _choose_drops(ownership, request, counters.keys(), named, unshared, graphs)
+    for ordinal, gpu_counters in counters.items():
+        skipped = plan.skipped[ordinal] = (
+            _spared_for_graphs(ownership, plan, gpu_counters, request) if plan.graphs else []
+        )
+        if not plan.graphs:
+            skipped += _held_elsewhere(ownership, plan, request, ordinal)
+        if plan.threads and not plan.graphs:
+            reason = Message(Code.THREADS_MAY_USE, threads=plan.threads)
+            skipped += [Skipped(kind, name, reason) for kind, name in _shared_by_threads(ownership, gpu_counters)]
+        elif gpu_counters.stack and gpu_counters.stack.reserved_above() and not plan.graphs:
+            limit = (
+                DEFAULT_STACK_LIMIT
+                if request.stack
+                else safe_stack_limit(ownership.runtime, ordinal, gpu_counters.stack, ownership.roots.code)
+            )
+            plan.stack_limits[ordinal] = limit
+            if left := gpu_counters.stack._replace(limit=limit).reserved_above():
+                reason = Message(Code.STACK_MAY_BE_CHOSEN, limit=limit, size=left)
+                skipped.append(Skipped(Kind.STACK, "per-thread stack", reason))
+    return plan
+
+
+def _held_elsewhere(ownership: Ownership, plan: Plan, request: Request, ordinal: int) -> list[Skipped]:
+    """The ledger shows these as holders, so the user expects them to go."""
+    here = ownership.allocations.on_device(ordinal)
+    roots = [
+        holding.root
+        for holding in ownership.holdings
+        if ownership.allocations.size_of(here & holding.owned) >= least_worth_dropping(holding.root.kind)
+    ]
+    return [
+        Skipped(root.kind, root.name, Message(Code.HELD_ELSEWHERE, name=root.name))
+        for root in {root.name: root for root in roots}.values()
+        if request.may_drop(root) and root.name not in plan.names_of(root.kind)
+    ]
+
+
+def _choose_drops(
+    ownership: Ownership,
+    request: Request,
+    ordinals: Collection[int],
+    named: set[int],
+    unshared: Unshared,
+    graphs: set[str],
+) -> list[Drop]:
+    going = {
+        (root.kind, root.name) for root in filter(request.sparing_graphs(graphs).may_drop, ownership.roots.entries)
+    }
+    reach = _reach_of(ownership, going)
+    freed = _freed_without(ownership, going, set().union(*reach.values()), unshared)
+    wanted = freed & set().union(*map(ownership.allocations.on_device, ordinals))
+    chosen: dict[Kind, list[str]] = {Kind.VARIABLE: list(request.names), Kind.OUTPUT: [], Kind.TRACEBACK: []}
+    for root in ownership.roots.entries:
+        is_own_reference = root.kind == Kind.OUTPUT and not request.keep_outputs and id(root.values[0]) in named
+        size = ownership.allocations.size_of(wanted.intersection(reach.get((root.kind, root.name), ())))
+        if root.kind != Kind.VARIABLE and (is_own_reference or size >= least_worth_dropping(root.kind)):
+            chosen[root.kind].append(root.name)
+    # What an output that stays shares with something that goes is not freed after all.
+    kept = {key for key in going if key[1] not in chosen[key[0]]}
+    freed, going = freed.difference(*map(reach.__getitem__, kept)), going - kept
+    drops: list[Drop] = []
+    later: set[AllocationId] = set()
+    # Backwards, since what two drops share goes with the later one.
+    for kind in (Kind.VARIABLE, Kind.TRACEBACK, Kind.OUTPUT):
+        if chosen[kind]:
+            held: set[AllocationId] = set().union(*(reach.get((kind, name), ()) for name in chosen[kind]))
+            frees = frozenset((held & freed) - later)
+            cycles = [cut for allocation, cut in unshared.cycles if allocation in frees]
+            detail = _detail(ownership, kind, held - freed, going) or (
+                Message(Code.GRADIENT_CYCLE) if cycles else NOTHING
+            )
+            drops.insert(
+                0, Drop(kind, tuple(chosen[kind]), frees, detail, ownership.allocations.size_of(frees), cycles)
+            )
+            later |= held
+    return drops
+
+
+def _reach_of(ownership: Ownership, going: set[RowKey]) -> dict[RowKey, set[AllocationId]]:
+    """The allocations that each root keeps, directly or through a variable that goes too."""
+    keys = {id(root.values[0]): (root.kind, root.name) for root in reversed(ownership.roots.entries)}
+    kinds = {id(root.values): (root.kind, root.name) for root in ownership.roots.entries}
+    reach: dict[RowKey, set[AllocationId]] = {key: set() for key in going}
+    stopped_at: dict[RowKey, set[RowKey]] = {key: set() for key in going}
+    for holding in ownership.holdings:
+        if (key := kinds.get(id(holding.root.values))) in going and key is not None:
+            reach[key].update(holding.first_spans)
+            stopped_at[key].update(keys[border] for border in holding.walked.stopped_at if keys[border] in going)
+    for _ in range(sum(kind == Kind.VARIABLE for kind, _ in going)):
+        for key, others in stopped_at.items():
+            reach[key].update(*(reach[other] for other in others if other != key))
+    return reach
+
+
+def _freed_without(
+    ownership: Ownership, going: set[RowKey], ids: set[AllocationId], unshared: Unshared
+) -> set[AllocationId]:
+    staying = [root for root in ownership.roots.entries if (root.kind, root.name) not in going]
+    stays = {id(root.values) for root in staying}
+    ids = {at for at in ids if not any(id(one.root.values) in stays for one in ownership.holders_of([at]))}
+    # The last error is a global of the sys module, and must not count as a reason to keep itself.
+    errors = [root for root in ownership.roots.entries if root.kind == Kind.TRACEBACK and id(root.values) not in stays]
+    # Each walk takes longer than the one before, and is needed only for memory that is still in doubt.
+    for reach in (Reach.USER_CODE, Reach.MODULES, Reach.EVERYTHING):
+        if ids <= unshared.ids:
+            break
+        walker = ownership.walker(reach, stop_at_variables=False)
+        walker.close(id(value) for root in errors for value in root.values)
+        roots = staying if reach is Reach.USER_CODE else [*staying, *program_roots(ownership.roots.bookkeeping)]
+        reached = walker.walk([value for root in roots for value in root.values]).spans
+        ids.difference_update(ownership.allocations.ids_of_spans(reached))
+    return ids
+
+
+def _detail(ownership: Ownership, kind: Kind, kept: set[AllocationId], going: set[RowKey]) -> Message:
+    if kind == Kind.TRACEBACK:
+        ordinals = {ordinal for ordinal, _ in ownership.pools}
+        rows = [row for ordinal in ordinals for row, _ in holder_rows(ownership, ordinal, no_paths)]
+        return next((row.detail for row in rows if row.kind == Kind.TRACEBACK), NOTHING)
+    if kind == Kind.OUTPUT or not kept:
+        return NOTHING
+    direct = list(ownership.holders_of(kept))
+    values = {id(holding.root.values[0]) for holding in direct}
+    holders = (one.root for one in (*direct, *(one for one in ownership.holdings if values & one.walked.stopped_at)))
+    kinds = {root.name: root.kind for root in holders if (root.kind, root.name) not in going}
+    variables = [name for name, kind in kinds.items() if kind == Kind.VARIABLE]
+    return Message(Code.STILL_HELD_BY, names=list(kinds), size=ownership.allocations.size_of(kept), variables=variables)
+
+
+def _spared_for_graphs(ownership: Ownership, plan: Plan, gpu_counters: GpuCounters, request: Request) -> list[Skipped]:
+    pools = [pool for pool in gpu_counters.pools if pool.release and pool.reserved_bytes > pool.live_bytes]
+    spared = [(Kind.CACHE, f"{pool.name} cache") for pool in pools if not plan.may_release(pool)]
+    owners = [holding.root for holding in ownership.holdings if holding.owned]
+    spared += dict.fromkeys((root.kind, root.name) for root in owners if root.kind == Kind.FFT_PLANS)
+    if not request.keep_outputs and (outputs := [root.name for root in owners if root.kind == Kind.OUTPUT]):
+        spared.append((Kind.OUTPUT, format_list(outputs)))
+    return [
+        Skipped(kind, name, Message(Code.GRAPH_MAY_USE))
+        for kind, name in (*spared, *_shared_by_threads(ownership, gpu_counters))
+    ]
+
+
+def _shared_by_threads(ownership: Ownership, gpu_counters: GpuCounters) -> Iterator[RowKey]:
+    if any(ownership.workspaces(pool) for pool in gpu_counters.pools):
+        yield Kind.WORKSPACES, "cuBLAS workspaces"
+    if gpu_counters.stack and gpu_counters.stack.reserved_above():
+        yield Kind.STACK, "per-thread stack"

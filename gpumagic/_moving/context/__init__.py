@@ -1,0 +1,1 @@
+"""Replaces the CUDA context, with CuPy's arrays kept in host RAM meanwhile."""

@@ -1,0 +1,226 @@
+"""Carries out an offload or its undoing, with the checks that come first."""
+
+import gc
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from gpumagic._core.errors import BadArgument, GpuMagicError, Refused, without_frames
+from gpumagic._freeing.checks import (
+    lack_of_host_ram,
+    libraries_with_graphs,
+    movers_of,
+    refuse_beside,
+    require_working_cuda,
+)
+from gpumagic._freeing.plan import Request
+from gpumagic._heap.roots import Namespace, Root
+from gpumagic._libraries.moving import Block, Mover
+from gpumagic._moving.blockers import FixedAddresses, find_holders, inventory_for, owner_name
+from gpumagic._moving.selection import allocations_of
+from gpumagic._moving.transfer import failing_as, move_to_gpu, move_to_host
+from gpumagic._process.runtime import Progress, Runtime, no_progress
+from gpumagic._process.threads import working_threads
+from gpumagic._records.ledger import Item
+from gpumagic._records.messages import Code, Message
+from gpumagic._records.offload import GpuOffload, OffloadReport, Stayed
+from gpumagic._snapshot.allocations import AllocationId, id_of
+from gpumagic._snapshot.counters import GpuCounters, read_counters
+from gpumagic._snapshot.ownership import Ownership, host_side
+from gpumagic._snapshot.search import Depth, search_for_owners
+
+_ROOM_TO_WORK = 256 * 2**20  # left free where not all can come back
+
+
+@dataclass(frozen=True)
+class OffloadRequest:
+    """What the user asked for."""
+
+    targets: Mapping[str, object] | None = None  # by what they are called; None for every array
+    undo: bool = False
+    dry_run: bool = False
+    for_parking: bool = False  # resuming brings these back, and no others
+
+
+class _Chosen(NamedTuple):
+    ordinal: int
+    name: str
+    size: int
+    library: str  # empty if unknown
+
+
+@dataclass
+class _Plan:
+    """What is to move on one device. It keeps that memory alive."""
+
+    blocks: dict[Mover, list[Block]] = field(default_factory=lambda: defaultdict(list))
+    names: dict[Block, str] = field(default_factory=dict)
+    stayed: Counter[tuple[str, Message]] = field(default_factory=Counter)  # bytes by name and reason
+
+
+def checked_request(targets: Mapping[str, object], everything: bool, undo: bool, dry_run: bool) -> OffloadRequest:
+    if everything and targets:
+        raise BadArgument("name what to move or ask for all, but not both")
+    if not (targets or everything or undo):
+        raise BadArgument("name what to offload, such as a model or an optimiser, or ask for all")
+    return OffloadRequest(targets or None, undo, dry_run)
+
+
+def run_offload(
+    runtime: Runtime, namespace: Namespace, request: OffloadRequest, progress: Progress = no_progress
+) -> OffloadReport:
+    try:
+        with runtime.sparing_captures():
+            return _run(runtime, namespace, request, progress)
+    except (GpuMagicError, KeyboardInterrupt) as error:
+        raise without_frames(error) from None
+
+
+def _run(runtime: Runtime, namespace: Namespace, request: OffloadRequest, progress: Progress) -> OffloadReport:
+    started, task = time.perf_counter(), "bring arrays back" if request.undo else "offload"
+    refuse_beside(working_threads(runtime), task)
+    require_working_cuda(runtime, wait=True)
+    if request.targets is None and not (request.undo or request.dry_run):
+        gc.collect()
+    before = read_counters(runtime)
+    plans = _plan(runtime, namespace, request, task)
+    # What seems to share an array may be garbage.
+    if not request.dry_run and any(plan.stayed for plan in plans.values()):
+        del plans
+        gc.collect()
+        plans = _plan(runtime, namespace, request, task)
+    if not request.undo and (
+        lack := lack_of_host_ram(sum(block.size for one in plans.values() for block in one.names))
+    ):
+        raise Refused(f"Cannot offload: {lack}. Name fewer variables.")
+    gpus = []
+    for counters in before.gpus:
+        if (ordinal := counters.gpu.cuda_index) is not None and (plan := plans.pop(ordinal, None)):
+            gpus.append(_perform(runtime, request, counters, ordinal, plan, progress))
+    seconds = time.perf_counter() - started
+    return OffloadReport(request.undo, request.dry_run, tuple(gpus), seconds, before.no_gpu_reason)
+
+
+def _plan(runtime: Runtime, namespace: Namespace, request: OffloadRequest, task: str) -> dict[int, _Plan]:
+    names = _chosen(runtime, namespace, request)
+    has_graphs = bool(names and libraries_with_graphs(runtime))
+    plans: dict[int, _Plan] = defaultdict(_Plan)
+    for mover in movers_of(runtime):
+        if not any(one.library in ("", mover.name) for one in names.values()):
+            continue
+        with inventory_for(task, runtime, namespace, mover) as inventory:
+            keeping = Request(keep_traceback=True, keep_outputs=True)
+            obstacles, _ = find_holders(runtime, namespace.roots(), keeping, inventory.address_blockers(), ())
+            for_all = [Message(Code.GRAPH_MAY_USE)] * has_graphs
+            for_all += [Message(Code.MAY_HOLD_ANY_ADDRESS, obstacle=str(one)) for one in obstacles]
+            fixed = FixedAddresses(runtime, mover, inventory)
+            for ordinal in runtime.driver.contexts():
+                for block in inventory.blocks(ordinal):
+                    if chosen := names.pop(id_of(block.address), None):
+                        if reason := for_all[0] if for_all else fixed.reason_for(block):
+                            plans[ordinal].stayed[chosen.name, reason] += block.size
+                        else:
+                            plans[ordinal].blocks[mover].append(block)
+                            plans[ordinal].names[block] = chosen.name
+            for allocation in [one for one in names if one in fixed.by_allocation]:
+                ordinal, name, size, _ = names.pop(allocation)
+                plans[ordinal].stayed[name, fixed.by_allocation[allocation]] += size
+        del inventory
+    for ordinal, name, size, _ in names.values():
+        plans[ordinal].stayed[name, Message(Code.NOT_MOVABLE)] += size
+    return plans
+
+
+def _chosen(runtime: Runtime, namespace: Namespace, request: OffloadRequest) -> dict[AllocationId, _Chosen]:
+    """The allocations that are asked for, and are not yet where they are wanted."""
+    with runtime.looking():
+        depth = Depth.WHOLE_HEAP if request.targets is None and not request.undo else Depth.VARIABLES
+        # No variable need lead to them.
+        roots, more = namespace.roots(), [Root(name, (value,)) for name, value in (request.targets or {}).items()]
+        ownership = search_for_owners(runtime, replace(roots, entries=[*roots.entries, *more]), depth)
+        names = None if request.targets is None else _names_in(ownership, request.targets)
+        chosen = {}
+        for ordinal in runtime.driver.contexts():
+            here = ownership.allocations.on_device(host_side(ordinal) if request.undo else ordinal)
+            for pool in (pool for pool in ownership.pools.values() if pool.ordinal == ordinal):
+                here -= ownership.workspaces(pool)
+            if request.undo and request.for_parking:
+                here &= {id_of(host.address) for host in runtime.offloaded.values() if host.is_for_parking}
+            for one in here if names is None else here & names.keys():
+                name = owner_name(ownership, one) if names is None else names[one]
+                holders = (holding.first_spans[one].array for holding in ownership.holders_of([one]))
+                libraries = {found.name for array in holders if (found := ownership.library_of(array))}
+                library = libraries.pop() if len(libraries) == 1 else ""
+                chosen[one] = _Chosen(ordinal, name, ownership.allocations.sizes[one], library)
+        return chosen
+
+
+def _names_in(ownership: Ownership, targets: Mapping[str, object]) -> dict[AllocationId, str]:
+    names: dict[AllocationId, str] = {}
+    for name, value in targets.items():
+        if not (found := allocations_of(ownership, value)) and not ownership.counters.no_gpu_reason:
+            has_weights = any(
+                one.training and issubclass(type(value), one.training.optimiser_type) for one in ownership.libraries
+            )
+            problem = "has no state on the GPU before its first step" if has_weights else "holds no GPU memory"
+            raise BadArgument(f"{name} {problem}, so nothing was moved")
+        names = dict.fromkeys(found, name) | names
+    return names
+
+
+def _perform(
+    runtime: Runtime, request: OffloadRequest, before: GpuCounters, ordinal: int, plan: _Plan, progress: Progress
+) -> GpuOffload:
+    if request.undo:
+        _keep_what_fits(runtime, ordinal, plan, before)
+    moved = {block for blocks in plan.blocks.values() for block in blocks}
+    if not request.dry_run:
+        outcome = "It stopped halfway ({}). Every array is whole and usable; `%gpumem` shows where each is."
+        with runtime.exclusive, failing_as(outcome):
+            for mover, blocks in plan.blocks.items():
+                try:
+                    (move_to_gpu if request.undo else move_to_host)(runtime, mover, ordinal, blocks, progress)
+                finally:
+                    for host in filter(None, (block.host for block in blocks if not request.undo)):
+                        host.is_for_parking = request.for_parking
+        moved = {block for block in moved if (block.host is None) == request.undo}
+    sizes = Counter[str]()
+    for block, name in plan.names.items():
+        if block in moved:
+            sizes[name] += block.size
+        else:
+            plan.stayed[name, Message(Code.NO_ROOM)] += block.size
+    after = read_counters(runtime).of(before.gpu) or before
+    return GpuOffload(
+        before.gpu,
+        before.process_bytes,
+        None if request.dry_run else after.process_bytes,
+        tuple(Item(name, size) for name, size in sizes.most_common()),
+        tuple(Stayed(name, size, reason) for (name, reason), size in plan.stayed.most_common()),
+        0 if request.undo or request.dry_run else max(0, _cached(after) - _cached(before)),
+    )
+
+
+def _cached(counters: GpuCounters) -> int:
+    return sum(pool.reserved_bytes - pool.live_bytes for pool in counters.pools if pool.release)
+
+
+def _keep_what_fits(runtime: Runtime, ordinal: int, plan: _Plan, counters: GpuCounters) -> None:
+    room, memory = runtime.driver.free_bytes(ordinal) + _cached(counters), runtime.gpu_monitor.memory(counters.gpu)
+    if sum(block.size for block in plan.names) > room:
+        room -= _ROOM_TO_WORK
+    libraries = {library.name: library for library in runtime.libraries()}
+    for mover, blocks in plan.blocks.items():
+        with runtime.driver.use_device(ordinal):
+            limit = libraries[mover.name].limit_bytes(ordinal, memory.total_bytes) if memory else None
+        allowed = (
+            limit - sum(pool.live_bytes for pool in counters.pools if pool.library == mover.name) if limit else room
+        )
+        fitting = []
+        for block in sorted(blocks, key=lambda block: -block.size):
+            if block.size <= min(room, allowed):
+                room, allowed = room - block.size, allowed - block.size
+                fitting.append(block)
+        blocks[:] = fitting

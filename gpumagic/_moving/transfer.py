@@ -1,0 +1,138 @@
+"""Moves blocks to host RAM and back. Each array changes from one whole copy to the other in a single step."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from traceback import clear_frames
+
+from gpumagic._core.errors import GpuMagicError
+from gpumagic._core.interrupts import allow_interrupt, interrupts_held, uninterrupted
+from gpumagic._core.units import format_size
+from gpumagic._device.protocols import Driver, Extent
+from gpumagic._freeing.checks import release_pools
+from gpumagic._libraries.moving import Block, HostBlock, Mover
+from gpumagic._process.runtime import Progress, Runtime
+
+_BATCH = 2**30
+_PIECE = 2**28  # between two looks for an interrupt
+# Smaller blocks share pages, since each registration takes time and is rounded up to a whole page.
+_LEAST_ALONE, _MOST_SHARED = 2**20, 2**22
+_ALIGNMENT = 512  # as in the pools, so that the libraries choose the same CUDA kernels
+
+
+def cause_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, GpuMagicError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+@contextmanager
+def failing_as(outcome: str) -> Iterator[None]:
+    """`outcome` has `{}` in the place of the cause."""
+    try:
+        yield
+    except Exception as error:
+        clear_frames(error.__traceback__)
+        raise GpuMagicError(outcome.format(cause_of(error))) from None
+
+
+def counting(progress: Progress, task: str, total: int) -> Callable[[int], None]:
+    """A function that is told each further number of bytes, and lets an interrupt through."""
+    done = 0
+
+    def count(size: int) -> None:
+        nonlocal done
+        done += size
+        allow_interrupt()
+        progress(f"{task}: {format_size(done)} of {format_size(total)}")
+
+    return count
+
+
+def copy(driver: Driver, ordinal: int, pairs: Iterable[tuple[int, int, int]], count: Callable[[int], None]) -> None:
+    """Each has the target, the source and the size."""
+    driver.synchronize(ordinal)
+    with driver.use_device(ordinal):
+        for target, source, size in pairs:
+            for at in range(0, size, _PIECE):
+                driver.copy(target + at, source + at, piece := min(_PIECE, size - at))
+                count(piece)
+    driver.synchronize(ordinal)
+
+
+def copies_in_host_ram(
+    driver: Driver, ordinal: int, extents: Sequence[Extent], count: Callable[[int], None]
+) -> list[HostBlock]:
+    sizes: list[int] = []
+    places: list[tuple[int, int]] = []  # the number of the pages, and the offset in them
+    shared: int | None = None
+    for _, size in extents:
+        if size >= _LEAST_ALONE:
+            number = len(sizes)
+        elif shared is None or sizes[shared] + size > _MOST_SHARED:
+            number = shared = len(sizes)
+        else:
+            number = shared
+        sizes += [0] * (number == len(sizes))
+        places.append((number, sizes[number]))
+        sizes[number] += size + -size % _ALIGNMENT
+    pages = driver.map_host(ordinal, sizes, lambda: count(0))
+    hosts = [
+        HostBlock(ordinal, pages[number], offset, extent.size)
+        for (number, offset), extent in zip(places, extents, strict=True)
+    ]
+    copy(driver, ordinal, [(host.address, *extent) for host, extent in zip(hosts, extents, strict=True)], count)
+    return hosts
+
+
+def _batches(blocks: Iterable[Block]) -> Iterator[list[Block]]:
+    batch, size = [], 0
+    for block in blocks:
+        batch.append(block)
+        if (size := size + block.size) >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def move_to_host(runtime: Runtime, mover: Mover, ordinal: int, blocks: Sequence[Block], progress: Progress) -> None:
+    """After an error or an interrupt, the blocks that have a `host` have moved."""
+    count = counting(progress, "Copying to host RAM", sum(block.size for block in blocks))
+    with interrupts_held(), runtime.driver.use_device(ordinal):
+        # The driver takes a little GPU memory to map the pages, so the pools give theirs back as it becomes free.
+        release_pools(runtime, ordinal)
+        for batch in _batches(blocks):
+            hosts = copies_in_host_ram(runtime.driver, ordinal, [Extent(one.address, one.size) for one in batch], count)
+            with uninterrupted():
+                runtime.offloaded.update((host.address, host) for host in hosts)
+                mover.attach_hosts(batch, hosts)
+                release_pools(runtime, ordinal)
+
+
+def move_to_gpu(
+    runtime: Runtime,
+    mover: Mover,
+    ordinal: int,
+    blocks: Sequence[Block],
+    progress: Progress,
+    *,
+    past_limit: bool = False,
+) -> None:
+    """The blocks that still have a `host` afterwards found no room."""
+    count = counting(progress, "Copying back to the GPU", sum(block.size for block in blocks))
+    memories: dict[int, tuple[int, object]] = {}
+
+    def has_memory(block: Block) -> bool:
+        if memory := mover.allocate(block, past_limit):
+            memories[id(block)] = memory
+        return memory is not None
+
+    with interrupts_held(), runtime.driver.use_device(ordinal):
+        try:
+            for batch in _batches(filter(has_memory, mover.in_order_of_allocation(blocks))):
+                copy(runtime.driver, ordinal, [(memories[id(one)][0], one.address, one.size) for one in batch], count)
+                with uninterrupted():
+                    for block in batch:
+                        mover.attach(block, memories[id(block)][1])
+                        del runtime.offloaded[block.address]
+                        block.address, block.host = memories.pop(id(block))[0], None
+        finally:
+            memories.clear()

@@ -1,0 +1,152 @@
+"""Says why an allocation failed, and what would make room."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from gpumagic._device.protocols import Unavailable
+from gpumagic._freeing.checks import lack_of_host_ram
+from gpumagic._freeing.plan import Request
+from gpumagic._heap.roots import Namespace, least_worth_dropping
+from gpumagic._libraries.protocol import FailedAllocation
+from gpumagic._oom.failed_call import failed_call, with_causes
+from gpumagic._oom.replaced import Replaced, replaced_values
+from gpumagic._process.runtime import Runtime
+from gpumagic._records.explanations import FailedCall, OutOfMemory
+from gpumagic._records.kinds import Kind, Role
+from gpumagic._records.ledger import Ledger, size_of_rows
+from gpumagic._records.messages import Code, Message
+from gpumagic._reset.run import run_dry
+from gpumagic._reset.survey import take_survey
+from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.take import RawSnapshot
+from gpumagic._snapshot.training import worth_offloading
+
+_MOST_CONTEXT_BYTES = 2**30
+_LEFTOVERS = (Kind.OUTPUT, Kind.FFT_PLANS, Kind.GARBAGE)
+
+
+def find_failed_allocation(runtime: Runtime, error: BaseException | None) -> FailedAllocation | None:
+    """Looks through the error's causes too, since frameworks often raise their own error from the library's."""
+    found = (library.failed_allocation(cause) for cause in with_causes(error) for library in runtime.libraries())
+    return next(filter(None, found), None)
+
+
+def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, failed: FailedAllocation) -> OutOfMemory:
+    calls: dict[int | None, FailedCall] = {}
+    movable: dict[int | None, list[tuple[str, int]]] = {}
+
+    def read_calls(ownership: Ownership, raw_snapshot: RawSnapshot) -> None:
+        for ledger in raw_snapshot.ledgers:
+            if (ordinal := ledger.gpu.cuda_index) is not None:
+                calls[ordinal] = failed_call(ownership, error, ordinal)
+                movable[ordinal] = worth_offloading(ownership, ordinal)
+
+    request = Request(dry_run=True)
+    survey = take_survey(runtime, namespace, request)
+    plan, raw_snapshot, forecasts = run_dry(runtime, namespace, request, survey, read_calls)
+    gpus = list(zip(raw_snapshot.ledgers, forecasts, strict=True))
+    named = [pair for pair in gpus if pair[0].gpu.cuda_index == failed.ordinal]
+    if not gpus:
+        return OutOfMemory(failed.library, failed.size, None, 0, tuple(_without_a_context(runtime)))
+    ledger, forecast = min(named or gpus, key=lambda pair: pair[0].memory.free_bytes if pair[0].memory else 0)
+    call = calls.get(ledger.gpu.cuda_index, FailedCall())
+    replaced = list(replaced_values(runtime, error, ledger, namespace.roots().users_modules))
+    to_offload = [] if plan.graphs or plan.threads else movable.get(ledger.gpu.cuda_index, [])
+    causes = tuple(_causes(failed, ledger, call, replaced, to_offload))
+    return OutOfMemory(failed.library, failed.size, ledger, forecast.freed_bytes, causes, call)
+
+
+def _without_a_context(runtime: Runtime) -> Iterator[Message]:
+    with suppress(Unavailable):
+        for gpu in runtime.gpu_monitor.gpus():
+            if (memory := runtime.gpu_monitor.memory(gpu)) and memory.used_bytes > memory.free_bytes:
+                yield Message(Code.OTHERS_FILL_THE_GPU, size=memory.used_bytes, gpu=gpu.label)
+
+
+def _causes(
+    failed: FailedAllocation,
+    ledger: Ledger,
+    call: FailedCall,
+    replaced: Sequence[Replaced],
+    to_offload: Sequence[tuple[str, int]],
+) -> Iterator[Message]:
+    asked, memory, limit = failed.size, ledger.memory, failed.limit_bytes
+    context = size_of_rows(row for row in ledger.rows if row.kind == Kind.OUTSIDE)
+    if asked and memory and asked > (most := memory.used_bytes + memory.free_bytes - min(context, _MOST_CONTEXT_BYTES)):
+        yield Message(Code.LARGER_THAN_THE_GPU, size=most)
+        return
+    stuck = [row for row in ledger.rows if row.kind == Kind.STUCK and row.name.startswith(failed.library)]
+    cached = size_of_rows(stuck) if failed.cached_bytes is None else failed.cached_bytes
+    free, others = memory.free_bytes if memory else 0, _held_by_others(ledger)
+    if limit and asked:
+        room = max(0, limit - (failed.live_bytes or ledger.live_bytes) - cached)
+        if room < asked:
+            yield Message(Code.POOL_LIMIT, library=failed.library, size=limit, setting=failed.limit_name)
+        # What others give back is of use only up to the limit.
+        free, others = min(free, room), min(others, max(0, room - free))
+    missing = max(1, asked - free) if asked else max(1, (memory.total_bytes if memory else 0) // 10)
+    # A call that was building something up was probably not about to finish, so room for one request is no cure.
+    needed = missing + call.size_bytes
+    is_pass = bool(call.module or call.activation_bytes)
+    causes = list(_in_other_processes(ledger, others >= needed))
+    causes += _in_this_process(failed, ledger, replaced, needed if is_pass else missing)
+    if min(cached, size_of_rows(stuck)) >= needed:
+        pinned = max(stuck, key=lambda row: row.size_bytes or 0).detail
+        can_compact = any(row.advice.code is Code.COMPACT for row in stuck)
+        causes.append(
+            Message(
+                Code.FRAGMENTATION,
+                size=size_of_rows(stuck),
+                pinned=pinned,
+                can_compact=can_compact,
+                can_expand=failed.can_expand,
+            )
+        )
+    yield from causes or [Message(Code.PASS_DOES_NOT_FIT if is_pass else Code.DOES_NOT_FIT)]
+    enough = (pair for pair in to_offload if pair[1] >= (needed if is_pass else missing))
+    if not causes and (pair := next(enough, None)) and not lack_of_host_ram(pair[1]):
+        yield Message(Code.OFFLOADING_IS_ENOUGH, name=pair[0], size=pair[1], needs_reset=call.size_bytes >= 2**20)
+    if not causes and missing <= max(others, cached) >= call.size_bytes // 10 > 0:
+        others, cached = (size if size >= missing else 0 for size in (others, cached))
+        yield Message(Code.ENOUGH_FOR_THE_REQUEST, others=others, stuck=cached, taken=call.size_bytes)
+
+
+def _held_by_others(ledger: Ledger) -> int:
+    if ledger.process_bytes is None and ledger.memory:
+        return max(0, ledger.memory.used_bytes - size_of_rows(ledger.rows) - _MOST_CONTEXT_BYTES)
+    return sum(process.size_bytes or 0 for process in ledger.other_processes or ())
+
+
+def _in_other_processes(ledger: Ledger, would_fit: bool) -> Iterator[Message]:
+    if would_fit and ledger.process_bytes is None and ledger.memory:
+        yield Message(Code.USED_OUTSIDE_OUR_POOLS, size=ledger.memory.used_bytes - size_of_rows(ledger.rows))
+    elif would_fit:
+        yield Message(Code.OTHER_PROCESSES, size=_held_by_others(ledger))
+
+
+def _in_this_process(
+    failed: FailedAllocation, ledger: Ledger, replaced: Sequence[Replaced], missing: int
+) -> Iterator[Message]:
+    rows = [row for row in ledger.rows if (row.size_bytes or 0) >= least_worth_dropping(row.kind)]
+    leftovers = [row for row in rows if row.kind in _LEFTOVERS]
+    size = size_of_rows(leftovers)
+    for old in replaced:
+        if old.size >= missing:
+            yield Message(Code.OLD_VALUE_ALIVE, **old._asdict())
+        elif size < missing <= size + old.size:
+            yield Message(Code.TWO_STEPS, leftovers=size, **old._asdict())
+    if size >= missing:
+        names = [row.name for row in leftovers if row.kind != Kind.GARBAGE]
+        yield Message(Code.LEFTOVERS, size=size, names=names, has_garbage=len(names) < len(leftovers))
+    for row in rows:
+        graphs = sum(one.size_bytes for one in row.roles if one.role == Role.AUTOGRAD_GRAPH)
+        if graphs >= missing and row.advice.code in (Code.DETACH, Code.NO_GRAD):
+            yield Message(Code.GRAPHS_ARE_KEPT, name=row.name, size=graphs, advice=row.advice)
+        if (
+            row.kind == Kind.CACHE
+            and (size := row.size_bytes or 0) >= missing
+            and not row.name.startswith(failed.library)
+        ):
+            yield Message(
+                Code.OTHER_LIBRARYS_CACHE, library=failed.library, cache=row.name, size=size, advice=row.advice
+            )

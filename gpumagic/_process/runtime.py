@@ -1,0 +1,115 @@
+"""All that measuring and reclaiming work on, and the little that they remember."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+from weakref import WeakValueDictionary
+
+from gpumagic._core.errors import BadArgument
+from gpumagic._device.protocols import Driver, GpuMonitor
+from gpumagic._heap.objects import collector_paused
+from gpumagic._libraries.protocol import Libraries
+from gpumagic._process.history import Log
+
+if TYPE_CHECKING:
+    from gpumagic._libraries.moving import HostBlock
+    from gpumagic._records.ledger import Ledger
+
+
+@dataclass
+class Settings:
+    """The limits that `%config GpuMagics` sets."""
+
+    top: int = 10
+    walk_limit: int = 1_000_000
+    sample_interval: float = 0.02
+    history_length: int = 1000
+    explain_oom: bool = True
+
+    def top_or_default(self, top: int | None) -> int:
+        if top is not None and (isinstance(top, bool) or not isinstance(top, int) or top < 0):
+            raise BadArgument(f"top must be a whole number, 0 or more, not {top!r}")
+        return self.top if top is None else top
+
+
+Progress = Callable[[str], None]
+
+
+def no_progress(text: str) -> None:
+    """The `Progress` of a task that no one watches."""
+
+
+class Suspension(Protocol):
+    """The process's GPU data is in host RAM, and must come back before anything uses the GPU."""
+
+    note: str  # says how things stand
+    ledgers: Sequence[Ledger] = ()  # from just before parking
+    is_data_lost: bool = False  # the GPU cannot be used again
+    has_rescued_values: bool = False  # from the safety copy, so host code can read them
+
+    def end(self, progress: Progress) -> None:
+        """Bring it back. If that raises, the suspension goes on, and it can be tried again."""
+
+    def before_gpu_use(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
+        """As the libraries do it."""
+        return nullcontext()
+
+    def cover_new_handlers(self) -> None:
+        """Makes the signal handlers that were installed since it began end it first, as the older ones do."""
+        return
+
+    def finish_if_restored(self) -> bool:
+        """End the suspension if something else has brought the data back, and say whether it has."""
+
+
+@dataclass(eq=False)
+class Runtime:
+    """This process's GPU monitor, driver and libraries, and what gpumagic remembers of them."""
+
+    gpu_monitor: GpuMonitor
+    driver: Driver
+    libraries: Libraries
+    settings: Settings = field(default_factory=Settings)
+    # For each device, the rising stack limits that led to the present one.
+    stack_limits: dict[int, list[int]] = field(default_factory=dict)
+    # The ids of the blocks of a workspace's size for which a search has found no array.
+    known_workspaces: set[int] = field(default_factory=set)
+    # The handles of the loaded modules whose device globals a refusal has named.
+    refused_modules: set[int] = field(default_factory=set)
+    offloaded: WeakValueDictionary[int, HostBlock] = field(default_factory=WeakValueDictionary)  # by address
+    log: Log = field(default_factory=Log)
+    # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding
+    # the GIL, would freeze the process, so meanwhile no other thread may read the pools.
+    tracing_natively: bool = False
+    has_traced_natively: bool = False
+    suspension: Suspension | None = None
+    # Held while data moves or a context goes, and by any thread that asks the driver beside the cell.
+    exclusive: threading.RLock = field(default_factory=threading.RLock)
+    # Held while tracers are emptied or a suspension begins. They would overflow while a slow driver holds `exclusive`.
+    tracer_lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def sparing_captures(self) -> AbstractContextManager[None]:
+        """With no library there is no capture."""
+        return self.driver.sparing_captures() if self.libraries() else nullcontext()
+
+    @contextmanager
+    def looking(self) -> Iterator[None]:
+        """For a walk, which may come to hold the last reference to what another thread drops meanwhile."""
+        with self.sparing_captures(), collector_paused():
+            yield
+
+    def offloaded_from(self, ordinal: int) -> dict[int, int]:
+        """Sizes by address."""
+        hosts = (reference() for reference in self.offloaded.valuerefs()) if self.offloaded else ()
+        return {host.address: host.size for host in hosts if host and host.ordinal == ordinal}
+
+    def offloaded_bytes(self) -> int:
+        return sum(host.size for host in self.offloaded.values())
+
+    def note_stack_limit(self, ordinal: int, limit: int) -> None:
+        lower = [seen for seen in self.stack_limits.get(ordinal, ()) if seen < limit]
+        self.stack_limits[ordinal] = [*lower, limit]

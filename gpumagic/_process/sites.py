@@ -1,0 +1,76 @@
+"""Says which line of the measured code, and which function of the user's, made an allocation."""
+
+import sysconfig
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from gpumagic._libraries.protocol import Site
+from gpumagic._libraries.tracing import Frame
+
+_NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent), "<frozen", "<string>")
+
+
+@lru_cache(maxsize=1024)
+def is_users_file(filename: str) -> bool:
+    if filename.startswith(_NOT_THE_USERS) or "site-packages" in filename or "dist-packages" in filename:
+        return False
+    return not any(map(_is_installed_package, Path(filename).parents))
+
+
+@lru_cache(maxsize=1024)
+def _is_installed_package(folder: Path) -> bool:
+    """Packages can be installed anywhere, as with `pip install --target`, and then have their metadata beside them."""
+    with suppress(OSError, ValueError):
+        return folder.name.isidentifier() and any(folder.parent.glob(f"{folder.name}-*.dist-info"))
+    return False
+
+
+@dataclass(frozen=True)
+class Source:
+    """The code being measured: a cell, or the function around a `with` block."""
+
+    filename: str
+    function: str
+    lines: Sequence[str]
+    first_line: int = 1  # the first to list
+    last_line: int | None = None
+
+    def text_of(self, number: int) -> str:
+        return self.lines[number - 1].rstrip() if 0 < number <= len(self.lines) else ""
+
+    @cached_property
+    def _has_inner_magic(self) -> bool:
+        return any(line.startswith("%%") for line in self.lines[1:])
+
+    def without_inner_magics(self, frames: Iterable[Frame]) -> Iterable[Frame]:
+        """A magic such as %%time compiles the lines below it as a file of their own. This undoes that."""
+        if not self._has_inner_magic:
+            return frames
+        offsets, magic, found = {self.filename: 0}, None, []
+        for filename, line, function in reversed(list(frames)):
+            if magic and (
+                function.startswith(("<module>", "<cell line")) or (filename, function) == ("<magic-timeit>", "inner")
+            ):
+                while magic < len(self.lines) and not self.text_of(magic + 1):
+                    magic += 1
+                offsets[filename], function, magic = magic, self.function, None
+            if filename in offsets:
+                filename, line = self.filename, line + offsets[filename]
+                magic = line if self.text_of(line).startswith("%%") else None
+            found.append((filename, line, function))
+        return found[::-1]
+
+    def locate(self, frames: Iterable[Frame]) -> Site | None:
+        called = ""
+        for filename, line, function in self.without_inner_magics(frames):
+            if filename == self.filename and function == self.function:
+                return Site(line, called)
+            if not called and not function.startswith("<") and is_users_file(filename):
+                name = Path(filename).name
+                elsewhere = "" if filename == self.filename else " of its cell"
+                is_file = name.endswith(".py") and name[:-3].isidentifier()
+                called = f"{function} ({name}:{line})" if is_file else f"{function} (line {line}{elsewhere})"
+        return None

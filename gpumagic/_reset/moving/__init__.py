@@ -1,1 +1,0 @@
-"""Moves CuPy's arrays through host RAM: to restart the context, or to compact the pool."""
