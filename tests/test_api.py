@@ -152,3 +152,18 @@ def test_rows_past_the_top_are_summed(results):
 def test_the_history_loads_into_pandas(results):
     pandas = pytest.importorskip("pandas")
     assert pandas.DataFrame(gpumagic.history())["peak_live_bytes"].tolist() == [16 * MIB]
+
+
+def test_a_saved_tour_runs_on_the_simulated_gpu_and_gives_plain_data(tmp_path):
+    program = (
+        "from gpumagic._simulator import arrays as cp\n"
+        "import gpumagic, json\n"
+        "a = cp.ones(2**20, 'u1'); cp.empty(2**21, 'u1')\n"
+        "data = gpumagic.snapshot().to_dict(); print(json.dumps([data, repr(data)]))"
+    )
+    environment = kernel_environment({"GPUMAGIC_SIMULATE": str(tmp_path)})
+    data, spelled = json.loads(subprocess.check_output([sys.executable, "-c", program], env=environment))
+    assert spelled == repr(data)
+    first, cache, _ = data["gpus"][0]["rows"]
+    assert (first["name"], first["kind"], first["size_bytes"]) == ("a", "variable", MIB)
+    assert (first["detail"], cache["advice"]) == ("simulated uint8 (1048576,)", "`%gpureset` gives this back")

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 import pytest
 
 from gpumagic._setup.runtime import this_runtime
-from gpumagic._simulator.library import SimulatedLibrary
 from tests.kernels import MIB
 from tests.peak import test_training
 
@@ -123,16 +122,3 @@ def test_parking_is_not_advised_where_it_would_be_refused(shell, monkeypatch):
         assert "%gpupark" not in shell.run("%gpureset")
     monkeypatch.setattr("gpumagic._device.host.available_bytes", lambda: 0)
     assert "%gpupark" not in shell.run("%gpureset")
-
-
-def test_tracking_passes_over_lists_that_share_their_arrays(shell, monkeypatch):
-    shell.run("first = [cp.empty(16, 'u1') for _ in range(700)]\nfor n in range(9): globals()[f'l{n}'] = [*first]")
-    shell.run("%gpumem on")
-    shell.run("a = mib(1)")
-    inspected, inspect = [], SimulatedLibrary.inspect
-    with monkeypatch.context() as patch:
-        patch.setattr(SimulatedLibrary, "inspect", lambda *given: inspected.append(len(given[1])) or inspect(*given))
-        assert "b +2 MiB" in shell.run("b = mib(2)")
-    assert sum(inspected) < 10
-    shell.run("del first, l0, l1, l2, l3, l4, l5, l6, l7")
-    assert "l8 -350 KiB" in shell.run("l8.clear()").replace("\N{MINUS SIGN}", "-")

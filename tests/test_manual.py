@@ -54,9 +54,12 @@ def test_the_public_names_and_their_arguments(name):
     value = getattr(gpumagic, name)
     if inspect.isclass(value) and issubclass(value, Exception):
         assert f"| `{name}` |" in SECTIONS["Python"]
+        assert issubclass(value, gpumagic.GpuMagicError)
     else:
         (arguments,) = re.findall(rf"`{name}\((.*?)\)`", SECTIONS["Python"])
-        assert re.findall(r"\w+", arguments) == list(inspect.signature(value).parameters)
+        parameters = inspect.signature(value).parameters.values()
+        bare = [parameter.replace(annotation=parameter.empty, default=parameter.empty) for parameter in parameters]
+        assert f"({arguments})" == str(inspect.Signature(bare))
 
 
 def lists_of_fields(text):

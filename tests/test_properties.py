@@ -74,7 +74,7 @@ def change(kind, source, target):
 """
 
 
-def test_a_report_that_reuses_rows_shows_what_a_fresh_one_does(any_kernel):
+def test_a_report_that_is_not_stored_shows_the_same_rows(any_kernel):
     def reports(header):
         chance = random.Random(0)
         for _ in range(6):

@@ -134,6 +134,13 @@ def test_tracking_sees_a_large_variable_change_behind_a_function(shell, change, 
     assert line in shell.run("step(); one = mib(1)")
 
 
+def test_tracking_names_the_large_variable_that_a_function_moved_an_array_to(shell):
+    shell.run("A, B = ({key: [key] for key in range(2000)} for _ in range(2)); A['x'] = mib(100)")
+    shell.run("def move(): B['x'] = A.pop('x')\n%gpumem on")
+    shell.run("move(); other = mib(1)")
+    assert "B -100 MiB" in shell.run("del B").replace("\N{MINUS SIGN}", "-")
+
+
 def test_tracking_sees_large_host_data_gain_an_array_behind_a_function(shell):
     shell.run("table = [[[]] for _ in range(3000)]\ndef step(): table[9].append(mib(16))\n%gpumem on")
     assert "unrelated +2 MiB" in shell.run("unrelated = mib(2)")

@@ -14,6 +14,7 @@ from gpumagic._core.errors import BadArgument
 from gpumagic._core.units import parse_duration
 from gpumagic._device.machine_lock import machine_lock
 from gpumagic._device.parked_registry import idle_processes, parked_processes
+from gpumagic._ipython.panel import PROTOCOL
 from tests.conftest import newest_only
 from tests.kernels import MIB, TIMEOUT, kernel_environment
 from tests.servers import eventually
@@ -103,7 +104,7 @@ def test_it_parks_each_time_in_silence_and_the_next_cell_says_so(moving_kernel, 
     kernel = moving_kernel
     kernel.run("a = filled(MIB); before = digest(a)\n(lambda out: lambda: out)(filled(2 * MIB))")
     kernel.attempt("1 / 0")
-    panel = "__import__('gpumagic._ipython.panel', fromlist='*').answer(get_ipython(), 1, 'track', {})"
+    panel = f"__import__('gpumagic._ipython.panel', fromlist='*').answer(get_ipython(), {PROTOCOL}, 'track', {{}})"
     assert kernel.value(panel)["value"]["ledgers"]
     assert "idle for 1 second" in kernel.run(f"%gpupark --idle 1 s {flags}").text
     for _ in range(2):

@@ -13,11 +13,12 @@ import zipfile
 import psutil
 import pytest
 
+from gpumagic._ipython.panel import PROTOCOL
 from tests.kernels import MIB, kernel_environment
 
 
 def ask_panel(kernel, action):
-    code = f"__import__('gpumagic._ipython.panel', fromlist='*').answer(get_ipython(), 1, {action!r}, {{}})"
+    code = f"__import__('gpumagic._ipython.panel', fromlist='*').answer(get_ipython(), {PROTOCOL}, {action!r}, {{}})"
     return kernel.value(code)
 
 

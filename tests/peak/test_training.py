@@ -144,7 +144,9 @@ def test_it_changes_no_result_and_compiles_nothing_again(kernel):
     kernel.run("fast = torch.compile(net, backend='aot_eager', fullgraph=True); step(2048, fast)")
     kernel.run("torch._dynamo.config.error_on_recompile = True")
     breakdown = peak(kernel, "step(2048, fast)")
-    assert (breakdown["phase"], roles(breakdown)["activations"] > 40) == ("backward", True), kernel.shown
+    # For each row, each of the four blocks keeps three arrays of 128 floats and two of 512.
+    kept_mib = 2048 * 4 * (3 * 128 + 2 * 512) * 4 / MIB
+    assert (breakdown["phase"], roles(breakdown)["activations"] >= kept_mib) == ("backward", True), kernel.shown
     assert "inside torch.compile cannot be told apart" in kernel.shown
     peak(kernel, "fast(torch.ones(2048, 128, device=DEVICE));")
     assert "no backward pass used" not in kernel.shown

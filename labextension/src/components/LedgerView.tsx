@@ -74,10 +74,10 @@ export function LedgerView({ ledger, moves }: Props) {
       <StackedBar segments={segments} />
       <ul className="gm-List">
         {ledger.rows.map((row, index) => (
-          <LedgerRow key={index} row={row} button={moveButton(row, 'Offload…', offloaded && moves?.offload)} />
+          <LedgerRow key={index} row={row} button={moveButton(row, 'Offload…', moves?.offload)} />
         ))}
       </ul>
-      {offloaded && offloaded.length > 0 && (
+      {offloaded.length > 0 && (
         <section className="gm-Offloaded" aria-label="Offloaded to host RAM">
           <div className="gm-Line">
             <strong className="gm-Name">In host RAM</strong>

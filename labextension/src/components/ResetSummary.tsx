@@ -30,7 +30,7 @@ function consequences({ dry_run, gpus, losses }: Reset): string {
 
 /** What a reclaim would do, or did. */
 export function ResetSummary({ reset }: { reset: Reset }) {
-  const keptCache = reset.gpus.flatMap(gpu => gpu.kept_cache ?? []);
+  const keptCache = reset.gpus.flatMap(gpu => gpu.kept_cache);
   return (
     <>
       <strong>{keepUnits(headline(reset))}</strong>

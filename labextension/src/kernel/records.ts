@@ -1,6 +1,6 @@
-/** What gpumagic/_ipython/panel_actions.py sends. */
+/** What gpumagic/_ipython/panel.py sends. */
 
-export const PROTOCOL = 1;
+export const PROTOCOL = 2;
 export const CHANNEL = 'gpumagic-panel';
 
 export type Part = 'variable' | 'hidden' | 'unnamed' | 'cache' | 'outside';
@@ -22,8 +22,8 @@ export interface Ledger {
   process_bytes: number | null;
   live_bytes: number;
   rows: Row[];
-  /** What is in host RAM. Missing where the kernel's version cannot offload. */
-  offloaded?: Row[];
+  /** What is in host RAM. */
+  offloaded: Row[];
   notes: string[];
 }
 
@@ -48,7 +48,7 @@ export interface CellReport extends Snapshot {
 
 /** Tracking has ended, for whatever reason. */
 export interface Stopped {
-  unloaded: true;
+  stopped: true;
 }
 
 export interface Losses {
@@ -62,8 +62,8 @@ export interface GpuReset {
   freed_bytes: number;
   steps: { name: string; freed_bytes: number; detail: string }[];
   skipped: { name: string; reason: string }[];
-  /** The cache that is not given back. Missing where the kernel has version 0.1.0. */
-  kept_cache?: Row[];
+  /** The cache that is not given back. */
+  kept_cache: Row[];
 }
 
 export interface Reset {

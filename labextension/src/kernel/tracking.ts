@@ -147,7 +147,7 @@ export class Tracking {
       return;
     }
     const report = message.content.data as unknown as CellReport | Stopped;
-    if ('unloaded' in report) {
+    if ('stopped' in report) {
       this.turnOff();
       return;
     }

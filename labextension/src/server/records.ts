@@ -43,8 +43,7 @@ export interface ProcessStatus {
   orphaned: boolean;
   end_command: string | null;
   parked_bytes: number | null;
-  /** Missing until a server that ran an older version has restarted. */
-  idle?: IdleStatus | null;
+  idle: IdleStatus | null;
 }
 
 export interface IdleStatus {
