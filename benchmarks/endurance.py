@@ -20,15 +20,15 @@ from pathlib import Path
 import psutil
 from playwright.sync_api import Browser, expect
 
-from tests import standin
-from tests.browser.lab import Lab, chromium, start_jupyter
-from tests.kernels import MIB
-from tests.servers import ROUTE, Server
+from tests.support import standin
+from tests.support.kernels import MIB
+from tests.support.lab import Lab, chromium, start_jupyter
+from tests.support.servers import ROUTE, Server
 
 GPUS, PROCESSES, TABS = 8, 200, 20
 SECONDS_PER_POLL, MINUTES_PER_STEP = 5, 5
 CELLS = (
-    "import tests.standin.cupy_stubs, cupy as cp, itertools; turn = itertools.count()",
+    "import tests.support.standin.cupy_stubs, cupy as cp, itertools; turn = itertools.count()",
     "batch = cp.empty((1 + next(turn) % 7) * 2**24, 'u1')",
 )
 # Each answer moves the page's clock on and asks for the next, as returning to the tab does.

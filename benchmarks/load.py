@@ -69,7 +69,7 @@ class Bench:
 
     @property
     def import_cupy(self) -> str:
-        return f"import {'' if self.has_gpu else 'tests.standin.cupy_stubs, '}cupy as cp"
+        return f"import {'' if self.has_gpu else 'tests.support.standin.cupy_stubs, '}cupy as cp"
 
 
 def table(headings: Sequence[str], rows: Iterator[Sequence[str]]) -> str:
@@ -190,7 +190,7 @@ def main() -> None:
         folder = Path(name)
         environment = {"IPYTHONDIR": name, "PYTHONPATH": os.pathsep.join([str(ROOT), os.getenv("PYTHONPATH", "")])}
         if flags.stand_in:
-            from tests import standin
+            from tests.support import standin
 
             environment |= standin.StandIn(standin.build(folder), folder / "nvidia").environment
         machine = f"stand-in GPU, Python {platform.python_version()}" if flags.stand_in else describe_machine()

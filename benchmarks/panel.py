@@ -21,10 +21,10 @@ from pathlib import Path
 import psutil
 from playwright.sync_api import Browser, expect
 
-from tests import standin
-from tests.browser.lab import Lab, chromium, start_jupyter
-from tests.kernels import MIB, ROOT
-from tests.servers import ROUTE
+from tests.support import standin
+from tests.support.kernels import MIB, ROOT
+from tests.support.lab import Lab, chromium, start_jupyter
+from tests.support.servers import ROUTE
 
 PEER = "jupyterlab-nvdashboard==0.15.0"
 COUNT_CHANGES = """() => {

@@ -15,9 +15,9 @@ from hypothesis import settings
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from tests import standin
-from tests.kernels import Kernel, kernel_environment
-from tests.templates import FIXED_AT_START, Template
+from tests.support import standin
+from tests.support.kernels import Kernel, kernel_environment
+from tests.support.templates import FIXED_AT_START, Template
 
 # jsonschema imports this if it can, which takes 2 s and fills the heap that every reset in this process walks.
 sys.modules.setdefault("rfc3987_syntax", None)
@@ -112,7 +112,7 @@ def load_library(tmp_path_factory):
     if not shutil.which("nvcc"):
         pytest.skip("no nvcc")
     library = tmp_path_factory.mktemp("native") / "libleaky.so"
-    source = Path(__file__).with_name("leaky.cu")
+    source = Path(__file__).parent / "support/leaky.cu"
     subprocess.run(["nvcc", "-shared", "-Xcompiler", "-fPIC", "-o", library, source], check=True)
     return f"import ctypes; native = ctypes.CDLL({str(library)!r}); size = ctypes.c_size_t(64 * 2**20)"
 
@@ -176,7 +176,7 @@ def start_kernel(request, template_for):
         request.addfinalizer(kernel.close)
         kernel.import_cp = {
             "real": "import cupy as cp",
-            "standin": "import tests.standin.cupy_stubs; import cupy as cp",
+            "standin": "import tests.support.standin.cupy_stubs; import cupy as cp",
             "simulated": "from gpumagic._simulator import arrays as cp",
         }[kind]
         if load:
@@ -194,7 +194,7 @@ def newest_only(case):
 
 
 def _with_cp(start_kernel, kind):
-    kernel = start_kernel(kind, preload=["tests.standin.preload"] if kind == "standin" else [])
+    kernel = start_kernel(kind, preload=["tests.support.standin.preload"] if kind == "standin" else [])
     kernel.run(f"{kernel.import_cp}\nMIB = 2**20")
     return kernel
 
@@ -212,9 +212,9 @@ def cupy_kernel(request, start_kernel):
 
 @pytest.fixture(params=["standin", REAL])
 def moving_kernel(request, start_kernel):
-    """With `tests.contents`, which can fill and read arrays without running a kernel."""
+    """With `tests.support.contents`, which can fill and read arrays without running a kernel."""
     kernel = _with_cp(start_kernel, request.param)
-    kernel.run(f"from tests.contents import *\n{'pretend_self_test()' if request.param == 'standin' else ''}")
+    kernel.run(f"from tests.support.contents import *\n{'pretend_self_test()' if request.param == 'standin' else ''}")
     return kernel
 
 

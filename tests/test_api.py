@@ -9,7 +9,7 @@ import pytest
 
 import gpumagic
 from gpumagic._core.units import parse_size
-from tests.kernels import MIB, kernel_environment
+from tests.support.kernels import MIB, kernel_environment
 
 
 def test_a_script_needs_no_ipython(tmp_path):

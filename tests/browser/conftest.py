@@ -33,7 +33,7 @@ def simulated_in(folder):
 @pytest.fixture(scope="package")
 def browser():
     # Imported late, so that the folder collects without Playwright.
-    from tests.browser.lab import chromium
+    from tests.support.lab import chromium
 
     with chromium() as browser:
         yield browser
@@ -62,7 +62,7 @@ def cuda_pid(nvidia):
 @pytest.fixture
 def start_lab(browser, folder):
     """Starts a Jupyter of the test's own, and gives a page that has not visited it yet."""
-    from tests.browser.lab import new_lab
+    from tests.support.lab import new_lab
 
     labs = []
 
@@ -78,7 +78,7 @@ def start_lab(browser, folder):
 
 @pytest.fixture(scope="package")
 def shared_lab(browser, absent):
-    from tests.browser.lab import new_lab
+    from tests.support.lab import new_lab
 
     with short_folder() as folder, pytest.MonkeyPatch.context() as patch:
         # The fixture that does this for each test comes too late for this server.

@@ -7,8 +7,8 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.browser.lab import SETUP, Lab, chromium, start_jupyter
-from tests.kernels import ROOT
+from tests.support.kernels import ROOT
+from tests.support.lab import SETUP, Lab, chromium, start_jupyter
 
 CELLS = (
     'weights = cp.zeros((8192, 16384), "float32")',

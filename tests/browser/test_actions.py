@@ -8,7 +8,7 @@ pytest.importorskip("playwright")
 
 from playwright.sync_api import expect
 
-from tests.browser.lab import SETUP, WAIT
+from tests.support.lab import SETUP, WAIT
 
 FAIL = "def train():\n    acts = mib(256)\n    raise ValueError('mine')\ntrain()"
 

@@ -7,7 +7,7 @@ pytest.importorskip("playwright")
 from playwright.sync_api import expect
 
 from gpumagic._cli.demo import name_of_copy
-from tests.browser.lab import SETUP, WAIT
+from tests.support.lab import SETUP, WAIT
 
 
 def test_notebook_7(start_lab, simulated):

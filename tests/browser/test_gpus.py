@@ -10,8 +10,8 @@ pytest.importorskip("playwright")
 
 from playwright.sync_api import expect
 
-from tests.browser.lab import SETUP, WAIT
-from tests.kernels import MIB
+from tests.support.kernels import MIB
+from tests.support.lab import SETUP, WAIT
 
 CONTEXT = 200  # MiB, on the simulated GPU
 

@@ -15,11 +15,11 @@ from playwright.sync_api import expect
 
 from gpumagic._device.machine_lock import machine_lock
 from tests.browser.conftest import short_folder, simulated_in
-from tests.browser.hub import PASSWORD, USERS, Hub
-from tests.browser.lab import SETUP, VIEWPORT, Lab
-from tests.kernels import MIB, ROOT, TIMEOUT
-from tests.servers import ROUTE, TOKEN, eventually, processes_of
-from tests.snippets import snippets_of
+from tests.support.hub import PASSWORD, USERS, Hub
+from tests.support.kernels import MIB, ROOT, TIMEOUT
+from tests.support.lab import SETUP, VIEWPORT, Lab
+from tests.support.servers import ROUTE, TOKEN, eventually, processes_of
+from tests.support.snippets import snippets_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hub")]
 

@@ -7,9 +7,9 @@ pytest.importorskip("playwright")
 
 from playwright.sync_api import expect
 
-from tests.browser.lab import SETUP, start_jupyter
-from tests.kernels import MIB
-from tests.servers import ROUTE
+from tests.support.kernels import MIB
+from tests.support.lab import SETUP, start_jupyter
+from tests.support.servers import ROUTE
 
 
 def opened(lab):

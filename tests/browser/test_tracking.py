@@ -10,8 +10,8 @@ pytest.importorskip("playwright")
 
 from playwright.sync_api import expect
 
-from tests.browser.lab import SETUP, WAIT
-from tests.servers import eventually
+from tests.support.lab import SETUP, WAIT
+from tests.support.servers import eventually
 
 
 def test_a_marker_finds_its_cell(lab):

@@ -8,7 +8,7 @@ pytest.importorskip("playwright")
 
 from playwright.sync_api import expect
 
-from tests.browser.lab import SETUP, WAIT
+from tests.support.lab import SETUP, WAIT
 
 
 def test_the_widget_and_the_panel_see_each_others_reclaim(lab):

@@ -6,7 +6,7 @@ import sys
 import nbformat
 import pytest
 
-from tests.kernels import MIB, kernel_environment
+from tests.support.kernels import MIB, kernel_environment
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import json
 
 from gpumagic._ipython.panel import CHANNEL, PROTOCOL, answer
-from tests.kernels import MIB, TIMEOUT
+from tests.support.kernels import MIB, TIMEOUT
 
 
 def test_the_kernels_comms_say_whether_tracking_is_on(start_kernel):

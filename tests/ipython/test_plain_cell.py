@@ -9,7 +9,7 @@ from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from tests.kernels import kernel_environment, kernel_manager
+from tests.support.kernels import kernel_environment, kernel_manager
 
 BODIES = [
     "6 * 7",

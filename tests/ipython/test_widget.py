@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import pytest
 
-from tests.kernels import MIB, TIMEOUT
+from tests.support.kernels import MIB, TIMEOUT
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 OUR_THREADS = "[t.name for t in __import__('threading').enumerate() if t.name.startswith('gpumagic')]"

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.conftest import newest_only
-from tests.kernels import MIB
+from tests.support.kernels import MIB
 
 _STORAGE = "gpumagic._libraries.cupy.storage.Storage"
 # Each with how many calls of it pass first.
@@ -125,7 +125,7 @@ def test_refusals(moving_kernel, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", REAL_OBSTACLES)
 def test_what_holds_an_address_is_refused(gpu_kernel, name):
-    gpu_kernel.run("from tests.contents import *")
+    gpu_kernel.run("from tests.support.contents import *")
     check_refusal(gpu_kernel, *REAL_OBSTACLES[name])
 
 

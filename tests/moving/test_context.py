@@ -4,7 +4,7 @@ import pytest
 
 from gpumagic._device import host
 from tests.conftest import newest_only
-from tests.kernels import MIB
+from tests.support.kernels import MIB
 
 ARRAYS = """
     a = filled(24 * MIB, 1)
@@ -221,7 +221,7 @@ def test_a_failed_restart_says_what_was_deleted_before_it(moving_kernel):
 def standin_kernel(start_kernel, nvidia):
     nvidia.set_gpus(2)
     kernel = start_kernel("standin")
-    kernel.run(f"{kernel.import_cp}\nfrom tests.contents import *\npretend_self_test()\nMIB = 2**20")
+    kernel.run(f"{kernel.import_cp}\nfrom tests.support.contents import *\npretend_self_test()\nMIB = 2**20")
     return kernel
 
 

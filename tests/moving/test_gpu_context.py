@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.kernels import MIB
 from tests.moving.test_context import ARRAYS, check_refusal
+from tests.support.kernels import MIB
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +18,7 @@ ROUND = """
 
 def check_rounds(kernel, command, count):
     """The battery runs right after each one, so it also makes the state that the next must deal with."""
-    kernel.run("import gc, psutil\nfrom tests.moving.battery import *\nrun_battery();")
+    kernel.run("import gc, psutil\nfrom tests.support.battery import *\nrun_battery();")
     device, host = [], []
     for seed in range(count):
         kernel.run(ROUND.format(seed=seed, command=command))
@@ -89,7 +89,7 @@ OBSTACLES = {
 
 @pytest.fixture
 def kernel(gpu_kernel):
-    gpu_kernel.run("import gpumagic\nfrom tests.contents import *")
+    gpu_kernel.run("import gpumagic\nfrom tests.support.contents import *")
     gpu_kernel.run(ARRAYS)
     return gpu_kernel
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.kernels import MIB
 from tests.moving.test_offload import offloaded
+from tests.support.kernels import MIB
 
 pytestmark = pytest.mark.gpu
 ALLOCATORS = ["expandable_segments:False", "expandable_segments:True"]
@@ -251,7 +251,7 @@ SOAK = """
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("library", TRAINERS)
 def test_two_hundred_rounds_change_no_bit(start_kernel, monkeypatch, library):
-    monkeypatch.setattr("tests.kernels.TIMEOUT", 500)
+    monkeypatch.setattr("tests.support.kernels.TIMEOUT", 500)
     kernel = start_kernel("real")
     kernel.run(TRAINERS[library])
     kernel.run(SOAK)

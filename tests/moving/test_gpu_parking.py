@@ -94,7 +94,7 @@ def test_memory_shared_with_another_process_is_refused(torch_kernel):
 
 
 def test_a_training_thread_is_named_and_goes_on(torch_kernel):
-    torch_kernel.run("from tests.training import Training\ntraining = Training('cuda')")
+    torch_kernel.run("from tests.support.training import Training\ntraining = Training('cuda')")
     outcome = torch_kernel.attempt("%gpupark")
     assert (outcome.error, "'training'" in outcome.text) == ("Refused", True), outcome.text
     assert torch_kernel.value("training.stop()") == []

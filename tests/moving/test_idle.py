@@ -16,8 +16,8 @@ from gpumagic._device.machine_lock import machine_lock
 from gpumagic._device.parked_registry import idle_processes, parked_processes
 from gpumagic._ipython.panel import PROTOCOL
 from tests.conftest import newest_only
-from tests.kernels import MIB, TIMEOUT, kernel_environment
-from tests.servers import eventually
+from tests.support.kernels import MIB, TIMEOUT, kernel_environment
+from tests.support.servers import eventually
 
 TIMER = "get_ipython().magics_manager.registry['GpuMagics'].session.idle_timer"
 # Notes each check in a file, since a parked or busy kernel cannot be asked.
@@ -352,7 +352,7 @@ def test_exit_code_that_leaves_the_gpu_alone_is_no_obstacle(kernel):
 
 @pytest.mark.newest_only
 def test_after_a_refusal_it_empties_the_caches_and_waits_for_a_cell(start_kernel, nvidia):
-    kernel = start_kernel("standin", preload=["tests.standin.preload"])
+    kernel = start_kernel("standin", preload=["tests.support.standin.preload"])
     kernel.run(f"{kernel.import_cp}\na = cp.empty(2**20, 'u1'); cp.empty(2**28, 'u1');")
     before = kernel.process_bytes()
     nvidia.fail("cuCheckpointProcessGetState", 801)
@@ -368,7 +368,7 @@ def test_after_a_refusal_it_empties_the_caches_and_waits_for_a_cell(start_kernel
 
 @pytest.mark.newest_only
 def test_where_the_driver_cannot_park_it_still_offloads(start_kernel, nvidia):
-    kernel = start_kernel("standin", preload=["tests.standin.preload"])
+    kernel = start_kernel("standin", preload=["tests.support.standin.preload"])
     kernel.run(f"{kernel.import_cp}\na = cp.empty(2**26, 'u1')")
     before = kernel.process_bytes()
     nvidia.fail("cuCheckpointProcessGetState", 801)
@@ -422,7 +422,7 @@ def ps(nvidia, *flags):
 
 @pytest.mark.newest_only
 def test_ps_shows_the_countdown(start_kernel, nvidia):
-    kernel = start_kernel("standin", preload=["tests.standin.preload"])
+    kernel = start_kernel("standin", preload=["tests.support.standin.preload"])
     kernel.run(f"{kernel.import_cp}\na = cp.empty(8)\n%config GpuMagics.idle_above_percent = 80\n%gpupark --idle 3.2h")
     eventually(lambda: kernel.pid in idle_processes())
     assert "parks in 3 hours if the GPU is over 80% full" in ps(nvidia)

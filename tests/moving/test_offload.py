@@ -5,8 +5,8 @@ import re
 import pytest
 
 from tests.conftest import newest_only
-from tests.kernels import MIB
 from tests.moving.test_compact import OBSTACLES, STEPS_BACK, STEPS_OUT
+from tests.support.kernels import MIB
 
 
 def offloaded(kernel):

@@ -45,7 +45,10 @@ def kernel(request, start_kernel):
     if request.param == "real":
         kernel.run("import torch; DEVICE = 'cuda'")
     else:
-        kernel.run("import torch, tests.cpu_allocator; DEVICE = 'cpu'; tests.cpu_allocator.install_for_moving()")
+        kernel.run(
+            "import torch, tests.support.cpu_allocator; "
+            "DEVICE = 'cpu'; tests.support.cpu_allocator.install_for_moving()"
+        )
     return kernel
 
 

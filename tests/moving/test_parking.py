@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from gpumagic._ipython.panel import PROTOCOL
-from tests.kernels import MIB, kernel_environment
+from tests.support.kernels import MIB, kernel_environment
 
 
 def ask_panel(kernel, action):
@@ -168,7 +168,9 @@ sys.exit(3)
 
 @pytest.mark.parametrize("kind", ["standin", pytest.param("real", marks=pytest.mark.gpu)])
 def test_a_script_parks_resumes_and_exits_while_parked(kind, nvidia, tmp_path):
-    code = SCRIPT.format(import_cp="import tests.standin.cupy_stubs; " * (kind == "standin") + "import cupy as cp")
+    code = SCRIPT.format(
+        import_cp="import tests.support.standin.cupy_stubs; " * (kind == "standin") + "import cupy as cp"
+    )
     environment = kernel_environment(nvidia.environment if kind == "standin" else {})
     done = subprocess.run(
         [sys.executable, "-c", code, tmp_path / "out"], env=environment, capture_output=True, timeout=60
@@ -250,7 +252,7 @@ def test_without_host_ram_for_a_safety_copy_it_parks_only_by_force(kernel, nvidi
 @pytest.mark.parametrize(("flag", "error"), [("", 2), ("--offload", 2), ("", 801)])
 def test_the_values_survive_a_restore_that_fails(start_kernel, nvidia, flag, error):
     kernel = start_kernel("standin")
-    kernel.run(f"{kernel.import_cp}\nfrom tests.contents import *\nimport numpy")
+    kernel.run(f"{kernel.import_cp}\nfrom tests.support.contents import *\nimport numpy")
     kernel.run(
         f"a, b = filled(2**21), filled(999, 1); held = b.data; part = a.reshape(-1, 4)[::-2, 1]\n%gpupark {flag}"
     )
@@ -305,7 +307,9 @@ def test_gpu_code_in_a_parked_cell_says_what_it_waits_for_and_goes_on(start_kern
     # With this variable, ipykernel does not pass on what other processes write.
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     kernel = start_kernel("standin")
-    kernel.run(f"{kernel.import_cp}\nfrom tests.contents import *\nfrom cuda.bindings import driver; import numpy, os")
+    kernel.run(
+        f"{kernel.import_cp}\nfrom tests.support.contents import *\nfrom cuda.bindings import driver; import numpy, os"
+    )
     kernel.run("a, b, out = filled(2**20), filled(8), numpy.empty(2**20, 'u1'); before, held = digest(a), b.data")
     kernel.run("%gpupark --offload")
     text = kernel.run("""

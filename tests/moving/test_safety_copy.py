@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernels import MIB
+from tests.support.kernels import MIB
 
 ADAPTER = "gpumagic._libraries.cupy.Adapter"
 

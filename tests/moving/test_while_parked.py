@@ -6,9 +6,9 @@ import signal
 import numpy
 import pytest
 
-from tests.kernels import MIB
 from tests.moving.test_idle import ask_control
-from tests.servers import eventually
+from tests.support.kernels import MIB
+from tests.support.servers import eventually
 
 NO_ROOM = """
 import os, unittest.mock

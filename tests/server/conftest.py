@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels import kernel_environment
-from tests.servers import Server, kill_tree, server_command
+from tests.support.kernels import kernel_environment
+from tests.support.servers import Server, kill_tree, server_command
 
 # As much of a CUDA program as the process table can see.
 HOLDER = "import ctypes, os, time; ctypes.CDLL('libcuda.so.1'); print(os.getpid(), flush=True); time.sleep(600)"

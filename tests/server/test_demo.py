@@ -13,8 +13,8 @@ import pytest
 
 from gpumagic._cli.demo import copy_tour
 from gpumagic._core.errors import GpuMagicError
-from tests.kernels import TIMEOUT
-from tests.servers import eventually, gpumagic, jupyter_environment
+from tests.support.kernels import TIMEOUT
+from tests.support.servers import eventually, gpumagic, jupyter_environment
 
 LAB_FLAGS = ["--no-browser", "--ip", "127.0.0.1", "--port", "0", "--KernelManager.transport=ipc"]
 

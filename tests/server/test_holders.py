@@ -10,9 +10,9 @@ import sys
 import psutil
 import pytest
 
-from tests.kernels import MIB
 from tests.server.conftest import HOLDER
-from tests.servers import TOKEN, eventually, kill_tree, processes_of, server_command
+from tests.support.kernels import MIB
+from tests.support.servers import TOKEN, eventually, kill_tree, processes_of, server_command
 
 LOAD_CUDA = "import ctypes, os; ctypes.CDLL('libcuda.so.1')"
 JOIN_GPU = f"{LOAD_CUDA}; print(os.getpid())"

@@ -10,9 +10,9 @@ import sys
 import pynvml
 import pytest
 
-from tests.kernels import MIB, TIMEOUT
 from tests.server.test_holders import JOIN_GPU
-from tests.servers import eventually, gpumagic, jupyter_environment, processes_of, server_command
+from tests.support.kernels import MIB, TIMEOUT
+from tests.support.servers import eventually, gpumagic, jupyter_environment, processes_of, server_command
 
 
 def ps_json(environment):
@@ -38,7 +38,7 @@ def test_the_route_and_ps_agree_with_the_driver(kind, launch, request):
         environment, prelude, outside = {}, "", nvidia_smi_mib
     else:
         nvidia = request.getfixturevalue("nvidia")
-        environment, prelude = nvidia.environment, "import tests.standin.cupy_stubs; "
+        environment, prelude = nvidia.environment, "import tests.support.standin.cupy_stubs; "
 
         def outside():
             return {pid: nvidia.process_bytes(pid) // MIB for pid in pids}

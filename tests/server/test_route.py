@@ -9,8 +9,8 @@ import psutil
 import pynvml
 import pytest
 
-from tests.kernels import MIB, TIMEOUT
-from tests.servers import ROUTE, eventually, server_command
+from tests.support.kernels import MIB, TIMEOUT
+from tests.support.servers import ROUTE, eventually, server_command
 
 
 def test_it_describes_each_gpu(server, nvidia, start_holder):
@@ -54,7 +54,7 @@ def test_it_needs_a_login_and_only_reads(server):
 
 
 def test_an_authorizer_can_refuse_it(start_server):
-    server = start_server("--ServerApp.authorizer_class=tests.server.plugins.NoGpuAccess")
+    server = start_server("--ServerApp.authorizer_class=tests.support.server_plugins.NoGpuAccess")
     assert [server.request("GET", path)[0] for path in ("api/kernels", ROUTE)] == [200, 403]
 
 

@@ -14,10 +14,10 @@ import pytest
 from traitlets.config import Config
 
 from gpumagic._ipython.magics import GpuMagics
-from tests.clusters import ENVIRONMENT, LOCAL
-from tests.kernels import TIMEOUT, kernel_environment
-from tests.servers import TOKEN, server_command
-from tests.snippets import PAGES, snippets_of
+from tests.support.clusters import ENVIRONMENT, LOCAL
+from tests.support.kernels import TIMEOUT, kernel_environment
+from tests.support.servers import TOKEN, server_command
+from tests.support.snippets import PAGES, snippets_of
 
 READERS_CODE = """
 from gpumagic._simulator import arrays as cp
@@ -33,7 +33,7 @@ A_CLUSTER = f"""
 client = __import__("distributed").Client(processes=False, n_workers=1, protocol="tcp", **{LOCAL})
 x = __import__("dask").delayed(sum)([1, 2])
 """
-# tests/test_packaging.py installs the project, and scripts/check runs these tests.
+# tests/project/test_packaging.py installs the project, and scripts/check runs these tests.
 NOT_RUN = ("pip install", "scripts/check")
 
 
