@@ -93,7 +93,8 @@ class Adapter(Library):
         self._tensor = torch.Tensor.__base__
         self._plain_types = {class_key(torch.Tensor), class_key(torch.nn.Parameter)}
         self._graphs = GraphReader(torch)
-        self._peaks, self._history = PeakCounters(torch), AllocatorHistory(torch)
+        self._peaks = PeakCounters(torch)
+        self._history = AllocatorHistory(torch)
         self.training = TorchTraining(torch)
         self._without_overrides = torch._C.DisableTorchFunction
         self._without_modes = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
@@ -106,7 +107,8 @@ class Adapter(Library):
         return adapter
 
     def unfinished_work(self, find: Callable[[Sequence[type]], list[Any]]) -> str:
-        count = sum(map(batches_to_pin, find([self._torch.utils.data.dataloader._MultiProcessingDataLoaderIter])))
+        iterators = find([self._torch.utils.data.dataloader._MultiProcessingDataLoaderIter])
+        count = sum(map(batches_to_pin, iterators))
         return f"a DataLoader has yet to pin {count} of the batches that it is loading" if count else ""
 
     def pinned_objects(
@@ -117,13 +119,14 @@ class Adapter(Library):
         with self._without_overrides(), self._without_modes():
             for tensor in filter(self._tensor.is_cpu.__get__, find([self._torch.Tensor])):
                 with suppress(RuntimeError):
-                    if is_pinned((storage := self._tensor.untyped_storage(tensor)).data_ptr()):
+                    storage = self._tensor.untyped_storage(tensor)
+                    if is_pinned(storage.data_ptr()):
                         storages.append(storage)
         return storages
 
     @contextmanager
     def plainly(self) -> Iterator[None]:
-        """Meanwhile, no subclass or mode of the user's sees what is done with tensors."""
+        """Hides what is done with tensors meanwhile from the user's subclasses and modes."""
         with self._without_overrides(), self._without_modes():
             yield
 
@@ -147,13 +150,18 @@ class Adapter(Library):
         return checking_embeddings(self._torch)
 
     def with_hidden_tensors(self, arrays: list[Any]) -> tuple[list[Any], Counter[int], set[int]]:
-        """Adds the tensors that only C++ had. By id: how often C++ is known to refer to each, and the sparse parts."""
+        """Gives the arrays together with the tensors that only C++ had.
+
+        Also gives, by id, how often C++ is known to refer to each, and which are the parts of sparse tensors.
+        """
         found: dict[int, Any] = {}
-        references, components = Counter[int](), set[int]()
+        references = Counter[int]()
+        components = set[int]()
         nodes: dict[int, Any] = {}
-        while fresh := {id(one): one for one in arrays if id(one) not in found}:
+        fresh = {id(array): array for array in arrays}
+        while fresh:
             found |= fresh
-            tensors = [one for one in fresh.values() if issubclass(type(one), self._tensor)]
+            tensors = [array for array in fresh.values() if issubclass(type(array), self._tensor)]
             links = [*self._graphs.links(tensors, list(fresh.values()), nodes), *self._gradients(tensors)]
             links = [link for link in links if issubclass(type(link.child), self._tensor)]
             references.update(id(link.child) for link in links)
@@ -163,13 +171,14 @@ class Adapter(Library):
             parts = [link.child for tensor in tensors for link in self._components(tensor)]
             components.update(map(id, parts))
             arrays = [*(link.child for link in links), *parts]
+            fresh = {id(array): array for array in arrays if id(array) not in found}
         return list(found.values()), references, components
 
     def _reading(self, tensor: Any) -> tuple[bool, ...]:
         return self._tensor.is_complex(tensor), self._tensor.is_conj(tensor), self._tensor.is_neg(tensor)
 
     def devices_of(self, tensors: Sequence[Any]) -> list[int]:
-        """CUDA's number for each tensor's device, or -1."""
+        """Gives CUDA's number for each tensor's device, or -1."""
         # Tensors of other accelerators have device numbers too.
         return list(map(self._tensor.get_device, tensors)) if self.has_used_gpu() else [-1] * len(tensors)
 
@@ -180,7 +189,8 @@ class Adapter(Library):
         spans = list(self._storage_spans(arrays)) if len(tensors) < len(arrays) else []
         with self._without_overrides(), self._without_modes():
             links = list(self._graphs.links(tensors, arrays)) if thorough and self._reads_autograd else []
-            if min(ordinals := self.devices_of(tensors), default=0) < 0:
+            ordinals = self.devices_of(tensors)
+            if min(ordinals, default=0) < 0:
                 tensors = [tensor for tensor, ordinal in zip(tensors, ordinals, strict=True) if ordinal >= 0]
                 ordinals = [ordinal for ordinal in ordinals if ordinal >= 0]
             try:
@@ -192,27 +202,34 @@ class Adapter(Library):
                         spans += self._spans([tensor], [ordinal])
                     except RuntimeError:
                         links += self._components(tensor)
-            links += self._gradients(tensors) if self._reads_autograd else ()
+            if self._reads_autograd:
+                links += self._gradients(tensors)
         return Findings(spans, links)
 
     def _spans(self, tensors: Sequence[Any], ordinals: Sequence[int]) -> list[Span]:
-        storage = self._torch.UntypedStorage
+        storage_type = self._torch.UntypedStorage
         storages = list(map(self._tensor.untyped_storage, tensors))
-        if all(map(self._plain_types.__contains__, map(class_key, map(type, tensors)))):
-            addresses = list(map(storage.data_ptr, storages))
+        class_keys = map(class_key, map(type, tensors))
+        if all(map(self._plain_types.__contains__, class_keys)):
+            addresses = list(map(storage_type.data_ptr, storages))
         else:
             # The compiler's fake tensors claim to be on the GPU, and warn if asked for their address.
-            addresses = [0 if one.device.type == "meta" else one.data_ptr() for one in storages]
-        sizes, visible = map(storage.nbytes, storages), map(self._tensor.nbytes.__get__, tensors)
+            addresses = [0 if storage.device.type == "meta" else storage.data_ptr() for storage in storages]
+        sizes = map(storage_type.nbytes, storages)
+        visible_sizes = map(self._tensor.nbytes.__get__, tensors)
         are_weights = map(issubclass, map(type, tensors), repeat(self._torch.nn.Parameter))
-        fields = zip(tensors, ordinals, addresses, sizes, visible, repeat(None), map(_ROLES.__getitem__, are_weights))
-        return list(compress(map(tuple.__new__, repeat(Span), fields), addresses))
+        roles = map(_ROLES.__getitem__, are_weights)
+        fields = zip(tensors, ordinals, addresses, sizes, visible_sizes, repeat(None), roles)
+        spans = map(tuple.__new__, repeat(Span), fields)
+        return list(compress(spans, addresses))
 
     def _gradients(self, tensors: Sequence[Any]) -> list[Link]:
         base = self._tensor
         # Asking any other tensor for its gradient makes PyTorch warn.
         if not all(map(base.is_leaf.__get__, tensors)):
-            tensors = [one for one in tensors if base.is_leaf.__get__(one) or base.retains_grad.__get__(one)]
+            tensors = [
+                tensor for tensor in tensors if base.is_leaf.__get__(tensor) or base.retains_grad.__get__(tensor)
+            ]
         gradients = zip(tensors, map(base.grad.__get__, tensors), strict=True)
         return [
             Link(tensor, ".grad", gradient, Role.GRADIENTS) for tensor, gradient in gradients if gradient is not None
@@ -226,11 +243,16 @@ class Adapter(Library):
 
     def _storage_spans(self, arrays: Sequence[Any]) -> Iterator[Span]:
         for storage in arrays:
-            if type(storage) is self._torch.UntypedStorage and storage.is_cuda and (size := storage.nbytes()):
-                # The storage of a wrapper subclass, such as a DTensor, has a size but no address.
-                with suppress(RuntimeError):
-                    if address := storage.data_ptr():
-                        yield Span(storage, storage.device.index, address, size, size)
+            if type(storage) is not self._torch.UntypedStorage or not storage.is_cuda:
+                continue
+            size = storage.nbytes()
+            if not size:
+                continue
+            # The storage of a wrapper subclass, such as a DTensor, has a size but no address.
+            with suppress(RuntimeError):
+                address = storage.data_ptr()
+                if address:
+                    yield Span(storage, storage.device.index, address, size, size)
 
     def describe(self, array: Any) -> str:
         if not issubclass(type(array), self._tensor):
@@ -244,7 +266,9 @@ class Adapter(Library):
     def holder_role(self, holder: type) -> tuple[bool, Role] | None:
         if issubclass(holder, self._torch.nn.Module):
             return True, Role.OTHER
-        return (False, Role.STATE) if issubclass(holder, self._torch.optim.Optimizer) else None
+        if issubclass(holder, self._torch.optim.Optimizer):
+            return False, Role.STATE
+        return None
 
     def tidy_path(self, path: str) -> str:
         return _MODULE_ENTRY.sub(lambda entry: f"[{entry[1]}]" if entry[1].isdigit() else f".{entry[1]}", path)
@@ -252,35 +276,44 @@ class Adapter(Library):
     def native_references(self, objects: Sequence[Any]) -> Iterable[tuple[int, int]]:
         # The collector does not list the saved tensors that activation checkpointing keeps.
         saved = tracked_instances(self._graphs.saved_types, gc.get_referents(*objects))
-        arrays = {id(one): one for one in (*tracked_instances([self._tensor], objects), *saved)}
+        arrays = {id(array): array for array in (*tracked_instances([self._tensor], objects), *saved)}
         counts = Counter(id(link.child) for link in self._close_over_links(arrays))
         counts.update(references_to_pack_hooks(objects, counts))
         extra = self._references_from_cpp
         with self._without_overrides():
             for key, array in arrays.items():
-                if issubclass(type(array), self._tensor) and (users := self._tensor._use_count(array) - 1):
+                if not issubclass(type(array), self._tensor):
+                    continue
+                users = self._tensor._use_count(array) - 1
+                if users:
                     counts[key] += extra - users
         return counts.items()
 
     @cached_property
     def _references_from_cpp(self) -> int:
-        """How many references its Python object gains while C++ code holds a tensor. That changed during 2.10."""
+        """Counts the references that a tensor's Python object gains while C++ holds it. That changed during 2.10."""
         with self.plainly():
-            tensor, holder = (self._torch.empty(1, device="cpu") for _ in range(2))
+            tensor = self._torch.empty(1, device="cpu")
+            holder = self._torch.empty(1, device="cpu")
             before = sys.getrefcount(tensor)
             holder.grad = tensor
             return sys.getrefcount(tensor) - before
 
     def _close_over_links(self, arrays: dict[int, Any]) -> list[Link]:
         """Adds the tensors that their links lead to, and returns each link once."""
-        fresh, count = arrays, len(arrays)
+        fresh = arrays
+        first_count = len(arrays)
         while True:
             links = self.inspect(list(fresh.values()), thorough=True).links
             children = tracked_instances([self._tensor], [link.child for link in links])
-            if not (fresh := {id(child): child for child in children if id(child) not in arrays}):
-                # Graphs share nodes, which only a single reading lists once.
-                return links if len(arrays) == count else self.inspect(list(arrays.values()), thorough=True).links
+            fresh = {id(child): child for child in children if id(child) not in arrays}
+            if not fresh:
+                break
             arrays.update(fresh)
+        if len(arrays) == first_count:
+            return links
+        # Graphs share nodes, which only a single reading lists once.
+        return self.inspect(list(arrays.values()), thorough=True).links
 
     def native_cycles(self, arrays: Sequence[Any]) -> Iterable[tuple[int, Callable[[], None]]]:
         # After `backward(create_graph=True)`, a gradient has a graph, which leads back to its tensor.
@@ -290,7 +323,8 @@ class Adapter(Library):
         return [(id(tensor), partial(self._clear_gradient, weakref.ref(tensor))) for tensor in tied]
 
     def _clear_gradient(self, reference: weakref.ref[Any]) -> None:
-        if (tensor := reference()) is not None:
+        tensor = reference()
+        if tensor is not None:
             with self._without_overrides():
                 self._tensor.grad.__set__(tensor, None)
 
@@ -305,9 +339,9 @@ class Adapter(Library):
 
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)
-        if not issubclass(type(error), RuntimeError) or not (
-            issubclass(type(error), self._torch.cuda.OutOfMemoryError) or message.startswith(_NO_MEMORY)
-        ):
+        if not issubclass(type(error), RuntimeError):
+            return None
+        if not (issubclass(type(error), self._torch.cuda.OutOfMemoryError) or message.startswith(_NO_MEMORY)):
             return None
         found = {field: re.search(_SIZE + words, message) for field, words in _FIGURES.items()}
         figures: dict[str, Any] = {field: parse_size(size[1]) for field, size in found.items() if size}
@@ -337,7 +371,8 @@ class Adapter(Library):
             return None
         statistics = self._torch.cuda.host_memory_stats_as_nested_dict()
         # The counter that includes the cache was renamed in PyTorch 2.10.
-        return int((statistics.get("reserved_bytes") or statistics["allocated_bytes"])["current"])
+        counter = statistics.get("reserved_bytes") or statistics["allocated_bytes"]
+        return int(counter["current"])
 
     def release_pinned(self) -> None:
         if self.has_used_gpu() and hasattr(self._torch._C, "_host_emptyCache"):
@@ -348,9 +383,9 @@ class Adapter(Library):
         return (self._torch.cuda.CUDAGraph, generic) if generic else (self._torch.cuda.CUDAGraph,)
 
     def why_unnamed(self) -> Message:
-        return (
-            NOTHING if self._graphs.shows_saved else Message(Code.GRAPHS_UNREAD, version=str(self._torch.__version__))
-        )
+        if self._graphs.shows_saved:
+            return NOTHING
+        return Message(Code.GRAPHS_UNREAD, version=str(self._torch.__version__))
 
     def stream_types(self) -> Sequence[type]:
         return (self._torch.cuda.Stream,)
@@ -358,7 +393,7 @@ class Adapter(Library):
     def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
         if not self.has_used_gpu():
             return ()
-        owned = [one for one in find(self.stream_types()) if not is_external(one)]
+        owned = [stream for stream in find(self.stream_types()) if not is_external(stream)]
         return [stream.cuda_stream for stream in (self._torch.cuda.current_stream(), *owned)]
 
     def why_uncounted(self, cells: Sequence[str]) -> str:

@@ -33,27 +33,33 @@ def statistics(torch: Any, ordinal: int) -> Any:
 
 
 def count_of_events(counters: Any) -> int:
-    """How many allocations and frees these `statistics` have counted."""
+    """Gives the number of allocations and frees that these `statistics` have counted."""
     counts = counters["allocation"]["all"]
     return int(counts["allocated"] + counts["freed"])
 
 
 def is_native(torch: Any) -> bool:
-    """The other backends keep no list of blocks and no history."""
+    """Says whether PyTorch uses its own caching allocator. The other backends keep no list of blocks and no history."""
     return bool(torch.cuda.get_allocator_backend() == "native")
 
 
 def has_counters(torch: Any) -> bool:
-    """A pluggable allocator, such as RMM's, has none."""
+    """Says whether the allocator has counters. A pluggable allocator, such as RMM's, has none."""
     return torch.cuda.get_allocator_backend() in ("native", "cudaMallocAsync")
+
+
+def _is_caching_switched_off(torch: Any, cells: Sequence[str]) -> bool:
+    is_on = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", None)
+    if is_on:
+        return not is_on()
+    # Older releases cannot be asked whether caching is on, so there a call of the switch has to be looked for.
+    return any(map(contains, cells, repeat("caching_allocator_enable(")))
 
 
 def why_uncounted(torch: Any, cells: Sequence[str]) -> str:
     if not has_counters(torch):
         return "PyTorch uses a pluggable allocator, which has no counters"
-    # Older releases cannot be asked whether caching is on, so there a call of the switch has to be looked for.
-    is_on = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", None)
-    is_switched_off = not is_on() if is_on else any(map(contains, cells, repeat("caching_allocator_enable(")))
+    is_switched_off = _is_caching_switched_off(torch, cells)
     if is_native(torch) and (is_switched_off or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0"):
         return "PyTorch's caching has been turned off, and without it PyTorch counts nothing"
     return ""
@@ -61,32 +67,43 @@ def why_uncounted(torch: Any, cells: Sequence[str]) -> str:
 
 def read_pool(torch: Any, ordinal: int) -> Pool:
     counters = statistics(torch, ordinal)
-    reserved, live = (counters[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes"))
+    reserved = counters["reserved_bytes"]["all"]["current"]
+    live = counters["allocated_bytes"]["all"]["current"]
     layout = partial(_layout, torch, ordinal) if is_native(torch) else None
     allocation_count = counters["allocated_bytes"]["all"]["allocated"] if is_native(torch) else None
-    release, failure_count = torch.cuda.empty_cache, counters.get("num_ooms", 0)
+    release = torch.cuda.empty_cache
+    failure_count = counters.get("num_ooms", 0)
     pool = Pool(NAME, NAME, ordinal, reserved, live, release, layout, allocation_count, failure_count)
     if layout:
-        pool.has_exact_peak, pool.packing_bytes = True, _LARGE_PAGE + _SMALL_PAGE
+        pool.has_exact_peak = True
+        pool.packing_bytes = _LARGE_PAGE + _SMALL_PAGE
     return pool
 
 
 def _workspace_sizes() -> list[int]:
-    """Nothing marks a workspace, so it is known by its size and by having no tensor. A thread has one of each."""
+    """Lists the sizes that cuBLAS's workspaces can have. A thread has one of each.
+
+    Nothing marks a workspace, so it is known by its size and by having no tensor.
+    """
     chosen = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
-    sizes = [sum(int(kib) * int(n) * _KIB for kib, n in chosen)] if chosen else [32 * _MIB, 8320 * _KIB]
-    light = os.environ.get("CUBLASLT_WORKSPACE_SIZE", "")
-    return [*sizes, int(light) * _KIB if light.isdigit() else _MIB]
+    chosen_bytes = sum(int(kib) * int(count) * _KIB for kib, count in chosen)
+    sizes = [chosen_bytes] if chosen else [32 * _MIB, 8320 * _KIB]
+    light_kib = os.environ.get("CUBLASLT_WORKSPACE_SIZE", "")
+    light_bytes = int(light_kib) * _KIB if light_kib.isdigit() else _MIB
+    return [*sizes, light_bytes]
 
 
 def _workspaces(blocks: Mapping[tuple[int, int], list[int]], sizes: Sequence[int]) -> list[list[int]]:
-    """Takes the addresses by stream and size. Where two kinds have one size, each gets half of the blocks."""
+    """Groups the addresses, which come by stream and size, by kind of workspace.
+
+    Where two kinds have one size, each gets half of the blocks.
+    """
     kinds = ((addresses, sizes.count(size)) for (_, size), addresses in blocks.items())
     return [addresses[start::count] for addresses, count in kinds for start in range(count)]
 
 
 def _has_run_backward() -> bool:
-    """Whether autograd may have started its thread for each GPU."""
+    """Says whether autograd may have started its thread for each GPU."""
     try:
         return any(map(_is_autograds, os.listdir("/proc/self/task")))  # noqa: PTH208
     except OSError:
@@ -99,7 +116,7 @@ def _is_autograds(thread_id: str) -> bool:
 
 
 def _compilers_pools(ordinal: int) -> list[Any]:
-    """The id of the pool of the CUDA graphs that `torch.compile` has made."""
+    """Lists the id of the pool of the CUDA graphs that `torch.compile` has made, if there is one."""
     try:
         manager = sys.modules["torch._inductor.cudagraph_trees"].local.tree_manager_containers[ordinal].tree_manager
         return [tuple(manager.cuda_graphs_thread_pool)]
@@ -108,7 +125,7 @@ def _compilers_pools(ordinal: int) -> list[Any]:
 
 
 def _set_aside(ordinal: int, free: Mapping[tuple[int, int], int]) -> list[tuple[Remainder, int]]:
-    """Takes the free bytes by the id of their private pool."""
+    """Adds up the free bytes, which come by the id of their private pool, for each kind of pool."""
     sizes: Counter[tuple[str, Code, Code]] = Counter()
     for pool, size in free.items():
         if pool in _compilers_pools(ordinal):
@@ -135,22 +152,24 @@ def has_expandable_segments(torch: Any) -> bool:
 
 
 def _pages(segment: Any) -> Iterator[Segment]:
-    """An expandable segment gives its free pages back one by one."""
+    """Gives the pages in use of an expandable segment, which gives its free pages back one by one."""
     page = _LARGE_PAGE if segment["segment_type"] == "large" else _SMALL_PAGE
     live: Counter[int] = Counter()
     start = 0
     for block in segment["blocks"]:
         end = start + block["size"]
         if block["state"] == LIVE:
-            for at in range(start - start % page, end, page):
-                live[at] += min(end, at + page) - max(start, at)
+            for offset in range(start - start % page, end, page):
+                live[offset] += min(end, offset + page) - max(start, offset)
         start = end
-    return (Segment(segment["address"] + at, min(page, start - at), size) for at, size in live.items())
+    return (Segment(segment["address"] + offset, min(page, start - offset), size) for offset, size in live.items())
 
 
 def _layout(torch: Any, ordinal: int) -> Layout:
     found = [segment for segment in segments_of(torch) if segment["device"] == ordinal]
-    addresses, sizes, workspace_sizes = [], [], _workspace_sizes()
+    addresses = []
+    sizes = []
+    workspace_sizes = _workspace_sizes()
     candidates: dict[tuple[int, int], list[int]] = defaultdict(list)
     segments: list[Segment] = []
     private: Counter[tuple[int, int]] = Counter()

@@ -32,22 +32,25 @@ class GraphReader:
     def links(
         self, tensors: Sequence[Any], others: Sequence[Any], seen: dict[int, Any] | None = None
     ) -> Iterator[Link]:
-        """From each tensor to all that its graph keeps. Each node is read once, and noted in `seen`."""
+        """Gives the links from each tensor to all that its graph keeps. Each node is read once, and noted in `seen`."""
         # Activation checkpointing keeps its inputs as saved tensors of its own.
-        for saved in others if len(others) > len(tensors) else ():
-            if issubclass(type(saved), self.saved_types):
-                yield from (Link(saved, ".data", kept, Role.AUTOGRAD_GRAPH) for kept in _packed_in(saved))
+        if len(others) > len(tensors):
+            for saved in others:
+                if issubclass(type(saved), self.saved_types):
+                    yield from (Link(saved, ".data", kept, Role.AUTOGRAD_GRAPH) for kept in _packed_in(saved))
         # The nodes are kept, since PyTorch makes their Python objects on demand and ids would be reused.
         seen = {} if seen is None else seen
         for tensor in tensors:
-            if (whole := self._tensor._base.__get__(tensor)) is not None:
+            whole = self._tensor._base.__get__(tensor)
+            if whole is not None:
                 yield Link(tensor, "._base", whole, Role.BASE)
             pending = []
             # PyTorch refuses to give the node of a view whose base was changed in place.
             with suppress(RuntimeError):
                 pending.append(self._tensor.grad_fn.__get__(tensor))
             while pending:
-                if (node := pending.pop()) is None or id(node) in seen:
+                node = pending.pop()
+                if node is None or id(node) in seen:
                     continue
                 seen[id(node)] = node
                 try:
@@ -60,9 +63,11 @@ class GraphReader:
                     continue
 
     def _layout_of(self, cls: type) -> _Layout:
-        """How to read a class of nodes. A graph has thousands of nodes, of few classes."""
+        """Says how to read a class of nodes. A graph has thousands of nodes, of few classes."""
         base: Any = self._custom if issubclass(cls, self._custom) else cls
-        if (key := (id(base), name := class_name(cls))) not in self._layouts:
+        name = class_name(cls)
+        key = (id(base), name)
+        if key not in self._layouts:
             readers: list[tuple[str, _Reader]] = [
                 (f".{field.removeprefix('_raw_')}", partial(_saved_in, descriptor.__get__))
                 for field, descriptor in vars(base).items()
@@ -78,20 +83,29 @@ class GraphReader:
 
 
 def references_to_pack_hooks(objects: Sequence[Any], links: Mapping[int, int]) -> dict[int, int]:
-    """A saved tensor holds both its hooks, but shows only the unpack hook. The pair is known by a shared variable."""
-    closures = [one for one in objects if type(one) is FunctionType and one.__closure__]
-    counts = {id(cell): links[id(hook)] for hook in closures if id(hook) in links for cell in hook.__closure__ or ()}
-    return {
-        id(function): counts[id(cell)]
-        for function in closures
-        for cell in function.__closure__ or ()
-        if id(cell) in counts and id(function) not in links
-    }
+    """Counts the references that saved tensors have to each pack hook, by the hook's id.
+
+    A saved tensor holds both its hooks, but shows only the unpack hook. The pair is known by a shared variable.
+    """
+    closures = [function for function in objects if type(function) is FunctionType and function.__closure__]
+    counts_by_cell = {}
+    for function in closures:
+        if id(function) in links:
+            for cell in function.__closure__ or ():
+                counts_by_cell[id(cell)] = links[id(function)]
+    counts_by_hook = {}
+    for function in closures:
+        for cell in function.__closure__ or ():
+            if id(cell) in counts_by_cell and id(function) not in links:
+                counts_by_hook[id(function)] = counts_by_cell[id(cell)]
+    return counts_by_hook
 
 
 def _saved_in(field: Callable[[Any], Any], node: Any) -> list[Any]:
     value = field(node)
-    return [kept for saved in value for kept in _packed_in(saved)] if type(value) is tuple else _packed_in(value)
+    if type(value) is tuple:
+        return [kept for saved in value for kept in _packed_in(saved)]
+    return _packed_in(value)
 
 
 def _packed_in(saved: Any) -> list[Any]:

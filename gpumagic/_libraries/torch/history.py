@@ -31,28 +31,35 @@ _Known = tuple[Any, Meaning, deque[Any]]  # a stack's frames, its meaning, and t
 
 
 def events_in(trace: Iterable[Any], meaning_of: Callable[[Stack], Meaning]) -> list[Event[Meaning]]:
-    """The allocations and frees among the entries of one reading.
+    """Lists the allocations and frees among the entries of one reading.
 
     Hashing a stack is slow. But a long history comes from a loop, so a stack is first compared with those that have
     followed the previous one before. That is quick, since PyTorch uses one dict for all frames at the same place.
     """
-    events, without_stack = [], meaning_of(())
+    events = []
+    without_stack = meaning_of(())
     known: dict[tuple[int, ...], _Known[Meaning]] = {}
     followers: deque[_Known[Meaning]] = deque()
     for entry in trace:
-        if sign := _SIGNS.get(entry["action"]):
-            meaning = without_stack
-            if frames := entry.get("frames"):
-                for stack in followers:
-                    if stack[0] == frames:
-                        break
-                else:
-                    if (key := tuple(map(id, frames))) not in known:
-                        known[key] = frames, meaning_of(tuple(map(_frame_of, frames))), deque(maxlen=_MOST_FOLLOWERS)
-                    followers.appendleft(stack := known[key])
-                _, meaning, followers = stack
-            size = (entry["size"] + _BLOCK - 1) & -_BLOCK
-            events.append((entry.get("time_us", 0) * 1000, entry["addr"], sign * size, meaning))
+        sign = _SIGNS.get(entry["action"])
+        if not sign:
+            continue
+        meaning = without_stack
+        frames = entry.get("frames")
+        if frames:
+            for stack in followers:
+                if stack[0] == frames:
+                    break
+            else:
+                key = tuple(map(id, frames))
+                if key not in known:
+                    meaning = meaning_of(tuple(map(_frame_of, frames)))
+                    known[key] = frames, meaning, deque(maxlen=_MOST_FOLLOWERS)
+                stack = known[key]
+                followers.appendleft(stack)
+            _, meaning, followers = stack
+        size = (entry["size"] + _BLOCK - 1) & -_BLOCK
+        events.append((entry.get("time_us", 0) * 1000, entry["addr"], sign * size, meaning))
     # They refer to each other, and would keep the frames until a collection.
     for *_, followers in known.values():
         followers.clear()
@@ -74,7 +81,10 @@ class AllocatorHistory:
         self._awaits_start = False
 
     def call_at_start(self, borrow: Callable[[], None]) -> None:
-        """PyTorch keeps each call that it is given until CUDA starts, which may be never. So it gets only one."""
+        """Has `borrow` called when PyTorch starts CUDA.
+
+        PyTorch keeps each call that it is given until then, which may be never. So it gets only one.
+        """
         if not self._awaits_start:
             self._torch.cuda._lazy_call(self._started)
             self._awaits_start = True
@@ -98,13 +108,16 @@ class AllocatorHistory:
 
     @cached_property
     def _omissions(self) -> dict[str, list[str]]:
-        """A free has a second entry, which is as slow to read as the others. Newer releases can leave it out."""
+        """Gives the keywords that leave a free's second entry out of the history, which only newer releases can do.
+
+        That entry is as slow to read as the others.
+        """
         can_skip = "skip_actions" in signature(self._torch.cuda.memory._record_memory_history).parameters
         return {"skip_actions": ["free_completed"]} if can_skip else {}
 
     @property
     def capacity(self) -> int:
-        """In entries."""
+        """Gives the number of entries that the history can hold."""
         return self.most_events if self._omissions else self.most_events * 3 // 2
 
     @property
@@ -130,7 +143,8 @@ class AllocatorHistory:
 
     def shrink(self, entries: int) -> None:
         """Makes the ring smaller. It must not be full yet, or PyTorch would write past its end."""
-        self.most_events = min(self.most_events, entries if self._omissions else entries * 2 // 3)
+        event_count = entries if self._omissions else entries * 2 // 3
+        self.most_events = min(self.most_events, event_count)
         self._switch_on(self._stacks)
 
     def drop_stacks(self) -> None:

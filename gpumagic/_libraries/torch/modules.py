@@ -20,7 +20,8 @@ _MOST_DECORATORS = 10
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    return attributes if type(attributes := attribute_dict(value)) is dict else {}
+    attributes = attribute_dict(value)
+    return attributes if type(attributes) is dict else {}
 
 
 def values_of(table: Any) -> list[Any]:
@@ -28,27 +29,33 @@ def values_of(table: Any) -> list[Any]:
 
 
 def named_modules(model: object) -> Iterator[tuple[Path, object]]:
-    """Each module once, after its parent."""
+    """Gives each module once, with its path, after its parent."""
     found: list[tuple[Path, object]] = [((), model)]
     seen = {id(model)}
     for path, module in found:
         yield path, module
         children: Any = attributes_of(module).get("_modules")
-        for name, child in list(dict.items(children)) if issubclass(type(children), dict) else ():
+        if not issubclass(type(children), dict):
+            continue
+        for name, child in list(dict.items(children)):
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 found.append(((*path, name), child))
 
 
 def _forward_lines(cls: type) -> Iterator[tuple[str, int]]:
-    """The lines of its `forward` and of those that it overrides."""
+    """Gives the lines of a class's `forward` and of those that it overrides."""
     for base in mro_of(cls):
-        if type(function := dict_of(base).get("forward")) is FunctionType:
-            for _ in range(_MOST_DECORATORS):
-                if type(wrapped := vars(function).get("__wrapped__")) is FunctionType:
-                    function = wrapped
-            if (code := function.__code__).co_name == "forward":
-                yield from ((code.co_filename, line) for *_, line in code.co_lines() if line)
+        function = dict_of(base).get("forward")
+        if type(function) is not FunctionType:
+            continue
+        for _ in range(_MOST_DECORATORS):
+            wrapped = vars(function).get("__wrapped__")
+            if type(wrapped) is FunctionType:
+                function = wrapped
+        code = function.__code__
+        if code.co_name == "forward":
+            yield from ((code.co_filename, line) for *_, line in code.co_lines() if line)
 
 
 @dataclass(eq=False)
@@ -58,7 +65,7 @@ class _Node:
     children: list["_Node"] = field(default_factory=list)
 
     def running(self, line: tuple[str, int], is_direct: bool = True) -> Iterator[tuple["_Node", bool]]:
-        """The nearest modules below that have this line, each with whether only containers lie between."""
+        """Gives the nearest modules below that have this line, each with whether only containers lie between."""
         for child in self.children:
             if line in child.lines:
                 yield child, is_direct
@@ -76,21 +83,25 @@ class ModuleNamer:
         for name, model in models.items():
             nodes: dict[Path, _Node] = {(): self._root}
             for inner, module in named_modules(model):
-                if id(cls := type(module)) not in lines:
+                cls = type(module)
+                if id(cls) not in lines:
                     lines[id(cls)] = frozenset(_forward_lines(cls))
                 path = (name, *inner)
                 nodes[path] = _Node(path, lines[id(cls)])
                 nodes[path[:-1]].children.append(nodes[path])
 
     def name(self, stack: Stack) -> ModuleName | None:
-        nodes, end = [self._root], len(stack)
+        nodes = [self._root]
+        end = len(stack)
         for index in reversed(range(len(stack))):
             if stack[index][2] == "forward":
                 call = stack[index:end]
                 for node in nodes:
                     if (node, call) not in self._called:
                         self._called[node, call] = _called_by(node, call[0], call[1:])
-                nodes = [called for node in nodes for called in self._called[node, call]] or nodes
+                callees = [called for node in nodes for called in self._called[node, call]]
+                if callees:
+                    nodes = callees
                 end = index + 1
         return _folded([node.path for node in nodes])
 
@@ -106,7 +117,8 @@ def _called_by(parent: _Node, forward: Frame, callers: Stack) -> list[_Node]:
         names = [step.rpartition(".")[2] for step in node.path[len(parent.path) :] if not step.isdigit()]
         return bool(names) and words.issuperset(names)
 
-    named, direct = [node for node, _ in found if is_named(node)], [node for node, is_direct in found if is_direct]
+    named = [node for node, _ in found if is_named(node)]
+    direct = [node for node, is_direct in found if is_direct]
     return named or direct or [node for node, _ in found]
 
 
@@ -119,4 +131,7 @@ def _folded(paths: Sequence[Path]) -> ModuleName | None:
         # `layers.*.mlp` is as deep as a reader can act on.
         if "*" in steps[:-1] and steps[-1] != "*":
             break
-    return ModuleName(".".join(steps), len({path[: len(steps)] for path in paths})) if steps else None
+    if not steps:
+        return None
+    count = len({path[: len(steps)] for path in paths})
+    return ModuleName(".".join(steps), count)

@@ -50,8 +50,11 @@ class TorchInventory(Inventory):
     """
 
     def __init__(self, torch: Any, adapter: "Adapter", offloaded: Mapping[int, HostBlock]) -> None:
-        self._torch, self._adapter, self._offloaded = torch, adapter, offloaded
-        self._segments = sorted(segments_of(torch) if is_native(torch) else (), key=lambda one: one["address"])
+        self._torch = torch
+        self._adapter = adapter
+        self._offloaded = offloaded
+        segments = segments_of(torch) if is_native(torch) else ()
+        self._segments = sorted(segments, key=lambda segment: segment["address"])
         self._starts = [segment["address"] for segment in self._segments]
         self._storages: dict[int, tuple[Any, int]] = {}  # each with its device, by the address of its C++ object
         self._unknown_users: Counter[int] = Counter()
@@ -61,7 +64,8 @@ class TorchInventory(Inventory):
             if not +self._unknown_users:
                 break
         holding = address_classes()
-        found, constants = all_instances([torch.Stream, *holding]), ids_of_constants()
+        found = all_instances([torch.Stream, *holding])
+        constants = ids_of_constants()
         self._address_holders = [holder for holder in tracked_instances(holding, found) if id(holder) not in constants]
         ordinals = {ordinal for _, ordinal in self._storages.values()}
         streams = {
@@ -71,16 +75,20 @@ class TorchInventory(Inventory):
         self.own_streams = {ordinal: OwnStreams(torch, ordinal, streams[ordinal]) for ordinal in ordinals}
 
     def _count_users(self, arrays: Sequence[Any], references: Counter[int], components: Collection[int]) -> None:
-        tensor, with_storages = self._torch.Tensor.__base__, []
+        base = self._torch.Tensor.__base__
+        with_storages = []
         for span in self._adapter.inspect(arrays, False).spans:
-            storage = tensor.untyped_storage(span.array) if issubclass(type(span.array), tensor) else span.array
+            storage = base.untyped_storage(span.array) if issubclass(type(span.array), base) else span.array
             self._storages[storage._cdata] = storage, span.ordinal
             with_storages.append((span.array, storage))
         self._unknown_users = unknown_users(self._torch, with_storages, references, components)
 
     def _segment_of(self, address: int) -> Mapping[str, Any]:
-        segment = self._segments[index] if (index := bisect_right(self._starts, address) - 1) >= 0 else {}
-        return segment if segment and address < segment["address"] + segment["total_size"] else {}
+        index = bisect_right(self._starts, address) - 1
+        if index < 0:
+            return {}
+        segment = self._segments[index]
+        return segment if address < segment["address"] + segment["total_size"] else {}
 
     def _host_of(self, storage: Any) -> HostBlock | None:
         host = self._offloaded.get(storage.data_ptr())
@@ -88,19 +96,28 @@ class TorchInventory(Inventory):
 
     def _home_of(self, storage: Any) -> int:
         host = self._host_of(storage)
-        return int(host.home if host else self._segment_of(storage.data_ptr()).get("stream", 0))
+        if host:
+            return int(host.home)
+        return int(self._segment_of(storage.data_ptr()).get("stream", 0))
 
     def _is_own(self, storage: Any) -> bool:
-        """Sharing a storage with another process replaces the function that frees it."""
+        """Says whether its memory is offloaded, or is freed in PyTorch's usual way.
+
+        Sharing a storage with another process replaces the function that frees it.
+        """
         return bool(self._host_of(storage) or self._torch._C._has_Standard_Deleter(storage._cdata))
 
     def blocks(self, ordinal: int, *, only_pooled: bool = False) -> list[Block]:
         blocks: list[Block] = []
         for storage, device in self._storages.values():
             if device == ordinal and storage.nbytes() and self._is_own(storage):
-                address, home, host = storage.data_ptr(), self._home_of(storage), self._host_of(storage)
+                address = storage.data_ptr()
+                home = self._home_of(storage)
+                host = self._host_of(storage)
                 blocks.append(TorchBlock(ordinal, address, storage.nbytes(), home, host, storage=storage))
-        return sorted((one for one in blocks if not (only_pooled and one.host)), key=lambda block: block.address)
+        if only_pooled:
+            blocks = [block for block in blocks if not block.host]
+        return sorted(blocks, key=lambda block: block.address)
 
     def fixed_addresses(self) -> Iterator[tuple[int, Message]]:
         for key, (storage, ordinal) in self._storages.items():
@@ -129,9 +146,10 @@ class TorchInventory(Inventory):
         addresses = [block.address for block in blocks]
         for segment in self._segments:
             if segment["device"] == ordinal and segment["allocated_size"] and not any(segment["segment_pool_id"]):
-                start, size = segment["address"], segment["total_size"]
+                start = segment["address"]
+                size = segment["total_size"]
                 inside = blocks[bisect_left(addresses, start) : bisect_left(addresses, start + size)]
-                live = {one["address"]: one["size"] for one in segment["blocks"] if one["state"] == LIVE}
+                live = {block["address"]: block["size"] for block in segment["blocks"] if block["state"] == LIVE}
                 yield SegmentInUse(size, list(inside), live, segment["is_expandable"])
 
 
@@ -141,7 +159,9 @@ class TorchMover(Mover):
     name = NAME
 
     def __init__(self, torch: Any, adapter: "Adapter", offloaded: Mapping[int, HostBlock]) -> None:
-        self._torch, self._adapter, self._offloaded = torch, adapter, offloaded
+        self._torch = torch
+        self._adapter = adapter
+        self._offloaded = offloaded
         self._streams: Mapping[int, OwnStreams] = {}  # by device, as of the last inventory
 
     @cached_property
@@ -172,7 +192,10 @@ class TorchMover(Mover):
         self._swapper.swap(cast(TorchBlock, block).storage, memory)
 
     def _mark(self, block: Block, storage: Any) -> None:
-        """The marks of `record_stream` stay with the old memory, and cannot be read. So it gets one for each stream."""
+        """Marks the new storage as used by every other stream.
+
+        The marks of `record_stream` stay with the old memory, and cannot be read.
+        """
         others = [stream for stream in self._streams[block.ordinal].in_use if stream.cuda_stream != block.home]
         if others:
             with self._adapter.plainly():
@@ -181,7 +204,8 @@ class TorchMover(Mover):
                     tensor.record_stream(stream)
 
     def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
-        cuda, ordinal = self._torch.cuda, block.ordinal
+        cuda = self._torch.cuda
+        ordinal = block.ordinal
         storage = self._allocate(block, block.size)
         if storage is None and past_limit and self._adapter.limit_bytes(ordinal, 2**40):
             fraction = cuda.get_per_process_memory_fraction(ordinal)
@@ -193,7 +217,10 @@ class TorchMover(Mover):
         return None if storage is None else (storage.data_ptr(), storage)
 
     def _allocate(self, block: Block, size: int) -> Any:
-        """PyTorch reuses freed memory at once for the stream that it was allocated for, so that must stay the same."""
+        """Allocates a storage for the block's stream, or gives None if memory runs out.
+
+        PyTorch reuses freed memory at once for the stream that it was allocated for, so that must stay the same.
+        """
         cuda = self._torch.cuda
         with suppress(cuda.OutOfMemoryError), cuda.stream(self._streams[block.ordinal].with_handle(block.home)):
             return self._torch.UntypedStorage(size, device=cast(TorchBlock, block).storage.device)
@@ -202,7 +229,10 @@ class TorchMover(Mover):
     def unused_when_packed(self, blocks: Sequence[Block]) -> int:
         small = sum(block.size for block in blocks if block.size <= _LEAST_MIDDLING)
         middling = sum(block.size for block in blocks if _LEAST_MIDDLING < block.size < _MOST_MIDDLING)
-        return -small % _SMALL_SEGMENT + (_MIDDLING_SEGMENT - middling if 0 < middling < _MOST_MIDDLING else 0)
+        unused = -small % _SMALL_SEGMENT
+        if 0 < middling < _MOST_MIDDLING:
+            unused += _MIDDLING_SEGMENT - middling
+        return unused
 
     def in_order_of_allocation(self, blocks: Iterable[Block]) -> Iterator[Block]:
         groups: dict[int, list[Block]] = defaultdict(list)
@@ -215,7 +245,8 @@ class TorchMover(Mover):
             while group:
                 size = count = 0
                 while count < len(group) and size < _PACKED_SEGMENT:
-                    size, count = size + group[count].size + -group[count].size % 512, count + 1
+                    size += group[count].size + -group[count].size % 512
+                    count += 1
                 # Freed at once, this leaves a segment in the cache that they fill exactly.
                 self._allocate(group[0], size)
                 yield from group[:count]

@@ -18,13 +18,16 @@ def before_gpu_use(torch: Any, callback: Callable[[], None]) -> AbstractContextM
 
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
-            """Otherwise the first operation would import the compiler, which asks CUDA about the device."""
+            # Otherwise the first operation would import the compiler, which asks CUDA about the device.
             return False
 
         def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
             keywords = keywords or {}
-            values = [one for value in arguments for one in (value if type(value) in (list, tuple) else [value])]
-            devices = [one.device for one in values if isinstance(one, torch.Tensor)] + [keywords.get("device")]
+            values: list[Any] = []
+            for argument in arguments:
+                values += argument if type(argument) in (list, tuple) else [argument]
+            devices = [value.device for value in values if isinstance(value, torch.Tensor)]
+            devices.append(keywords.get("device"))
             if keywords.get("pin_memory") or any(device and device.type == "cuda" for device in devices):
                 callback()
             return operation(*arguments, **keywords)
@@ -33,13 +36,19 @@ def before_gpu_use(torch: Any, callback: Callable[[], None]) -> AbstractContextM
 
 
 def checking_embeddings(torch: Any) -> AbstractContextManager[None]:
-    """On a GPU, an index beyond an embedding's last row ends in an assertion, which no CUDA context survives."""
+    """Raises `IndexError` meanwhile for an index beyond an embedding's last row.
+
+    On a GPU, such an index ends in an assertion, which no CUDA context survives.
+    """
 
     def check(weight: Any = None, indices: Any = None, *_: object, **__: object) -> AbstractContextManager[None]:
         # The values of the compiler's tensors, of those under `vmap` and of those in a capture cannot be read.
         is_plain = type(indices) is torch.Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(indices)
         is_readable = is_plain and indices.is_cuda and indices.numel() and not _is_being_recorded(torch)
-        if is_readable and (highest := int(indices.max())) >= len(weight):
+        if not is_readable:
+            return nullcontext()
+        highest = int(indices.max())
+        if highest >= len(weight):
             raise IndexError(
                 f"index {highest:,} is beyond an embedding of {len(weight):,} rows, so --fit has stopped this run. "
                 "The value may be longer than the model's longest sequence"

@@ -33,8 +33,9 @@ class PeakCounters:
         self._read_plainly: Callable[[int], Any] | None = None
 
     def read(self, ordinal: int) -> Any:
-        """With the peaks since the last restart."""
-        return (self._read_plainly or self._torch.cuda.memory_stats_as_nested_dict)(ordinal)
+        """Reads a device's counters, with the peaks since the last restart."""
+        read = self._read_plainly or self._torch.cuda.memory_stats_as_nested_dict
+        return read(ordinal)
 
     def restart(self, ordinal: int) -> None:
         core = self._torch._C
@@ -53,13 +54,15 @@ class PeakCounters:
     def _corrected(self, read: Callable[[int], Any]) -> Callable[[int], Any]:
         @wraps(read)
         def corrected(ordinal: int) -> Any:
-            _raise_peaks(counters := read(ordinal), self._earlier.get(ordinal, {}))
+            counters = read(ordinal)
+            _raise_peaks(counters, self._earlier.get(ordinal, {}))
             return counters
 
         return corrected
 
     def _forget(self, ordinal: object = None) -> AbstractContextManager[None]:
-        if self._earlier.pop(ordinal, None) and not self._earlier:
+        forgotten = self._earlier.pop(ordinal, None)
+        if forgotten and not self._earlier:
             self._patches.close()
             self._read_plainly = None
         return nullcontext()

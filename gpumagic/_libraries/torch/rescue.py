@@ -19,7 +19,8 @@ class TorchRescuer(Rescuer):
     """The `Rescuer` for PyTorch."""
 
     def __init__(self, torch: Any, adapter: "Adapter") -> None:
-        self._torch, self._adapter = torch, adapter
+        self._torch = torch
+        self._adapter = adapter
         self._tensor = torch.Tensor.__base__
         self.freeable_types = (torch.Tensor,)
 
@@ -30,19 +31,22 @@ class TorchRescuer(Rescuer):
         return list({id(tensor): tensor for tensor in (*tensors, *gradients)}.values())
 
     def _weights_of_torchscript(self) -> list[Any]:
-        """These have no Python object until they are asked for."""
+        """Lists the weights and buffers of TorchScript modules. They have no Python object until they are asked for."""
         core = self._torch._C
         modules = (attributes_of(module).get("_c") for module in all_instances([self._torch.jit.ScriptModule]))
         compiled = [module for module in modules if type(module) is core.ScriptModule]
         tables = [table(module) for module in compiled for table in (core.ParameterDict, core.BufferDict)]
-        return [tensor for table in tables for _, tensor in table.items() if tensor is not None]
+        tensors = [tensor for table in tables for _, tensor in table.items()]
+        return [tensor for tensor in tensors if tensor is not None]
 
     def can_rescue(self, array: Any) -> bool:
-        tensor = self._tensor
+        base = self._tensor
         with self._adapter.plainly():
             # A jagged tensor has its values in a plain one.
-            is_packed = tensor.is_nested.__get__(array) and tensor.layout.__get__(array) == self._torch.strided
-            return not (is_packed or tensor.is_quantized.__get__(array)) or self._adapter.devices_of([array])[0] < 0
+            is_packed = base.is_nested.__get__(array) and base.layout.__get__(array) == self._torch.strided
+            if is_packed or base.is_quantized.__get__(array):
+                return self._adapter.devices_of([array])[0] < 0
+            return True
 
     def rescue(self, read: Reader) -> None:
         with self._adapter.plainly():
@@ -55,20 +59,23 @@ class TorchRescuer(Rescuer):
                 self._rescue_dense(span, read, storages)
             sparse: dict[int, tuple[Any, list[Any]]] = {}
             for link in parts:
-                sparse.setdefault(id(link.parent), (link.parent, []))[1].append(link.child)
+                _, components = sparse.setdefault(id(link.parent), (link.parent, []))
+                components.append(link.child)
             for tensor, components in sparse.values():
                 self._rescue_sparse(tensor, components)
         self._adapter.before_gpu_use(refuse_the_gpu).__enter__()
 
     def _keep_storages(self, tensors: list[Any]) -> None:
-        """Freeing one could call CUDA, also if it is in pinned host memory."""
+        """Keeps the tensors' storages for good. Freeing one could call CUDA, also if it is in pinned host memory."""
         everything, _, _ = self._adapter.with_hidden_tensors(tensors)
         spans = self._adapter.inspect(everything, False).spans
         keep_for_good([self._tensor.untyped_storage(span.array) for span in spans])
         keep_for_good(self._adapter.pinned_objects(lambda _: everything, lambda _: True))
 
     def _rescue_dense(self, span: Span, read: Reader, storages: dict[Extent, Any]) -> None:
-        torch, base, tensor = self._torch, self._tensor, span.array
+        torch = self._torch
+        base = self._tensor
+        tensor = span.array
         extent = self.extent_of(span)
         if extent not in storages:
             values = read(extent)
@@ -84,8 +91,9 @@ class TorchRescuer(Rescuer):
             base.data.__set__(tensor, copy)
 
     def _rescue_sparse(self, tensor: Any, components: list[Any]) -> None:
-        """The components are its indices and its values, which are on the CPU by now if they had a copy."""
-        torch, base = self._torch, self._tensor
+        """Rebuilds a sparse tensor from its indices and its values, which are on the CPU by now if they had a copy."""
+        torch = self._torch
+        base = self._tensor
         if not all(map(base.is_cpu.__get__, components)):
             return
         layout = base.layout.__get__(tensor)

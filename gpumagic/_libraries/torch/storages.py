@@ -27,9 +27,12 @@ class Swapper:
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        first, second = (torch.UntypedStorage(size, device="cpu") for size in (1001, 1002))
-        before, words = (first.data_ptr(), second.data_ptr()), list(_Words.from_address(first._cdata))
-        self._start = words.index(before[0], 0, _WORDS - _SIZE) if before[0] in words[: _WORDS - _SIZE] else 0
+        first = torch.UntypedStorage(1001, device="cpu")
+        second = torch.UntypedStorage(1002, device="cpu")
+        before = (first.data_ptr(), second.data_ptr())
+        words = list(_Words.from_address(first._cdata))
+        candidates = words[: _WORDS - _SIZE]
+        self._start = candidates.index(before[0]) if before[0] in candidates else 0
         # For CPU memory, the address is also what is passed to the function that frees it.
         if before[0] not in words[self._start + 1 : self._start + _POINTER]:
             raise self._unknown()
@@ -42,24 +45,23 @@ class Swapper:
 
     def _words_of(self, storage: Any) -> Any:
         words = _Words.from_address(storage._cdata)
-        if not self._start or (words[self._start], words[self._start + _SIZE]) != (
-            storage.data_ptr(),
-            storage.nbytes(),
-        ):
+        if not self._start:
+            raise self._unknown()
+        address = words[self._start]
+        size = words[self._start + _SIZE]
+        if (address, size) != (storage.data_ptr(), storage.nbytes()):
             raise self._unknown()
         return words
 
     def swap(self, first: Any, second: Any) -> None:
-        """No other thread may be using either."""
-        ours, theirs, pointer = (
-            self._words_of(first),
-            self._words_of(second),
-            slice(self._start, self._start + _POINTER),
-        )
+        """Swaps the memory of two storages. No other thread may be using either."""
+        ours = self._words_of(first)
+        theirs = self._words_of(second)
+        pointer = slice(self._start, self._start + _POINTER)
         ours[pointer], theirs[pointer] = theirs[pointer], ours[pointer]
 
     def storage_on(self, host: HostBlock) -> Any:
-        """For a swap. It has the block's address, and keeps it alive."""
+        """Makes a storage for a swap. It has the block's address, and keeps it alive."""
         owner = _Owner.from_address(host.address)
         owner.host = host
         return self._torch.frombuffer(owner, dtype=self._torch.uint8).untyped_storage()

@@ -34,11 +34,16 @@ class _Position:
 
 
 def _end_of_tail(events: Sequence[Event[Any]], tail: list[Any], least: int) -> int | None:
-    """The counters say how many events are new, but for the few that came between reading them and the ring."""
-    if tail and least >= 0:
-        for start in range(min(len(events), len(events) - least + _OVERLAP), len(tail) - 1, -1):
-            if list(map(_identity, events[start - len(tail) : start])) == tail:
-                return start
+    """Finds the index at which the new events start, just after the last ones read before, or gives None.
+
+    The counters say how many events are new, but for the few that came between reading them and the ring.
+    """
+    if not tail or least < 0:
+        return None
+    latest_start = min(len(events), len(events) - least + _OVERLAP)
+    for start in range(latest_start, len(tail) - 1, -1):
+        if list(map(_identity, events[start - len(tail) : start])) == tail:
+            return start
     return None
 
 
@@ -52,12 +57,15 @@ class HistoryTracer(Tracer):
     """The `Tracer` for PyTorch's caching allocator."""
 
     def __init__(self, torch: Any, history: AllocatorHistory, stacks: Stacks = Stacks.ALL) -> None:
-        self._torch, self._history, self._stacks = torch, history, stacks
+        self._torch = torch
+        self._history = history
+        self._stacks = stacks
         self._first_count = self._last_count = 0  # of all devices' events, at the start and at the last check
         self._mean_depth = 0.0  # of the ring's entries, as far as the checks have seen
         self._wants_smaller_ring = self._has_shrunk = False
         self._positions: dict[int, _Position] = defaultdict(_Position)
-        self._has_borrowed, self.is_complete = False, True
+        self._has_borrowed = False
+        self.is_complete = True
         if torch.cuda.is_initialized():
             self._start()
         else:
@@ -85,7 +93,8 @@ class HistoryTracer(Tracer):
         return [count_of_events(statistics(self._torch, ordinal)) for ordinal in ordinals]
 
     def is_filling(self) -> bool:
-        counts, most_events = self._counts(), self._history.most_events
+        counts = self._counts()
+        most_events = self._history.most_events
         if not (counts and self._history.has_stacks(self._stacks)):
             return False
         frames = self._frames_in_ring(sum(counts))
@@ -100,8 +109,9 @@ class HistoryTracer(Tracer):
         return is_filling
 
     def _frames_in_ring(self, count: int) -> float:
-        """Estimates them, taking the present stack for that of each event since the last check."""
-        fresh, self._last_count = count - self._last_count, count
+        """Estimates the frames in the ring, taking the present stack for that of each event since the last check."""
+        fresh = count - self._last_count
+        self._last_count = count
         held = min(count - self._first_count, self._history.most_events)
         if fresh > 0 and held > 0:
             self._mean_depth += (_deepest_stack() - self._mean_depth) * min(1, fresh / held)
@@ -117,7 +127,8 @@ class HistoryTracer(Tracer):
     def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
         if self._has_borrowed and not self._history.has_stacks(self._stacks):
             self.is_complete = False
-        counts, fresh = self._counts(), {}
+        counts = self._counts()
+        fresh = {}
         traces = self._torch.cuda.memory._snapshot()["device_traces"] if counts else ()
         # Now, since the ring goes on growing while its entries are read.
         if self._wants_smaller_ring and traces:
@@ -132,7 +143,8 @@ class HistoryTracer(Tracer):
                 self.is_complete &= start is not None
                 del events[: start or 0]
             tail = [*position.tail, *map(_identity, events[-_OVERLAP:])][-_OVERLAP:]
-            self._positions[ordinal], fresh[ordinal] = _Position(len(trace), count, tail), events
+            self._positions[ordinal] = _Position(len(trace), count, tail)
+            fresh[ordinal] = events
         return fresh
 
     def stop(self) -> None:

@@ -13,7 +13,8 @@ from gpumagic._libraries.torch.modules import ModuleNamer, attributes_of, named_
 from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack, Training
 from gpumagic._records.kinds import Phase, Role
 
-_COMPILED, _RUNTIME = ("_dynamo/eval_frame.py", "compile_wrapper"), "_functorch/_aot_autograd/"
+_COMPILED = ("_dynamo/eval_frame.py", "compile_wrapper")
+_RUNTIME = "_functorch/_aot_autograd/"
 _PHASES = {
     ("nn/modules/module.py", "_call_impl"): Phase.FORWARD,
     ("autograd/__init__.py", "backward"): Phase.BACKWARD,
@@ -40,8 +41,10 @@ class TorchTraining(Training):
     """The `Training` for PyTorch."""
 
     def __init__(self, torch: Any) -> None:
-        self._tensor, self._without_overrides = torch.Tensor.__base__, torch._C.DisableTorchFunction
-        self.module_type, self.optimiser_type = torch.nn.Module, torch.optim.Optimizer
+        self._tensor = torch.Tensor.__base__
+        self._without_overrides = torch._C.DisableTorchFunction
+        self.module_type = torch.nn.Module
+        self.optimiser_type = torch.optim.Optimizer
 
     def purpose_of(self, stack: Stack) -> tuple[Purpose, Stack]:
         places = [(_within_torch(filename), function) for filename, _, function in stack]
@@ -64,30 +67,35 @@ class TorchTraining(Training):
             is_for_weights=any(path.startswith("nn/") and name in _MAKING_WEIGHTS for path, name in places),
             is_for_all_weights=any(function.startswith("_multi_tensor_") for _, function in places),
         )
-        return purpose, stack[compiled[-1] :] if compiled else stack
+        if compiled:
+            return purpose, stack[compiled[-1] :]
+        return purpose, stack
 
     def state_of(self, optimiser: Any) -> list[Any]:
         state = attributes_of(optimiser).get("state")
+        values = [value for entry in values_of(state) for value in values_of(entry)]
         # L-BFGS keeps lists of them.
-        lists = [dict(enumerate(one)) for entry in values_of(state) for one in values_of(entry) if type(one) is list]
+        lists = [dict(enumerate(value)) for value in values if type(value) is list]
         return self._tensors_in([*values_of(state), *lists])
 
     def weights_in(self, objects: list[Any]) -> list[Any]:
-        lists = (attributes_of(one).get("param_groups") for one in tracked_instances([self.optimiser_type], objects))
-        groups = [group for groups in lists if type(groups) is list for group in groups if type(group) is dict]
-        return self._tensors_in(dict(enumerate(one)) for group in groups if type(one := group.get("params")) is list)
+        groups = []
+        for optimiser in tracked_instances([self.optimiser_type], objects):
+            param_groups = attributes_of(optimiser).get("param_groups")
+            if type(param_groups) is list:
+                groups += [group for group in param_groups if type(group) is dict]
+        weight_lists = (group.get("params") for group in groups)
+        return self._tensors_in(dict(enumerate(weights)) for weights in weight_lists if type(weights) is list)
 
     def contents_of(self, model: Any) -> Mapping[Role, list[Any]]:
         modules = [attributes_of(module) for _, module in named_modules(model)]
-        weights, buffers = (
-            self._tensors_in(module.get(kind) for module in modules) for kind in ("_parameters", "_buffers")
-        )
+        weights = self._tensors_in(module.get("_parameters") for module in modules)
+        buffers = self._tensors_in(module.get("_buffers") for module in modules)
         contents: dict[Role, list[Any]] = {Role.WEIGHTS: [], Role.FROZEN_WEIGHTS: [], Role.BUFFERS: buffers}
         with self._without_overrides():
             for weight in weights:
-                contents[Role.WEIGHTS if self._tensor.requires_grad.__get__(weight) else Role.FROZEN_WEIGHTS].append(
-                    weight
-                )
+                role = Role.WEIGHTS if self._tensor.requires_grad.__get__(weight) else Role.FROZEN_WEIGHTS
+                contents[role].append(weight)
         return contents
 
     def _tensors_in(self, tables: Iterable[object]) -> list[Any]:
@@ -106,5 +114,7 @@ class TorchTraining(Training):
         return ModuleNamer(models).name
 
     def path_to(self, model: Any, module: Any) -> str | None:
-        paths = (path for path, candidate in named_modules(model) if candidate is module)
-        return next(("".join(f".{step}" for step in path) for path in paths), None)
+        for path, candidate in named_modules(model):
+            if candidate is module:
+                return "".join(f".{step}" for step in path)
+        return None

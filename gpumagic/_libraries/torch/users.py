@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 def unknown_users(
     torch: Any, arrays: Iterable[tuple[Any, Any]], references: Counter[int], components: Collection[int]
 ) -> Counter[int]:
-    """Counts them by the address of each storage's C++ object.
+    """Counts the unknown users of each storage, by the address of its C++ object.
 
     `arrays` has each tensor or bare storage with its storage. The rest is what `with_hidden_tensors` gives.
     """
-    tensor = torch.Tensor.__base__
+    base = torch.Tensor.__base__
     users = Counter[int]()
     for array, storage in arrays:
         key = storage._cdata
@@ -26,7 +26,7 @@ def unknown_users(
             users[key] = torch._C._storage_Use_Count(key) - 1
         if array is not storage:
             # One use of a tensor is its Python object's, and each tensor is one use of its storage.
-            users[key] += max(0, tensor._use_count(array) - 1 - references[id(array)])
+            users[key] += max(0, base._use_count(array) - 1 - references[id(array)])
             users[key] -= 1 + (id(array) in components)
     return users
 

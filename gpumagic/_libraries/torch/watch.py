@@ -32,7 +32,9 @@ class _Tally:
         self._first_level = counters["current"]
         self.rise = self.event_count = self.free_count = 0
         self.earlier_events: list[SiteEvent] | None = []  # what stands for the time before the history began
-        self.is_exact, self.has_moved, self.has_allocated = True, False, False
+        self.is_exact = True
+        self.has_moved = False
+        self.has_allocated = False
         self.most_rise: int | None = 0
 
     def add_stretch(self, end: Mapping[str, int], counts_allocations: bool) -> None:
@@ -40,13 +42,14 @@ class _Tally:
         # A peak from before the watch hides any lower one.
         is_own_peak = end["peak"] > start["peak"] or end["peak"] == start["peak"] <= self._first_level + self.rise
         # A peak that fell was reset by compiled code, and covers only the rest of the stretch.
-        seen = end["peak"] if is_own_peak or end["peak"] < start["peak"] else end["current"]
+        has_fallen = end["peak"] < start["peak"]
+        seen = end["peak"] if is_own_peak or has_fallen else end["current"]
         self.rise = max(self.rise, seen - self._first_level)
         self.is_exact &= is_own_peak
-        if self.most_rise is not None:
-            self.most_rise = (
-                None if end["peak"] < start["peak"] else max(self.most_rise, end["peak"] - self._first_level)
-            )
+        if has_fallen:
+            self.most_rise = None
+        elif self.most_rise is not None:
+            self.most_rise = max(self.most_rise, end["peak"] - self._first_level)
         self.has_moved |= end != start or not counts_allocations
         self.has_allocated |= end["allocated"] != start["allocated"] or not counts_allocations
         self.event_count += end["events"] - start["events"]
@@ -54,7 +57,10 @@ class _Tally:
         self.start = end
 
     def begin_history(self) -> None:
-        """For a joint peak, it is enough to know how high the level has been so far, and where it is now."""
+        """Sums up the time before the history as a rise and a fall.
+
+        For a joint peak, it is enough to know how high the level has been so far, and where it is now.
+        """
         fall = self.start["current"] - self._first_level - self.rise
         self.earlier_events = [(0, 0, self.rise, None), (0, 0, fall, None)] if self.is_exact else None
         self.event_count = self.free_count = 0
@@ -72,8 +78,12 @@ class CounterWatch(Watch):
         detail: Detail,
         locate: Locator | None,
     ) -> None:
-        self._torch, self._peaks, self._history, self._locate = torch, peaks, history, locate
-        self._borrowed, self._awaits_others = False, detail is Detail.SUM
+        self._torch = torch
+        self._peaks = peaks
+        self._history = history
+        self._locate = locate
+        self._borrowed = False
+        self._awaits_others = detail is Detail.SUM
         # Call stacks take too much host RAM to be left in the history until the end.
         self._reads_meanwhile = bool(locate) and detail is Detail.EVENTS
         self._tracer: HistoryTracer | None = None
@@ -99,8 +109,9 @@ class CounterWatch(Watch):
         return {**counters["allocated_bytes"]["all"], **counts}
 
     def _restarted(self, ordinal: int) -> Mapping[str, int]:
+        counters = self._counters(ordinal)
         # The async backend's counters are the driver's, which other libraries read directly.
-        if (counters := self._counters(ordinal))["peak"] == counters["current"] or not is_native(self._torch):
+        if counters["peak"] == counters["current"] or not is_native(self._torch):
             return counters
         self._peaks.restart(ordinal)
         return self._counters(ordinal)
@@ -144,7 +155,9 @@ class CounterWatch(Watch):
         elif self._awaits_others and self._has_counters():
             self._awaits_others = False
             self._borrow()
-            for ordinal, tally in self._tallies.items() if self._borrowed else ():
+            if not self._borrowed:
+                return
+            for ordinal, tally in self._tallies.items():
                 tally.add_stretch(self._counters(ordinal), counts_allocations=True)
                 tally.begin_history()
 
@@ -178,29 +191,32 @@ class CounterWatch(Watch):
             self._give_back()
 
     def _activities(self, ordinals: Collection[int]) -> dict[int, Activity]:
-        activities, traces = {}, None
+        activities = {}
+        traces = None
         if self._tracer and self._tracer.is_complete:
             self._take_from(self._tracer)
         for ordinal in ordinals:
-            tally, events = self._tallies[ordinal], None
+            tally = self._tallies[ordinal]
+            events = None
             tally.add_stretch(self._counters(ordinal), is_native(self._torch))
             if not tally.has_moved:
                 continue
             if self._tracer and self._history.is_ours:
                 events = self._traced[ordinal] if self._tracer.is_complete else None
             elif self._borrowed and tally.earlier_events is not None:
-                traces = traces or self._torch.cuda.memory._snapshot()["device_traces"]
+                if not traces:
+                    traces = self._torch.cuda.memory._snapshot()["device_traces"]
                 events = self._events(traces[ordinal], tally)
             traced = 0 if tally.is_exact else max(levels_of(events or ()))
             is_exact = tally.is_exact or events is not None
-            activities[ordinal] = Activity(
-                max(tally.rise, traced), is_exact, tally.has_allocated, events, tally.most_rise
-            )
+            rise = max(tally.rise, traced)
+            activities[ordinal] = Activity(rise, is_exact, tally.has_allocated, events, tally.most_rise)
         return activities
 
     def _events(self, trace: Sequence[Any], tally: _Tally) -> list[SiteEvent] | None:
-        """Those that were counted, after the tally's earlier ones. None if the history does not have them all."""
-        events, count = events_in(trace, self._locate or (lambda _: None)), tally.event_count
+        """Lists the tally's earlier events, then those that it counted. Gives None if some are not in the history."""
+        events = events_in(trace, self._locate or (lambda _: None))
+        count = tally.event_count
         if not (0 < count <= len(events) or (tally.earlier_events and not count)):
             return None
         del events[: len(events) - count]
