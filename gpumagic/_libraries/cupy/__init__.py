@@ -38,20 +38,24 @@ _PER_THREAD_STREAM = 2
 
 
 def _have_no_other_references(parts: list[Any]) -> bool:
-    """Each entry stands for one known holder, so a part has two references for each, and the call's own."""
+    """Says whether only their known holders refer to the parts.
+
+    Each entry stands for one known holder, so a part has two references for each, and the call's own.
+    """
     entries = Counter(map(id, parts))
     counts = list(map(sys.getrefcount, parts))
     return all(count == 2 * entries[key] + 1 for key, count in zip(map(id, parts), counts, strict=True))
 
 
 def _attributes_of(array: Any, ndarray: type) -> Iterator[Link]:
-    """Those of a subclass's instance, read without any property of the subclass."""
-    cupys = set(map(id, ndarray.__mro__))
+    """Gives the attributes of a subclass's instance, without reading any property of the subclass."""
+    cupy_class_ids = set(map(id, ndarray.__mro__))
     for cls in mro_of(type(array)):
-        for name, descriptor in () if id(cls) in cupys else list(dict_of(cls).items()):
-            if type(descriptor) is MemberDescriptorType or (
-                name == "__dict__" and type(descriptor) is GetSetDescriptorType
-            ):
+        if id(cls) in cupy_class_ids:
+            continue
+        for name, descriptor in list(dict_of(cls).items()):
+            is_slot = type(descriptor) is MemberDescriptorType
+            if is_slot or (name == "__dict__" and type(descriptor) is GetSetDescriptorType):
                 with suppress(AttributeError):
                     yield Link(array, f".{name}", descriptor.__get__(array))
 
@@ -63,7 +67,8 @@ class Adapter(Library):
     packages = PACKAGES
 
     def __init__(self, cupy: Any) -> None:
-        self._cupy, cuda = cupy, cupy.cuda
+        self._cupy = cupy
+        cuda = cupy.cuda
         self._pools = Pools(cupy)
         self._pool_types = (cuda.MemoryPool, cuda.MemoryAsyncPool)
         self.array_types = (cupy.ndarray, cuda.MemoryPointer, cuda.BaseMemory, *self._pool_types)
@@ -71,23 +76,30 @@ class Adapter(Library):
         self.module_types = (cuda.Module,)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
-        ndarray, cuda = self._cupy.ndarray, self._cupy.cuda
+        ndarray = self._cupy.ndarray
+        cuda = self._cupy.cuda
         # Through the base class, so that a subclass's properties stay unread.
-        data, nbytes, base = ndarray.data.__get__, ndarray.nbytes.__get__, ndarray.base.__get__
+        data = ndarray.data.__get__
+        nbytes = ndarray.nbytes.__get__
+        base = ndarray.base.__get__
         pool_of = self._pools.name_for
-        if (spans := self._spans_of_one_pool(arrays)) is not None:
+        spans = self._spans_of_one_pool(arrays)
+        if spans is not None:
             bases = zip(arrays, map(base, arrays), strict=True) if thorough else ()
-            return Findings(
-                spans, [Link(array, ".base", whole, Role.BASE) for array, whole in bases if whole is not None]
-            )
-        spans, links = [], []
+            links = [Link(array, ".base", whole, Role.BASE) for array, whole in bases if whole is not None]
+            return Findings(spans, links)
+        spans = []
+        links = []
         for array in arrays:
             cls = type(array)
             if cls is ndarray or issubclass(cls, ndarray):
-                if (pointer := data(array)) is None:
+                pointer = data(array)
+                if pointer is None:
                     continue
-                memory, visible = pointer.mem, nbytes(array)
-                if thorough and (whole := base(array)) is not None:
+                memory = pointer.mem
+                visible = nbytes(array)
+                whole = base(array) if thorough else None
+                if whole is not None:
                     links.append(Link(array, ".base", whole, Role.BASE))
                 if cls is not ndarray:
                     links += _attributes_of(array, ndarray)
@@ -99,22 +111,35 @@ class Adapter(Library):
                 if memory is None:
                     continue
                 visible = memory.size
-            if address := memory.ptr:
+            address = memory.ptr
+            if address:
                 spans.append(Span(array, memory.device_id, address, memory.size, visible, pool_of(memory)))
         return Findings(spans, links)
 
     def _spans_of_one_pool(self, arrays: Sequence[Any]) -> list[Span] | None:
-        """The usual case, plain arrays that all come from one pool, needs less done for each."""
-        ndarray, pooled, new = self._cupy.ndarray, self._pools.memory_type, tuple.__new__
-        if not arrays or type(arrays[0]) is not ndarray or type(first := arrays[0].data.mem) is not pooled:
+        """Lists the spans of plain arrays that all come from one pool, or gives None for any others.
+
+        That is the usual case, and needs less done for each array.
+        """
+        ndarray = self._cupy.ndarray
+        pooled = self._pools.memory_type
+        if not arrays or type(arrays[0]) is not ndarray:
             return None
+        first = arrays[0].data.mem
+        if type(first) is not pooled:
+            return None
+        new = tuple.__new__
         no_role = Role.NONE
-        pool, ordinal, name = first.pool, first.device_id, self._pools.name_for(first)
-        spans = [
-            new(Span, (array, ordinal, memory.ptr, memory.size, array.nbytes, name, no_role))
-            for array in arrays
-            if type(array) is ndarray and type(memory := array.data.mem) is pooled and memory.pool is pool
-        ]
+        pool = first.pool
+        ordinal = first.device_id
+        name = self._pools.name_for(first)
+        spans = []
+        for array in arrays:
+            if type(array) is not ndarray:
+                continue
+            memory = array.data.mem
+            if type(memory) is pooled and memory.pool is pool:
+                spans.append(new(Span, (array, ordinal, memory.ptr, memory.size, array.nbytes, name, no_role)))
         return spans if len(spans) == len(arrays) else None
 
     def describe(self, array: Any) -> str:
@@ -134,7 +159,8 @@ class Adapter(Library):
         pointers = list(map(ndarray.data.__get__, arrays))
         if not _have_no_other_references(pointers):
             return False
-        return _have_no_other_references([pointer.mem for pointer in {id(one): one for one in pointers}.values()])
+        distinct = {id(pointer): pointer for pointer in pointers}
+        return _have_no_other_references([pointer.mem for pointer in distinct.values()])
 
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)
@@ -150,13 +176,15 @@ class Adapter(Library):
         plans = self._cupy.fft.config.get_plan_cache() if "cupy.cuda.cufft" in sys.modules else None
         if plans is not None and plans.get_curr_size():
             caches.append(Cache(Kind.FFT_PLANS, "CuPy FFT plans", plans.clear, (plans,)))
-        if release := self._pools.release_of_borrowed(ordinal):
+        release = self._pools.release_of_borrowed(ordinal)
+        if release:
             caches.append(Cache(Kind.NATIVE, "CuPy's cache on a custom allocator", release))
         return caches
 
     def pinned_bytes(self) -> int:
         # The pinned pool has no counters, so look into its containers.
-        sizes, level = {}, gc.get_referents(self._cupy.get_default_pinned_memory_pool())
+        sizes = {}
+        level = gc.get_referents(self._cupy.get_default_pinned_memory_pool())
         while level:
             sizes.update({item.ptr: item.size for item in level if type(item) is self._cupy.cuda.PinnedMemory})
             level = gc.get_referents(*(item for item in level if isinstance(item, dict | list | set)))
@@ -190,14 +218,16 @@ class Adapter(Library):
                     yield int(builder.stream.handle)
 
     def _is_valid(self, stream: Any) -> bool:
-        """Two kinds of stream are safe to ask about only once CuPy has begun a capture on them.
+        """Says whether a stream is safe to ask about. Two kinds are so only once CuPy has begun a capture on them.
 
         Whatever made an external stream may have destroyed it. And asking about the per-thread default stream creates
         it, which takes GPU memory and crashes a process that exits while parked.
         """
         fields = vars(stream)
         is_cupys = issubclass(type(stream), self._cupy.cuda.Stream) and fields.get("_foreign_stream_ref") is None
-        return (is_cupys and fields.get("ptr") != _PER_THREAD_STREAM) or fields.get("_graph_host_funcargs") is not None
+        if is_cupys and fields.get("ptr") != _PER_THREAD_STREAM:
+            return True
+        return fields.get("_graph_host_funcargs") is not None
 
     def why_uncounted(self, cells: Sequence[str]) -> str:
         has_pool = self._pools.allocator_pool() is not None or self._pools.uses_async
@@ -209,7 +239,8 @@ class Adapter(Library):
     def release_stray_frames(self) -> None:
         # Showing a traceback loads cupy.testing. Without pytest, that keeps its ImportError, and so the error shown.
         module = sys.modules.get("cupy.testing._pytest_impl")
-        if isinstance(error := getattr(module, "_error", None), ImportError):
+        error = getattr(module, "_error", None)
+        if isinstance(error, ImportError):
             error.__traceback__ = error.__context__ = None
 
     def trace(self) -> Tracer:
@@ -217,7 +248,9 @@ class Adapter(Library):
 
     def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
         pool = self._pools.allocator_pool()
-        return (pool.get_limit() or None) if pool else None
+        if not pool:
+            return None
+        return pool.get_limit() or None
 
     def pool_rules(self) -> PoolRules | None:
         return PoolRules() if type(self._pools.allocator_pool()) is self._cupy.cuda.MemoryPool else None

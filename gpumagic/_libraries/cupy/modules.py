@@ -51,22 +51,32 @@ class Modules:
     """The CUDA modules that CuPy has loaded."""
 
     def __init__(self, cupy: Any, state: State, find: Finder, ordinal: int) -> None:
-        self._cupy, self._state, self._find, self._ordinal = cupy, state, find, ordinal
-        self._function, self._raw = cupy.cuda.function, cupy._core.raw
+        self._cupy = cupy
+        self._state = state
+        self._find = find
+        self._ordinal = ordinal
+        self._function = cupy.cuda.function
+        self._raw = cupy._core.raw
 
     def with_state(self) -> list[StatefulModule]:
-        """Those whose globals would not come back. The device must be current and idle, and no other thread compile."""
+        """Lists the modules whose globals would not come back.
+
+        The device must be current and idle, and no other thread may compile.
+        """
         loaded: dict[int, _Loaded] = {}
-        for one in (*self._in_memos(), *self._in_kernels(), *self._in_users_memos()):
-            loaded.setdefault(one.module.ptr, one._replace(owners=[])).owners.extend(one.owners)
-        namespaces = gc.get_referents(*(one for name, one in list(sys.modules.items()) if is_within(name, PACKAGES)))
-        cupys_own = {id(value) for names in namespaces if type(names) is dict for value in names.values()}
+        for entry in (*self._in_memos(), *self._in_kernels(), *self._in_users_memos()):
+            merged = loaded.setdefault(entry.module.ptr, entry._replace(owners=[]))
+            merged.owners.extend(entry.owners)
+        python_modules = (module for name, module in list(sys.modules.items()) if is_within(name, PACKAGES))
+        namespaces = [names for names in gc.get_referents(*python_modules) if type(names) is dict]
+        cupy_object_ids = {id(value) for names in namespaces for value in names.values()}
         found = []
         for handle, (_, image, owners) in loaded.items():
-            if not handle or not cupys_own.isdisjoint(map(id, owners)):
+            if not handle or not cupy_object_ids.isdisjoint(map(id, owners)):
                 continue
             try:
-                if not (variables := changed_variables(handle, image())):
+                variables = changed_variables(handle, image())
+                if not variables:
                     continue
                 description = f"a module with device globals that have changed ({format_list(variables)})"
             except Exception:
@@ -79,31 +89,39 @@ class Modules:
         return module if type(module) is self._function.Module else None
 
     def _memo_entries(self, *, of_cupy: bool) -> Iterator[tuple[Any, tuple[Any, ...], Any]]:
-        """The function, the key and the module, for each module of this device that `cupy.memoize` keeps."""
+        """Gives the function, the key and the module, for each module of this device that `cupy.memoize` keeps."""
         for function, memo in self._state.memos(self._find):
             if is_within(str(getattr(function, "__module__", "")), PACKAGES) == of_cupy:
                 for key, value in memo.items():
-                    if key[0] in (self._ordinal, -1) and (module := self._module_in(value)):
+                    if key[0] not in (self._ordinal, -1):
+                        continue
+                    module = self._module_in(value)
+                    if module:
                         yield function, key, module
 
     def _in_memos(self) -> Iterator[_Loaded]:
         cupy = self._cupy
-        raw, others = self._find([cupy.RawKernel, cupy.RawModule]), self._find([cupy.ReductionKernel])
+        raw_sources = self._find([cupy.RawKernel, cupy.RawModule])
+        reductions = self._find([cupy.ReductionKernel])
         for function, (_, arguments, *keywords), module in self._memo_entries(of_cupy=True):
             image = partial(self._image_from, partial(function, *arguments, **dict(*keywords)))
             if function is self._raw._get_raw_module.__wrapped__:
                 code, path = arguments[:2]
-                owners = [one for one in raw if (one.code, one.file_path) == (code, path)]
+                owners = [source for source in raw_sources if (source.code, source.file_path) == (code, path)]
                 yield _Loaded(module, Path(path).read_bytes if code is None else image, owners)
             else:
                 words = {argument for argument in arguments if type(argument) is str}
-                yield _Loaded(module, image, [one for one in others if {one.name, one.preamble} <= words])
+                owners = [kernel for kernel in reductions if {kernel.name, kernel.preamble} <= words]
+                yield _Loaded(module, image, owners)
 
     def _in_kernels(self) -> Iterator[_Loaded]:
-        """A kernel keeps its functions even after `cupy.clear_memo()`."""
+        """Gives the modules that kernels keep. A kernel keeps its functions even after `cupy.clear_memo()`."""
         for kernel in self._find([self._cupy.RawKernel]):
             for functions in lists_in(kernel):
-                if len(functions) > self._ordinal and (module := self._module_in(functions[self._ordinal])):
+                if len(functions) <= self._ordinal:
+                    continue
+                module = self._module_in(functions[self._ordinal])
+                if module:
                     yield _Loaded(module, partial(self._image_of_raw_kernel, kernel), [kernel])
         for kernel in self._find([self._cupy.ElementwiseKernel]):
             make = self._cupy._core._kernel._get_elementwise_kernel.__wrapped__

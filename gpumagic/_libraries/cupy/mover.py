@@ -33,10 +33,14 @@ class CupyInventory(Inventory):
     """The `Inventory` of CuPy's objects."""
 
     def __init__(self, cupy: Any, pools: Pools, storage: Storage, state: State) -> None:
-        self._cupy, self._pools, self._storage, self._state = cupy, pools, storage, state
+        self._cupy = cupy
+        self._pools = pools
+        self._storage = storage
+        self._state = state
         self._scan = Scan([*storage.classes, *state.classes])
         self._find = self._scan.find
-        self._arrays, self._pointers = self._find([storage.array]), self._find([storage.pointer])
+        self._arrays = self._find([storage.array])
+        self._pointers = self._find([storage.pointer])
         # The adapter reads and releases only the pools that it has met.
         for pool in self._find([storage.whole_pool]):
             pools.add(pool)
@@ -49,18 +53,20 @@ class CupyInventory(Inventory):
         return self._storage.blocks(self._pointers)
 
     def blocks(self, ordinal: int, *, only_pooled: bool = False) -> list[Block]:
-        return [
-            one
-            for one in self._blocks
-            if one.ordinal == ordinal and (not only_pooled or (one.home.pool and not one.host))
-        ]
+        blocks: list[Block] = [block for block in self._blocks if block.ordinal == ordinal]
+        if only_pooled:
+            return [block for block in blocks if block.home.pool and not block.host]
+        return blocks
 
-    def _is_held_elsewhere(self, one: object, holders: Counter[int]) -> bool:
-        return self._scan.references[id(one)] > holders[id(one)] or id(one) in self._scan.unseen
+    def _is_held_elsewhere(self, part: object, holders: Counter[int]) -> bool:
+        return self._scan.references[id(part)] > holders[id(part)] or id(part) in self._scan.unseen
 
     def _exported_pointers(self) -> Iterator[tuple[Any, Any]]:
-        arrays = (array for array in self._arrays if id(array) in self._scan.unseen)
-        return ((array, pointer) for array in arrays if (pointer := self._storage.pointer_of(array)) is not None)
+        for array in self._arrays:
+            if id(array) in self._scan.unseen:
+                pointer = self._storage.pointer_of(array)
+                if pointer is not None:
+                    yield array, pointer
 
     def fixed_addresses(self) -> Iterator[tuple[int, Message]]:
         storage = self._storage
@@ -79,15 +85,18 @@ class CupyInventory(Inventory):
                 yield memory.ptr, Message(Code.MEMORY_IS_HELD)
         yield from ((pointer.ptr, Message(Code.EXPORTED)) for _, pointer in self._exported_pointers())
         for array in self._state.address_holders(self._find):
-            if array is not None and (pointer := storage.pointer_of(array)) is not None:
+            if array is None:
+                continue
+            pointer = storage.pointer_of(array)
+            if pointer is not None:
                 yield pointer.ptr, Message(Code.READ_BY_TEXTURE)
 
     def _bound_objects(self, caches: Sequence[Any], *, only_addresses: bool) -> list[Blocker]:
         freed = self._scan.freed_with(caches, _PLAN_CACHE_PARTS)
         return [
-            Blocker(binding.description, [one], id(one) in self._scan.unseen)
-            for one, binding in self._state.bound_objects(self._find)
-            if id(one) not in freed and (binding.has_address or not only_addresses)
+            Blocker(binding.description, [bound], id(bound) in self._scan.unseen)
+            for bound, binding in self._state.bound_objects(self._find)
+            if id(bound) not in freed and (binding.has_address or not only_addresses)
         ]
 
     def address_blockers(self) -> list[Blocker]:
@@ -101,20 +110,24 @@ class CupyInventory(Inventory):
         return [*self._bound_objects(caches, only_addresses=False), *self._memory_blockers(ordinals)]
 
     def _memory_blockers(self, ordinals: Collection[int]) -> Iterator[Blocker]:
-        storage, fixed = self._storage, {}
+        storage = self._storage
+        fixed = {}
         pointed_at = Counter(id(pointer.mem) for pointer in self._pointers)
         for memory in storage.memories(self._find):
             if memory.ptr and memory.device_id in ordinals:
-                if description := storage.why_fixed(memory):
+                description = storage.why_fixed(memory)
+                if description:
                     fixed[id(memory)] = Blocker(description, [memory])
                 elif self._is_held_elsewhere(memory, pointed_at):
                     yield Blocker("a bare `Memory` object", [memory], is_certain=True)
-        users = defaultdict(list)
-        for array in self._arrays if fixed else ():
-            users[id(storage.pointer_of(array))].append(array)
-        for pointer in self._pointers if fixed else ():
-            if blocker := fixed.get(id(pointer.mem)):
-                fixed[id(pointer.mem)] = blocker._replace(objects=[*users[id(pointer)], pointer, *blocker.objects])
+        if fixed:
+            users = defaultdict(list)
+            for array in self._arrays:
+                users[id(storage.pointer_of(array))].append(array)
+            for pointer in self._pointers:
+                blocker = fixed.get(id(pointer.mem))
+                if blocker:
+                    fixed[id(pointer.mem)] = blocker._replace(objects=[*users[id(pointer)], pointer, *blocker.objects])
         yield from fixed.values()
         for array, pointer in self._exported_pointers():
             if pointer.ptr and pointer.device_id in ordinals:
@@ -136,13 +149,15 @@ class CupyInventory(Inventory):
         return self._state.pinned_addresses(self._find)
 
     def unowned_bytes(self, ordinal: int) -> int:
-        storage, found = self._storage, Counter[int]()
+        storage = self._storage
+        found = Counter[int]()
         for memory in storage.memories(self._find):
             found[id(storage.pool_of(memory))] += memory.size
         missing = sum(pool.used_bytes() - found[id(pool)] for pool in self._find([storage.pool]))
         live = sum(pool.live_bytes for pool in self._pools.read(ordinal) if pool.name == ASYNC)
+        async_blocks = (block for block in self._blocks if block.home.is_async and block.ordinal == ordinal)
         # The driver rounds each size up.
-        known = sum(one.size + -one.size % 512 for one in self._blocks if one.home.is_async and one.ordinal == ordinal)
+        known = sum(block.size + -block.size % 512 for block in async_blocks)
         return int(missing + max(0, live - known))
 
 
@@ -153,7 +168,9 @@ class CupyMover(Mover):
     survives_restart = True
 
     def __init__(self, cupy: Any, pools: Pools, offloaded: Mapping[int, HostBlock]) -> None:
-        self._cupy, self._pools, self._offloaded = cupy, pools, offloaded
+        self._cupy = cupy
+        self._pools = pools
+        self._offloaded = offloaded
         self._settings: list[KernelSetting] = []
 
     # Late, since making these is what fails on a CuPy that is built differently.
@@ -203,7 +220,7 @@ class CupyMover(Mover):
         self._settings += self._state.kernel_settings(self._finder(), ordinal)
 
     def restore_settings(self, ordinal: int) -> bool:
-        settings = [one for one in self._settings if one.ordinal == ordinal]
+        settings = [setting for setting in self._settings if setting.ordinal == ordinal]
         for kernel, _, name, value in settings:
             setattr(kernel, name, value)
         return bool(settings)

@@ -17,13 +17,14 @@ _FROM_THE_DRIVER = {"Memory": NAME, "ManagedMemory": _MANAGED}
 
 
 def is_wrapper(allocator: object) -> bool:
-    """Whether it is one of ours."""
+    """Says whether an allocator is one of our wrappers."""
     return type(allocator) is FunctionType and "gpumagic_wraps" in vars(allocator)
 
 
 def _release(pools: Iterable[weakref.ref[Any]]) -> None:
     for reference in pools:
-        if (pool := reference()) is not None:
+        pool = reference()
+        if pool is not None:
             pool.free_all_blocks()
 
 
@@ -36,43 +37,56 @@ class Pools:
     """
 
     def __init__(self, cupy: Any) -> None:
-        self._cupy, self._cuda = cupy, cupy.cuda
-        self.memory_type, self._part_type = cupy.cuda.memory.PooledMemory, cupy.cuda.memory.SingleDeviceMemoryPool
+        self._cupy = cupy
+        self._cuda = cupy.cuda
+        self.memory_type = cupy.cuda.memory.PooledMemory
+        self._part_type = cupy.cuda.memory.SingleDeviceMemoryPool
         self._known: dict[weakref.ref[Any], tuple[int, str]] = {}
         self.uses_async = False
         self.allocation_count = self.failure_count = 0
 
     def allocator_pool(self) -> Any:
-        """Remembers the pool behind the current allocator. None unless that is a pool of CuPy's that is counted."""
+        """Remembers the pool behind the current allocator, and gives it if it is a pool of CuPy's that is counted."""
         allocator = self._cuda.get_allocator()
         while is_wrapper(allocator):
             allocator = allocator.gpumagic_wraps
         self.uses_async |= allocator is self._cuda.malloc_async
         pool_types = (self._cuda.MemoryPool, self._cuda.MemoryAsyncPool)
-        if (pool := next((owner for owner in gc.get_referents(allocator) if type(owner) in pool_types), None)) is None:
+        pool = next((owner for owner in gc.get_referents(allocator) if type(owner) in pool_types), None)
+        if pool is None:
             return None
-        return None if _BORROWED in self.add(pool) else pool
+        names = self.add(pool)
+        return None if _BORROWED in names else pool
 
     def add(self, pool: Any) -> list[str]:
-        """Returns the names of its parts."""
+        """Remembers a pool, and returns the names of its parts."""
         if issubclass(type(pool), self._cuda.MemoryAsyncPool):
             self.uses_async = True
             return [ASYNC]
-        # CuPy 14 keeps the parts in a tuple, and CuPy 13 in a dict.
-        return [
-            self._remember(weakref.ref(part), ordinal)
-            for parts in gc.get_referents(pool)
-            if isinstance(parts, tuple | dict)
-            for ordinal, part in list(parts.items() if isinstance(parts, dict) else enumerate(parts))
-            if type(part) is self._part_type
-        ]
+        names = []
+        for parts in gc.get_referents(pool):
+            # CuPy 14 keeps the parts in a tuple, and CuPy 13 in a dict.
+            if not isinstance(parts, tuple | dict):
+                continue
+            numbered = list(parts.items() if isinstance(parts, dict) else enumerate(parts))
+            for ordinal, part in numbered:
+                if type(part) is self._part_type:
+                    names.append(self._remember(weakref.ref(part), ordinal))
+        return names
+
+    def _name_by_allocator(self, part: Any) -> str:
+        sources = [field for field in gc.get_referents(part) if callable(field) and type(field) is not weakref.ref]
+        is_managed = any(source is self._cuda.malloc_managed for source in sources)
+        is_cupys = all(
+            type(source) is type(self._cuda.alloc) and source.__module__.startswith("cupy") for source in sources
+        )
+        if is_managed:
+            return _MANAGED
+        return NAME if is_cupys else _BORROWED
 
     def _remember(self, reference: weakref.ref[Any], ordinal: int, block: Any = None) -> str:
         if reference not in self._known:
-            sources = [one for one in gc.get_referents(reference()) if callable(one) and type(one) is not weakref.ref]
-            managed = any(source is self._cuda.malloc_managed for source in sources)
-            is_cupys = all(type(one) is type(self._cuda.alloc) and one.__module__.startswith("cupy") for one in sources)
-            self._known[reference] = (ordinal, _MANAGED if managed else NAME if is_cupys else _BORROWED)
+            self._known[reference] = (ordinal, self._name_by_allocator(reference()))
         if self._known[reference][1] == _BORROWED and block is not None:
             self._known[reference] = (ordinal, _FROM_THE_DRIVER.get(block.identity, _BORROWED))
         return self._known[reference][1]
@@ -82,12 +96,14 @@ class Pools:
         return partial(_release, parts) if parts else None
 
     def name_for(self, memory: Any) -> str | None:
-        """The pool that a piece of memory is an allocation of."""
+        """Names the pool that a piece of memory is an allocation of."""
         cls = type(memory)
         if cls is self.memory_type:
-            if (reference := memory.pool)() is None:
+            reference = memory.pool
+            if reference() is None:
                 return UNPOOLED_MANAGED if memory.identity == "ManagedMemory" else UNPOOLED
-            return None if (name := self._remember(reference, memory.device_id, memory)) == _BORROWED else name
+            name = self._remember(reference, memory.device_id, memory)
+            return None if name == _BORROWED else name
         if cls is self._cuda.MemoryAsync:
             self.uses_async = True
             return ASYNC
@@ -96,11 +112,14 @@ class Pools:
         return UNPOOLED if cls is self._cuda.Memory else None
 
     def read(self, ordinal: int) -> list[Pool]:
-        if self.allocator_pool() is not (default := self._cupy.get_default_memory_pool()):
+        current = self.allocator_pool()
+        default = self._cupy.get_default_memory_pool()
+        if current is not default:
             self.add(default)
         groups: dict[str, dict[weakref.ref[Any], Any]] = {}
         for reference, (device, name) in list(self._known.items()):
-            if (part := reference()) is None:
+            part = reference()
+            if part is None:
                 self._known.pop(reference, None)
             elif device == ordinal and name != _BORROWED:
                 groups.setdefault(name, {})[reference] = part
@@ -108,7 +127,8 @@ class Pools:
         for name, parts in groups.items():
             reserved = sum(part.total_bytes() for part in parts.values())
             live = reserved - sum(part.free_bytes() for part in parts.values())
-            release, managed = partial(_release, list(parts)), name == _MANAGED
+            release = partial(_release, list(parts))
+            managed = name == _MANAGED
             pools.append(
                 Pool(
                     name,

@@ -18,8 +18,10 @@ _MEMOS = {
     "cupy._core.new_fusion:Fusion": "_cache",
     "cupyx.jit._interface:_JitRawKernel": "_cache",
 }
-_PLAN_CACHE, _WATCHER = "cupy.fft._cache:PlanCache", "cupy.cuda.pinned_memory:_EventWatcher"
-_THREAD_STATE, _RUNTIME_STATE = "cupy_backends.cuda.stream:_ThreadLocal", "cupy_backends.cuda.api.runtime:_ThreadLocal"
+_PLAN_CACHE = "cupy.fft._cache:PlanCache"
+_WATCHER = "cupy.cuda.pinned_memory:_EventWatcher"
+_THREAD_STATE = "cupy_backends.cuda.stream:_ThreadLocal"
+_RUNTIME_STATE = "cupy_backends.cuda.api.runtime:_ThreadLocal"
 _TUNABLE = ("max_dynamic_shared_size_bytes", "preferred_shared_memory_carveout")
 _USUAL_SHARED_BYTES = 48 * 2**10
 _DEFAULT_STREAMS = (0, 1, 2)
@@ -35,7 +37,10 @@ class KernelSetting(NamedTuple):
 
 
 def _class(place: str) -> type | None:
-    """None where its module has not been imported. Raises `AttributeError` where the module lacks it."""
+    """Gives the class at `module:name`, or None where its module has not been imported.
+
+    Raises `AttributeError` where the module lacks it.
+    """
     module, _, name = place.partition(":")
     return getattr(sys.modules[module], name) if module in sys.modules else None
 
@@ -45,7 +50,7 @@ def _classes(*places: str) -> list[type]:
 
 
 def lists_in(*owners: object) -> list[list[Any]]:
-    """Cython hides some fields from Python, but not from the collector."""
+    """Gives the lists that these objects refer to. Cython hides some fields from Python, but not from the collector."""
     return [field for field in gc.get_referents(*owners) if type(field) is list]
 
 
@@ -60,9 +65,18 @@ class State:
     """
 
     def __init__(self, cupy: Any) -> None:
-        self._cupy, self._cuda = cupy, cupy.cuda
-        self._bindings = {cls: binding for cls in library_classes() if (binding := binding_of(cls))}
-        self._memos = {cls: name for place, name in _MEMOS.items() if (cls := _class(place))}
+        self._cupy = cupy
+        self._cuda = cupy.cuda
+        self._bindings: dict[type, Binding] = {}
+        for cls in library_classes():
+            binding = binding_of(cls)
+            if binding:
+                self._bindings[cls] = binding
+        self._memos: dict[type, str] = {}
+        for place, name in _MEMOS.items():
+            memo_class = _class(place)
+            if memo_class:
+                self._memos[memo_class] = name
         sources = [cupy.RawKernel, cupy.RawModule, cupy.ElementwiseKernel, cupy.ReductionKernel]
         others = _classes(_PLAN_CACHE, _WATCHER, _THREAD_STATE, _RUNTIME_STATE)
         self.classes = [*self._bindings, *self._memos, *sources, *others, threading.local]
@@ -82,15 +96,19 @@ class State:
         return self._cuda.get_current_stream(ordinal).ptr not in _DEFAULT_STREAMS
 
     def bound_objects(self, find: Finder) -> Iterator[tuple[Any, Binding]]:
-        """All that would not survive the context, or is not known to."""
-        defaults = {*map(id, find(_classes("cupy.cuda.stream:_BaseStream")))} - {*map(id, self.streams(find))}
-        defaults |= ids_of_constants()
-        for one in find(list(self._bindings)):
-            if id(one) not in defaults and (binding := self._bindings.get(type(one)) or binding_of(type(one))):
-                yield one, binding
+        """Gives each object that would not survive the context, or is not known to, with its binding."""
+        default_ids = set(map(id, find(_classes("cupy.cuda.stream:_BaseStream"))))
+        default_ids -= set(map(id, self.streams(find)))
+        default_ids |= ids_of_constants()
+        for instance in find(list(self._bindings)):
+            if id(instance) in default_ids:
+                continue
+            binding = self._bindings.get(type(instance)) or binding_of(type(instance))
+            if binding:
+                yield instance, binding
 
     def address_holders(self, find: Finder) -> list[Any]:
-        """The arrays whose raw address a texture has."""
+        """Lists the arrays whose raw address a texture has."""
         return [resource.arr for resource in find(_classes("cupy.cuda.texture:ResourceDescriptor"))]
 
     def pinned_addresses(self, find: Finder) -> set[int]:
@@ -100,7 +118,7 @@ class State:
         return len(find(_classes(_THREAD_STATE))) > 1 or len(find(_classes(_RUNTIME_STATE))) > 1
 
     def extensions_in_use(self, find: Finder) -> Iterator[str]:
-        """Those that keep handles where they cannot be reached."""
+        """Names the extensions in use that keep handles where they cannot be reached."""
         if any(vars(local).get("cutensor_handles") for local in self._locals(find)):
             yield "cuTENSOR"
         if "cupyx.cudnn" in sys.modules:
@@ -110,27 +128,29 @@ class State:
         return [local for local in find([threading.local]) if type(local) is threading.local]
 
     def _handles(self, find: Finder) -> list[dict[int, Any]]:
-        entries = (entry for local in self._locals(find) for entry in vars(local).values() if type(entry) is dict)
-        return [one for one in entries if any(type(handle) is self._cuda.device.Handle for handle in one.values())]
+        values = (value for local in self._locals(find) for value in vars(local).values())
+        tables = (value for value in values if type(value) is dict)
+        return [table for table in tables if any(type(value) is self._cuda.device.Handle for value in table.values())]
 
     def _scope_of_raw_modules(self) -> Any:
-        """The closure of a function that `cupy.memoize` has wrapped."""
-        scopes = gc.get_referents(self._cupy._core.raw._get_raw_module)
-        (scope,) = (one for one in scopes if "scope" in type(one).__name__)
+        """Gives the closure of a function that `cupy.memoize` has wrapped."""
+        fields = gc.get_referents(self._cupy._core.raw._get_raw_module)
+        (scope,) = (field for field in fields if "scope" in type(field).__name__)
         return scope
 
     def memos(self, find: Finder) -> list[tuple[Any, dict[Any, Any]]]:
-        """Each function that `cupy.memoize` has wrapped, with its results."""
+        """Lists each function that `cupy.memoize` has wrapped, with its results."""
         found = []
         for fields in map(gc.get_referents, find([type(self._scope_of_raw_modules())])):
-            (function,), (memo,) = filter(callable, fields), (one for one in fields if type(one) is dict)
+            (function,) = filter(callable, fields)
+            (memo,) = (field for field in fields if type(field) is dict)
             found.append((function, memo))
         return found
 
     def _memoized(self) -> list[dict[Any, Any]]:
-        """The dicts that `clear_memo` clears, some of which have outlived their function."""
-        (memo,) = (one for one in gc.get_referents(self._scope_of_raw_modules()) if type(one) is dict)
-        (memos,) = (one for one in gc.get_referrers(memo) if type(one) is list and _are_dicts(one))
+        """Lists the dicts that `clear_memo` clears, some of which have outlived their function."""
+        (memo,) = (field for field in gc.get_referents(self._scope_of_raw_modules()) if type(field) is dict)
+        (memos,) = (holder for holder in gc.get_referrers(memo) if type(holder) is list and _are_dicts(holder))
         return list(memos)
 
     def _containers(self, find: Finder) -> list[Any]:
@@ -138,12 +158,12 @@ class State:
         return [*memos, *lists_in(*find([self._cupy.RawKernel])), *self._handles(find)]
 
     def caches(self, find: Finder) -> list[Any]:
-        """The objects whose contents `forget` lets go of."""
+        """Lists the objects whose contents `forget` lets go of."""
         others = find([*_classes(_PLAN_CACHE), self._cuda.PinnedMemoryPool])
         return [*self._containers(find), *self._memoized(), *others, *lists_in(*find(_classes(_WATCHER)))]
 
     def kernel_settings(self, find: Finder, ordinal: int) -> list[KernelSetting]:
-        """The device must be current."""
+        """Lists the attributes that the user has set on raw kernels. The device must be current."""
         kernel_settings = []
         for kernel in find([self._cupy.RawKernel]):
             if any(len(functions) > ordinal and functions[ordinal] for functions in lists_in(kernel)):
@@ -155,7 +175,10 @@ class State:
         return kernel_settings
 
     def forget(self, find: Finder) -> None:
-        """CuPy makes all of this again when it is next needed, the kernels from its cache on disk."""
+        """Empties CuPy's caches of kernels, handles, plans and pinned memory.
+
+        CuPy makes all of this again when it is next needed, the kernels from its cache on disk.
+        """
         for container in (*self._containers(find), *find(_classes(_PLAN_CACHE))):
             container.clear()
         self._cupy.clear_memo()
@@ -163,16 +186,16 @@ class State:
             pool.free_all_blocks()
 
     def forget_context(self, find: Finder, ordinal: int) -> None:
-        """CuPy notes that it has made a context, and would load its next kernel without making another."""
+        """Clears CuPy's note that it has made a context, or it would load its next kernel without making another."""
         for made in lists_in(*find(_classes(_RUNTIME_STATE))):
             made[ordinal] = False
 
     def make_context(self) -> None:
-        """Through the runtime, which then keeps it alive. The device must be current."""
+        """Makes a context through the runtime, which then keeps it alive. The device must be current."""
         self._cuda.runtime.memGetInfo()
 
     def passes_self_test(self) -> bool:
-        """The device must be current."""
+        """Says whether a small sum comes out right on the GPU. The device must be current."""
         # Outside the pools, which may be at a limit that the user set.
         with self._cuda.using_allocator(None):
             numbers = self._cupy.arange(100)

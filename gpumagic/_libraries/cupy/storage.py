@@ -42,30 +42,36 @@ class Storage:
 
     def __init__(self, cupy: Any, offloaded: Mapping[int, HostBlock]) -> None:
         self._offloaded = offloaded
-        self._cuda = cuda = cupy.cuda
-        self.array, self.pointer, self._memory = cupy.ndarray, cuda.MemoryPointer, cuda.BaseMemory
-        self.pool, self._pooled = cuda.memory.SingleDeviceMemoryPool, cuda.memory.PooledMemory
-        self.whole_pool, self.chunk = cuda.MemoryPool, cuda.memory._Chunk
+        cuda = cupy.cuda
+        self._cuda = cuda
+        self.array = cupy.ndarray
+        self.pointer = cuda.MemoryPointer
+        self._memory = cuda.BaseMemory
+        self.pool = cuda.memory.SingleDeviceMemoryPool
+        self._pooled = cuda.memory.PooledMemory
+        self.whole_pool = cuda.MemoryPool
+        self.chunk = cuda.memory._Chunk
         self.classes = [self.array, self.pointer, self._memory, self.pool, self.whole_pool, self.chunk]
         self.pointer_of = cupy.ndarray.data.__get__
 
     def can_repoint(self) -> bool:
-        first, second = (self._cuda.UnownedMemory(address, 64, None, 0) for address in (1024, 2048))
+        first = self._cuda.UnownedMemory(1024, 64, None, 0)
+        second = self._cuda.UnownedMemory(2048, 64, None, 0)
         pointer = self.pointer(first, 0)
         self.pointer.__init__(pointer, second, 8)
         return pointer.mem is second and pointer.ptr == 2056
 
     def memories(self, find: Finder) -> list[Any]:
-        """Without the pools' own segments, which CuPy 13 lets the collector see."""
-        segments = {id(chunk.mem) for chunk in find([self.chunk])}
-        return [memory for memory in find([self._memory]) if id(memory) not in segments]
+        """Lists the memory objects, without the pools' own segments, which CuPy 13 lets the collector see."""
+        segment_ids = {id(chunk.mem) for chunk in find([self.chunk])}
+        return [memory for memory in find([self._memory]) if id(memory) not in segment_ids]
 
     def _host_of(self, memory: Any) -> HostBlock | None:
         host = self._offloaded.get(memory.ptr) if self._offloaded else None
         return host if host and host.owner_id == id(memory) else None
 
     def why_fixed(self, memory: Any) -> str:
-        """What kind of memory this is if it cannot be made again, or nothing."""
+        """Says what kind of memory this is if it cannot be made again. Otherwise gives an empty string."""
         kind = memory.identity if type(memory) is self._pooled else type(memory).__name__
         if kind == "Memory" or type(memory) is self._cuda.MemoryAsync or self._host_of(memory):
             return ""
@@ -75,10 +81,11 @@ class Storage:
         return memory.pool() if type(memory) is self._pooled and memory.ptr else None
 
     def blocks(self, pointers: Iterable[Any]) -> list[CupyBlock]:
-        """In the order of their addresses."""
+        """Groups the pointers into the blocks that can move, in the order of their addresses."""
         groups = defaultdict(list)
         for pointer in pointers:
-            if (memory := pointer.mem) is not None and memory.ptr and not self.why_fixed(memory):
+            memory = pointer.mem
+            if memory is not None and memory.ptr and not self.why_fixed(memory):
                 groups[id(memory)].append(pointer)
         return sorted(map(self._block, groups.values()), key=lambda block: block.address)
 
@@ -88,7 +95,11 @@ class Storage:
         host = self._host_of(memory)
         pool = memory.pool if type(memory) is self._pooled else None
         is_async = type(memory) is self._cuda.MemoryAsync
-        home = host.home if host else Home(pool, is_async, memory.stream_ref if is_async else None)
+        if host:
+            home = host.home
+        else:
+            async_stream = memory.stream_ref if is_async else None
+            home = Home(pool, is_async, async_stream)
         return CupyBlock(memory.device_id, memory.ptr, memory.size, home, host, pointers=pointers, offsets=offsets)
 
     def detach(self, block: CupyBlock) -> None:
@@ -110,7 +121,7 @@ class Storage:
             self._note_streams(freed)
 
     def _note_streams(self, freed: Mapping[CupyBlock, int]) -> None:
-        """Takes the address at which each block has just been freed."""
+        """Notes each block's stream, given the address at which the block has just been freed."""
         pools = {block.home.pool for block in freed if block.home.pool and block.home.pool()}
         chunks = {pool: FreeChunks(pool(), self.chunk) for pool in pools}
         for block, address in freed.items():
@@ -123,15 +134,16 @@ class Storage:
         if home.stream_id is not None:
             # The pool only uses the number as a key, so the stream may have been destroyed.
             return self._cuda.stream._BaseStream(home.stream_id, block.ordinal)
-        return home.async_stream and home.async_stream()
+        return home.async_stream() if home.async_stream else None
 
     def allocate(self, block: CupyBlock, past_limit: bool) -> Any:
-        """New memory of the block's kind. The device must be current."""
+        """Allocates new memory of the block's kind. The device must be current."""
         home = block.home
         with self._stream_of(block) or nullcontext():
             if home.is_async:
                 return self._cuda.malloc_async(block.size).mem
-            if (pool := home.pool and home.pool()) is None:
+            pool = home.pool() if home.pool else None
+            if pool is None:
                 return self._cuda.Memory(block.size)
             limit = pool.get_limit()
             pool.set_limit(size=0 if past_limit else limit)

@@ -11,10 +11,13 @@ from typing import Any
 
 
 def _arenas_of(pool: Any) -> dict[int, Any]:
-    """Gives them by the number that CuPy knows their streams by."""
-    tables = (table for table in gc.get_referents(pool) if type(table) is dict)
-    # CuPy 13 has a second dict, of the chunks that are in use.
-    return {key: value for table in tables for key, value in table.items() if type(value).__name__ != "_Chunk"}
+    """Gives a pool's arenas, by the number that CuPy knows their streams by."""
+    arenas = {}
+    for table in gc.get_referents(pool):
+        if type(table) is dict:
+            # CuPy 13 has a second dict, of the chunks that are in use.
+            arenas.update({key: value for key, value in table.items() if type(value).__name__ != "_Chunk"})
+    return arenas
 
 
 def _free_chunks(pool: Any, stream_id: int, arena: Any, chunk_type: type) -> list[Any]:
@@ -44,5 +47,6 @@ class FreeChunks:
         """Gives the stream of the segment in which this address has just been freed."""
         if self._only_stream_id is not None:
             return self._only_stream_id
-        _, stream_id = self._starts[bisect_right(self._starts, (address, math.inf)) - 1]
+        index = bisect_right(self._starts, (address, math.inf)) - 1
+        _, stream_id = self._starts[index]
         return stream_id

@@ -11,7 +11,10 @@ from gpumagic._libraries.tracing import QueueTracer
 
 
 def install_hook(cupy: Any, note: Callable[[int, int, int], None]) -> Callable[[], None]:
-    """`note` is told the device, the address and the change in bytes. Returns the function that removes the hook."""
+    """Installs a hook on CuPy's pools, and returns the function that removes it.
+
+    `note` is told the device, the address and the change in bytes.
+    """
 
     class Hook(cupy.cuda.MemoryHook):  # type: ignore[misc]
         name = f"gpumagic-{id(note)}"

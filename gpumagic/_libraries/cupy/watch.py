@@ -17,19 +17,24 @@ from gpumagic._libraries.protocol import Activity, Detail, Locator, SiteEvent, W
 from gpumagic._libraries.tracing import MAX_EVENTS, levels_of, stack_from
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
-_SMALL, _MOST_SMALL_ALLOCATIONS = 2**20, 1_000
+_SMALL = 2**20
+_MOST_SMALL_ALLOCATIONS = 1_000
 _UNIT = 512
 
 
 def _step_aside(cuda: Any, allocate: Any) -> None:
-    """Put the allocator back, unless something else has wrapped the wrapper since."""
-    if is_wrapper(current := cuda.get_allocator()) and current.gpumagic_wraps is allocate:
+    """Puts the allocator back, unless something else has wrapped the wrapper since."""
+    current = cuda.get_allocator()
+    if is_wrapper(current) and current.gpumagic_wraps is allocate:
         with suppress(ValueError):  # inside `using_allocator`
             cuda.memory.set_allocator(allocate)
 
 
 def _without_stopped(allocator: Any) -> Any:
-    """A wrapper outlives its watch if the user saves and restores it, or if watches stop out of order."""
+    """Gives the allocator behind any wrappers whose watch has stopped.
+
+    A wrapper outlives its watch if the user saves and restores it, or if watches stop out of order.
+    """
     while is_wrapper(allocator) and allocator.gpumagic_has_stopped:
         allocator = allocator.gpumagic_wraps
     return allocator
@@ -74,7 +79,9 @@ class AllocatorWatch(Watch):
     def __init__(
         self, cupy: Any, pools: Pools, ordinals: Collection[int], detail: Detail, locate: Locator | None
     ) -> None:
-        self._cuda, self._pools, self._thread = cupy.cuda, pools, threading.get_ident()
+        self._cuda = cupy.cuda
+        self._pools = pools
+        self._thread = threading.get_ident()
         self._before = {ordinal: pools.read(ordinal) for ordinal in ordinals}
         self._rises: dict[int, int] = defaultdict(int)
         self._requests = _Requests()
@@ -100,7 +107,7 @@ class AllocatorWatch(Watch):
         self._event_switches.append(switch)
 
     def _note_bypass(self, *_: object, **__: object) -> AbstractContextManager[None]:
-        """The cell has chosen another allocator, if only for a while."""
+        """Notes that the cell has chosen another allocator, if only for a while."""
         self._was_bypassed = True
         return nullcontext()
 
@@ -112,14 +119,17 @@ class AllocatorWatch(Watch):
         if self._remove_hook:
             self._remove_hook()
         while self._event_switches:
-            self._event_switches.pop()(False)
+            switch = self._event_switches.pop()
+            switch(False)
 
     def _wrap(self, allocate: Any, pool: Any, version: str, in_a_long_loop: Callable[[], None] | None) -> Any:
         # CuPy 13 adds up every live allocation for `used_bytes`, but has far fewer free blocks.
         used = (lambda: pool.total_bytes() - pool.free_bytes()) if version < "14" else pool.used_bytes
         highs: dict[int, int] = defaultdict(lambda: -1)
         offsets: dict[int, int] = {}
-        rises, pools, before = self._rises, self._pools, self._before
+        rises = self._rises
+        pools = self._pools
+        before = self._before
 
         def note_high(device: int, level: int) -> None:
             if device not in offsets:
@@ -129,23 +139,28 @@ class AllocatorWatch(Watch):
             highs[device] = level
             rises[device] = max(0, level + offsets[device])
 
-        small_left, requests = _MOST_SMALL_ALLOCATIONS, self._requests
+        small_left = _MOST_SMALL_ALLOCATIONS
+        requests = self._requests
 
         def malloc(size: int) -> Any:
             nonlocal small_left
             requests.most_bytes += size + _UNIT
-            if in_a_long_loop and size < _SMALL and (small_left := small_left - 1) <= 0:
-                small_left = _MOST_SMALL_ALLOCATIONS
-                in_a_long_loop()
+            if in_a_long_loop and size < _SMALL:
+                small_left -= 1
+                if small_left <= 0:
+                    small_left = _MOST_SMALL_ALLOCATIONS
+                    in_a_long_loop()
             try:
                 pointer = allocate(size)
             except BaseException as error:
                 pools.failure_count += isinstance(error, MemoryError)
                 # Leave this frame out of the user's traceback.
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                if error.__traceback__:
+                    error.__traceback__ = error.__traceback__.tb_next
                 raise
             requests.block_count += size > 0
-            if (level := used()) > highs[pointer.device_id]:
+            level = used()
+            if level > highs[pointer.device_id]:
                 note_high(pointer.device_id, level)
             return pointer
 
@@ -158,29 +173,37 @@ class AllocatorWatch(Watch):
         if self._remove_hook:
             self._remove_hook()
         self._event_switches.clear()
+        current = self._cuda.get_allocator()
         # If the cell chose another allocator, that one stays, and we have missed its allocations.
-        intact = _without_stopped(current := self._cuda.get_allocator()) is self._wrapper and not self._was_bypassed
+        intact = _without_stopped(current) is self._wrapper and not self._was_bypassed
         self._wrapper.gpumagic_has_stopped = True
-        if (allocator := _without_stopped(current)) is not current:
+        allocator = _without_stopped(current)
+        if allocator is not current:
             with suppress(ValueError):  # inside `using_allocator`
                 self._cuda.memory.set_allocator(allocator)
         # The hook does not see other threads, as the wrapper does.
         seen = sum(delta > 0 for events in self._events.values() for _, _, delta, _ in events)
-        has_seen_all, activities = self._has_hook and seen >= self._requests.block_count, {}
+        has_seen_all = self._has_hook and seen >= self._requests.block_count
+        activities = {}
         for ordinal in ordinals:
-            before, after = self._before.get(ordinal, []), self._pools.read(ordinal)
+            before = self._before.get(ordinal, [])
+            after = self._pools.read(ordinal)
             if ordinal not in self._rises and not self._events[ordinal] and before == after and intact:
                 continue
             growth = sum(pool.live_bytes for pool in after) - sum(pool.live_bytes for pool in before)
-            rise, events = self._rises.get(ordinal, 0), self._events[ordinal]
+            rise = self._rises.get(ordinal, 0)
+            events = self._events[ordinal]
             levels = list(levels_of(events))
             complete = has_seen_all and len(events) < MAX_EVENTS and levels[-1] == growth and max(levels) >= rise
             # The hook also sees what is taken straight from a pool.
-            rise = max(levels) if complete else rise
+            if complete:
+                rise = max(levels)
             # Growth beyond the rise came from a pool that the wrapper does not stand before.
-            exact, allocated = intact and growth <= rise, ordinal in self._rises or rise > 0 or not intact
+            exact = intact and growth <= rise
             # So did what a pool took from the driver beyond all that the wrapper asked of it.
-            old, new = (sum(pool.reserved_bytes for pool in pools if pool.splits) for pools in (before, after))
-            exact = exact and (complete or new - old <= self._requests.most_bytes)
+            reserved_before = sum(pool.reserved_bytes for pool in before if pool.splits)
+            reserved_after = sum(pool.reserved_bytes for pool in after if pool.splits)
+            exact = exact and (complete or reserved_after - reserved_before <= self._requests.most_bytes)
+            allocated = ordinal in self._rises or rise > 0 or not intact
             activities[ordinal] = Activity(rise, exact, allocated, events if complete else None)
         return activities
