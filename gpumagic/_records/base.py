@@ -13,7 +13,7 @@ def _plain(value: Any) -> Any:
 
 
 def plain_data(record: Any) -> dict[str, Any]:
-    """With lists for tuples, and plain strings for kinds and messages."""
+    """Turns a record into a dict, with lists for tuples, and plain strings for kinds and messages."""
     return asdict(record, dict_factory=lambda fields: {name: _plain(value) for name, value in fields})
 
 
@@ -22,7 +22,7 @@ class Result:
     """A record that is shown to the user."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The record as plain data that survives a round trip through JSON."""
+        """Gives the record as plain data that survives a round trip through JSON."""
         return {"schema_version": SCHEMA_VERSION, **plain_data(self)}
 
     def to_text(self) -> str:

@@ -18,7 +18,7 @@ Outcome = TypeVar("Outcome", Snapshot, Report, ResetReport)
 
 @dataclass(frozen=True)
 class Worker(Generic[Outcome]):
-    """A worker that is "shared" runs in the process of another, whose result covers both."""
+    """One worker and its result. One that is "shared" runs in the process of another, whose result covers both."""
 
     name: str
     address: str
@@ -31,12 +31,14 @@ class Worker(Generic[Outcome]):
 
 
 def _sum(sizes: Sequence[int | None]) -> int | None:
-    return None if None in sizes or not sizes else sum(filter(None, sizes))
+    if None in sizes or not sizes:
+        return None
+    return sum(filter(None, sizes))
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Of one worker on one GPU, or summed over several. Only a report has a change and a peak."""
+    """The memory of one worker on one GPU, or the sum over several. Only a report has a change and a peak."""
 
     process_bytes: int | None
     live_bytes: int
@@ -138,7 +140,7 @@ class ClusterSkipped(Skipped):
 
 @dataclass(frozen=True, repr=False)
 class ClusterReset(Result):
-    """With `dry_run`, the figures are forecasts and nothing was touched."""
+    """A reset of all workers. With `dry_run`, the figures are forecasts and nothing was touched."""
 
     dry_run: bool
     workers: tuple[Worker[ResetReport], ...]

@@ -25,7 +25,7 @@ class IdleReport:
 
 @dataclass(frozen=True)
 class IdleStatus:
-    """As other processes see it."""
+    """An idle kernel's state, as other processes see it."""
 
     parks_in_seconds: float | None  # 0 while it waits for a fuller GPU or its turn; None if it will not park
     above_percent: int

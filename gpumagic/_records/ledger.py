@@ -11,7 +11,8 @@ from gpumagic._records.messages import NOTHING, Message
 HOLDER_PARTS: tuple[Part, ...] = ("variable", "hidden")
 LIVE_PARTS: tuple[Part, ...] = (*HOLDER_PARTS, "unnamed")
 PARTS: tuple[Part, ...] = (*LIVE_PARTS, "cache", "outside")
-MOST_ITEMS, MOST_MENTIONS = 8, 5  # in a row's `items` and `also_held_by`
+MOST_ITEMS = 8  # in a row's `items`
+MOST_MENTIONS = 5  # in a row's `also_held_by`
 OUTSIDE_THE_POOLS = "outside the pools"  # the name of the last row
 
 
@@ -53,8 +54,9 @@ def size_of_rows(rows: Iterable[Row]) -> int:
 
 
 def place_in_ledger(row: Row) -> tuple[int, bool, int]:
-    """Holders of both parts come first, by size, and the remainder last."""
-    return 0 if row.part in HOLDER_PARTS else PARTS.index(row.part), row.kind == Kind.OUTSIDE, -(row.size_bytes or 0)
+    """Gives a row's sort key. Holders of both parts come first, by size, and the remainder last."""
+    group = 0 if row.part in HOLDER_PARTS else PARTS.index(row.part)
+    return group, row.kind == Kind.OUTSIDE, -(row.size_bytes or 0)
 
 
 @dataclass(frozen=True)

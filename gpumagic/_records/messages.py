@@ -181,7 +181,8 @@ class Message(str):
 
             text = word(code, arguments)
         message = super().__new__(cls, text)
-        message.code, message.arguments = code, arguments
+        message.code = code
+        message.arguments = arguments
         return message
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -58,7 +58,7 @@ class GpuReset:
 
 @dataclass(frozen=True, repr=False)
 class ResetReport(Result):
-    """With `dry_run`, the figures are forecasts and nothing was touched."""
+    """A reset of this process. With `dry_run`, the figures are forecasts and nothing was touched."""
 
     dry_run: bool
     gpus: tuple[GpuReset, ...]

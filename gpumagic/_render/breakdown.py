@@ -9,29 +9,36 @@ from gpumagic._records.kinds import Phase
 from gpumagic._render.view import Column, Grid, Line, Section
 
 _PHASES = {Phase.FORWARD: "the forward pass", Phase.BACKWARD: "the backward pass", Phase.OPTIMISER: "the optimiser"}
-_SHARES, _LIBRARY_LINES, _LONGEST_SOURCE = 3, 5, 90
+_SHARES = 3
+_LIBRARY_LINES = 5
+_LONGEST_SOURCE = 90
 
 
 def _when(breakdown: Breakdown) -> str:
     step = f" of step {breakdown.step:,} of {breakdown.steps:,}" if breakdown.step and breakdown.steps > 1 else ""
     phase = f"in {_PHASES[breakdown.phase]}{step}" if breakdown.phase else ""
-    return ", ".join(filter(None, [phase, breakdown.place and f"at {breakdown.place}"]))
+    place = f"at {breakdown.place}" if breakdown.place else ""
+    return ", ".join(filter(None, [phase, place]))
 
 
 def _name(share: Share, shares: Sequence[Share]) -> str:
     is_parent = any(other.name.startswith(f"{share.name}.") for other in shares)
-    return share.name + f" ×{share.count}" * (share.count > 1) + " itself" * is_parent
+    name = share.name
+    if share.count > 1:
+        name += f" ×{share.count}"
+    if is_parent:
+        name += " itself"
+    return name
 
 
 def _part(part: PeakPart) -> Line:
     lines = [Line(format_size(share.size_bytes), _name(share, part.shares)) for share in part.shares]
-    large = sum(share.size_bytes * 100 > part.size_bytes for share in part.shares[:_SHARES])
-    detail = ", ".join(f"{line.name} ({line.size})" for line in lines[:large])
+    large_count = sum(share.size_bytes * 100 > part.size_bytes for share in part.shares[:_SHARES])
+    detail = ", ".join(f"{line.name} ({line.size})" for line in lines[:large_count])
     if lines and part.shares[0].size_bytes * 100 >= part.size_bytes * 99:
         detail = lines[0].name
-    return Line(
-        format_size(part.size_bytes), part.role, detail, part=part.role, children=lines if lines[_SHARES:] else ()
-    )
+    children = lines if len(lines) > _SHARES else ()
+    return Line(format_size(part.size_bytes), part.role, detail, part=part.role, children=children)
 
 
 def _row(line: PeakLine, indent: str = "") -> tuple[str, str, str]:
@@ -54,7 +61,8 @@ def _growth(growth: Accumulation, steps: int) -> str:
     where = f"in {growth.holder}" if growth.holder else f"from {growth.place or 'an unknown line'}"
     pace = "per step" if growth.is_training else "at a time"
     text = f"Memory grows {format_size(growth.bytes_per_step)} {pace}, {where}"
-    if not (left := growth.steps_until_full):
+    left = growth.steps_until_full
+    if not left:
         return f"{text}."
     if growth.is_training:
         return f"{text}; full near step {_roughly(steps + left)}."
@@ -74,9 +82,14 @@ def _timeline(breakdown: Breakdown) -> Sequence[Column]:
 def breakdown_sections(breakdown: Breakdown, gpu: Gpu, top: int) -> Iterator[Section]:
     title = f"Peak {format_size(breakdown.size_bytes)} on {gpu.label}"
     timeline = _timeline(breakdown)
-    facts = list(filter(None, [_when(breakdown)]))
-    yield Section(title, facts, chart=timeline if timeline[1:] else (), lines=list(map(_part, breakdown.parts)))
-    if rows := list(_rows(breakdown, top)):
+    when = _when(breakdown)
+    facts = [when] if when else []
+    chart = timeline if len(timeline) > 1 else ()
+    yield Section(title, facts, chart=chart, lines=list(map(_part, breakdown.parts)))
+    rows = list(_rows(breakdown, top))
+    if rows:
         yield Section(grid=Grid(("at the peak", "made by", ""), ">`~", rows))
-    if notes := [*(_growth(one, breakdown.steps) for one in breakdown.growth), *breakdown.advice]:
+    notes = [_growth(growth, breakdown.steps) for growth in breakdown.growth]
+    notes += breakdown.advice
+    if notes:
         yield Section(notes=notes)

@@ -41,21 +41,23 @@ def _standout_notes(standout: Standout | None, verb: str) -> list[str]:
 def _(snapshot: ClusterSnapshot) -> list[Section]:
     if not snapshot.workers:
         return [_NO_WORKERS]
-    hosts, usage, standout = snapshot.hosts, snapshot.usage, snapshot.standout
+    hosts = snapshot.hosts
+    standout = snapshot.standout
     facts = cluster_facts(hosts, snapshot.workers)
-    facts += [f"workers hold {PROCESS.write(usage)}", f"in use {IN_USE.write(usage)}"] if hosts else []
+    if hosts:
+        facts += [f"workers hold {PROCESS.write(snapshot.usage)}", f"in use {IN_USE.write(snapshot.usage)}"]
     table = WorkerTable(
         hosts,
         snapshot.workers,
         (PROCESS, IN_USE, CACHE) if hosts else (),
-        lambda one: one.process_bytes or one.live_bytes,
+        lambda usage: usage.process_bytes or usage.live_bytes,
         standout.worker if standout else None,
     )
     notes = [*_standout_notes(standout, "holds"), *snapshot.notes]
     return [
         Section(_TITLE, facts, bar_of(snapshot.rows)),
         *table.sections(snapshot.top),
-        Section("Held by" * bool(hosts), lines=row_lines(snapshot.rows, snapshot.top), notes=notes),
+        Section("Held by" if hosts else "", lines=row_lines(snapshot.rows, snapshot.top), notes=notes),
     ]
 
 
@@ -65,7 +67,8 @@ def _budget_notes(report: ClusterReport) -> list[str]:
     budget = f"budget of {format_size(report.budget.budget_bytes)} for each worker"
     if report.budget.exceeded:
         return [f"Over the {budget}."]
-    if missing := [worker.name for worker in report.workers if worker.state not in COUNTED]:
+    missing = [worker.name for worker in report.workers if worker.state not in COUNTED]
+    if missing:
         return [f"The {budget} was not checked on {name_workers(missing)}."]
     if not report.budget.checked:
         reason = report.budget.unchecked_reason if report.hosts else "there are no GPU figures"
@@ -74,37 +77,51 @@ def _budget_notes(report: ClusterReport) -> list[str]:
 
 
 def _peak_notes(hosts: Sequence[ClusterHost]) -> list[str]:
-    methods = [share.usage.peak_live_method for host in hosts for gpu in host.gpus for share in gpu.shares]
-    return ["A peak marked ~ is sampled, and may be too low."] if "sampled" in methods else []
+    for host in hosts:
+        for gpu in host.gpus:
+            if any(share.usage.peak_live_method == "sampled" for share in gpu.shares):
+                return ["A peak marked ~ is sampled, and may be too low."]
+    return []
+
+
+def _rows_after(report: ClusterReport) -> list[Row]:
+    rows: list[Row] = []
+    for worker in report.workers:
+        if worker.result:
+            for gpu in worker.result.gpus:
+                rows += gpu.after.rows
+    return rows
 
 
 @view.register
 def _(report: ClusterReport) -> list[Section]:
     if not report.workers:
         return [replace(_NO_WORKERS, notes=_budget_notes(report))]
-    hosts, usage, standout = report.hosts, report.usage, report.standout
+    hosts = report.hosts
+    standout = report.standout
     facts = cluster_facts(hosts, report.workers)
     if hosts:
-        change = "" if usage.delta_bytes is None else f" ({format_delta(usage.delta_bytes)})"
-        facts += [f"workers hold {PROCESS.write(usage)}{change}", f"peak in use {format_peak(usage)}"]
+        total = report.usage
+        change = "" if total.delta_bytes is None else f" ({format_delta(total.delta_bytes)})"
+        facts += [f"workers hold {PROCESS.write(total)}{change}", f"peak in use {format_peak(total)}"]
     table = WorkerTable(
         hosts,
         report.workers,
         (PROCESS, CHANGE, IN_USE, PEAK) if hosts else (),
-        lambda one: one.peak_live_bytes or 0,
+        lambda usage: usage.peak_live_bytes or 0,
         standout.worker if standout else None,
     )
-    rows = [row for one in report.workers if one.result for gpu in one.result.gpus for row in gpu.after.rows]
+    rows = _rows_after(report)
     notes = [*_standout_notes(standout, "peaked at"), *_peak_notes(hosts), *report.notes, *_budget_notes(report)]
     return [
         Section(_TITLE, facts, bar_of(rows)),
         *table.sections(report.top),
-        Section("Changed" * bool(report.changes), lines=change_lines(report.changes, report.top), notes=notes),
+        Section("Changed" if report.changes else "", lines=change_lines(report.changes, report.top), notes=notes),
     ]
 
 
 def _way_to_let_go(row: Row) -> str:
-    """A reset leaves these, which in the notebook's own process it would drop."""
+    """Gives the advice for an output or the traceback, which a reset drops only in the notebook's own process."""
     return row.advice if row.kind in (Kind.OUTPUT, Kind.TRACEBACK) else ""
 
 
@@ -112,19 +129,21 @@ def _way_to_let_go(row: Row) -> str:
 def _(report: ClusterReset) -> list[Section]:
     if not report.workers:
         return [_NO_WORKERS]
-    hosts, size = report.hosts, format_size(report.freed_bytes) if report.freed_bytes else "nothing"
+    hosts = report.hosts
+    size = format_size(report.freed_bytes) if report.freed_bytes else "nothing"
     facts = cluster_facts(hosts, report.workers)
     if report.dry_run:
-        title = f"%gpureset --dask would give back {'about ' * bool(report.freed_bytes)}{size}"
+        about = "about " if report.freed_bytes else ""
+        title = f"%gpureset --dask would give back {about}{size}"
     else:
-        title, facts = f"%gpureset --dask gave back {size}", [*facts, f"{report.seconds:.1f} s"]
+        title = f"%gpureset --dask gave back {size}"
+        facts.append(f"{report.seconds:.1f} s")
     steps = [step_line(step, report.dry_run) for step in report.steps]
-    skipped = [f"Skipped {one.name} on {name_workers(one.workers)}: {one.reason}." for one in report.skipped]
-    freed = Figure("would go" if report.dry_run else "given back", lambda one: format_figure(one.freed_bytes))
+    notes = [f"Skipped {skip.name} on {name_workers(skip.workers)}: {skip.reason}." for skip in report.skipped]
+    freed = Figure("would go" if report.dry_run else "given back", lambda usage: format_figure(usage.freed_bytes))
     figures = (freed, PROCESS._replace(heading="process after"), IN_USE) if hosts else ()
-    table = WorkerTable(hosts, report.workers, figures, lambda one: one.freed_bytes or 0, can_list_all=False)
-    return [
-        Section(title, facts, lines=steps, notes=skipped),
-        *table.sections(report.top),
-        *([still_held(report.still_held, report.dry_run, "%gpumem --dask", _way_to_let_go)] if hosts else []),
-    ]
+    table = WorkerTable(hosts, report.workers, figures, lambda usage: usage.freed_bytes or 0, can_list_all=False)
+    sections = [Section(title, facts, lines=steps, notes=notes), *table.sections(report.top)]
+    if hosts:
+        sections.append(still_held(report.still_held, report.dry_run, "%gpumem --dask", _way_to_let_go))
+    return sections

@@ -10,7 +10,9 @@ from gpumagic._records.messages import Code
 from gpumagic._render.ledger import free_fact, line_of
 from gpumagic._render.view import Line, Section, view
 
-_CONDITIONS, _HOLDERS, _NAMED_ROOTS = 5, 3, 8
+_CONDITIONS = 5
+_HOLDERS = 3
+_NAMED_ROOTS = 8
 _RESETTABLE = (Kind.VARIABLE, Kind.OUTPUT, Kind.TRACEBACK, Kind.GARBAGE)
 _DOUBTS = (Code.MORE_HOLDERS_POSSIBLE, Code.NOT_READ_BESIDE_THREADS, Code.BY_OLD_ADDRESSES)
 _ROLES = {Role.STATE: "optimiser state", Role.WEIGHTS: "trainable weights", Role.AUTOGRAD_GRAPH: "saved for backward"}
@@ -19,7 +21,8 @@ _ROLES = {Role.STATE: "optimiser state", Role.WEIGHTS: "trainable weights", Role
 def _condition(condition: Condition) -> str:
     *others, last = (f"`{root}`" for root in condition.roots)
     if len(others) >= _NAMED_ROOTS:
-        others, last = others[:_NAMED_ROOTS], f"{len(condition.roots) - _NAMED_ROOTS:,} more"
+        others = others[:_NAMED_ROOTS]
+        last = f"{len(condition.roots) - _NAMED_ROOTS:,} more"
     size = format_size(condition.size_bytes)
     if not others:
         return f"{size} is freed when {last} goes."
@@ -31,12 +34,15 @@ def _is_sure(explanation: Explanation) -> bool:
 
 
 def _command(explanation: Explanation) -> Iterator[str]:
-    """The reset that frees all that a reset can."""
+    """Suggests the reset that frees all that a reset can."""
     kinds = {chain.root: chain.kind for chain in explanation.chains}
-    freed = [one for one in explanation.conditions if all(kinds.get(root) in _RESETTABLE for root in one.roots)]
-    names = dict.fromkeys(root for one in freed for root in one.roots if kinds[root] == Kind.VARIABLE)
+    size = 0
+    names: dict[str, None] = {}
+    for condition in explanation.conditions:
+        if all(kinds.get(root) in _RESETTABLE for root in condition.roots):
+            size += condition.size_bytes
+            names |= dict.fromkeys(root for root in condition.roots if kinds[root] == Kind.VARIABLE)
     if names and _is_sure(explanation) and len(names) <= _NAMED_ROOTS:
-        size = sum(one.size_bytes for one in freed)
         share = "all of it" if size == explanation.size_bytes else format_size(size)
         yield f"`%gpureset {' '.join(names)}` frees {share}."
 
@@ -44,25 +50,35 @@ def _command(explanation: Explanation) -> Iterator[str]:
 def _part_lines(parts: Sequence[HolderPart], top: int) -> Iterator[Line]:
     listed = [part for part in parts[:top] if part.path]
     for part in listed:
-        arrays = f"{part.count:,} × {part.array}" if part.array else format_count(part.count, "array")
-        detail = ", ".join(filter(None, [_ROLES.get(part.role, part.role), part.array if part.count == 1 else arrays]))
+        if part.count == 1:
+            arrays = part.array
+        elif part.array:
+            arrays = f"{part.count:,} × {part.array}"
+        else:
+            arrays = format_count(part.count, "array")
+        detail = ", ".join(filter(None, [_ROLES.get(part.role, part.role), arrays]))
         yield Line(format_size(part.size_bytes), part.path, detail, part="variable")
-    if rest := parts[len(listed) :]:
-        size, count = sum(part.size_bytes for part in rest), sum(part.count for part in rest)
+    rest = parts[len(listed) :]
+    if rest:
+        size = sum(part.size_bytes for part in rest)
+        count = sum(part.count for part in rest)
         yield Line(format_size(size), "the rest", format_count(count, "array"), part="variable")
 
 
 def _chain_lines(chains: Sequence[Chain], top: int) -> Iterator[Line]:
-    for one in chains[:top]:
-        part = "variable" if one.kind == Kind.VARIABLE else "hidden"
-        yield Line(format_size(one.size_bytes), one.path, one.detail, one.advice, part)
-    if rest := chains[top:]:
+    for chain in chains[:top]:
+        part = "variable" if chain.kind == Kind.VARIABLE else "hidden"
+        yield Line(format_size(chain.size_bytes), chain.path, chain.detail, chain.advice, part)
+    rest = chains[top:]
+    if rest:
         yield Line("", f"{len(rest):,} more", advice=f"`--top {len(chains)}` lists all")
 
 
 @view.register
 def _(explanation: Explanation) -> list[Section]:
-    subject, size, top = explanation.subject, format_size(explanation.size_bytes), explanation.top
+    subject = explanation.subject
+    size = format_size(explanation.size_bytes)
+    top = explanation.top
     if not explanation.size_bytes:
         fact = "holds no GPU memory" if _is_sure(explanation) else "no GPU memory found"
         return [Section(subject, [fact], notes=explanation.notes)]
@@ -77,17 +93,24 @@ def _(explanation: Explanation) -> list[Section]:
     others.pop(subject, None)
     lines = list(_chain_lines(sorted(others.values(), key=lambda chain: -chain.size_bytes), top))
     inside = Section(subject, [size], lines=list(_part_lines(explanation.parts, top)))
-    return [inside, Section(facts=["Kept also by"] * bool(lines), lines=lines, notes=notes)]
+    facts = ["Kept also by"] if lines else []
+    return [inside, Section(facts=facts, lines=lines, notes=notes)]
 
 
 def _call_lines(call: FailedCall) -> Iterator[tuple[int, Line]]:
-    if size := call.activation_bytes:
-        detail = "saved for backward" + f", most through {call.graph_holder}" * bool(call.graph_holder)
+    size = call.activation_bytes
+    if size:
+        detail = "saved for backward"
+        if call.graph_holder:
+            detail += f", most through {call.graph_holder}"
         yield size, Line(format_size(size), "activations", detail, part="hidden")
     for local in call.locals[:_HOLDERS]:
-        detail = local.largest_array + f" and {local.arrays - 1:,} more" * (local.arrays > 1)
+        detail = local.largest_array
+        if local.arrays > 1:
+            detail += f" and {local.arrays - 1:,} more"
         yield local.size_bytes, Line(format_size(local.size_bytes), local.name, detail, part="hidden")
-    if (rest := call.size_bytes - size - sum(local.size_bytes for local in call.locals[:_HOLDERS])) > 0:
+    rest = call.size_bytes - size - sum(local.size_bytes for local in call.locals[:_HOLDERS])
+    if rest > 0:
         yield rest, Line(format_size(rest), "other locals", "of the failed call", part="hidden")
 
 
@@ -95,7 +118,8 @@ def _call_lines(call: FailedCall) -> Iterator[tuple[int, Line]]:
 def _(note: OutOfMemory) -> list[Section]:
     module = f" in {note.call.module}" if note.call.module else ""
     facts = [f"{note.library} asked for {format_size(note.asked_bytes)}{module}"] if note.asked_bytes else []
-    if (ledger := note.ledger) is None:
+    ledger = note.ledger
+    if ledger is None:
         return [Section("Out of GPU memory", facts, notes=note.causes)]
     if ledger.process_bytes is None and ledger.memory:
         facts.append(f"the whole GPU holds {format_size(ledger.memory.used_bytes)}")
@@ -104,7 +128,9 @@ def _(note: OutOfMemory) -> list[Section]:
     rows = [row for row in ledger.rows if row.part in LIVE_PARTS and row.kind != Kind.TRACEBACK]
     rows.sort(key=lambda row: -(row.size_bytes or 0))
     sized = [(row.size_bytes or 0, line_of(row, format_size(row.size_bytes))) for row in rows[:_HOLDERS]]
-    lines = [line for _, line in sorted([*sized, *_call_lines(note.call)], key=lambda pair: -pair[0])]
+    sized += _call_lines(note.call)
+    sized.sort(key=lambda pair: -pair[0])
+    lines = [line for _, line in sized]
     size = f"about {format_size(note.reclaimable_bytes)}" if note.reclaimable_bytes > 0 else "nothing"
     notes = [*note.causes, f"A plain `%gpureset` would give back {size}."]
     return [Section(f"Out of memory on {ledger.gpu.label}", facts + free_fact(ledger), lines=lines, notes=notes)]

@@ -46,19 +46,22 @@ def _answer(fit: Fit) -> Section:
         if fit.trials and fit.limit_bytes is None:
             reason = "the driver does not say how much memory is free"
         return Section(f"No value of {fit.name} was found", [reason])
-    spare, facts = fit.limit_bytes - fit.needed_bytes, [f"checked at {format_size(fit.needed_bytes)}"]
+    spare = fit.limit_bytes - fit.needed_bytes
+    facts = [f"checked at {format_size(fit.needed_bytes)}"]
     # A budget is for what is in use, and fragmentation is not.
     if not fit.is_budget and fit.fragmentation_bytes * 100 > fit.limit_bytes:
         spare = max(0, spare - fit.fragmentation_bytes)
         facts.append(f"repeats lose about {format_size(fit.fragmentation_bytes)} to fragmentation")
     facts.append(f"{format_size(spare)} ({spare / max(1, fit.limit_bytes):.0%}) to spare")
-    facts += ["a larger value may fit too"] * (fit.verdict is Verdict.AT_LEAST)
+    if fit.verdict is Verdict.AT_LEAST:
+        facts.append("a larger value may fit too")
     return Section(f"{fit.name} = {fit.value:,} fits in {_limit(fit)}", facts)
 
 
 def _doubts(fit: Fit) -> Iterator[str]:
-    needs = {trial.value: trial.needed_bytes for trial in sorted(fit.trials[1:], key=attrgetter("value"))}.values()
-    if any(lower > upper * 1.1 for lower, upper in pairwise(needs)):
+    trials = sorted(fit.trials[1:], key=attrgetter("value"))
+    needs = {trial.value: trial.needed_bytes for trial in trials}
+    if any(lower > upper * 1.1 for lower, upper in pairwise(needs.values())):
         yield f"A larger {fit.name} once needed less. If the cell's input varies, try it with the largest input."
     highest = max(trial.peak_bytes for trial in fit.trials)
     capped = {trial.value for trial in fit.trials if trial.peak_bytes == highest}
@@ -68,7 +71,8 @@ def _doubts(fit: Fit) -> Iterator[str]:
 
 def _notes(fit: Fit) -> Iterator[str]:
     factors = zip(fit.formula, ("", f" × {fit.name}", f" × {fit.name}²"), strict=False)
-    if terms := [format_size(round(factor)) + power for factor, power in factors if factor >= 1]:
+    terms = [format_size(round(factor)) + power for factor, power in factors if factor >= 1]
+    if terms:
         yield f"On {fit.gpu.label if fit.gpu else 'the GPU'} the cell needs about {' + '.join(terms)}."
     if fit.value and any(trial.kept_bytes * 100 > trial.peak_bytes for trial in fit.trials[1:]):
         yield "What a run keeps counts towards its need, since the next run starts with it."
@@ -80,14 +84,14 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield f"The run with {fit.name} = {fit.unfinished_value:,} did not finish."
     if fit.unfinished_value and not fit.trials:
         yield f"`--fit` starts at 2, or at 1 if {fit.name} is 1. A cell that needs more can use `32 * {fit.name}`."
-    if fit.left and fit.trials[1:]:
+    if fit.left and len(fit.trials) > 1:
         names = format_list([f"{item.path} ({format_size(item.size_bytes)})" for item in fit.left])
         yield f"The runs have left {names}."
     yield f"The cell ran {format_times(fit.runs)}. {fit.name} is {fit.original_value:,} again."
 
 
 def _row(trial: Trial) -> tuple[str, ...]:
-    remark = "ran out of memory, and caught the error" * trial.ran_out
+    remark = "ran out of memory, and caught the error" if trial.ran_out else ""
     return f"{trial.value:,}", format_size(trial.peak_bytes), format_size(max(0, trial.kept_bytes)), remark
 
 

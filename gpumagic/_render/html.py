@@ -47,7 +47,7 @@ _SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=([KMGTPE]iB|Bytes?)\b)")
 
 
 def _prose(text: str) -> str:
-    """No line ends between a size's number and its unit."""
+    """Escapes a text, and lets no line end between a size's number and its unit."""
     return _SPACE_BEFORE_UNIT.sub("&nbsp;", escape(text))
 
 
@@ -67,9 +67,11 @@ def _swatch(part: str) -> str:
 
 def _bar(sizes: Sequence[tuple[str, int]]) -> str:
     sizes = [(part, size) for part, size in sizes if size > 0]
-    if not (total := sum(size for _, size in sizes)):
+    total = sum(size for _, size in sizes)
+    if not total:
         return ""
-    pieces, keys = "", ""
+    pieces = ""
+    keys = ""
     for part, size in sizes:
         pieces += f'<div style="width:{size / total:.2%};background-color:{PART_COLOURS[part]}"></div>'
         share = f"{size / total:.0%}" if size * 100 >= total else "&lt;1%"
@@ -101,9 +103,12 @@ def _table(lines: Sequence[Line]) -> str:
 
 
 def _chart(columns: Sequence[Column]) -> str:
-    if not (highest := max((column.total_bytes for column in columns), default=0)):
+    highest = max((column.total_bytes for column in columns), default=0)
+    if not highest:
         return ""
-    bars, width = "", min(18, 600 // len(columns))
+    bars = ""
+    width = min(18, 600 // len(columns))
+    parts: dict[str, None] = {}  # those that are high enough to be seen
     for column in columns:
         # The edges are rounded and not the heights, so that the errors do not add up.
         edges = [round(level / highest * _CHART_HEIGHT) for level in accumulate(size for _, size in column.sizes)]
@@ -115,7 +120,7 @@ def _chart(columns: Sequence[Column]) -> str:
         )
         title = escape(f"{column.label}: {format_size(column.total_bytes)}")
         bars += f'<div title="{title}" style="width:{width}px;margin-right:{int(width > 12)}px">{stack}</div>'
-    parts = dict.fromkeys(part for column in columns for part, size in column.sizes if size * _CHART_HEIGHT >= highest)
+        parts |= dict.fromkeys(part for part, size in column.sizes if size * _CHART_HEIGHT >= highest)
     keys = " &nbsp; ".join(f'<span style="white-space:nowrap">{_swatch(part)}{part}</span>' for part in parts)
     return (
         f'<div style="display:flex;align-items:flex-end;height:{_CHART_HEIGHT}px;margin:6px 0 2px">{bars}</div>'
@@ -127,13 +132,15 @@ def _grid(grid: Grid) -> str:
     styles = [_COLUMN_STYLES[style] for style in grid.styles]
 
     def row(tag: str, cells: Sequence[str]) -> str:
-        shown = "".join(
-            f'<{tag} style="{_CELL};{css}">{(_with_code if style == "<" else escape)(cell)}</{tag}>'
-            for cell, style, css in zip(cells, grid.styles, styles, strict=True)
-        )
+        shown = ""
+        for cell, style, css in zip(cells, grid.styles, styles, strict=True):
+            content = _with_code(cell) if style == "<" else escape(cell)
+            shown += f'<{tag} style="{_CELL};{css}">{content}</{tag}>'
         return f'<tr style="background:none">{shown}</tr>'
 
-    return f'<table style="{_TABLE}">{row("th", grid.headings)}{"".join(row("td", one) for one in grid.rows)}</table>'
+    head = row("th", grid.headings)
+    body = "".join(row("td", cells) for cells in grid.rows)
+    return f'<table style="{_TABLE}">{head}{body}</table>'
 
 
 def _folded(section: Section) -> str:
@@ -145,14 +152,19 @@ def _folded(section: Section) -> str:
 
 
 def heading_of(title: str, facts: Sequence[str]) -> str:
-    return " · ".join([*([f"<b>{_prose(title)}</b>"] if title else []), *map(_with_code, facts)])
+    pieces = [f"<b>{_prose(title)}</b>"] if title else []
+    pieces += map(_with_code, facts)
+    return " · ".join(pieces)
 
 
 def _section(section: Section) -> str:
     heading = heading_of(section.title, section.facts)
     notes = "".join(f'<div style="margin-top:2px">{_with_code(note)}</div>' for note in section.notes)
-    body = _bar(section.bar) + _chart(section.chart) + (_grid(section.grid) if section.grid else "")
-    body += _folded(section.folded) if section.folded else ""
+    body = _bar(section.bar) + _chart(section.chart)
+    if section.grid:
+        body += _grid(section.grid)
+    if section.folded:
+        body += _folded(section.folded)
     return f'<div style="margin:0 0 5px"><div>{heading}</div>{body}{_table(section.lines)}{notes}</div>'
 
 

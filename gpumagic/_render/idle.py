@@ -23,8 +23,10 @@ def plan(settings: IdleSettings) -> str:
             f"This kernel {step} whenever it has been idle for {format_duration(settings.park_seconds)}{condition}. "
             "The next cell resumes it. `%gpupark --idle off` ends that."
         )
-    caches = f" It still empties its caches after {format_duration(settings.reclaim_seconds)}{condition}."
-    return "This kernel does not park when idle." + caches * bool(settings.reclaim_seconds)
+    text = "This kernel does not park when idle."
+    if settings.reclaim_seconds:
+        text += f" It still empties its caches after {format_duration(settings.reclaim_seconds)}{condition}."
+    return text
 
 
 def countdown(status: IdleStatus) -> Iterator[str]:
@@ -38,21 +40,32 @@ def countdown(status: IdleStatus) -> Iterator[str]:
 
 
 def _moment(timestamp: float) -> str:
-    """With the zone, which on a server is often not the user's."""
+    """Says when something happened. It names the time zone, which on a server is often not the user's."""
     then = datetime.fromtimestamp(timestamp).astimezone()
     return f"At {then:%H:%M %Z}" if then.date() == datetime.now().date() else f"On {then.day} {then:%b at %H:%M %Z}"
 
 
-def news(report: IdleReport, resumed: ParkReport | None) -> list[Section]:
+def _what_was_done(report: IdleReport) -> str:
     size = format_size(report.freed_bytes)
-    if report.parked or report.offloaded:
-        steps = " and ".join(["offloaded its arrays"] * report.offloaded + ["parked"] * report.parked)
-        deed = f"{steps}, which freed {size}"
-    else:
-        deed = f"emptied its caches, which freed {size}" if report.freed_bytes else "stayed on the GPU"
+    steps = []
+    if report.offloaded:
+        steps.append("offloaded its arrays")
+    if report.parked:
+        steps.append("parked")
+    if steps:
+        return f"{' and '.join(steps)}, which freed {size}"
+    if report.freed_bytes:
+        return f"emptied its caches, which freed {size}"
+    return "stayed on the GPU"
+
+
+def news(report: IdleReport, resumed: ParkReport | None) -> list[Section]:
+    deed = _what_was_done(report)
     sentences = [f"{_moment(report.at)}, after {naturaldelta(report.idle_seconds)} idle, this kernel {deed}."]
-    sentences += [" ".join(report.refusal.split())] * bool(report.refusal)
-    if resumed is None:
-        return [Section(notes=[" ".join(sentences)])]
-    sentences.append(f"Resumed in {resumed.seconds:.1f} s.")
-    return [Section(notes=[" ".join([*sentences, *(note for one in view(resumed) for note in one.notes)])])]
+    if report.refusal:
+        sentences.append(" ".join(report.refusal.split()))
+    if resumed is not None:
+        sentences.append(f"Resumed in {resumed.seconds:.1f} s.")
+        for section in view(resumed):
+            sentences += section.notes
+    return [Section(notes=[" ".join(sentences)])]

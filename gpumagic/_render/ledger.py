@@ -27,7 +27,8 @@ def bar_of(rows: Sequence[Row]) -> list[tuple[str, int]]:
 
 def line_of(entry: Row | Change, size: str, status: str = "") -> Line:
     shared = f"also held by {format_list(entry.also_held_by)}" if entry.also_held_by else ""
-    detail = "; ".join(filter(None, [", ".join(filter(None, [status, entry.detail])), shared]))
+    detail = ", ".join(filter(None, [status, entry.detail]))
+    detail = "; ".join(filter(None, [detail, shared]))
     children = [Line(format_size(item.size_bytes), item.path, item.detail) for item in entry.items]
     if len(children) == 1 and children[0].name in (entry.name, entry.detail):
         children = []
@@ -37,10 +38,11 @@ def line_of(entry: Row | Change, size: str, status: str = "") -> Line:
 def _top_lines(
     entries: Sequence[Entry], top: int, line: Callable[[Entry], Line], total: Callable[[Sequence[Entry]], str]
 ) -> Iterator[Line]:
-    """The largest holders, one line for the other holders, then all that is not a holder."""
+    """Lists the largest holders, then one line for the other holders, then all that is not a holder."""
     holders = [entry for entry in entries if entry.part in HOLDER_PARTS]
     yield from map(line, holders[:top])
-    if rest := holders[top:]:
+    rest = holders[top:]
+    if rest:
         names = format_list([entry.name for entry in rest])
         yield Line(total(rest), f"{len(rest):,} more", names, f"`--top {len(holders)}` lists all", "variable")
     others = (entry for entry in entries if entry.part not in HOLDER_PARTS)
@@ -61,7 +63,10 @@ def change_lines(changes: Sequence[Change], top: int) -> list[Line]:
             status += f" to {format_size(change.after_bytes)}"
         return line_of(change, format_delta(change.delta_bytes), status)
 
-    return list(_top_lines(changes, top, line, lambda rest: format_delta(sum(one.delta_bytes for one in rest))))
+    def total(rest: Sequence[Change]) -> str:
+        return format_delta(sum(change.delta_bytes for change in rest))
+
+    return list(_top_lines(changes, top, line, total))
 
 
 def free_fact(ledger: Ledger) -> list[str]:
@@ -69,11 +74,12 @@ def free_fact(ledger: Ledger) -> list[str]:
 
 
 def notes_of(ledger: Ledger) -> list[str]:
-    if not (others := ledger.other_processes):
+    others = ledger.other_processes
+    if not others:
         return list(ledger.notes)
     sizes = [process.size_bytes for process in others]
     total = None if None in sizes else sum(filter(None, sizes))
-    names = format_list([f"{one.name or 'PID'} {one.pid} ({format_size(one.size_bytes)})" for one in others])
+    names = format_list([f"{other.name or 'PID'} {other.pid} ({format_size(other.size_bytes)})" for other in others])
     return [*ledger.notes, f"Other processes hold {format_size(total)}: {names}"]
 
 
@@ -88,7 +94,8 @@ def host_section(host: Host, before: Host | None = None) -> Section:
         return format_size(now) + delta
 
     facts = [f"Host RAM {figure(host.resident_bytes, before.resident_bytes if before else None)}"]
-    if any(one.pinned_bytes is None or one.pinned_bytes >= _WORTH_SHOWING for one in (host, before or host)):
+    pinned_sizes = [host.pinned_bytes, (before or host).pinned_bytes]
+    if any(size is None or size >= _WORTH_SHOWING for size in pinned_sizes):
         facts.append(f"of it pinned {figure(host.pinned_bytes, before.pinned_bytes if before else None)}")
     return Section(facts=facts)
 
@@ -109,6 +116,10 @@ def _offloaded_sections(ledger: Ledger, top: int) -> list[Section]:
 
 @view.register
 def _(snapshot: Snapshot) -> list[Section]:
-    top = snapshot.top
-    sections = [one for ledger in snapshot.gpus for one in (_section(ledger, top), *_offloaded_sections(ledger, top))]
-    return [*(sections or [no_gpu_section(snapshot.no_gpu_reason)]), host_section(snapshot.host)]
+    sections = []
+    for ledger in snapshot.gpus:
+        sections.append(_section(ledger, snapshot.top))
+        sections += _offloaded_sections(ledger, snapshot.top)
+    if not sections:
+        sections.append(no_gpu_section(snapshot.no_gpu_reason))
+    return [*sections, host_section(snapshot.host)]

@@ -18,7 +18,8 @@ _TRACK_COLOUR = "rgba(128,128,128,0.3)"
 
 
 def _shares(level: Level) -> Iterator[tuple[str, str, int]]:
-    pooled, colours = level.live_bytes + level.cache_bytes, html.PART_COLOURS
+    pooled = level.live_bytes + level.cache_bytes
+    colours = html.PART_COLOURS
     yield "in use", colours["variable"], level.live_bytes
     yield "cache", colours["cache"], level.cache_bytes
     if level.process_bytes is not None:
@@ -32,7 +33,8 @@ def _shares(level: Level) -> Iterator[tuple[str, str, int]]:
 
 def _gauge(level: Level) -> str:
     facts = [] if level.process_bytes is None else [f"this process {format_size(level.process_bytes)}"]
-    if memory := level.memory:
+    memory = level.memory
+    if memory:
         facts.append(f"{format_size(memory.used_bytes)} of {format_size(memory.total_bytes)} used")
     shares = [(name, colour, size) for name, colour, size in _shares(level) if size > 0]
     total = sum(size for *_, size in shares)
@@ -53,7 +55,9 @@ def _gauge(level: Level) -> str:
 
 
 def gauges_html(levels: Levels) -> str:
-    return "".join(map(_gauge, levels.gpus)) or html.write([no_gpu_section(levels.no_gpu_reason)])
+    if not levels.gpus:
+        return html.write([no_gpu_section(levels.no_gpu_reason)])
+    return "".join(map(_gauge, levels.gpus))
 
 
 def holders_view(ledgers: Sequence[Ledger], top: int) -> list[Section]:
@@ -62,7 +66,8 @@ def holders_view(ledgers: Sequence[Ledger], top: int) -> list[Section]:
         # The bar has the cache and the rest, and has them live.
         rows = [row for row in ledger.rows if row.part not in ("cache", "outside")]
         # Without swatches, since the bar above cannot tell one kind of holder from another.
-        if lines := [replace(line, part="") for line in row_lines(rows, top)]:
+        lines = [replace(line, part="") for line in row_lines(rows, top)]
+        if lines:
             where = f" on {ledger.gpu.label}" if len(ledgers) > 1 else ""
             sections.append(Section(f"Largest holders{where}", ["after the last cell"], lines=lines))
     return sections
@@ -75,11 +80,16 @@ def reclaim_view(report: ResetReport) -> list[Section]:
         title = f"{verb} {format_size(gpu.freed_bytes)}" if gpu.freed_bytes else "Nothing to give back"
         steps = sorted(gpu.steps, key=lambda step: -step.freed_bytes)
         lines = [Line(format_size(step.freed_bytes), step.name, step.detail) for step in steps]
-        notes = [f"Skipped {one.name}: {one.reason}." for one in gpu.skipped]
+        notes = [f"Skipped {skipped.name}: {skipped.reason}." for skipped in gpu.skipped]
         sections.append(Section(f"{title} on {gpu.gpu.label}", lines=lines, notes=notes))
-        if rows := gpu.kept_cache:
-            sections.append(Section("Reclaim cannot free", lines=[replace(one, part="") for one in row_lines(rows, 0)]))
-    if losses := [*report.dropped_outputs, *["the last traceback"] * report.dropped_traceback]:
+        rows = gpu.kept_cache
+        if rows:
+            kept = [replace(line, part="") for line in row_lines(rows, 0)]
+            sections.append(Section("Reclaim cannot free", lines=kept))
+    losses = list(report.dropped_outputs)
+    if report.dropped_traceback:
+        losses.append("the last traceback")
+    if losses:
         verb = "This drops" if report.dry_run else "Dropped"
         listed = " and ".join(filter(None, [", ".join(losses[:-1]), losses[-1]]))
         sections.append(Section(notes=[f"{verb} {listed}. Your variables stay."]))
@@ -98,18 +108,18 @@ def table_view(snapshot: Snapshot, time: datetime) -> list[Section]:
 
 
 def _live(widget_class: str) -> str:
-    """JupyterLab goes on showing a widget whose kernel has gone, but marks it."""
+    """Gives the selector of a live widget. JupyterLab goes on showing a widget whose kernel has gone, but marks it."""
     return f".{widget_class}:not(.jupyter-widgets-disconnected)"
 
 
 def hide_table_html(table_class: str, widget_class: str) -> str:
-    """Only the widget has this style, so the table shows wherever there is no live one."""
+    """Gives the style that hides the table. Only the widget has it, so the table shows wherever none is live."""
     table = f":is(.{table_class}, .jp-OutputArea-child:has(.{table_class}))"
     return f"<style>body:has({_live(widget_class)}) {table} {{display:none}}</style>"
 
 
 def saved_html(sections: Sequence[Section], table_class: str, widget_class: str) -> str:
-    """Its style hides the next output, if that has JupyterLab's error in the widget's place."""
+    """Gives the table to save. Its style hides the next output if that has JupyterLab's error in the widget's place."""
     next_output = f".jp-OutputArea-child:has(.{table_class}) + .jp-OutputArea-child"
     style = f"<style>{next_output}:not(:has({_live(widget_class)})) {{display:none}}</style>"
     return f'<div class="{table_class}">{style}{html.write(sections)}</div>'

@@ -19,16 +19,25 @@ def _holder(
     view_bytes: int | None = None,
     largest: str = "",
 ) -> str:
-    total = sum(one.size_bytes for one in roles)
-    order = sorted(roles, key=lambda one: (one.role in _RESIDUAL_ROLES, one.role != Role.WEIGHTS, one.role))
-    shares = ", ".join(f"{one.role} {format_size(one.size_bytes)}" for one in order if one.size_bytes * 1000 >= total)
+    total = sum(share.size_bytes for share in roles)
+    ordered = sorted(roles, key=lambda share: (share.role in _RESIDUAL_ROLES, share.role != Role.WEIGHTS, share.role))
+    shown = [share for share in ordered if share.size_bytes * 1000 >= total]
+    shares = ", ".join(f"{share.role} {format_size(share.size_bytes)}" for share in shown)
     text = ": ".join(filter(None, [where, what, shares]))
-    text += f", the largest in {largest}" * bool(largest)
+    if largest:
+        text += f", the largest in {largest}"
     if elsewhere:
         size, names = elsewhere
         text += f"; {format_size(size)} more is counted under "
         text += names[0] if len(names) == 1 else f"{len(names)} other names"
     return text if view_bytes is None else f"{text}: a view of {format_size(view_bytes)} keeps its whole base"
+
+
+def _still_held_by(names: Sequence[str], size: int | None = None, variables: Sequence[str] = ()) -> str:
+    """Names what still holds the memory. `variables` is not worded here: the view of a reset reads it."""
+    subject = "" if size is None else f"{format_size(size)} is "
+    holders = format_list(names) or "something else"
+    return f"{subject}still held by {holders}"
 
 
 _RESIDUAL_ROLES = (Role.BUFFERS, Role.STATE, Role.ITSELF, Role.OTHER)
@@ -38,9 +47,7 @@ _DETAILS: dict[Code, Wording] = {
     Code.ARRAYS: lambda count, library: format_count(count, f"{library} array"),
     Code.CONTAINER: "{cls} of {contents}",
     Code.LOCALS: lambda paths: ", ".join(paths),
-    Code.STILL_HELD_BY: lambda names, size=None, variables=(): (
-        f"{'' if size is None else f'{format_size(size)} is '}still held by {format_list(names) or 'something else'}"
-    ),
+    Code.STILL_HELD_BY: _still_held_by,
     Code.IN_A_CYCLE: "unreachable, but in a reference cycle",
     Code.GRADIENT_CYCLE: "with a gradient that `backward(create_graph=True)` tied in a cycle, which a reset breaks",
     Code.HELD_BY_COMPILED_CODE: "kept by compiled code, such as a DLPack export, a hook or atexit",
@@ -257,22 +264,35 @@ _TO_LOWER_A_PEAK: dict[Code, Wording] = {
 
 
 def _leftovers(size: int, names: Sequence[str], has_garbage: bool) -> str:
-    names = [*names, *["garbage (often an earlier error's traceback)"] * has_garbage]
+    if has_garbage:
+        names = [*names, "garbage (often an earlier error's traceback)"]
     return f"Leftovers hold {format_size(size)}: {format_list(names)}. Run `%gpureset`, then this cell again."
 
 
 def _fragmentation(size: int, pinned: Message, can_compact: bool, can_expand: bool) -> str:
     remedy = "`%gpureset --compact` moves those" if can_compact else "delete those, then `%gpureset`"
-    remedy += ". `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` avoids it" * can_expand
+    if can_expand:
+        remedy += ". `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` avoids it"
     return f"Fragmentation: {format_size(size)} is free, but in blocks that are {pinned}; {remedy}."
 
 
 def _enough_for_the_request(others: int, stuck: int, taken: int) -> str:
     sizes = {"is used by other processes": others, "is free inside partly used blocks": stuck}
+    facts = " and ".join(f"{format_size(size)} {what}" for what, size in sizes.items() if size)
     return (
-        f"{' and '.join(f'{format_size(size)} {what}' for what, size in sizes.items() if size)}. That would cover "
+        f"{facts}. That would cover "
         f"this request, but the call had already taken {format_size(taken)}, and may need much more."
     )
+
+
+def _offloading_is_enough(name: str, size: int, needs_reset: bool) -> str:
+    text = (
+        f"`%gpuoffload {name}` makes room without deleting: it keeps {format_size(size)} in host RAM, "
+        "where it still works, more slowly."
+    )
+    if needs_reset:
+        text += " Run `%gpureset` too, for what the failed call holds."
+    return text
 
 
 _OUT_OF_MEMORY_CAUSES: dict[Code, Wording] = {
@@ -308,10 +328,7 @@ _OUT_OF_MEMORY_CAUSES: dict[Code, Wording] = {
     Code.GRAPHS_ARE_KEPT: lambda name, size, advice: f"{name} keeps {format_size(size)} of autograd graphs; {advice}.",
     Code.ENOUGH_FOR_THE_REQUEST: _enough_for_the_request,
     Code.DOES_NOT_FIT: "The live data does not fit: delete a holder, or use smaller batches or narrower types.",
-    Code.OFFLOADING_IS_ENOUGH: lambda name, size, needs_reset: (
-        f"`%gpuoffload {name}` makes room without deleting: it keeps {format_size(size)} in host RAM, "
-        f"where it still works, more slowly.{' Run `%gpureset` too, for what the failed call holds.' * needs_reset}"
-    ),
+    Code.OFFLOADING_IS_ENOUGH: _offloading_is_enough,
     Code.PASS_DOES_NOT_FIT: (
         "The model's activations do not fit. After `%gpureset`, `%%gpumem --fit NAME` finds the batch size that does, "
         "and `%%gpumem --peak` shows what a smaller one needs, by module and line."
@@ -334,6 +351,24 @@ _ON_A_CLUSTER: dict[Code, Wording] = {
 }
 
 
+def _leftovers_in_a_program(size: int, names: Sequence[str], has_garbage: bool) -> str:
+    if has_garbage:
+        names = [*names, "garbage"]
+    return f"Leftovers hold {format_size(size)}: {format_list(names)}. `gpumagic.reset()` gives that back."
+
+
+def _fragmentation_in_a_program(size: int, pinned: Message, can_compact: bool, can_expand: bool) -> str:
+    text = f"Fragmentation: {format_size(size)} is free, but in blocks that are {pinned}."
+    if can_expand:
+        text += " `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` avoids it."
+    return text
+
+
+def _other_cache_in_a_program(library: str, cache: str, size: int, advice: Message) -> str:
+    remedy = "`gpumagic.reset()` gives it back" if advice.code is Code.RESET_FREES else in_a_program(advice)
+    return f"{library} cannot use the {cache} ({format_size(size)}); {remedy}."
+
+
 # For a script or a test, which has no magics.
 _IN_A_PROGRAM: dict[Code, Wording] = {
     Code.DELETE_GRAPHS: "delete the graphs",
@@ -344,18 +379,9 @@ _IN_A_PROGRAM: dict[Code, Wording] = {
     Code.FATAL_ERROR: "CUDA has failed for good in this process ({error}).",
     Code.SEARCH_LIMIT: "The search for holders stopped at its limit of {limit:,} objects. The totals are right.",
     Code.FIT_THE_BATCH: lambda size: f"{format_size(size)} of this is made anew in each pass.",
-    Code.LEFTOVERS: lambda size, names, has_garbage: (
-        f"Leftovers hold {format_size(size)}: {format_list([*names, *['garbage'] * has_garbage])}. "
-        "`gpumagic.reset()` gives that back."
-    ),
-    Code.FRAGMENTATION: lambda size, pinned, can_compact, can_expand: (
-        f"Fragmentation: {format_size(size)} is free, but in blocks that are {pinned}."
-        + " `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` avoids it." * can_expand
-    ),
-    Code.OTHER_LIBRARYS_CACHE: lambda library, cache, size, advice: (
-        f"{library} cannot use the {cache} ({format_size(size)}); "
-        f"{'`gpumagic.reset()` gives it back' if advice.code is Code.RESET_FREES else in_a_program(advice)}."
-    ),
+    Code.LEFTOVERS: _leftovers_in_a_program,
+    Code.FRAGMENTATION: _fragmentation_in_a_program,
+    Code.OTHER_LIBRARYS_CACHE: _other_cache_in_a_program,
     Code.TWO_STEPS: lambda leftovers, name, size, advice: (
         f"It takes two steps: `gpumagic.reset()` for {format_size(leftovers)} of leftovers, "
         f"and for the old {name} ({format_size(size)}), {advice}."

@@ -15,10 +15,12 @@ _SLOWER = "It still works, more slowly, and at new raw addresses. `%gpuoffload -
 
 def stayed_notes(stayed: Sequence[Stayed]) -> Iterator[str]:
     groups: dict[str, list[Stayed]] = defaultdict(list)
-    for one in stayed:
-        groups[one.reason].append(one)
+    for arrays in stayed:
+        groups[arrays.reason].append(arrays)
     for reason, group in groups.items():
-        what = f"{format_size(sum(one.size_bytes for one in group))} of {format_list([one.name for one in group])}"
+        size = format_size(sum(arrays.size_bytes for arrays in group))
+        names = format_list([arrays.name for arrays in group])
+        what = f"{size} of {names}"
         if group[0].reason.code is Code.NO_ROOM:
             yield f"{what} stays in host RAM, and works from there: {reason}."
         else:
@@ -30,16 +32,19 @@ def _title(gpu: GpuOffload, report: OffloadReport) -> str:
     what = f"{format_size(gpu.moved_bytes)} of {names}" if gpu.moved else "nothing"
     if report.undo:
         return f"{'Would bring' if report.dry_run else 'Brought'} back {what}"
-    return f"{'Would offload' if report.dry_run else 'Offloaded'} {what}{' to host RAM' * bool(gpu.moved)}"
+    where = " to host RAM" if gpu.moved else ""
+    return f"{'Would offload' if report.dry_run else 'Offloaded'} {what}{where}"
 
 
 def _section(gpu: GpuOffload, report: OffloadReport) -> Section:
-    facts, notes = [gpu.gpu.label], list(stayed_notes(gpu.stayed))
+    facts = [gpu.gpu.label]
+    notes = list(stayed_notes(gpu.stayed))
     if gpu.moved and not report.dry_run:
         if gpu.before_bytes is not None:
             facts = [f"{gpu.gpu.label}: {format_size(gpu.before_bytes)} → {format_size(gpu.after_bytes)}"]
         facts.append(f"{report.seconds:.1f} s")
-        notes += [] if report.undo else [_SLOWER]
+        if not report.undo:
+            notes.append(_SLOWER)
     if gpu.stuck_bytes >= max(_WORTH_TELLING, gpu.moved_bytes // 10):
         notes.append(
             f"{format_size(gpu.stuck_bytes)} of it is free only for the same library; "
@@ -52,5 +57,7 @@ def _section(gpu: GpuOffload, report: OffloadReport) -> Section:
 def _(report: OffloadReport) -> list[Section]:
     if report.no_gpu_reason:
         return [no_gpu_section(report.no_gpu_reason)]
-    idle = "Nothing of that is in host RAM." if report.undo else "Nothing of that is left on the GPU."
-    return [_section(gpu, report) for gpu in report.gpus] or [Section(notes=[idle])]
+    if not report.gpus:
+        note = "Nothing of that is in host RAM." if report.undo else "Nothing of that is left on the GPU."
+        return [Section(notes=[note])]
+    return [_section(gpu, report) for gpu in report.gpus]

@@ -29,7 +29,9 @@ def after_cell(report: ParkReport) -> list[Section]:
 
 def resumed_by_cell(offloaded_bytes: int) -> list[Section]:
     notes = ["Resumed, because the cell used the GPU. `%gpupark` parks again."]
-    return [Section(notes=notes + [_stays(offloaded_bytes)] * bool(offloaded_bytes))]
+    if offloaded_bytes:
+        notes.append(_stays(offloaded_bytes))
+    return [Section(notes=notes)]
 
 
 def _stays(size: int) -> str:
@@ -42,17 +44,21 @@ def _sections(report: ParkReport, way_back: str) -> list[Section]:
             return [no_gpu_section(report.no_gpu_reason)]
         return [Section(notes=["Still parked." if report.parked else "This kernel is not parked."])]
     sections = [Section(_title(gpu, report), [_sizes(gpu), f"{report.seconds:.1f} s"]) for gpu in report.gpus]
-    gpus = report.offload.gpus if report.offload else ()
-    notes = list(
-        stayed_notes([one for gpu in gpus for one in gpu.stayed if report.why_context_stays or not report.parked])
-    )
+    notes: list[str] = []
+    if report.offload and (report.why_context_stays or not report.parked):
+        stayed = [arrays for gpu in report.offload.gpus for arrays in gpu.stayed]
+        notes += stayed_notes(stayed)
     if report.offloaded_bytes and not notes:
         notes.append(_stays(report.offloaded_bytes))
     if report.why_context_stays:
         notes.append(f"The CUDA context stays, since {report.why_context_stays}.")
     if report.parked:
-        notes += [f"{_in_host_ram(report)} {way_back}", *([] if report.is_safe else [_RACE])]
-    return [*sections, Section(notes=notes)] if notes else sections
+        notes.append(f"{_in_host_ram(report)} {way_back}")
+        if not report.is_safe:
+            notes.append(_RACE)
+    if notes:
+        sections.append(Section(notes=notes))
+    return sections
 
 
 def _title(gpu: GpuParking, report: ParkReport) -> str:
@@ -66,5 +72,5 @@ def _in_host_ram(report: ParkReport) -> str:
     if report.offload and not report.why_context_stays:
         total = report.host_bytes + sum(gpu.moved_bytes for gpu in report.offload.gpus)
         return f"{format_size(total)} waits in host RAM, and only {size} of it needs room to come back."
-    copy = f", beside a safety copy of the arrays ({format_size(report.copy_bytes)})" * bool(report.copy_bytes)
+    copy = f", beside a safety copy of the arrays ({format_size(report.copy_bytes)})" if report.copy_bytes else ""
     return f"{size} waits in host RAM{copy}."

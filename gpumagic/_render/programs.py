@@ -9,12 +9,14 @@ from gpumagic._render.view import Section
 
 
 def _without_magics(text: str) -> str:
-    """What has no wording of its own for programs is left out if it names a magic."""
-    text = in_a_program(text) if isinstance(text, Message) else text
+    """Rewords a text for programs. What has no wording of its own for them is left out if it names a magic."""
+    if isinstance(text, Message):
+        text = in_a_program(text)
     return "" if "`%" in text else text
 
 
 def outside_ipython(sections: Iterable[Section]) -> Iterator[Section]:
     for section in sections:
         lines = [replace(line, advice=_without_magics(line.advice)) for line in section.lines]
-        yield replace(section, lines=lines, notes=list(filter(None, map(_without_magics, section.notes))))
+        notes = list(filter(None, map(_without_magics, section.notes)))
+        yield replace(section, lines=lines, notes=notes)

@@ -13,8 +13,11 @@ _IN_ONE_LINE = 3
 def _total(report: GpuReport) -> str:
     if report.delta_bytes is not None:
         return f"{format_size(report.after.process_bytes)} ({format_delta(report.delta_bytes)})"
-    total, before, after = "unknown", report.before.memory, report.after.memory
-    return f"{total} (whole GPU {format_delta(after.used_bytes - before.used_bytes)})" if before and after else total
+    before = report.before.memory
+    after = report.after.memory
+    if before and after:
+        return f"unknown (whole GPU {format_delta(after.used_bytes - before.used_bytes)})"
+    return "unknown"
 
 
 def _peak(report: GpuReport) -> str:
@@ -23,7 +26,8 @@ def _peak(report: GpuReport) -> str:
 
 
 def _section(report: GpuReport, top: int) -> Section:
-    before, after = report.before.process_bytes, report.after.process_bytes
+    before = report.before.process_bytes
+    after = report.after.process_bytes
     start = f"{format_size(before)} → " if report.delta_bytes else ""
     facts = [f"this process {start}{_total(report)}", _peak(report)]
     if (report.peak_process_bytes or 0) > max(before or 0, after or 0):
@@ -40,8 +44,10 @@ def _(report: Report) -> list[Section]:
     sections = []
     for gpu in report.gpus:
         sections.append(_section(gpu, report.top))
-        sections += breakdown_sections(gpu.breakdown, gpu.gpu, report.top) if gpu.breakdown else ()
-        sections += [lines_section(gpu.lines)] if gpu.lines else ()
+        if gpu.breakdown:
+            sections += breakdown_sections(gpu.breakdown, gpu.gpu, report.top)
+        if gpu.lines:
+            sections.append(lines_section(gpu.lines))
     return [*sections, *host_only(report)]
 
 
@@ -50,14 +56,17 @@ def host_only(report: Report) -> list[Section]:
 
 
 def one_line(report: Report) -> list[Section]:
-    """Nothing, unless GPU memory changed or the driver has stopped giving figures."""
+    """Gives a line for each GPU whose memory changed, and the notes of each whose driver has stopped giving figures."""
     sections = []
     for gpu in report.gpus:
-        if changes := [change for change in gpu.changes if change.delta_bytes]:
+        changes = [change for change in gpu.changes if change.delta_bytes]
+        if changes:
             changes.sort(key=lambda change: change.part in ("cache", "outside"))
-            told = [f"{change.name} {format_delta(change.delta_bytes)}" for change in changes[:_IN_ONE_LINE]]
-            told += [f"{rest} more"] if (rest := len(changes) - len(told)) else []
-            sections.append(Section(gpu.gpu.label, [_total(gpu), ", ".join(told), _peak(gpu)]))
+            listed = [f"{change.name} {format_delta(change.delta_bytes)}" for change in changes[:_IN_ONE_LINE]]
+            rest = len(changes) - len(listed)
+            if rest:
+                listed.append(f"{rest} more")
+            sections.append(Section(gpu.gpu.label, [_total(gpu), ", ".join(listed), _peak(gpu)]))
         if gpu.before.process_bytes and gpu.after.process_bytes is None:
             sections.append(Section(notes=gpu.after.notes))
     return sections

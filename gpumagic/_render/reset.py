@@ -23,14 +23,16 @@ def step_line(step: Step, dry_run: bool) -> Line:
         advice = "`--keep-traceback` spares it" if dry_run else "`%debug` can no longer open it"
     elif step.kind == Kind.OUTPUT and dry_run:
         advice = "`--keep-outputs` spares outputs"
-    elif step.detail.code is Code.STILL_HELD_BY and 0 < len(names := step.detail.arguments["variables"]) <= _STILL_HELD:
-        advice = f"add `{' '.join(names)}` to" if dry_run else f"`%gpureset {' '.join(names)}` can"
-        advice += f" delete {'those' if names[1:] else 'that'} too"
+    elif step.detail.code is Code.STILL_HELD_BY:
+        names = step.detail.arguments["variables"]
+        if 0 < len(names) <= _STILL_HELD:
+            advice = f"add `{' '.join(names)}` to" if dry_run else f"`%gpureset {' '.join(names)}` can"
+            advice += " delete those too" if len(names) > 1 else " delete that too"
     return Line(format_size(step.freed_bytes), step.name, step.detail, advice, _PARTS.get(step.kind, "hidden"))
 
 
 def _next_step(row: Row, tried: GpuReset, suggests_parking: bool) -> str:
-    can_compact = row.advice.code is Code.COMPACT and not any(one.kind == Kind.COMPACT for one in tried.skipped)
+    can_compact = row.advice.code is Code.COMPACT and not any(skip.kind == Kind.COMPACT for skip in tried.skipped)
     if can_compact or row.kind == Kind.GRAPH_POOL:
         return row.advice
     return "`%gpupark` frees all" if suggests_parking and row.kind == Kind.OUTSIDE else ""
@@ -40,7 +42,8 @@ def _losses(gpu: GpuReset, dry_run: bool) -> Iterator[str]:
     if gpu.moved:
         names = format_list([f"{item.path} ({format_size(item.size_bytes)})" for item in gpu.moved], most=10)
         yield f"{'Would move' if dry_run else 'Moved'} {names}. Raw addresses that you took from them no longer work."
-    if (restart := gpu.restart) is None:
+    restart = gpu.restart
+    if restart is None:
         return
     if restart.cuda_lost:
         yield "This kernel cannot use CUDA again. Save what you need from host memory, then restart it."
@@ -62,7 +65,8 @@ def still_held(held: Sequence[Row], dry_run: bool, magic: str, advice: Callable[
     rows = sorted(held, key=lambda row: -abs(row.size_bytes or 0))
     shown = _STILL_HELD if len(rows) > _STILL_HELD + 1 else len(rows)
     lines = [Line(format_size(row.size_bytes), row.name, row.detail, advice(row), row.part) for row in rows[:shown]]
-    if rest := rows[shown:]:
+    rest = rows[shown:]
+    if rest:
         size = format_size(size_of_rows(rest))
         lines.append(Line(size, f"{len(rest):,} more", "", f"`{magic}` lists them", "variable"))
     return Section("Would stay" if dry_run else "Still held", lines=lines)
@@ -71,14 +75,19 @@ def still_held(held: Sequence[Row], dry_run: bool, magic: str, advice: Callable[
 def _section(gpu: GpuReset, report: ResetReport) -> Section:
     size = format_size(gpu.freed_bytes) if gpu.freed_bytes else "nothing"
     if report.dry_run:
-        title = f"%gpureset would give back {'about ' * bool(gpu.freed_bytes)}{size} on {gpu.gpu.label}"
+        about = "about " if gpu.freed_bytes else ""
+        title = f"%gpureset would give back {about}{size} on {gpu.gpu.label}"
     else:
         title = f"%gpureset gave back {size} on {gpu.gpu.label}"
-    known = gpu.freed_bytes and gpu.before_bytes is not None
-    facts = [f"{format_size(gpu.before_bytes)} → {format_size(gpu.after_bytes)}"] if known else []
-    facts += [] if report.dry_run else [f"{report.seconds:.1f} s"]
-    lines = [step_line(step, report.dry_run) for step in sorted(gpu.steps, key=lambda step: -step.freed_bytes)]
-    notes = [*_losses(gpu, report.dry_run), *(f"Skipped {one.name}: {one.reason}." for one in gpu.skipped)]
+    facts = []
+    if gpu.freed_bytes and gpu.before_bytes is not None:
+        facts.append(f"{format_size(gpu.before_bytes)} → {format_size(gpu.after_bytes)}")
+    if not report.dry_run:
+        facts.append(f"{report.seconds:.1f} s")
+    steps = sorted(gpu.steps, key=lambda step: -step.freed_bytes)
+    lines = [step_line(step, report.dry_run) for step in steps]
+    notes = list(_losses(gpu, report.dry_run))
+    notes += [f"Skipped {skipped.name}: {skipped.reason}." for skipped in gpu.skipped]
     return Section(title, facts, lines=lines, notes=notes)
 
 
@@ -87,24 +96,31 @@ def _(report: ResetReport) -> list[Section]:
     sections = []
     for gpu in report.gpus:
         sections.append(_section(gpu, report))
-        if rows := gpu.still_held.rows:
+        rows = gpu.still_held.rows
+        if rows:
             advice = partial(_next_step, tried=gpu, suggests_parking=report.suggests_parking)
             section = still_held(rows, report.dry_run, "%gpumem", advice)
             sections.append(replace(section, notes=gpu.still_held.notes))
     # What went without freeing anything has no line above, but the user must still hear of it.
     shown = {step.kind for gpu in report.gpus for step in gpu.steps}
-    gone = [*(() if Kind.OUTPUT in shown else report.dropped_outputs)]
-    gone += ["the last traceback"] if report.dropped_traceback and Kind.TRACEBACK not in shown else []
+    gone = list(report.deleted_names)
+    if Kind.OUTPUT not in shown:
+        gone += report.dropped_outputs
+    if report.dropped_traceback and Kind.TRACEBACK not in shown:
+        gone.append("the last traceback")
     notes = []
-    if gone := [*report.deleted_names, *gone]:
+    if gone:
         notes.append(f"{'Would delete' if report.dry_run else 'Deleted'} {format_list(gone, most=10)}.")
     if report.offloaded_freed_bytes:
         notes.append(f"That freed {format_size(report.offloaded_freed_bytes)} of offloaded arrays in host RAM.")
-    sections = sections or [no_gpu_section(report.no_gpu_reason)]
+    if not sections:
+        sections.append(no_gpu_section(report.no_gpu_reason))
     if (report.pinned_freed_bytes or 0) >= 2**20:
         pinned = f"gave back {format_size(report.pinned_freed_bytes)} of pinned host RAM"
         if any(gpu.freed_bytes for gpu in report.gpus):
             notes.append(f"Also {pinned}.")
         else:
             sections.insert(0, Section(f"%gpureset {pinned}"))
-    return [*sections, *([Section(notes=notes)] if notes else [])]
+    if notes:
+        sections.append(Section(notes=notes))
+    return sections

@@ -10,11 +10,13 @@ from gpumagic._render.idle import countdown
 from gpumagic._render.ledger import no_gpu_section, title_of
 from gpumagic._render.view import Line, Section, view
 
-_LONGEST_COMMAND, _LONGEST_NAME = 60, 60
+_LONGEST_COMMAND = 60
+_LONGEST_NAME = 60
 
 
 def _facts(gpu: GpuStatus) -> Iterator[str]:
-    memory, vitals = gpu.memory, gpu.vitals
+    memory = gpu.memory
+    vitals = gpu.vitals
     yield f"{format_size(memory.used_bytes)} of {format_size(memory.total_bytes)} used" if memory else "memory unknown"
     if vitals.utilization_percent is not None:
         yield f"{vitals.utilization_percent}% utilised"
@@ -25,9 +27,11 @@ def _facts(gpu: GpuStatus) -> Iterator[str]:
 
 
 def _short(command: str) -> str:
-    """The program's folder says least, so it goes first."""
+    """Shortens a command line. The program's folder says least, so it is cut first."""
     program, space, arguments = command.partition(" ")
-    command = (program.rpartition("/")[2] if program.startswith("/") else program) + space + arguments
+    if program.startswith("/"):
+        program = program.rpartition("/")[2]
+    command = program + space + arguments
     return command if len(command) <= _LONGEST_COMMAND else command[: _LONGEST_COMMAND - 1] + "…"
 
 
@@ -38,23 +42,30 @@ def _activity(kernel: KernelStatus) -> str:
 
 
 def _line(process: ProcessStatus, kernels: Mapping[str | None, KernelStatus]) -> Line:
-    name, details = process.name or "unknown", [f"PID {process.pid}"]
-    details += ["STOPPED"] * process.stopped + ["ORPHANED"] * process.orphaned
+    name = process.name or "unknown"
+    details = [f"PID {process.pid}"]
+    if process.stopped:
+        details.append("STOPPED")
+    if process.orphaned:
+        details.append("ORPHANED")
     if process.parked_bytes is not None:
         details.append(f"{format_size(process.parked_bytes)} to take back")
-    if kernel := kernels.get(process.kernel_id):
+    kernel = kernels.get(process.kernel_id)
+    if kernel:
         name = format_list(kernel.notebooks) or f"kernel {kernel.id[:8]}"
         details.append(_activity(kernel))
     if process.idle and process.parked_bytes is None:
         details += countdown(process.idle)
     if process.command is None:
-        details += [f"user {process.user}"] if process.user else []
+        if process.user:
+            details.append(f"user {process.user}")
     elif not (kernel and kernel.id in process.command):
         details.append(_short(process.command))
     advice = f"end it with `{process.end_command}`" if process.end_command else ""
     size = format_size(process.size_bytes) if process.parked_bytes is None else "parked"
     # The end of a path says most.
-    name = name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :]
+    if len(name) > _LONGEST_NAME:
+        name = "…" + name[1 - _LONGEST_NAME :]
     return Line(size, name, ", ".join(details), advice)
 
 
@@ -67,16 +78,17 @@ def _notes(gpu: GpuStatus) -> Iterator[str]:
         yield "Unknown processes cannot be seen from here. In a container, their PIDs are the host's: look there."
 
 
+def _section(gpu: GpuStatus, kernels: Mapping[str | None, KernelStatus]) -> Section:
+    facts = list(_facts(gpu))
+    if gpu.processes == ():
+        facts.append("no compute processes")
+    lines = [_line(process, kernels) for process in gpu.processes or ()]
+    return Section(title_of(gpu.gpu), facts, lines=lines, notes=list(_notes(gpu)), widest_name=_LONGEST_NAME)
+
+
 @view.register
 def _(status: Status) -> list[Section]:
+    if not status.gpus:
+        return [no_gpu_section(status.no_gpu_reason)]
     kernels: dict[str | None, KernelStatus] = {kernel.id: kernel for kernel in status.kernels}
-    return [
-        Section(
-            title_of(gpu.gpu),
-            [*_facts(gpu), *["no compute processes"] * (gpu.processes == ())],
-            lines=[_line(process, kernels) for process in gpu.processes or ()],
-            notes=list(_notes(gpu)),
-            widest_name=_LONGEST_NAME,
-        )
-        for gpu in status.gpus
-    ] or [no_gpu_section(status.no_gpu_reason)]
+    return [_section(gpu, kernels) for gpu in status.gpus]

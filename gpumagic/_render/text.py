@@ -10,14 +10,16 @@ _HEIGHTS = " ▁▂▃▄▅▆▇█"
 
 
 def printable(text: str) -> str:
-    """Names come from the user's data, and must not move the cursor or start a line."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Escapes what cannot be printed. Names come from the user's data, and must not move the cursor or start a line."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def _width(text: str) -> int:
-    """In a terminal's columns."""
-    characters = (one for one in printable(text) if not unicodedata.combining(one))
-    return sum(2 if unicodedata.east_asian_width(one) in "WF" else 1 for one in characters)
+    """Gives the text's width in a terminal's columns."""
+    characters = (character for character in printable(text) if not unicodedata.combining(character))
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in characters)
 
 
 def _chart(columns: Sequence[Column]) -> str:
@@ -36,7 +38,8 @@ def _grid(grid: Grid) -> Iterator[str]:
 
 
 def _section(section: Section) -> Iterator[str]:
-    if heading := " · ".join(filter(None, [section.title, *section.facts])):
+    heading = " · ".join(filter(None, [section.title, *section.facts]))
+    if heading:
         yield heading
     if section.chart:
         yield _chart(section.chart)

@@ -16,8 +16,8 @@ def lines_section(lines: Sequence[SourceLine]) -> Section:
         kept = format_delta(line.kept_bytes) if line.allocated_bytes else ""
         peak = "" if line.peak_bytes is None else format_size(line.peak_bytes)
         called = [
-            f"{format_size(one.size_bytes)} in {one.path}" if one.size_bytes else f"in {one.path}"
-            for one in line.functions[:_FUNCTIONS]
+            f"{format_size(function.size_bytes)} in {function.path}" if function.size_bytes else f"in {function.path}"
+            for function in line.functions[:_FUNCTIONS]
         ]
         rows.append((kept, peak, str(line.number), line.source.expandtabs(4), ", ".join(called)))
     return Section(grid=Grid(("kept", "peak in use", "line", "", ""), ">>>~<", rows))
@@ -32,8 +32,12 @@ def _native_line(site: NativeSite) -> Line:
         fate = "not freed"
     else:
         fate = f"{site.unfreed_count:,} not freed ({format_size(site.unfreed_bytes)})"
-    where = "".join([f": {site.source}" if site.source else "", f", in {site.function}" if site.function else ""])
-    return Line(format_size(site.size_bytes), place, f"{made}, {fate}{where}", part="outside")
+    detail = f"{made}, {fate}"
+    if site.source:
+        detail += f": {site.source}"
+    if site.function:
+        detail += f", in {site.function}"
+    return Line(format_size(site.size_bytes), place, detail, part="outside")
 
 
 def _native_section(sites: Sequence[NativeSite], top: int) -> Section:
@@ -41,7 +45,8 @@ def _native_section(sites: Sequence[NativeSite], top: int) -> Section:
         return Section("Native allocations", ["none"])
     unfreed = sum(site.unfreed_bytes for site in sites)
     facts = [f"{format_size(unfreed)} not freed" if unfreed else "all freed"]
-    facts += [f"{len(sites) - top:,} more places not listed"] if len(sites) > top else []
+    if len(sites) > top:
+        facts.append(f"{len(sites) - top:,} more places not listed")
     return Section("Native allocations", facts, lines=[_native_line(site) for site in sites[:top]])
 
 
@@ -53,10 +58,12 @@ def _verdict(growth: Growth, report: Report) -> str:
         return f"{growth.place}: steady"
     verdict = f"{growth.place}: grows {format_size(growth.bytes_per_run)} per run"
     if growth.holders:
-        many = len(growth.holders) > 1
-        told = (one.path + (f" ({format_size(one.size_bytes)})" if many else "") for one in growth.holders)
-        verdict += f", {'held by ' * (growth.holders[0].path != OUTSIDE_THE_POOLS)}{', '.join(told)}"
-    if any(one.path == OUTSIDE_THE_POOLS for one in growth.holders):
+        if len(growth.holders) > 1:
+            names = ", ".join(f"{holder.path} ({format_size(holder.size_bytes)})" for holder in growth.holders)
+        else:
+            names = growth.holders[0].path
+        verdict += f", {names}" if growth.holders[0].path == OUTSIDE_THE_POOLS else f", held by {names}"
+    if any(holder.path == OUTSIDE_THE_POOLS for holder in growth.holders):
         leak = next((site for site in report.native or () if site.unfreed_count), None)
         verdict += f", at line {leak.line}" if leak and leak.line else "; `--native` finds the line"
     return verdict
@@ -67,7 +74,8 @@ def _repeat_section(repetition: Repetition, report: Report) -> Section:
     if not repetition.growth:
         return Section(runs, ["too few to tell a leak from the warm-up"])
     warm_up = f"the first {repetition.warm_up_runs}" if repetition.warm_up_runs > 1 else "the first"
-    return Section(runs, [f"{warm_up} taken as warm-up"], notes=[_verdict(one, report) for one in repetition.growth])
+    notes = [_verdict(growth, report) for growth in repetition.growth]
+    return Section(runs, [f"{warm_up} taken as warm-up"], notes=notes)
 
 
 def _budget_note(check: BudgetCheck, report: Report) -> str:
@@ -88,5 +96,8 @@ def added_sections(report: Report) -> Iterator[Section]:
         yield _native_section(report.native, report.top)
     if report.repetition:
         yield _repeat_section(report.repetition, report)
-    if notes := [*report.notes, *([_budget_note(report.budget, report)] if report.budget else [])]:
+    notes: list[str] = list(report.notes)
+    if report.budget:
+        notes.append(_budget_note(report.budget, report))
+    if notes:
         yield Section(notes=notes)

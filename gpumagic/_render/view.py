@@ -56,8 +56,12 @@ class Section:
 
 @singledispatch
 def view(record: object) -> Sequence[Section]:
-    """The view of a record of `_records/NAME.py` is in `NAME.py` here, which is imported when it is first needed."""
+    """Gives the sections that show a record.
+
+    The view of a record of `_records/NAME.py` is in `NAME.py` here, which is imported when it is first needed.
+    """
     import_module(type(record).__module__.replace("._records.", "._render."))
-    if (found := view.dispatch(type(record))) is view.dispatch(object):
+    found = view.dispatch(type(record))
+    if found is view.dispatch(object):
         raise TypeError(f"{type(record).__name__} has no view")
     return found(record)

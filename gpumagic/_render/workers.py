@@ -22,7 +22,8 @@ def format_figure(size: int | None) -> str:
 
 
 def format_peak(usage: Usage) -> str:
-    return {"sum": "≤ ", "sampled": "~"}.get(usage.peak_live_method or "", "") + format_figure(usage.peak_live_bytes)
+    mark = {"sum": "≤ ", "sampled": "~"}.get(usage.peak_live_method or "", "")
+    return mark + format_figure(usage.peak_live_bytes)
 
 
 PROCESS = Figure("process", lambda usage: format_size(usage.process_bytes))
@@ -62,8 +63,15 @@ class WorkerTable:
         can_list_all: bool = True,
     ) -> None:
         self._can_list_all = can_list_all
-        self._hosts, self._workers, self._figures, self._rank, self._standout = hosts, workers, figures, rank, standout
-        self._shares = [share for host in hosts for gpu in host.gpus for share in gpu.shares]
+        self._hosts = hosts
+        self._workers = workers
+        self._figures = figures
+        self._rank = rank
+        self._standout = standout
+        self._shares: list[Share] = []
+        for host in hosts:
+            for gpu in host.gpus:
+                self._shares += gpu.shares
         # A restarted worker has the name of the one that left.
         self._by_name = {worker.name: worker for worker in workers if worker.result}
         self._in_process: dict[tuple[str, int | None], list[str]] = defaultdict(list)
@@ -97,8 +105,9 @@ class WorkerTable:
             worker.reason,
             f"{count_of(worker.running_tasks, 'task')} running" if worker.running_tasks else "",
             f"one process with {name_workers(together)}" if together else "",
-            *(_card(gpu) if alone else ()),
         ]
+        if alone:
+            remarks += _card(gpu)
         return self._row(host, _number(gpu), worker.name, share.usage, *remarks)
 
     def _all_rows(self) -> Iterator[list[str]]:
@@ -115,15 +124,25 @@ class WorkerTable:
             yield from _without_repeats(rows, column=0)
 
     def _top_rows(self, top: int) -> Iterator[list[str]]:
-        places = [(host.host, gpu, share) for host in self._hosts for gpu in host.gpus for share in gpu.shares]
-        places.sort(key=lambda place: (place[2].worker != self._standout, -self._rank(place[2].usage)))
+        def order(place: tuple[str, ClusterGpu, Share]) -> tuple[bool, int]:
+            _, _, share = place
+            return share.worker != self._standout, -self._rank(share.usage)
+
+        places = sorted(self._places(), key=order)
         for host, gpu, share in places[:top]:
             yield self._share_row(host, gpu, share, alone=True)
         rest = [share for _, _, share in places[top:]]
         joined = [share.worker for share in rest if self._by_name[share.worker].state == "joined"]
         remarks = [f"{name_workers(joined)} joined during the cell"] if joined else []
-        remarks += [f"`--top {len(places)}` lists all"] if self._can_list_all else []
+        if self._can_list_all:
+            remarks.append(f"`--top {len(places)}` lists all")
         yield self._row("", "", f"{len(rest):,} more", Usage.total([share.usage for share in rest]), *remarks)
+
+    def _places(self) -> Iterator[tuple[str, ClusterGpu, Share]]:
+        for host in self._hosts:
+            for gpu in host.gpus:
+                for share in gpu.shares:
+                    yield host.host, gpu, share
 
     def _rows_without_figures(self, most_alone: int) -> Iterator[list[str]]:
         for reason, workers in self._without_figures().items():
@@ -160,7 +179,8 @@ def _number(gpu: ClusterGpu) -> str:
 def _card(gpu: ClusterGpu) -> Iterator[str]:
     if gpu.memory:
         yield f"{format_size(gpu.memory.free_bytes)} free"
-    if others := sum(one.size_bytes or 0 for one in gpu.other_processes or ()):
+    others = sum(process.size_bytes or 0 for process in gpu.other_processes or ())
+    if others:
         yield f"other processes {format_size(others)}"
 
 
@@ -172,9 +192,15 @@ def _without_repeats(rows: list[list[str]], column: int) -> list[list[str]]:
 
 def cluster_facts(hosts: Sequence[ClusterHost], workers: Sequence[Worker[Any]]) -> list[str]:
     counted = sum(worker.state in COUNTED for worker in workers)
-    facts = [("" if counted == len(workers) else f"{counted:,} of ") + count_of(len(workers), "worker")]
-    if gpus := [one.gpu for host in hosts for one in host.gpus]:
+    headcount = count_of(len(workers), "worker")
+    if counted != len(workers):
+        headcount = f"{counted:,} of {headcount}"
+    facts = [headcount]
+    gpus = [cluster_gpu.gpu for host in hosts for cluster_gpu in host.gpus]
+    if gpus:
         models = {f"simulated {gpu.name}" if gpu.simulated else gpu.name for gpu in gpus}
         cards = f"{len(gpus):,} × {format_list(sorted(models))}" if len(models) == 1 else count_of(len(gpus), "GPU")
-        facts.append(cards + (f" on {len(hosts):,} hosts" if len(hosts) > 1 else ""))
+        if len(hosts) > 1:
+            cards += f" on {len(hosts):,} hosts"
+        facts.append(cards)
     return facts
