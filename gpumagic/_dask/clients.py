@@ -15,7 +15,8 @@ _START_ONE = "start one with `client = distributed.Client(...)`"
 
 
 def default_client() -> "Client":
-    if (distributed := sys.modules.get("distributed")) is None:
+    distributed = sys.modules.get("distributed")
+    if distributed is None:
         advice = _START_ONE if find_spec("distributed") else "`pip install 'gpumagic[dask]'` brings Dask"
         raise BadArgument(f"there is no Dask client; {advice}")
     try:
@@ -47,9 +48,11 @@ def checked_client(value: object, name: str) -> "Client":
 
 
 def check_measure(*, lines: bool, native: bool, peak: bool, repeat: bool = False) -> None:
-    if lines or native or peak:
-        flag = "--lines" if lines else "--native" if native else "--peak"
-        raise BadArgument(f"{flag} does not work on a Dask cluster, since the workers run tasks and not these lines")
+    for flag, is_given in (("--lines", lines), ("--native", native), ("--peak", peak)):
+        if is_given:
+            raise BadArgument(
+                f"{flag} does not work on a Dask cluster, since the workers run tasks and not these lines"
+            )
     if repeat:
         raise BadArgument("--repeat does not work on a Dask cluster, which answers a repeated task from its memory")
 

@@ -1,7 +1,7 @@
 """A snapshot, a measurement and a reset of all the workers that a client has."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from uuid import uuid4
 
@@ -19,17 +19,21 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._process.runtime import Settings
 from gpumagic._profile.budgets import check_budget
 from gpumagic._profile.life_cycle import Run
-from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot
+from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot, Worker
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Code, Message
+from gpumagic._records.report import GpuReport, Report
 
 
 class Cluster:
     """A client's workers, for the length of one request of the user's."""
 
     def __init__(self, client: Client, namespace: Namespace, settings: Settings) -> None:
-        self._client, self._namespace, self._settings = client, namespace, settings
-        self._transport, self._token = Transport(client), uuid4().hex
+        self._client = client
+        self._namespace = namespace
+        self._settings = settings
+        self._transport = Transport(client)
+        self._token = uuid4().hex
 
     def ask(
         self, operation: Operation, but: Collection[WorkerId] = (), **more: Any
@@ -48,7 +52,8 @@ class Cluster:
         answers, result_owners = self.ask("snapshot")
         workers = list_workers(answers)
         readings = list(readings_of(workers))
-        rows, notes = _rows(readings, answers, result_owners), _notes(readings, result_owners)
+        rows = _rows(readings, answers, result_owners)
+        notes = _notes(readings, result_owners)
         return ClusterSnapshot(
             workers, by_host(readings), total_of(readings), rows, find_standout(readings), notes, top
         )
@@ -60,7 +65,8 @@ class Cluster:
         elsewhere = [member for member, answer in answers.items() if answer.unknown_device]
         if elsewhere and len(elsewhere) == len(answers):
             raise BadArgument(f"on {elsewhere[0].host}, {answers[elsewhere[0]].reason}. No other worker has it either")
-        workers = list_workers(answers | dict.fromkeys(elsewhere, Reply("ok", "has no such GPU, and was left alone")))
+        left_alone = dict.fromkeys(elsewhere, Reply("ok", "has no such GPU, and was left alone"))
+        workers = list_workers(answers | left_alone)
         readings = list(readings_of(workers))
         steps, skipped = merge_steps(workers)
         return ClusterReset(
@@ -81,7 +87,9 @@ class ClusterMeasurement(Run[ClusterReport]):
     """A measurement on every worker. It starts when it is made."""
 
     def __init__(self, cluster: Cluster, top: int, budget: int | None) -> None:
-        self._cluster, self._top, self._budget = cluster, top, budget
+        self._cluster = cluster
+        self._top = top
+        self._budget = budget
         self._highest: WorkerFigures | None = None
         try:
             self._first_answers, self._first_ownership = cluster.ask("start")
@@ -95,15 +103,13 @@ class ClusterMeasurement(Run[ClusterReport]):
         answers, result_owners = self._last_answers()
         workers = list_workers(answers)
         readings = list(readings_of(workers))
-        earlier = ((one.name, gpu.before) for one in workers if one.result for gpu in one.result.gpus)
+        earlier = [(name, gpu.before) for name, gpu in _gpu_reports(workers)]
         before = merge_rows(earlier, self._first_answers.values(), self._first_ownership)
-        self._highest, budget = max(readings, key=lambda one: one.usage.peak_live_bytes or 0, default=None), None
+        self._highest = max(readings, key=lambda reading: reading.usage.peak_live_bytes or 0, default=None)
+        budget = None
         if self._budget is not None:
-            reasons = [one.result.no_gpu_reason if one.result else "" for one in workers]
-            reason = reasons[0] if reasons and all(reasons) else ""
-            if not workers or any(one.state not in COUNTED for one in workers):
-                reason = "not every worker answered" if workers else "the cluster has no workers"
-            gpus = [gpu for worker in workers if worker.result for gpu in worker.result.gpus]
+            reason = _why_unchecked(workers)
+            gpus = [gpu for _, gpu in _gpu_reports(workers)]
             budget = check_budget(self._budget, gpus, reason)
         return ClusterReport(
             workers=workers,
@@ -118,11 +124,12 @@ class ClusterMeasurement(Run[ClusterReport]):
         )
 
     def budget_error(self) -> BudgetExceeded | None:
-        """Once it has finished."""
+        """Gives the error for a peak above the budget, if there was one. Call it after `finish`."""
         if self._budget is None or self._highest is None:
             return None
         worker, ledger, usage = self._highest
-        if (peak := usage.peak_live_bytes or 0) <= self._budget:
+        peak = usage.peak_live_bytes or 0
+        if peak <= self._budget:
             return None
         return BudgetExceeded(
             f"memory in use by worker {worker.name} on {ledger.gpu.label} of {worker.host} peaked at "
@@ -141,15 +148,35 @@ class ClusterMeasurement(Run[ClusterReport]):
         for member, first in self._first_answers.items():
             if answers.get(member, LEFT).state == "left":
                 answers[member] = Reply("left", "died or left during the cell", pid=first.pid)
-        if silent := [member for member, answer in answers.items() if answer.state == "timed_out"]:
+        silent = [member for member, answer in answers.items() if answer.state == "timed_out"]
+        if silent:
             self._cluster.abandon(silent)
         return answers, result_owners
+
+
+def _gpu_reports(workers: Iterable[Worker[Report]]) -> Iterator[tuple[str, GpuReport]]:
+    """Lists each worker's report for each of its GPUs, with the worker's name."""
+    for worker in workers:
+        if worker.result:
+            for gpu in worker.result.gpus:
+                yield worker.name, gpu
+
+
+def _why_unchecked(workers: Sequence[Worker[Report]]) -> str:
+    """Says why a budget cannot be checked on these workers. The reason is empty if they give none."""
+    if not workers:
+        return "the cluster has no workers"
+    if any(worker.state not in COUNTED for worker in workers):
+        return "not every worker answered"
+    reasons = [worker.result.no_gpu_reason if worker.result else "" for worker in workers]
+    return reasons[0] if all(reasons) else ""
 
 
 def _rows(
     readings: Iterable[WorkerFigures], answers: Mapping[Any, Reply], result_owners: ResultOwners
 ) -> tuple[ClusterRow, ...]:
-    return merge_rows(((one.worker.name, one.ledger) for one in readings), answers.values(), result_owners)
+    ledgers = ((reading.worker.name, reading.ledger) for reading in readings)
+    return merge_rows(ledgers, answers.values(), result_owners)
 
 
 def _notes(readings: Sequence[WorkerFigures], result_owners: ResultOwners) -> tuple[Message, ...]:
@@ -160,6 +187,7 @@ def _notes(readings: Sequence[WorkerFigures], result_owners: ResultOwners) -> tu
         if worker.running_tasks and any(row.part == "unnamed" for row in ledger.rows):
             workers.setdefault(Message(Code.TASKS_RUNNING), {})[worker.name] = None
     notes = [Message(Code.ABOUT_WORKERS, workers=list(names), note=note) for note, names in workers.items()]
-    if waiting := [owner.name for owner in result_owners.pending if owner.kind == Kind.VARIABLE]:
+    waiting = [owner.name for owner in result_owners.pending if owner.kind == Kind.VARIABLE]
+    if waiting:
         notes.append(Message(Code.NOT_COMPUTED_YET, names=waiting))
     return tuple(notes)

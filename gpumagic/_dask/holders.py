@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
 
@@ -21,20 +21,23 @@ from gpumagic._snapshot.holder_rows import RowKey
 def _items(sizes: Mapping[str, int]) -> tuple[Item, ...]:
     parts = sorted(sizes.items(), key=lambda part: -abs(part[1]))
     items = [Item(f"worker {name}", size) for name, size in parts[:MOST_ITEMS]]
-    if rest := parts[MOST_ITEMS:]:
+    rest = parts[MOST_ITEMS:]
+    if rest:
         items.append(Item(f"{len(rest):,} more", sum(size for _, size in rest)))
     return tuple(items)
 
 
 def _detail_and_advice(row: Row, prefixes: Sequence[str]) -> tuple[Message, Message]:
-    """Given the largest worker's row."""
+    """Gives the detail and the advice of a merged row, from the largest of the workers' rows."""
     if not prefixes or row.advice:
         return row.detail, on_a_cluster(row.advice)
     if row.kind == Kind.TASK:
         return Message(Code.UNHELD_TASK_RESULTS), Message(Code.FREED_WITH_TASKS)
     advice = NOTHING
-    if row.kind == Kind.OUTPUT and (number := re.fullmatch(r"Out\[(\d+)\]", row.name)):
-        advice = Message(Code.DELETE_OUTPUT, number=number[1])
+    if row.kind == Kind.OUTPUT:
+        number = re.fullmatch(r"Out\[(\d+)\]", row.name)
+        if number:
+            advice = Message(Code.DELETE_OUTPUT, number=number[1])
     elif row.kind == Kind.TRACEBACK:
         advice = Message(Code.FREED_BY_NEXT_ERROR)
     return Message(Code.TASK_RESULTS, prefixes=prefixes), advice
@@ -43,7 +46,7 @@ def _detail_and_advice(row: Row, prefixes: Sequence[str]) -> tuple[Message, Mess
 def merge_rows(
     ledgers: Iterable[tuple[str, Ledger]], answers: Iterable[Reply], result_owners: ResultOwners
 ) -> tuple[ClusterRow, ...]:
-    """Each ledger comes with its worker's name."""
+    """Merges the rows of the same kind and name. Each ledger comes with its worker's name."""
     groups: dict[RowKey, list[tuple[str, Row]]] = defaultdict(list)
     for worker, ledger in ledgers:
         for row in ledger.rows:
@@ -52,10 +55,10 @@ def merge_rows(
     for answer in answers:
         for key, found in answer.prefixes.items():
             prefixes[key] |= found
-    merged = [
-        _merge(parts, sorted(prefixes[key]), result_owners.sharers.get(Owner(*key), ()))
-        for key, parts in groups.items()
-    ]
+    merged = []
+    for key, parts in groups.items():
+        sharers = result_owners.sharers.get(Owner(*key), ())
+        merged.append(_merge(parts, sorted(prefixes[key]), sharers))
     return tuple(sorted(merged, key=place_in_ledger))
 
 
@@ -66,10 +69,12 @@ def _merge(parts: Sequence[tuple[str, Row]], prefixes: Sequence[str], sharers: S
     for worker, row in parts:
         sizes[worker] += row.size_bytes or 0
     roles: Counter[Role] = Counter()
-    for one in (one for row in rows for one in row.roles):
-        roles[one.role] += one.size_bytes
+    others = dict.fromkeys(sharers)
+    for row in rows:
+        for share in row.roles:
+            roles[share.role] += share.size_bytes
+        others |= dict.fromkeys(row.also_held_by)
     is_known = all(row.size_bytes is not None for row in rows)
-    others = dict.fromkeys([*sharers, *(name for row in rows for name in row.also_held_by)])
     return ClusterRow(
         largest.part,
         largest.kind,
@@ -90,33 +95,48 @@ def merge_changes(
     statuses: dict[RowKey, set[Status]] = defaultdict(set)
     heirs: dict[RowKey, Message] = {}
     for worker in workers:
-        for change in (change for gpu in (worker.result.gpus if worker.result else ()) for change in gpu.changes):
-            statuses[change.kind, change.name].add(change.status)
-            if change.status == "moved":
-                heirs[change.kind, change.name] = change.detail
-    old, new = ({(row.kind, row.name): row for row in rows} for rows in (before, after))
-    changes = [
-        change
-        for key, seen in statuses.items()
-        for change in _change(old.get(key), new.get(key), seen, heirs.get(key, NOTHING))
-    ]
+        for gpu in worker.result.gpus if worker.result else ():
+            for change in gpu.changes:
+                statuses[change.kind, change.name].add(change.status)
+                if change.status == "moved":
+                    heirs[change.kind, change.name] = change.detail
+    old = {(row.kind, row.name): row for row in before}
+    new = {(row.kind, row.name): row for row in after}
+    changes = []
+    for key, seen in statuses.items():
+        merged = _change(old.get(key), new.get(key), seen, heirs.get(key, NOTHING))
+        if merged is not None:
+            changes.append(merged)
     return tuple(sorted(changes, key=lambda change: -abs(change.delta_bytes)))
 
 
-def _change(
-    old: ClusterRow | None, new: ClusterRow | None, seen: set[Status], heir: Message
-) -> Iterator[ClusterChange]:
-    was, now = ((row.size_bytes or 0) if row else 0 for row in (old, new))
-    row = new or (old and replace(old, detail=heir, advice=NOTHING, also_held_by=(), items=()))
-    status: Status
+def _change(old: ClusterRow | None, new: ClusterRow | None, seen: set[Status], heir: Message) -> ClusterChange | None:
+    was = _size_of(old)
+    now = _size_of(new)
+    row = new
+    if row is None and old is not None:
+        row = replace(old, detail=heir, advice=NOTHING, also_held_by=(), items=())
     # Results that only went from one worker to another are no change.
     if row is None or (was == now and "replaced" not in seen):
-        return
-    if not was or not now:
-        status = "new" if now else "moved" if heir else "freed"
-    else:
-        status = "replaced" if was == now or seen == {"replaced"} else "grown" if now > was else "shrunk"
-    yield ClusterChange(**vars(change_of(row, status, was, now)), prefixes=row.prefixes)
+        return None
+    change = change_of(row, _status(was, now, seen, heir), was, now)
+    return ClusterChange(**vars(change), prefixes=row.prefixes)
+
+
+def _size_of(row: ClusterRow | None) -> int:
+    if row is None:
+        return 0
+    return row.size_bytes or 0
+
+
+def _status(was: int, now: int, seen: set[Status], heir: Message) -> Status:
+    if not now:
+        return "moved" if heir else "freed"
+    if not was:
+        return "new"
+    if was == now or seen == {"replaced"}:
+        return "replaced"
+    return "grown" if now > was else "shrunk"
 
 
 def merge_steps(workers: Sequence[Worker[ResetReport]]) -> tuple[tuple[Step, ...], tuple[ClusterSkipped, ...]]:
@@ -126,11 +146,11 @@ def merge_steps(workers: Sequence[Worker[ResetReport]]) -> tuple[tuple[Step, ...
         for gpu in worker.result.gpus if worker.result else ():
             for step in gpu.steps:
                 freed[step.kind, step.name] += step.freed_bytes
-            for one in gpu.skipped:
-                skipped[one.kind, one.name, on_a_cluster(one.reason)][worker.name] = None
-    steps = (
-        Step(*key, size, NOTHING if size > 0 else Message(Code.KEPT_FOR_REUSE))
-        for key, size in freed.most_common()
-        if size
-    )
+            for skip in gpu.skipped:
+                skipped[skip.kind, skip.name, on_a_cluster(skip.reason)][worker.name] = None
+    steps = []
+    for (kind, name), size in freed.most_common():
+        if size:
+            detail = NOTHING if size > 0 else Message(Code.KEPT_FOR_REUSE)
+            steps.append(Step(kind, name, size, detail))
     return tuple(steps), tuple(ClusterSkipped(*key, tuple(names)) for key, names in skipped.items())

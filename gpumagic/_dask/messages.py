@@ -15,7 +15,7 @@ Operation = Literal["snapshot", "start", "finish", "abandon", "reset"]
 
 
 def on_a_cluster(message: Message) -> Message:
-    """A worker gives the advice for a notebook's own process, where other commands apply."""
+    """Rewords a message for a cluster. A worker words it for a notebook's own process, where other commands apply."""
     return Message(Code.ON_A_CLUSTER, message=message)
 
 

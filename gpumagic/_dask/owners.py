@@ -26,7 +26,7 @@ class ResultOwners:
 
 def _is_on_cluster(future: "Future[object]", client: Client) -> bool:
     # Equal computations have equal keys, on any cluster.
-    scheduler = future.client and future.client.scheduler
+    scheduler = future.client.scheduler if future.client else None
     return bool(scheduler and client.scheduler and scheduler.address == client.scheduler.address)
 
 
@@ -37,7 +37,8 @@ def find_owners(client: Client, roots: Roots, limit: int) -> ResultOwners:
     with collector_paused():
         for root in roots.entries:
             walked = walker.walk(root.values)
-            if futures := [span.array for span in walked.spans if _is_on_cluster(span.array, client)]:
+            futures = [span.array for span in walked.spans if _is_on_cluster(span.array, client)]
+            if futures:
                 # A lazy collection holds the futures of the persisted one that it is built on, and more besides.
                 rank = (root.kind != Kind.VARIABLE, len(walked.seen))
                 claims.append((rank, Owner(root.kind, root.name), futures))
@@ -50,4 +51,5 @@ def find_owners(client: Client, roots: Roots, limit: int) -> ResultOwners:
             holders[owner][claimant.name] = None
             if future.status in ("pending", "lost"):
                 pending[owner] = None
-    return ResultOwners(owners, {owner: tuple(names)[1:] for owner, names in holders.items()}, tuple(pending))
+    sharers = {owner: tuple(names)[1:] for owner, names in holders.items()}
+    return ResultOwners(owners, sharers, tuple(pending))

@@ -14,7 +14,8 @@ from gpumagic._records.ledger import LIVE_PARTS, Ledger, size_of_rows
 from gpumagic._records.report import GpuReport
 from gpumagic._records.reset import GpuReset
 
-_STANDS_OUT_RATIO, _STANDS_OUT_BYTES = 1.25, 16 * 2**20
+_STANDS_OUT_RATIO = 1.25
+_STANDS_OUT_BYTES = 16 * 2**20
 
 
 class WorkerFigures(NamedTuple):
@@ -26,19 +27,27 @@ class WorkerFigures(NamedTuple):
 
 
 def _naturally(text: str) -> list[Any]:
-    """Puts worker 9 before worker 10."""
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d{1,30})", text))]
+    """Gives a sort key that puts worker 9 before worker 10."""
+    pieces = re.split(r"(\d{1,30})", text)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
 def list_workers(answers: Mapping[WorkerId, Reply]) -> tuple[Worker[Any], ...]:
-    """Only the first worker of each process keeps the result, which covers them all."""
+    """Lists the workers by host and name. Only the first of each process keeps the result, which covers them all."""
+
+    def order(member: WorkerId) -> tuple[list[Any], list[Any], bool]:
+        return _naturally(member.host), _naturally(member.name), answers[member].state != "left"
+
     workers: list[Worker[Any]] = []
     firsts: dict[str, WorkerId] = {}
-    for member in sorted(answers, key=lambda m: (_naturally(m.host), _naturally(m.name), answers[m].state != "left")):
-        one = answers[member]
-        worker = Worker(member.name, member.address, member.host, one.state, one.reason, one.pid)
-        if one.result is None or (first := firsts.setdefault(one.process, member)) is member:
-            workers.append(replace(worker, running_tasks=one.running_tasks, result=one.result))
+    for member in sorted(answers, key=order):
+        answer = answers[member]
+        worker = Worker(member.name, member.address, member.host, answer.state, answer.reason, answer.pid)
+        first = member
+        if answer.result is not None:
+            first = firsts.setdefault(answer.process, member)
+        if first is member:
+            workers.append(replace(worker, running_tasks=answer.running_tasks, result=answer.result))
         else:
             workers.append(replace(worker, state="shared", reason=f"counted with {first.name}, in the same process"))
     return tuple(workers)
@@ -62,9 +71,8 @@ def readings_of(workers: Iterable[Worker[Any]]) -> Iterator[WorkerFigures]:
                 )
                 yield WorkerFigures(worker, gpu.after, usage)
             elif isinstance(gpu, GpuReset):
-                yield WorkerFigures(
-                    worker, gpu.still_held, replace(_usage_of(gpu.still_held), freed_bytes=gpu.freed_bytes)
-                )
+                usage = replace(_usage_of(gpu.still_held), freed_bytes=gpu.freed_bytes)
+                yield WorkerFigures(worker, gpu.still_held, usage)
             else:
                 yield WorkerFigures(worker, gpu, _usage_of(gpu))
 
@@ -76,14 +84,17 @@ def total_of(readings: Sequence[WorkerFigures]) -> Usage:
 def _gpu(readings: Sequence[WorkerFigures], freed_meanwhile: bool) -> ClusterGpu:
     ledgers = [reading.ledger for reading in readings]
     pids = {reading.worker.pid for reading in readings}
-    lists = [ledger.other_processes for ledger in ledgers if ledger.other_processes is not None]
-    others = tuple(one for one in lists[0] if one.pid not in pids) if lists else None
+    listings = [ledger.other_processes for ledger in ledgers if ledger.other_processes is not None]
+    others = tuple(process for process in listings[0] if process.pid not in pids) if listings else None
     # Each worker read the card at its own moment. In a reset, the last of them saw the most room.
     memories = [ledger.memory for ledger in ledgers if ledger.memory]
-    memory = (max if freed_meanwhile else min)(memories, key=lambda one: one.free_bytes, default=None)
+    choose = max if freed_meanwhile else min
+    memory = choose(memories, key=lambda memory: memory.free_bytes, default=None)
     shares = tuple(Share(reading.worker.name, reading.usage) for reading in readings)
     # CUDA's number differs from worker to worker, and under dask-cuda is 0 for all.
-    gpu = ledgers[0].gpu if ledgers[0].gpu.index is None else replace(ledgers[0].gpu, cuda_index=None)
+    gpu = ledgers[0].gpu
+    if gpu.index is not None:
+        gpu = replace(gpu, cuda_index=None)
     return ClusterGpu(gpu, total_of(readings), shares, memory, others)
 
 
@@ -94,12 +105,14 @@ def by_host(readings: Iterable[WorkerFigures]) -> tuple[ClusterHost, ...]:
         by_gpu[reading.ledger.gpu.uuid].append(reading)
     hosts: dict[str, list[ClusterGpu]] = defaultdict(list)
     for sharing in by_gpu.values():
-        hosts[sharing[0].worker.host].append(_gpu(sharing, sharing[0].usage.freed_bytes is not None))
-    for gpus in hosts.values():
-        gpus.sort(key=lambda one: (one.gpu.index or 0, one.gpu.mig_index or 0))
-    return tuple(
-        ClusterHost(host, Usage.total([one.usage for one in gpus]), tuple(gpus)) for host, gpus in hosts.items()
-    )
+        first = sharing[0]
+        hosts[first.worker.host].append(_gpu(sharing, freed_meanwhile=first.usage.freed_bytes is not None))
+    totals = []
+    for host, gpus in hosts.items():
+        gpus.sort(key=lambda card: (card.gpu.index or 0, card.gpu.mig_index or 0))
+        usage = Usage.total([card.usage for card in gpus])
+        totals.append(ClusterHost(host, usage, tuple(gpus)))
+    return tuple(totals)
 
 
 def _size_of(usage: Usage) -> int:
@@ -122,6 +135,9 @@ def find_standout(readings: Sequence[WorkerFigures]) -> Standout | None:
     median = median_low(size for _, size in others)
     if size < max(median * _STANDS_OUT_RATIO, median + _STANDS_OUT_BYTES):
         return None
-    excess = {row: own - median_low(rows[other][row] for other, _ in others) for row, own in rows[name].items()}
+    excess = {}
+    for row_name, own_size in rows[name].items():
+        excess[row_name] = own_size - median_low(rows[other][row_name] for other, _ in others)
     holder = max(excess, key=excess.__getitem__, default="")
-    return Standout(name, size, median, holder if excess.get(holder, 0) * 2 > size - median else "")
+    explains_most = excess.get(holder, 0) * 2 > size - median
+    return Standout(name, size, median, holder if explains_most else "")

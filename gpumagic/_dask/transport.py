@@ -29,13 +29,14 @@ class WorkerId(NamedTuple):
 
 
 def _entry_point() -> Callable[..., Awaitable[Any]]:
-    """A local function travels by value, so it can run on a worker that has no gpumagic."""
+    """Gives the function that a worker runs. A local function travels by value, so it needs no gpumagic there."""
 
     async def gpumagic_answer(version: str, question: bytes, dask_worker: Any) -> Any:
         from importlib import import_module
 
         try:
-            if (found := import_module("gpumagic").__version__) != version:
+            found = import_module("gpumagic").__version__
+            if found != version:
                 return f"has gpumagic {found}; install {version} there"
             agent = import_module("gpumagic._dask.worker.agent")
         except ImportError as error:
@@ -54,7 +55,7 @@ class Transport:
         self._timeout: float = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
 
     def ask(self, question: WorkerRequest, but: Collection[WorkerId] = ()) -> dict[WorkerId, Reply]:
-        """The answer of each worker that the scheduler lists now."""
+        """Gives the answer of each worker that the scheduler lists now."""
         if self._client.status != "running":
             raise GpuMagicError(f"the Dask client has lost its scheduler (its status is {self._client.status!r})")
         try:
@@ -65,11 +66,12 @@ class Transport:
         return answers
 
     def tell(self, question: WorkerRequest, members: Collection[WorkerId] | None = None) -> None:
-        """Waits for no answer. Without `members`, it goes to all."""
+        """Sends a request, and waits for no answer. Without `members`, it goes to all."""
 
         async def send() -> None:
             try:
-                await self._ask_each(dict.fromkeys(await self._members() if members is None else members, question))
+                recipients = await self._members() if members is None else members
+                await self._ask_each(dict.fromkeys(recipients, question))
             except OSError:
                 return
 
@@ -79,26 +81,32 @@ class Transport:
     async def _members(self) -> list[WorkerId]:
         # Not `scheduler_info`, whose answer on this thread is a few seconds old.
         identity = await asyncio.wait_for(self._client.scheduler.identity(), self._timeout)
-        return [WorkerId(address, str(one["name"]), one["host"]) for address, one in identity["workers"].items()]
+        workers = identity["workers"]
+        return [WorkerId(address, str(worker["name"]), worker["host"]) for address, worker in workers.items()]
 
     async def _ask_all(self, question: WorkerRequest, but: Collection[WorkerId]) -> dict[WorkerId, Reply]:
         await asyncio.wait_for(self._flush(), self._timeout)
         members = [member for member in await self._members() if member not in but]
         owners = await asyncio.wait_for(self._owners_by_host(question.owners, members), self._timeout)
         answers = await self._ask_each({member: replace(question, owners=owners[member.host]) for member in members})
-        if silent := {member for member, answer in answers.items() if answer.state == "timed_out"}:
-            answers |= dict.fromkeys(silent.difference(await self._members()), LEFT)
+        silent = {member for member, answer in answers.items() if answer.state == "timed_out"}
+        if silent:
+            gone = silent.difference(await self._members())
+            answers |= dict.fromkeys(gone, LEFT)
         return answers
 
     async def _flush(self) -> None:
-        """News of a deleted future waits in a batch, which the question must not overtake."""
+        """Waits for the client's batch to be sent. It may have news of a deleted future, which must arrive first."""
         while self._client.scheduler_comm.buffer:
             await asyncio.sleep(0.002)
 
     async def _owners_by_host(
         self, owners: Mapping[Hashable, Owner], members: Iterable[WorkerId]
     ) -> dict[str, dict[Hashable, Owner]]:
-        """All keys to all workers would swamp the scheduler. A result that is not there yet may land anywhere."""
+        """Gives each host the owners of its own results, since all keys to all workers would swamp the scheduler.
+
+        A result that is not there yet may land anywhere, so every host gets its owner.
+        """
         hosts = {member.address: member.host for member in members}
         places = await self._client.scheduler.who_has(keys=list(owners)) if owners else {}
         held: dict[str | None, dict[Hashable, Owner]] = defaultdict(dict)
@@ -108,14 +116,16 @@ class Transport:
         return {host: held[host] | held[None] for host in set(hosts.values())}
 
     async def _ask_each(self, questions: Mapping[WorkerId, WorkerRequest]) -> dict[WorkerId, Reply]:
-        answers = await asyncio.gather(*(self._ask_one(member.address, one) for member, one in questions.items()))
+        calls = [self._ask_one(member.address, question) for member, question in questions.items()]
+        answers = await asyncio.gather(*calls)
         return dict(zip(questions, answers, strict=True))
 
     async def _ask_one(self, address: str, question: WorkerRequest) -> Reply:
         # One call for each worker, since a call for several returns nothing until the last has answered.
         call = self._client.run(_entry_point(), _VERSION, pickle.dumps(question), workers=[address])
         try:
-            answer = (await asyncio.wait_for(call, self._timeout))[address]
+            by_address = await asyncio.wait_for(call, self._timeout)
+            answer = by_address[address]
         except CommClosedError:
             return LEFT
         except OSError:

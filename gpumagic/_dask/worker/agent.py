@@ -8,6 +8,7 @@ lists the heap, and a thread that is building a tuple then fails with a SystemEr
 import asyncio
 import os
 import pickle
+from collections.abc import Hashable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -30,7 +31,8 @@ from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
 
 _IMPORT_ID = uuid4().hex  # PIDs repeat between hosts and containers
 _REMEMBERED = 16
-_SETTLING_SECONDS, _POLL_SECONDS = 1, 0.005
+_SETTLING_SECONDS = 1
+_POLL_SECONDS = 0.005
 
 # Workers that share a process share one answer, so nothing is measured or reset twice.
 _answers: dict[tuple[str, str], Future[Reply]] = {}
@@ -39,7 +41,8 @@ _measurements: dict[str, tuple[WorkerMeasurement, asyncio.Task[None]]] = {}
 
 async def answer(worker: Worker, pickled: bytes) -> Reply:
     question: WorkerRequest = pickle.loads(pickled)
-    if (key := (question.token, question.operation)) not in _answers:
+    key = (question.token, question.operation)
+    if key not in _answers:
         _answers[key] = asyncio.run_coroutine_threadsafe(_answer_safely(worker, question), asyncio.get_running_loop())
         for old in list(_answers)[:-_REMEMBERED]:
             del _answers[old]
@@ -51,9 +54,10 @@ async def _answer_safely(worker: Worker, question: WorkerRequest) -> Reply:
     try:
         found = await _answer(worker, question)
     except Refused as error:
-        found = Reply(
-            "refused", f"refused: {on_a_cluster(reason) if isinstance(reason := error.args[0], Message) else reason}"
-        )
+        reason = error.args[0]
+        if isinstance(reason, Message):
+            reason = on_a_cluster(reason)
+        found = Reply("refused", f"refused: {reason}")
     except Exception as error:
         found = Reply("failed", f"failed with {type(error).__name__}: {error}")
     if question.operation in ("finish", "abandon"):
@@ -66,15 +70,19 @@ async def _answer(worker: Worker, question: WorkerRequest) -> Reply:
         return Reply("ok")
     runtime = this_runtime()
     runtime.settings = question.settings
-    workers = [worker, *(one for one in Worker._instances if one is not worker and one.status in WORKER_ANY_RUNNING)]
+    workers = [worker]
+    workers += [other for other in Worker._instances if other is not worker and other.status in WORKER_ANY_RUNNING]
     with suppress(OSError):
-        await asyncio.wait_for(asyncio.gather(*(_settle(one, question) for one in workers)), _SETTLING_SECONDS)
+        await asyncio.wait_for(asyncio.gather(*(_settle(member, question) for member in workers)), _SETTLING_SECONDS)
     running = _measurements.get(question.token)
     namespace = running[0].namespace if running else WorkerNamespace(workers, question)
-    namespace.workers, namespace.question = workers, question
-    tasks, caches = count_running_tasks(workers), None
-    with suppress(TimeoutError):
-        caches = None if tasks else ThreadCaches(runtime, workers)
+    namespace.workers = workers
+    namespace.question = question
+    tasks = count_running_tasks(workers)
+    caches = None
+    if not tasks:
+        with suppress(TimeoutError):
+            caches = ThreadCaches(runtime, workers)
     namespace.is_busy = caches is None
     if question.operation == "reset":
         found = await _reset(runtime, namespace, caches)
@@ -84,24 +92,34 @@ async def _answer(worker: Worker, question: WorkerRequest) -> Reply:
     return replace(found, running_tasks=max(tasks, int(caches is None)), prefixes=namespace.prefixes)
 
 
+def _unowned_keys(worker: Worker, question: WorkerRequest) -> list[Hashable]:
+    """Lists the keys of the results that no name owns. As a function of its own, it keeps no result alive."""
+    keys: list[Hashable] = []
+    for store in held_results(worker):
+        keys += [key for key in store if key not in question.owners]
+    return keys
+
+
 async def _settle(worker: Worker, question: WorkerRequest) -> None:
-    """Wait for the results to go that the scheduler has released, since its order may still be on the way."""
-    unowned = [key for store in held_results(worker) for key in store if key not in question.owners]
+    """Waits for the results to go that the scheduler has released, since its order may still be on the way."""
+    unowned = _unowned_keys(worker, question)
     while unowned and not count_running_tasks([worker]):
         places = await worker.scheduler.who_has(keys=unowned)
         released = (key for key in unowned if worker.address not in places.get(key, ()))
-        if unowned := [key for key in released if key in worker.data or key in worker.state.actors]:
+        unowned = [key for key in released if key in worker.data or key in worker.state.actors]
+        if unowned:
             await asyncio.sleep(_POLL_SECONDS)
 
 
 def _look(worker: Worker, runtime: Runtime, namespace: WorkerNamespace) -> Reply:
-    question, top = namespace.question, runtime.settings.top
+    question = namespace.question
+    top = runtime.settings.top
     if question.operation == "snapshot":
-        return Reply(
-            "ok", result=snapshot_of(runtime, take_raw_snapshot(runtime, namespace, quick=namespace.is_busy), top)
-        )
+        raw_snapshot = take_raw_snapshot(runtime, namespace, quick=namespace.is_busy)
+        return Reply("ok", result=snapshot_of(runtime, raw_snapshot, top))
     if question.operation == "finish":
-        if running := _measurements.get(question.token):
+        running = _measurements.get(question.token)
+        if running:
             return Reply("ok", result=running[0].finish(top))
         return Reply("joined", "joined during the cell", report_since_joining(runtime, namespace))
     # A worker that was stuck may hear of the start after the end.
@@ -115,7 +133,8 @@ def _look(worker: Worker, runtime: Runtime, namespace: WorkerNamespace) -> Reply
 
 
 def _abandon(token: str) -> None:
-    if running := _measurements.pop(token, None):
+    running = _measurements.pop(token, None)
+    if running:
         measurement, watchdog = running
         watchdog.cancel()
         measurement.abandon()

@@ -24,7 +24,8 @@ _GRAPHS = Skipped(Kind.CACHE, "the caches", Message(Code.GRAPH_MAY_USE))
 
 
 def reset_beside_tasks(runtime: Runtime, namespace: Namespace, request: Request) -> ResetReport:
-    started, counters = time.perf_counter(), read_counters(runtime)
+    started = time.perf_counter()
+    counters = read_counters(runtime)
     for gpu_counters in counters.gpus:
         if gpu_counters.fault:
             raise Refused(Message(Code.FATAL_ERROR, error=gpu_counters.fault))
@@ -36,22 +37,27 @@ def reset_beside_tasks(runtime: Runtime, namespace: Namespace, request: Request)
         steps = {uuid: list(_release(runtime, gpu_counters)) for uuid, gpu_counters in covered.items()}
     gpus = []
     for ledger in take_raw_snapshot(runtime, namespace, quick=True).ledgers:
-        if before := covered.get(ledger.gpu.uuid):
-            done = list(_forecast(before, ledger)) if request.dry_run and not spared else steps.get(ledger.gpu.uuid, [])
-            freed = sum(step.freed_bytes for step in done)
-            if request.dry_run:
-                ledger = _without(ledger, done, freed)
-            skipped = (_IN_USE, _GRAPHS) if spared else (_IN_USE,)
-            gpus.append(
-                GpuReset(ledger.gpu, before.process_bytes, ledger.process_bytes, freed, tuple(done), skipped, ledger)
-            )
+        before = covered.get(ledger.gpu.uuid)
+        if not before:
+            continue
+        done = steps.get(ledger.gpu.uuid, [])
+        if request.dry_run and not spared:
+            done = list(_forecast(before, ledger))
+        freed = sum(step.freed_bytes for step in done)
+        if request.dry_run:
+            ledger = _without(ledger, done, freed)
+        skipped = (_IN_USE, _GRAPHS) if spared else (_IN_USE,)
+        gpus.append(
+            GpuReset(ledger.gpu, before.process_bytes, ledger.process_bytes, freed, tuple(done), skipped, ledger)
+        )
     seconds = time.perf_counter() - started
     return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, seconds, counters.no_gpu_reason)
 
 
 def _may_have_graphs(runtime: Runtime, namespace: Namespace) -> bool:
-    """By following references, since listing the heap can break a running task."""
-    if not (graph_types := tuple(cls for library in runtime.libraries() for cls in library.graph_types())):
+    """Says whether a CUDA graph may be alive. It follows references, as listing the heap can break a running task."""
+    graph_types = tuple(cls for library in runtime.libraries() for cls in library.graph_types())
+    if not graph_types:
         return False
     walker = Walker([TypeMatcher(graph_types)], Reach.MODULES, runtime.settings.walk_limit * 20)
     with runtime.looking():
@@ -63,14 +69,15 @@ def _may_have_graphs(runtime: Runtime, namespace: Namespace) -> bool:
 
 
 def _release(runtime: Runtime, gpu_counters: GpuCounters) -> Iterator[Step]:
-    if (ordinal := gpu_counters.gpu.cuda_index) is None:
+    ordinal = gpu_counters.gpu.cuda_index
+    if ordinal is None:
         return
     for pool in read_pools(runtime, ordinal):
         if pool.release:
             with runtime.driver.use_device(ordinal):
                 pool.release()
             # The task goes on allocating, so only the pool's size just before and after tells what went.
-            left = sum(one.reserved_bytes for one in read_pools(runtime, ordinal) if one.name == pool.name)
+            left = sum(after.reserved_bytes for after in read_pools(runtime, ordinal) if after.name == pool.name)
             if left < pool.reserved_bytes:
                 yield cache_step(pool.name, pool.reserved_bytes - left)
 
@@ -78,11 +85,17 @@ def _release(runtime: Runtime, gpu_counters: GpuCounters) -> Iterator[Step]:
 def _forecast(gpu_counters: GpuCounters, ledger: Ledger) -> Iterator[Step]:
     cached = {row.name: row.size_bytes or 0 for row in ledger.rows if row.kind == Kind.CACHE}
     for pool in gpu_counters.pools:
-        if pool.release and (size := cached.get(cache_step(pool.name, 0).name)):
+        if not pool.release:
+            continue
+        size = cached.get(cache_step(pool.name, 0).name)
+        if size:
             yield cache_step(pool.name, size)
 
 
 def _without(ledger: Ledger, steps: list[Step], freed: int) -> Ledger:
     gone = {(step.kind, step.name) for step in steps}
     rows = tuple(row for row in ledger.rows if (row.kind, row.name) not in gone)
-    return replace(ledger, process_bytes=ledger.process_bytes and ledger.process_bytes - freed, rows=rows)
+    process_bytes = ledger.process_bytes
+    if process_bytes:
+        process_bytes -= freed
+    return replace(ledger, process_bytes=process_bytes, rows=rows)

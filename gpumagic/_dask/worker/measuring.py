@@ -14,7 +14,8 @@ from gpumagic._records.report import GpuReport, Report
 from gpumagic._snapshot.difference import changes, unused
 from gpumagic._snapshot.take import read_host, take_raw_snapshot
 
-_FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 2, 60
+_FIRST_CHECK_SECONDS = 2
+_LONGEST_CHECK_SECONDS = 60
 
 
 class WorkerMeasurement(Measurement):
@@ -32,8 +33,10 @@ class WorkerMeasurement(Measurement):
 
 
 def report_since_joining(runtime: Runtime, namespace: WorkerNamespace) -> Report:
-    """A worker that joined during the cell had nothing before it, and nobody watched its peak."""
-    raw_snapshot, host, gpus = take_raw_snapshot(runtime, namespace, quick=namespace.is_busy), read_host(runtime), []
+    """Makes the report of a worker that joined during the cell. It had nothing before, and nobody watched its peak."""
+    raw_snapshot = take_raw_snapshot(runtime, namespace, quick=namespace.is_busy)
+    host = read_host(runtime)
+    gpus = []
     for now in raw_snapshot.ledgers:
         found = changes(unused(now), now, {}, raw_snapshot.ids_by_row[now.gpu.uuid], allocated=True)
         size = now.process_bytes
@@ -44,7 +47,7 @@ def report_since_joining(runtime: Runtime, namespace: WorkerNamespace) -> Report
 
 
 async def until_client_is_gone(worker: Worker, client_id: str) -> None:
-    """A kernel that dies mid-cell never asks for its report."""
+    """Waits until the client or this worker has gone. A kernel that dies mid-cell never asks for its report."""
     seconds = _FIRST_CHECK_SECONDS
     while worker.status in WORKER_ANY_RUNNING:
         await asyncio.sleep(seconds)
@@ -52,5 +55,6 @@ async def until_client_is_gone(worker: Worker, client_id: str) -> None:
         with suppress(OSError, RuntimeError):
             events = await worker.scheduler.events(topic=client_id)
             actions = [event.get("action") for _, event in events if isinstance(event, dict)]
-            if [action for action in actions if action in ("add-client", "remove-client")][-1:] == ["remove-client"]:
+            comings_and_goings = [action for action in actions if action in ("add-client", "remove-client")]
+            if comings_and_goings and comings_and_goings[-1] == "remove-client":
                 return

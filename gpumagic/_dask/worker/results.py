@@ -17,12 +17,13 @@ from gpumagic._snapshot.holder_rows import RowKey
 
 
 def _dicts_within(stores: Iterable[object]) -> Iterator[dict[Any, Any]]:
-    """The plain dicts that a store is built on.
+    """Lists the plain dicts that the stores are built on.
 
     Asking a store for a result would unspill it, or mark it as just used. Dask's SpillBuffer and dask-cuda's
     DeviceHostFile and ProxifyHostFile all are mappings made of mappings, with what is in memory in a plain dict.
     """
-    pending, seen = list(stores), set()
+    pending = list(stores)
+    seen = set()
     while pending:
         store = pending.pop()
         if id(store) in seen or not issubclass(type(store), Mapping):
@@ -35,7 +36,7 @@ def _dicts_within(stores: Iterable[object]) -> Iterator[dict[Any, Any]]:
 
 
 def held_results(worker: Worker) -> Iterator[dict[Hashable, object]]:
-    """Copies of those dicts, less the store's own sizes and file names."""
+    """Gives a copy of each dict in which the worker keeps results, less the store's own sizes and file names."""
     tasks = worker.state.tasks
     for store in _dicts_within([worker.data, worker.state.actors]):
         entries = list(dict.items(store))
@@ -46,26 +47,31 @@ class WorkerNamespace:
     """The task results of all the workers in this process, as roots. None can be deleted."""
 
     def __init__(self, workers: Sequence[Worker], question: WorkerRequest) -> None:
-        self.workers, self.question = workers, question
+        self.workers = workers
+        self.question = question
         self.is_busy = True  # until its task threads have been seen idle
         self.caches: Sequence[Cache] = ()  # those threads'
         self.prefixes: dict[RowKey, frozenset[str]] = {}
 
     def roots(self) -> Roots:
-        entries = [root for worker in self.workers for store in held_results(worker) for root in self._group(store)]
+        entries: list[Root] = []
+        for worker in self.workers:
+            for store in held_results(worker):
+                entries += self._group(store)
         self.prefixes = {}
         for root in entries:
-            self.prefixes[root.kind, root.name] = self.prefixes.get((root.kind, root.name), frozenset()) | {
-                str(root.detail)
-            }
-        entries += [Root(one.name, one.contents, one.kind, advice=Message(Code.RESET_FREES)) for one in self.caches]
+            key = (root.kind, root.name)
+            self.prefixes[key] = self.prefixes.get(key, frozenset()) | {str(root.detail)}
+        for cache in self.caches:
+            entries.append(Root(cache.name, cache.contents, cache.kind, advice=Message(Code.RESET_FREES)))
         return Roots(entries, hosts=self.workers, code=self.question.code)
 
     def _group(self, store: Mapping[Hashable, object]) -> list[Root]:
         groups: dict[tuple[Owner, str], dict[Hashable, object]] = defaultdict(dict)
         for key, value in store.items():
             prefix = key_split(key)
-            groups[self.question.owners.get(key) or Owner(Kind.TASK, prefix), prefix][key] = value
+            owner = self.question.owners.get(key) or Owner(Kind.TASK, prefix)
+            groups[owner, prefix][key] = value
         return [
             Root(owner.name, (results,), owner.kind, Message(Code.NAME, text=prefix))
             for (owner, prefix), results in groups.items()

@@ -23,21 +23,28 @@ def count_running_tasks(workers: Iterable[Worker]) -> int:
 
 
 def _thread_pools(workers: Iterable[Worker]) -> Iterable[Any]:
-    pools = (pool for worker in workers for name, pool in worker.executors.items() if name != "offload")
-    return {id(pool): pool for pool in pools if getattr(pool, "_threads", None)}.values()
+    pools = {}
+    for worker in workers:
+        for name, pool in worker.executors.items():
+            if name != "offload" and getattr(pool, "_threads", None):
+                pools[id(pool)] = pool
+    return pools.values()
 
 
 def _on_each_thread(pool: Any, function: Callable[[], Value]) -> list[Value]:
-    """Each call waits for the others, so no thread can take two. Raises `TimeoutError` if a thread is taken."""
+    """Calls the function once on each of the pool's threads, and raises `TimeoutError` if a thread is taken.
+
+    Each call waits for the others, so no thread can take two.
+    """
     barrier = threading.Barrier(pool._max_workers)
 
     def visit() -> Value:
         barrier.wait()
         return function()
 
-    visits = [pool.submit(visit) for _ in range(barrier.parties)]
+    futures = [pool.submit(visit) for _ in range(barrier.parties)]
     try:
-        return [one.result(_SECONDS_TO_GATHER) for one in visits]
+        return [future.result(_SECONDS_TO_GATHER) for future in futures]
     finally:
         barrier.abort()
 
@@ -47,7 +54,8 @@ class ThreadCaches(TypeMatcher):
 
     def __init__(self, runtime: Runtime, workers: Sequence[Worker]) -> None:
         super().__init__()
-        self._runtime, self._pools = runtime, _thread_pools(workers)
+        self._runtime = runtime
+        self._pools = _thread_pools(workers)
         self._caches = {ordinal: self._gather(ordinal) for ordinal in runtime.driver.contexts()}
 
     def caches(self, ordinal: int) -> Sequence[Cache]:
@@ -61,13 +69,17 @@ class ThreadCaches(TypeMatcher):
         for pool in self._pools:
             for caches in _on_each_thread(pool, partial(self._of_this_thread, ordinal)):
                 for cache in caches:
-                    contents[cache.kind, cache.name] = (*contents.get((cache.kind, cache.name), ()), *cache.contents)
+                    key = (cache.kind, cache.name)
+                    contents[key] = (*contents.get(key, ()), *cache.contents)
         return [Cache(kind, name, partial(self._clear, ordinal, name), held) for (kind, name), held in contents.items()]
 
     def _of_this_thread(self, ordinal: int) -> list[Cache]:
         # A cache with no contents is the whole process's, and the library itself offers it.
+        caches: list[Cache] = []
         with self._runtime.driver.use_device(ordinal):
-            return [one for library in self._runtime.libraries() for one in library.caches(ordinal) if one.contents]
+            for library in self._runtime.libraries():
+                caches += [cache for cache in library.caches(ordinal) if cache.contents]
+        return caches
 
     def _clear(self, ordinal: int, name: str) -> None:
         def clear() -> None:
