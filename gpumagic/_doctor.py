@@ -45,7 +45,7 @@ def diagnose() -> Diagnosis:
 
 
 def _guarded(subject: str, checks: Callable[[], Iterable[Check]]) -> list[Check]:
-    """The doctor is called to broken environments, where one check must not take the others with it."""
+    """Runs the checks, and turns an error into a fault. In a broken environment, one must not stop the others."""
     try:
         return list(checks())
     except Exception as error:
@@ -57,11 +57,12 @@ def check_driver(reading: Reading) -> Iterator[Check]:
     if reading.problem and "+rocm" in (installed("torch") or ""):
         yield Check("driver", "fault", "no NVIDIA driver was found", "try `gpumagic demo --simulate`")
         return
-    if problem := reading.problem:
+    problem = reading.problem
+    if problem:
         remedy = problem.remedy or "install the driver, or try `gpumagic demo --simulate`"
         yield Check("driver", "fault", problem.finding.replace("`", ""), remedy)
         return
-    names = format_list(list(dict.fromkeys(one.gpu.name for one in reading.gpus)))
+    names = format_list(list(dict.fromkeys(card.gpu.name for card in reading.gpus)))
     yield Check("driver", "ok", f"{reading.driver_version or 'unknown version'}, with {len(reading.gpus)} × {names}")
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         yield Check("devices", "note", "CUDA_VISIBLE_DEVICES hides every GPU from CUDA", "unset it")
@@ -71,21 +72,26 @@ def check_driver(reading: Reading) -> Iterator[Check]:
 
 
 def _labels(gpus: Sequence[GpuReading]) -> str:
-    return format_list([one.gpu.label for one in gpus])
+    return format_list([card.gpu.label for card in gpus])
 
 
 def _check_memory(gpus: Sequence[GpuReading]) -> Check:
-    if silent := [one for one in gpus if one.memory is None]:
+    silent = [card for card in gpus if card.memory is None]
+    if silent:
         finding = f"not given for {_labels(silent)}, as happens with unified memory"
         return Check("GPU memory", "note", finding, "`%gpumem` still shows the libraries' own counters")
     return Check("GPU memory", "ok", "used and free can be read")
 
 
 def _check_processes(reading: Reading) -> Check:
-    subject, fallback = "process memory", "`%gpumem` falls back on the libraries' own counters"
-    if silent := [one for one in reading.gpus if one.sizes is None]:
+    subject = "process memory"
+    fallback = "`%gpumem` falls back on the libraries' own counters"
+    silent = [card for card in reading.gpus if card.sizes is None]
+    if silent:
         return Check(subject, "note", f"the driver lists no processes for {_labels(silent)}", fallback)
-    listed = [entry for one in reading.gpus for entry in (one.sizes or {}).items()]
+    listed: list[tuple[int, int | None]] = []
+    for card in reading.gpus:
+        listed += (card.sizes or {}).items()
     if listed and not reading.processes:
         finding = "no process that the driver lists can be seen here, so the PIDs may be the host's"
         return Check(subject, "note", finding, "use driver 565.57 or later, or run the container with `--pid=host`")
@@ -100,12 +106,14 @@ def _check_processes(reading: Reading) -> Check:
 
 def _check_vitals(gpus: Sequence[GpuReading]) -> Check:
     fields = {"utilisation": "utilization_percent", "temperature": "temperature_celsius", "power": "power_watts"}
-    gaps = [
-        f"no {word} for {_labels(silent)}"
-        for word, field in fields.items()
-        if (silent := [one for one in gpus if getattr(one.vitals, field) is None])
-    ]
-    return Check("sensors", "note", "; ".join(gaps)) if gaps else Check("sensors", "ok", ", ".join(fields))
+    gaps = []
+    for word, field in fields.items():
+        silent = [card for card in gpus if getattr(card.vitals, field) is None]
+        if silent:
+            gaps.append(f"no {word} for {_labels(silent)}")
+    if gaps:
+        return Check("sensors", "note", "; ".join(gaps))
+    return Check("sensors", "ok", ", ".join(fields))
 
 
 def installed(distribution: str) -> str | None:
@@ -116,7 +124,7 @@ def installed(distribution: str) -> str | None:
 
 
 def is_older(version: str | None, than: tuple[int, ...]) -> bool:
-    """False for a version that is unknown, or not a number."""
+    """Says whether a version is older than another. It is not if it is unknown, or not a number."""
     release = re.match(r"\d+(\.\d+)*", version or "")
     return release is not None and tuple(map(int, release[0].split("."))) < than
 
@@ -127,8 +135,10 @@ def install_cupy(driver_version: str | None) -> str:
 
 
 def check_nvml_bindings() -> Check:
-    subject, version = "NVML bindings", installed("nvidia-ml-py")
-    if rival := installed("pynvml"):
+    subject = "NVML bindings"
+    version = installed("nvidia-ml-py")
+    rival = installed("pynvml")
+    if rival:
         # The two can own the same files, so removing one damages the other.
         remedy = "run `pip uninstall pynvml`, then `pip install --force-reinstall nvidia-ml-py`"
         if is_older(rival, (12,)):
@@ -141,10 +151,16 @@ def check_nvml_bindings() -> Check:
     return Check(subject, "ok", f"nvidia-ml-py {version}")
 
 
+def _bundle_depends_on_bindings() -> bool:
+    return any("cuda-bindings" in requirement for requirement in metadata.requires("cuda-python") or ())
+
+
 def check_cuda_bindings(driver_version: str | None) -> Check:
-    subject, version, bundle = "CUDA bindings", installed("cuda-bindings"), installed("cuda-python")
+    subject = "CUDA bindings"
+    version = installed("cuda-bindings")
+    bundle = installed("cuda-python")
     # Until 12.8, cuda-python held the bindings itself. Since then it only depends on cuda-bindings.
-    if is_older(bundle, (12, 8)) and not any("cuda-bindings" in one for one in metadata.requires("cuda-python") or ()):
+    if is_older(bundle, (12, 8)) and not _bundle_depends_on_bindings():
         if version:
             finding = f"cuda-bindings {version} has overwritten the files of cuda-python {bundle}"
             restore = f"pip install --force-reinstall --no-deps cuda-python=={bundle}"
@@ -169,8 +185,9 @@ def check_cuda_bindings(driver_version: str | None) -> Check:
 
 
 def _cuda_12_user(driver_version: str | None) -> str:
-    """Something here that needs the bindings for CUDA 12, or nothing."""
-    if is_older(bundle := installed("cuda-python"), (13,)):
+    """Names something here that needs the bindings for CUDA 12. The name is empty if nothing does."""
+    bundle = installed("cuda-python")
+    if is_older(bundle, (13,)):
         return f"cuda-python {bundle}"
     if is_older(driver_version, (FIRST_DRIVERS[13],)):
         return f"driver {driver_version}"
@@ -186,7 +203,8 @@ def check_libraries(driver_version: str | None) -> Iterator[Check]:
 
 
 def _check_cupy(driver_version: str | None) -> Check:
-    builds = {name: version for name in _CUPY_BUILDS if (version := installed(name))}
+    versions = {name: installed(name) for name in _CUPY_BUILDS}
+    builds = {name: version for name, version in versions.items() if version}
     replace = f"run `pip uninstall {' '.join(builds)}`, then {install_cupy(driver_version)}"
     if len(builds) > 1:
         return Check("CuPy", "fault", f"{' and '.join(builds)} overwrite each other's files", replace)
@@ -201,7 +219,8 @@ def _check_cupy(driver_version: str | None) -> Check:
 
 
 def _check_other(module: str) -> Check:
-    subject, version = _OTHERS[module], installed(module) or "installed"
+    subject = _OTHERS[module]
+    version = installed(module) or "installed"
     if version.endswith("+cpu"):
         return Check(subject, "note", f"{version} cannot use a GPU", "install a CUDA build of it")
     if "+rocm" in version:
@@ -212,19 +231,22 @@ def _check_other(module: str) -> Check:
 
 
 def check_server_extension() -> Check:
-    subject, version = "server extension", installed("jupyter_server")
+    subject = "server extension"
+    version = installed("jupyter_server")
     if not find_spec("jupyter_server"):
         return Check(subject, "note", "no Jupyter server in this environment", _ELSEWHERE)
     if is_older(version, (2,)):
         return Check(subject, "fault", f"jupyter_server {version} is too old", "run `pip install 'jupyter_server>=2'`")
-    if _config("", "jupyter_server_config").get("ServerApp", {}).get("jpserver_extensions", {}).get("gpumagic"):
+    server_config = _config("", "jupyter_server_config").get("ServerApp", {})
+    if server_config.get("jpserver_extensions", {}).get("gpumagic"):
         return Check(subject, "ok", "enabled")
     remedy = "run `jupyter server extension enable gpumagic`, then restart Jupyter"
     return Check(subject, "fault", "not enabled", remedy)
 
 
 def check_panel() -> Check:
-    subject, version = "side panel", installed("jupyterlab")
+    subject = "side panel"
+    version = installed("jupyterlab")
     if not find_spec("jupyterlab"):
         return Check(subject, "note", "no JupyterLab in this environment", INSTALL_LAB)
     if is_older(version, (4,)):
@@ -235,7 +257,8 @@ def check_panel() -> Check:
         return Check(subject, "fault", "not built", f"install Node.js 20 or later, then {REINSTALL}")
     disabled = _config("labconfig", "page_config").get("disabledExtensions", {})
     # JupyterLab still reads the list that its second version wrote.
-    if disabled.get("gpumagic") if isinstance(disabled, dict) else "gpumagic" in disabled:
+    is_disabled = disabled.get("gpumagic") if isinstance(disabled, dict) else "gpumagic" in disabled
+    if is_disabled:
         return Check(subject, "fault", "disabled", "run `jupyter labextension enable gpumagic`")
     return Check(subject, "ok", f"installed for JupyterLab {version}")
 
@@ -249,7 +272,7 @@ def check_widget() -> Check:
 
 
 def _config(subfolder: str, section: str) -> Any:
-    """A section of Jupyter's JSON configuration, merged as Jupyter merges it."""
+    """Reads a section of Jupyter's JSON configuration, merged as Jupyter merges it."""
     from jupyter_core.paths import jupyter_config_path
     from jupyter_server.services.config.manager import ConfigManager
 

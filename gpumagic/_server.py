@@ -32,13 +32,14 @@ _FIRST_TIMEOUT_SECONDS = 4
 
 
 async def list_kernels(kernel_manager: Any, session_manager: Any) -> Kernels:
-    """From what the server has in memory. Listing them in full would call a gateway at each poll."""
+    """Lists the kernels from what the server has in memory. Listing them in full would call a gateway at each poll."""
     notebooks = defaultdict(list)
     for session in await session_manager.list_sessions():
         # A console's path names no file.
         if session["kernel"] and session["type"] != "console":
             notebooks[session["kernel"]["id"]].append(session["path"])
-    statuses, ids_by_pid = [], {}
+    statuses = []
+    ids_by_pid = {}
     for kernel_id in kernel_manager.list_kernel_ids():
         kernel = kernel_manager.get_kernel(kernel_id)
         state = getattr(kernel, "execution_state", None) or "starting"
@@ -61,15 +62,17 @@ class SharedReadings:
         self._requests: SimpleQueue[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = SimpleQueue()
 
     async def latest(self) -> Reading:
-        """While the driver hangs, this is the last reading that it gave, and no other is asked for."""
+        """Gives a fresh reading. While the driver hangs, it gives the last one, and asks for no other."""
         now = time.monotonic()
         if self._answered is None:
             # Not an executor's thread, since Python waits for those at exit.
             threading.Thread(target=self._serve, name="gpumagic reader", daemon=True).start()
         if self._answered is None or (self._answered.is_set() and now - self._asked_at >= _FRESH_SECONDS):
-            self._asked_at, self._answered = now, asyncio.Event()
+            self._asked_at = now
+            self._answered = asyncio.Event()
             self._requests.put((asyncio.get_running_loop(), self._answered))
-        timeout = self._asked_at + (_TIMEOUT_SECONDS if self._latest else _FIRST_TIMEOUT_SECONDS) - now
+        allowed_seconds = _TIMEOUT_SECONDS if self._latest else _FIRST_TIMEOUT_SECONDS
+        timeout = self._asked_at + allowed_seconds - now
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._answered.wait()
@@ -112,7 +115,7 @@ class StatusHandler(APIHandler):
         self.finish(json.dumps(assemble(reading, kernels).to_dict()))
 
     def compute_etag(self) -> None:
-        """No two answers are the same."""
+        """Gives no ETag, since no two answers are the same."""
 
     def _log(self) -> None:
         # Two lines a second would bury the rest of the log.

@@ -27,20 +27,24 @@ def idle_seconds(execution_state: str, last_activity: datetime | None) -> float 
 
 def assemble(reading: Reading, kernels: Kernels) -> Status:
     def processes(gpu: GpuReading) -> tuple[ProcessStatus, ...] | None:
-        sizes = {**(gpu.sizes or {}), **dict.fromkeys(gpu.parked, 0)}
-        largest_first = sorted(sizes, key=lambda pid: (-(sizes[pid] or 0), pid))
-        listed = [_process(pid, sizes[pid], reading.processes.get(pid), kernels) for pid in largest_first]
-        noted = (replace(one, parked_bytes=gpu.parked.get(one.pid), idle=reading.idle.get(one.pid)) for one in listed)
-        return None if gpu.sizes is None else tuple(noted)
+        if gpu.sizes is None:
+            return None
+        sizes = {**gpu.sizes, **dict.fromkeys(gpu.parked, 0)}
+        listed = []
+        for pid in sorted(sizes, key=lambda pid: (-(sizes[pid] or 0), pid)):
+            process = _process(pid, sizes[pid], reading.processes.get(pid), kernels)
+            listed.append(replace(process, parked_bytes=gpu.parked.get(pid), idle=reading.idle.get(pid)))
+        return tuple(listed)
+
+    def status_of(card: GpuReading) -> GpuStatus:
+        return GpuStatus(card.gpu, card.gpu.label, card.memory, card.vitals, processes(card), card.error)
 
     return Status(
         hostname=socket.gethostname(),
         age_seconds=round(time.monotonic() - reading.taken_at, 3),
         driver_version=reading.driver_version,
         no_gpu_reason=reading.no_gpu_reason,
-        gpus=tuple(
-            GpuStatus(one.gpu, one.gpu.label, one.memory, one.vitals, processes(one), one.error) for one in reading.gpus
-        ),
+        gpus=tuple(map(status_of, reading.gpus)),
         kernels=tuple(kernels.statuses),
     )
 
@@ -49,13 +53,14 @@ def _process(pid: int, size: int | None, facts: ProcessFacts | None, kernels: Ke
     if facts is None:
         return ProcessStatus(pid, size, None, None, None, None, stopped=False, orphaned=False, end_command=None)
     is_stray = facts.is_ours and (facts.stopped or facts.orphaned)
+    kernel_ids = filter(None, map(kernels.ids_by_pid.get, facts.lineage))
     return ProcessStatus(
         pid=pid,
         size_bytes=size,
         name=facts.name,
         user=facts.user,
         command=facts.command,
-        kernel_id=next(filter(None, map(kernels.ids_by_pid.get, facts.lineage)), None),
+        kernel_id=next(kernel_ids, None),
         stopped=facts.stopped,
         orphaned=facts.orphaned,
         end_command=end_command(pid, facts.stopped) if is_stray else None,

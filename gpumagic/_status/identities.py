@@ -31,17 +31,19 @@ class Identities:
         self._on_host = processes.sees_host_pids()
 
     def of(self, pids: Collection[int], *, known_local: bool) -> dict[int, ProcessFacts]:
-        """Leaves out each PID that may not mean the process that the driver means."""
+        """Gives the facts of each PID's process, but leaves out a PID that may mean another process to the driver."""
         self._entries = {pid: self._entry(pid) for pid in pids}
         numbering_agrees = self._on_host or any(entry.has_loaded_cuda for entry in self._entries.values())
-        return {
-            pid: facts
-            for pid, (*_, facts, has_loaded_cuda) in self._entries.items()
-            if facts and (known_local or (numbering_agrees if has_loaded_cuda is None else has_loaded_cuda))
-        }
+        found = {}
+        for pid, entry in self._entries.items():
+            is_same_process = numbering_agrees if entry.has_loaded_cuda is None else entry.has_loaded_cuda
+            if entry.facts and (known_local or is_same_process):
+                found[pid] = entry.facts
+        return found
 
     def _entry(self, pid: int) -> _Entry:
-        now, old = time.monotonic(), self._entries.get(pid)
+        now = time.monotonic()
+        old = self._entries.get(pid)
         if old and now - old.checked_at < _CHECK_SECONDS:
             return old
         stamp = processes.stamp_of(pid)
@@ -49,4 +51,6 @@ class Identities:
             return old._replace(checked_at=now)
         # A large process has thousands of mappings, and never unloads the driver.
         proven = old and old.stamp == stamp and old.has_loaded_cuda
-        return _Entry(now, now, stamp, processes.facts_of(pid), True if proven else processes.has_loaded_cuda(pid))
+        facts = processes.facts_of(pid)
+        has_loaded_cuda = True if proven else processes.has_loaded_cuda(pid)
+        return _Entry(now, now, stamp, facts, has_loaded_cuda)

@@ -56,16 +56,21 @@ class Reader:
     """The maker of readings. Any of its calls into the driver can hang, so read on a daemon thread."""
 
     def __init__(self, gpu_monitor: GpuMonitor) -> None:
-        self._gpu_monitor, self._identities, self._parked_identities = gpu_monitor, Identities(), Identities()
+        self._gpu_monitor = gpu_monitor
+        self._identities = Identities()
+        self._parked_identities = Identities()
         self._driver_version: str | None = None
         self._problem: Problem | None = None
         self._retry_at = 0.0
 
     def read(self) -> Reading:
-        gpu_monitor, now = self._gpu_monitor, time.monotonic()
-        if not (cards := self._cards(now)):
+        gpu_monitor = self._gpu_monitor
+        now = time.monotonic()
+        cards = self._cards(now)
+        if not cards:
             return Reading(now, self._problem)
-        self._driver_version = self._driver_version or gpu_monitor.driver_version()
+        if not self._driver_version:
+            self._driver_version = gpu_monitor.driver_version()
         parked = parked_processes()
         gpus = [self._read_gpu(gpu, parked) for gpu in cards]
         pids = {pid for gpu in gpus for pid in gpu.sizes or ()}
@@ -77,10 +82,11 @@ class Reader:
     def _read_gpu(self, gpu: Gpu, parked: Mapping[int, Sizes]) -> GpuReading:
         gpu_monitor = self._gpu_monitor
         sizes = gpu_monitor.processes(gpu)
-        away = {pid: own[gpu.uuid] for pid, own in parked.items() if gpu.uuid in own and not (sizes or {}).get(pid)}
-        return GpuReading(
-            gpu, gpu_monitor.memory(gpu), gpu_monitor.vitals(gpu), sizes, away, gpu_monitor.last_error(gpu)
-        )
+        held = sizes or {}
+        away = {pid: by_gpu[gpu.uuid] for pid, by_gpu in parked.items() if gpu.uuid in by_gpu and not held.get(pid)}
+        memory = gpu_monitor.memory(gpu)
+        vitals = gpu_monitor.vitals(gpu)
+        return GpuReading(gpu, memory, vitals, sizes, away, gpu_monitor.last_error(gpu))
 
     def _cards(self, now: float) -> Sequence[Gpu]:
         # A start that fails is slow: NVML first tries to load the kernel module.
@@ -88,12 +94,13 @@ class Reader:
             try:
                 return self._gpu_monitor.gpus()
             except Unavailable as error:
-                self._problem, self._retry_at = error.problem, now + _RETRY_SECONDS
+                self._problem = error.problem
+                self._retry_at = now + _RETRY_SECONDS
         return ()
 
 
 def in_background(call: Callable[[], Value]) -> Future[Value]:
-    """On a daemon thread, since Python waits at exit for the threads of an executor."""
+    """Runs the call on a daemon thread, since Python waits at exit for the threads of an executor."""
     future: Future[Value] = Future()
     future.set_running_or_notify_cancel()
 
@@ -108,7 +115,7 @@ def in_background(call: Callable[[], Value]) -> Future[Value]:
 
 
 def read_once(open_monitor: Callable[[], GpuMonitor]) -> Reading:
-    """For a command that must end even if the driver hangs."""
+    """Takes one reading with a timeout, for a command that must end even if the driver hangs."""
     started = time.monotonic()
     try:
         return in_background(lambda: Reader(open_monitor()).read()).result(_TIMEOUT_SECONDS)
