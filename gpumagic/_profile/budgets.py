@@ -14,13 +14,17 @@ def why_not_within(gpu: GpuReport, most_bytes: int) -> str:
     if gpu.peak_bound_bytes is None:
         return f"the peak on {gpu.gpu.label} could only be sampled, and a brief one may have been missed"
     if gpu.peak_bound_bytes > most_bytes:
-        seen, most = format_size(gpu.peak_live_bytes), format_size(gpu.peak_bound_bytes)
+        seen = format_size(gpu.peak_live_bytes)
+        most = format_size(gpu.peak_bound_bytes)
         return f"the peak on {gpu.gpu.label} is only known to lie between {seen} and {most}"
     return ""
 
 
 def check_budget(budget_bytes: int, gpus: Iterable[GpuReport], unchecked_reason: str) -> BudgetCheck:
-    """`unchecked_reason` says why these reports may not cover all the work, if there is such a reason."""
+    """Decides whether the peaks kept to a budget.
+
+    `unchecked_reason` says why these reports may not cover all the work, if there is such a reason.
+    """
     gpus = list(gpus)
     is_exact = not unchecked_reason and all(gpu.peak_live_method == "exact" for gpu in gpus)
     # Over the budget at any moment that was seen is over the budget.

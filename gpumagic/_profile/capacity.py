@@ -18,21 +18,29 @@ def stuck_bytes(ledger: Ledger) -> int:
 def capacity(
     runtime: Runtime, before: GpuCounters | None, after: GpuCounters, ledger: Ledger, stuck: int
 ) -> int | None:
-    """For the code that ran between two readings. `ledger` goes with the second. None if the driver does not say."""
-    if (memory := ledger.memory) is None or (ordinal := ledger.gpu.cuda_index) is None:
+    """Gives the most that the code between two readings could have had in use, or None if the driver does not say.
+
+    `ledger` goes with the second reading.
+    """
+    memory = ledger.memory
+    ordinal = ledger.gpu.cuda_index
+    if memory is None or ordinal is None:
         return None
     counts = {pool.name: pool.allocation_count for pool in before.pools} if before else {}
     # A library can reuse its own cache, but not another's.
-    used = [
+    used_pools = [
         pool
         for pool in after.pools
         if pool.allocation_count is None or pool.allocation_count != counts.get(pool.name, 0)
     ]
-    room = memory.free_bytes + sum(pool.reserved_bytes - pool.live_bytes for pool in used)
+    room = memory.free_bytes + sum(pool.reserved_bytes - pool.live_bytes for pool in used_pools)
     with suppress(CudaError), runtime.driver.use_device(ordinal):
         for library in runtime.libraries():
-            own = [pool for pool in used if pool.library == library.name]
-            if own and (limit := library.limit_bytes(ordinal, memory.used_bytes + memory.free_bytes)) is not None:
-                room = min(room, limit - sum(pool.live_bytes for pool in own))
+            own_pools = [pool for pool in used_pools if pool.library == library.name]
+            if not own_pools:
+                continue
+            limit = library.limit_bytes(ordinal, memory.used_bytes + memory.free_bytes)
+            if limit is not None:
+                room = min(room, limit - sum(pool.live_bytes for pool in own_pools))
     # Many small gaps are of little use, while one large gap is as good as free memory.
     return ledger.live_bytes + room - min(stuck, int(room * _MOST_IN_GAPS))

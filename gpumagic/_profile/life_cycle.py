@@ -18,14 +18,14 @@ class Run(Protocol[AnyReport_co]):
     """A measurement that has started."""
 
     def finish(self, succeeded: bool) -> AnyReport_co | None:
-        """Its report, if it has one. `succeeded` is about the measured code."""
+        """Ends the run, and gives its report if it has one. `succeeded` is about the measured code."""
 
     def abandon(self) -> None:
         """Takes out every hook. It does nothing once `finish` has."""
         return
 
     def budget_error(self) -> BudgetExceeded | None:
-        """Once it has finished."""
+        """Gives the error for an exceeded budget, if there is one. Call it after `finish`."""
         return None
 
 
@@ -35,8 +35,9 @@ class LifeCycle(Generic[AnyReport]):
     def __init__(
         self, start: Callable[[], Run[AnyReport]], deliver: Callable[[AnyReport], None], *, is_remote: bool = False
     ) -> None:
-        """A run that `is_remote` installs no hooks here, so an interrupt may end its wait for the answers."""
-        self._start, self._deliver = start, deliver
+        """Starts nothing yet. A run that `is_remote` installs no hooks here, so an interrupt may end its waiting."""
+        self._start = start
+        self._deliver = deliver
         self._guard: Callable[[], AbstractContextManager[None]] = nullcontext if is_remote else interrupts_held
         self._run: Run[AnyReport] | None = None
 
@@ -45,12 +46,14 @@ class LifeCycle(Generic[AnyReport]):
             self._run = self._start()
 
     def finish(self, succeeded: bool) -> BudgetExceeded | None:
-        """Gives the error to raise. The measured code's own error matters more than its budget."""
-        if (run := self._run) is None:
+        """Finishes the run, and gives the error to raise. The code's own error matters more than its budget."""
+        run = self._run
+        if run is None:
             return None
         try:
             with self._guard(), warn_on_fault("finish measuring"):
-                if (report := run.finish(succeeded)) is not None:
+                report = run.finish(succeeded)
+                if report is not None:
                     self._deliver(report)
         finally:
             # An interrupt can come before it is held.

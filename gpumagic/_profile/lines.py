@@ -12,7 +12,7 @@ _OTHER_THREAD = "another thread, such as backward's"
 
 
 def by_line(source: Source, events: Sequence[SiteEvent], live_bytes: int) -> tuple[SourceLine, ...]:
-    """`live_bytes` is what was in use before the first event."""
+    """Gives what each source line allocated and kept. `live_bytes` is what was in use before the first event."""
     allocated: dict[int, int] = defaultdict(int)
     peaks: dict[int, int] = {}
     alive: dict[int, tuple[int, str, int]] = {}

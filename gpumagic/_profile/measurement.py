@@ -40,7 +40,9 @@ class Measurement:
         reader: Reader | None = None,
         is_kept: bool = True,
     ) -> None:
-        self._runtime, self._namespace, self._detail = runtime, namespace, detail
+        self._runtime = runtime
+        self._namespace = namespace
+        self._detail = detail
         self._is_kept = is_kept
         self.before: RawSnapshot = previous.after if previous else self._take_snapshot(reader)
         self.after: RawSnapshot = self.before
@@ -72,43 +74,46 @@ class Measurement:
         self._ended: float | None = None
 
     def end_code(self) -> None:
-        """What happens between this and `finish` is not the measured code's time."""
+        """Notes that the code has ended. What happens between this and `finish` is not its time."""
         self._ended = time.perf_counter()
         self.peaks.pause_sampling()
 
     def is_still(self) -> bool:
-        """Whether nothing was allocated or freed since the start."""
+        """Says whether nothing was allocated or freed since the start."""
         try:
             return self._counters_are_still()
         except CudaError:
             return False
 
     def _counters_are_still(self) -> bool:
-        runtime, then = self._runtime, self.before.counters
-        contexts = (
-            runtime.driver.contexts() if then.gpus and not any(gpu_counters.fault for gpu_counters in then.gpus) else {}
-        )
+        runtime = self._runtime
+        then = self.before.counters
+        has_fault = any(gpu_counters.fault for gpu_counters in then.gpus)
+        contexts = runtime.driver.contexts() if then.gpus and not has_fault else {}
         offloaded_count = sum(gpu_counters.offloaded_count for gpu_counters in then.gpus)
         if contexts and len(contexts) == len(then.gpus) and len(runtime.offloaded) == offloaded_count:
             now = [read_pools(runtime, ordinal) for ordinal in contexts]
             allocation_count = sum(pool.allocation_count or 0 for pools in now for pool in pools)
-            if allocation_count != then.allocation_count or not all(
-                gpu_counters.pools in now for gpu_counters in then.gpus
-            ):
+            if allocation_count != then.allocation_count:
+                return False
+            if not all(gpu_counters.pools in now for gpu_counters in then.gpus):
                 return False
             # This is much quicker to read than the list of processes, and moves whenever our figure does.
-            free, self._free = self._free, list(map(runtime.driver.free_bytes, contexts))
-            if free == self._free:
+            free_before = self._free
+            self._free = list(map(runtime.driver.free_bytes, contexts))
+            if free_before == self._free:
                 return True
         counters = read_counters(runtime)
         return counters == then and counters.allocation_count == then.allocation_count
 
     def pause(self, top: int) -> Report | None:
-        """A report of no change, after which it can resume. None if there was one, and it has to finish."""
+        """Gives a report of no change, after which it can resume. After a change it gives None, and has to finish."""
         seconds = time.perf_counter() - self._started
-        if not (self.peaks.pause_sampling() and self.is_still()):
+        has_stayed_low = self.peaks.pause_sampling()
+        if not (has_stayed_low and self.is_still()):
             return None
-        self._still = self._still or _no_changes(self.before)
+        if not self._still:
+            self._still = _no_changes(self.before)
         before = self._host
         if seconds >= _TOO_BRIEF_FOR_HOST_RAM:
             self._host = Host(resident_bytes(), before.pinned_bytes)
@@ -121,44 +126,48 @@ class Measurement:
         """Takes the second snapshot, and reports the difference."""
         seconds = (self._ended or time.perf_counter()) - self._started
         self.peaks.stop()
-        host, self._host = self._host, read_host(self._runtime)
+        host_before = self._host
+        self._host = read_host(self._runtime)
         self.after = self._take_snapshot(reader, self.before)
-        old, new = ({one.gpu.uuid: one for one in raw_snapshot.ledgers} for raw_snapshot in (self.before, self.after))
+        old = {ledger.gpu.uuid: ledger for ledger in self.before.ledgers}
+        new = {ledger.gpu.uuid: ledger for ledger in self.after.ledgers}
         gpus = tuple(
             self._compare(old.get(uuid) or unused(ledger), new.get(uuid) or unused(ledger))
             for uuid, ledger in {**old, **new}.items()
         )
-        return Report(gpus, host, self._host, seconds, self.after.counters.no_gpu_reason, top)
+        return Report(gpus, host_before, self._host, seconds, self.after.counters.no_gpu_reason, top)
 
     def _compare(self, before: Ledger, after: Ledger) -> GpuReport:
         gpu = after.gpu
         peak = self.peaks.peak(gpu)
-        old, new = (raw_snapshot.ids_by_row.get(gpu.uuid, {}) for raw_snapshot in (self.before, self.after))
-        found = sorted(changes(before, after, old, new, peak.allocated), key=lambda one: -abs(one.delta_bytes))
+        old_ids = self.before.ids_by_row.get(gpu.uuid, {})
+        new_ids = self.after.ids_by_row.get(gpu.uuid, {})
+        found = sorted(
+            changes(before, after, old_ids, new_ids, peak.allocated), key=lambda change: -abs(change.delta_bytes)
+        )
         if self._runtime.suspension:
-            found = [replace(one, status="parked") if self._namespace.can_delete(one.name) else one for one in found]
-        found = [_with_offloading(one, before, after) for one in found]
+            found = [
+                replace(change, status="parked") if self._namespace.can_delete(change.name) else change
+                for change in found
+            ]
+        found = [_with_offloading(change, before, after) for change in found]
         # Arrays outside every pool are seen only in the two snapshots.
-        unpooled = [
-            ledger.live_bytes - (gpu_counters.live_bytes if (gpu_counters := raw_snapshot.counters.of(gpu)) else 0)
-            for ledger, raw_snapshot in ((before, self.before), (after, self.after))
-        ]
-        live = max(peak.live_bytes + min(unpooled), before.live_bytes, after.live_bytes)
+        unpooled_before = before.live_bytes - _live_bytes_in_pools(self.before, gpu)
+        unpooled_after = after.live_bytes - _live_bytes_in_pools(self.after, gpu)
+        is_unpooled_steady = unpooled_before == unpooled_after
+        live = max(peak.live_bytes + min(unpooled_before, unpooled_after), before.live_bytes, after.live_bytes)
         delta = process = None
         if before.process_bytes is not None and after.process_bytes is not None:
             delta = after.process_bytes - before.process_bytes
             process = max(peak.process_bytes, before.process_bytes, after.process_bytes)
         is_counted = not (self.before.uncounted or self.after.uncounted)
-        if (
-            process
-            and not is_counted
-            and not any(_pooled_bytes(raw_snapshot, gpu) for raw_snapshot in (self.before, self.after))
-        ):
+        if process and not is_counted and not (_pooled_bytes(self.before, gpu) or _pooled_bytes(self.after, gpu)):
             # With no pool, what the driver counted for a while and then got back was in use.
-            live = max(live, process - max((one.process_bytes or 0) - one.live_bytes for one in (before, after)))
+            overhead = max((ledger.process_bytes or 0) - ledger.live_bytes for ledger in (before, after))
+            live = max(live, process - overhead)
         bound = None
-        if peak.bound_bytes is not None and is_counted and unpooled[0] == unpooled[1]:
-            bound = max(live, peak.bound_bytes + unpooled[0])
+        if peak.bound_bytes is not None and is_counted and is_unpooled_steady:
+            bound = max(live, peak.bound_bytes + unpooled_before)
             if process and not peak.allocated:
                 # No library that counts has allocated, so what the driver gave out went to one that does not.
                 bound += process - (before.process_bytes or 0)
@@ -169,7 +178,7 @@ class Measurement:
             delta_bytes=delta,
             changes=tuple(found),
             peak_live_bytes=live,
-            peak_live_method="exact" if peak.exact and is_counted and unpooled[0] == unpooled[1] else "sampled",
+            peak_live_method="exact" if peak.exact and is_counted and is_unpooled_steady else "sampled",
             peak_process_bytes=process,
             peak_process_method="sampled",
             failed_allocations=max(0, _failures(self.after, gpu) - _failures(self.before, gpu)),
@@ -178,46 +187,57 @@ class Measurement:
 
 
 def _with_offloading(change: Change, before: Ledger, after: Ledger) -> Change:
-    was, now = (size_of_rows(row for row in one.offloaded if row.name == change.name) for one in (before, after))
+    was = size_of_rows(row for row in before.offloaded if row.name == change.name)
+    now = size_of_rows(row for row in after.offloaded if row.name == change.name)
     if (now - was) * change.delta_bytes >= 0:
         return change
     return replace(change, status="offloaded" if now > was else "brought back")
 
 
 def _failures(raw_snapshot: RawSnapshot, gpu: Gpu) -> int:
-    pools = gpu_counters.pools if (gpu_counters := raw_snapshot.counters.of(gpu)) else ()
+    gpu_counters = raw_snapshot.counters.of(gpu)
+    pools = gpu_counters.pools if gpu_counters else ()
     # The pools of one library share its count.
     return sum({pool.library: pool.failure_count for pool in pools if pool.failure_count}.values())
 
 
 def _pooled_bytes(raw_snapshot: RawSnapshot, gpu: Gpu) -> int:
-    return gpu_counters.pooled_bytes if (gpu_counters := raw_snapshot.counters.of(gpu)) else 0
+    gpu_counters = raw_snapshot.counters.of(gpu)
+    return gpu_counters.pooled_bytes if gpu_counters else 0
+
+
+def _live_bytes_in_pools(raw_snapshot: RawSnapshot, gpu: Gpu) -> int:
+    gpu_counters = raw_snapshot.counters.of(gpu)
+    return gpu_counters.live_bytes if gpu_counters else 0
 
 
 def report_of_now(runtime: Runtime, namespace: Namespace) -> Report:
-    """As of a cell that did nothing."""
-    raw_snapshot, host = take_raw_snapshot(runtime, namespace, quick=True), read_host(runtime)
+    """Gives the report of a cell that did nothing."""
+    raw_snapshot = take_raw_snapshot(runtime, namespace, quick=True)
+    host = read_host(runtime)
     return Report(_no_changes(raw_snapshot), host, host, 0.0, raw_snapshot.counters.no_gpu_reason, runtime.settings.top)
 
 
 def _no_changes(raw_snapshot: RawSnapshot) -> tuple[GpuReport, ...]:
-    """Equal counters prove that there was no peak only where they count allocations."""
+    """Gives a report of no change for each GPU.
+
+    Equal counters prove that there was no peak only where they count allocations.
+    """
     reports = []
     for gpu_counters, ledger in zip(raw_snapshot.counters.gpus, raw_snapshot.ledgers, strict=True):
         is_exact = not raw_snapshot.uncounted and all(pool.allocation_count is not None for pool in gpu_counters.pools)
         method: Method = "exact" if is_exact else "sampled"
-        size = ledger.process_bytes
         reports.append(
             GpuReport(
-                ledger.gpu,
-                ledger,
-                ledger,
-                size and 0,
-                (),
-                ledger.live_bytes,
-                method,
-                size,
-                "sampled",
+                gpu=ledger.gpu,
+                before=ledger,
+                after=ledger,
+                delta_bytes=None if ledger.process_bytes is None else 0,
+                changes=(),
+                peak_live_bytes=ledger.live_bytes,
+                peak_live_method=method,
+                peak_process_bytes=ledger.process_bytes,
+                peak_process_method="sampled",
                 peak_bound_bytes=ledger.live_bytes if is_exact else None,
             )
         )

@@ -63,14 +63,20 @@ class NativeTrace:
         self._running.close()
 
     def sites(self, pool_events: Iterable[SiteEvent]) -> tuple[NativeSite, ...]:
-        """A pool hands out the start of a new block at once, which tells its blocks from the others."""
+        """Lists the places that allocated outside any pool, those that left the most unfreed first.
+
+        A pool hands out the start of a new block at once, which tells its blocks from the others.
+        """
         for time_ns, address, delta, _ in pool_events:
-            if delta > 0 and (made := self._by_address.get(address)):
-                index = bisect_right(made, time_ns + _CLOCK_SLACK_NS, key=lambda one: one.time_ns)
-                made[max(0, index - 1)].is_pools = True
+            if delta <= 0:
+                continue
+            allocations = self._by_address.get(address)
+            if allocations:
+                index = bisect_right(allocations, time_ns + _CLOCK_SLACK_NS, key=lambda allocation: allocation.time_ns)
+                allocations[max(0, index - 1)].is_pools = True
         groups: dict[Site | None, list[_Allocation]] = defaultdict(list)
-        for made in self._by_address.values():
-            for allocation in made:
+        for allocations in self._by_address.values():
+            for allocation in allocations:
                 if not allocation.is_pools:
                     groups[allocation.site].append(allocation)
         sites = [
@@ -79,9 +85,9 @@ class NativeTrace:
                 source=self._source.text_of(site.line).strip() if site else "",
                 function=site.function if site else "",
                 count=len(group),
-                size_bytes=sum(one.size for one in group),
-                unfreed_count=sum(not one.is_freed for one in group),
-                unfreed_bytes=sum(one.size for one in group if not one.is_freed),
+                size_bytes=sum(allocation.size for allocation in group),
+                unfreed_count=sum(not allocation.is_freed for allocation in group),
+                unfreed_bytes=sum(allocation.size for allocation in group if not allocation.is_freed),
             )
             for site, group in groups.items()
         ]

@@ -21,12 +21,15 @@ _STARTERS = ((subprocess.Popen, "__init__"), (BaseProcess, "start"), (os, "fork"
 
 
 def _is_starting_a_manager() -> bool:
-    """A `multiprocessing.Manager` only serves shared lists and the like, and is left running."""
+    """Says whether a `multiprocessing.Manager` is starting. It only serves shared objects, and is left running."""
     return any(frame.f_globals.get("__name__") == "multiprocessing.managers" for frame in frames_from(sys._getframe()))
 
 
 def _serves_multiprocessing(pid: int) -> bool:
-    """Its resource tracker and its fork server start with the first child, and stay. The server's forks look alike."""
+    """Says whether a process is the resource tracker or the fork server of `multiprocessing`.
+
+    Both start with the first child, and stay. The server's forks have its command, so only a direct child counts.
+    """
     command = processes.command_of(pid) or ""
     is_direct = processes.lineage_of(pid)[1:2] == (os.getpid(),)
     return is_direct and any(f"multiprocessing.{name} import" in command for name in ("resource_tracker", "forkserver"))
@@ -55,7 +58,8 @@ class OtherWork:
         if not is_called_by_user() or _is_starting_a_manager():
             yield
             return
-        parent, before = os.getpid(), processes.descendants()
+        parent = os.getpid()
+        before = processes.descendants()
         yield
         if os.getpid() == parent:
             started = set(processes.descendants()).difference(before)
@@ -72,16 +76,20 @@ class OtherWork:
                 self._used_bytes = used_bytes
 
     def _find_child(self) -> str:
-        monitor, own = self._runtime.gpu_monitor, os.getpid()
-        lists = [monitor.processes(gpu) for gpu in monitor.gpus()]
-        lineages = {pid: processes.lineage_of(pid) for listed in lists for pid in listed or ()}
-        starters = {own, *processes.new_orphans(self._group)}
+        monitor = self._runtime.gpu_monitor
+        own_pid = os.getpid()
+        process_lists = [monitor.processes(gpu) for gpu in monitor.gpus()]
+        lineages = {}
+        for process_list in process_lists:
+            for pid in process_list or ():
+                lineages[pid] = processes.lineage_of(pid)
+        starters = {own_pid, *processes.new_orphans(self._group)}
         for pid, lineage in lineages.items():
-            if pid != own and not starters.isdisjoint(lineage):
+            if pid != own_pid and not starters.isdisjoint(lineage):
                 return f"the child process {pid} used the GPU, and children are not measured"
         # Some drivers list no processes, or give a container the host's PIDs.
-        is_list_local = own in lineages or (all(lineages.values()) and not self._runtime.driver.contexts())
-        if None in lists or not is_list_local:
+        is_list_local = own_pid in lineages or (all(lineages.values()) and not self._runtime.driver.contexts())
+        if None in process_lists or not is_list_local:
             for pid in processes.descendants():
                 if processes.has_loaded_cuda(pid) is not False:
                     return f"the child process {pid} may have used the GPU, and children are not measured"

@@ -18,7 +18,7 @@ _ROUNDING_BYTES = 2 * 2**20
 
 
 def is_within_rounding(difference: int, peak: int) -> bool:
-    """Whether the way in which allocators round their blocks can explain a difference between two figures."""
+    """Says whether the way in which allocators round their blocks can explain a difference between two figures."""
     return difference <= peak * 0.05 + _ROUNDING_BYTES
 
 
@@ -46,14 +46,15 @@ class PeakWatch:
         locate: Locator | None,
         sampler: Sampler | None,
     ) -> None:
-        """A `sampler` that is handed in goes on running afterwards."""
-        self._runtime, self._before = runtime, before
+        """Starts the watches. A `sampler` that is handed in goes on running afterwards."""
+        self._runtime = runtime
+        self._before = before
         ordinals = [
             gpu_counters.gpu.cuda_index for gpu_counters in before.gpus if gpu_counters.gpu.cuda_index is not None
         ]
-        busy = {pool.library for gpu_counters in before.gpus for pool in gpu_counters.pools}
+        busy_libraries = {pool.library for gpu_counters in before.gpus for pool in gpu_counters.pools}
         # Two libraries' peaks need not fall together, so only their events give the peak of the sum.
-        if detail is Detail.EXACT and len(busy) > 1:
+        if detail is Detail.EXACT and len(busy_libraries) > 1:
             detail = Detail.SUM
         self._activities: dict[str, Mapping[int, Activity]] = {}
         self._draining = ExitStack()
@@ -96,8 +97,12 @@ class PeakWatch:
                 start(library)
             if detail is not Detail.CHEAP:
                 stack.enter_context(runtime.libraries.on_import(start))
-            self._sampler, self._samples = sampler or Sampler(runtime), Samples(runtime, before, free_bytes)
-            stack.callback(self.pause_sampling if sampler else self._sampler.finish)
+            self._sampler = sampler or Sampler(runtime)
+            self._samples = Samples(runtime, before, free_bytes)
+            if sampler:
+                stack.callback(self.pause_sampling)
+            else:
+                stack.callback(self._sampler.finish)
             if locate:
                 self._draining.enter_context(draining(runtime, keep_up))
             self._running = stack.pop_all()
@@ -106,7 +111,7 @@ class PeakWatch:
         self._sampler.samples = self._samples
 
     def pause_sampling(self) -> bool:
-        """Returns whether the driver's figure has stayed at or below its first reading."""
+        """Pauses the sampling, and says whether the driver's figure has stayed at or below its first reading."""
         self._sampler.samples = None
         sampled = self._samples.process_bytes
         return all(
@@ -119,7 +124,8 @@ class PeakWatch:
 
     def peak(self, gpu: Gpu) -> Peak:
         before = self._before.of(gpu)
-        start, pools = (before.live_bytes, before.pools) if before else (0, ())
+        start = before.live_bytes if before else 0
+        pools = before.pools if before else ()
         ordinal = -1 if gpu.cuda_index is None else gpu.cuda_index
         moved = {name: devices[ordinal] for name, devices in self._activities.items() if ordinal in devices}
         all_watched = ordinal >= 0 and len(self._activities) == len(self._runtime.libraries())
@@ -133,15 +139,20 @@ class PeakWatch:
             peak = max(levels_of(events, start))
         else:
             exact = False
-            peak = max(a.rise + sum(p.live_bytes for p in pools if p.library == name) for name, a in moved.items())
+            peak = max(
+                activity.rise + sum(pool.live_bytes for pool in pools if pool.library == name)
+                for name, activity in moved.items()
+            )
         allocated = not all_watched or any(activity.allocated for activity in moved.values())
-        live, process = self._samples.live_bytes[gpu.uuid], self._samples.process_bytes[gpu.uuid]
+        sampled_live = self._samples.live_bytes[gpu.uuid]
+        sampled_process = self._samples.process_bytes[gpu.uuid]
         bound = None
         if exact:
             bound = peak
         elif all_watched and all(activity.bound is not None for activity in moved.values()):
             bound = start + sum(activity.bound or 0 for activity in moved.values())
         # A sample above that, by more than the allocators' rounding, shows that something went unwatched.
-        if bound is not None and not is_within_rounding(live - bound, bound):
-            exact, bound = False, None
-        return Peak(max(peak, live), exact, process, allocated, events, has_all_events, bound)
+        if bound is not None and not is_within_rounding(sampled_live - bound, bound):
+            exact = False
+            bound = None
+        return Peak(max(peak, sampled_live), exact, sampled_process, allocated, events, has_all_events, bound)

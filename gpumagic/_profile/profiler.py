@@ -51,7 +51,8 @@ class Profiler(Run[Report]):
     """A `Measurement` with what the flags add. It starts when it is made."""
 
     def __init__(self, runtime: Runtime, namespace: Namespace, options: Options, source: Source) -> None:
-        self._options, self._source = options, source
+        self._options = options
+        self._source = source
         self._runs = Runs(runtime, namespace, options.repeat) if options.repeat else None
         self._report: Report | None = None
         self._notes: list[Message] = []
@@ -64,11 +65,13 @@ class Profiler(Run[Report]):
                 self._native = NativeTrace(runtime, source)
         except Unavailable as error:
             self._notes.append(Message(Code.NATIVE_UNAVAILABLE, reason=str(error)))
-        self._trace = trace = PeakTrace(runtime, source) if options.peak else None
+        trace = PeakTrace(runtime, source) if options.peak else None
+        self._trace = trace
         with ExitStack() as self._hooks:
             if self._native:
                 self._hooks.callback(self._native.stop)
-            locate, reader = source.locate if options.lines else None, trace.read_start if trace else None
+            locate = source.locate if options.lines else None
+            reader = trace.read_start if trace else None
             self.measurement = Measurement(
                 runtime, namespace, options.detail, locate, reader=reader, is_kept=options.is_kept
             )
@@ -85,7 +88,7 @@ class Profiler(Run[Report]):
         self._hooks.close()
 
     def note_run(self) -> None:
-        """After each run of the code but the last, where it is repeated."""
+        """Notes what a run has left, where the code is repeated. Call it after each run but the last."""
         if self._runs:
             self._runs.note_run()
 
@@ -109,8 +112,11 @@ class Profiler(Run[Report]):
         if self._trace:
             report = replace(report, gpus=tuple(map(self._trace.with_breakdown, report.gpus)))
             self._notes += self._trace.notes
-        # A cell that fails may have failed of the last one.
-        if (caught := sum(gpu.failed_allocations for gpu in report.gpus) - (not succeeded)) > 0:
+        caught = sum(gpu.failed_allocations for gpu in report.gpus)
+        if not succeeded:
+            # A cell that fails may have failed of the last one.
+            caught -= 1
+        if caught > 0:
             self._notes.append(Message(Code.ERRORS_WERE_CAUGHT, count=caught))
         if options.lines:
             report = replace(report, gpus=tuple(map(self._with_lines, report.gpus)))
@@ -124,18 +130,22 @@ class Profiler(Run[Report]):
         return self._report
 
     def budget_error(self) -> BudgetExceeded | None:
-        if (report := self._report) is None or report.budget is None or not report.budget.exceeded:
+        report = self._report
+        if report is None or report.budget is None or not report.budget.exceeded:
             return None
-        gpu, budget = max(report.gpus, key=lambda gpu: gpu.peak_live_bytes), report.budget.budget_bytes
-        before = f"; {format_size(size)} was in use before" if (size := gpu.before.live_bytes) else ""
+        gpu = max(report.gpus, key=lambda gpu: gpu.peak_live_bytes)
+        budget = report.budget.budget_bytes
+        before_bytes = gpu.before.live_bytes
+        before = f"; {format_size(before_bytes)} was in use before" if before_bytes else ""
         return BudgetExceeded(
             f"memory in use on {gpu.gpu.label} peaked at {format_size(gpu.peak_live_bytes)}, "
             f"{format_size(gpu.peak_live_bytes - budget)} above the budget of {format_size(budget)}{before}"
         )
 
     def _why_uncounted(self, report: Report) -> str:
-        snapshots = (self.measurement.before, self.measurement.after)
-        reasons = [reason for one in snapshots for reason in (one.counters.no_gpu_reason, *one.uncounted)]
+        reasons = []
+        for snapshot in (self.measurement.before, self.measurement.after):
+            reasons += [snapshot.counters.no_gpu_reason, *snapshot.uncounted]
         reasons += ["this process made its own CUDA context" for gpu in report.gpus if gpu.gpu.cuda_index is None]
         return next(filter(None, reasons), "")
 

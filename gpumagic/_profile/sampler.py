@@ -17,22 +17,30 @@ class Samples:
     """The highest readings of one measurement, by the GPU's UUID."""
 
     def __init__(self, runtime: Runtime, counters: ProcessCounters, free_bytes: list[int]) -> None:
-        """These readings spare it a first one of its own."""
-        self._runtime, self._last, self._free_bytes = runtime, counters, free_bytes
+        """Starts from the given readings, which spare it a first one of its own."""
+        self._runtime = runtime
+        self._last = counters
+        self._free_bytes = free_bytes
         self._count = 0
         self.process_bytes: Counter[str] = Counter()
         self.live_bytes: Counter[str] = Counter()
 
     def take(self) -> None:
-        """It lists the processes only if a GPU's total has moved, since the driver holds back CUDA calls meanwhile."""
-        runtime, free_bytes = self._runtime, []
+        """Takes one sample.
+
+        It lists the processes only if a GPU's total has moved, since the driver holds back CUDA calls meanwhile.
+        """
+        runtime = self._runtime
+        free_bytes = []
         self._count += 1
         with runtime.exclusive:
             with suppress(CudaError):
                 free_bytes = list(map(runtime.driver.free_bytes, runtime.driver.contexts()))
-            if not free_bytes or free_bytes != self._free_bytes or not self._count % _FULL_READING_EVERY:
-                self._last, self._free_bytes = read_counters_in_background(runtime), free_bytes
-            elif not all(pool.has_exact_peak for one in self._last.gpus for pool in one.pools):
+            is_full_reading_due = self._count % _FULL_READING_EVERY == 0
+            if not free_bytes or free_bytes != self._free_bytes or is_full_reading_due:
+                self._last = read_counters_in_background(runtime)
+                self._free_bytes = free_bytes
+            elif not all(pool.has_exact_peak for gpu_counters in self._last.gpus for pool in gpu_counters.pools):
                 self._last = read_counters_in_background(runtime, self._last)
         for gpu_counters in self._last.gpus:
             uuid = gpu_counters.gpu.uuid
@@ -51,7 +59,8 @@ class Sampler(threading.Thread):
 
     def __init__(self, runtime: Runtime, slowness: int = 1) -> None:
         super().__init__(name="gpumagic sampler", daemon=True)
-        self._runtime, self._slowness = runtime, slowness
+        self._runtime = runtime
+        self._slowness = slowness
         self.samples: Sampled | None = None
         # Not an Event, whose own lock a forked child may inherit as held.
         self._done: SimpleQueue[None] = SimpleQueue()
@@ -61,7 +70,8 @@ class Sampler(threading.Thread):
         while not self._is_done(self._runtime.settings.sample_interval * self._slowness):
             # A reading can fail while the cell changes what is being read. The next one may not.
             with suppress(Exception):
-                if samples := self.samples:
+                samples = self.samples
+                if samples:
                     samples.take()
 
     def _is_done(self, seconds: float) -> bool:

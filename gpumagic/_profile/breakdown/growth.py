@@ -11,23 +11,36 @@ from gpumagic._records.breakdown import Accumulation
 from gpumagic._records.kinds import PeakRole
 from gpumagic._snapshot.ownership import Ownership
 
-_LEAST_STEPS, _LEAST_REPEATS = 3, 5
+_LEAST_STEPS = 3
+_LEAST_REPEATS = 5
 _WORTH_TELLING = 2**16
 _MOST = 3
 
 
 def _per_step(blocks: Sequence[Block], steps: int) -> int:
-    """Zero unless most steps have added to them, up to the last ones. A buffer of the latest few does not grow."""
-    first, last = blocks[0].steps, blocks[-1].steps
-    if len({block.steps for block in blocks}) < _LEAST_STEPS or (last - first + 1) * 2 <= steps or last * 3 < steps * 2:
+    """Gives the bytes that each step adds to these blocks.
+
+    That is zero unless most steps have added to them, up to the last ones. A buffer of the latest few does not grow.
+    """
+    first = blocks[0].steps
+    last = blocks[-1].steps
+    has_enough_steps = len({block.steps for block in blocks}) >= _LEAST_STEPS
+    spans_most_steps = (last - first + 1) * 2 > steps
+    reaches_last_steps = last * 3 >= steps * 2
+    if not (has_enough_steps and spans_most_steps and reaches_last_steps):
         return 0
     return sum(block.size for block in blocks if block.steps > first) // (last - first)
 
 
 def repeats(sizes: Counter[Origin], counts: Counter[Origin], module_of: ModuleOf) -> int:
-    """How often the code that made most of these allocations has run. In a model, each layer runs it anyway."""
+    """Says how often the code that made most of these allocations has run. In a model, each layer runs it anyway."""
     large = [origin for origin, size in sizes.items() if size * len(sizes) * 2 >= sizes.total()]
-    return min((counts[one] // (module.instances if (module := module_of(one)) else 1) for one in large), default=0)
+    run_counts = []
+    for origin in large:
+        module = module_of(origin)
+        instances = module.instances if module else 1
+        run_counts.append(counts[origin] // instances)
+    return min(run_counts, default=0)
 
 
 def _per_repeat(blocks: Sequence[Block], module_of: ModuleOf) -> int:
@@ -51,12 +64,13 @@ def _place(blocks: Sequence[Block]) -> str:
 def accumulations(
     replay: Replay, ownership: Ownership, room: int | None, module_of: ModuleOf
 ) -> Iterator[Accumulation]:
-    """`room` is how much higher the peak could have been."""
+    """Lists what piles up fastest. `room` is how much higher the peak could have been."""
     has_steps = replay.steps >= _LEAST_STEPS
     groups: dict[tuple[str, str], list[Block]] = defaultdict(list)
     for block, label in sorted(replay.kept, key=lambda kept: kept[0].number):
         if has_steps or (label.holder and label.role in (PeakRole.VARIABLES, PeakRole.ACTIVATIONS)):
-            groups[label.holder, "" if label.holder else _place([block])].append(block)
+            place = "" if label.holder else _place([block])
+            groups[label.holder, place].append(block)
     rates = Counter(
         {
             key: _per_step(blocks, replay.steps) if has_steps else _per_repeat(blocks, module_of)
@@ -66,7 +80,8 @@ def accumulations(
     for (holder, place), rate in rates.most_common(_MOST):
         if rate >= _WORTH_TELLING:
             blocks = groups[holder, place]
-            path = holder and (container_of(ownership, blocks[0].allocation, blocks[-1].allocation) or holder)
-            yield Accumulation(
-                path, _place(blocks), rate, None if room is None else max(0, room) // rates.total(), has_steps
-            )
+            path = ""
+            if holder:
+                path = container_of(ownership, blocks[0].allocation, blocks[-1].allocation) or holder
+            steps_left = None if room is None else max(0, room) // rates.total()
+            yield Accumulation(path, _place(blocks), rate, steps_left, has_steps)

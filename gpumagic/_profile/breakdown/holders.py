@@ -37,9 +37,12 @@ def held_on(ownership: Ownership, ordinal: int) -> dict[AllocationId, Held]:
         size = ownership.allocations.sizes[allocation]
         if allocation in state:
             found[allocation] = Held(size, PeakRole.OPTIMISER_STATE, state[allocation])
-        elif owner := ownership.owners.get(allocation):
+            continue
+        owner = ownership.owners.get(allocation)
+        if owner:
             role = _ROLES.get(owner.first_spans[allocation].role, PeakRole.VARIABLES)
-            role = PeakRole.WORKSPACES if owner.root.kind == Kind.FFT_PLANS else role
+            if owner.root.kind == Kind.FFT_PLANS:
+                role = PeakRole.WORKSPACES
             found[allocation] = Held(size, role, owner.root.name, owner.root.kind in _BY_ACCIDENT)
         elif allocation in workspaces:
             found[allocation] = Held(size, PeakRole.WORKSPACES, "cuBLAS")
@@ -49,7 +52,7 @@ def held_on(ownership: Ownership, ordinal: int) -> dict[AllocationId, Held]:
 
 
 def models_of(ownership: Ownership) -> Iterator[tuple[Training, dict[str, Any]]]:
-    """For each library that has them, the models by their paths."""
+    """Gives the models by their paths, for each library that has them."""
     for _, training in trainers(ownership):
         modules = instances(ownership, training.module_type)
         models = training.models_among(module for module, _ in modules.values())
@@ -57,10 +60,12 @@ def models_of(ownership: Ownership) -> Iterator[tuple[Training, dict[str, Any]]]
 
 
 def container_of(ownership: Ownership, first: AllocationId, last: AllocationId) -> str:
-    """The path to the list or dict that has both of these allocations. Empty if they have no owner."""
-    paths = [
-        path_in(ownership, holding, holding.first_spans[allocation].array).split("[")
-        for allocation in (first, last)
-        if (holding := ownership.owners.get(allocation))
-    ]
-    return "[".join(steps[0] for steps in takewhile(lambda steps: len(set(steps)) == 1, zip(*paths, strict=False)))
+    """Gives the path to the list or dict that has both of these allocations. It is empty if they have no owner."""
+    paths = []
+    for allocation in (first, last):
+        holding = ownership.owners.get(allocation)
+        if holding:
+            path = path_in(ownership, holding, holding.first_spans[allocation].array)
+            paths.append(path.split("["))
+    shared_steps = takewhile(lambda steps: len(set(steps)) == 1, zip(*paths, strict=False))
+    return "[".join(steps[0] for steps in shared_steps)

@@ -41,32 +41,42 @@ class Origins:
         self._by_meaning = WeakValueDictionary[tuple[Purpose, Line | None, Line | None, Stack], Origin]()
 
     def of(self, library: Library, stack: Stack) -> Origin:
-        if (origin := self._by_stack.get(key := (library.name, stack))) is None:
-            self._frame_count += len(stack)
-            if self._frame_count > MOST_CACHED_FRAMES:
-                self._by_stack, self._frame_count = {}, 0
-            stack = tuple(self._source.without_inner_magics(stack))
-            purpose, stack = library.training.purpose_of(stack) if library.training else (Purpose(), stack)
-            user = next((index for index, frame in enumerate(stack) if is_users_file(frame[0])), len(stack))
-            inner = next((frame for frame in stack[:user] if _is_other_library(frame[0], library.packages)), None)
-            origin = self._by_stack[key] = self.with_meaning(
-                purpose,
-                self._line(stack[user]) if user < len(stack) else None,
-                inner and _line_of_file(inner),
-                stack if any(function == "forward" for *_, function in stack) else (),
-            )
+        key = (library.name, stack)
+        origin = self._by_stack.get(key)
+        if origin is not None:
+            return origin
+        self._frame_count += len(stack)
+        if self._frame_count > MOST_CACHED_FRAMES:
+            self._by_stack = {}
+            self._frame_count = 0
+        stack = tuple(self._source.without_inner_magics(stack))
+        if library.training:
+            purpose, stack = library.training.purpose_of(stack)
+        else:
+            purpose = Purpose()
+        user_index = next((index for index, frame in enumerate(stack) if is_users_file(frame[0])), len(stack))
+        inner = next((frame for frame in stack[:user_index] if _is_other_library(frame[0], library.packages)), None)
+        line = self._line(stack[user_index]) if user_index < len(stack) else None
+        library_line = _line_of_file(inner) if inner else None
+        can_show_module = any(function == "forward" for *_, function in stack)
+        origin = self.with_meaning(purpose, line, library_line, stack if can_show_module else ())
+        self._by_stack[key] = origin
         return origin
 
     def with_meaning(self, purpose: Purpose, line: Line | None, library_line: Line | None, stack: Stack) -> Origin:
         meaning = purpose, line, library_line, stack
-        return self._by_meaning.get(meaning) or self._by_meaning.setdefault(meaning, Origin(*meaning))
+        origin = self._by_meaning.get(meaning)
+        if origin is None:
+            origin = self._by_meaning.setdefault(meaning, Origin(*meaning))
+        return origin
 
     def _line(self, frame: Frame) -> Line:
         filename, number, function = frame
         inside = "" if function.startswith("<") else f" in {function}()"
         if filename == self._source.filename:
             return Line(f"line {number}{inside}", self._source.text_of(number).strip())
-        if (name := _name_of(filename)).endswith(".py") and name[:-3].isidentifier():
+        name = _name_of(filename)
+        if name.endswith(".py") and name[:-3].isidentifier():
             return _line_of_file(frame)
         return Line(f"line {number}{inside or ' of another cell'}", linecache.getline(filename, number).strip())
 

@@ -81,9 +81,10 @@ class Replay:
     """The allocations that are alive, and samples of the past. The samples are whole only after `close`."""
 
     def __init__(self, origins: Origins, level: int, held: Mapping[AllocationId, Held]) -> None:
-        self._origins, self.level = origins, level
-        self._older = {address_of(allocation): one for allocation, one in held.items()}
-        self._unlisted = level - sum(one.size for one in held.values())
+        self._origins = origins
+        self.level = level
+        self._older = {address_of(allocation): older for allocation, older in held.items()}
+        self._unlisted = level - sum(older.size for older in held.values())
         # By address, the rest of each `Block`. Making one takes longer than all else that an allocation needs.
         self._alive: dict[int, tuple[int, int, Origin, int]] = {}
         self._label_of_freed = lru_cache(_MOST_LABELS)(_label_of_freed)
@@ -97,8 +98,14 @@ class Replay:
         self.kept: list[tuple[Block, Label]] = []  # what earlier steps made and the last one still had
 
     def feed(self, events: Iterable[Event[Origin]]) -> None:
-        """This loop runs for every event, so it calls nothing for an allocation that no sample has seen."""
-        alive, older, latest, backward = self._alive, self._older, self.samples[-1], Phase.BACKWARD
+        """Replays more events.
+
+        This loop runs for every event, so it calls nothing for an allocation that no sample has seen.
+        """
+        alive = self._alive
+        older = self._older
+        latest = self.samples[-1]
+        backward = Phase.BACKWARD
         ended: list[_Lifetime] = []
         for _, address, delta, origin in events:
             if delta < 0:
@@ -111,8 +118,11 @@ class Replay:
                 continue
             if origin is self._latest:
                 origin = self._latest_with_line
-            elif (phase := origin.purpose.phase) and (phase is not self._phase or phase is backward):
-                origin = self._latest_with_line = self._follow_phase(origin)
+            else:
+                phase = origin.purpose.phase
+                if phase and (phase is not self._phase or phase is backward):
+                    origin = self._follow_phase(origin)
+                    self._latest_with_line = origin
             if address in alive or address in older:
                 ended.append(self._free(address, 0, Phase.NONE))  # on a thread that the tracer does not see
             self.count += 1
@@ -121,27 +131,34 @@ class Replay:
             if not self.count % self._width:
                 latest = self._start_sample(origin)
             elif self.level > latest.level:
-                latest = self.samples[-1] = Sample(self.count, self.level, origin, self._phase, self.steps)
+                latest = Sample(self.count, self.level, origin, self._phase, self.steps)
+                self.samples[-1] = latest
         self._add(ended)
 
     def _start_sample(self, origin: Origin) -> Sample:
         samples = self.samples
         if len(samples) == _MOST_SAMPLES:
-            samples[:] = map(partial(max, key=attrgetter("level")), samples[::2], samples[1::2])
+            higher_of = partial(max, key=attrgetter("level"))
+            samples[:] = map(higher_of, samples[::2], samples[1::2])
             self._width *= 2
         samples.append(Sample(self.count, self.level, origin, self._phase, self.steps))
         return samples[-1]
 
     def _follow_phase(self, origin: Origin) -> Origin:
-        """An allocation in no phase ends none, since a thread that loads data makes them at any time."""
+        """Notes the phase of an allocation, and gives its origin, with the backward pass's line if it has none.
+
+        An allocation in no phase ends none, since a thread that loads data makes them at any time.
+        """
         purpose = origin.purpose
         is_new = purpose.phase is not self._phase or purpose.starts_backward
-        self._phase, self._latest = purpose.phase, origin
+        self._phase = purpose.phase
+        self._latest = origin
         if purpose.phase is not Phase.BACKWARD:
             return origin
         self.has_recomputed |= purpose.is_recomputed
         if is_new:
-            self.steps, self.kept = self.steps + 1, []
+            self.steps += 1
+            self.kept = []
             self._backward_line = (origin.line, origin.library_line) if purpose.starts_backward else None
         # Autograd's thread has no stack of the caller's.
         if origin.line is None and self._backward_line:
@@ -150,14 +167,16 @@ class Replay:
         return origin
 
     def _free(self, address: int, size: int, phase: Phase) -> _Lifetime:
-        if block := self._alive.pop(address, None):
+        block = self._alive.pop(address, None)
+        if block:
             number, size, origin, steps = block
             self.level -= size
             label = self._label_of_freed(origin, phase)
             if steps < self.steps - 1:
                 self.kept.append((Block(id_of(address), *block), label))
             return number, self.count, size, label
-        if not (held := self._older.pop(address, None)):
+        held = self._older.pop(address, None)
+        if not held:
             held = Held(min(size, max(0, self._unlisted)), PeakRole.UNNAMED)
             self._unlisted -= held.size
         self.level -= held.size
@@ -171,7 +190,7 @@ class Replay:
                 sample.counts[label] += 1
 
     def close(self, held: Mapping[AllocationId, Held]) -> None:
-        """`held` is what the last snapshot knows about the allocations that are still alive."""
+        """Adds the allocations that are still alive to the samples. `held` is what the last snapshot knows of them."""
         older: dict[Label, int] = defaultdict(int, {Label(PeakRole.UNNAMED, None): self._unlisted})
         for before in self._older.values():
             older[Label(before.role, None, before.holder)] += before.size
@@ -179,7 +198,10 @@ class Replay:
         alike: dict[tuple[Origin, Held | None], list[Block]] = defaultdict(list)
         for address, rest in self._alive.items():
             block = Block(id_of(address), *rest)
-            alike[block.origin, (after := held.get(block.allocation)) and after._replace(size=0)].append(block)
+            after = held.get(block.allocation)
+            if after:
+                after = after._replace(size=0)
+            alike[block.origin, after].append(block)
         for (origin, after), blocks in alike.items():
             label = _label_of_survivors(origin, after, len(blocks))
             self._add((block.number, self.count, block.size, label) for block in blocks)

@@ -15,7 +15,8 @@ from gpumagic._records.messages import Code, Message
 
 _MOST_SHARES = 20
 _PER_PASS = (PeakRole.ACTIVATIONS, PeakRole.TEMPORARIES)
-_WORTH_ADVICE, _SEVERAL = 2**24, 3
+_WORTH_ADVICE = 2**24
+_SEVERAL = 3
 
 
 def highest(replay: Replay) -> Sample:
@@ -27,11 +28,11 @@ def summarise(replay: Replay, module_of: ModuleOf, growth: Sequence[Accumulation
     sizes = {label: size for label, size in peak.sizes.items() if size > 0}
     modules: Counter[ModuleName] = Counter()
     for label, size in sizes.items():
-        if label.origin and (module := module_of(label.origin)):
+        module = module_of(label.origin) if label.origin else None
+        if module:
             modules[module] += size
     piled = _piled_up(peak, module_of)
     phase, step = _moment(peak, 0 if piled and peak.phase is Phase.FORWARD else replay.steps)
-    totals = [_by_role(sample.sizes) for sample in replay.samples]
     return Breakdown(
         peak.level,
         tuple(sorted(_parts(sizes, module_of), key=lambda part: -part.size_bytes)),
@@ -41,15 +42,19 @@ def summarise(replay: Replay, module_of: ModuleOf, growth: Sequence[Accumulation
         peak.origin.line.place if peak.origin and peak.origin.line else "",
         _shares(modules),
         _lines(sizes),
-        tuple(Series(role, series) for role in PeakRole if any(series := tuple(one[role] for one in totals))),
+        _timeline(replay.samples),
         tuple(growth),
         tuple(_advice(sizes, phase, replay, piled)),
     )
 
 
 def with_size(breakdown: Breakdown, size: int) -> Breakdown:
-    """For a peak that the pools' own counters put higher. PyTorch's history leaves out how blocks are rounded up."""
-    if (rest := size - breakdown.size_bytes) <= 0:
+    """Raises a breakdown to a peak that the pools' own counters put higher, and counts the rest as unnamed.
+
+    PyTorch's history leaves out how blocks are rounded up.
+    """
+    rest = size - breakdown.size_bytes
+    if rest <= 0:
         return breakdown
     parts = {part.role: part for part in breakdown.parts}
     unnamed = parts.get(PeakRole.UNNAMED, PeakPart(PeakRole.UNNAMED, 0, ()))
@@ -68,9 +73,20 @@ def with_size(breakdown: Breakdown, size: int) -> Breakdown:
     )
 
 
+def _timeline(samples: Sequence[Sample]) -> tuple[Series, ...]:
+    totals = [_by_role(sample.sizes) for sample in samples]
+    timeline = []
+    for role in PeakRole:
+        sizes = tuple(by_role[role] for by_role in totals)
+        if any(sizes):
+            timeline.append(Series(role, sizes))
+    return tuple(timeline)
+
+
 def _piled_up(peak: Sample, module_of: ModuleOf) -> int:
-    """What several forward passes made and no backward pass used, if that is much of the peak."""
-    sizes, counts = Counter[Origin](), Counter[Origin]()
+    """Gives the bytes that several forward passes made and no backward pass used, if that is much of the peak."""
+    sizes = Counter[Origin]()
+    counts = Counter[Origin]()
     for label, size in peak.sizes.items():
         is_unused = label.role is PeakRole.ACTIVATIONS and not label.was_used
         # All of a compiled model's allocations have one origin, so their number is not that of its passes.
@@ -86,7 +102,9 @@ def _moment(peak: Sample, steps: int) -> tuple[Phase, int | None]:
     if peak.phase is Phase.FORWARD and peak.steps < steps:
         return Phase.FORWARD, peak.steps + 1
     phase = peak.origin.purpose.phase if peak.origin else Phase.NONE
-    return phase, peak.steps if peak.steps and phase in (Phase.BACKWARD, Phase.OPTIMISER) else None
+    if peak.steps and phase in (Phase.BACKWARD, Phase.OPTIMISER):
+        return phase, peak.steps
+    return phase, None
 
 
 def _by_role(sizes: Mapping[Label, int]) -> Counter[PeakRole]:
@@ -98,7 +116,8 @@ def _by_role(sizes: Mapping[Label, int]) -> Counter[PeakRole]:
 
 def _shares(sizes: Counter[ModuleName]) -> tuple[Share, ...]:
     # Where some lines run in only a few of the layers, one name stands for different numbers of them.
-    totals, counts = Counter[str](), Counter[str]()
+    totals = Counter[str]()
+    counts = Counter[str]()
     for (name, count), size in sizes.items():
         totals[name] += size
         counts[name] = max(counts[name], count)
@@ -110,8 +129,12 @@ def _parts(sizes: Mapping[Label, int], module_of: ModuleOf) -> Iterator[PeakPart
     for (role, origin, holder, *_), size in sizes.items():
         module = module_of(origin) if origin and role is PeakRole.ACTIVATIONS else None
         line = origin.line if origin and role in _PER_PASS else None
-        if module or holder or line:
-            shares[role][module or ModuleName(holder or (line.place if line else ""), 1)] += size
+        if module:
+            shares[role][module] += size
+        elif holder:
+            shares[role][ModuleName(holder, 1)] += size
+        elif line:
+            shares[role][ModuleName(line.place, 1)] += size
     return (PeakPart(role, size, _shares(shares[role])) for role, size in _by_role(sizes).items())
 
 
@@ -119,14 +142,16 @@ def _lines(sizes: Mapping[Label, int]) -> tuple[PeakLine, ...]:
     totals: Counter[Line] = Counter()
     inside: dict[Line, Counter[Line]] = defaultdict(Counter)
     for label, size in sizes.items():
-        if (origin := label.origin) and origin.line:
+        origin = label.origin
+        if origin and origin.line:
             totals[origin.line] += size
             if origin.library_line:
                 inside[origin.line][origin.library_line] += size
-    return tuple(
-        PeakLine(*line, size, tuple(PeakLine(*inner, part) for inner, part in inside[line].most_common(_MOST_SHARES)))
-        for line, size in totals.most_common(_MOST_SHARES)
-    )
+    lines = []
+    for line, size in totals.most_common(_MOST_SHARES):
+        inner_lines = tuple(PeakLine(*inner, part) for inner, part in inside[line].most_common(_MOST_SHARES))
+        lines.append(PeakLine(*line, size, inner_lines))
+    return tuple(lines)
 
 
 def _advice(sizes: Mapping[Label, int], phase: Phase, replay: Replay, piled: int) -> Iterator[Message]:

@@ -30,11 +30,13 @@ class PeakTrace:
     """What `--peak` adds to a measurement. Its methods are called in the order in which they stand."""
 
     def __init__(self, runtime: Runtime, source: Source) -> None:
-        self._runtime, self._origins = runtime, Origins(source)
+        self._runtime = runtime
+        self._origins = Origins(source)
         self._before = ProcessCounters(())
         self._tracers: list[tuple[Library, Tracer]] = []
         self._replays: dict[int, Replay] = {}
-        self._running, self._tracing = ExitStack(), ExitStack()
+        self._running = ExitStack()
+        self._tracing = ExitStack()
         self._has_failed = False
         self._breakdowns: dict[str, tuple[Breakdown, bool]] = {}  # by UUID, with whether it saw every allocation
         self.notes: list[Message] = []
@@ -42,7 +44,8 @@ class PeakTrace:
     def read_start(self, ownership: Ownership, snapshot: RawSnapshot) -> None:
         self._before = snapshot.counters
         for ledger in snapshot.ledgers:
-            if (ordinal := ledger.gpu.cuda_index) is not None:
+            ordinal = ledger.gpu.cuda_index
+            if ordinal is not None:
                 self._replays[ordinal] = Replay(self._origins, ledger.live_bytes, held_on(ownership, ordinal))
 
     def start(self) -> None:
@@ -54,7 +57,8 @@ class PeakTrace:
         self._running.enter_context(draining(self._runtime, partial(self._replay, only_if_filling=True)))
 
     def _trace(self, library: Library) -> None:
-        if tracer := library.trace():
+        tracer = library.trace()
+        if tracer:
             self._tracing.callback(tracer.stop)
             self._tracers.append((library, tracer))
 
@@ -72,7 +76,8 @@ class PeakTrace:
     def _feed_replays(self) -> None:
         taken = [tracer.take(partial(self._origins.of, library)) for library, tracer in self._tracers]
         for ordinal in set().union(*taken):
-            if events := in_order(by_device.get(ordinal, ()) for by_device in taken):
+            events = in_order(by_device.get(ordinal, ()) for by_device in taken)
+            if events:
                 self._replays.setdefault(ordinal, Replay(self._origins, 0, {})).feed(events)
 
     def stop(self) -> None:
@@ -84,25 +89,32 @@ class PeakTrace:
 
             @cache
             def module_of(origin: Origin) -> ModuleName | None:
-                return next(filter(None, (name(origin.stack) for name in namers)), None)
+                return next(filter(None, (namer(origin.stack) for namer in namers)), None)
 
             for counters, ledger in zip(snapshot.counters.gpus, snapshot.ledgers, strict=True):
-                if (ordinal := ledger.gpu.cuda_index) is not None and self._can_explain(counters):
-                    replay = self._replays.get(ordinal) or Replay(self._origins, 0, {})
-                    replay.close(held_on(ownership, ordinal))
-                    most = capacity(self._runtime, self._before.of(ledger.gpu), counters, ledger, stuck_bytes(ledger))
-                    room = most and most - highest(replay).level
-                    breakdown = summarise(replay, module_of, list(accumulations(replay, ownership, room, module_of)))
-                    drift = abs(replay.level - ledger.live_bytes)
-                    is_whole = not snapshot.uncounted and is_within_rounding(drift, breakdown.size_bytes)
-                    self._breakdowns[ledger.gpu.uuid] = breakdown, is_whole
-                    if any(label.origin and label.origin.purpose.is_compiled for label in highest(replay).sizes):
-                        self.notes.append(Message(Code.COMPILED_CODE))
+                ordinal = ledger.gpu.cuda_index
+                if ordinal is None or not self._can_explain(counters):
+                    continue
+                replay = self._replays.get(ordinal) or Replay(self._origins, 0, {})
+                replay.close(held_on(ownership, ordinal))
+                most = capacity(self._runtime, self._before.of(ledger.gpu), counters, ledger, stuck_bytes(ledger))
+                room = most - highest(replay).level if most else most
+                growth = list(accumulations(replay, ownership, room, module_of))
+                breakdown = summarise(replay, module_of, growth)
+                drift = abs(replay.level - ledger.live_bytes)
+                is_whole = not snapshot.uncounted and is_within_rounding(drift, breakdown.size_bytes)
+                self._breakdowns[ledger.gpu.uuid] = breakdown, is_whole
+                if any(label.origin and label.origin.purpose.is_compiled for label in highest(replay).sizes):
+                    self.notes.append(Message(Code.COMPILED_CODE))
 
     def _can_explain(self, counters: GpuCounters) -> bool:
-        """Not if a library that has memory there lost track of it, since its frees are missing too."""
+        """Says whether a GPU's peak can be explained, and adds a note if not.
+
+        It cannot if a library that has memory there lost track of it, since its frees are missing too.
+        """
         lost = {library.name for library, tracer in self._tracers if self._has_failed or not tracer.is_complete}
-        if names := sorted(lost & {pool.library for pool in counters.pools if pool.reserved_bytes}):
+        names = sorted(lost & {pool.library for pool in counters.pools if pool.reserved_bytes})
+        if names:
             self.notes.append(Message(Code.NOT_TRACED, libraries=names))
         return not names
 
@@ -115,11 +127,13 @@ class PeakTrace:
         if not is_whole:
             self.notes.append(Message(Code.NOT_TRACED, libraries=()))
         has_untraced = len(self._tracers) < len(self._runtime.libraries())
-        method, bound = report.peak_live_method, report.peak_bound_bytes
+        method = report.peak_live_method
+        bound = report.peak_bound_bytes
         if is_whole and not has_untraced:
             method = "exact"
             # A trace of no allocation says nothing about the libraries that have no tracer.
-            bound = peak if self._has_allocated else bound
+            if self._has_allocated:
+                bound = peak
         return replace(
             report,
             breakdown=with_size(breakdown, peak),

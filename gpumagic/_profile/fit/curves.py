@@ -33,9 +33,10 @@ class Curve(NamedTuple):
 
     @classmethod
     def through(cls, points: Sequence[Point]) -> "Curve":
-        """Two or three points, in order."""
+        """Gives the curve through two or three points, which must be in order."""
         *others, middle, last = points
-        slope, square = _slope(middle, last), 0.0
+        slope = _slope(middle, last)
+        square = 0.0
         if others:
             square = max(0.0, (slope - _slope(others[0], middle)) / (last.value - others[0].value))
         linear = slope - square * (middle.value + last.value)
@@ -45,8 +46,9 @@ class Curve(NamedTuple):
         return self.constant + self.linear * value + self.square * value**2
 
     def reaches(self, size: float, start: int) -> float:
-        """The value at which it does, from a smaller one on."""
-        slope, rest = self.linear + 2 * self.square * start, max(0.0, size - self.at(start))
+        """Gives the value at which the curve reaches `size`, from the smaller value `start` on."""
+        slope = self.linear + 2 * self.square * start
+        rest = max(0.0, size - self.at(start))
         root = slope + math.sqrt(slope**2 + 4 * self.square * rest)
         return start + 2 * rest / root if root > 0 else math.inf
 
@@ -67,7 +69,7 @@ class Approach(NamedTuple):
     ceiling: float
 
     def estimate(self) -> float:
-        """The value that reaches the goal."""
+        """Gives the value that reaches the goal."""
         *others, middle, last = self.points
         estimate = Curve.through(self.points).reaches(self.goal, last.value)
         if others and middle.rise >= _TINY and not grows(others[0], middle):
@@ -76,16 +78,21 @@ class Approach(NamedTuple):
         return estimate
 
     def safe_factor(self, runs_left: int) -> float:
-        """How far the value can rise even if memory starts to grow with its square, as far as the runs left allow."""
+        """Gives the factor by which the value can rise even if memory starts to grow with its square.
+
+        It is only as cautious as the runs left allow.
+        """
         *others, middle, last = self.points
-        power, growing = max(1.0, math.log(last.rise / middle.rise, last.value / middle.value)), float(last.rise)
+        power = max(1.0, math.log(last.rise / middle.rise, last.value / middle.value))
+        growing = float(last.rise)
         # Just after a knee, the slope between the last two is too low.
         if others and _slope(middle, last) < _slope(others[0], middle) * 2:
             growing = min(growing, _slope(middle, last) * last.value)
         elif others and middle.rise >= _TINY:
             power = max(power, _AFTER_A_KNEE)
         # Distances are logarithms of how many times the growing part can be multiplied.
-        distance, to_goal = (math.log1p((size - last.size) / growing) for size in (self.ceiling, self.goal))
+        distance = math.log1p((self.ceiling - last.size) / growing)
+        to_goal = math.log1p((self.goal - last.size) / growing)
         if runs_left <= 1:
             return math.exp(distance / power)
         needed = 1 - ((distance - to_goal + _LAST_DISTANCE) / distance) ** (1 / (runs_left - 1)) if distance else 0

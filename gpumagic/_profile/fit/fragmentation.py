@@ -20,20 +20,25 @@ Gap = tuple[int, int]  # the start and end of a free block in a segment that sta
 
 
 def lasting_gaps(layout: Layout, kept: Container[int]) -> Iterator[Gap]:
-    """Those of the segments that hold none of the addresses that a run has `kept`, and its repeat would replace."""
+    """Lists the gaps that a repeat of a run starts with.
+
+    It leaves out the segments that hold an address which the run has `kept`, since the repeat would replace that.
+    """
     blocks = sorted(zip(layout.addresses, layout.sizes, strict=True))
     for start, size, _ in layout.segments:
         inside = blocks[bisect_left(blocks, (start,)) : bisect_left(blocks, (start + size,))]
         if not any(address in kept for address, _ in inside):
             starts = [start, *map(sum, inside)]
-            yield from zip(starts, [*(address for address, _ in inside), start + size], strict=True)
+            ends = [*(address for address, _ in inside), start + size]
+            yield from zip(starts, ends, strict=True)
 
 
 class _Pool:
     """A best-fit allocator that splits and joins blocks, and gives back its free segments when it reaches its limit."""
 
     def __init__(self, rules: PoolRules, limit: float, gaps: Iterable[Gap]) -> None:
-        self._rules, self._limit = rules, limit
+        self._rules = rules
+        self._limit = limit
         self.reserved = self._next_address = 0
         self._segments: dict[int, int] = {}  # sizes by address
         self._free: list[tuple[int, int]] = []  # sizes and addresses, in order
@@ -44,16 +49,19 @@ class _Pool:
 
     def _put(self, start: int, end: int) -> None:
         insort(self._free, (end - start, start))
-        self._end_of[start], self._start_of[end] = end, start
+        self._end_of[start] = end
+        self._start_of[end] = start
 
     def _take(self, start: int) -> tuple[int, int]:
-        del self._start_of[end := self._end_of.pop(start)]
+        end = self._end_of.pop(start)
+        del self._start_of[end]
         del self._free[bisect_left(self._free, (end - start, start))]
         return start, end
 
     def _grow(self, size: int) -> tuple[int, int]:
         if self.reserved + size > self._limit:
-            for start in [start for length, start in self._free if self._segments.get(start) == length]:
+            free_segments = [start for length, start in self._free if self._segments.get(start) == length]
+            for start in free_segments:
                 self._take(start)
                 self.reserved -= self._segments.pop(start)
         self.reserved += size
@@ -63,7 +71,8 @@ class _Pool:
         return self._next_address, self._next_address + size
 
     def _allocate(self, size: int) -> tuple[int, int]:
-        if (index := bisect_left(self._free, (size,))) < len(self._free):
+        index = bisect_left(self._free, (size,))
+        if index < len(self._free):
             start, end = self._take(self._free[index][1])
         else:
             start, end = self._grow(self._rules.segment_bytes(size))
@@ -80,7 +89,7 @@ class _Pool:
         self._put(start, end)
 
     def survives(self, changes: Sequence[Change]) -> bool:
-        """False at the first allocation that would be out of memory."""
+        """Replays the changes, and says whether they all fit. It stops at the first allocation that does not."""
         blocks = {}
         for name, delta in changes:
             if delta > 0:
@@ -93,15 +102,20 @@ class _Pool:
 
 
 def fragmentation(changes: Iterable[Change], rules: PoolRules, gaps: Iterable[Gap] = ()) -> int:
-    """The bytes that the pool needs beyond their peak. Each free must follow its allocation."""
+    """Gives the bytes that the pool needs beyond their peak. Each free must follow its allocation."""
     large = list(islice((change for change in changes if abs(change[1]) > rules.small_bytes), _MOST_CHANGES))
     # Without their last byte, so that those of two segments are not joined.
     gaps = [(start, end - 1) for start, end in gaps if end - start > rules.small_bytes]
-    (unlimited := _Pool(rules, math.inf, gaps)).survives(large)
+    unlimited = _Pool(rules, math.inf, gaps)
+    unlimited.survives(large)
     peak = max(accumulate((delta for _, delta in large), initial=0))
-    too_little, enough = peak, unlimited.reserved
+    too_little = peak
+    enough = unlimited.reserved
     while enough > too_little * _PRECISION + 1:
         middle = (too_little + enough) // 2
-        too_little, enough = (too_little, middle) if _Pool(rules, middle, gaps).survives(large) else (middle, enough)
+        if _Pool(rules, middle, gaps).survives(large):
+            enough = middle
+        else:
+            too_little = middle
     # One segment that is mostly empty does not grow with the cell.
     return max(0, enough - peak - rules.segment_bytes(1))

@@ -31,7 +31,7 @@ _WORTH_A_RESET = 2**26
 
 
 def _require_no_leftovers(runtime: Runtime, namespace: Namespace) -> None:
-    """After an out-of-memory error, the traceback has most of the room that the runs are to find."""
+    """Refuses if the last traceback holds much. After an out-of-memory error, it has most of the room."""
     gc.collect()
     for ledger in take_raw_snapshot(runtime, namespace, quick=True).ledgers:
         size = size_of_rows(row for row in ledger.rows if row.kind == Kind.TRACEBACK)
@@ -43,15 +43,24 @@ def _require_no_leftovers(runtime: Runtime, namespace: Namespace) -> None:
 
 
 def _large_changes(report: GpuReport) -> tuple[Item, ...]:
-    variables = (one for one in report.changes if one.kind == Kind.VARIABLE and one.delta_bytes)
-    return tuple(Item(one.name, one.after_bytes) for one in variables if one.after_bytes * 20 > report.peak_live_bytes)
+    variables = (change for change in report.changes if change.kind == Kind.VARIABLE and change.delta_bytes)
+    large = (change for change in variables if change.after_bytes * 20 > report.peak_live_bytes)
+    return tuple(Item(change.name, change.after_bytes) for change in large)
 
 
 def _busiest_pool(runtime: Runtime, counters: GpuCounters | None) -> tuple[PoolRules | None, Layout | None]:
-    """After a run that began with empty caches, that is the one with the largest cache."""
-    pool = max(counters.pools if counters else (), key=lambda one: one.reserved_bytes - one.live_bytes, default=None)
-    rules = next((one.pool_rules() for one in runtime.libraries() if pool and one.name == pool.library), None)
-    return rules, pool.layout() if rules and pool and pool.layout else None
+    """Gives the rules and the layout of the pool that a run used most.
+
+    After a run that began with empty caches, that is the one with the largest cache.
+    """
+    pools = counters.pools if counters else ()
+    busiest = max(pools, key=lambda pool: pool.reserved_bytes - pool.live_bytes, default=None)
+    for library in runtime.libraries():
+        if busiest and library.name == busiest.library:
+            rules = library.pool_rules()
+            layout = busiest.layout() if rules and busiest.layout else None
+            return rules, layout
+    return None, None
 
 
 class FitRuns(Run[Fit]):
@@ -66,16 +75,24 @@ class FitRuns(Run[Fit]):
         budget: int | None,
         empty_caches: Callable[[], None],
     ) -> None:
-        """Each run begins with empty caches, since blocks of another value's sizes would fragment the pool."""
+        """Checks the variable, and empties the caches.
+
+        Each run begins with empty caches, since blocks of another value's sizes would fragment the pool.
+        """
         if name not in variables:
             raise BadArgument(f"--fit varies a variable that the cell reads, but there is none named {name}")
-        if not isinstance(original := variables[name], Integral) or isinstance(original, bool | Enum):
+        original = variables[name]
+        if not isinstance(original, Integral) or isinstance(original, bool | Enum):
             raise BadArgument(f"--fit tries whole numbers, but {name} is of type {type_name(original)}")
         _require_no_leftovers(runtime, namespace)
-        self._runtime, self._namespace, self._variables, self._budget = runtime, namespace, variables, budget
+        self._runtime = runtime
+        self._namespace = namespace
+        self._variables = variables
+        self._budget = budget
         with warn_on_fault("empty the caches"):
             empty_caches()
-        self._original, self._empty_caches = original, empty_caches
+        self._original = original
+        self._empty_caches = empty_caches
         self._fit = Fit(name, int(original), Verdict.UNKNOWN, runs=0)
         self._trials: dict[str, Trials] = defaultdict(Trials)  # by the GPU's UUID
         self._stuck_bytes: dict[str, list[int]] = defaultdict(list)  # likewise, after each run
@@ -83,7 +100,7 @@ class FitRuns(Run[Fit]):
         self._checks = ExitStack()
 
     def values(self) -> Iterator[int]:
-        """The caller runs the cell once for each."""
+        """Sets the variable to each value to try, and yields that. The caller runs the cell once for each."""
         value: int | None = first_value(self._fit.original_value)
         previous = None
         while value and self._fit.runs < MOST_RUNS:
@@ -100,22 +117,27 @@ class FitRuns(Run[Fit]):
             self._variables[self._fit.name] = value
             yield value
             self._fit = replace(self._fit, unfinished_value=None)
-            tried, value, previous = value, None, self._measurement
+            previous = self._measurement
+            tried = value
+            value = None  # so that a fault below ends the runs
             with interrupts_held(), warn_on_fault("measure a run"):
                 value = self._note_run(previous, tried)
                 self._empty_caches()
 
     def _note_run(self, measurement: Measurement, value: int) -> int | None:
-        report, self._measurement = measurement.finish(top=0), None
-        for one in report.gpus:
-            start, is_exact = one.before.live_bytes, one.peak_live_method == "exact"
-            kept = one.after.live_bytes - start
-            trial = Trial(value, start, one.peak_live_bytes, kept, report.seconds, is_exact, one.failed_allocations > 0)
-            rules, layout = _busiest_pool(self._runtime, measurement.after.counters.of(one.gpu))
-            self._trials[one.gpu.uuid].add(trial, measurement.peaks.peak(one.gpu).events, rules, layout)
+        report = measurement.finish(top=0)
+        self._measurement = None
+        for gpu in report.gpus:
+            start = gpu.before.live_bytes
+            is_exact = gpu.peak_live_method == "exact"
+            kept = gpu.after.live_bytes - start
+            trial = Trial(value, start, gpu.peak_live_bytes, kept, report.seconds, is_exact, gpu.failed_allocations > 0)
+            rules, layout = _busiest_pool(self._runtime, measurement.after.counters.of(gpu.gpu))
+            self._trials[gpu.gpu.uuid].add(trial, measurement.peaks.peak(gpu.gpu).events, rules, layout)
         # Of several GPUs, the one that the cell uses most decides.
-        busiest = max(report.gpus, key=lambda one: one.peak_live_bytes - one.before.live_bytes, default=None)
-        if busiest is None or (counters := measurement.after.counters.of(busiest.gpu)) is None:
+        busiest = max(report.gpus, key=lambda gpu: gpu.peak_live_bytes - gpu.before.live_bytes, default=None)
+        counters = None if busiest is None else measurement.after.counters.of(busiest.gpu)
+        if busiest is None or counters is None:
             self._fit = replace(self._fit, verdict=Verdict.NO_GPU, no_gpu_reason=report.no_gpu_reason)
             return None
         trials = self._trials[busiest.gpu.uuid]
@@ -124,7 +146,8 @@ class FitRuns(Run[Fit]):
             self._fit = replace(self._fit, verdict=Verdict.PILES_UP, value=None, needed_bytes=None, formula=())
             return None
         # The gaps around what a run keeps are part of its fragmentation, and must not count twice.
-        (stuck := self._stuck_bytes[busiest.gpu.uuid]).append(stuck_bytes(busiest.after))
+        stuck = self._stuck_bytes[busiest.gpu.uuid]
+        stuck.append(stuck_bytes(busiest.after))
         most = capacity(self._runtime, measurement.before.counters.of(busiest.gpu), counters, busiest.after, min(stuck))
         if most is None:
             return None
@@ -149,6 +172,7 @@ class FitRuns(Run[Fit]):
     def abandon(self) -> None:
         self._variables[self._fit.name] = self._original
         self._checks.close()
-        if measurement := self._measurement:
+        measurement = self._measurement
+        if measurement:
             self._measurement = None
             measurement.abandon()

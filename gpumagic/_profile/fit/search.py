@@ -8,11 +8,14 @@ from gpumagic._records.fit import Trial, Verdict
 
 MOST_RUNS = 8
 _MARGIN = 0.08  # of the room for what grows, since a pool cannot use every byte
-_CLOSE_ENOUGH, _NEAR = 1.03, 0.75
+_CLOSE_ENOUGH = 1.03
+_NEAR = 0.75
 _NOISE = 2**22  # as from rounding many tiny arrays up
 _SMALL_VALUE = 32  # below it, growth with the square is seldom what counts
 _LARGEST_BLIND_FACTOR = 16
-_FAR, _FAR_IF_SLOWER, _QUICK_SECONDS = 8192, 256, 0.1
+_FAR = 8192
+_FAR_IF_SLOWER = 256
+_QUICK_SECONDS = 0.1
 
 # The moments of a run: by how much of what grows with the value is alive, how far the level is below the peak.
 Moments = Mapping[int, int]
@@ -24,7 +27,7 @@ def first_value(original: int) -> int:
 
 
 def _is_warm_up(first: Trial, second: Trial | None = None) -> bool:
-    """Whether the first run says nothing about the later ones.
+    """Says whether the first run says nothing about the later ones.
 
     It may make an optimiser's state, replace what a larger value left, or try out CUDA kernels for a compiler.
     """
@@ -45,11 +48,13 @@ class Search:
         budget: int | None,
         moments: Mapping[int, Moments] = {},
     ) -> None:
-        """`moments` are by value."""
-        self._trials, self._original, self._moments = trials, original, moments
+        """Sorts the trials into those that fit and those that do not. `moments` are by value."""
+        self._trials = trials
+        self._original = original
+        self._moments = moments
         steady = trials[1:] if _is_warm_up(*trials[:2]) else trials
-        self._base = min((one.start_bytes + min(0, one.kept_bytes) for one in steady), default=0)
-        points = {one.value: Point.of(one, self._base) for one in steady}
+        self._base = min((trial.start_bytes + min(0, trial.kept_bytes) for trial in steady), default=0)
+        points = {trial.value: Point.of(trial, self._base) for trial in steady}
         self.points = sorted(points.values())
         least = min(capacity, *(trial.peak_bytes for trial in trials))
         full = max(least, self._base + int((capacity - self._base) / (1 + self._fragmentation())))
@@ -57,26 +62,39 @@ class Search:
         # A run may pass the goal, but a pool cannot use the last byte.
         self._ceiling = (full + goal) // 2
         self.is_budget = budget is not None and budget <= goal
-        self._goal, self.limit = (budget, budget) if budget is not None and self.is_budget else (goal, capacity)
+        if budget is not None and self.is_budget:
+            self._goal = budget
+            self.limit = budget
+        else:
+            self._goal = goal
+            self.limit = capacity
         most = self._goal if self.is_budget else self._ceiling
         self._over = [point for point in self.points if point.size > most or point.trial.ran_out][:1]
         self._under = self.points[: self.points.index(self._over[0])] if self._over else self.points
         self.best = self._under[-1] if self._under else None
 
     def _fragmentation(self) -> float:
-        """As a share of the rise. It changes with the arrays' sizes, so only the largest values count."""
-        near = (one for one in self.points if one.value >= self.points[-1].value * _NEAR)
-        return max((one.trial.fragmentation_bytes / one.rise for one in near), default=0)
+        """Gives the fragmentation as a share of the rise.
+
+        It changes with the arrays' sizes, so only the largest values count.
+        """
+        near = (point for point in self.points if point.value >= self.points[-1].value * _NEAR)
+        return max((point.trial.fragmentation_bytes / point.rise for point in near), default=0)
 
     def _is_flat(self) -> bool:
-        return not (self._over or (self._under[1:] and grows(*self._under[-2:])) or self._growing_part())
+        if self._over:
+            return False
+        if len(self._under) > 1 and grows(*self._under[-2:]):
+            return False
+        return self._growing_part() is None
 
     def _falls(self) -> bool:
         return len(self._under) > 1 and self._under[-1].rise < self._under[0].rise * 0.7 - _NOISE
 
     def next_value(self) -> int | None:
-        """None once there is no need of another run."""
-        value, last = self._new_value(), self._trials[-1]
+        """Gives the value to try next, or None once there is no need of another run."""
+        value = self._new_value()
+        last = self._trials[-1]
         has_repeated = len({trial.value for trial in self._trials}) < len(self._trials)
         if self.best and self.best.trial is last:
             # One repeat shows how to estimate the others, and one more checks the answer.
@@ -92,7 +110,7 @@ class Search:
                 return self._over[0].value // 2 or None
             first = self._trials[0]
             room = (self._ceiling - first.end_bytes) / max(1, first.rise_bytes)
-            return next((one for one in (5, 3, 2) if (one / first.value) ** 2 <= room), 1)
+            return next((value for value in (5, 3, 2) if (value / first.value) ** 2 <= room), 1)
         if self._over and self._over[0].trial.ran_out:
             # Such a run did not get as far as its peak, so there is no curve to follow.
             middle = (self.best.value + self._over[0].value) // 2
@@ -103,15 +121,19 @@ class Search:
             return self._beyond_flat(self.best)
         if self.best.size >= self._goal:
             return None
-        value, runs_left = self.best.value, MOST_RUNS - len(self._trials)
+        value = self.best.value
+        runs_left = MOST_RUNS - len(self._trials)
         if self._over:
             # Between a value that fits and one that does not, a straight line errs on the safe side.
             has_to_fit = len(self.points) > len(self._under) + 1 or runs_left == 1
-            curve = Curve.through([*self._under, *self._over][-2 if has_to_fit else -3 :])
-            estimate, most = min(curve.reaches(self._goal, value), self._over[0].value - 1), math.inf
+            point_count = 2 if has_to_fit else 3
+            curve = Curve.through([*self._under, *self._over][-point_count:])
+            estimate = min(curve.reaches(self._goal, value), self._over[0].value - 1)
+            most = math.inf
         else:
             approach = self._growing_part() or Approach(self._under[-3:], self._goal, self._ceiling)
-            estimate, most = approach.estimate(), value * approach.safe_factor(runs_left)
+            estimate = approach.estimate()
+            most = value * approach.safe_factor(runs_left)
         if int(estimate) <= value * _CLOSE_ENOUGH:
             return None
         # A little less, so that the allocator's rounding does not spoil the check.
@@ -119,39 +141,59 @@ class Search:
         return max(value + 1, int(min(aim, most)))
 
     def _times_until(self, size: int, point: Point) -> float:
-        """How many times what grows can be multiplied before some moment of the run needs `size`."""
+        """Says how many times what grows can be multiplied before some moment of the run needs `size`."""
         moments = self._moments[point.value].items()
         return 1 + min(((size - point.size + depth) / growing for growing, depth in moments), default=math.inf)
 
     def _growing_part(self) -> Approach | None:
-        """It has no knee, as the peak can have. None if it is unknown, negligible or does not follow the value."""
-        known = [(one, max(self._moments.get(one.value, ()), default=0)) for one in self._under[-3:]]
-        points = [one._replace(size=size, rise=size) for one, size in known if size]
-        if len(points) < 2 or points[-1].value != (best := self._under[-1]).value:
+        """Gives the approach of only what grows, which has no knee, as the peak can have.
+
+        It gives None if that part is unknown, is negligible or does not follow the value.
+        """
+        points = []
+        for point in self._under[-3:]:
+            size = max(self._moments.get(point.value, ()), default=0)
+            if size:
+                points.append(point._replace(size=size, rise=size))
+        if len(points) < 2:
+            return None
+        best = self._under[-1]
+        if points[-1].value != best.value:
             return None
         *_, middle, last = points
         if last.size * 100 < best.rise or (last.size / middle.size) ** 2 < last.value / middle.value:
             return None
-        goal, ceiling = (last.size * self._times_until(size, best) for size in (self._goal, self._ceiling))
+        goal = last.size * self._times_until(self._goal, best)
+        ceiling = last.size * self._times_until(self._ceiling, best)
         return Approach(points, goal, ceiling)
 
     def _beyond_flat(self, best: Point) -> int | None:
-        """What grows may still lie under another moment's peak, such as the optimiser's."""
+        """Gives the value to try while the peak has not grown, or None once the value has gone far enough.
+
+        What grows may still lie under another moment's peak, such as the optimiser's.
+        """
         # The variable may count epochs, and then it is the time that grows.
-        before = self._under[-2].trial.seconds if self._under[1:] else math.inf
-        takes_longer = best.trial.seconds > max(_QUICK_SECONDS, before * 2)
-        if best.value >= (far := max(self._original, _FAR_IF_SLOWER if takes_longer else _FAR)):
+        seconds_before = self._under[-2].trial.seconds if len(self._under) > 1 else math.inf
+        takes_longer = best.trial.seconds > max(_QUICK_SECONDS, seconds_before * 2)
+        far = max(self._original, _FAR_IF_SLOWER if takes_longer else _FAR)
+        if best.value >= far:
             return None
         if best.value in self._moments:
             room = self._times_until(self._ceiling, best)
         else:
             room = max(0, self._ceiling - self._base) / best.rise
-        least = 1 if len(self._under) == 1 else 2 if best.value < _SMALL_VALUE else 1.2
+        if len(self._under) == 1:
+            least_factor: float = 1
+        elif best.value < _SMALL_VALUE:
+            least_factor = 2
+        else:
+            least_factor = 1.2
         # If even the next value may not fit, a smaller one shows what grows.
         if len(self._under) == 1 and best.value > 1 and room * best.value < best.value + 1:
             return best.value - 1
+        factor = min(_LARGEST_BLIND_FACTOR, max(math.sqrt(room), least_factor))
         # Odd, or else what grows would often take a size that something else has had in each run.
-        value = int(best.value * min(_LARGEST_BLIND_FACTOR, max(math.sqrt(room), least)) - 1) | 1
+        value = int(best.value * factor - 1) | 1
         return min(far, max(best.value + 1, value))
 
     def verdict(self) -> Verdict:
@@ -168,7 +210,7 @@ class Search:
         return Verdict.AT_LEAST
 
     def formula(self) -> tuple[float, ...]:
-        """The simplest curve that the three largest values lie on, or four for a parabola."""
+        """Gives the factors of the simplest curve that the three largest values lie on, or four for a parabola."""
         points = [point for point in self.points if not point.trial.ran_out]
         for count in (2, 3):
             if len(points) > count and grows(*points[-2:]):

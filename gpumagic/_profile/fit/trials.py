@@ -20,23 +20,29 @@ _REPEATS = 3
 
 
 def _kept_and_older(events: Sequence[SiteEvent]) -> tuple[dict[int, int], dict[int, int]]:
-    """By address: the sizes of what a run keeps, oldest first, and the indices of its frees of older allocations."""
+    """Gives the sizes of what a run keeps, oldest first, and the indices of its frees of older allocations.
+
+    Both are by address.
+    """
     kept: dict[int, int] = {}
     older: dict[int, int] = {}
     for index, (_, address, delta, _) in enumerate(events):
         if delta > 0:
             kept[address] = delta
-        elif not kept.pop(address, None):
+            continue
+        size = kept.pop(address, None)
+        if not size:
             older[address] = index
     return kept, older
 
 
 def _successors(before: Mapping[int, int], now: Mapping[int, int], freed: Mapping[int, int]) -> dict[int, list[int]]:
-    """For each allocation that the previous run kept and this run freed, those that this run keeps in its place.
+    """Maps each allocation that the previous run kept and this run freed to those that this run keeps in its place.
 
     Runs allocate in the same order. Where they keep different numbers, those that were freed share the new ones.
     """
-    old, new = list(before if len(before) == len(now) else filter(freed.__contains__, before)), list(now)
+    old = list(before if len(before) == len(now) else filter(freed.__contains__, before))
+    new = list(now)
     return {
         address: new[rank * len(new) // len(old) : (rank + 1) * len(new) // len(old)]
         for rank, address in enumerate(old)
@@ -47,18 +53,23 @@ def _successors(before: Mapping[int, int], now: Mapping[int, int], freed: Mappin
 def _repeats(
     events: Sequence[SiteEvent], kept: Mapping[int, int], replaced: Mapping[int, Sequence[int]]
 ) -> Iterator[Change]:
-    """A few runs in a row. `replaced` says what the run before has kept, by the index of the event that frees it."""
+    """Lists the changes of a few runs in a row.
+
+    `replaced` says what the run before has kept, by the index of the event that frees it.
+    """
     for run in range(_REPEATS):
         for index, (_, address, delta, _) in enumerate(events):
             if index not in replaced:
                 yield (run, address), delta
             elif run:
-                yield from (((run - 1, one), -kept[one]) for one in replaced[index])
+                for kept_address in replaced[index]:
+                    yield (run - 1, kept_address), -kept[kept_address]
 
 
 def _most_alive(deltas: Sequence[int]) -> Counter[int]:
-    """For each size, how many allocations had it at once."""
-    alive, most = Counter[int](), Counter[int]()
+    """Counts, for each size, the most allocations that had it at once."""
+    alive = Counter[int]()
+    most = Counter[int]()
     for delta in deltas:
         alive[abs(delta)] += 1 if delta > 0 else -1
         if alive[delta] > most[delta]:
@@ -67,18 +78,30 @@ def _most_alive(deltas: Sequence[int]) -> Counter[int]:
 
 
 def _moments(deltas: Sequence[int], in_every_run: Counter[int]) -> Moments:
-    room, growing, depth, moments = in_every_run.copy(), 0, max(accumulate(deltas, initial=0)), dict[int, int]()
+    room = in_every_run.copy()
+    growing = 0
+    depth = max(accumulate(deltas, initial=0))
+    moments: dict[int, int] = {}
     for delta in deltas:
         depth -= delta
         if delta < 0:
-            growing += delta * (room[-delta] < 0)
+            if room[-delta] < 0:
+                growing += delta
             room[-delta] += 1
             continue
         room[delta] -= 1
-        growing += delta * (room[delta] < 0)
+        if room[delta] < 0:
+            growing += delta
         if growing:
             moments[growing] = min(depth, moments.get(growing, depth))
     return moments
+
+
+def _agrees_with_levels(trial: Trial, levels: Sequence[int]) -> bool:
+    """Says whether the levels that the events give explain a trial's rise and what it has kept."""
+    unexplained_rise = trial.rise_bytes - max(levels)
+    unexplained_kept = abs(trial.kept_bytes - levels[-1])
+    return is_within_rounding(max(unexplained_rise, unexplained_kept), trial.rise_bytes)
 
 
 class Trials:
@@ -95,10 +118,11 @@ class Trials:
     def add(
         self, trial: Trial, events: Sequence[SiteEvent], rules: PoolRules | None = None, layout: Layout | None = None
     ) -> None:
-        """Fills in what a repeat would need beyond its peak. `layout` is the pool's after the run."""
-        before, (self._kept, freed) = self._kept, _kept_and_older(events)
-        levels, rise = list(levels_of(events)), trial.rise_bytes
-        if not (events and is_within_rounding(max(rise - max(levels), abs(trial.kept_bytes - levels[-1])), rise)):
+        """Adds a trial, with what a repeat would need beyond its peak. `layout` is the pool's after the run."""
+        before = self._kept
+        self._kept, freed = _kept_and_older(events)
+        levels = list(levels_of(events))
+        if not (events and _agrees_with_levels(trial, levels)):
             self._add_without_events(trial)
             return
         deltas = [delta for _, _, delta, _ in events]
@@ -111,7 +135,7 @@ class Trials:
             size = fragmentation(_repeats(events, self._kept, replaced), rules, gaps)
             trial = replace(trial, fragmentation_bytes=size)
         # What the first run keeps is taken for set-up.
-        if self.all[1:]:
+        if len(self.all) > 1:
             stays = sum(size for address, size in before.items() if address not in freed)
             self.piles_up = trial.kept_bytes >= stays > self.all[-1].rise_bytes / 20
         self._note_repeat(trial, [*self._kept.values(), *deltas])
@@ -119,8 +143,11 @@ class Trials:
         self.all.append(replace(trial, repeat_adds_bytes=more))
 
     def _add_without_events(self, trial: Trial) -> None:
-        """Only a second run with one value shows how much of what a run keeps is still alive at the next one's peak."""
-        last = self.all[-1] if self.all[1:] and self.all[-1].kept_bytes > 0 else None
+        """Adds a trial whose events are missing, and estimates what a repeat would need.
+
+        Only a second run with one value shows how much of what a run keeps is still alive at the next one's peak.
+        """
+        last = self.all[-1] if len(self.all) > 1 and self.all[-1].kept_bytes > 0 else None
         if last and trial.value <= last.value:
             self.piles_up = trial.kept_bytes * 2 > last.kept_bytes * (trial.value / last.value) ** 2
         more = round(trial.kept_bytes * self._share_at_peak)
@@ -128,10 +155,11 @@ class Trials:
         if last and trial.value == last.value and last.is_exact:
             self._share_at_peak = min(1, max(0, trial.peak_bytes - last.peak_bytes) / last.kept_bytes)
             # A peak that sets no new record may have been sampled.
-            more, is_estimated = max(0, last.peak_bytes - trial.peak_bytes), False
+            more = max(0, last.peak_bytes - trial.peak_bytes)
+            is_estimated = False
         elif not trial.is_exact:
             # Samples can miss the moment at which an array and its replacement are both alive.
-            base = min((one.end_bytes for one in self.all), default=trial.start_bytes)
+            base = min((earlier.end_bytes for earlier in self.all), default=trial.start_bytes)
             more = max(more, 2 * trial.end_bytes - base - trial.peak_bytes)
             is_estimated &= trial.kept_bytes < 0
         self.all.append(replace(trial, repeat_adds_bytes=more, is_repeat_estimated=is_estimated))
@@ -143,13 +171,18 @@ class Trials:
             self._deltas[trial.value] = deltas
 
     def moments(self) -> dict[int, Moments]:
-        """For the three largest values. Whatever each run has had as well, by size and number, is taken not to grow."""
+        """Gives the moments of the three largest values.
+
+        Whatever each run has had as well, by size and number, is taken not to grow.
+        """
         # Between powers of two, one array often takes the size that another had.
         if len(self._deltas) < 2 or all(value.bit_count() == 1 for value in self._deltas):
             return {}
-        *_, middle, last = values = sorted(self._deltas)[-3:]
+        values = sorted(self._deltas)[-3:]
+        *_, middle, last = values
         found = {value: _moments(self._deltas[value], self._in_every_run) for value in values}
-        lower, upper = (max(found[value], default=0) for value in (middle, last))
+        lower = max(found[middle], default=0)
+        upper = max(found[last], default=0)
         if upper <= lower or len(self._deltas[last]) >= len(self._deltas[middle]) * 0.9:
             return found
         # Fewer and larger batches of the same data. The results that they collect change in size, but not in sum.
