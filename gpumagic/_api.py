@@ -47,7 +47,8 @@ def _shell() -> Any:
 
 
 def _namespace_of(caller: FrameType) -> Namespace:
-    if (shell := _shell()) is None:
+    shell = _shell()
+    if shell is None:
         return FunctionNamespace(caller, ScriptNamespace(caller.f_globals))
     from gpumagic._ipython.namespace import ShellNamespace
 
@@ -71,7 +72,8 @@ class Measured(Generic[AnyReport]):
 
 
 def _source_at(caller: FrameType) -> Source:
-    code, line = caller.f_code, caller.f_lineno
+    code = caller.f_code
+    line = caller.f_lineno
     return Source(code.co_filename, code.co_name, linecache.getlines(code.co_filename, caller.f_globals), line, line)
 
 
@@ -110,16 +112,16 @@ def measure(
     With a Dask `client`, its workers are measured instead of this process.
     """
     caller = sys._getframe(1)
-    runtime, source = this_runtime(), _source_at(caller)
+    runtime = this_runtime()
+    source = _source_at(caller)
     size = None if budget is None else checked_size(budget, "budget")
     options = Options(runtime.settings.top_or_default(top), lines, native, size, peak=peak)
     measured = Measured[Any]()
     if client is not None:
         check_measure(lines=lines, native=native, peak=peak)
         start = partial(_cluster_of(client, caller).measure, options.top, options.budget)
-        return _measuring(
-            LifeCycle(start, partial(setattr, measured, "report"), is_remote=True), measured, source, size
-        )
+        remote_life_cycle = LifeCycle(start, partial(setattr, measured, "report"), is_remote=True)
+        return _measuring(remote_life_cycle, measured, source, size)
 
     def deliver(report: Report) -> None:
         measured.report = report
@@ -136,11 +138,12 @@ def _measuring(
 ) -> Iterator[Measured[Any]]:
     with life_cycle.around():
         yield measured
-    warn_if_unchecked(budget, measured.report and measured.report.budget, source.filename, source.first_line)
+    check = measured.report.budget if measured.report else None
+    warn_if_unchecked(budget, check, source.filename, source.first_line)
 
 
 def history() -> History:
-    """The cells and `measure` blocks measured so far. `pandas.DataFrame(gpumagic.history())` loads them."""
+    """List the cells and `measure` blocks measured so far. `pandas.DataFrame(gpumagic.history())` loads them."""
     return this_runtime().log.read()
 
 
@@ -149,7 +152,7 @@ def snapshot(*, top: int | None = ..., client: None = ...) -> Snapshot: ...
 @overload
 def snapshot(*, top: int | None = ..., client: "Client") -> ClusterSnapshot: ...
 def snapshot(*, top: int | None = None, client: "Client | None" = None) -> Snapshot | ClusterSnapshot:
-    """What holds GPU memory now, here or on a Dask `client`'s workers. `top` is how many holders are listed."""
+    """Find what holds GPU memory now, here or on a Dask `client`'s workers. `top` is how many holders are listed."""
     runtime = this_runtime()
     top = runtime.settings.top_or_default(top)
     if client is not None:
@@ -209,11 +212,14 @@ def offload(*objects: object, all: bool = False, undo: bool = False, dry_run: bo
 
     The keywords mirror the flags of ``%gpuoffload``. Raises `Refused` where nothing can move safely.
     """
-    if any(isinstance(one, str) for one in objects):
+    if any(isinstance(target, str) for target in objects):
         raise BadArgument("give the objects themselves, as in offload(model), and not their names")
     namespace = _namespace_of(sys._getframe(1))
     names = {id(root.values[0]): root.name for root in reversed(namespace.roots().entries)}
-    targets = {names.get(id(one)) or f"{type_name(one)} (argument {n})": one for n, one in enumerate(objects, 1)}
+    targets = {
+        names.get(id(target)) or f"{type_name(target)} (argument {position})": target
+        for position, target in enumerate(objects, 1)
+    }
     # The search for exports cannot see this tuple, and would take it for one.
     del objects
     with progress_in(_shell()) as progress:
@@ -227,7 +233,8 @@ def park(*, offload: bool = False, force: bool = False) -> ParkReport:
     With `force`, it parks although some values have no safety copy.
     Until `resume`, any use of the GPU blocks or fails. In IPython the next cell resumes by itself.
     """
-    with progress_in(shell := _shell()) as progress:
+    shell = _shell()
+    with progress_in(shell) as progress:
         if shell is None:
             return run_park(this_runtime(), _namespace_of(sys._getframe(1)), progress, offload=offload, force=force)
         from gpumagic._ipython.extension import load

@@ -31,7 +31,8 @@ def run_demo(simulate: bool, lab_arguments: Sequence[str]) -> None:
         if reason:
             _say(f"Using a simulated GPU: {reason}.")
             os.environ[_simulator.SWITCH] = shared
-        if (panel := check_panel()).verdict != "ok":
+        panel = check_panel()
+        if panel.verdict != "ok":
             _say(f"The tour works without the side panel, which is {panel.finding}; {panel.remedy}.")
         _serve(bool(reason), lab_arguments)
 
@@ -63,7 +64,7 @@ def name_of_copy(simulated: bool) -> str:
 
 
 def _without_outputs(text: str) -> str:
-    """They are from another GPU, and would give the tour away."""
+    """Removes a notebook's outputs. They are from another GPU, and would give the tour away."""
     notebook = json.loads(text)
     for cell in notebook["cells"]:
         if cell["cell_type"] == "code":
@@ -72,7 +73,7 @@ def _without_outputs(text: str) -> str:
 
 
 def copy_tour(folder: Path, simulated: bool) -> str:
-    """Never overwrites an earlier copy. Returns what to tell the user."""
+    """Copies the tour into a folder, and gives what to tell the user. It never overwrites an earlier copy."""
     source = next((place for place in _PLACES if place.exists()), None)
     if source is None:
         raise GpuMagicError("the tour notebook is missing from this install; install gpumagic again")

@@ -17,7 +17,7 @@ _JAX_SHUTDOWN = "jax._src.api"  # the module of the handler that drops JAX's cou
 
 
 def is_success(code: object) -> bool:
-    """Whether exiting with this code gives the status 0. Only its lowest byte reaches the shell."""
+    """Says whether exiting with this code gives the status 0. Only its lowest byte reaches the shell."""
     return code is None or (isinstance(code, int) and code % 256 == 0)
 
 
@@ -25,7 +25,9 @@ class Ending:
     """Calls `finish` once: after the program's threads and exit handlers, or just before it leaves without them."""
 
     def __init__(self, finish: Finish, *, has_budget: bool) -> None:
-        self._finish, self._has_budget, self._pid = finish, has_budget, os.getpid()
+        self._finish = finish
+        self._has_budget = has_budget
+        self._pid = os.getpid()
         self._exit = os._exit
         self._is_registered = self._has_succeeded = False
         self._status: int | None = None
@@ -47,7 +49,8 @@ class Ending:
         self._register()
         atexit._run_exitfuncs()
         while self._last_handlers:
-            self._last_handlers.pop()()
+            handler = self._last_handlers.pop()
+            handler()
         return self._status or 0
 
     def _finish_once(self, has_succeeded: bool, unmeasured: str = "") -> int:
@@ -64,7 +67,10 @@ class Ending:
 
     @contextmanager
     def _around_handler(self, handler: Any = None, *_: object, **__: object) -> Iterator[None]:
-        """Handlers run last first. So ours follows the user's, but not those by which the libraries shut down."""
+        """Registers our exit handler just before the user's first one.
+
+        Handlers run last first. So ours follows the user's, but not those by which the libraries shut down.
+        """
         is_users = is_called_by_user()
         if is_users:
             self._register()
@@ -86,5 +92,9 @@ class Ending:
             if self._has_budget:
                 # As a child, since the status would otherwise be lost.
                 own_status = os.spawnve(os.P_WAIT, path, arguments, os.environ if environment is None else environment)
-                self._exit(_BY_SIGNAL - own_status if own_status < 0 else own_status or status)
+                if own_status < 0:
+                    status = _BY_SIGNAL - own_status
+                elif own_status > 0:
+                    status = own_status
+                self._exit(status)
         return nullcontext()

@@ -63,7 +63,8 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace, others: lis
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    flags, others = (parser := _parser()).parse_known_args(arguments)
+    parser = _parser()
+    flags, others = parser.parse_known_args(arguments)
     if others and flags.command != "demo":
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     if flags.command == "run":

@@ -25,19 +25,20 @@ def read_status() -> Status:
     family = {pid for facts in reading.processes.values() for pid in facts.lineage}
     # A server that started none of these processes has no name to give, and its file may be a stale one.
     statuses = _ask_all([server for server in running_servers() if server.pid in family])
-    known = {status.id for status in statuses}
-    ids_by_pid = {
-        pid: kernel_id
-        for pid in family
-        for kernel_id in _CONNECTION_FILE.findall(command_of(pid) or "")
-        if kernel_id in known
-    }
-    return assemble(reading, Kernels([one for one in statuses if one.id in ids_by_pid.values()], ids_by_pid))
+    known_ids = {status.id for status in statuses}
+    ids_by_pid = {}
+    for pid in family:
+        for kernel_id in _CONNECTION_FILE.findall(command_of(pid) or ""):
+            if kernel_id in known_ids:
+                ids_by_pid[pid] = kernel_id
+    matched = [status for status in statuses if status.id in ids_by_pid.values()]
+    return assemble(reading, Kernels(matched, ids_by_pid))
 
 
 def _ask_all(servers: list[Server]) -> list[KernelStatus]:
     answers = [in_background(partial(_kernels_of, server)) for server in servers]
-    deadline, statuses = time.monotonic() + _TIMEOUT_SECONDS, []
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    statuses = []
     for server, answer in zip(servers, answers, strict=True):
         try:
             statuses += answer.result(max(0, deadline - time.monotonic()))
@@ -50,7 +51,7 @@ def _ask_all(servers: list[Server]) -> list[KernelStatus]:
 
 
 def _kernels_of(server: Server) -> list[KernelStatus]:
-    """Through Jupyter's own routes, since that server may not have the extension."""
+    """Lists a server's kernels through Jupyter's own routes, since it may not have the extension."""
     notebooks = defaultdict(list)
     for session in server.get("api/sessions"):
         if session["kernel"] and session["type"] != "console":

@@ -34,7 +34,10 @@ from gpumagic._render.programs import outside_ipython
 from gpumagic._render.view import Section, view
 from gpumagic._setup.runtime import this_runtime
 
-_OVER_BUDGET, _NOT_CHECKED = 1, 3  # exit statuses
+# Exit statuses
+_OVER_BUDGET = 1
+_NOT_CHECKED = 3
+
 _STDERR = 2
 
 
@@ -44,7 +47,8 @@ class _ProgramNamespace(ScriptNamespace):
     error: BaseException | None = None
 
     def roots(self) -> Roots:
-        roots, errors = super().roots(), [Root("traceback", (self.error,), Kind.TRACEBACK)] if self.error else []
+        roots = super().roots()
+        errors = [Root("traceback", (self.error,), Kind.TRACEBACK)] if self.error else []
         return replace(roots, entries=[*roots.entries, *errors])
 
 
@@ -84,11 +88,12 @@ def _write_to_stderr(message: str) -> None:
 
 
 def _output_path(name: str | None, target: str) -> Path | None:
-    """It is checked now, and not after hours of training."""
+    """Gives the path to write a report to. It is checked now, and not after hours of training."""
     if name is None:
         return None
     path = Path(name).absolute()
-    if rank := _rank():
+    rank = _rank()
+    if rank:
         path = path.with_suffix(f".rank{rank}{path.suffix}")
     if path.resolve() == Path(target).resolve():
         raise BadArgument(f"{name} is the script itself; choose another file for the report")
@@ -106,14 +111,17 @@ class Program:
     """One run of a program. Making it checks the flags."""
 
     def __init__(self, flags: Namespace) -> None:
-        self._command, self._is_module = flags.program, flags.module
+        self._command = flags.program
+        self._is_module = flags.module
         budget = None if flags.budget is None else parse_size(flags.budget)
         if not self._command:
             raise BadArgument("say what to run, as in `gpumagic run train.py` or `gpumagic run -m package.train`")
         if not (self._is_module or Path(self._command[0]).exists()):
             raise BadArgument(f"there is no file {self._command[0]}")
-        self._html, self._json = (_output_path(name, self._command[0]) for name in (flags.html, flags.json))
-        self._runtime, self._main = this_runtime(), ModuleType("__main__")
+        self._html = _output_path(flags.html, self._command[0])
+        self._json = _output_path(flags.json, self._command[0])
+        self._runtime = this_runtime()
+        self._main = ModuleType("__main__")
         self._namespace = _ProgramNamespace(vars(self._main))
         self._options = Options(
             self._runtime.settings.top_or_default(flags.top), budget=budget, peak=flags.peak, ends_process=True
@@ -122,17 +130,20 @@ class Program:
         self._unmeasured = ""
 
     def run(self) -> int:
-        """The program's own exit, or its error, is raised again."""
+        """Runs the program, and gives the exit status. The program's own exit, or its error, is raised again."""
         vars(self._main).update(__builtins__=builtins, __annotations__={})
         # Python would clear the globals of the module that this one replaces.
-        self._launcher, sys.modules["__main__"], sys.argv = sys.modules["__main__"], self._main, list(self._command)
+        self._launcher = sys.modules["__main__"]
+        sys.modules["__main__"] = self._main
+        sys.argv = list(self._command)
         source = Source("", "<module>", ())
         life_cycle = LifeCycle(lambda: Profiler(self._runtime, self._namespace, self._options, source), self._deliver)
         ending = Ending(partial(self._finish, life_cycle), has_budget=self._options.budget is not None)
         with ending.watching():
             life_cycle.start()
             error = self._run_main_code()
-            status = ending.wait(error is None or (isinstance(error, SystemExit) and is_success(error.code)))
+            has_succeeded = error is None or (isinstance(error, SystemExit) and is_success(error.code))
+            status = ending.wait(has_succeeded)
         if error and not status:
             raise error
         return status
@@ -174,18 +185,22 @@ class Program:
 
     def _note(self) -> OutOfMemory | None:
         with warn_on_fault("explain the error"):
-            if (error := self._namespace.error) and (failed := find_failed_allocation(self._runtime, error)):
+            error = self._namespace.error
+            if not error:
+                return None
+            failed = find_failed_allocation(self._runtime, error)
+            if failed:
                 return diagnose(self._runtime, self._namespace, error, failed)
         return None
 
     def _deliver(self, report: Report) -> None:
         if report.budget and self._unmeasured:
             report = replace(report, budget=check_budget(report.budget.budget_bytes, report.gpus, self._unmeasured))
-        self._report, note = report, self._note()
+        note = self._note()
+        self._report = report
         records: list[Result] = [report, note] if note else [report]
-        title = (
-            [Section(f"Rank {rank} of {os.environ['WORLD_SIZE']}", [f"PID {os.getpid()}"])] if (rank := _rank()) else []
-        )
+        rank = _rank()
+        title = [Section(f"Rank {rank} of {os.environ['WORLD_SIZE']}", [f"PID {os.getpid()}"])] if rank else []
         sections = [*title, *outside_ipython(section for record in records for section in view(record))]
         _write_to_stderr(text.write(sections))
         if self._html:
@@ -193,5 +208,6 @@ class Program:
             self._html.write_text(page + html.write(sections), "utf-8")
         if self._json:
             fields: dict[str, Any] = report.to_dict()
-            fields |= {"out_of_memory": note and note.to_dict(), "rank": int(rank) if rank else None}
+            fields["out_of_memory"] = note.to_dict() if note else None
+            fields["rank"] = int(rank) if rank else None
             self._json.write_text(json.dumps(fields, indent=2), "utf-8")

@@ -27,7 +27,7 @@ class Server:
     token: str = field(repr=False)
 
     def get(self, route: str) -> Any:
-        """Follows neither proxies nor redirects, so the token goes to this server alone."""
+        """Gives a route's JSON. It follows neither proxies nor redirects, so the token goes to this server alone."""
         target = f"{quote(self.base_url, safe='/%@')}{route}?no_track_activity=1"
         with closing(HTTPConnection("localhost", self.port)) as connection:
             connection.sock = self._connect()
@@ -49,7 +49,8 @@ class Server:
             return stream
         # The server is a process on this machine, and its certificate is self-signed or for a public name.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         return context.wrap_socket(stream)
 
 

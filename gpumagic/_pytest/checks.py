@@ -52,12 +52,14 @@ class _TestNamespace(ScriptNamespace):
     def roots(self) -> Roots:
         roots = super().roots()
         fixtures = [Root(f"{name} (fixture)", (value,)) for name, value in self._fixtures().items()]
-        hosts, modules = [self._item, self._item.session, self._item.config], [self._item.module.__name__]
+        hosts = [self._item, self._item.session, self._item.config]
+        modules = [self._item.module.__name__]
         return replace(roots, entries=[*roots.entries, *fixtures], hosts=hosts, users_modules=modules)
 
     def _own_fixtures(self) -> list[str]:
-        """Names those that end with the test. A parameter poses as one, but lasts for the whole session."""
-        definitions, values = self._item._fixtureinfo.name2fixturedefs, self._item.funcargs
+        """Names the fixtures that end with the test. A parameter poses as one, but lasts for the whole session."""
+        definitions = self._item._fixtureinfo.name2fixturedefs
+        values = self._item.funcargs
         parameters = self._item.callspec.params if hasattr(self._item, "callspec") else {}
         names = [name for name in values if name in definitions and definitions[name][-1].scope == "function"]
         return [name for name in names if name not in parameters or parameters[name] is not values[name]]
@@ -67,7 +69,7 @@ class _TestNamespace(ScriptNamespace):
         return {f"{name} (fixture)" for name in (*self._own_fixtures(), "self")}
 
     def note_log_records(self) -> None:
-        """pytest keeps what the test has logged, and a record keeps its arguments and its traceback."""
+        """Notes what the test has logged. pytest keeps each record, which keeps its arguments and its traceback."""
         plugin = self._item.config.pluginmanager.get_plugin("logging-plugin")
         self._records = list(plugin.report_handler.records) if plugin else []
 
@@ -104,20 +106,24 @@ class _CheckedTest:
     """The steps that take the place of a marked test's `runtest` and `teardown`."""
 
     def __init__(self, item: pytest.Item, budget: int | None, forbids_leaks: bool) -> None:
-        self._item, self._budget, self._forbids_leaks = item, budget, forbids_leaks
-        self._runtime, self._namespace = this_runtime(), _TestNamespace(item)
+        self._item = item
+        self._budget = budget
+        self._forbids_leaks = forbids_leaks
+        self._runtime = this_runtime()
+        self._namespace = _TestNamespace(item)
         self._before: Holdings = {}
         self._after: Holdings = {}
 
     def _holdings(self) -> Holdings | None:
-        """None if they cannot be read."""
+        """Gives what is in use now, if leaks are forbidden. It gives None if that cannot be read."""
         with warn_on_fault("look for leaks"):
             return read_holdings(self._runtime, self._namespace) if self._forbids_leaks else {}
         return None
 
     def runtest(self) -> None:
         __tracebackhide__ = True
-        top, reports = self._runtime.settings.top, list[Report]()
+        top = self._runtime.settings.top
+        reports: list[Report] = []
         options = Options(top, peak=self._budget is not None, is_a_test=True)
         profiler = cache(lambda: Profiler(self._runtime, self._namespace, options, Source("", "", ())))
         # Garbage of earlier tests must not be freed within this one, where it would hide a leak or lower the peak.
@@ -142,13 +148,18 @@ class _CheckedTest:
         _fail(excesses if self._namespace.may_free_at_teardown() else [*excesses, *left])
         _skip(self._item, reason)
         if left:
-            self._before, self._after = before, after
+            self._before = before
+            self._after = after
             vars(self._item)[AWAITS_TEARDOWN] = True
 
     def teardown(self) -> None:
-        """pytest calls this after the finalisers of the test's own fixtures, and before those of its module's."""
+        """Fails the test for what its fixtures' end has not freed, and runs its own `teardown`.
+
+        pytest calls this after the finalisers of the test's own fixtures, and before those of its module's.
+        """
         __tracebackhide__ = True
-        after, self._after = self._after, {}
+        after = self._after
+        self._after = {}
         try:
             if after:
                 own_holders = self._namespace.own_holders()
@@ -171,7 +182,8 @@ def add_checks(item: pytest.Item, marker: pytest.Mark | None, forbids_leaks: boo
 
 def _budget_of(marker: pytest.Mark) -> int:
     try:
-        if len(sizes := [*marker.args, *marker.kwargs.values()]) != 1:
+        sizes = [*marker.args, *marker.kwargs.values()]
+        if len(sizes) != 1:
             raise BadArgument('it takes one size, as in gpu_budget("2GiB")')
         return checked_size(sizes[0], "its argument")
     except BadArgument as error:
@@ -180,10 +192,15 @@ def _budget_of(marker: pytest.Mark) -> int:
 
 
 def _excesses(report: Report, budget: int | None) -> Iterator[Section]:
+    if budget is None:
+        return
     for gpu in report.gpus:
-        if budget is not None and (taken := gpu.peak_live_bytes - gpu.before.live_bytes) > budget:
-            title = f"The test took {format_size(taken)} of {gpu.gpu.label}, over its budget of {format_size(budget)}"
-            yield Section(
-                title, [f"{format_size(gpu.before.live_bytes)} was in use before"] * bool(gpu.before.live_bytes)
-            )
-            yield from breakdown_sections(gpu.breakdown, gpu.gpu, report.top) if gpu.breakdown else ()
+        before_bytes = gpu.before.live_bytes
+        taken = gpu.peak_live_bytes - before_bytes
+        if taken <= budget:
+            continue
+        title = f"The test took {format_size(taken)} of {gpu.gpu.label}, over its budget of {format_size(budget)}"
+        facts = [f"{format_size(before_bytes)} was in use before"] if before_bytes else []
+        yield Section(title, facts)
+        if gpu.breakdown:
+            yield from breakdown_sections(gpu.breakdown, gpu.gpu, report.top)

@@ -36,9 +36,13 @@ def read_holdings(runtime: Runtime, namespace: Namespace) -> Holdings:
 
     def read(ownership: Ownership, snapshot: RawSnapshot) -> None:
         for ledger in snapshot.ledgers:
-            ids, sizes = snapshot.ids_by_row[ledger.gpu.uuid], ownership.allocations.sizes
+            ids = snapshot.ids_by_row[ledger.gpu.uuid]
+            sizes = ownership.allocations.sizes
             rows = [row for row in ledger.rows if row.kind not in _LIBRARIES_OWN]
-            owners = {(held, sizes[held]): row for row in rows for held in ids.get((row.kind, row.name), ())}
+            owners = {}
+            for row in rows:
+                for allocation in ids.get((row.kind, row.name), ()):
+                    owners[allocation, sizes[allocation]] = row
             holdings[ledger.gpu] = InUse(owners, tuple(row for row in rows if row.part == "unnamed"))
 
     take_raw_snapshot(runtime, namespace, reader=read)
@@ -55,14 +59,19 @@ def leaks(before: Holdings, after: Holdings, end: Holdings, own_holders: set[str
 
 def _leak(gpu: Gpu, before: InUse, after: InUse, end: InUse, own_holders: set[str], top: int) -> Section | None:
     def accounts(moment: InUse) -> set[tuple[tuple[AllocationId, int], str]]:
-        """Replacing an array is no leak. But what an ending fixture would free anyway makes up for nothing else."""
+        """Pairs each allocation with the account in which its gain or loss is balanced.
+
+        Replacing an array is no leak. But what an ending fixture would free anyway makes up for nothing else.
+        """
         return {(key, row.name if row.name in own_holders else "") for key, row in moment.rows.items()}
 
-    left, balances = Counter[Row](), Counter[str]()
+    left = Counter[Row]()
+    balances = Counter[str]()
     for allocation, account in accounts(after) - accounts(before):
         if allocation in end.rows:
-            left[end.rows[allocation]] += allocation[1]
-            balances[account] += allocation[1]
+            _, size = allocation
+            left[end.rows[allocation]] += size
+            balances[account] += size
     for (_, size), account in accounts(before) - accounts(after):
         balances[account] -= size
     unnamed = min(size_of_rows(after.unnamed), size_of_rows(end.unnamed)) - size_of_rows(before.unnamed)
@@ -70,11 +79,11 @@ def _leak(gpu: Gpu, before: InUse, after: InUse, end: InUse, own_holders: set[st
         left[end.unnamed[0]] += unnamed
         balances[""] += unnamed
     balances[""] -= max(0, size_of_rows(before.unnamed) - size_of_rows(after.unnamed))
-    size = sum(balance for balance in balances.values() if balance > 0)
-    if size <= 0:
+    leaked = sum(balance for balance in balances.values() if balance > 0)
+    if leaked <= 0:
         return None
     changes = []
     for row, grown in left.most_common():
         now = row.size_bytes or 0
         changes.append(change_of(replace(row, items=()), "new" if grown == now else "grown", now - grown, now))
-    return Section(f"The test left {format_size(size)} in use on {gpu.label}", lines=change_lines(changes, top))
+    return Section(f"The test left {format_size(leaked)} in use on {gpu.label}", lines=change_lines(changes, top))
