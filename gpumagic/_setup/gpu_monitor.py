@@ -7,8 +7,12 @@ from gpumagic._device.timeouts import TimeoutThread
 
 
 def open_monitor(*, bounded: bool = False) -> GpuMonitor:
-    """`bounded` is for a caller that has no thread of its own to lose to a hanging driver."""
-    if folder := _simulator.folder():
+    """Opens the real or the simulated monitor.
+
+    `bounded` is for a caller that has no thread of its own to lose to a hanging driver.
+    """
+    folder = _simulator.folder()
+    if folder:
         from gpumagic._simulator.gpu_monitor import SimulatedMonitor
 
         return SimulatedMonitor(folder)

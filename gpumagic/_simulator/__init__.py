@@ -8,5 +8,6 @@ SWITCH = "GPUMAGIC_SIMULATE"
 
 
 def folder() -> Path | None:
-    """None unless the simulated GPU was asked for."""
-    return Path(name) if (name := os.environ.get(SWITCH)) else None
+    """Gives the simulated GPU's folder, or None unless that GPU was asked for."""
+    name = os.environ.get(SWITCH)
+    return Path(name) if name else None

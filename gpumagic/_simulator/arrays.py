@@ -13,7 +13,8 @@ from gpumagic._simulator.pool import Block, this_pool
 
 class ndarray(NDArrayOperatorsMixin):
     def __init__(self, values: Any, block: Block) -> None:
-        self._values, self._block = values, block
+        self._values = values
+        self._block = block
 
     def get(self) -> Any:
         return self._values.copy()
@@ -24,7 +25,8 @@ class ndarray(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if not callable(attribute := getattr(self._values, name)):
+        attribute = getattr(self._values, name)
+        if not callable(attribute):
             return _to_device(attribute, [self])
         return lambda *arguments, **keywords: _call(getattr(numpy.ndarray, name), (self, *arguments), keywords)
 

@@ -30,7 +30,8 @@ class _Pages(HostPages):
 
 class SimulatedDriver:
     def __init__(self, shared: Path) -> None:
-        self._shared, self._gpu_monitor = shared, SimulatedMonitor(shared)
+        self._shared = shared
+        self._gpu_monitor = SimulatedMonitor(shared)
         self._sizes: dict[int, int] = {}
         self._next_address = 2**40
         self._stack: Stack | None = None  # None until there is a context
@@ -55,7 +56,8 @@ class SimulatedDriver:
         stack = self._stack.reserved_above() if self._stack else 0
         self._shared.mkdir(parents=True, exist_ok=True)
         draft = self._shared / f"{threading.get_native_id()}.draft"
-        draft.write_text(str(0 if self._is_parked else _CONTEXT_BYTES + stack + sum(self._sizes.values())))
+        used_bytes = 0 if self._is_parked else _CONTEXT_BYTES + stack + sum(self._sizes.values())
+        draft.write_text(str(used_bytes))
         draft.replace(self._shared / f"{os.getpid()}.bytes")
 
     def contexts(self) -> Mapping[int, Gpu]:
@@ -82,22 +84,25 @@ class SimulatedDriver:
         return set()
 
     def synchronize(self, ordinal: int) -> None:
-        """Simulated work is done by the time that its call returns."""
+        """Does nothing, since simulated work is done by the time that its call returns."""
 
     def is_capturing(self, ordinal: int, streams: Iterable[int]) -> bool:
         return False
 
     def extents(self, ordinal: int, addresses: Iterable[int]) -> list[Extent]:
-        inside = list(addresses)
-        extents = (Extent(start, size) for start, size in self._sizes.items())
-        return [one for one in extents if any(0 <= address - one.address < one.size for address in inside)]
+        wanted = list(addresses)
+        extents = []
+        for start, size in self._sizes.items():
+            if any(start <= address < start + size for address in wanted):
+                extents.append(Extent(start, size))
+        return extents
 
     def map_host(self, ordinal: int, sizes: Sequence[int], meanwhile: Callable[[], None]) -> list[HostPages]:
         *starts, self._next_address = accumulate(sizes, initial=self._next_address)
         return list(map(_Pages, starts))
 
     def copy(self, target: int, source: int, size: int) -> None:
-        """The values are NumPy's, wherever they are counted."""
+        """Does nothing, since the values are NumPy's, wherever they are counted."""
 
     def tracing(
         self, allocated: Callable[[int, int], None], freed: Callable[[int], None]
@@ -130,6 +135,7 @@ class SimulatedDriver:
 
 @cache
 def this_driver() -> SimulatedDriver:
-    if (shared := folder()) is None:
+    shared = folder()
+    if shared is None:
         raise GpuMagicError("The simulated GPU is off. Start it with `gpumagic demo --simulate`.")
     return SimulatedDriver(shared)

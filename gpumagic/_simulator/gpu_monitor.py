@@ -37,10 +37,11 @@ class SimulatedMonitor(GpuMonitor):
         return DeviceMemory(TOTAL_BYTES, used, TOTAL_BYTES - used)
 
     def vitals(self, gpu: Gpu) -> GpuStats:
-        """The card counts as busy just after any process has allocated or freed."""
+        """Makes up the card's figures. It counts as busy just after any process has allocated or freed."""
         load = 0.0
         with suppress(OSError):
-            load = min(1.0, max(0.0, 1 - (time.time() - self._folder.stat().st_mtime) / _IDLE_AFTER_SECONDS))
+            idle_seconds = time.time() - self._folder.stat().st_mtime
+            load = min(1.0, max(0.0, 1 - idle_seconds / _IDLE_AFTER_SECONDS))
         return GpuStats(round(100 * load), round(35 + 25 * load), 20 + 130 * load, 150)
 
     def driver_version(self) -> str:

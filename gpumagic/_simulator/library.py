@@ -31,19 +31,23 @@ _NAME = "simulated"
 
 class _Watch(Watch):
     def __init__(self, detail: Detail, locate: Locator | None) -> None:
-        self._locate, self._level, self._rise = locate, 0, 0
+        self._locate = locate
+        self._level = 0
+        self._rise = 0
         self._moved = self._allocated = False
         self._events: list[SiteEvent] | None = [] if detail.has_events else None
         this_pool().listeners.append(self._note)
 
     def _note(self, address: int, delta: int) -> None:
         self._level += delta
-        self._rise, self._moved = max(self._rise, self._level), True
+        self._rise = max(self._rise, self._level)
+        self._moved = True
         self._allocated |= delta > 0
         if self._events is not None:
             site = self._locate(stack_from(sys._getframe())) if self._locate and delta > 0 else None
             self._events.append((time.time_ns(), address, delta, site))
-            self._events = self._events if len(self._events) < MAX_EVENTS else None
+            if len(self._events) >= MAX_EVENTS:
+                self._events = None
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
         this_pool().listeners.remove(self._note)
@@ -66,10 +70,11 @@ class SimulatedLibrary(Library):
     packages = ("gpumagic._simulator",)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
-        spans = [
-            Span(a, 0, a._block.address, a._block.size, a._values.nbytes, None if a._block.host else _NAME)
-            for a in arrays
-        ]
+        spans = []
+        for array in arrays:
+            block = array._block
+            pool_name = None if block.host else _NAME
+            spans.append(Span(array, 0, block.address, block.size, array._values.nbytes, pool_name))
         return Findings(spans, [])
 
     def describe(self, array: Any) -> str:

@@ -22,8 +22,8 @@ class _Inventory(Inventory):
         self._memories = sorted(all_instances([pool.Block]), key=lambda memory: memory.address)
 
     def blocks(self, ordinal: int, *, only_pooled: bool = False) -> list[Block]:
-        memories = (one for one in self._memories if not (only_pooled and one.host))
-        return [_Block(0, one.address, one.size, None, one.host, memory=one) for one in memories]
+        memories = (memory for memory in self._memories if not (only_pooled and memory.host))
+        return [_Block(0, memory.address, memory.size, None, memory.host, memory=memory) for memory in memories]
 
 
 class SimulatedMover(Mover):
@@ -43,7 +43,8 @@ class SimulatedMover(Mover):
 
     def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
         with suppress(pool.OutOfMemoryError):
-            return (memory := pool.this_pool().allocate(block.size)).address, memory
+            memory = pool.this_pool().allocate(block.size)
+            return memory.address, memory
         return None
 
     def attach(self, block: Block, memory: Any) -> None:

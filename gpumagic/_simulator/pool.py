@@ -22,7 +22,11 @@ class Block:
     def __init__(
         self, pool: "MemoryPool", segment: int, address: int, size: int, host: HostBlock | None = None
     ) -> None:
-        self._pool, self._segment, self.address, self.size, self.host = pool, segment, address, size, host
+        self._pool = pool
+        self._segment = segment
+        self.address = address
+        self.size = size
+        self.host = host
 
     def __del__(self) -> None:
         if not self.host:
@@ -31,7 +35,8 @@ class Block:
 
 class MemoryPool:
     def __init__(self, driver: SimulatedDriver) -> None:
-        self._driver, self._lock = driver, threading.RLock()
+        self._driver = driver
+        self._lock = threading.RLock()
         self._segments: dict[int, int] = {}
         self._live: dict[int, dict[int, int]] = {}  # for each segment, sizes by address
         self.live_bytes = self.allocation_count = self.failure_count = 0
@@ -51,7 +56,8 @@ class MemoryPool:
     def allocate(self, size: int) -> Block:
         size = max(_UNIT, size + -size % _UNIT)
         with self._lock:
-            if fit := min((gap for gap in self._gaps() if gap[0] >= size), default=None):
+            fit = min((gap for gap in self._gaps() if gap[0] >= size), default=None)
+            if fit:
                 _, address, segment = fit
             else:
                 address = segment = self._grow(size)
@@ -60,17 +66,21 @@ class MemoryPool:
             return Block(self, segment, address, size)
 
     def _grow(self, size: int) -> int:
-        if (segment := self._driver.malloc(size)) is None:
+        segment = self._driver.malloc(size)
+        if segment is None:
             self.release()
-            if (segment := self._driver.malloc(size)) is None:
-                self.failure_count += 1
-                raise OutOfMemoryError(size)
-        self._segments[segment], self._live[segment] = size, {}
+            segment = self._driver.malloc(size)
+        if segment is None:
+            self.failure_count += 1
+            raise OutOfMemoryError(size)
+        self._segments[segment] = size
+        self._live[segment] = {}
         return segment
 
     def take_back(self, segment: int, address: int) -> None:
         with self._lock:
-            self._tell(address, -self._live[segment].pop(address))
+            size = self._live[segment].pop(address)
+            self._tell(address, -size)
 
     def _tell(self, address: int, delta: int) -> None:
         self.live_bytes += delta
@@ -80,7 +90,8 @@ class MemoryPool:
 
     def release(self) -> None:
         with self._lock:
-            for segment in [segment for segment, live in self._live.items() if not live]:
+            free_segments = [segment for segment, live in self._live.items() if not live]
+            for segment in free_segments:
                 del self._segments[segment], self._live[segment]
                 self._driver.free(segment)
 
