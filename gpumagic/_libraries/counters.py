@@ -15,22 +15,32 @@ class Counters(NamedTuple):
 
 
 class CounterPeakWatch(Watch):
-    """The peak is exact if it set a new record, or if nothing was allocated. Otherwise the old record bounds it."""
+    """Finds a peak from the counters before and after.
+
+    The peak is exact if it set a new record, or if nothing was allocated. Otherwise the old record bounds it.
+    """
 
     def __init__(self, read: Callable[[int], Counters], ordinals: Collection[int], *, can_reset: bool = False) -> None:
-        """Where the user `can_reset` the peak counter, a record may hide a higher one before the reset."""
-        self._read, self._can_reset = read, can_reset
+        """Reads the counters at the start.
+
+        Where the user `can_reset` the peak counter, a record may hide a higher one before the reset.
+        """
+        self._read = read
+        self._can_reset = can_reset
         self._before = {ordinal: read(ordinal) for ordinal in ordinals}
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
         activities = {}
         for ordinal in ordinals:
-            before, after = self._before.get(ordinal, Counters()), self._read(ordinal)
+            before = self._before.get(ordinal, Counters())
+            after = self._read(ordinal)
             allocated = after.allocations is None or after.allocations != before.allocations
             if after.peak_bytes is not None and after.peak_bytes > (before.peak_bytes or 0):
                 activities[ordinal] = Activity(after.peak_bytes - before.live_bytes, exact=not self._can_reset)
             elif allocated or after.live_bytes != before.live_bytes:
-                activities[ordinal] = Activity(0, not allocated, allocated, most_rise=_most_rise(before, after))
+                activities[ordinal] = Activity(
+                    0, exact=not allocated, allocated=allocated, most_rise=_most_rise(before, after)
+                )
         return activities
 
 

@@ -136,19 +136,32 @@ _BOUND: dict[Binding, dict[str, str]] = {
         ),
     },
 }
-GRAPH, ADDRESS = Binding("a CUDA graph", has_address=True), Binding("a device address")
-_KNOWN: dict[tuple[str, str], Binding | None] = {
-    (module, name): binding
-    for binding, classes in ((None, _SURVIVING), *_BOUND.items())
-    for module, names in classes.items()
-    for name in names.split()
-}
+GRAPH = Binding("a CUDA graph", has_address=True)
+ADDRESS = Binding("a device address")
+
+
+def _bindings_by_class() -> dict[tuple[str, str], Binding | None]:
+    """Maps each listed class's module and name to its binding, or to None if its instances survive."""
+    known = {}
+    for binding, classes in ((None, _SURVIVING), *_BOUND.items()):
+        for module, names in classes.items():
+            for name in names.split():
+                known[module, name] = binding
+    return known
+
+
+_KNOWN = _bindings_by_class()
 
 
 def _keys(cls: type) -> tuple[tuple[str, str], tuple[str, str]]:
-    """CUDA's bindings move their classes between modules, so those are listed by package."""
-    module, name = package_of(cls), class_name(cls)
-    return (module, name), (".".join(module.split(".")[:2]) if is_within(module, ("cuda",)) else module, name)
+    """Gives the two keys under which a class may be listed.
+
+    CUDA's bindings move their classes between modules, so those are listed by package.
+    """
+    module = package_of(cls)
+    name = class_name(cls)
+    package = ".".join(module.split(".")[:2]) if is_within(module, ("cuda",)) else module
+    return (module, name), (package, name)
 
 
 def _is_plain_python(cls: type) -> bool:
@@ -169,17 +182,21 @@ def is_known(cls: type) -> bool:
 
 
 def binding_of(cls: type) -> Binding | None:
-    """None if its instances survive. A class of the user's is judged by the library's class that it derives from."""
-    base = next((one for one in mro_of(cls) if is_within(package_of(one), PACKAGES)), None)
+    """Says how a class's instances depend on the context, or gives None if they survive it.
+
+    A class of the user's is judged by the library's class that it derives from.
+    """
+    base = next((ancestor for ancestor in mro_of(cls) if is_within(package_of(ancestor), PACKAGES)), None)
     if base is None:
         return None
     if not is_known(base):
-        return Binding(f"a {package_of(base)}.{class_name(base)}, which may hold an address or a handle", True)
+        description = f"a {package_of(base)}.{class_name(base)}, which may hold an address or a handle"
+        return Binding(description, has_address=True)
     return next((_KNOWN[key] for key in _keys(base) if key in _KNOWN), None)
 
 
 def library_classes(packages: tuple[str, ...] = PACKAGES) -> list[type]:
-    """All that have been imported."""
+    """Lists the classes of these packages that have been imported."""
     return [cls for cls in all_subclasses([object]) if is_within(package_of(cls), packages)]
 
 
@@ -190,7 +207,7 @@ def graph_classes(*packages: str) -> list[type]:
 
 
 def ids_of_constants() -> set[int]:
-    """The bindings make a few objects, such as their default streams, when they are imported."""
+    """Gives the ids of the objects that the bindings make when they are imported, such as their default streams."""
     modules = [module for name, module in list(sys.modules.items()) if is_within(name, BINDINGS)]
     return {id(value) for module in modules for value in vars(module).values()}
 
@@ -202,6 +219,8 @@ def address_classes() -> list[type]:
 
 
 def core_classes(*names: str) -> list[type]:
-    """Those of cuda.core with these names, if it has been imported."""
+    """Lists the classes of cuda.core with these names, if it has been imported."""
+    if "cuda.core" not in sys.modules:
+        return []
     wanted = {("cuda.core", name) for name in names}
-    return [cls for cls in type.__subclasses__(object) if _keys(cls)[1] in wanted] if "cuda.core" in sys.modules else []
+    return [cls for cls in type.__subclasses__(object) if _keys(cls)[1] in wanted]

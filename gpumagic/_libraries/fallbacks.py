@@ -89,12 +89,15 @@ def with_fallbacks(library: Library, failures: set[str] | None = None) -> Librar
     def pools(ordinal: int) -> list[Pool]:
         found = list(methods["pools"](ordinal))
         for pool in found:
-            pool.layout = pool.layout and guarded("layout", pool.layout, None)
+            if pool.layout:
+                pool.layout = guarded("layout", pool.layout, None)
         return found
 
     def watch(*arguments: object) -> Watch | None:
         started = methods["watch"](*arguments)
-        return _GuardedWatch(started, guarded("watch", started.stop, None)) if started else None
+        if not started:
+            return None
+        return _GuardedWatch(started, guarded("watch", started.stop, None))
 
     def why_uncounted(cells: Sequence[str]) -> str:
         reason: str = methods["why_uncounted"](cells)

@@ -44,7 +44,8 @@ class _ImportListener:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs), None)
-        if spec and isinstance(loader := spec.loader, SourceFileLoader):
+        loader = spec.loader if spec else None
+        if isinstance(loader, SourceFileLoader):
             run = loader.exec_module
 
             def exec_module(module: ModuleType) -> None:

@@ -27,7 +27,8 @@ from gpumagic._libraries.protocol import (
 from gpumagic._records.messages import Code, Message
 
 _UNIT = 256
-_FRACTION, _OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_FRACTION = "XLA_CLIENT_MEM_FRACTION"
+_OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 def _advice() -> Message:
@@ -53,13 +54,16 @@ class Adapter(Library):
     polls_the_gpu = True
 
     def __init__(self, jax: Any) -> None:
-        self._jax, self._has_had_a_client = jax, False
+        self._jax = jax
+        self._has_had_a_client = False
         self._bridge = sys.modules["jax._src.xla_bridge"]
-        self._error, self._live_arrays = jax.errors.JaxRuntimeError, jax.live_arrays
+        self._error = jax.errors.JaxRuntimeError
+        self._live_arrays = jax.live_arrays
         self.array_types = (sys.modules["jax._src.array"].ArrayImpl,)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
-        spans, links = [], []
+        spans = []
+        links = []
         for array in arrays:
             # A donated array has no buffer, and one whose computation failed raises that failure.
             with suppress(RuntimeError):
@@ -71,7 +75,9 @@ class Adapter(Library):
                 if others:
                     shards = enumerate(array._arrays)
                     links += [Link(array, f".addressable_data({index})", shard) for index, shard in shards]
-                elif size := array.on_device_size_in_bytes():
+                    continue
+                size = array.on_device_size_in_bytes()
+                if size:
                     address = array.unsafe_buffer_pointer()
                     spans.append(Span(array, device.local_hardware_id, address, size + -size % _UNIT, size))
         return Findings(spans, links)
@@ -82,14 +88,18 @@ class Adapter(Library):
     def _statistics(self, ordinal: int) -> Any:
         # jax.devices() would start the backends.
         devices = [device for client in self._clients() for device in client.local_devices()]
-        mine = (one for one in devices if one.platform == self.platform and one.local_hardware_id == ordinal)
-        return next((device.memory_stats() for device in mine), None)
+        for device in devices:
+            if device.platform == self.platform and device.local_hardware_id == ordinal:
+                return device.memory_stats()
+        return None
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
-        if not (statistics := self._statistics(ordinal)):
+        statistics = self._statistics(ordinal)
+        if not statistics:
             return ()
         live = statistics["bytes_in_use"]
-        reserved, allocation_count = max(statistics.get("pool_bytes", 0), live), statistics["num_allocs"]
+        reserved = max(statistics.get("pool_bytes", 0), live)
+        allocation_count = statistics["num_allocs"]
         layout = partial(self._layout, ordinal, live)
         return [Pool(self.name, self.name, ordinal, reserved, live, None, layout, allocation_count, advice=_advice())]
 
@@ -113,7 +123,8 @@ class Adapter(Library):
         return clients
 
     def pool_keepers(self) -> tuple[tuple[type, ...], tuple[type, ...]] | None:
-        if not (clients := [client for client in self._clients() if client.platform == self.platform]):
+        clients = [client for client in self._clients() if client.platform == self.platform]
+        if not clients:
             return None
         # The clients can only go together, and an array or a device of an old one does not work with a new one.
         keepers = (*self.array_types, self._jax.Device, type(clients[0]), self._jax.stages.Compiled)
@@ -134,7 +145,8 @@ class Adapter(Library):
         return self._has_had_a_client
 
     def _counters(self, ordinal: int) -> Counters:
-        if not (statistics := self._statistics(ordinal)):
+        statistics = self._statistics(ordinal)
+        if not statistics:
             # With its platform allocator JAX counts nothing, so all that it does has to be sampled.
             return Counters(allocations=None if self.has_used_gpu() else 0)
         return Counters(statistics["bytes_in_use"], statistics["peak_bytes_in_use"], statistics["num_allocs"])
@@ -143,7 +155,8 @@ class Adapter(Library):
         return CounterPeakWatch(self._counters, ordinals)
 
     def limit_bytes(self, ordinal: int, total_bytes: int = 0) -> int | None:
-        return (self._statistics(ordinal) or {}).get("bytes_limit")
+        statistics = self._statistics(ordinal) or {}
+        return statistics.get("bytes_limit")
 
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)

@@ -42,7 +42,8 @@ class Block:
 
     def note_offloaded(self, host: HostBlock, owner_id: int) -> None:
         """Records that its arrays now use this copy."""
-        host.home, host.owner_id = self.home, owner_id
+        host.home = self.home
+        host.owner_id = owner_id
         self.address, self.host = host.address, host
 
 
@@ -81,48 +82,50 @@ class Inventory:
     """All of the library's objects at one moment. It keeps them alive, so it must go before anything is freed."""
 
     def blocks(self, ordinal: int, *, only_pooled: bool = False) -> list[Block]:
-        """In the order of their addresses. Those that are offloaded are in no pool."""
+        """Lists a device's blocks in the order of their addresses. Those that are offloaded are in no pool."""
         return []
 
     def segments(self, driver: Driver, ordinal: int, blocks: Sequence[Block]) -> Iterator[SegmentInUse]:
-        """At least those that contain these blocks."""
+        """Gives the segments in use, or at least those that contain these blocks."""
         addresses = [block.address for block in blocks]
         for start, size in driver.extents(ordinal, addresses):
-            inside = blocks[bisect_left(addresses, start) : bisect_left(addresses, start + size)]
+            first = bisect_left(addresses, start)
+            end = bisect_left(addresses, start + size)
+            inside = blocks[first:end]
             yield SegmentInUse(size, inside, {block.address: block.size for block in inside})
 
     def fixed_addresses(self) -> Iterable[tuple[int, Message]]:
-        """The addresses in its memory that something other than its arrays knows, and what that is."""
+        """Lists the addresses in its memory that something other than its arrays knows, and what that is."""
         return ()
 
     def address_blockers(self) -> list[Blocker]:
-        """The objects that may hold the address of any array."""
+        """Lists the objects that may hold the address of any array."""
         return []
 
     def caches(self) -> Sequence[Any]:
-        """The objects whose contents `Mover.forget` and `Mover.drop_random_state` let go of."""
+        """Lists the objects whose contents `Mover.forget` and `Mover.drop_random_state` let go of."""
         return ()
 
     def context_blockers(self, ordinals: Collection[int], *, has_forgotten: bool = False) -> list[Blocker]:
-        """The objects that would not survive these contexts, apart from those that go with the caches."""
+        """Lists the objects that would not survive these contexts, apart from those that go with the caches."""
         return []
 
     def context_obstacles(self, ordinals: Collection[int]) -> Iterable[str]:
-        """Any other reason against a restart, each with its remedy if it has one."""
+        """Gives any other reason against a restart, each with its remedy if it has one."""
         return ()
 
     def is_used_by_other_threads(self) -> bool:
         return False
 
     def stateful_modules(self, ordinal: int) -> Sequence[StatefulModule]:
-        """The device must be current and idle."""
+        """Lists the loaded modules whose device globals a restart would reset. The device must be current and idle."""
         return ()
 
     def pinned_addresses(self) -> Collection[int]:
         return ()
 
     def unowned_bytes(self, ordinal: int) -> int:
-        """How much of its pools is in use by no block. The device must be current."""
+        """Says how much of its pools is in use by no block. The device must be current."""
         return 0
 
 
@@ -136,11 +139,14 @@ class Mover:
     survives_restart = False
 
     def inventory(self) -> AbstractContextManager[Inventory]:
-        """Enter it with the collector paused. It, or any use of the inventory within it, raises `UnknownVersion`."""
+        """Gives an inventory for the length of a block, which must be entered with the collector paused.
+
+        Entering it, or any use of the inventory within it, can raise `UnknownVersion`.
+        """
         return nullcontext(Inventory())
 
     def is_frozen(self) -> bool:
-        """Whether `gc.freeze()` hides some of its objects from an inventory."""
+        """Says whether `gc.freeze()` hides some of its objects from an inventory."""
         return False
 
     def detach(self, block: Block) -> None:
@@ -153,11 +159,11 @@ class Mover:
         """Points each block's arrays at its copy, which they keep alive, and frees its memory."""
 
     def in_order_of_allocation(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        """The order that packs them best. Allocate each before taking the next."""
+        """Gives the blocks in the order that packs them best. Allocate each before taking the next."""
         return iter(sorted(blocks, key=lambda block: -block.size))
 
     def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
-        """The address of new memory of the block's kind, and what `attach` takes. None if there is no room.
+        """Allocates memory of the block's kind. Gives its address and what `attach` takes, or None without room.
 
         `past_limit` is for a block that was in the pool a moment ago, whatever limit the user has set since.
         """
@@ -170,7 +176,7 @@ class Mover:
         """Remembers what the user has set on CUDA kernels, for `restore_settings`."""
 
     def restore_settings(self, ordinal: int) -> bool:
-        """Says whether there were any."""
+        """Sets again what `note_settings` remembered, and says whether there was anything."""
         return False
 
     def forget(self) -> None:
@@ -180,13 +186,13 @@ class Mover:
         return False
 
     def drop_random_state(self, ordinal: int) -> None:
-        """It lives in the context, and cannot be carried over."""
+        """Drops the state of the random generators, which lives in the context and cannot be carried over."""
 
     def forget_context(self, ordinal: int) -> None:
         """Has the library make a new context when it next needs one."""
 
     def make_context(self) -> None:
-        """In the library's own way, so that it keeps the context alive."""
+        """Makes a context in the library's own way, so that the library keeps the context alive."""
 
     def passes_self_test(self) -> bool:
         return True

@@ -31,7 +31,7 @@ _OUT_OF_MEMORY = 2
 
 
 def _number(pointer: Any) -> int:
-    """Numba has kept addresses as ctypes values and as the bindings' own."""
+    """Gives an address as an integer. Numba has kept addresses as ctypes values and as the bindings' own."""
     return int(getattr(pointer, "value", pointer) or 0)
 
 
@@ -43,7 +43,8 @@ class _AllocationWatch(Watch):
     """Follows Numba's live bytes by adding them up after each allocation that could make a new peak."""
 
     def __init__(self, driver: Any, manager_of: Callable[[int], Any], ordinals: Collection[int]) -> None:
-        self._driver, self._manager_of = driver, manager_of
+        self._driver = driver
+        self._manager_of = manager_of
         # All by the id of a device's memory manager.
         managers = filter(None, map(manager_of, ordinals))
         self._starts = Counter({id(manager): self._level(manager) for manager in managers})
@@ -71,7 +72,8 @@ class _AllocationWatch(Watch):
             manager = self._manager_of(ordinal)
             key = id(manager)
             if manager and (key in self._peaks or self._level(manager) != self._starts[key]):
-                activities[ordinal] = Activity(max(0, self._peaks[key] - self._starts[key]), True, key in self._peaks)
+                rise = max(0, self._peaks[key] - self._starts[key])
+                activities[ordinal] = Activity(rise, exact=True, allocated=key in self._peaks)
         return activities
 
 
@@ -108,7 +110,8 @@ class Adapter(Library):
     packages = ("numba", "numba_cuda", "llvmlite")
 
     def __init__(self, cuda: Any) -> None:
-        self._driver, self._arrays = cuda.cudadrv.driver, cuda.cudadrv.devicearray
+        self._driver = cuda.cudadrv.driver
+        self._arrays = cuda.cudadrv.devicearray
         # Numba's simulator has no such class, and no GPU memory.
         self.array_types = (self._arrays.DeviceNDArrayBase,) if hasattr(self._arrays, "DeviceNDArrayBase") else ()
 
@@ -123,7 +126,8 @@ class Adapter(Library):
             # After cuda.close() the pointer is a dead proxy.
             with suppress(ReferenceError):
                 address = _number(fields["gpu_data"].device_ctypes_pointer)
-                if (ordinal := device_of_address(address)) is not None:
+                ordinal = device_of_address(address)
+                if ordinal is not None:
                     pool = UNPOOLED_MANAGED if issubclass(type(array), self._arrays.ManagedNDArray) else None
                     spans.append(Span(array, ordinal, address, size, size, pool))
         return Findings(spans, [])
@@ -133,20 +137,30 @@ class Adapter(Library):
         return f"numba {fields['dtype']} {fields['shape']}"
 
     def _manager(self, ordinal: int) -> Any:
-        """None before Numba has used the device, or where a plugin such as RMM allocates for it."""
+        """Gives Numba's own memory manager for a device.
+
+        It is None before Numba has used the device, or where a plugin such as RMM allocates for it.
+        """
+        if not self.array_types:
+            return None
         # Reading an attribute that the driver object lacks would initialise CUDA.
-        device = vars(self._driver.driver).get("devices", {}).get(ordinal) if self.array_types else None
-        manager = getattr(device and device.primary_context, "memory_manager", None)
+        device = vars(self._driver.driver).get("devices", {}).get(ordinal)
+        context = device.primary_context if device else None
+        manager = getattr(context, "memory_manager", None)
         return manager if type(manager).__name__ == "NumbaCUDAMemoryManager" else None
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
-        if (manager := self._manager(ordinal)) is None:
+        manager = self._manager(ordinal)
+        if manager is None:
             return ()
         live = _live_pointers(self._driver, manager)
-        size, queue = sum(one.size for one in live), manager.deallocations
+        live_bytes = sum(pointer.size for pointer in live)
+        queue = manager.deallocations
         queued = sum(int(size) for free, _, size in list(queue._cons) if "Host" not in free.__name__)
-        layout = Layout([_number(one.device_pointer) for one in live], [one.size for one in live], ())
-        return [Pool(self.name, self.name, ordinal, size + queued, size, queue.clear, lambda: layout)]
+        addresses = [_number(pointer.device_pointer) for pointer in live]
+        sizes = [pointer.size for pointer in live]
+        layout = Layout(addresses, sizes, ())
+        return [Pool(self.name, self.name, ordinal, live_bytes + queued, live_bytes, queue.clear, lambda: layout)]
 
     def has_used_gpu(self) -> bool:
         devices = vars(self._driver.driver).get("devices", {}) if self.array_types else {}
@@ -173,4 +187,5 @@ class Adapter(Library):
             return None
         # The message gives no size.
         frames = [frame for frame, _ in walk_tb(error.__traceback__) if frame.f_code.co_name == "memalloc"]
-        return FailedAllocation(self.name, frames[-1].f_locals.get("size") if frames else None)
+        size = frames[-1].f_locals.get("size") if frames else None
+        return FailedAllocation(self.name, size)

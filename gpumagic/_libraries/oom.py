@@ -15,7 +15,8 @@ def message_of(error: BaseException) -> str:
 
 
 def failed_allocation_in(library: str, message: str) -> FailedAllocation:
-    asked, device = _ASKED.search(message), _DEVICE.search(message)
-    return FailedAllocation(
-        library, parse_size(asked[1].replace(",", "")) if asked else None, int(device[1]) if device else None
-    )
+    asked = _ASKED.search(message)
+    device = _DEVICE.search(message)
+    size = parse_size(asked[1].replace(",", "")) if asked else None
+    ordinal = int(device[1]) if device else None
+    return FailedAllocation(library, size, ordinal)

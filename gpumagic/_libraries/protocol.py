@@ -29,7 +29,8 @@ class Span(NamedTuple):
 
 
 # In place of a pool's name, for an allocation made straight from the driver.
-UNPOOLED, UNPOOLED_MANAGED = "unpooled", "unpooled managed"
+UNPOOLED = "unpooled"
+UNPOOLED_MANAGED = "unpooled managed"
 
 
 class Link(NamedTuple):
@@ -177,18 +178,27 @@ class Watch(Protocol):
     """A running record of one library's peak."""
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity] | None:
-        """For the devices that have a context now, less those where nothing was allocated or freed. None if unknown."""
+        """Ends the watch, and gives the activity on each device, or None if that is unknown.
+
+        `ordinals` have a context now. Those where nothing was allocated or freed are left out.
+        """
 
     def keep_up(self) -> None:
         """Reads the events that would soon be overwritten. It is called now and then from another thread."""
         return
 
     def switch_events(self, are_needed: bool) -> None:
-        """Under `SUM`, a watch that sees no single allocation has events only while another library needs them."""
+        """Turns the events on or off.
+
+        Under `SUM`, a watch that sees no single allocation has events only while another library needs them.
+        """
         return
 
     def control_events(self, switch: Callable[[bool], None]) -> None:
-        """A watch that sees each allocation turns the others' events on before its first, and off if it gives up."""
+        """Takes the switch for the other watches' events.
+
+        A watch that sees each allocation turns them on before its first, and off if it gives up.
+        """
         return
 
 
@@ -199,12 +209,12 @@ class Library(Protocol):
     array_types: tuple[type, ...]
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
-        """Find the memory behind these objects without running any code of a subclass."""
+        """Finds the memory behind these objects without running any code of a subclass."""
 
     def describe(self, array: Any) -> str: ...
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
-        """Read the counters, cheaply and from any thread. The device has a context, which is current."""
+        """Reads the counters, cheaply and from any thread. The device has a context, which is current."""
 
     copy_method: str = ".copy()"
     arrays_have_attributes: bool = False  # whether the walk should look inside them too
@@ -217,11 +227,11 @@ class Library(Protocol):
     training: Training | None = None
 
     def mover(self, offloaded: Mapping[int, "HostBlock"]) -> "Mover | None":
-        """A new one for each command. None if its memory cannot be moved."""
+        """Makes a new mover for each command, or gives None if its memory cannot be moved."""
         return None
 
     def rescuer(self) -> "Rescuer | None":
-        """None if its arrays cannot be read from a copy."""
+        """Makes a rescuer, or gives None if its arrays cannot be read from a copy."""
         return None
 
     def find_pools(self, ordinal: int, find: Callable[[Sequence[type]], list[Any]]) -> None:
@@ -237,33 +247,36 @@ class Library(Protocol):
         return ""
 
     def before_gpu_use(self, callback: Callable[[], None]) -> AbstractContextManager[None]:
-        """Meanwhile and on this thread, calls back first. For a library that holds the GIL while CUDA blocks it."""
+        """Calls back before this thread uses the GPU, for the length of a block.
+
+        It is for a library that holds the GIL while CUDA blocks it.
+        """
         return nullcontext()
 
     def checking_indices(self) -> AbstractContextManager[None]:
-        """Meanwhile, a sequence that is too long for a model raises an error, and does not make CUDA fail."""
+        """Makes a sequence that is too long for a model raise an error within the block, and not make CUDA fail."""
         return nullcontext()
 
     def pool_keepers(self) -> tuple[tuple[type, ...], tuple[type, ...]] | None:
-        """For a pool that can only go as a whole: the classes that keep it, and those whose contents go with it."""
+        """Gives the classes that keep a pool that can only go as a whole, and those whose contents go with it."""
         return None
 
     def drop_pool(self) -> bool:
-        """False if some array keeps it after all."""
+        """Drops a pool that can only go as a whole. Gives False if some array keeps it after all."""
         return False
 
     def pinned_objects(
         self, find: Callable[[Sequence[type]], list[Any]], is_pinned: Callable[[int], bool]
     ) -> list[Any]:
-        """Its objects in pinned host memory whose freeing would abort a process in which CUDA has failed."""
+        """Lists its objects in pinned host memory whose freeing would abort a process in which CUDA has failed."""
         return []
 
     def beside_threads(self) -> "Library":
-        """An adapter that reads only what is safe to read while another thread uses the library."""
+        """Gives an adapter that reads only what is safe to read while another thread uses the library."""
         return self
 
     def unfinished_work(self, find: Callable[[Sequence[type]], list[Any]]) -> str:
-        """What its `host_threads` have yet to do with CUDA, or nothing. `find` gives the instances of classes."""
+        """Says what its `host_threads` have yet to do with CUDA, or nothing. `find` gives the instances of classes."""
         return ""
 
     def release_stray_frames(self) -> None:
@@ -274,29 +287,29 @@ class Library(Protocol):
         return ()
 
     def holder_role(self, holder: type) -> tuple[bool, Role] | None:
-        """Whether this class is the natural owner of its arrays, and the role of those that have no other."""
+        """Says whether this class is the natural owner of its arrays, and the role of those that have no other."""
         return None
 
     def tidy_path(self, path: str) -> str:
         return path
 
     def native_references(self, objects: Sequence[Any]) -> Iterable[tuple[int, int]]:
-        """By id, how many references to these objects its compiled code holds for the arrays among them.
+        """Says, by id, how many references to these objects its compiled code holds for the arrays among them.
 
         The number is too low to explain an object's count if compiled code also holds it for something else.
         """
         return ()
 
     def native_cycles(self, arrays: Sequence[Any]) -> Iterable[tuple[int, Callable[[], None]]]:
-        """By id, those that keep themselves alive unseen by the collector, each with what ends that."""
+        """Lists, by id, the arrays that keep themselves alive unseen by the collector, each with what ends that."""
         return ()
 
     def are_all_users(self, arrays: Sequence[Any]) -> bool:
-        """True only if the library's own counts prove that no other array uses these arrays' memory."""
+        """Says whether the library's own counts prove that no other array uses these arrays' memory."""
         return False
 
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
-        """None unless this is the library's out-of-memory error."""
+        """Reads the library's out-of-memory error. Gives None for any other error."""
         return None
 
     def caches(self, ordinal: int) -> Sequence[Cache]:
@@ -309,39 +322,39 @@ class Library(Protocol):
         return None
 
     def has_used_gpu(self) -> bool | None:
-        """Whether it has handles into a context, which a restart would leave dangling. None if it gives no sign."""
+        """Says whether it has handles into a context, which a restart would break, or None if it gives no sign."""
         return None
 
     def stream_types(self) -> Sequence[type]:
-        """The classes that `streams` asks for."""
+        """Lists the classes that `streams` asks for."""
         return ()
 
     def why_unnamed(self) -> Message:
-        """What of its memory a walk cannot find with this version of the library."""
+        """Says what of its memory a walk cannot find with this version of the library."""
         return NOTHING
 
     def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
-        """The handles of its streams that are known to be valid. The device is current."""
+        """Lists the handles of its streams that are known to be valid. The device is current."""
         return ()
 
     def why_uncounted(self, cells: Sequence[str]) -> str:
-        """Why no pool counts its allocations, or nothing if one does. `cells` is the code that has run."""
+        """Says why no pool counts its allocations, or nothing if one does. `cells` is the code that has run."""
         return ""
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch | None:
-        """Follow live bytes until stopped, or return None to be sampled. `ordinals` have a context now."""
+        """Follows live bytes until stopped, or gives None to be sampled. `ordinals` have a context now."""
         return None
 
     def trace(self) -> Tracer | None:
-        """Record each allocation with its call stack, until stopped."""
+        """Records each allocation with its call stack, until stopped."""
         return None
 
     def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
-        """The most that the user lets its pool take of a device, which is current."""
+        """Gives the most that the user lets its pool take of a device, which is current."""
         return None
 
     def pool_rules(self) -> PoolRules | None:
-        """None unless its allocations come from a pool that can give back only whole segments."""
+        """Gives the rules of its pool, or None unless that pool can give back only whole segments."""
         return None
 
 
@@ -349,8 +362,8 @@ class Libraries(Protocol):
     """The source of the adapters."""
 
     def __call__(self) -> Sequence[Library]:
-        """The libraries that are in use now."""
+        """Lists the libraries that are in use now."""
 
     def on_import(self, callback: Callable[[Library], None]) -> AbstractContextManager[None]:
-        """Meanwhile, call `callback` with each library as soon as the user has imported it."""
+        """Calls `callback` with each library as soon as the user has imported it, for the length of a block."""
         return nullcontext()

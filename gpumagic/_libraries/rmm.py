@@ -30,8 +30,10 @@ _UNIT = 256
 _ADVICE = Message(Code.RMM_NEVER_SHRINKS)
 _UNCOUNTED = Remainder("cache", Kind.CACHE, "RMM pool", Message(Code.FREE_OR_UNNAMED), _ADVICE)
 _SIZE_UNKNOWN = Message(Code.RMM_POOL_UNKNOWN)
-_POOL, _ARENA = "PoolMemoryResource", "ArenaMemoryResource"
-_ASYNC, _ASYNC_VIEW = "CudaAsyncMemoryResource", "CudaAsyncViewMemoryResource"
+_POOL = "PoolMemoryResource"
+_ARENA = "ArenaMemoryResource"
+_ASYNC = "CudaAsyncMemoryResource"
+_ASYNC_VIEW = "CudaAsyncViewMemoryResource"
 _POOLS = (_POOL, _ARENA, _ASYNC, _ASYNC_VIEW)
 _MOST_ADDRESSES = 8
 
@@ -54,29 +56,35 @@ class Adapter(Library):
     packages = ("rmm", "librmm", "cudf")
 
     def __init__(self, rmm: Any) -> None:
-        self._resources, self._buffer = rmm.mr, rmm.DeviceBuffer
+        self._resources = rmm.mr
+        self._buffer = rmm.DeviceBuffer
         self.array_types = (rmm.DeviceBuffer,)
         # An arena and an async resource show nothing of themselves, but the driver answers for their buffers.
         # By device: the id of such a resource, and the addresses of some of its buffers.
         self._addresses: dict[int, tuple[int, list[int]]] = {}
 
     def _stack(self, ordinal: int) -> dict[str, Any]:
-        """The device's resource and all upstream of it, by class name."""
+        """Gives the device's resource and all upstream of it, by class name."""
         resources = _with_upstream(self._resources.get_per_device_resource(ordinal))
         return {type(resource).__name__: resource for resource in resources}
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
-        spans, pools = [], {}
+        spans = []
+        pools = {}
         for buffer in arrays:
             address = self._buffer.ptr.__get__(buffer)
-            if address and (ordinal := device_of_address(address)) is not None:
-                if ordinal not in pools:
-                    stack = self._stack(ordinal)
-                    unpooled = UNPOOLED_MANAGED if "ManagedMemoryResource" in stack else UNPOOLED
-                    # A buffer may be older than the pool, so the pool's room decides whether it lies in it.
-                    pools[ordinal] = unpooled if stack.keys().isdisjoint(_POOLS) else None
-                size = self._buffer.capacity(buffer)
-                spans.append(Span(buffer, ordinal, address, size + -size % _UNIT, size, pools[ordinal]))
+            if not address:
+                continue
+            ordinal = device_of_address(address)
+            if ordinal is None:
+                continue
+            if ordinal not in pools:
+                stack = self._stack(ordinal)
+                unpooled = UNPOOLED_MANAGED if "ManagedMemoryResource" in stack else UNPOOLED
+                # A buffer may be older than the pool, so the pool's room decides whether it lies in it.
+                pools[ordinal] = unpooled if stack.keys().isdisjoint(_POOLS) else None
+            size = self._buffer.capacity(buffer)
+            spans.append(Span(buffer, ordinal, address, size + -size % _UNIT, size, pools[ordinal]))
         return Findings(spans, [])
 
     def describe(self, array: Any) -> str:
@@ -84,7 +92,9 @@ class Adapter(Library):
 
     def _opaque_resource(self, ordinal: int) -> Any:
         stack = self._stack(ordinal)
-        return None if _POOL in stack else stack.get(_ARENA) or stack.get(_ASYNC) or stack.get(_ASYNC_VIEW)
+        if _POOL in stack:
+            return None
+        return stack.get(_ARENA) or stack.get(_ASYNC) or stack.get(_ASYNC_VIEW)
 
     def find_pools(self, ordinal: int, find: Callable[[Sequence[type]], list[Any]]) -> None:
         resource = self._opaque_resource(ordinal)
@@ -95,13 +105,15 @@ class Adapter(Library):
         self._addresses[ordinal] = id(resource), list(islice(addresses, _MOST_ADDRESSES))
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
-        stack, resource = self._stack(ordinal), self._opaque_resource(ordinal)
+        stack = self._stack(ordinal)
+        resource = self._opaque_resource(ordinal)
         if _POOL in stack:
             return [self._uncounted_pool(ordinal, stack[_POOL].pool_size())]
         if resource is None:
             return ()
-        key, addresses = self._addresses.get(ordinal, (0, []))
-        addresses = addresses if key == id(resource) else []
+        resource_id, addresses = self._addresses.get(ordinal, (0, []))
+        if resource_id != id(resource):
+            addresses = []
         if _ARENA in stack:
             size = max(map(memory_pools.size_of_allocation_around, addresses), default=0)
             if size:
@@ -115,7 +127,7 @@ class Adapter(Library):
         return [Pool(self.name, self.name, ordinal, 0, 0, note=_SIZE_UNKNOWN)]
 
     def _uncounted_pool(self, ordinal: int, size: int) -> Pool:
-        """Such a pool does not count what is in use. A statistics adaptor does, but only since it was added."""
+        """Describes a pool that does not count what is in use. A statistics adaptor counts only since it was added."""
         managed = "ManagedMemoryResource" in self._stack(ordinal)
         return Pool(self.name, self.name, ordinal, size, size, managed=managed, advice=_ADVICE, remainder=_UNCOUNTED)
 
@@ -124,8 +136,6 @@ class Adapter(Library):
 
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)
-        return (
-            failed_allocation_in(self.name, message)
-            if type(error) is MemoryError and "out_of_memory" in message
-            else None
-        )
+        if type(error) is MemoryError and "out_of_memory" in message:
+            return failed_allocation_in(self.name, message)
+        return None

@@ -32,32 +32,38 @@ class Adapter(Library):
         return "tensorflow tensor"
 
     def is_running(self) -> bool:
-        """Any question about devices would start TensorFlow, which then takes the whole GPU."""
-        return bool((context := self._context.context_safe()) and context._initialized)
+        """Says whether TensorFlow has started. Any question about devices would start it, and take the whole GPU."""
+        context = self._context.context_safe()
+        return bool(context and context._initialized)
 
     def has_used_gpu(self) -> bool:
         return self.is_running() and bool(self._config.get_visible_devices("GPU"))
 
     def _figures(self, ordinal: int) -> list[Any]:
-        """For each logical device that TensorFlow has made of this GPU."""
+        """Lists the memory figures of each logical device that TensorFlow has made of this GPU."""
+        devices = self._config.get_visible_devices("GPU") if self.is_running() else ()
         owners = []
-        for device in self._config.get_visible_devices("GPU") if self.is_running() else ():
+        for device in devices:
             parts = len(self._config.get_logical_device_configuration(device) or [device])
-            owners += [int(device.name.rpartition(":")[2])] * parts
+            device_ordinal = int(device.name.rpartition(":")[2])
+            owners += [device_ordinal] * parts
         read = self._config.experimental.get_memory_info
         return [read(f"GPU:{index}") for index, owner in enumerate(owners) if owner == ordinal]
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
-        if not (figures := self._figures(ordinal)):
+        figures = self._figures(ordinal)
+        if not figures:
             return ()
-        live = sum(one["current"] for one in figures)
+        live = sum(usage["current"] for usage in figures)
         return [Pool(self.name, self.name, ordinal, live, live, remainder=_TENSORS, note=_NOTE)]
 
     def _counters(self, ordinal: int) -> Counters:
-        if not (figures := self._figures(ordinal)):
+        figures = self._figures(ordinal)
+        if not figures:
             return Counters()
         peak = figures[0]["peak"] if len(figures) == 1 else None
-        return Counters(sum(one["current"] for one in figures), peak, None)
+        live = sum(usage["current"] for usage in figures)
+        return Counters(live, peak, allocations=None)
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
         return CounterPeakWatch(self._counters, ordinals, can_reset=True)

@@ -23,14 +23,16 @@ Event = tuple[int, int, int, Meaning]
 
 
 def levels_of(events: Iterable[Event[Any]], start: int = 0) -> Iterator[int]:
-    """The bytes in use before the first event, and after each."""
+    """Gives the bytes in use before the first event, and after each."""
     return accumulate(map(itemgetter(2), events), initial=start)
 
 
 def in_order(streams: Iterable[Sequence[Event[Meaning]]]) -> Sequence[Event[Meaning]]:
-    """The events of several libraries. Each one's keep their order, whatever its clock says."""
+    """Merges the events of several libraries by time. Each library's keep their order, whatever its clock says."""
     busy = list(filter(None, streams))
-    return busy[0] if len(busy) == 1 else list(heapq.merge(*busy, key=itemgetter(0)))
+    if len(busy) == 1:
+        return busy[0]
+    return list(heapq.merge(*busy, key=itemgetter(0)))
 
 
 def stack_from(frame: FrameType | None) -> Iterator[Frame]:
@@ -45,10 +47,10 @@ class Tracer(Protocol):
     is_complete: bool  # False once it has missed any
 
     def is_filling(self) -> bool:
-        """Whether `take` should be called soon. Both are called from another thread."""
+        """Says whether `take` should be called soon. Both are called from another thread."""
 
     def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
-        """By device, those since the last call, in order. It asks once about each stack."""
+        """Gives each device's events since the last call, in order. It asks once about each stack."""
 
     def stop(self) -> None: ...
 
@@ -67,18 +69,23 @@ class QueueTracer(Tracer):
         if len(self._events) >= MAX_EVENTS:
             self.is_complete = False
             return
-        self._events.append((time.time_ns(), ordinal, address, delta, self._stack() if delta > 0 else ()))
+        time_ns = time.time_ns()
+        stack = self._stack() if delta > 0 else ()
+        self._events.append((time_ns, ordinal, address, delta, stack))
 
     def _stack(self) -> Stack:
-        """Line numbers are slow to read, so a stack is known by its instructions."""
+        """Gives the stack of the allocation. Line numbers are slow to read, so it is known by its instructions."""
         frame: FrameType | None = sys._getframe(2)
-        frames, places = [], []
+        frames = []
+        places = []
         while frame is not None:
             code = frame.f_code
             frames.append(frame)
             places += [id(code), frame.f_lasti]
             frame = frame.f_back
-        if (known := self._stacks.get(key := tuple(places))) is None:
+        key = tuple(places)
+        known = self._stacks.get(key)
+        if known is None:
             known = tuple(stack_from(frames[0])), [frame.f_code for frame in frames]
             self._stacks[key] = known
             self._frame_count += len(frames)
@@ -123,22 +130,25 @@ class Training(Protocol):
     optimiser_type: type
 
     def purpose_of(self, stack: Stack) -> tuple[Purpose, Stack]:
-        """With the frames that belong to source code, and not to a compiler's output."""
+        """Gives a stack's purpose, and its frames that belong to source code and not to a compiler's output."""
 
     def state_of(self, optimiser: Any) -> list[Any]:
-        """Its arrays, without the weights."""
+        """Lists an optimiser's arrays, without the weights."""
 
     def weights_in(self, objects: list[Any]) -> list[Any]:
-        """What the optimisers among these objects update."""
+        """Lists what the optimisers among these objects update."""
 
     def contents_of(self, model: Any) -> Mapping[Role, list[Any]]:
-        """Its weights, frozen weights and buffers. Not its gradients, which another thread may be replacing."""
+        """Gives a model's weights, frozen weights and buffers.
+
+        It leaves out the gradients, which another thread may be replacing.
+        """
 
     def models_among(self, modules: Iterable[Any]) -> list[Any]:
-        """Those that are not inside another."""
+        """Lists the modules that are not inside another."""
 
     def module_namer(self, models: Mapping[str, Any]) -> Callable[[Stack], ModuleName | None]:
-        """A function that says in which module of these models a stack is. It keeps none of them alive."""
+        """Makes a function that says in which module of these models a stack is. It keeps none of them alive."""
 
     def path_to(self, model: Any, module: Any) -> str | None:
-        """Such as ".layers.3.mlp". None if the module is not in the model."""
+        """Gives a module's path, such as ".layers.3.mlp", or None if it is not in the model."""
