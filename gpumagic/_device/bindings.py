@@ -11,7 +11,7 @@ from gpumagic._device.protocols import CudaError
 
 @cache
 def _loaded_driver() -> ctypes.CDLL:
-    """Raises `OSError` unless something else has loaded the driver's library."""
+    """Gives the driver's library. Raises `OSError` unless something else has loaded it."""
     return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
 
 
@@ -24,14 +24,15 @@ def may_be_initialised() -> bool:
     if sys.platform != "linux":
         return True
     try:
-        return not _loaded_driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+        status = _loaded_driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
     except OSError:
         return False
+    return not status
 
 
 @cache
 def bindings() -> Any:
-    """None where the bindings or the driver are missing."""
+    """Gives the driver's bindings, or None where they or the driver are missing."""
     try:
         from cuda.bindings import driver
 
@@ -43,7 +44,7 @@ def bindings() -> Any:
 
 
 def checked(answer: tuple[Any, ...]) -> Any:
-    """The last value of a binding's answer, whose first is its status."""
+    """Gives the last value of a binding's answer. Raises `CudaError` if the first, its status, is an error."""
     if answer[0]:
         raise CudaError(answer[0].name)
     return answer[-1]

@@ -17,7 +17,8 @@ class ProcessCheckpoint:
     """`Checkpoint` for real cards. Another process than the target can restore it, after cuInit."""
 
     def __init__(self, pid: int) -> None:
-        self._pid, self._cuda = pid, bindings()
+        self._pid = pid
+        self._cuda = bindings()
 
     def obstacle(self) -> str:
         if sys.platform != "linux" or "microsoft" in platform.release().lower():
@@ -31,9 +32,9 @@ class ProcessCheckpoint:
                 return f"the driver answers {error}, as it does once a profiler or `%%gpumem --native` has run here"
             return f"the driver or cuda-bindings cannot checkpoint here ({error})"
         mappings = read_mappings()
-        if any(one.path.startswith(_SHARED_WITH_OTHERS) for one in mappings):
+        if any(mapping.path.startswith(_SHARED_WITH_OTHERS) for mapping in mappings):
             return "it shares GPU memory with other processes (CUDA IPC or NCCL), which the driver cannot save"
-        if any(self._is_managed(one.start) for one in mappings if one.path == "/dev/nvidia-uvm"):
+        if any(self._is_managed(mapping.start) for mapping in mappings if mapping.path == "/dev/nvidia-uvm"):
             return "it has managed memory, which the driver cannot save"
         return ""
 
@@ -42,7 +43,8 @@ class ProcessCheckpoint:
         return bool(self._cuda.cuPointerGetAttribute(attribute, address)[-1])
 
     def _state(self) -> str:
-        return str(checked(self._cuda.cuCheckpointProcessGetState(self._pid)).name).removeprefix("CU_PROCESS_STATE_")
+        state = checked(self._cuda.cuCheckpointProcessGetState(self._pid))
+        return str(state.name).removeprefix("CU_PROCESS_STATE_")
 
     def take(self) -> None:
         arguments = self._cuda.CUcheckpointLockArgs()

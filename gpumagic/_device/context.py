@@ -7,7 +7,8 @@ from gpumagic._device.bindings import bindings, checked
 from gpumagic._device.mappings import read_mappings
 from gpumagic._device.protocols import Extent
 
-_PAGE, _ALIGNMENT = 2 * 2**20, 512
+_PAGE = 2 * 2**20
+_ALIGNMENT = 512
 _LIMITS = (
     "STACK_SIZE",
     "PRINTF_FIFO_SIZE",
@@ -27,7 +28,7 @@ class ContextSettings(NamedTuple):
 
 
 def read_settings(ordinal: int) -> ContextSettings:
-    """The device's context must be current."""
+    """Reads the flags and limits of a device's context, which must be current."""
     cuda = bindings()
     answers = {name: cuda.cuCtxGetLimit(getattr(cuda.CUlimit, f"CU_LIMIT_{name}")) for name in _LIMITS}
     limits = {name: limit for name, (status, limit) in answers.items() if not status}
@@ -35,8 +36,9 @@ def read_settings(ordinal: int) -> ContextSettings:
 
 
 def apply_settings(ordinal: int, settings: ContextSettings) -> bool:
-    """The device's context must be current. Says whether any setting was different."""
-    cuda, now = bindings(), read_settings(ordinal)
+    """Applies settings to a device's context, which must be current. Says whether any setting was different."""
+    cuda = bindings()
+    now = read_settings(ordinal)
     if now.flags != settings.flags:
         checked(cuda.cuDevicePrimaryCtxSetFlags(ordinal, settings.flags))
     for name, limit in settings.limits.items() - now.limits.items():
@@ -45,12 +47,12 @@ def apply_settings(ordinal: int, settings: ContextSettings) -> bool:
 
 
 def destroy(ordinal: int) -> None:
-    """Only this process's context goes. Whatever still has a handle into it will crash."""
+    """Destroys this process's context on a device, and no other's. Whatever still has a handle into it will crash."""
     checked(bindings().cuDevicePrimaryCtxReset(ordinal))
 
 
 def plain_allocations(ordinal: int) -> list[Extent]:
-    """What cudaMalloc has handed out on a device, whose context must be current."""
+    """Lists what cudaMalloc has handed out on a device, whose context must be current."""
     cuda = bindings()
     names = cuda.CUpointer_attribute
 
@@ -67,8 +69,9 @@ def plain_allocations(ordinal: int) -> list[Extent]:
 
 
 def _all_allocations() -> Iterator[Extent]:
-    """The driver has no list. But it reserves their addresses in the process, and answers for each address.
+    """Finds the driver's allocations.
 
+    The driver has no list. But it reserves their addresses in the process, and answers for each address.
     Small allocations share a page, and those behind a freed one are missed.
     """
     ask = bindings().cuMemGetAddressRange

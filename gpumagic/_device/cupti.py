@@ -8,8 +8,13 @@ from typing import Any
 
 from gpumagic._device.protocols import Unavailable
 
-_DRIVER_DOMAIN, _ON_EXIT, _TAKEN = 1, 1, 39
-_ALLOCATE, _MANAGED, _PITCHED, _FREE = b"cuMemAlloc_v2", b"cuMemAllocManaged", b"cuMemAllocPitch_v2", b"cuMemFree_v2"
+_DRIVER_DOMAIN = 1
+_ON_EXIT = 1
+_TAKEN = 39
+_ALLOCATE = b"cuMemAlloc_v2"
+_MANAGED = b"cuMemAllocManaged"
+_PITCHED = b"cuMemAllocPitch_v2"
+_FREE = b"cuMemFree_v2"
 _MOST_CALLBACK_IDS = 600
 _Word = ctypes.c_uint64
 
@@ -48,7 +53,8 @@ def _check(status: int) -> None:
 
 
 def _callback_ids(cupti: Any) -> dict[int, bytes]:
-    name, ids = ctypes.c_char_p(), {}
+    name = ctypes.c_char_p()
+    ids = {}
     for number in range(1, _MOST_CALLBACK_IDS):
         if not cupti.cuptiGetCallbackName(_DRIVER_DOMAIN, number, ctypes.byref(name)):
             ids[number] = name.value or b""
@@ -67,11 +73,17 @@ def tracing(allocated: Callable[[int, int], None], freed: Callable[[int], None])
         words = call.arguments
         if functions[number] == _FREE:
             freed(words[0])
+            return
+        if functions[number] == _PITCHED:
+            pitch = _Word.from_address(words[1]).value
+            size = pitch * words[3]
         else:
-            size = _Word.from_address(words[1]).value * words[3] if functions[number] == _PITCHED else words[1]
-            allocated(_Word.from_address(words[0]).value, size)
+            size = words[1]
+        address = _Word.from_address(words[0]).value
+        allocated(address, size)
 
-    callback, subscriber = _Callback(on_call), ctypes.c_void_p()
+    callback = _Callback(on_call)
+    subscriber = ctypes.c_void_p()
     _check(cupti.cuptiSubscribe(ctypes.byref(subscriber), callback, None))
     try:
         for number in functions:

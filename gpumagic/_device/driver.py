@@ -17,8 +17,9 @@ _LEGACY_STREAM = 1
 
 
 def device_of_address(address: int) -> int | None:
-    """For the libraries whose arrays do not say where they are."""
-    if (cuda := bindings()) is None:
+    """Asks the driver which device an address is on, for the libraries whose arrays do not say."""
+    cuda = bindings()
+    if cuda is None:
         return None
     status, ordinal = cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
     return None if status else int(ordinal)
@@ -28,7 +29,8 @@ class _SparingCaptures:
     """Puts this thread in CUDA's relaxed mode. Otherwise even reading a pool's counters spoils any open capture."""
 
     def __init__(self, cuda: Any) -> None:
-        self._cuda, self._mode = cuda, None
+        self._cuda = cuda
+        self._mode = None
 
     def __enter__(self) -> None:
         cuda = self._cuda
@@ -51,7 +53,8 @@ class _UseDevice(_SparingCaptures):
 
     def __enter__(self) -> None:
         context = checked(self._cuda.cuDevicePrimaryCtxRetain(self._ordinal))
-        if (answer := self._cuda.cuCtxPushCurrent(context))[0]:
+        answer = self._cuda.cuCtxPushCurrent(context)
+        if answer[0]:
             self._cuda.cuDevicePrimaryCtxRelease(self._ordinal)
             checked(answer)
         super().__enter__()
@@ -72,7 +75,7 @@ class CudaDriver:
 
     @property
     def _cuda(self) -> Any:
-        """None until the user's code has initialised CUDA."""
+        """Gives the bindings, or None until the user's code has initialised CUDA."""
         if self._bindings is None and may_be_initialised():
             self._bindings = bindings()
         return self._bindings
@@ -82,14 +85,20 @@ class CudaDriver:
             return {}
         status, count = self._cuda.cuDeviceGetCount()
         ordinals = range(0 if status else count)
-        return {n: self._identity(n) for n in ordinals if self._cuda.cuDevicePrimaryCtxGetState(n)[-1]}
+        contexts = {}
+        for ordinal in ordinals:
+            is_active = self._cuda.cuDevicePrimaryCtxGetState(ordinal)[-1]
+            if is_active:
+                contexts[ordinal] = self._identity(ordinal)
+        return contexts
 
     def _identity(self, ordinal: int) -> Gpu:
         if ordinal not in self._identities:
             # Only the second version names a MIG instance. CUDA 13 dropped the first, and the suffix.
             get_uuid = getattr(self._cuda, "cuDeviceGetUuid_v2", self._cuda.cuDeviceGetUuid)
             uuid = UUID(bytes=bytes(checked(get_uuid(ordinal)).bytes))
-            name = checked(self._cuda.cuDeviceGetName(128, ordinal)).partition(b"\0")[0].decode()
+            padded_name = checked(self._cuda.cuDeviceGetName(128, ordinal))
+            name = padded_name.partition(b"\0")[0].decode()
             self._identities[ordinal] = Gpu(None, f"GPU-{uuid}", name, cuda_index=ordinal)
         return self._identities[ordinal]
 
@@ -108,10 +117,11 @@ class CudaDriver:
         with self.use_device(ordinal):
             limit = checked(self._cuda.cuCtxGetLimit(self._cuda.CUlimit.CU_LIMIT_STACK_SIZE))
         if ordinal not in self._threads:
-            read, names = self._cuda.cuDeviceGetAttribute, self._cuda.CUdevice_attribute
+            read = self._cuda.cuDeviceGetAttribute
+            names = self._cuda.CUdevice_attribute
             processors = checked(read(names.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, ordinal))
-            each = checked(read(names.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, ordinal))
-            self._threads[ordinal] = processors * each
+            threads_each = checked(read(names.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, ordinal))
+            self._threads[ordinal] = processors * threads_each
         return Stack(limit, self._threads[ordinal])
 
     def set_stack_limit(self, ordinal: int, limit: int) -> None:
@@ -119,7 +129,8 @@ class CudaDriver:
             checked(self._cuda.cuCtxSetLimit(self._cuda.CUlimit.CU_LIMIT_STACK_SIZE, limit))
 
     def stack_needs(self, ordinal: int, modules: Iterable[int]) -> set[int]:
-        cuda, needs = self._cuda, set()
+        cuda = self._cuda
+        needs = set()
         local_size = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
         with self.use_device(ordinal):
             for module in modules:
@@ -140,10 +151,15 @@ class CudaDriver:
     def is_capturing(self, ordinal: int, streams: Iterable[int]) -> bool:
         with self.use_device(ordinal):
             answers = [self._cuda.cuStreamIsCapturing(stream) for stream in (_LEGACY_STREAM, *streams)]
-        return any("CAPTURE" in status.name if status else state for status, state in answers)
+        for status, state in answers:
+            shows_capture = "CAPTURE" in status.name if status else state
+            if shows_capture:
+                return True
+        return False
 
     def extents(self, ordinal: int, addresses: Iterable[int]) -> list[Extent]:
-        extents, end = [], 0
+        extents = []
+        end = 0
         with self.use_device(ordinal):
             for address in sorted(addresses):
                 if address >= end:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 # By the controllers that a line of the membership names: the folder, the limit, the use, and the file cache
 # within it. The kernel reclaims the cache's active pages too before it kills anything.
 _VERSIONS = {
@@ -23,7 +24,10 @@ _VERSIONS = {
 
 
 def available_bytes() -> int:
-    """A container or a batch job is killed at its cgroup's limit, however much the machine has free."""
+    """Says how much more host RAM this process can take.
+
+    A container or a batch job is killed at its cgroup's limit, however much the machine has free.
+    """
     return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
 
 
@@ -34,7 +38,9 @@ def return_freed_memory() -> None:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+    if not _MEMBERSHIP.exists():
+        return
+    for line in _MEMBERSHIP.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers not in _VERSIONS:
             continue
@@ -43,6 +49,9 @@ def _room_in_cgroups() -> Iterator[int]:
             folder = _CGROUPS / top / group.relative_to("/")
             # A group with no limit says "max", and a container sees only some of the groups.
             with suppress(OSError, ValueError):
-                figures = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                used = int((folder / use).read_text()) - sum(int(figures.get(cache, 0)) for cache in caches)
-                yield int((folder / limit).read_text()) - used
+                statistics = (folder / "memory.stat").read_text()
+                figures = dict(map(str.split, statistics.splitlines()))
+                used_bytes = int((folder / use).read_text())
+                cached_bytes = sum(int(figures.get(cache, 0)) for cache in caches)
+                limit_bytes = int((folder / limit).read_text())
+                yield limit_bytes - (used_bytes - cached_bytes)

@@ -24,7 +24,9 @@ class RegisteredPages(HostPages):
     """Anonymous memory that is registered with the driver. Unlike the driver's own, it outlives the context."""
 
     def __init__(self, driver: Driver, ordinal: int, size: int) -> None:
-        self._driver, self._ordinal, self._pid = driver, ordinal, os.getpid()
+        self._driver = driver
+        self._ordinal = ordinal
+        self._pid = os.getpid()
         self.address = self.host_address = 0
         self._memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         if sys.platform == "linux":
@@ -38,10 +40,14 @@ class RegisteredPages(HostPages):
         return memoryview(self._memory)
 
     def touches(self) -> Iterable[Callable[[], object]]:
-        """The driver would fault the pages in on one thread, which takes most of the time."""
+        """Gives tasks that each fault in a piece of the pages.
+
+        The driver would do that on one thread, which takes most of the time.
+        """
         size = len(self._memory)
         return (
-            partial(ctypes.memset, self.host_address + at, 0, min(_PIECE, size - at)) for at in range(0, size, _PIECE)
+            partial(ctypes.memset, self.host_address + offset, 0, min(_PIECE, size - offset))
+            for offset in range(0, size, _PIECE)
         )
 
     def register(self) -> None:
@@ -64,19 +70,19 @@ class RegisteredPages(HostPages):
 
 
 def map_host(driver: Driver, ordinal: int, sizes: Sequence[int], meanwhile: Callable[[], None]) -> list[HostPages]:
-    pages = [RegisteredPages(driver, ordinal, size) for size in sizes]
-    _run_all([touch for one in pages for touch in one.touches()], meanwhile)
-    _run_all([one.register for one in pages], meanwhile)
-    return [*pages]
+    regions = [RegisteredPages(driver, ordinal, size) for size in sizes]
+    _run_all([touch for region in regions for touch in region.touches()], meanwhile)
+    _run_all([region.register for region in regions], meanwhile)
+    return [*regions]
 
 
 def _run_all(tasks: Sequence[Callable[[], object]], meanwhile: Callable[[], None]) -> None:
     pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1), "gpumagic copy")
     try:
-        results = list(map(pool.submit, tasks))
-        while wait(results, _SECONDS_BETWEEN_UPDATES).not_done:
+        futures = list(map(pool.submit, tasks))
+        while wait(futures, _SECONDS_BETWEEN_UPDATES).not_done:
             meanwhile()
     finally:
         pool.shutdown(cancel_futures=True)
-    for result in results:
-        result.result()
+    for future in futures:
+        future.result()

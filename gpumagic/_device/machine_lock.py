@@ -12,7 +12,7 @@ _SECONDS_BETWEEN_TRIES = 0.1
 
 @contextmanager
 def machine_lock(name: str, wait_seconds: float = 0) -> Iterator[bool]:
-    """Gives whether it was free in time.
+    """Holds the lock of this name for the length of a block, and says whether it was free in time.
 
     The lock is the name of an abstract socket, which accepts no connection. Unlike a file, that has no owner, and is
     shared by users whose temporary folders are private.
@@ -22,8 +22,10 @@ def machine_lock(name: str, wait_seconds: float = 0) -> Iterator[bool]:
         return
     deadline = time.monotonic() + wait_seconds
     with socket.socket(socket.AF_UNIX) as holder:
-        while not (is_ours := _take(holder, name)) and time.monotonic() < deadline:
+        is_ours = _take(holder, name)
+        while not is_ours and time.monotonic() < deadline:
             time.sleep(_SECONDS_BETWEEN_TRIES)
+            is_ours = _take(holder, name)
         yield is_ours
 
 

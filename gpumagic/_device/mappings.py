@@ -37,10 +37,19 @@ def read_mappings() -> list[Mapping]:
 
 
 def libraries_using_cuda(known_folders: Collection[Path]) -> list[Path]:
-    """Leaves out NVIDIA's own, which keep state only for their callers, and those below the known folders."""
-    paths = {Path(one.path) for one in read_mappings() if "x" in one.permissions and one.path.startswith("/")}
-    others = (path for path in paths if not (_NVIDIAS_OWN.match(path.name) or {*known_folders} & {*path.parents}))
-    return sorted(filter(may_use_cuda, others))
+    """Lists the loaded native libraries that may call CUDA.
+
+    It leaves out NVIDIA's own, which keep state only for their callers, and those below the known folders.
+    """
+    executable = [mapping for mapping in read_mappings() if "x" in mapping.permissions]
+    paths = {Path(mapping.path) for mapping in executable if mapping.path.startswith("/")}
+    libraries = []
+    for path in paths:
+        if _NVIDIAS_OWN.match(path.name) or set(known_folders) & set(path.parents):
+            continue
+        if may_use_cuda(path):
+            libraries.append(path)
+    return sorted(libraries)
 
 
 @cache

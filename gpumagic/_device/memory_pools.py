@@ -31,6 +31,6 @@ def trim(pool: int) -> None:
 
 
 def size_of_allocation_around(address: int) -> int:
-    """Gives 0 where there is none."""
+    """Gives the size of the driver's allocation that contains an address, or 0 where there is none."""
     status, _, size = bindings().cuMemGetAddressRange(address)
     return 0 if status else int(size)

@@ -30,7 +30,10 @@ _REASONS = {
 _TIMEOUT_SECONDS = 2.0
 # Without persistence mode, waking eight cards takes several seconds.
 _WAKING_SECONDS = 10.0
-_MOST_DEVICES, _MOST_BYTES, _MOST_CELSIUS, _MOST_MILLIWATTS = 256, 2**46, 200, 10**8
+_MOST_DEVICES = 256
+_MOST_BYTES = 2**46
+_MOST_CELSIUS = 200
+_MOST_MILLIWATTS = 10**8
 
 
 class _Answer(NamedTuple):
@@ -42,9 +45,8 @@ def _call(pynvml: Any, name: str, *arguments: object) -> _Answer:
     try:
         return _Answer(getattr(pynvml, name)(*arguments))
     except pynvml.NVMLError as error:
-        return _Answer(
-            None, _REASONS.get(error.value, Problem(f"NVML answered '{error}'", "see what `nvidia-smi` says"))
-        )
+        unlisted = Problem(f"NVML answered '{error}'", "see what `nvidia-smi` says")
+        return _Answer(None, _REASONS.get(error.value, unlisted))
     except (ValueError, IndexError, MemoryError):
         # The bindings decode text and size their buffers by what the driver says.
         return _Answer(None, _NONSENSE)
@@ -73,10 +75,13 @@ class Nvml:
         self._errors: dict[tuple[str, str], Problem | None] = {}  # by UUID and figure
 
     def _ask(self, name: str, *arguments: object, timeout: float | None = None) -> _Answer:
-        self._pynvml = self._pynvml or import_module("pynvml")
+        if not self._pynvml:
+            self._pynvml = import_module("pynvml")
         call: Callable[[], _Answer] = partial(_call, self._pynvml, name, *arguments)
         try:
-            return self._timeout_thread.call(call, timeout or _TIMEOUT_SECONDS) if self._timeout_thread else call()
+            if self._timeout_thread:
+                return self._timeout_thread.call(call, timeout or _TIMEOUT_SECONDS)
+            return call()
         except TimeoutError:
             return _Answer(None, NO_ANSWER)
 
@@ -96,7 +101,8 @@ class Nvml:
             except (ImportError, AttributeError, OSError) as error:
                 problem = f"{type(error).__name__}: {error}"
                 raise Unavailable(f"NVML's bindings failed ({problem})", "`gpumagic doctor` checks them") from None
-            if (count := self._ask_at_start("nvmlDeviceGetCount", is_vital=True) or 0) > _MOST_DEVICES:
+            count = self._ask_at_start("nvmlDeviceGetCount", is_vital=True) or 0
+            if count > _MOST_DEVICES:
                 raise Unavailable(*_NONSENSE)
             self._gpus = [gpu for index in range(count) for gpu in self._discover(index)]
         if not self._gpus:
@@ -105,31 +111,42 @@ class Nvml:
 
     def _discover(self, index: int) -> Iterator[Gpu]:
         ask = self._ask_at_start
-        if not (card := ask("nvmlDeviceGetHandleByIndex", index)):
+        card = ask("nvmlDeviceGetHandleByIndex", index)
+        if not card:
             return
         handles: dict[int | None, Any] = {}
         mode = ask("nvmlDeviceGetMigMode", card)
         if mode and mode[0] == self._pynvml.NVML_DEVICE_MIG_ENABLE:
-            for slot in range(_at_most(_MOST_DEVICES, ask("nvmlDeviceGetMaxMigDeviceCount", card)) or 0):
-                if instance := ask("nvmlDeviceGetMigDeviceHandleByIndex", card, slot):
+            slot_count = _at_most(_MOST_DEVICES, ask("nvmlDeviceGetMaxMigDeviceCount", card)) or 0
+            for slot in range(slot_count):
+                instance = ask("nvmlDeviceGetMigDeviceHandleByIndex", card, slot)
+                if instance:
                     handles[slot] = instance
-        for mig_index, handle in (handles or {None: card}).items():
-            if uuid := ask("nvmlDeviceGetUUID", handle):
-                self._handles[uuid], self._cards[uuid] = handle, card
-                gpu = Gpu(index, uuid, ask("nvmlDeviceGetName", handle) or "NVIDIA GPU", mig_index)
-                # For the total, which no process's figure can exceed.
-                self.memory(gpu)
-                yield gpu
+        if not handles:
+            handles[None] = card
+        for mig_index, handle in handles.items():
+            uuid = ask("nvmlDeviceGetUUID", handle)
+            if not uuid:
+                continue
+            self._handles[uuid] = handle
+            self._cards[uuid] = card
+            name = ask("nvmlDeviceGetName", handle) or "NVIDIA GPU"
+            gpu = Gpu(index, uuid, name, mig_index)
+            # For the total, which no process's figure can exceed.
+            self.memory(gpu)
+            yield gpu
 
     def memory(self, gpu: Gpu) -> DeviceMemory | None:
-        if (handle := self._handles.get(gpu.uuid)) is None:
+        handle = self._handles.get(gpu.uuid)
+        if handle is None:
             return None
         # The first version counts the driver's own reserve as used, which nvidia-smi does not.
         memory, last_error = self._ask("nvmlDeviceGetMemoryInfo", handle, self._pynvml.nvmlMemory_v2)
         if memory is None:
             memory, last_error = self._ask("nvmlDeviceGetMemoryInfo", handle)
         if memory is not None and not max(memory.used, memory.free) <= memory.total <= _MOST_BYTES:
-            memory, last_error = None, _NONSENSE
+            memory = None
+            last_error = _NONSENSE
         self._errors[gpu.uuid, "memory"] = last_error
         if memory is None or not memory.total:
             return None
@@ -137,7 +154,8 @@ class Nvml:
         return DeviceMemory(memory.total, memory.used, memory.free)
 
     def processes(self, gpu: Gpu) -> Mapping[int, int | None] | None:
-        if (handle := self._handles.get(gpu.uuid)) is None:
+        handle = self._handles.get(gpu.uuid)
+        if handle is None:
             return None
         listed, last_error = self._ask("nvmlDeviceGetComputeRunningProcesses", handle)
         most = self._totals.get(gpu.uuid, _MOST_BYTES)
@@ -150,10 +168,12 @@ class Nvml:
         return {process.pid: _at_most(most, process.usedGpuMemory) or None for process in listed}
 
     def last_error(self, gpu: Gpu) -> str:
-        return str(self._errors.get((gpu.uuid, "processes")) or self._errors.get((gpu.uuid, "memory")) or "")
+        problem = self._errors.get((gpu.uuid, "processes")) or self._errors.get((gpu.uuid, "memory"))
+        return str(problem) if problem else ""
 
     def vitals(self, gpu: Gpu) -> GpuStats:
-        if (card := self._cards.get(gpu.uuid)) is None:
+        card = self._cards.get(gpu.uuid)
+        if card is None:
             return GpuStats()
         rates = self._ask("nvmlDeviceGetUtilizationRates", self._handles[gpu.uuid]).value
         celsius = self._ask("nvmlDeviceGetTemperature", card, self._pynvml.NVML_TEMPERATURE_GPU).value

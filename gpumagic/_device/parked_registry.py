@@ -36,7 +36,8 @@ def _is_private(folder: Path) -> bool:
 
 
 def private_folder() -> Path:
-    (folder := _folder()).mkdir(mode=0o700, exist_ok=True)
+    folder = _folder()
+    folder.mkdir(mode=0o700, exist_ok=True)
     if not _is_private(folder):
         raise PermissionError(f"{folder} is not private to this user")
     return folder
@@ -54,12 +55,18 @@ def _remove(kind: str) -> None:
 
 
 def _read(kind: str, parse: Callable[[dict[str, Any]], Value]) -> dict[int, Value]:
-    """By PID. A killed process leaves its note behind, and its PID may go to another."""
+    """Reads the living processes' notes of one kind, by PID.
+
+    A killed process leaves its note behind, and its PID may go to another.
+    """
     found = {}
     with suppress(OSError):
-        for file in _folder().glob(f"*.{kind}") if sys.platform != "win32" and _is_private(_folder()) else ():
+        if sys.platform == "win32" or not _is_private(_folder()):
+            return {}
+        for file in _folder().glob(f"*.{kind}"):
             with suppress(OSError, ValueError, KeyError, psutil.Error):
-                note, process = json.loads(file.read_text()), psutil.Process(int(file.stem))
+                note = json.loads(file.read_text())
+                process = psutil.Process(int(file.stem))
                 # The start is counted from the boot, whose time moves when the clock is set.
                 if abs(process.create_time() - note["started"]) < 60 and process.status() != psutil.STATUS_ZOMBIE:
                     found[process.pid] = parse(note)
@@ -79,7 +86,7 @@ def parked_processes() -> dict[int, Sizes]:
 
 
 def publish_idle(status: IdleStatus | None) -> None:
-    """A kernel cannot tell its server, for which any message is activity."""
+    """Writes or removes the idle note. A kernel cannot tell its server, for which any message is activity."""
     if status is None:
         _remove("idle")
     else:
@@ -88,7 +95,8 @@ def publish_idle(status: IdleStatus | None) -> None:
 
 
 def _idle_status(note: dict[str, Any]) -> IdleStatus:
-    if (seconds := note["parks_in_seconds"]) is not None:
+    seconds = note["parks_in_seconds"]
+    if seconds is not None:
         seconds = round(max(0.0, note["written"] + seconds - time.time()), 1)
     return IdleStatus(seconds, note["above_percent"], note["has_freed"], note["refusal"], note["busy_with"])
 
@@ -99,7 +107,7 @@ def idle_processes() -> dict[int, IdleStatus]:
 
 @contextmanager
 def resume_lock() -> Iterator[None]:
-    """Two processes that resume at once must not both count on the same room."""
+    """Lets one process resume at a time, so that two do not both count on the same room."""
     import fcntl
 
     with (private_folder() / "resuming").open("w") as file:

@@ -41,28 +41,30 @@ def resident_bytes() -> int:
 
 
 def main_thread_seconds(pid: int) -> float:
-    """How much CPU time it has used. On Linux, it has the process's own number."""
+    """Says how much CPU time a process's main thread has used. On Linux, that thread has the process's own number."""
     threads = _ask(lambda: psutil.Process(pid).threads()) or ()
     return sum(thread.user_time + thread.system_time for thread in threads if thread.id == pid)
 
 
 def name_of(pid: int) -> str | None:
-    """None where the process has gone, or lives outside this container."""
+    """Gives a process's name, or None where it has gone, or lives outside this container."""
     return _ask(lambda: psutil.Process(pid).name())
 
 
 def command_of(pid: int) -> str | None:
-    """None for another user's process, whose arguments may hold secrets."""
+    """Gives a process's command line, or None for another user's process, whose arguments may hold secrets."""
 
     def read() -> str | None:
         process = psutil.Process(pid)
-        return shlex.join(process.cmdline()) or None if _is_ours(process) else None
+        if not _is_ours(process):
+            return None
+        return shlex.join(process.cmdline()) or None
 
     return _ask(read)
 
 
 def facts_of(pid: int) -> ProcessFacts | None:
-    """None where the process has gone, or lives outside this container."""
+    """Reads the facts of a process, or gives None where it has gone, or lives outside this container."""
 
     def read() -> ProcessFacts:
         process = psutil.Process(pid)
@@ -81,7 +83,10 @@ def facts_of(pid: int) -> ProcessFacts | None:
 
 
 def stamp_of(pid: int) -> object:
-    """Much cheaper than the facts. It changes when the process is stopped, continued, adopted or replaced."""
+    """Gives a value that changes when the process is stopped, continued, adopted or replaced.
+
+    It is much cheaper to read than the facts.
+    """
 
     def read() -> object:
         process = psutil.Process(pid)
@@ -92,7 +97,10 @@ def stamp_of(pid: int) -> object:
 
 
 def has_loaded_cuda(pid: int) -> bool | None:
-    """None where that cannot be seen: off Linux, and for a zombie or another user's process."""
+    """Says whether a process has loaded the driver's library.
+
+    It gives None where that cannot be seen: off Linux, and for a zombie or another user's process.
+    """
     try:
         mappings = Path(f"/proc/{pid}/maps").read_bytes()
     except OSError:
@@ -115,7 +123,8 @@ def own_group() -> set[int]:
 
 def new_orphans(old_group: set[int]) -> set[int]:
     """Lists the running processes that have joined this process's group, and have lost their parents."""
-    group, orphans = own_group(), set()
+    group = own_group()
+    orphans = set()
     for pid in group - old_group:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
@@ -126,7 +135,7 @@ def new_orphans(old_group: set[int]) -> set[int]:
 
 
 def sees_host_pids() -> bool:
-    """False in a container that numbers its processes by itself."""
+    """Says whether the PIDs here are the host's. They are not in a container that numbers its processes by itself."""
     return sys.platform != "linux" or _ask(lambda: Path("/proc/self/ns/pid").stat().st_ino) == _HOST_NAMESPACE
 
 
@@ -151,20 +160,21 @@ def _is_ours(process: psutil.Process) -> bool:
 
 
 def _first_session(pid: int, parent: int) -> int | None:
-    """The session that an orphan was started in, or None for a process that still has its parent.
+    """Gives the session that an orphan was started in, or None for a process that still has its parent.
 
     A child is in its parent's session or leads one of its own, so any other was adopted. The parent's
     PID would not tell: services are children of PID 1, and a desktop's orphans are not.
     """
     if sys.platform != "win32" and parent:
         with suppress(OSError):
-            if (session := os.getsid(pid)) not in (pid, os.getsid(parent)):
+            session = os.getsid(pid)
+            if session not in (pid, os.getsid(parent)):
                 return session
     return None
 
 
 def lineage_of(pid: int) -> tuple[int, ...]:
-    """The process itself, then those that it descends from."""
+    """Lists the PID of the process itself, then those that it descends from."""
     lineage: list[int] = []
     with suppress(psutil.Error):
         while pid and pid not in lineage and len(lineage) < _LONGEST_LINEAGE:

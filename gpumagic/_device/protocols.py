@@ -42,7 +42,7 @@ class CudaError(GpuMagicError):
 
     @property
     def is_fatal(self) -> bool:
-        """Whether CUDA documents this error as one after which the process can never use it again."""
+        """Says whether CUDA documents this error as one after which the process can never use it again."""
         return str(self).removeprefix("CUDA_ERROR_") in _FATAL_ERRORS
 
 
@@ -52,23 +52,23 @@ class GpuMonitor(Protocol):
     lists_local_pids: bool  # False where the PIDs may be those of a container's host
 
     def gpus(self) -> Sequence[Gpu]:
-        """Every card, with MIG instances in place of their parent. Raises `Unavailable`."""
+        """Lists every card, with MIG instances in place of their parent. Raises `Unavailable`."""
 
     def memory(self, gpu: Gpu) -> DeviceMemory | None: ...
 
     def processes(self, gpu: Gpu) -> Mapping[int, int | None] | None:
-        """Bytes by PID, for the processes that compute on this GPU."""
+        """Gives the bytes by PID, for the processes that compute on this GPU."""
 
     def vitals(self, gpu: Gpu) -> GpuStats: ...
 
     def driver_version(self) -> str | None: ...
 
     def last_error(self, gpu: Gpu) -> str:
-        """Why the last reading of memory or processes failed, unless the platform simply has no such figure."""
+        """Says why the last reading of memory or processes failed, unless the platform simply has no such figure."""
         return ""
 
     def close(self) -> None:
-        """End any thread. A later question starts it again."""
+        """Ends any thread. A later question starts it again."""
         return
 
 
@@ -102,65 +102,74 @@ class Checkpoint(Protocol):
     """Moves all of a process's GPU state to host RAM and back. Meanwhile its CUDA and NVML calls block."""
 
     def obstacle(self) -> str:
-        """Why it cannot be done here, or nothing."""
+        """Says why it cannot be done here, or nothing."""
 
     def take(self) -> None:
-        """Raises `CudaError`, after which the process can be in any state."""
+        """Moves the state to host RAM. Raises `CudaError`, after which the process can be in any state."""
 
     def is_taken(self) -> bool:
-        """False only if the process is known to be running."""
+        """Says whether the checkpoint may have been taken. It is False only if the process is known to be running."""
 
     def is_only_locked(self) -> bool:
-        """Whether the data is on the GPU, but calls still block."""
+        """Says whether the data is on the GPU, but calls still block."""
 
     def restore(self) -> None:
-        """Raises `CudaError`. For want of room that is final, so make sure of room first."""
+        """Moves the state back to the GPU.
+
+        It raises `CudaError`. For want of room that is final, so make sure of room first.
+        """
 
 
 class Driver(Protocol):
     """This process's CUDA contexts, by CUDA's own device numbers. It never creates one."""
 
     def contexts(self) -> Mapping[int, Gpu]:
-        """The devices that have a context, without nvidia-smi's numbers."""
+        """Gives the devices that have a context, without nvidia-smi's numbers."""
 
     def use_device(self, ordinal: int) -> AbstractContextManager[None]:
-        """Make a device's context current for this thread, for a moment. Calls made meanwhile spoil no capture."""
+        """Makes a device's context current for this thread, for a moment. Calls made meanwhile spoil no capture."""
 
     def sparing_captures(self) -> AbstractContextManager[None]:
-        """Meanwhile, no call on this thread spoils a graph capture, not even the freeing of another thread's array."""
+        """Keeps this thread's calls from spoiling a graph capture, for the length of a block.
+
+        That includes the freeing of another thread's array.
+        """
 
     def free_bytes(self, ordinal: int) -> int:
-        """On the whole device. It is quicker to read than any figure of `GpuMonitor`."""
+        """Says how much is free on the whole device. It is quicker to read than any figure of `GpuMonitor`."""
 
     def stack(self, ordinal: int) -> Stack:
-        """Raises `CudaError` once the context has had a sticky error."""
+        """Reads the context's stack limit. Raises `CudaError` once the context has had a sticky error."""
 
     def set_stack_limit(self, ordinal: int, limit: int) -> None: ...
 
     def stack_needs(self, ordinal: int, modules: Iterable[int]) -> set[int]:
-        """The stack limits that launching the loaded kernels of these modules would set."""
+        """Gives the stack limits that launching the loaded kernels of these modules would set."""
 
     def synchronize(self, ordinal: int) -> None:
-        """It spoils any graph capture that is open, and then raises `CudaError`."""
+        """Waits for the device's work. It spoils any graph capture that is open, and then raises `CudaError`."""
 
     def is_capturing(self, ordinal: int, streams: Iterable[int]) -> bool:
-        """Whether a graph is being captured on one of these streams, or on any that blocks the default one."""
+        """Says whether a graph is being captured on one of these streams, or on any that blocks the default one."""
 
     def extents(self, ordinal: int, addresses: Iterable[int]) -> list[Extent]:
-        """The driver's allocations that contain these addresses, in order."""
+        """Lists the driver's allocations that contain these addresses, in order."""
 
     def map_host(self, ordinal: int, sizes: Sequence[int], meanwhile: Callable[[], None]) -> list[HostPages]:
-        """`meanwhile` is called now and then, and may raise."""
+        """Maps host RAM of each size for the GPU to use. `meanwhile` is called now and then, and may raise."""
 
     def copy(self, target: int, source: int, size: int) -> None:
-        """Between any two kinds of memory, with a device current. It may return before the copy is done."""
+        """Copies between any two kinds of memory, with a device current. It may return before the copy is done."""
 
     def tracing(
         self, allocated: Callable[[int, int], None], freed: Callable[[int], None]
     ) -> AbstractContextManager[None]:
-        """Meanwhile, call back for each allocation (address, size) and free. Raises `Unavailable`."""
+        """Calls back for each allocation (address, size) and free within the block. Raises `Unavailable`."""
 
     def checkpoint(self) -> Checkpoint: ...
 
     def sync_calls_blocked(self, may_end: Event) -> AbstractContextManager[None]:
-        """Meanwhile, or until `may_end`, calls that wait for the GPU fail. They would crash a checkpointed process."""
+        """Makes the calls that wait for the GPU fail, until the block ends or `may_end` is set.
+
+        They would crash a checkpointed process.
+        """

@@ -22,7 +22,10 @@ def _end_capture(cuda: Any, stream: Any, afterwards: ExitStack) -> None:
 
 @contextmanager
 def sync_calls_blocked(contexts: Iterable[AbstractContextManager[None]], may_end: Event) -> Iterator[None]:
-    """Raises `CudaError`. It has a thread of its own, since a capture must end on the one where it began."""
+    """Keeps an empty capture open in each context until the block ends or `may_end` is set. Raises `CudaError`.
+
+    It has a thread of its own, since a capture must end on the one where it began.
+    """
     begun: Future[None] = Future()
     cuda = bindings()
 

@@ -21,7 +21,8 @@ class _Job:
     """A call. A `Future` would take longer to hand its answer over than most calls do."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
-        self._function, self.is_awaited = function, True
+        self._function = function
+        self.is_awaited = True
         self.answer: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
 
     def run(self) -> None:
@@ -37,17 +38,19 @@ class _Worker(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="gpumagic NVML", daemon=True)
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._lock, self._pid = threading.Lock(), os.getpid()
-        self._has_ended = self.is_stuck = False
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._has_ended = False
+        self.is_stuck = False
         self.start()
 
     @property
     def is_serving(self) -> bool:
-        """A forked child has the object, but not the thread."""
+        """Says whether the thread still takes jobs. A forked child has the object, but not the thread."""
         return self._pid == os.getpid() and not self._has_ended
 
     def take(self, job: _Job | None) -> bool:
-        """False if it has just ended. None makes it end unless other jobs are waiting."""
+        """Queues a job, and gives False if the thread has just ended. None ends it unless other jobs are waiting."""
         with self._lock:
             self._jobs.put(job)
             return not self._has_ended
@@ -75,8 +78,12 @@ class TimeoutThread:
         self._worker: _Worker | None = None
 
     def call(self, function: Callable[[], Value], timeout: float) -> Value:
-        """Raises `TimeoutError` after `timeout` seconds, and from then on at once, until that call returns."""
-        worker = self._hand_over(job := _Job(function))
+        """Calls a function on the thread, and gives its result.
+
+        It raises `TimeoutError` after `timeout` seconds, and from then on at once, until that call returns.
+        """
+        job = _Job(function)
+        worker = self._hand_over(job)
         for _ in range(round(timeout / _WAIT_SECONDS)):
             with suppress(Empty):
                 value, error = job.answer.get(timeout=_WAIT_SECONDS)
@@ -101,7 +108,8 @@ class TimeoutThread:
         return worker
 
     def close(self) -> None:
-        """End the thread, if the driver lets go of it. A later call starts another."""
-        if (worker := self._worker) and worker.is_serving and not worker.is_stuck:
+        """Ends the thread, if the driver lets go of it. A later call starts another."""
+        worker = self._worker
+        if worker and worker.is_serving and not worker.is_stuck:
             worker.take(None)
             worker.join(1)
