@@ -36,7 +36,10 @@ class UnknownVersion(GpuMagicError):
 
 
 def without_frames(error: AnyError) -> AnyError:
-    """A kept error's frames would keep every array that a command had in hand, and make it look shared."""
+    """Strips an error of its traceback and context, and returns it.
+
+    A kept error's frames would keep every array that a command had in hand, and make it look shared.
+    """
     clear_frames(error.__traceback__)
     error.__context__ = None
     return error.with_traceback(None)
@@ -44,7 +47,7 @@ def without_frames(error: AnyError) -> AnyError:
 
 @contextmanager
 def warn_on_fault(task: str) -> Iterator[None]:
-    """Turn a fault of ours into one warning, so that it never fails the measured code."""
+    """Turns a fault of ours into one warning, so that it never fails the measured code."""
     try:
         yield
     except Exception as error:

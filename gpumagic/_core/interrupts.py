@@ -41,7 +41,7 @@ class _Holder:
             handler(signal.SIGINT, None)
 
     def after_fork(self) -> None:
-        """If another thread forked, the block that holds interrupts never ends in the child."""
+        """Stops holding interrupts in a child. If another thread forked, the block that holds them never ends there."""
         self.is_pending = self.is_firm = False
         self.release()
 
@@ -56,7 +56,10 @@ def gets_signals() -> bool:
 
 
 class interrupts_held:
-    """Blocks can nest. Off the main thread, which gets no interrupts, it does nothing."""
+    """Holds interrupts until the block ends. Blocks can nest.
+
+    Off the main thread, which gets no interrupts, it does nothing.
+    """
 
     _is_outermost = False
 
@@ -72,7 +75,10 @@ class interrupts_held:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """For a step that moves data. Nothing lets an interrupt through, and an error is raised in place of one."""
+    """Holds interrupts for a step that moves data.
+
+    Not even `allow_interrupt` lets one through, and an error from the block is raised in place of one.
+    """
     if _holder.is_firm or not gets_signals():
         yield
         return
@@ -101,14 +107,17 @@ def is_interrupt_held() -> bool:
 
 
 def allow_interrupt() -> None:
-    """For a point at which the work can be dropped."""
+    """Delivers an interrupt that is being held. Call it at a point at which the work can be dropped."""
     if is_interrupt_held():
         _holder.deliver(_holder.handler)
 
 
 @contextmanager
 def repeat_dropped_interrupt(unraisable: Any) -> Iterator[None]:
-    """Around `sys.unraisablehook`. It comes a moment later, since it would be dropped again inside that call."""
+    """Wraps `sys.unraisablehook`, and repeats an interrupt that Python dropped.
+
+    The interrupt comes a moment later, since it would be dropped again inside that call.
+    """
     yield
     if issubclass(unraisable.exc_type, KeyboardInterrupt) and gets_signals():
         threading.Timer(_SECONDS_TO_RETURN, interrupt_main).start()

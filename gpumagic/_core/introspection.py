@@ -6,7 +6,8 @@ from functools import lru_cache
 from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
-_IS_HEAP_TYPE, _HAS_GC = 1 << 9, 1 << 14
+_IS_HEAP_TYPE = 1 << 9
+_HAS_GC = 1 << 14
 
 _flags_of = vars(type)["__flags__"].__get__
 dict_of = vars(type)["__dict__"].__get__
@@ -19,17 +20,17 @@ globals_of = vars(ModuleType)["__dict__"].__get__
 
 
 def can_be_tracked(cls: type) -> bool:
-    """Whether the garbage collector can see its instances."""
+    """Says whether the garbage collector can see a class's instances."""
     return bool(_flags_of(cls) & _HAS_GC)
 
 
 def is_heap_type(cls: type) -> bool:
-    """Whether its instances refer to it, as those of every class that is written in Python do."""
+    """Says whether a class's instances refer to it, as those of every class that is written in Python do."""
     return bool(_flags_of(cls) & _IS_HEAP_TYPE)
 
 
 def package_of(cls: type) -> str:
-    """The name of the module that defines a class, or nothing where it has none."""
+    """Gives the name of the module that defines a class, or nothing where it has none."""
     try:
         name = module_of(cls)
     except AttributeError:
@@ -38,7 +39,7 @@ def package_of(cls: type) -> str:
 
 
 def attribute_dict(value: object) -> Any:
-    """The dict of an instance or a class, or None."""
+    """Gives the dict of an instance or a class, or None."""
     if issubclass(type(value), type):
         return next((child for child in gc.get_referents(value) if type(child) is dict), None)
     for cls in mro_of(type(value)):
@@ -54,11 +55,12 @@ def is_within(module: str, packages: tuple[str, ...]) -> bool:
 
 
 def all_subclasses(classes: Iterable[type]) -> list[type]:
-    """With the classes themselves."""
+    """Lists these classes and all that derive from them."""
     found: dict[int, type] = {}
     pending = list(classes)
     while pending:
-        if id(cls := pending.pop()) not in found:
+        cls = pending.pop()
+        if id(cls) not in found:
             found[id(cls)] = cls
             pending += type.__subclasses__(cls)
     return list(found.values())

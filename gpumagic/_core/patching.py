@@ -38,9 +38,14 @@ def _with_listeners(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def around_calls(owner: object, name: str, listener: Listener) -> Iterator[None]:
-    """Meanwhile, each call of a module's function runs inside `listener(*arguments)`. Blocks can end in any order."""
-    if not hasattr(wrapper := getattr(owner, name), "gpumagic_listeners"):
-        setattr(owner, name, wrapper := _with_listeners(wrapper))
+    """Runs each call of a module's function inside `listener(*arguments)`, for the length of a block.
+
+    Blocks can end in any order.
+    """
+    wrapper = getattr(owner, name)
+    if not hasattr(wrapper, "gpumagic_listeners"):
+        wrapper = _with_listeners(wrapper)
+        setattr(owner, name, wrapper)
     listeners = vars(wrapper)["gpumagic_listeners"]
     listeners.append(listener)
     try:

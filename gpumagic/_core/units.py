@@ -19,27 +19,32 @@ _SECONDS = {
 
 
 def parse_size(text: str) -> int:
-    """GB is a power of 1000 and GiB a power of 1024, in any letter case."""
-    if not (size := _SIZE.fullmatch(text.strip().lower())) or (size[3] and not size[2]):
+    """Reads a size as bytes. GB is a power of 1000 and GiB a power of 1024, in any letter case."""
+    size = _SIZE.fullmatch(text.strip().lower())
+    # An "i" needs a prefix before it.
+    if not size or (size[3] and not size[2]):
         raise BadArgument(f"{text[:40]!r} is not a size; write it as 2GiB, 1.5 GB or 512MiB")
     number, prefix, binary, unit = size.groups()
     if not (unit or binary):
         letter = prefix.upper() or "M"
         choices = f"{number}{letter}iB or {number}{letter}B" if prefix else f"{number}B, {number}MiB or {number}GiB"
         raise BadArgument(f"{text!r} could mean {choices}; say which")
-    return int(Decimal(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix))
+    base = 1024 if binary else 1000
+    return int(Decimal(number) * base ** _PREFIXES.index(prefix))
 
 
 def parse_duration(text: str) -> float:
-    """In seconds, and 0 for "off"."""
-    if (words := text.strip().lower()) in ("off", "never"):
+    """Reads a time as seconds, and "off" as 0."""
+    words = text.strip().lower()
+    if words in ("off", "never"):
         return 0.0
     spans = _SPAN.findall(words)
     if spans == [(words, "")]:
         raise BadArgument(f"{text!r} could mean {words}s, {words}m or {words}h; say which, or say off")
     if not spans or _SPAN.sub("", words) or not all(unit in _SECONDS for _, unit in spans):
         raise BadArgument(f"{text[:40]!r} is not a time; write it as 90s, 30m, 2h or off")
-    if (seconds := sum(float(number) * _SECONDS[unit] for number, unit in spans)) < 1:
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in spans)
+    if seconds < 1:
         raise BadArgument(f"{text!r} is less than a second; give a longer time, or say off")
     return seconds
 
@@ -51,7 +56,7 @@ def format_duration(seconds: float) -> str:
 
 
 def checked_size(size: object, name: str) -> int:
-    """For an argument that takes bytes or a size."""
+    """Gives the bytes for an argument that takes a number or a size, and raises `BadArgument` for anything else."""
     if isinstance(size, str):
         return parse_size(size)
     if isinstance(size, bool) or not isinstance(size, int | float) or not 0 <= size < math.inf:
@@ -69,16 +74,23 @@ def format_size(size: int | None) -> str:
 
 
 def format_delta(delta: int) -> str:
-    return f"{'-' if delta < 0 else '+'}{format_size(abs(delta))}" if delta else "±0"
+    if not delta:
+        return "±0"
+    sign = "-" if delta < 0 else "+"
+    return f"{sign}{format_size(abs(delta))}"
 
 
 def format_list(names: Sequence[str], most: int = 3) -> str:
     rest = len(names) - most
-    return ", ".join(names[:most]) + f" and {rest:,} more" if rest > 1 else ", ".join(names)
+    if rest > 1:
+        return ", ".join(names[:most]) + f" and {rest:,} more"
+    return ", ".join(names)
 
 
 def format_threads(names: Sequence[str]) -> str:
-    return f"the thread{'s' * (len(names) > 1)} {format_list([repr(name) for name in names])}"
+    noun = "threads" if len(names) > 1 else "thread"
+    quoted = [repr(name) for name in names]
+    return f"the {noun} {format_list(quoted)}"
 
 
 def format_times(count: int) -> str:
@@ -86,4 +98,5 @@ def format_times(count: int) -> str:
 
 
 def format_count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"

@@ -28,10 +28,15 @@ _pauses: set[object] = set()
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A walk makes enough objects to start a collection, which would change what it is looking at."""
+    """Pauses the garbage collector, and holds interrupts, for the length of a block.
+
+    A walk makes enough objects to start a collection, which would change what it is looking at.
+    """
     with interrupts_held():
-        if was_enabled := gc.isenabled():
-            _pauses.add(pause := object())
+        was_enabled = gc.isenabled()
+        if was_enabled:
+            pause = object()
+            _pauses.add(pause)
             gc.disable()
         try:
             yield
@@ -46,7 +51,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def _resume_collector() -> None:
-    """If another thread forked, the pause never ends in the child."""
+    """Ends the pause in a forked child. If another thread forked, it would never end there."""
     if _pauses:
         _pauses.clear()
         gc.enable()
@@ -57,7 +62,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _selected(source: Callable[[], list[Any]], wanted: Callable[[Iterator[type]], Iterator[bool]]) -> list[Any]:
-    """Those of the collector's objects whose class is wanted, which that of tuples must not be.
+    """Lists those of the collector's objects whose class is wanted. Tuples must not be wanted.
 
     A reference to a tuple that another thread is still building makes that thread fail with a `SystemError`. So the
     whole list is made, filtered and emptied in one call that runs no Python, during which no other thread can run.
@@ -74,43 +79,47 @@ def _selected(source: Callable[[], list[Any]], wanted: Callable[[Iterator[type]]
 
 
 def listed_objects() -> list[Any]:
-    """What the collector lists, without the tuples."""
+    """Gives what the collector lists, without the tuples."""
     return _selected(gc.get_objects, lambda classes: map(is_not, classes, repeat(tuple)))
 
 
 def listed_instances(classes: Sequence[type]) -> list[Any]:
-    """The instances that the collector lists."""
+    """Gives the instances of these classes that the collector lists."""
     tracked = list(filter(can_be_tracked, all_subclasses(classes)))
     wanted = set(map(class_key, tracked))
     # Asking what refers to the classes takes half as long as listing everything.
-    source = partial(gc.get_referrers, *tracked) if all(map(is_heap_type, tracked)) else gc.get_objects
+    are_heap_types = all(map(is_heap_type, tracked))
+    source = partial(gc.get_referrers, *tracked) if are_heap_types else gc.get_objects
     return _selected(source, lambda found: map(wanted.__contains__, map(class_key, found)))
 
 
 def referrers_of(objects: Sequence[object], but: type) -> list[Any]:
-    """Without tuples, and the instances of one more class."""
-    unwanted, source = {class_key(tuple), class_key(but)}, partial(gc.get_referrers, *objects)
+    """Lists what refers to these objects, leaving out tuples and the instances of `but`."""
+    unwanted = {class_key(tuple), class_key(but)}
+    source = partial(gc.get_referrers, *objects)
     return _selected(source, lambda found: map(not_, map(unwanted.__contains__, map(class_key, found))))
 
 
 def is_frozen(value: object, listed: list[Any]) -> bool:
-    """Whether `gc.freeze()` has hidden this object from the collector."""
+    """Says whether `gc.freeze()` has hidden this object from the collector."""
     return not any(map(is_, listed, repeat(value)))
 
 
 def all_objects() -> list[Any]:
-    """All that the collector tracks. Tuples and frozen objects are found through whatever refers to them."""
+    """Lists all that the collector tracks. Tuples and frozen objects are found through whatever refers to them."""
     objects = listed_objects()
     # Python has made this before any code can freeze the heap.
     has_frozen = is_frozen(os.environ, objects)
     # Before Python 3.12.5, asking for the referents of asyncio's C module corrupts the process.
     asyncio = sys.modules.get("_asyncio")
     objects = list(filter(partial(is_not, asyncio), objects))
-    seen = {id(asyncio), *(map(id, objects) if has_frozen else ())}
+    seen = {id(asyncio)}
+    if has_frozen:
+        seen.update(map(id, objects))
     level = [sys.modules, *_running_values(), *gc.get_referents(*objects)]
     while level:
         unlisted = level if has_frozen else compress(level, map(is_, map(type, level), repeat(tuple)))
-        fresh = {id(one): one for one in filter(gc.is_tracked, unlisted) if id(one) not in seen}
+        fresh = {id(child): child for child in filter(gc.is_tracked, unlisted) if id(child) not in seen}
         seen.update(fresh)
         objects += fresh.values()
         level = gc.get_referents(*fresh.values())
@@ -118,7 +127,7 @@ def all_objects() -> list[Any]:
 
 
 def keep_for_good(value: object) -> None:
-    """Not even the interpreter's exit will finalise it."""
+    """Keeps an object alive. Not even the interpreter's exit will finalise it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
@@ -128,7 +137,7 @@ def tracked_instances(classes: Sequence[type], objects: Sequence[Any]) -> list[A
 
 
 def all_instances(classes: Sequence[type]) -> list[Any]:
-    """Also finds the instances that the collector does not list, through whatever refers to them."""
+    """Lists the instances of these classes. Any that the collector does not list is found by its referrers."""
     if not classes:
         return []
     if all(map(can_be_tracked, classes)):
@@ -143,7 +152,7 @@ def all_instances(classes: Sequence[type]) -> list[Any]:
 
 
 def untracked_locals() -> list[Any]:
-    return list({id(one): one for one in filterfalse(gc.is_tracked, _running_values())}.values())
+    return list({id(value): value for value in filterfalse(gc.is_tracked, _running_values())}.values())
 
 
 class Level(NamedTuple):
@@ -163,54 +172,56 @@ def _untracked_among(objects: list[Any]) -> list[Any]:
 
 
 def references_from(objects: list[Any]) -> Iterator[Level]:
-    """All that these refer to, then what the untracked among those refer to, and so on."""
-    level, entered = [*objects, *untracked_locals()], set[int]()
+    """Gives all that these objects refer to, then what the untracked among those refer to, and so on."""
+    level = [*objects, *untracked_locals()]
+    entered: set[int] = set()
     for depth in count():
         # Tuples that share their parts would double at each level. Checking is slow, and the first levels are large.
         if depth > _LARGE_LEVELS:
-            level = list({id(one): one for one in level}.values())
+            level = list({id(parent): parent for parent in level}.values())
         if not level:
             return
-        arrays = {id(one): one for one in object_arrays(level) if id(one) not in entered}
+        arrays = {id(array): array for array in object_arrays(level) if id(array) not in entered}
         entered.update(arrays)
         children = [*gc.get_referents(*level), *chain.from_iterable(map(items_of, arrays.values()))]
-        yield Level(children, level := _untracked_among(children))
+        level = _untracked_among(children)
+        yield Level(children, level)
 
 
 def numpys_array_type() -> Any:
-    """Something that no class derives from, unless the real NumPy has been imported."""
+    """Gives `numpy.ndarray` if the real NumPy has been imported, or else `()`, from which no class derives."""
     numpy = sys.modules.get("numpy")
     found = globals_of(numpy).get("ndarray") if issubclass(type(numpy), ModuleType) else None
     return found if type(found) is type else ()
 
 
 def object_arrays(objects: list[Any]) -> list[Any]:
-    """The NumPy arrays of objects among these, whose references the collector cannot see."""
+    """Lists the NumPy arrays of objects among these, whose references the collector cannot see."""
     ndarray = numpys_array_type()
-    return (
-        [one for one in tracked_instances([ndarray], objects) if ndarray.dtype.__get__(one).kind == "O"]
-        if ndarray
-        else []
-    )
+    if not ndarray:
+        return []
+    return [array for array in tracked_instances([ndarray], objects) if ndarray.dtype.__get__(array).kind == "O"]
 
 
 def items_of(object_array: Any) -> list[Any]:
-    """For a view, only its base, which is what holds the items."""
+    """Lists the items of a NumPy array of objects. For a view it lists only the base, which is what holds the items."""
     ndarray = numpys_array_type()
     base = ndarray.base.__get__(object_array)
     return list(ndarray.flat.__get__(object_array)) if base is None else [base]
 
 
 def ids_in_object_arrays(objects: list[Any]) -> list[int]:
-    """An entry for each reference from a NumPy array that these objects hold."""
-    if not (ndarray := numpys_array_type()):
+    """Lists an id for each reference from a NumPy array that these objects hold."""
+    ndarray = numpys_array_type()
+    if not ndarray:
         return []
-    arrays = {id(one): one for level in references_from(objects) for one in level.instances([ndarray])}
+    arrays = {id(found): found for level in references_from(objects) for found in level.instances([ndarray])}
     # As plain arrays, so that no subclass's code runs. A view has no references of its own.
-    pending = [ndarray.view(one, ndarray) for one in arrays.values() if ndarray.base.__get__(one) is None]
+    pending = [ndarray.view(found, ndarray) for found in arrays.values() if ndarray.base.__get__(found) is None]
     ids: list[int] = []
     while pending:
-        if (array := pending.pop()).dtype.kind == "O":
+        array = pending.pop()
+        if array.dtype.kind == "O":
             ids += map(id, array.flat)
         elif array.dtype.hasobject:
             pending += (array[field] for field in array.dtype.names or ())
@@ -218,7 +229,7 @@ def ids_in_object_arrays(objects: list[Any]) -> list[int]:
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    """`traceback.walk_stack` also reads the line numbers, which is slow."""
+    """Gives a frame and its callers. `traceback.walk_stack` also reads the line numbers, which is slow."""
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -247,13 +258,16 @@ def _thread_names() -> dict[int | None, str]:
 
 
 def other_stacks() -> list[tuple[int, str, list[FrameType]]]:
-    """Every other thread's number, name and running frames, innermost first."""
+    """Lists every other thread's number, name and running frames, innermost first."""
     names = _thread_names()
     return [(ident, names.get(ident, str(ident)), frames) for ident, frames in _other_stacks().items()]
 
 
 def running_locals() -> Iterator[tuple[FrameType, str, dict[str, Any]]]:
-    """Each running frame that is not ours, with its thread's name and its variables, which the collector cannot see."""
+    """Gives each running frame that is not ours, with its thread's name and its variables.
+
+    The collector cannot see those variables.
+    """
     names = _thread_names()
     for ident, frames in {**_other_stacks(), threading.get_ident(): _callers()}.items():
         for frame in filterfalse(_is_ours, frames):
@@ -261,7 +275,7 @@ def running_locals() -> Iterator[tuple[FrameType, str, dict[str, Any]]]:
 
 
 def program_roots(bookkeeping: Sequence[object]) -> list[Root]:
-    """All that keeps objects alive beside the user's names: modules, and the frames that are running."""
+    """Lists all that keeps objects alive beside the user's names: modules, and the frames that are running."""
     roots = [
         Root(f"{name}.__dict__", (globals_of(module),), Kind.MODULE)
         for name, module in list(sys.modules.items())
@@ -276,7 +290,7 @@ def program_roots(bookkeeping: Sequence[object]) -> list[Root]:
 
 
 def held_from_outside(objects: list[Any], holders: Sequence[object] = (), known: Mapping[int, int] = {}) -> list[Any]:
-    """The objects with more references than they get from each other and `holders`, and than are `known` by id."""
+    """Lists the objects with more references than they get from each other and `holders`, plus those `known` by id."""
     inside = Counter(map(id, gc.get_referents(*objects, *holders)))
     inside.update(known)
     # The new list stands for an object that nothing else refers to.

@@ -13,7 +13,7 @@ from gpumagic._records.messages import NOTHING, Message
 
 
 def least_worth_dropping(kind: Kind) -> int:
-    """How many bytes a root must free for a reset to drop it. An output may be the only copy of a result."""
+    """Says how many bytes a root must free for a reset to drop it. An output may be the only copy of a result."""
     return 2**20 if kind == Kind.OUTPUT else 1
 
 
@@ -49,15 +49,18 @@ class Namespace(Protocol):
     def can_delete(self, name: str) -> bool: ...
 
     def drop(self, kind: Kind, names: Collection[str]) -> None:
-        """Let go of these roots."""
+        """Lets go of these roots."""
 
 
 def _may_be_traced(frame: FrameType) -> bool:
-    return frame.f_trace is not None or type(threading.getprofile() or sys.getprofile()) in (FunctionType, MethodType)
+    if frame.f_trace is not None:
+        return True
+    profiler = threading.getprofile() or sys.getprofile()
+    return type(profiler) in (FunctionType, MethodType)
 
 
 def frame_locals(frame: FrameType) -> dict[str, Any]:
-    """A copy of a function's local variables that leaves no other reference to them behind."""
+    """Copies a function's local variables, and leaves no other reference to them behind."""
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return {}
     view = frame.f_locals
@@ -101,10 +104,12 @@ class FunctionNamespace:
     """A running function's locals, in front of another namespace."""
 
     def __init__(self, frame: FrameType, outer: Namespace) -> None:
-        self._frame, self._outer = frame, outer
+        self._frame = frame
+        self._outer = outer
 
     def roots(self) -> Roots:
-        variables, outer = frame_locals(self._frame), self._outer.roots()
+        variables = frame_locals(self._frame)
+        outer = self._outer.roots()
         others = [
             Root(f"{root.name} (global)", root.values) if root.name in variables else root for root in outer.entries
         ]

@@ -35,7 +35,7 @@ def _in_another_module(function: Any) -> Any:
 
 
 def _borrows_arguments() -> bool:
-    """Since Python 3.14, a local variable that is passed to a function gains no reference."""
+    """Says whether a local variable that is passed to a function gains no reference, as since Python 3.14."""
 
     def count_in_callee(argument: object) -> int:
         return sys.getrefcount(argument)
@@ -45,7 +45,7 @@ def _borrows_arguments() -> bool:
 
 
 def _ids_of_locals() -> Iterator[int]:
-    """Gives one for each reference that a running function's variables own, apart from those in cells."""
+    """Gives an id for each reference that a running function's variables own, apart from those in cells."""
     may_borrow = _borrows_arguments()
     in_callers: set[tuple[str, int]] = set()
     for frame, thread, variables in reversed(list(running_locals())):
@@ -60,14 +60,19 @@ def _ids_of_locals() -> Iterator[int]:
 
 
 def _without_running_generators(objects: list[Any]) -> list[Any]:
-    """The collector sometimes sees the variables of these, which are counted with those of all running functions."""
+    """Leaves out the generators and coroutines that are running.
+
+    The collector sometimes sees their variables, which are counted with those of all running functions.
+    """
     running = {id(frame) for frame, _, _ in running_locals()}
     left_out = set()
     for cls, prefix in _GENERATORS.items():
         for generator in tracked_instances([cls], objects):
             if getattr(generator, f"{prefix}_running") and id(getattr(generator, f"{prefix}_frame")) in running:
                 left_out.add(id(generator))
-    return [found for found in objects if id(found) not in left_out] if left_out else objects
+    if not left_out:
+        return objects
+    return [found for found in objects if id(found) not in left_out]
 
 
 def _search(classes: Sequence[type]) -> tuple[dict[int, Any], Counter[int]]:
@@ -117,17 +122,18 @@ class Scan:
         return list(chain.from_iterable(groups))
 
     def freed_with(self, caches: Sequence[Any], parts: Collection[str] = ()) -> set[int]:
-        """The ids of what has no holder but these caches. `parts` names the classes that a cache is made of."""
-        left, freed = self.references.copy(), set(map(id, caches))
+        """Gives the ids of what has no holder but these caches. `parts` names the classes that a cache is made of."""
+        left = self.references.copy()
+        freed = set(map(id, caches))
         level = gc.get_referents(*{id(cache): cache for cache in caches}.values())
         while level:
             left.subtract(filter(self.references.__contains__, map(id, level)))
-            going = {id(one): one for one in level if id(one) not in freed and self._goes(one, left, parts)}
+            going = {id(child): child for child in level if id(child) not in freed and self._goes(child, left, parts)}
             freed.update(going)
             level = gc.get_referents(*going.values())
         return freed
 
-    def _goes(self, one: object, left: Counter[int], parts: Collection[str]) -> bool:
-        if id(one) in self.references:
-            return left[id(one)] <= 0 and id(one) not in self.unseen
-        return type(one) in (tuple, list, dict, set) or type(one).__name__ in parts
+    def _goes(self, child: object, left: Counter[int], parts: Collection[str]) -> bool:
+        if id(child) in self.references:
+            return left[id(child)] <= 0 and id(child) not in self.unseen
+        return type(child) in (tuple, list, dict, set) or type(child).__name__ in parts
