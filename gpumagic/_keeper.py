@@ -25,20 +25,29 @@ from gpumagic._device.protocols import CudaError, GpuMonitor
 from gpumagic._records.devices import DeviceMemory, Gpu
 from gpumagic._setup.gpu_monitor import open_monitor
 
-_LEAST_MARGIN, _MARGIN_SHARE = 256 * 2**20, 0.05
-_READINGS, _SECONDS_APART = 11, 0.05
+_LEAST_MARGIN = 256 * 2**20
+_MARGIN_SHARE = 0.05
+_READINGS = 11
+_SECONDS_APART = 0.05
 # Free memory that moved by some amount while it was watched may move this many times as far during the restore.
 _SWING_FACTOR = 4
-_SILENT_SECONDS, _SECONDS_TO_ANSWER, _SECONDS_TO_PREPARE = 1.5, 1.5, 0.3
+_SILENT_SECONDS = 1.5
+_SECONDS_TO_ANSWER = 1.5
+_SECONDS_TO_PREPARE = 0.3
 
 
 def free_memory_problem(gpu_monitor: GpuMonitor, sizes: Sizes) -> str:
-    """What is wrong, or nothing."""
+    """Says why the kernel would not fit on its GPUs, or gives nothing if it would."""
     gpus = [gpu for gpu in gpu_monitor.gpus() if gpu.uuid in sizes]
     if len(gpus) < len(sizes):
         return "The driver no longer lists a GPU that this kernel used."
-    by_gpu = zip(gpus, zip(*_readings(gpu_monitor, gpus), strict=True), strict=True)
-    return "\n".join(filter(None, (_verdict(gpu_monitor, gpu, sizes[gpu.uuid], readings) for gpu, readings in by_gpu)))
+    readings_by_gpu = zip(*_readings(gpu_monitor, gpus), strict=True)
+    problems = []
+    for gpu, readings in zip(gpus, readings_by_gpu, strict=True):
+        problem = _verdict(gpu_monitor, gpu, sizes[gpu.uuid], readings)
+        if problem:
+            problems.append(problem)
+    return "\n".join(problems)
 
 
 def _readings(gpu_monitor: GpuMonitor, gpus: Sequence[Gpu]) -> Iterator[list[DeviceMemory | None]]:
@@ -48,13 +57,16 @@ def _readings(gpu_monitor: GpuMonitor, gpus: Sequence[Gpu]) -> Iterator[list[Dev
 
 
 def _verdict(gpu_monitor: GpuMonitor, gpu: Gpu, size: int, readings: Sequence[DeviceMemory | None]) -> str:
-    if None in readings or (last := readings[-1]) is None:
+    last = readings[-1]
+    if last is None or None in readings:
         return f"The driver does not say how much of {gpu.label} is free."
     # A process that filled the GPU must still be let back onto an empty one.
     spare = max(0, last.used_bytes + last.free_bytes - size)
-    needed = size + min(max(_LEAST_MARGIN, int(size * _MARGIN_SHARE)), spare // 2)
+    margin = max(_LEAST_MARGIN, int(size * _MARGIN_SHARE))
+    needed = size + min(margin, spare // 2)
     free = [reading.free_bytes for reading in readings if reading]
-    if min(free) - _SWING_FACTOR * (max(free) - min(free)) >= needed:
+    swing = max(free) - min(free)
+    if min(free) - _SWING_FACTOR * swing >= needed:
         return ""
     if last.free_bytes < needed:
         state = f"only {format_size(last.free_bytes)} is free"
@@ -64,7 +76,8 @@ def _verdict(gpu_monitor: GpuMonitor, gpu: Gpu, size: int, readings: Sequence[De
 
 
 def _holders(gpu_monitor: GpuMonitor, gpu: Gpu) -> str:
-    largest_first = sorted((gpu_monitor.processes(gpu) or {}).items(), key=lambda entry: -(entry[1] or 0))
+    sizes_by_pid = gpu_monitor.processes(gpu) or {}
+    largest_first = sorted(sizes_by_pid.items(), key=lambda entry: -(entry[1] or 0))
     names = [f"{processes.name_of(pid) or 'unknown'} (PID {pid}, {format_size(size)})" for pid, size in largest_first]
     return f"\nThe GPU is held by {format_list(names)}; `gpumagic ps` in a terminal says more." if names else ""
 
@@ -73,7 +86,10 @@ class _Watch:
     """Listens to the parked process, and restores it once its main thread proves to be stuck."""
 
     def __init__(self, gpu_monitor: GpuMonitor, sizes: Sizes, stderr: int) -> None:
-        self._gpu_monitor, self._sizes, self._stderr, self._parent = gpu_monitor, sizes, stderr, os.getppid()
+        self._gpu_monitor = gpu_monitor
+        self._sizes = sizes
+        self._stderr = stderr
+        self._parent = os.getppid()
         self._interrupts: list[int] = []
         # Jupyter and terminals interrupt a whole process group, so this process hears of it too.
         signal.signal(signal.SIGINT, lambda number, _: self._interrupts.append(number))
@@ -83,11 +99,14 @@ class _Watch:
         while os.getppid() == self._parent:
             # With no sign at all, something holds the GIL.
             signs = self._listen(_SILENT_SECONDS, until=STUCK + ALIVE)
-            if (self._interrupts or ALIVE not in signs) and self._wait_and_restore():
-                return
+            if self._interrupts or ALIVE not in signs:
+                has_tried_restoring = self._wait_and_restore()
+                if has_tried_restoring:
+                    return
 
     def _wait_and_restore(self) -> bool:
-        is_interrupted, has_told = bool(self._interrupts), False
+        is_interrupted = bool(self._interrupts)
+        has_told = False
         self._interrupts.clear()
         while True:
             before = main_thread_seconds(self._parent)
@@ -99,10 +118,13 @@ class _Watch:
             is_computing = main_thread_seconds(self._parent) - before > _SECONDS_TO_ANSWER / 10
             if is_computing and is_interrupted and not self._interrupts:
                 continue
-            if (is_computing and not is_interrupted) or psutil.Process(self._parent).status() == psutil.STATUS_STOPPED:
+            if is_computing and not is_interrupted:
+                return False
+            if psutil.Process(self._parent).status() == psutil.STATUS_STOPPED:
                 return False
             with resume_lock():
-                if not (problem := free_memory_problem(self._gpu_monitor, self._sizes)):
+                problem = free_memory_problem(self._gpu_monitor, self._sizes)
+                if not problem:
                     self._say("This code uses the GPU, so the parked kernel resumes.")
                     checked(bindings().cuInit(0))
                     try:
@@ -115,11 +137,18 @@ class _Watch:
                 has_told = True
 
     def _listen(self, seconds: float, until: bytes) -> bytes:
-        signs, deadline = b"", time.monotonic() + seconds
-        while (
-            set(signs).isdisjoint(until) and select.select([sys.stdin], [], [], max(0, deadline - time.monotonic()))[0]
-        ):
-            signs += os.read(sys.stdin.fileno(), 1024) or sys.exit()
+        """Gives the signs that come within `seconds`, or until one of `until` does. Exits if the pipe is closed."""
+        signs = b""
+        deadline = time.monotonic() + seconds
+        while set(signs).isdisjoint(until):
+            seconds_left = max(0, deadline - time.monotonic())
+            readable, _, _ = select.select([sys.stdin], [], [], seconds_left)
+            if not readable:
+                break
+            received = os.read(sys.stdin.fileno(), 1024)
+            if not received:
+                sys.exit()
+            signs += received
         return signs
 
     def _say(self, text: str) -> None:
@@ -128,13 +157,17 @@ class _Watch:
 
 
 def _announce_restore() -> None:
-    """The parent needs a moment to allow calls that wait for the GPU again, as the stuck one may be about to make."""
+    """Tells the parent of the restore, and waits a moment.
+
+    The parent needs that to allow calls that wait for the GPU again, as the stuck one may be about to make.
+    """
     print("restored", flush=True)
     time.sleep(_SECONDS_TO_PREPARE)
 
 
 def main(task: str, needs: str, stderr: str = "2") -> None:
-    gpu_monitor, sizes = open_monitor(), json.loads(needs)
+    gpu_monitor = open_monitor()
+    sizes = json.loads(needs)
     if task == "room":
         print(free_memory_problem(gpu_monitor, sizes))
     elif not sizes.keys() <= {gpu.uuid for gpu in gpu_monitor.gpus() if gpu_monitor.memory(gpu)}:

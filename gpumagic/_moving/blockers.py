@@ -52,7 +52,8 @@ class Holders(NamedTuple):
 
 def _with_attributes(objects: list[Any]) -> list[Any]:
     referents = gc.get_referents(*objects)
-    return [*objects, *referents, *gc.get_referents(*(found for found in referents if type(found) is dict))]
+    dicts = (referent for referent in referents if type(referent) is dict)
+    return [*objects, *referents, *gc.get_referents(*dicts)]
 
 
 def _wrapped_arrays(libraries: Sequence[Library]) -> list[Any]:
@@ -88,7 +89,7 @@ class FixedAddresses:
         self._addresses = sorted(self._reasons)
 
     def reason_for(self, block: Block) -> Message:
-        """Why it cannot move, or nothing."""
+        """Says why the block cannot move, or gives nothing if it can."""
         index = bisect_left(self._addresses, block.address)
         is_inside = index < len(self._addresses) and self._addresses[index] < block.address + block.size
         return self._reasons[self._addresses[index]] if is_inside else NOTHING
@@ -101,8 +102,10 @@ def owner_name(ownership: Ownership, allocation: AllocationId) -> str:
 
 def as_list(obstacles: Sequence[object]) -> str:
     unique = list(dict.fromkeys(map(str, obstacles)))
-    more = [f"and {len(unique) - _MOST_LISTED:,} more"] * (len(unique) > _MOST_LISTED)
-    return "".join(f"\n  - {one}" for one in (*unique[:_MOST_LISTED], *more))
+    lines = unique[:_MOST_LISTED]
+    if len(unique) > _MOST_LISTED:
+        lines.append(f"and {len(unique) - _MOST_LISTED:,} more")
+    return "".join(f"\n  - {line}" for line in lines)
 
 
 def way_to_free_all(runtime: Runtime, namespace: Namespace) -> str:
@@ -113,7 +116,7 @@ def way_to_free_all(runtime: Runtime, namespace: Namespace) -> str:
 
 @contextmanager
 def inventory_for(task: str, runtime: Runtime, namespace: Namespace, mover: Mover) -> Iterator[Inventory]:
-    """Raises `Refused` where none can be trusted."""
+    """Gives the mover's inventory, with the collector paused. Raises `Refused` where none can be trusted."""
     if mover.is_frozen():
         raise Refused(f"Cannot {task}: `gc.freeze()` hides {mover.name}'s objects. Call `gc.unfreeze()` first.")
     try:
@@ -133,7 +136,8 @@ def find_holders(
     staying = [root for root in roots.entries if not (goes.get(root.kind) or request.deletes(root))]
     # The last error is a global of the sys module, and must not count as a reason to keep itself.
     errors = [value for root in leftovers if root.kind == Kind.TRACEBACK for value in root.values]
-    limit, barriers = runtime.settings.walk_limit * _LIMIT_FACTOR, [*roots.bookkeeping, *caches]
+    limit = runtime.settings.walk_limit * _LIMIT_FACTOR
+    barriers = [*roots.bookkeeping, *caches]
     staying += program_roots(roots.bookkeeping)
     # A walk passes over what the collector does not track, unless that is what it looks for.
     classes = {type(value) for blocker in blockers for value in blocker.objects}
@@ -141,27 +145,29 @@ def find_holders(
     walker = Walker(finders, Reach.EVERYTHING, limit, [*barriers, *errors])
     walked = walker.walk([value for root in staying for value in root.values])
     names = {id(value): root.name for root in reversed(staying) for value in root.values}
-    held = [
-        [value for value in blocker.objects if id(value) in walked.seen or id(value) in names][:1]
-        for blocker in blockers
-    ]
+
+    def first_held(blocker: Blocker) -> list[Any]:
+        """Lists the first of the blocker's objects that stays, if any does."""
+        return [value for value in blocker.objects if id(value) in walked.seen or id(value) in names][:1]
+
+    held = [first_held(blocker) for blocker in blockers]
     ancestry = Ancestry(walked, [value for values in held for value in values])
-    obstacles, unheld = [], set[int]()
+    obstacles = []
+    unheld_ids = set[int]()
     for blocker, values in zip(blockers, held, strict=True):
         if values:
             chain = ancestry.chain(values[0])
-            obstacles.append(
-                Obstacle(blocker.description, format_path(names.get(id(chain[0]), "…"), chain, walked.links))
-            )
+            root_name = names.get(id(chain[0]), "…")
+            obstacles.append(Obstacle(blocker.description, format_path(root_name, chain, walked.links)))
         elif blocker.is_certain or walker.ran_out:
             obstacles.append(Obstacle(blocker.description, "", blocker.last_holder, blocker.remedy))
         else:
-            unheld.update(map(id, blocker.objects))
+            unheld_ids.update(map(id, blocker.objects))
 
-    def holds_some(root: Root) -> bool:
+    def holds_a_blocker(root: Root) -> bool:
         walker = Walker(finders, Reach.EVERYTHING, limit, [*barriers, *roots.hosts])
         walker.close(walked.seen)
-        return not unheld.isdisjoint({*walker.walk(root.values).seen, *map(id, root.values)})
+        return not unheld_ids.isdisjoint({*walker.walk(root.values).seen, *map(id, root.values)})
 
-    last_holders = filter(holds_some, leftovers) if unheld and not obstacles else ()
+    last_holders = filter(holds_a_blocker, leftovers) if unheld_ids and not obstacles else ()
     return Holders(obstacles, [(root.kind, root.name) for root in last_holders])

@@ -44,10 +44,12 @@ class Compaction:
 def check_compaction(
     runtime: Runtime, namespace: Namespace, request: Request, mover: Mover, ordinals: Sequence[int]
 ) -> list[RowKey]:
-    """Raises `Refused` if something holds an address that cannot be read. Gives the outputs that have to go first."""
+    """Gives the outputs that have to go first. Raises `Refused` if something holds an address that cannot be read."""
     with inventory_for("compact", runtime, namespace, mover) as inventory:
         obstacles, leftovers = find_holders(runtime, namespace.roots(), request, inventory.address_blockers(), ())
-        segments = [one for ordinal in ordinals for one in _wasteful(runtime, mover, inventory, ordinal, frozenset())]
+        segments: list[SegmentInUse] = []
+        for ordinal in ordinals:
+            segments += _wasteful(runtime, mover, inventory, ordinal, frozenset())
         _require_host_ram(block for segment in segments for block in segment.blocks)
     if obstacles:
         raise Refused(
@@ -60,12 +62,13 @@ def check_compaction(
 def plan_compaction(
     runtime: Runtime, namespace: Namespace, mover: Mover, ordinal: int, going: Set[AllocationId] = frozenset()
 ) -> Compaction:
-    """Raises `Refused`. `going` has the allocations that the steps before it will have freed."""
+    """Chooses what to move, or raises `Refused`. `going` has the allocations that earlier steps will have freed."""
     if not going and all(pool.reserved_bytes == pool.live_bytes for pool in _pools(runtime, mover, ordinal)):
         return Compaction()
     with inventory_for("compact", runtime, namespace, mover) as inventory:
-        plan = Compaction(blockers=sorted({one.description for one in inventory.address_blockers()}))
-        if segments := _wasteful(runtime, mover, inventory, ordinal, going):
+        plan = Compaction(blockers=sorted({blocker.description for blocker in inventory.address_blockers()}))
+        segments = _wasteful(runtime, mover, inventory, ordinal, going)
+        if segments:
             _choose(plan, runtime, namespace, segments, FixedAddresses(runtime, mover, inventory))
     _require_host_ram(plan.blocks)
     plan.freed_bytes = max(0, plan.freed_bytes - mover.unused_when_packed(plan.blocks))
@@ -77,40 +80,51 @@ def _pools(runtime: Runtime, mover: Mover, ordinal: int) -> list[Pool]:
 
 
 def _require_host_ram(blocks: Iterable[Block]) -> None:
-    if lack := lack_of_host_ram(sum(block.size for block in blocks)):
+    lack = lack_of_host_ram(sum(block.size for block in blocks))
+    if lack:
         raise Refused(f"Cannot compact: {lack}.")
 
 
 def _wasteful(
     runtime: Runtime, mover: Mover, inventory: Inventory, ordinal: int, going: Set[AllocationId]
 ) -> list[SegmentInUse]:
-    blocks = [one for one in inventory.blocks(ordinal, only_pooled=True) if id_of(one.address) not in going]
+    blocks = [block for block in inventory.blocks(ordinal, only_pooled=True) if id_of(block.address) not in going]
     # The plain reset clears the workspaces, which no array owns.
     layouts = filter(None, (pool.layout() for pool in _pools(runtime, mover, ordinal) if pool.layout))
     workspaces = {address for layout in layouts for address in chain(*layout.workspaces)}
     going = {*going, *ids_of(workspaces.difference(block.address for block in blocks))}
     segments = [
-        one._replace(live={address: size for address, size in one.live.items() if id_of(address) not in going})
-        for one in inventory.segments(runtime.driver, ordinal, blocks)
+        segment._replace(live={address: size for address, size in segment.live.items() if id_of(address) not in going})
+        for segment in inventory.segments(runtime.driver, ordinal, blocks)
     ]
-    segments = [one for one in segments if one.live and is_worth_compacting(one.size, one.size - one.free_bytes)]
+    segments = [
+        segment
+        for segment in segments
+        if segment.live and is_worth_compacting(segment.size, segment.size - segment.free_bytes)
+    ]
     unused = mover.unused_when_packed([block for segment in segments for block in segment.blocks])
-    return segments if sum(one.free_bytes for one in segments) - unused >= _LEAST_GAIN else []
+    gain = sum(segment.free_bytes for segment in segments) - unused
+    return segments if gain >= _LEAST_GAIN else []
 
 
 def _choose(
     plan: Compaction, runtime: Runtime, namespace: Namespace, segments: Sequence[SegmentInUse], fixed: FixedAddresses
 ) -> None:
     ownership = search_for_owners(runtime, namespace.roots(), Depth.WHOLE_HEAP)
-    moved, pinned = Counter[str](), Counter[tuple[str, Message]]()
+    moved = Counter[str]()
+    pinned = Counter[tuple[str, Message]]()
     for segment in segments:
         reasons = dict.fromkeys(segment.live, Message(Code.NOT_MOVABLE))
         reasons |= {block.address: fixed.reason_for(block) for block in segment.blocks}
-        if (stays := next(filter(reasons.get, reasons), None)) is not None and not segment.is_expandable:
-            pinned[owner_name(ownership, id_of(stays)), reasons[stays]] += segment.free_bytes
+        fixed_address = next(filter(reasons.get, reasons), None)
+        if fixed_address is not None and not segment.is_expandable:
+            owner = owner_name(ownership, id_of(fixed_address))
+            pinned[owner, reasons[fixed_address]] += segment.free_bytes
             continue
         plan.freed_bytes += segment.free_bytes
-        for block in (block for block in segment.blocks if not reasons[block.address]):
+        for block in segment.blocks:
+            if reasons[block.address]:
+                continue
             plan.blocks.append(block)
             moved[owner_name(ownership, id_of(block.address))] += block.size
     plan.moved = tuple(Item(name, size) for name, size in moved.most_common())
@@ -123,16 +137,25 @@ def _choose(
 def whole_pool_keepers(
     runtime: Runtime, namespace: Namespace, request: Request, library: Library, going: Set[AllocationId] | None
 ) -> list[str] | None:
-    """The roots that keep a pool that can only go as a whole. None if there is none. `going` is for a dry run."""
-    if (keepers := library.pool_keepers()) is None:
+    """Names the roots that keep a pool that can only go as a whole, or gives None if there is no such pool.
+
+    `going` is for a dry run.
+    """
+    keepers = library.pool_keepers()
+    if keepers is None:
         return None
-    roots, names = namespace.roots(), []
+    roots = namespace.roots()
+    names = []
     barriers = [*roots.bookkeeping, *roots.hosts]
     walker = Walker([TypeMatcher(*keepers)], Reach.USER_CODE, runtime.settings.walk_limit, barriers)
     for root in filterfalse(request.deletes, roots.entries):
-        if found := [span.array for span in walker.walk(root.values).spans]:
-            held = ids_of(span.address for span in inspect(library, found, thorough=False).spans)
-            names += [] if going and root.kind != Kind.VARIABLE and not going.isdisjoint(held) else [root.name]
+        found = [span.array for span in walker.walk(root.values).spans]
+        if not found:
+            continue
+        held = ids_of(span.address for span in inspect(library, found, thorough=False).spans)
+        will_be_dropped = going and root.kind != Kind.VARIABLE and not going.isdisjoint(held)
+        if not will_be_dropped:
+            names.append(root.name)
     return names
 
 
@@ -148,9 +171,11 @@ def compact(runtime: Runtime, mover: Mover, ordinal: int, plan: Compaction, prog
             move_to_host(runtime, mover, ordinal, blocks, progress)
         finally:
             with uninterrupted():
-                move_to_gpu(runtime, mover, ordinal, [one for one in blocks if one.host], progress, past_limit=True)
+                in_host_ram = [block for block in blocks if block.host]
+                move_to_gpu(runtime, mover, ordinal, in_host_ram, progress, past_limit=True)
                 release_pools(runtime, ordinal)
-    if size := sum(block.size for block in blocks if block.host):
+    size = sum(block.size for block in blocks if block.host)
+    if size:
         raise GpuMagicError(
             f"Another process took the room meanwhile. {format_size(size)} stays in host RAM, and works from there, "
             "more slowly. `%gpuoffload --undo` brings it back."

@@ -79,7 +79,8 @@ def run_offload(
 
 
 def _run(runtime: Runtime, namespace: Namespace, request: OffloadRequest, progress: Progress) -> OffloadReport:
-    started, task = time.perf_counter(), "bring arrays back" if request.undo else "offload"
+    started = time.perf_counter()
+    task = "bring arrays back" if request.undo else "offload"
     refuse_beside(working_threads(runtime), task)
     require_working_cuda(runtime, wait=True)
     if request.targets is None and not (request.undo or request.dry_run):
@@ -91,82 +92,96 @@ def _run(runtime: Runtime, namespace: Namespace, request: OffloadRequest, progre
         del plans
         gc.collect()
         plans = _plan(runtime, namespace, request, task)
-    if not request.undo and (
-        lack := lack_of_host_ram(sum(block.size for one in plans.values() for block in one.names))
-    ):
-        raise Refused(f"Cannot offload: {lack}. Name fewer variables.")
+    if not request.undo:
+        size = sum(block.size for plan in plans.values() for block in plan.names)
+        lack = lack_of_host_ram(size)
+        if lack:
+            raise Refused(f"Cannot offload: {lack}. Name fewer variables.")
     gpus = []
     for counters in before.gpus:
-        if (ordinal := counters.gpu.cuda_index) is not None and (plan := plans.pop(ordinal, None)):
+        ordinal = counters.gpu.cuda_index
+        if ordinal is None:
+            continue
+        plan = plans.pop(ordinal, None)
+        if plan:
             gpus.append(_perform(runtime, request, counters, ordinal, plan, progress))
     seconds = time.perf_counter() - started
     return OffloadReport(request.undo, request.dry_run, tuple(gpus), seconds, before.no_gpu_reason)
 
 
 def _plan(runtime: Runtime, namespace: Namespace, request: OffloadRequest, task: str) -> dict[int, _Plan]:
-    names = _chosen(runtime, namespace, request)
-    has_graphs = bool(names and libraries_with_graphs(runtime))
+    unplanned = _chosen(runtime, namespace, request)
+    has_graphs = bool(unplanned and libraries_with_graphs(runtime))
     plans: dict[int, _Plan] = defaultdict(_Plan)
     for mover in movers_of(runtime):
-        if not any(one.library in ("", mover.name) for one in names.values()):
+        if not any(chosen.library in ("", mover.name) for chosen in unplanned.values()):
             continue
         with inventory_for(task, runtime, namespace, mover) as inventory:
             keeping = Request(keep_traceback=True, keep_outputs=True)
             obstacles, _ = find_holders(runtime, namespace.roots(), keeping, inventory.address_blockers(), ())
-            for_all = [Message(Code.GRAPH_MAY_USE)] * has_graphs
-            for_all += [Message(Code.MAY_HOLD_ANY_ADDRESS, obstacle=str(one)) for one in obstacles]
+            reasons_for_all = [Message(Code.GRAPH_MAY_USE)] if has_graphs else []
+            reasons_for_all += [Message(Code.MAY_HOLD_ANY_ADDRESS, obstacle=str(obstacle)) for obstacle in obstacles]
             fixed = FixedAddresses(runtime, mover, inventory)
             for ordinal in runtime.driver.contexts():
                 for block in inventory.blocks(ordinal):
-                    if chosen := names.pop(id_of(block.address), None):
-                        if reason := for_all[0] if for_all else fixed.reason_for(block):
-                            plans[ordinal].stayed[chosen.name, reason] += block.size
-                        else:
-                            plans[ordinal].blocks[mover].append(block)
-                            plans[ordinal].names[block] = chosen.name
-            for allocation in [one for one in names if one in fixed.by_allocation]:
-                ordinal, name, size, _ = names.pop(allocation)
+                    chosen = unplanned.pop(id_of(block.address), None)
+                    if not chosen:
+                        continue
+                    reason = reasons_for_all[0] if reasons_for_all else fixed.reason_for(block)
+                    if reason:
+                        plans[ordinal].stayed[chosen.name, reason] += block.size
+                    else:
+                        plans[ordinal].blocks[mover].append(block)
+                        plans[ordinal].names[block] = chosen.name
+            fixed_allocations = [allocation for allocation in unplanned if allocation in fixed.by_allocation]
+            for allocation in fixed_allocations:
+                ordinal, name, size, _ = unplanned.pop(allocation)
                 plans[ordinal].stayed[name, fixed.by_allocation[allocation]] += size
         del inventory
-    for ordinal, name, size, _ in names.values():
+    for ordinal, name, size, _ in unplanned.values():
         plans[ordinal].stayed[name, Message(Code.NOT_MOVABLE)] += size
     return plans
 
 
 def _chosen(runtime: Runtime, namespace: Namespace, request: OffloadRequest) -> dict[AllocationId, _Chosen]:
-    """The allocations that are asked for, and are not yet where they are wanted."""
+    """Gives the allocations that are asked for, and are not yet where they are wanted."""
     with runtime.looking():
         depth = Depth.WHOLE_HEAP if request.targets is None and not request.undo else Depth.VARIABLES
-        # No variable need lead to them.
-        roots, more = namespace.roots(), [Root(name, (value,)) for name, value in (request.targets or {}).items()]
-        ownership = search_for_owners(runtime, replace(roots, entries=[*roots.entries, *more]), depth)
+        roots = namespace.roots()
+        # No variable need lead to the targets.
+        target_roots = [Root(name, (value,)) for name, value in (request.targets or {}).items()]
+        ownership = search_for_owners(runtime, replace(roots, entries=[*roots.entries, *target_roots]), depth)
         names = None if request.targets is None else _names_in(ownership, request.targets)
         chosen = {}
         for ordinal in runtime.driver.contexts():
             here = ownership.allocations.on_device(host_side(ordinal) if request.undo else ordinal)
-            for pool in (pool for pool in ownership.pools.values() if pool.ordinal == ordinal):
-                here -= ownership.workspaces(pool)
+            for pool in ownership.pools.values():
+                if pool.ordinal == ordinal:
+                    here -= ownership.workspaces(pool)
             if request.undo and request.for_parking:
                 here &= {id_of(host.address) for host in runtime.offloaded.values() if host.is_for_parking}
-            for one in here if names is None else here & names.keys():
-                name = owner_name(ownership, one) if names is None else names[one]
-                holders = (holding.first_spans[one].array for holding in ownership.holders_of([one]))
-                libraries = {found.name for array in holders if (found := ownership.library_of(array))}
-                library = libraries.pop() if len(libraries) == 1 else ""
-                chosen[one] = _Chosen(ordinal, name, ownership.allocations.sizes[one], library)
+            wanted = here if names is None else here & names.keys()
+            for allocation in wanted:
+                name = owner_name(ownership, allocation) if names is None else names[allocation]
+                arrays = (holding.first_spans[allocation].array for holding in ownership.holders_of([allocation]))
+                library_names = {library.name for library in map(ownership.library_of, arrays) if library}
+                library_name = library_names.pop() if len(library_names) == 1 else ""
+                chosen[allocation] = _Chosen(ordinal, name, ownership.allocations.sizes[allocation], library_name)
         return chosen
 
 
 def _names_in(ownership: Ownership, targets: Mapping[str, object]) -> dict[AllocationId, str]:
     names: dict[AllocationId, str] = {}
     for name, value in targets.items():
-        if not (found := allocations_of(ownership, value)) and not ownership.counters.no_gpu_reason:
-            has_weights = any(
-                one.training and issubclass(type(value), one.training.optimiser_type) for one in ownership.libraries
+        allocations = allocations_of(ownership, value)
+        if not allocations and not ownership.counters.no_gpu_reason:
+            is_optimiser = any(
+                library.training and issubclass(type(value), library.training.optimiser_type)
+                for library in ownership.libraries
             )
-            problem = "has no state on the GPU before its first step" if has_weights else "holds no GPU memory"
+            problem = "has no state on the GPU before its first step" if is_optimiser else "holds no GPU memory"
             raise BadArgument(f"{name} {problem}, so nothing was moved")
-        names = dict.fromkeys(found, name) | names
+        names = dict.fromkeys(allocations, name) | names
     return names
 
 
@@ -178,13 +193,15 @@ def _perform(
     moved = {block for blocks in plan.blocks.values() for block in blocks}
     if not request.dry_run:
         outcome = "It stopped halfway ({}). Every array is whole and usable; `%gpumem` shows where each is."
+        move = move_to_gpu if request.undo else move_to_host
         with runtime.exclusive, failing_as(outcome):
             for mover, blocks in plan.blocks.items():
                 try:
-                    (move_to_gpu if request.undo else move_to_host)(runtime, mover, ordinal, blocks, progress)
+                    move(runtime, mover, ordinal, blocks, progress)
                 finally:
-                    for host in filter(None, (block.host for block in blocks if not request.undo)):
-                        host.is_for_parking = request.for_parking
+                    if not request.undo:
+                        for host in filter(None, (block.host for block in blocks)):
+                            host.is_for_parking = request.for_parking
         moved = {block for block in moved if (block.host is None) == request.undo}
     sizes = Counter[str]()
     for block, name in plan.names.items():
@@ -208,19 +225,22 @@ def _cached(counters: GpuCounters) -> int:
 
 
 def _keep_what_fits(runtime: Runtime, ordinal: int, plan: _Plan, counters: GpuCounters) -> None:
-    room, memory = runtime.driver.free_bytes(ordinal) + _cached(counters), runtime.gpu_monitor.memory(counters.gpu)
+    room = runtime.driver.free_bytes(ordinal) + _cached(counters)
+    memory = runtime.gpu_monitor.memory(counters.gpu)
     if sum(block.size for block in plan.names) > room:
         room -= _ROOM_TO_WORK
     libraries = {library.name: library for library in runtime.libraries()}
     for mover, blocks in plan.blocks.items():
         with runtime.driver.use_device(ordinal):
             limit = libraries[mover.name].limit_bytes(ordinal, memory.total_bytes) if memory else None
-        allowed = (
-            limit - sum(pool.live_bytes for pool in counters.pools if pool.library == mover.name) if limit else room
-        )
+        if limit:
+            allowed = limit - sum(pool.live_bytes for pool in counters.pools if pool.library == mover.name)
+        else:
+            allowed = room
         fitting = []
         for block in sorted(blocks, key=lambda block: -block.size):
             if block.size <= min(room, allowed):
-                room, allowed = room - block.size, allowed - block.size
+                room -= block.size
+                allowed -= block.size
                 fitting.append(block)
         blocks[:] = fitting

@@ -13,12 +13,18 @@ _THOROUGH = 8  # times the usual limit, as for `why`
 
 
 def allocations_of(ownership: Ownership, value: object) -> set[AllocationId]:
-    """An optimiser stands for its state, and a graph for what no variable has too. Both also lead to the weights."""
+    """Gives the allocations that the user means by an object.
+
+    An optimiser stands for its state, and a graph for what no variable has too, though both also lead to the weights.
+    """
     trainings = {library: library.training for library in ownership.libraries if library.training}
     finder = TypeMatcher(tuple(training.optimiser_type for training in trainings.values()))
     own, optimisers = _reached(ownership, [value], Reach.DATA, finder)
     indirect, _ = _reached(ownership, [value], Reach.USER_CODE, finder)
-    chosen = own | {one for one in indirect if one not in ownership.owners or ownership.owners[one].stage > Stage.DATA}
+    owners = ownership.owners
+    chosen = own | {
+        allocation for allocation in indirect if allocation not in owners or owners[allocation].stage > Stage.DATA
+    }
     if optimisers:
         state, optimisers = _reached(ownership, optimisers, Reach.DATA, None)
         for library, training in trainings.items():
@@ -30,19 +36,24 @@ def allocations_of(ownership: Ownership, value: object) -> set[AllocationId]:
 def _reached(
     ownership: Ownership, values: Sequence[object], reach: Reach, finder: TypeMatcher | None
 ) -> tuple[set[AllocationId], list[Any]]:
-    """With a `finder`, the walk stops at what that matches and lists it. Without one, it lists all that it passed."""
-    roots, limit = ownership.roots, ownership.runtime.settings.walk_limit * _THOROUGH
+    """Gives the allocations that a walk from `values` reaches, and a list of objects.
+
+    With a `finder`, the walk stops at what that matches and lists it. Without one, it lists all that it passed.
+    """
+    roots = ownership.roots
+    limit = ownership.runtime.settings.walk_limit * _THOROUGH
     libraries = [*ownership.libraries, finder] if finder else ownership.libraries
     walked = Walker(libraries, reach, limit, [*roots.bookkeeping, *roots.hosts]).walk(values)
     spans = [span for span in walked.spans if span.size]
     if finder:
         objects = [span.array for span in walked.spans if issubclass(type(span.array), finder.array_types)]
     else:
-        objects = [one for level in walked.levels for one in level]
+        objects = [passed for level in walked.levels for passed in level]
     return set(ownership.allocations.ids_of_spans(spans)), objects
 
 
 def _with_gradients(ownership: Ownership, library: Library, weights: Iterable[Any]) -> set[AllocationId]:
     spans, links = inspect(library, list(weights), thorough=False)
-    spans += inspect(library, [link.child for link in links if link.role == Role.GRADIENTS], thorough=False).spans
+    gradients = [link.child for link in links if link.role == Role.GRADIENTS]
+    spans += inspect(library, gradients, thorough=False).spans
     return set(ownership.allocations.ids_of_spans(spans))

@@ -15,17 +15,20 @@ from gpumagic._process.runtime import Progress, Runtime
 _BATCH = 2**30
 _PIECE = 2**28  # between two looks for an interrupt
 # Smaller blocks share pages, since each registration takes time and is rounded up to a whole page.
-_LEAST_ALONE, _MOST_SHARED = 2**20, 2**22
+_LEAST_ALONE = 2**20
+_MOST_SHARED = 2**22
 _ALIGNMENT = 512  # as in the pools, so that the libraries choose the same CUDA kernels
 
 
 def cause_of(error: BaseException) -> str:
-    return str(error) if isinstance(error, GpuMagicError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+    if isinstance(error, GpuMagicError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 @contextmanager
 def failing_as(outcome: str) -> Iterator[None]:
-    """`outcome` has `{}` in the place of the cause."""
+    """Turns an error into a `GpuMagicError` that says `outcome`, which has `{}` in the place of the cause."""
     try:
         yield
     except Exception as error:
@@ -34,7 +37,7 @@ def failing_as(outcome: str) -> Iterator[None]:
 
 
 def counting(progress: Progress, task: str, total: int) -> Callable[[int], None]:
-    """A function that is told each further number of bytes, and lets an interrupt through."""
+    """Gives a function that takes each further number of bytes, shows the progress and lets an interrupt through."""
     done = 0
 
     def count(size: int) -> None:
@@ -47,12 +50,13 @@ def counting(progress: Progress, task: str, total: int) -> Callable[[int], None]
 
 
 def copy(driver: Driver, ordinal: int, pairs: Iterable[tuple[int, int, int]], count: Callable[[int], None]) -> None:
-    """Each has the target, the source and the size."""
+    """Copies ranges of memory in pieces. Each of `pairs` has the target, the source and the size."""
     driver.synchronize(ordinal)
     with driver.use_device(ordinal):
         for target, source, size in pairs:
-            for at in range(0, size, _PIECE):
-                driver.copy(target + at, source + at, piece := min(_PIECE, size - at))
+            for offset in range(0, size, _PIECE):
+                piece = min(_PIECE, size - offset)
+                driver.copy(target + offset, source + offset, piece)
                 count(piece)
     driver.synchronize(ordinal)
 
@@ -70,7 +74,8 @@ def copies_in_host_ram(
             number = shared = len(sizes)
         else:
             number = shared
-        sizes += [0] * (number == len(sizes))
+        if number == len(sizes):
+            sizes.append(0)
         places.append((number, sizes[number]))
         sizes[number] += size + -size % _ALIGNMENT
     pages = driver.map_host(ordinal, sizes, lambda: count(0))
@@ -78,29 +83,34 @@ def copies_in_host_ram(
         HostBlock(ordinal, pages[number], offset, extent.size)
         for (number, offset), extent in zip(places, extents, strict=True)
     ]
-    copy(driver, ordinal, [(host.address, *extent) for host, extent in zip(hosts, extents, strict=True)], count)
+    pairs = [(host.address, *extent) for host, extent in zip(hosts, extents, strict=True)]
+    copy(driver, ordinal, pairs, count)
     return hosts
 
 
 def _batches(blocks: Iterable[Block]) -> Iterator[list[Block]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for block in blocks:
         batch.append(block)
-        if (size := size + block.size) >= _BATCH:
+        size += block.size
+        if size >= _BATCH:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
 def move_to_host(runtime: Runtime, mover: Mover, ordinal: int, blocks: Sequence[Block], progress: Progress) -> None:
-    """After an error or an interrupt, the blocks that have a `host` have moved."""
+    """Moves the blocks to host RAM. After an error or an interrupt, those that have a `host` have moved."""
     count = counting(progress, "Copying to host RAM", sum(block.size for block in blocks))
     with interrupts_held(), runtime.driver.use_device(ordinal):
         # The driver takes a little GPU memory to map the pages, so the pools give theirs back as it becomes free.
         release_pools(runtime, ordinal)
         for batch in _batches(blocks):
-            hosts = copies_in_host_ram(runtime.driver, ordinal, [Extent(one.address, one.size) for one in batch], count)
+            extents = [Extent(block.address, block.size) for block in batch]
+            hosts = copies_in_host_ram(runtime.driver, ordinal, extents, count)
             with uninterrupted():
                 runtime.offloaded.update((host.address, host) for host in hosts)
                 mover.attach_hosts(batch, hosts)
@@ -116,19 +126,21 @@ def move_to_gpu(
     *,
     past_limit: bool = False,
 ) -> None:
-    """The blocks that still have a `host` afterwards found no room."""
+    """Moves the blocks back to the GPU. Those that still have a `host` afterwards found no room."""
     count = counting(progress, "Copying back to the GPU", sum(block.size for block in blocks))
     memories: dict[int, tuple[int, object]] = {}
 
-    def has_memory(block: Block) -> bool:
-        if memory := mover.allocate(block, past_limit):
+    def try_allocating(block: Block) -> bool:
+        memory = mover.allocate(block, past_limit)
+        if memory:
             memories[id(block)] = memory
         return memory is not None
 
     with interrupts_held(), runtime.driver.use_device(ordinal):
         try:
-            for batch in _batches(filter(has_memory, mover.in_order_of_allocation(blocks))):
-                copy(runtime.driver, ordinal, [(memories[id(one)][0], one.address, one.size) for one in batch], count)
+            for batch in _batches(filter(try_allocating, mover.in_order_of_allocation(blocks))):
+                pairs = [(memories[id(block)][0], block.address, block.size) for block in batch]
+                copy(runtime.driver, ordinal, pairs, count)
                 with uninterrupted():
                     for block in batch:
                         mover.attach(block, memories[id(block)][1])

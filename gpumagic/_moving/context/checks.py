@@ -51,29 +51,34 @@ class _Examination(NamedTuple):
 
 
 def _refuse(obstacles: Sequence[object], *advice: str) -> Refused:
-    lines = f"{as_list(obstacles)}\n{' '.join(filter(None, dict.fromkeys(advice)))}"
+    unique_advice = " ".join(filter(None, dict.fromkeys(advice)))
+    lines = f"{as_list(obstacles)}\n{unique_advice}"
     return Refused(f"The CUDA context cannot be restarted safely, so nothing was touched:{lines}")
 
 
 def check_restart(
     runtime: Runtime, namespace: Namespace, request: Request, mover: Mover, ordinals: Collection[int]
 ) -> Permission:
-    """Raises `Refused`."""
-    if others := list(_other_libraries(runtime, mover)):
-        raise _refuse(others, way_to_free_all(runtime, namespace))
+    """Gives the terms on which the context can be restarted, or raises `Refused`."""
+    other_libraries = list(_other_libraries(runtime, mover))
+    if other_libraries:
+        raise _refuse(other_libraries, way_to_free_all(runtime, namespace))
     if any(map(runtime.offloaded_from, ordinals)):
         raise _refuse(["some arrays are offloaded"], "`%gpuoffload --undo` brings them back.")
     if runtime.tracing_natively:
         raise _refuse(["native allocations are being traced"], "Run it outside the measured cell.")
     found = _examine(runtime, namespace, request, mover, ordinals)
     # What has no name may be garbage, which only collecting it can show.
-    if not all(one.path for one in found.obstacles) and gc.collect():
-        found = _examine(runtime, namespace, request, mover, ordinals)
+    if not all(obstacle.path for obstacle in found.obstacles):
+        collected = gc.collect()
+        if collected:
+            found = _examine(runtime, namespace, request, mover, ordinals)
     if found.problems or found.obstacles:
-        remedies = [_DELETE if one.path else one.remedy for one in found.obstacles]
+        remedies = [_DELETE if obstacle.path else obstacle.remedy for obstacle in found.obstacles]
         raise _refuse([*found.problems, *found.obstacles], *remedies, way_to_free_all(runtime, namespace))
-    # Parking is not suggested here, since it needs even more.
-    if lack := lack_of_host_ram(found.size):
+    lack = lack_of_host_ram(found.size)
+    if lack:
+        # Parking is not suggested here, since it needs even more.
         raise _refuse([lack], "Delete some arrays first.")
     unknown = _unknown_libraries(runtime)
     if unknown and not request.force:
@@ -108,7 +113,8 @@ def _examine(
 ) -> _Examination:
     with inventory_for("restart the CUDA context", runtime, namespace, mover) as inventory:
         problems = list(_problems(runtime, mover, inventory, ordinals))
-        blockers, unowned = inventory.context_blockers(ordinals), 0
+        blockers = inventory.context_blockers(ordinals)
+        unowned = 0
         for ordinal in ordinals:
             with runtime.driver.use_device(ordinal):
                 blockers += _module_blockers(runtime, namespace.roots(), request, inventory.stateful_modules(ordinal))
@@ -134,8 +140,9 @@ def _problems(runtime: Runtime, mover: Mover, inventory: Inventory, ordinals: Co
 def _module_blockers(
     runtime: Runtime, roots: Roots, request: Request, modules: Sequence[StatefulModule]
 ) -> Iterator[Blocker]:
-    """A library may keep a module after its last CUDA kernel has gone, for the next one with the same source.
+    """Gives a blocker for each module that has state.
 
+    A library may keep a module after its last CUDA kernel has gone, for the next one with the same source.
     So the loss of its globals is accepted only if the user names it, or has deleted it since a refusal named it.
     """
     named = [root.values[0] for root in roots.entries if request.deletes(root)]
@@ -145,14 +152,21 @@ def _module_blockers(
     for handle, blocker in modules:
         if blocker.objects:
             runtime.refused_modules.add(handle)
-        owners = set(map(id, blocker.objects))
-        yield blocker._replace(is_certain=going.isdisjoint(owners) if owners else handle not in runtime.refused_modules)
+        owner_ids = set(map(id, blocker.objects))
+        is_certain = going.isdisjoint(owner_ids) if owner_ids else handle not in runtime.refused_modules
+        yield blocker._replace(is_certain=is_certain)
 
 
 def _users_threads() -> str:
     def is_users(thread: threading.Thread) -> bool:
-        origins = (type(thread).__module__, str(getattr(vars(thread).get("_target"), "__module__", "")))
-        return thread is not threading.current_thread() and not any(one.startswith(_KERNELS_THREADS) for one in origins)
+        target = vars(thread).get("_target")
+        origins = (type(thread).__module__, str(getattr(target, "__module__", "")))
+        if thread is threading.current_thread():
+            return False
+        return not any(origin.startswith(_KERNELS_THREADS) for origin in origins)
 
     names = [thread.name for thread in threading.enumerate() if is_users(thread)]
-    return f" ({'one of ' * (len(names) > 1)}{format_list(names)})" if names else ""
+    if not names:
+        return ""
+    prefix = "one of " if len(names) > 1 else ""
+    return f" ({prefix}{format_list(names)})"

@@ -25,9 +25,11 @@ from gpumagic._snapshot.take import read_host, take_raw_snapshot
 
 def _never_free(runtime: Runtime, pinned: Sequence[Mapping]) -> None:
     def is_pinned(address: int) -> bool:
-        return any(one.start <= address < one.end for one in pinned)
+        return any(mapping.start <= address < mapping.end for mapping in pinned)
 
-    for library in runtime.libraries() if pinned else ():
+    if not pinned:
+        return
+    for library in runtime.libraries():
         keep_for_good(library.pinned_objects(all_instances, is_pinned))
 
 
@@ -35,8 +37,9 @@ def destroy_failed_context(
     runtime: Runtime, namespace: Namespace, request: Request, failed: Sequence[GpuCounters]
 ) -> list[GpuReset]:
     faults = {gpu_counters.gpu.uuid: gpu_counters.fault for gpu_counters in failed}
-    ledgers = [one for one in take_raw_snapshot(runtime, namespace, quick=True).ledgers if one.gpu.uuid in faults]
-    holders = {one.gpu.uuid: [row.name for row in one.rows if row.part in LIVE_PARTS] for one in ledgers}
+    all_ledgers = take_raw_snapshot(runtime, namespace, quick=True).ledgers
+    ledgers = [ledger for ledger in all_ledgers if ledger.gpu.uuid in faults]
+    holders = {ledger.gpu.uuid: [row.name for row in ledger.rows if row.part in LIVE_PARTS] for ledger in ledgers}
     if not request.force:
         names = [name for names in holders.values() for name in names]
         lost = f"What it held ({format_list(names, most=10)}) cannot be read any more, and this" if names else "This"
@@ -49,24 +52,25 @@ def destroy_failed_context(
     if sys.platform != "linux" and read_host(runtime).pinned_bytes != 0:
         raise Refused("Pinned host memory would be destroyed with the context. Save it, then restart the kernel.")
     pinned = pinned_mappings()
-    if lack := lack_of_host_ram(sum(one.end - one.start for one in pinned)):
+    lack = lack_of_host_ram(sum(mapping.end - mapping.start for mapping in pinned))
+    if lack:
         raise Refused(f"Pinned host memory has to be copied before the context is destroyed, but {lack}.")
     if not request.dry_run:
         with runtime.exclusive, uninterrupted(), contents_kept(pinned):
             for ledger in ledgers:
                 context.destroy(ledger.gpu.cuda_index or 0)
         _never_free(runtime, pinned)
-    counters, results = read_counters(runtime), []
+    counters = read_counters(runtime)
+    results = []
     for ledger in ledgers:
-        after = (
-            0
-            if request.dry_run or (gpu_counters := counters.of(ledger.gpu)) is None
-            else gpu_counters.process_bytes or 0
-        )
+        after = 0
+        if not request.dry_run:
+            gpu_counters = counters.of(ledger.gpu)
+            if gpu_counters is not None:
+                after = gpu_counters.process_bytes or 0
         freed = (ledger.process_bytes or ledger.live_bytes) - after
-        step = Step(
-            Kind.CONTEXT, "the failed context", freed, Message(Code.NAME, text=format_list(holders[ledger.gpu.uuid]))
-        )
+        detail = Message(Code.NAME, text=format_list(holders[ledger.gpu.uuid]))
+        step = Step(Kind.CONTEXT, "the failed context", freed, detail)
         restart = Restart(0, 0, 0, lost_random_state=False, cuda_lost=True)
         results.append(
             GpuReset(ledger.gpu, ledger.process_bytes, after, freed, (step,), (), unused(ledger), (), restart)

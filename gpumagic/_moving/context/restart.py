@@ -28,7 +28,8 @@ def restart_context(runtime: Runtime, mover: Mover, ordinal: int, progress: Prog
 
 
 def _restart(runtime: Runtime, mover: Mover, ordinal: int, progress: Progress) -> Restart:
-    real, driver = replace(runtime), runtime.driver
+    real = replace(runtime)  # a copy keeps its GPU during the suspension
+    driver = runtime.driver
     with driver.use_device(ordinal):
         settings = context.read_settings(ordinal)
     with uninterrupted():
@@ -45,7 +46,8 @@ def _restart(runtime: Runtime, mover: Mover, ordinal: int, progress: Progress) -
         is_needed |= context.apply_settings(ordinal, settings)
         is_needed |= mover.restore_settings(ordinal)
 
-    trip, had_random_state = RoundTrip(runtime, mover, ordinal, blocks, prepare), mover.has_random_state(ordinal)
+    trip = RoundTrip(runtime, mover, ordinal, blocks, prepare)
+    had_random_state = mover.has_random_state(ordinal)
     with trip.away(progress):
         with driver.use_device(ordinal):
             mover.drop_random_state(ordinal)
@@ -66,14 +68,15 @@ def _restart(runtime: Runtime, mover: Mover, ordinal: int, progress: Progress) -
                 _empty_pools(real, ordinal)
             mover.forget_context(ordinal)
             context.destroy(ordinal)
-    return Restart(trip.size, sum(size for _, size in native), len(native), had_random_state, trip.copy_seconds)
+    native_bytes = sum(size for _, size in native)
+    return Restart(trip.size, native_bytes, len(native), had_random_state, trip.copy_seconds)
 
 
 def _blocks_and_nothing_else(mover: Mover, ordinal: int) -> list[Block]:
-    """The checks made a forecast. This is the proof that nothing is left in the context but memory."""
+    """Lists the blocks, after proving that only memory is left in the context. The checks made only a forecast."""
     for _ in range(2):
         with mover.inventory() as inventory:
-            left = {one.description for one in inventory.context_blockers([ordinal], has_forgotten=True)}
+            left = {blocker.description for blocker in inventory.context_blockers([ordinal], has_forgotten=True)}
             if not left:
                 return inventory.blocks(ordinal)
         del inventory

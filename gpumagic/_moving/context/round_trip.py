@@ -32,9 +32,13 @@ class RoundTrip(Suspension):
         blocks: Sequence[Block],
         prepare: Callable[[], None],
     ) -> None:
-        """`prepare` makes the device ready for their return, and may be called again."""
-        self._runtime, self._real = runtime, replace(runtime)
-        self._mover, self._ordinal, self._blocks, self._prepare = mover, ordinal, blocks, prepare
+        """Takes a `prepare` that makes the device ready for the blocks' return, and may be called again."""
+        self._runtime = runtime
+        self._real = replace(runtime)  # a copy keeps its GPU during the suspension
+        self._mover = mover
+        self._ordinal = ordinal
+        self._blocks = blocks
+        self._prepare = prepare
         self.size = sum(block.size for block in blocks)
         self.copy_seconds = 0.0
         self._hosts: Sequence[HostBlock] = ()
@@ -90,7 +94,8 @@ class RoundTrip(Suspension):
 
     def _copy_out(self, progress: Progress) -> None:
         if self._blocks:
-            started, count = time.perf_counter(), counting(progress, "Copying to host RAM", self.size)
+            started = time.perf_counter()
+            count = counting(progress, "Copying to host RAM", self.size)
             extents = [Extent(block.address, block.size) for block in self._blocks]
             self._hosts = copies_in_host_ram(self._real.driver, self._ordinal, extents, count)
             self.copy_seconds = time.perf_counter() - started
@@ -103,7 +108,8 @@ class RoundTrip(Suspension):
             # A block that was never detached is replaced too, which is simpler than telling them apart.
             for block in self._blocks:
                 self._mover.detach(block)
-            memories = [memory for block in self._blocks if (memory := self._mover.allocate(block, past_limit=True))]
+            attempts = (self._mover.allocate(block, past_limit=True) for block in self._blocks)
+            memories = list(filter(None, attempts))
             if len(memories) < len(self._blocks):
                 raise GpuMagicError("there is no room")
             # The pages outlive the old context, but their addresses on the GPU do not.
@@ -112,7 +118,8 @@ class RoundTrip(Suspension):
                 for (address, _), host in zip(memories, self._hosts, strict=True)
             ]
             started = time.perf_counter()
-            copy(self._real.driver, self._ordinal, pairs, counting(progress, "Copying back to the GPU", self.size))
+            count = counting(progress, "Copying back to the GPU", self.size)
+            copy(self._real.driver, self._ordinal, pairs, count)
             self.copy_seconds += time.perf_counter() - started
             for block, (_, memory) in zip(self._blocks, memories, strict=True):
                 self._mover.attach(block, memory)

@@ -46,7 +46,7 @@ class _Collector:
 
 
 def _atexit_handlers() -> list[Any]:
-    """Python has no list of them, but compares each with what it is asked to unregister."""
+    """Lists the exit handlers. Python does not show them, but compares each with what it is asked to unregister."""
     collector = _Collector()
     atexit.unregister(collector)
     return collector.seen
@@ -65,14 +65,17 @@ def _function_in(handler: Any) -> FunctionType | None:
 
 
 def _has_hidden_arguments(handler: Any, function: FunctionType) -> bool:
-    """`atexit` does not show the arguments that it will pass."""
+    """Says whether the handler needs further arguments, since `atexit` does not show those that it will pass."""
     is_bound = type(handler) not in (FunctionType, _CACHED_FUNCTION)
     given = is_bound + len(function.__defaults__ or ())
     return type(handler) is not partial and function.__code__.co_argcount > given
 
 
 def _is_users_exit_handler(handler: Any, function: FunctionType) -> bool:
-    """A package's function counts only if it is public and was given something to work on, as `torch.save` is."""
+    """Says whether the handler does the user's work.
+
+    A package's function counts only if it is public and was given something to work on, as `torch.save` is.
+    """
     has_object = type(handler) is MethodType and not issubclass(type(handler.__self__), type)
     is_given_work = has_object or type(handler) is partial or _has_hidden_arguments(handler, function)
     is_public = not function.__name__.startswith("_") or function.__name__.endswith("__")
@@ -109,7 +112,7 @@ def exit_code_on_gpu(libraries: Sequence[Library], limit: int) -> Iterator[str]:
 
 
 def _finalises_on_gpu(cls: type, packages: tuple[str, ...]) -> bool:
-    """Whether freeing an instance runs code of this very class that may call CUDA."""
+    """Says whether freeing an instance runs code of this very class that may call CUDA."""
     module = sys.modules.get(package_of(cls))
     file = str(globals_of(module).get("__file__")) if issubclass(type(module), ModuleType) else ""
     if is_within(package_of(cls), packages):
@@ -135,8 +138,8 @@ class KeepAlive:
         """Lets all be finalised at exit, such as open files, but for the objects whose finalisers may call CUDA."""
         classes = dict(zip(map(id, map(type, self._objects)), map(type, self._objects), strict=True))
         freeable = set(map(id, all_subclasses(freeable_types)))
-        check: Callable[[type], bool] = partial(_finalises_on_gpu, packages=self._packages)
-        kept = {key for key, cls in classes.items() if key not in freeable and any(map(check, mro_of(cls)))}
+        may_call_cuda: Callable[[type], bool] = partial(_finalises_on_gpu, packages=self._packages)
+        kept = {key for key, cls in classes.items() if key not in freeable and any(map(may_call_cuda, mro_of(cls)))}
         keep_for_good([found for found in self._objects if id(type(found)) in kept])
         # Those may lead to a script's globals. Python clears them all the same if their module outlives it.
         keep_for_good(sys.modules["__main__"])

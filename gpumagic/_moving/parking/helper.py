@@ -17,7 +17,8 @@ from gpumagic._core.interrupts import gets_signals
 from gpumagic._device.parked_registry import ALIVE, ANSWER, STUCK, Sizes
 
 _TIMEOUT_SECONDS = 30
-_SECONDS_BETWEEN_SIGNS, _REPEATS_WORTH_TELLING = 0.5, 6
+_SECONDS_BETWEEN_SIGNS = 0.5
+_REPEATS_WORTH_TELLING = 6
 _THREAD_WAITS = (
     "The thread {!r} may be waiting for the GPU, since this kernel is parked. "
     "Interrupt the cell if it waits for that thread; the next cell resumes.\n"
@@ -42,7 +43,7 @@ def _last_line(errors: str) -> str:
 
 
 def free_memory_problem(sizes: Sizes) -> str:
-    """What is wrong, or nothing."""
+    """Asks a new process why this one would not fit on its GPUs. Gives nothing if it would."""
     with _launch("room", sizes) as process:
         try:
             answer, errors = process.communicate(timeout=_TIMEOUT_SECONDS)
@@ -50,7 +51,9 @@ def free_memory_problem(sizes: Sizes) -> str:
             return f"The check for room gave no answer within {_TIMEOUT_SECONDS} s; see whether `nvidia-smi` does."
         finally:
             process.kill()
-    return f"The check for room failed ({_last_line(errors)})." if process.returncode else answer.strip()
+    if process.returncode:
+        return f"The check for room failed ({_last_line(errors)})."
+    return answer.strip()
 
 
 class _Wait(NamedTuple):
@@ -65,7 +68,7 @@ class HelperProcess:
     """A process that restores this one if its main thread is stuck in a CUDA call, and says so on stderr."""
 
     def __init__(self, sizes: Sizes, uses_gpu: Callable[[FrameType], bool], restored: Callable[[], None]) -> None:
-        """Raises `OSError` if the helper cannot read the GPUs here, in which case the process could never resume.
+        """Starts the helper. Raises `OSError` if it cannot read the GPUs, since the process could then never resume.
 
         Both functions are called on another thread, and `restored` just before the stuck call goes on.
         """
@@ -74,7 +77,8 @@ class HelperProcess:
             self._process = _launch("watch" if gets_signals() else "check", sizes, stderr)
         finally:
             os.close(stderr)
-        self._uses_gpu, self._restored = uses_gpu, restored
+        self._uses_gpu = uses_gpu
+        self._restored = restored
         self._handler: Any = None
         self._thread = Thread(target=self._keep_in_touch, name="gpumagic helper", daemon=True)
         try:
@@ -115,8 +119,10 @@ class HelperProcess:
 
     def _waits(self, before: Mapping[int, _Wait]) -> Iterator[tuple[int, _Wait]]:
         ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("gpumagic")}
-        for ident, frame in {key: one for key, one in sys._current_frames().items() if key not in ours}.items():
-            place, wait = (id(frame), id(frame.f_code), frame.f_lasti), before.get(ident)
+        frames = {ident: frame for ident, frame in sys._current_frames().items() if ident not in ours}
+        for ident, frame in frames.items():
+            place = (id(frame), id(frame.f_code), frame.f_lasti)
+            wait = before.get(ident)
             if wait and wait.place == place:
                 # `os.system` and the thread pools of other libraries also wait without answering a signal.
                 is_on_gpu = wait.is_on_gpu if wait.repeats else self._uses_gpu(frame)

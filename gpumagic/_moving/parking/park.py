@@ -37,29 +37,41 @@ _BACK = OffloadRequest(undo=True, for_parking=True)
 
 
 def check_parking(runtime: Runtime, namespace: Namespace, *, offload: bool = False) -> None:
-    """Raises `Refused`, and touches nothing."""
+    """Raises `Refused` if this process cannot park now. It touches nothing."""
     if runtime.driver.contexts():
         _require_nothing_running(runtime)
     require_working_cuda(runtime, wait=True)
-    if ledgers := take_raw_snapshot(runtime, namespace, quick=True).ledgers:
-        if not offload and (obstacle := checkpoint_obstacle(runtime, ledgers)):
+    ledgers = take_raw_snapshot(runtime, namespace, quick=True).ledgers
+    if not ledgers:
+        return
+    if not offload:
+        obstacle = checkpoint_obstacle(runtime, ledgers)
+        if obstacle:
             instead = ". `%gpupark --offload` still moves the arrays off the GPU" if movers_of(runtime) else ""
             _refuse(obstacle + instead)
-        _refuse(lack_of_host_ram(sum(map(_without_caches, ledgers))))
+    size = sum(map(_without_caches, ledgers))
+    _refuse(lack_of_host_ram(size))
 
 
 def _require_nothing_running(runtime: Runtime) -> None:
-    """While the kernel is parked, a thread that waits for the GPU gets an error, and a task blocks every cell."""
-    libraries, limit = runtime.libraries(), runtime.settings.walk_limit
+    """Raises `Refused` if a thread, a task or a library's unfinished work may use the GPU.
+
+    While the kernel is parked, a thread that waits for the GPU gets an error, and a task blocks every cell.
+    """
+    libraries = runtime.libraries()
+    limit = runtime.settings.walk_limit
     # Even a blocked thread counts, since a `%%gpupark` cell can wake it.
     refuse_beside(gpu_threads(libraries, limit), "park this kernel")
     for task in gpu_tasks(libraries, limit):
         _refuse(f"{task} may use the GPU between cells; cancel it, or let it end")
     deadline = time.monotonic() + _SECONDS_TO_FINISH
     for library in libraries:
-        while (work := library.unfinished_work(all_instances)) and time.monotonic() < deadline:
+        work = library.unfinished_work(all_instances)
+        while work and time.monotonic() < deadline:
             time.sleep(0.1)
-        _refuse(work and f"{work}; try again when it has")
+            work = library.unfinished_work(all_instances)
+        if work:
+            _refuse(f"{work}; try again when it has")
 
 
 def _refuse(obstacle: str) -> None:
@@ -72,7 +84,7 @@ def _without_caches(ledger: Ledger) -> int:
 
 
 def _release_caches(runtime: Runtime) -> None:
-    """They would take host RAM now, and room on the way back."""
+    """Releases the caches, which would take host RAM now, and room on the way back."""
     plan = Plan(libraries_with_graphs(runtime))
     for ordinal in runtime.driver.contexts():
         with runtime.driver.use_device(ordinal):
@@ -95,17 +107,22 @@ def run_park(
     if isinstance(runtime.suspension, Parked | OnlyOffloaded) and not runtime.suspension.finish_if_restored():
         return ParkReport(True, (), runtime.suspension.size, 0.0)
     check_parking(runtime, namespace, offload=offload)
-    if not (before := read_counters(runtime)).gpus:
+    before = read_counters(runtime)
+    if not before.gpus:
         return ParkReport(False, (), 0, 0.0, before.no_gpu_reason or _NOTHING_TO_PARK)
     _release_caches(runtime)
     try:
-        moved = run_offload(runtime, namespace, OffloadRequest(for_parking=True), progress) if offload else None
-        report = _leave(runtime, take_raw_snapshot(runtime, namespace).ledgers, moved, progress, force)
+        moved = None
+        if offload:
+            moved = run_offload(runtime, namespace, OffloadRequest(for_parking=True), progress)
+        ledgers = take_raw_snapshot(runtime, namespace).ledgers
+        report = _leave(runtime, ledgers, moved, progress, force)
     except (GpuMagicError, KeyboardInterrupt):
         with suppress(GpuMagicError):
             _bring_back(runtime, namespace, progress)
         raise
-    gpus = tuple(replace(one, before_bytes=_sizes(before).get(one.gpu.uuid) or None) for one in report.gpus)
+    sizes_before = _sizes(before)
+    gpus = tuple(replace(parking, before_bytes=sizes_before.get(parking.gpu.uuid) or None) for parking in report.gpus)
     return replace(report, gpus=gpus, seconds=time.perf_counter() - started)
 
 
@@ -114,21 +131,24 @@ def _leave(
 ) -> ParkReport:
     counters = read_counters(runtime)
     offloaded = sum(gpu.moved_bytes for gpu in moved.gpus) if moved else 0
-    if moved and (obstacle := checkpoint_obstacle(runtime, ledgers)):
+    obstacle = checkpoint_obstacle(runtime, ledgers) if moved else ""
+    if obstacle:
         OnlyOffloaded(runtime, offloaded, ledgers)
-        gpus = tuple(GpuParking(one.gpu, None, one.process_bytes) for one in counters.gpus)
+        gpus = tuple(GpuParking(gpu_counters.gpu, None, gpu_counters.process_bytes) for gpu_counters in counters.gpus)
         return ParkReport(True, gpus, offloaded, 0.0, is_safe=True, offload=moved, why_context_stays=obstacle)
-    sizes, copy = _sizes(counters), SafetyCopy(runtime)
+    sizes = _sizes(counters)
+    copy = SafetyCopy(runtime)
     # Some caches cannot be released.
     _refuse(lack_of_host_ram(sum(sizes.values())))
     if force or not copy.gaps:
         copy.take(sum(sizes.values()), progress)
     if copy.gaps and not force:
         copy.drop()
-        raise Refused(_without_safety_copy(copy.gaps, can_offload=moved is None and bool(movers_of(runtime))))
+        can_offload = moved is None and bool(movers_of(runtime))
+        raise Refused(_without_safety_copy(copy.gaps, can_offload=can_offload))
     parked = Parked(runtime, sizes, ledgers, copy)
     parked.begin(progress)
-    gpus = tuple(GpuParking(one.gpu, None, 0) for one in counters.gpus)
+    gpus = tuple(GpuParking(gpu_counters.gpu, None, 0) for gpu_counters in counters.gpus)
     return ParkReport(True, gpus, parked.size, 0.0, is_safe=not copy.gaps, copy_bytes=copy.size, offload=moved)
 
 
@@ -141,7 +161,7 @@ def _without_safety_copy(gaps: Sequence[str], *, can_offload: bool) -> str:
 
 
 def _bring_back(runtime: Runtime, namespace: Namespace, progress: Progress) -> OffloadReport | None:
-    """What was offloaded in order to park. The rest stays where the user has put it."""
+    """Brings back what was offloaded in order to park. The rest stays where the user has put it."""
     if runtime.suspension or not any(host.is_for_parking for host in runtime.offloaded.values()):
         return None
     try:
@@ -154,7 +174,10 @@ def _bring_back(runtime: Runtime, namespace: Namespace, progress: Progress) -> O
 def restore(runtime: Runtime, progress: Progress, *, wait: bool) -> None:
     """Ends the suspension, and moves no array."""
     has_waited = False
-    while suspension := runtime.suspension:
+    while True:
+        suspension = runtime.suspension
+        if not suspension:
+            return
         try:
             with runtime.exclusive:
                 suspension.end(no_progress if has_waited else progress)
@@ -167,8 +190,9 @@ def restore(runtime: Runtime, progress: Progress, *, wait: bool) -> None:
 
 
 def run_resume(runtime: Runtime, namespace: Namespace, progress: Progress, *, wait: bool = False) -> ParkReport:
-    """It also finishes a restart whose arrays could not come back."""
-    started, suspension = time.perf_counter(), runtime.suspension
+    """Resumes a parked process. It also finishes a restart whose arrays could not come back."""
+    started = time.perf_counter()
+    suspension = runtime.suspension
     restore(runtime, progress, wait=wait)
     moved = None
     # Beside a working thread the arrays stay in host RAM, where they work.
@@ -178,5 +202,7 @@ def run_resume(runtime: Runtime, namespace: Namespace, progress: Progress, *, wa
         return ParkReport(False, (), 0, 0.0)
     left = runtime.offloaded_bytes()
     before = 0 if isinstance(suspension, Parked) else None
-    gpus = tuple(GpuParking(one.gpu, before, one.process_bytes) for one in read_counters(runtime).gpus)
+    gpus = tuple(
+        GpuParking(gpu_counters.gpu, before, gpu_counters.process_bytes) for gpu_counters in read_counters(runtime).gpus
+    )
     return ParkReport(False, gpus, 0, time.perf_counter() - started, offload=moved, offloaded_bytes=left)

@@ -35,13 +35,14 @@ _RESCUED = (
 _SOME_VALUES = "some values survive, and only arrays with no safety copy are lost. Of the others"
 _NOTHING_LEFT = "The GPU data is lost. Restart the kernel once you have saved the rest."
 _ONLY_VALUES = "This kernel cannot use the GPU again. Restart it once you have saved the arrays."
-_SECONDS_BETWEEN_UPDATES, _SECONDS_BETWEEN_TRIES = 0.1, 0.5
+_SECONDS_BETWEEN_UPDATES = 0.1
+_SECONDS_BETWEEN_TRIES = 0.5
 # Jupyter kills a kernel five seconds after asking it to shut down. Restoring this much takes about half of that.
 _MOST_BYTES_AT_SHUTDOWN = 3 * 2**30
 
 
 def _in_background(call: Callable[[], None], meanwhile: Callable[[], None]) -> None:
-    """The driver does it all in one call, and says nothing until the end."""
+    """Runs `call` on a thread and `meanwhile` at intervals, since the driver says nothing until its call ends."""
     with ThreadPoolExecutor(1, "gpumagic checkpoint") as pool:
         done = pool.submit(call)
         while not wait([done], _SECONDS_BETWEEN_UPDATES).done:
@@ -55,7 +56,8 @@ class OnlyOffloaded(Suspension):
     note = "Still parked."
 
     def __init__(self, runtime: Runtime, size: int, ledgers: Sequence[Ledger]) -> None:
-        self.size, self.ledgers = size, ledgers
+        self.size = size
+        self.ledgers = ledgers
         self._end = begin_suspension(runtime, self, _REASON)
 
     def end(self, progress: Progress) -> None:
@@ -67,7 +69,7 @@ class OnlyOffloaded(Suspension):
 
 @cache
 def _watch_exit(runtime: Runtime) -> None:
-    """Python calls these before it waits for threads, and so before every handler of `atexit`."""
+    """Registers a hook that Python calls before it waits for threads, and so before every handler of `atexit`."""
 
     def before_exit() -> None:
         parked = runtime.suspension
@@ -84,16 +86,24 @@ class Parked(Suspension):
     def __init__(
         self, runtime: Runtime, sizes: parked_registry.Sizes, ledgers: Sequence[Ledger], copy: SafetyCopy
     ) -> None:
-        self.ledgers, self._copy, self._libraries = ledgers, copy, runtime.libraries()
-        self._runtime, self._driver, self._pid = runtime, runtime.driver, os.getpid()
+        self.ledgers = ledgers
+        self._copy = copy
+        self._libraries = runtime.libraries()
+        self._runtime = runtime
+        self._driver = runtime.driver
+        self._pid = os.getpid()
         self._checkpoint = runtime.driver.checkpoint()
-        self._sizes, self.size = sizes, sum(sizes.values())
-        self._guards, self._sync_guard = ExitStack(), ExitStack()
+        self._sizes = sizes
+        self.size = sum(sizes.values())
+        self._guards = ExitStack()
+        self._sync_guard = ExitStack()
         self._signals = SignalGuard(self._libraries, runtime.settings.walk_limit, self._resume_for_signal)
         self.note = "Still parked."
         self.problem = ""  # why there was no room at the last try
         self._failure = ""  # of the checkpoint, after which the GPU's data is in doubt
-        self._has_failed_to_unlock = self._is_moving = self._is_exiting = False
+        self._has_failed_to_unlock = False
+        self._is_moving = False
+        self._is_exiting = False
 
     @contextmanager
     def _moving(self) -> Iterator[None]:
@@ -118,10 +128,11 @@ class Parked(Suspension):
                 self.finish_if_restored()
 
     def _take_checkpoint(self, progress: Progress) -> None:
-        start, may_sync = resident_bytes(), threading.Event()
+        resident_before = resident_bytes()
+        may_sync = threading.Event()
 
         def show() -> None:
-            copied = min(self.size, max(0, resident_bytes() - start))
+            copied = min(self.size, max(0, resident_bytes() - resident_before))
             progress(f"Parking: {format_size(copied)} of {format_size(self.size)} is in host RAM")
 
         self._guards.callback(self._copy.drop)
@@ -141,8 +152,9 @@ class Parked(Suspension):
 
     def before_gpu_use(self, callback: Callable[[], None]) -> ExitStack:
         with ExitStack() as stack:
-            for library in () if self.is_data_lost else self._libraries:
-                stack.enter_context(library.before_gpu_use(callback))
+            if not self.is_data_lost:
+                for library in self._libraries:
+                    stack.enter_context(library.before_gpu_use(callback))
             return stack.pop_all()
 
     def cover_new_handlers(self) -> None:
@@ -190,10 +202,12 @@ class Parked(Suspension):
         error = self._try_restoring(progress)
         if "OUT_OF_MEMORY" in error:
             raise self._give_up(_NO_ROOM)
+        if not error:
+            return
         # The driver does not say which other errors are final.
-        if error:
-            time.sleep(_SECONDS_BETWEEN_TRIES)
-        if not (error and self._try_restoring(progress)):
+        time.sleep(_SECONDS_BETWEEN_TRIES)
+        second_error = self._try_restoring(progress)
+        if not second_error:
             return
         failure = f"The driver could not resume this kernel ({error})."
         if self._checkpoint.is_only_locked() and not self._has_failed_to_unlock:
@@ -202,7 +216,7 @@ class Parked(Suspension):
         raise self._give_up(failure)
 
     def _try_restoring(self, progress: Progress) -> str:
-        """Gives the driver's error, or nothing."""
+        """Asks the driver to restore the process, and gives its error, or nothing."""
         started = time.perf_counter()
 
         def show() -> None:
@@ -225,7 +239,8 @@ class Parked(Suspension):
         self._helper.close()
         self.has_rescued_values = self._copy.rescue()
         values = _SOME_VALUES if self._copy.gaps else "the arrays' values are safe"
-        self._loss = f"{self._failure} {cause} {_RESCUED.format(values) if self.has_rescued_values else _LOST}".lstrip()
+        outcome = _RESCUED.format(values) if self.has_rescued_values else _LOST
+        self._loss = f"{self._failure} {cause} {outcome}".lstrip()
         self.note = _ONLY_VALUES if self.has_rescued_values else _NOTHING_LEFT
         return GpuMagicError(self._loss)
 
@@ -246,7 +261,8 @@ class Parked(Suspension):
         if not self.is_data_lost:
             parked_registry.unregister()
             self._copy.rescue()
-        self._keep_alive.end_without_gpu([cls for rescuer in self._copy.rescuers for cls in rescuer.freeable_types])
+        freeable_types = [cls for rescuer in self._copy.rescuers for cls in rescuer.freeable_types]
+        self._keep_alive.end_without_gpu(freeable_types)
 
     def _is_worth_resuming_at_shutdown(self) -> bool:
         needs_gpu = self._copy.gaps or any(exit_code_on_gpu(self._libraries, self._runtime.settings.walk_limit))

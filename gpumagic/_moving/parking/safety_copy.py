@@ -24,12 +24,13 @@ _COMPARED_AT_ONCE = 2**26
 
 
 def _merged(extents: Iterable[Extent]) -> list[Extent]:
-    """Joins those that overlap. Those that only touch may be two allocations, which one copy cannot span."""
+    """Joins the extents that overlap. Those that only touch may be two allocations, which one copy cannot span."""
     merged: list[Extent] = []
     for address, size in sorted(extents):
         if merged and address < merged[-1].address + merged[-1].size:
             start, length = merged.pop()
-            address, size = start, max(length, address + size - start)
+            size = max(length, address + size - start)
+            address = start
         merged.append(Extent(address, size))
     return merged
 
@@ -42,8 +43,10 @@ class _Ranges:
 
     def around(self, address: int) -> Extent | None:
         index = bisect_right(self._extents, address, key=lambda extent: extent.address) - 1
-        found = self._extents[index] if index >= 0 else None
-        return found if found and address < found.address + found.size else None
+        if index < 0:
+            return None
+        nearest = self._extents[index]
+        return nearest if address < nearest.address + nearest.size else None
 
     def contain(self, extent: Extent) -> bool:
         found = self.around(extent.address)
@@ -81,7 +84,8 @@ class SafetyCopy:
     """The values of each array that is not offloaded. Making it copies nothing yet."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._driver = runtime, runtime.driver
+        self._runtime = runtime
+        self._driver = runtime.driver
         self.rescuers: list[Rescuer] = []
         self.gaps: list[str] = []  # each says why some values would not survive
         self.size = 0
@@ -111,7 +115,8 @@ class SafetyCopy:
             copied = _Ranges(chain.from_iterable(self._extents.values()))
             lacking = sum(not copied.around(span.address) for span in spans)
         if lacking:
-            self.gaps.append(f"{format_count(lacking, f'{library.name} array')} could not be read from a copy")
+            counted = format_count(lacking, f"{library.name} array")
+            self.gaps.append(f"{counted} could not be read from a copy")
         # An adapter that misses arrays without an error shows only here.
         pools = [pool for pool in self._pools if pool.library == library.name and not pool.remainder]
         unexplained = sum(_unexplained_bytes(pool, spans) for pool in pools)
@@ -128,12 +133,12 @@ class SafetyCopy:
         for ordinal, extents in self._extents.items():
             wanted = [(rescuer.extent_of(span), span.pool) for span in spans if span.ordinal == ordinal]
             extents += (extent for extent, pool in wanted if pool and extent.size)
-            others = {extent for extent, pool in wanted if not pool and extent.size and self._read(extent) is None}
-            allocated = self._allocated_around(ordinal, others)
-            extents += filter(allocated.contain, others)
+            unpooled = {extent for extent, pool in wanted if not pool and extent.size and self._read(extent) is None}
+            allocated = self._allocated_around(ordinal, unpooled)
+            extents += filter(allocated.contain, unpooled)
             # A view of memory that has been freed has no values to lose.
             lacking += sum(
-                bool(allocated.around(extent.address)) and not allocated.contain(extent) for extent in others
+                bool(allocated.around(extent.address)) and not allocated.contain(extent) for extent in unpooled
             )
         return lacking
 
@@ -142,8 +147,8 @@ class SafetyCopy:
         layouts = filter(None, (pool.layout() for pool in self._pools if pool.layout and pool.ordinal == ordinal))
         blocks = [Extent(*block) for layout in layouts for block in zip(layout.addresses, layout.sizes, strict=True)]
         in_pools = _Ranges(blocks)
-        others = (extent.address for extent in extents if not in_pools.contain(extent))
-        return _Ranges([*blocks, *self._driver.extents(ordinal, others)])
+        outside_pools = (extent.address for extent in extents if not in_pools.contain(extent))
+        return _Ranges([*blocks, *self._driver.extents(ordinal, outside_pools)])
 
     def take(self, other_bytes: int, progress: Progress) -> None:
         """Makes the copy, or adds a gap. `other_bytes` is what the checkpoint itself needs of host RAM."""
@@ -171,7 +176,8 @@ class SafetyCopy:
         offset = extent.address - self._starts[index]
         if offset + extent.size > host.size:
             return None
-        return host.pages.contents()[host.offset + offset : host.offset + offset + extent.size]
+        start = host.offset + offset
+        return host.pages.contents()[start : start + extent.size]
 
     def matches_gpu(self) -> bool:
         """Says whether the GPU works, and still has all that was copied."""
@@ -189,9 +195,10 @@ class SafetyCopy:
         copied = self._read(extent)
         if not copied:
             return True
-        now = bytearray(extent.size)
-        self._driver.copy(ctypes.addressof(ctypes.c_char.from_buffer(now)), extent.address, extent.size)
-        return now == copied
+        on_gpu = bytearray(extent.size)
+        target = ctypes.addressof(ctypes.c_char.from_buffer(on_gpu))
+        self._driver.copy(target, extent.address, extent.size)
+        return on_gpu == copied
 
     def rescue(self) -> bool:
         """Makes the arrays readable from the copy, for good. Says whether it has any values, and all went well."""

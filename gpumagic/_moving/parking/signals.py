@@ -21,12 +21,15 @@ class SignalGuard:
     """The stand-ins for the handlers that can reach an array library, for the length of one parking."""
 
     def __init__(self, libraries: Sequence[Library], limit: int, resume: Callable[[], None]) -> None:
-        """`resume` raises `Refused` while the process cannot come back."""
-        self._libraries, self._limit, self._resume = libraries, limit, resume
+        """Takes a `resume` that raises `Refused` while the process cannot come back."""
+        self._libraries = libraries
+        self._limit = limit
+        self._resume = resume
         self._handlers: dict[int, Any] = {}  # the user's, by the signal's number
         self._harmless: dict[int, Any] = {}
         self._waiting: set[int] = set()
-        self._has_told = self._has_ended = False
+        self._has_told = False
+        self._has_ended = False
 
     def cover_handlers(self) -> None:
         """Puts a stand-in before each handler that has none yet."""
@@ -46,7 +49,9 @@ class SignalGuard:
 
     def end(self) -> None:
         self._has_ended = True
-        for number, handler in self._handlers.items() if gets_signals() else ():
+        if not gets_signals():
+            return
+        for number, handler in self._handlers.items():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, handler)
 
@@ -69,7 +74,8 @@ class SignalGuard:
         if number not in self._waiting:
             self._waiting.add(number)
             timer = threading.Timer(_SECONDS_BETWEEN_TRIES, self._repeat, [number])
-            timer.name, timer.daemon = "gpumagic signal", True
+            timer.name = "gpumagic signal"
+            timer.daemon = True
             timer.start()
 
     def _repeat(self, number: int) -> None:
