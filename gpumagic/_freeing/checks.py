@@ -32,18 +32,23 @@ def require_working_cuda(runtime: Runtime, *, wait: bool, find: Finder = all_ins
 
 
 def failed_gpus(runtime: Runtime, *, wait: bool, find: Finder = all_instances) -> Iterator[GpuCounters]:
-    """Those whose context is proven dead. With `wait`, queued work finishes first, and so shows any error it has."""
+    """Gives the counters of the GPUs whose context is proven dead.
+
+    With `wait`, queued work finishes first, and so shows any error it has.
+    """
     if runtime.suspension:
         raise Refused("This process's GPU data is in host RAM. `%gpuresume` or `gpumagic.resume()` brings it back.")
     for gpu_counters in read_counters(runtime).gpus:
-        if (ordinal := gpu_counters.gpu.cuda_index) is None:
+        ordinal = gpu_counters.gpu.cuda_index
+        if ordinal is None:
             continue
-        if fault := gpu_counters.fault or _fatal_error(runtime, ordinal, wait, find):
+        fault = gpu_counters.fault or _fatal_error(runtime, ordinal, wait, find)
+        if fault:
             yield replace(gpu_counters, fault=fault)
 
 
 def _fatal_error(runtime: Runtime, ordinal: int, wait: bool, find: Finder) -> str:
-    """Its name, or nothing. Raises `Refused` if the context is alive, but cannot be worked on."""
+    """Names the context's fatal error, if any. Raises `Refused` if the context is alive, but cannot be worked on."""
     driver = runtime.driver
     try:
         with driver.use_device(ordinal):
@@ -71,7 +76,8 @@ def _fails_again(runtime: Runtime, ordinal: int) -> bool:
 
 def refuse_beside(threads: Sequence[GpuThread], task: str) -> None:
     if threads:
-        names, them = [thread.name for thread in threads], "them" if len(threads) > 1 else "it"
+        names = [thread.name for thread in threads]
+        them = "them" if len(threads) > 1 else "it"
         reason = f"{format_threads(names)} may be using the GPU ({names[0]!r} can reach {threads[0].reaches})"
         raise Refused(f"Cannot {task}: {reason}. Let {them} end, then try again.")
 
@@ -79,14 +85,20 @@ def refuse_beside(threads: Sequence[GpuThread], task: str) -> None:
 def graph_types(runtime: Runtime) -> dict[str, Sequence[type]]:
     """Gives the classes of CUDA graphs by library. One of CUDA's own bindings can replay any library's work."""
     classes = {library.name: library.graph_types() for library in runtime.libraries()}
-    return classes | {"cuda-bindings": graph_classes(*BINDINGS)} if runtime.driver.contexts() else classes
+    if runtime.driver.contexts():
+        classes["cuda-bindings"] = graph_classes(*BINDINGS)
+    return classes
 
 
 def libraries_with_graphs(runtime: Runtime, going: Collection[int] = (), find: Finder = all_instances) -> set[str]:
-    """A graph replays raw addresses, which may lie in any cache, plan or workspace."""
+    """Names the libraries that have a live CUDA graph, other than the graphs whose ids are in `going`.
+
+    A graph replays raw addresses, which may lie in any cache, plan or workspace.
+    """
     classes = graph_types(runtime)
-    graphs = [one for one in find([*chain.from_iterable(classes.values())]) if id(one) not in going]
-    return {name for name, own in classes.items() if tracked_instances(own, graphs)}
+    all_classes = list(chain.from_iterable(classes.values()))
+    graphs = [graph for graph in find(all_classes) if id(graph) not in going]
+    return {name for name, own_classes in classes.items() if tracked_instances(own_classes, graphs)}
 
 
 def movers_of(runtime: Runtime) -> list[Mover]:
@@ -94,14 +106,15 @@ def movers_of(runtime: Runtime) -> list[Mover]:
 
 
 def checkpoint_obstacle(runtime: Runtime, ledgers: Sequence[Ledger]) -> str:
-    """Why the driver cannot park this process, or nothing."""
+    """Says why the driver cannot park this process, or gives nothing if it can."""
     if runtime.tracing_natively:
         return "native allocations are being traced; park outside the measured block"
     for library in runtime.libraries():
         if library.polls_the_gpu and library.has_used_gpu() is not False:
             problem = f"{library.name} polls the GPU from its own thread, and would not survive"
             return f"{problem}. Only a kernel restart frees all"
-    if obstacle := runtime.driver.checkpoint().obstacle():
+    obstacle = runtime.driver.checkpoint().obstacle()
+    if obstacle:
         return obstacle
     for ledger in ledgers:
         if ledger.process_bytes is None or ledger.memory is None:
@@ -112,8 +125,9 @@ def checkpoint_obstacle(runtime: Runtime, ledgers: Sequence[Ledger]) -> str:
 
 
 def may_park(runtime: Runtime, ledgers: Sequence[Ledger]) -> bool:
-    """Whether parking would be accepted just now."""
-    libraries, limit = runtime.libraries(), runtime.settings.walk_limit
+    """Says whether parking would be accepted just now."""
+    libraries = runtime.libraries()
+    limit = runtime.settings.walk_limit
     return not (
         runtime.has_traced_natively
         or lack_of_host_ram(sum(ledger.process_bytes or 0 for ledger in ledgers))
@@ -124,20 +138,24 @@ def may_park(runtime: Runtime, ledgers: Sequence[Ledger]) -> bool:
 
 
 def safe_stack_limit(runtime: Runtime, ordinal: int, stack: Stack, code: Iterable[str]) -> int:
-    """The highest noted limit that no loaded CUDA kernel explains, and that the user may therefore have chosen."""
+    """Gives the highest noted limit that no loaded CUDA kernel explains, and that the user may thus have chosen."""
     if stack.limit <= DEFAULT_STACK_LIMIT:
         return stack.limit
     module_types = [cls for library in runtime.libraries() for cls in library.module_types]
-    needs = runtime.driver.stack_needs(ordinal, [module.ptr for module in all_instances(module_types) if module.ptr])
+    handles = [module.ptr for module in all_instances(module_types) if module.ptr]
+    needs = runtime.driver.stack_needs(ordinal, handles)
     chosen = [limit for limit in (*runtime.stack_limits.get(ordinal, ()), stack.limit) if limit not in needs]
     limit = max([*chosen, DEFAULT_STACK_LIMIT])
     # A kernel may have raised the user's limit further before we first saw it.
-    return stack.limit if limit == DEFAULT_STACK_LIMIT and any("SetLimit" in cell for cell in code) else limit
+    if limit == DEFAULT_STACK_LIMIT and any("SetLimit" in cell for cell in code):
+        return stack.limit
+    return limit
 
 
 def lack_of_host_ram(size: int) -> str:
-    """What is wrong, or nothing."""
-    needed, available = size + _HOST_RAM_MARGIN, host.available_bytes()
+    """Says why `size` more bytes would not fit in host RAM, or gives nothing if they would."""
+    needed = size + _HOST_RAM_MARGIN
+    available = host.available_bytes()
     if not size or needed <= available:
         return ""
     return f"it needs {format_size(needed)} of host RAM, and this process can have {format_size(available)} more"
@@ -151,7 +169,7 @@ def release_pools(runtime: Runtime, ordinal: int, allowed: Callable[[Pool], bool
 
 
 def release_pools_if_safe(runtime: Runtime) -> None:
-    """Only the pools' caches go, and only where no CUDA graph or thread can be using them."""
+    """Releases the pools' caches and nothing else, and only where no CUDA graph or thread can be using them."""
     with suppress(Refused):
         require_working_cuda(runtime, wait=False)
         if not (working_threads(runtime) or libraries_with_graphs(runtime)):

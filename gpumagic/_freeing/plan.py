@@ -39,7 +39,7 @@ class Request:
         return root.kind == Kind.VARIABLE and root.name in self.names
 
     def sparing_graphs(self, graphs: Collection[str]) -> "Request":
-        """A CUDA graph may replay into an output's memory."""
+        """Gives a request that keeps the outputs if there is a CUDA graph, which may replay into their memory."""
         return replace(self, keep_outputs=True) if graphs else self
 
     def may_drop(self, root: Root) -> bool:
@@ -86,47 +86,50 @@ class Plan:
 
 
 def make_plan(ownership: Ownership, request: Request, graphs: set[str], unshared: Unshared) -> Plan:
-    """Takes a result of `search_for_owners`. The plan refers to none of the user's objects."""
+    """Plans a reset from a result of `search_for_owners`. The plan refers to none of the user's objects."""
     named = {id(root.values[0]) for root in ownership.roots.entries if request.deletes(root)}
     plan = Plan(graphs)
     plan.threads = [thread.name for thread in working_threads(ownership.runtime)]
     counters = {
-        g.gpu.cuda_index: g for g in ownership.counters.gpus if request.covers(g) and g.gpu.cuda_index is not None
+        gpu_counters.gpu.cuda_index: gpu_counters
+        for gpu_counters in ownership.counters.gpus
+        if request.covers(gpu_counters) and gpu_counters.gpu.cuda_index is not None
     }
     plan.drops = _choose_drops(ownership, request, counters.keys(), named, unshared, graphs)
     for ordinal, gpu_counters in counters.items():
-        skipped = plan.skipped[ordinal] = (
-            _spared_for_graphs(ownership, plan, gpu_counters, request) if plan.graphs else []
-        )
-        if not plan.graphs:
-            skipped += _held_elsewhere(ownership, plan, request, ordinal)
-        if plan.threads and not plan.graphs:
+        if plan.graphs:
+            plan.skipped[ordinal] = _spared_for_graphs(ownership, plan, gpu_counters, request)
+            continue
+        skipped = _held_elsewhere(ownership, plan, request, ordinal)
+        if plan.threads:
             reason = Message(Code.THREADS_MAY_USE, threads=plan.threads)
             skipped += [Skipped(kind, name, reason) for kind, name in _shared_by_threads(ownership, gpu_counters)]
-        elif gpu_counters.stack and gpu_counters.stack.reserved_above() and not plan.graphs:
-            limit = (
-                DEFAULT_STACK_LIMIT
-                if request.stack
-                else safe_stack_limit(ownership.runtime, ordinal, gpu_counters.stack, ownership.roots.code)
-            )
+        elif gpu_counters.stack and gpu_counters.stack.reserved_above():
+            if request.stack:
+                limit = DEFAULT_STACK_LIMIT
+            else:
+                limit = safe_stack_limit(ownership.runtime, ordinal, gpu_counters.stack, ownership.roots.code)
             plan.stack_limits[ordinal] = limit
-            if left := gpu_counters.stack._replace(limit=limit).reserved_above():
+            left = gpu_counters.stack._replace(limit=limit).reserved_above()
+            if left:
                 reason = Message(Code.STACK_MAY_BE_CHOSEN, limit=limit, size=left)
                 skipped.append(Skipped(Kind.STACK, "per-thread stack", reason))
+        plan.skipped[ordinal] = skipped
     return plan
 
 
 def _held_elsewhere(ownership: Ownership, plan: Plan, request: Request, ordinal: int) -> list[Skipped]:
-    """The ledger shows these as holders, so the user expects them to go."""
+    """Lists the roots that may be dropped but stay. The user expects them to go, as the ledger shows them."""
     here = ownership.allocations.on_device(ordinal)
     roots = [
         holding.root
         for holding in ownership.holdings
         if ownership.allocations.size_of(here & holding.owned) >= least_worth_dropping(holding.root.kind)
     ]
+    roots_by_name = {root.name: root for root in roots}
     return [
         Skipped(root.kind, root.name, Message(Code.HELD_ELSEWHERE, name=root.name))
-        for root in {root.name: root for root in roots}.values()
+        for root in roots_by_name.values()
         if request.may_drop(root) and root.name not in plan.names_of(root.kind)
     ]
 
@@ -139,9 +142,8 @@ def _choose_drops(
     unshared: Unshared,
     graphs: set[str],
 ) -> list[Drop]:
-    going = {
-        (root.kind, root.name) for root in filter(request.sparing_graphs(graphs).may_drop, ownership.roots.entries)
-    }
+    may_drop = request.sparing_graphs(graphs).may_drop
+    going = {(root.kind, root.name) for root in ownership.roots.entries if may_drop(root)}
     reach = _reach_of(ownership, going)
     freed = _freed_without(ownership, going, set().union(*reach.values()), unshared)
     wanted = freed & set().union(*map(ownership.allocations.on_device, ordinals))
@@ -152,8 +154,9 @@ def _choose_drops(
         if root.kind != Kind.VARIABLE and (is_own_reference or size >= least_worth_dropping(root.kind)):
             chosen[root.kind].append(root.name)
     # What an output that stays shares with something that goes is not freed after all.
-    kept = {key for key in going if key[1] not in chosen[key[0]]}
-    freed, going = freed.difference(*map(reach.__getitem__, kept)), going - kept
+    kept = {(kind, name) for kind, name in going if name not in chosen[kind]}
+    freed = freed.difference(*(reach[key] for key in kept))
+    going = going - kept
     drops: list[Drop] = []
     later: set[AllocationId] = set()
     # Backwards, since what two drops share goes with the later one.
@@ -162,27 +165,30 @@ def _choose_drops(
             held: set[AllocationId] = set().union(*(reach.get((kind, name), ()) for name in chosen[kind]))
             frees = frozenset((held & freed) - later)
             cycles = [cut for allocation, cut in unshared.cycles if allocation in frees]
-            detail = _detail(ownership, kind, held - freed, going) or (
-                Message(Code.GRADIENT_CYCLE) if cycles else NOTHING
-            )
-            drops.insert(
-                0, Drop(kind, tuple(chosen[kind]), frees, detail, ownership.allocations.size_of(frees), cycles)
-            )
+            detail = _detail(ownership, kind, held - freed, going)
+            if not detail:
+                detail = Message(Code.GRADIENT_CYCLE) if cycles else NOTHING
+            size = ownership.allocations.size_of(frees)
+            drops.insert(0, Drop(kind, tuple(chosen[kind]), frees, detail, size, cycles))
             later |= held
     return drops
 
 
 def _reach_of(ownership: Ownership, going: set[RowKey]) -> dict[RowKey, set[AllocationId]]:
-    """The allocations that each root keeps, directly or through a variable that goes too."""
-    keys = {id(root.values[0]): (root.kind, root.name) for root in reversed(ownership.roots.entries)}
-    kinds = {id(root.values): (root.kind, root.name) for root in ownership.roots.entries}
+    """Gives the allocations that each root keeps, directly or through a variable that goes too."""
+    key_by_value = {id(root.values[0]): (root.kind, root.name) for root in reversed(ownership.roots.entries)}
+    key_by_root = {id(root.values): (root.kind, root.name) for root in ownership.roots.entries}
     reach: dict[RowKey, set[AllocationId]] = {key: set() for key in going}
     stopped_at: dict[RowKey, set[RowKey]] = {key: set() for key in going}
     for holding in ownership.holdings:
-        if (key := kinds.get(id(holding.root.values))) in going and key is not None:
-            reach[key].update(holding.first_spans)
-            stopped_at[key].update(keys[border] for border in holding.walked.stopped_at if keys[border] in going)
-    for _ in range(sum(kind == Kind.VARIABLE for kind, _ in going)):
+        key = key_by_root.get(id(holding.root.values))
+        if key is None or key not in going:
+            continue
+        reach[key].update(holding.first_spans)
+        borders = {key_by_value[value_id] for value_id in holding.walked.stopped_at}
+        stopped_at[key].update(borders & going)
+    variable_count = sum(kind == Kind.VARIABLE for kind, _ in going)
+    for _ in range(variable_count):
         for key, others in stopped_at.items():
             reach[key].update(*(reach[other] for other in others if other != key))
     return reach
@@ -192,10 +198,16 @@ def _freed_without(
     ownership: Ownership, going: set[RowKey], ids: set[AllocationId], unshared: Unshared
 ) -> set[AllocationId]:
     staying = [root for root in ownership.roots.entries if (root.kind, root.name) not in going]
-    stays = {id(root.values) for root in staying}
-    ids = {at for at in ids if not any(id(one.root.values) in stays for one in ownership.holders_of([at]))}
+    staying_ids = {id(root.values) for root in staying}
+    ids = {
+        allocation
+        for allocation in ids
+        if not any(id(holding.root.values) in staying_ids for holding in ownership.holders_of([allocation]))
+    }
     # The last error is a global of the sys module, and must not count as a reason to keep itself.
-    errors = [root for root in ownership.roots.entries if root.kind == Kind.TRACEBACK and id(root.values) not in stays]
+    errors = [
+        root for root in ownership.roots.entries if root.kind == Kind.TRACEBACK and id(root.values) not in staying_ids
+    ]
     # Each walk takes longer than the one before, and is needed only for memory that is still in doubt.
     for reach in (Reach.USER_CODE, Reach.MODULES, Reach.EVERYTHING):
         if ids <= unshared.ids:
@@ -216,8 +228,9 @@ def _detail(ownership: Ownership, kind: Kind, kept: set[AllocationId], going: se
     if kind == Kind.OUTPUT or not kept:
         return NOTHING
     direct = list(ownership.holders_of(kept))
-    values = {id(holding.root.values[0]) for holding in direct}
-    holders = (one.root for one in (*direct, *(one for one in ownership.holdings if values & one.walked.stopped_at)))
+    value_ids = {id(holding.root.values[0]) for holding in direct}
+    indirect = [holding for holding in ownership.holdings if value_ids & holding.walked.stopped_at]
+    holders = [holding.root for holding in (*direct, *indirect)]
     kinds = {root.name: root.kind for root in holders if (root.kind, root.name) not in going}
     variables = [name for name, kind in kinds.items() if kind == Kind.VARIABLE]
     return Message(Code.STILL_HELD_BY, names=list(kinds), size=ownership.allocations.size_of(kept), variables=variables)
@@ -228,12 +241,12 @@ def _spared_for_graphs(ownership: Ownership, plan: Plan, gpu_counters: GpuCounte
     spared = [(Kind.CACHE, f"{pool.name} cache") for pool in pools if not plan.may_release(pool)]
     owners = [holding.root for holding in ownership.holdings if holding.owned]
     spared += dict.fromkeys((root.kind, root.name) for root in owners if root.kind == Kind.FFT_PLANS)
-    if not request.keep_outputs and (outputs := [root.name for root in owners if root.kind == Kind.OUTPUT]):
-        spared.append((Kind.OUTPUT, format_list(outputs)))
-    return [
-        Skipped(kind, name, Message(Code.GRAPH_MAY_USE))
-        for kind, name in (*spared, *_shared_by_threads(ownership, gpu_counters))
-    ]
+    if not request.keep_outputs:
+        outputs = [root.name for root in owners if root.kind == Kind.OUTPUT]
+        if outputs:
+            spared.append((Kind.OUTPUT, format_list(outputs)))
+    spared += _shared_by_threads(ownership, gpu_counters)
+    return [Skipped(kind, name, Message(Code.GRAPH_MAY_USE)) for kind, name in spared]
 
 
 def _shared_by_threads(ownership: Ownership, gpu_counters: GpuCounters) -> Iterator[RowKey]:

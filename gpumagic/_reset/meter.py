@@ -14,16 +14,19 @@ from gpumagic._snapshot.counters import GpuCounters, ProcessCounters, read_count
 
 
 def _cached_bytes(gpu_counters: GpuCounters | None) -> dict[str, int]:
-    return {pool.name: pool.reserved_bytes - pool.live_bytes for pool in gpu_counters.pools} if gpu_counters else {}
+    if not gpu_counters:
+        return {}
+    return {pool.name: pool.reserved_bytes - pool.live_bytes for pool in gpu_counters.pools}
 
 
 def _busy_bytes(gpu_counters: GpuCounters | None) -> int:
-    """All that is not cache. What a step frees first lands in a cache, so this is what it lowers."""
+    """Counts all that is not cache. What a step frees first lands in a cache, so this is what it lowers."""
     if gpu_counters is None:
         return 0
-    return gpu_counters.live_bytes + (
-        0 if gpu_counters.process_bytes is None else gpu_counters.process_bytes - gpu_counters.pooled_bytes
-    )
+    if gpu_counters.process_bytes is None:
+        return gpu_counters.live_bytes
+    outside_pools = gpu_counters.process_bytes - gpu_counters.pooled_bytes
+    return gpu_counters.live_bytes + outside_pools
 
 
 class Meter:
@@ -37,17 +40,20 @@ class Meter:
     @contextmanager
     def step(self, kind: Kind, name: str, detail: Message = NOTHING) -> Iterator[None]:
         yield
-        before, self._last = self._last, read_counters(self._runtime)
+        before = self._last
+        self._last = read_counters(self._runtime)
         for gpu_counters in before.gpus:
             freed = _busy_bytes(gpu_counters) - _busy_bytes(self._last.of(gpu_counters.gpu))
             steps = self.steps[gpu_counters.gpu.uuid]
-            earlier = [one for one in steps if (one.kind, one.name) == (kind, name)]
-            steps[:] = [one for one in steps if one not in earlier]
-            steps.append(Step(kind, name, freed + sum(one.freed_bytes for one in earlier), detail))
+            earlier = [step for step in steps if (step.kind, step.name) == (kind, name)]
+            steps[:] = [step for step in steps if step not in earlier]
+            freed += sum(step.freed_bytes for step in earlier)
+            steps.append(Step(kind, name, freed, detail))
 
     def close(self, last: ProcessCounters) -> None:
         for gpu_counters in self.first.gpus:
-            steps, left = self.steps[gpu_counters.gpu.uuid], _cached_bytes(last.of(gpu_counters.gpu))
+            steps = self.steps[gpu_counters.gpu.uuid]
+            left = _cached_bytes(last.of(gpu_counters.gpu))
             cached = dict.fromkeys(left, 0) | _cached_bytes(gpu_counters)
             steps += [cache_step(name, size - left.get(name, 0)) for name, size in cached.items()]
             rest = _busy_bytes(self._last.of(gpu_counters.gpu)) - _busy_bytes(last.of(gpu_counters.gpu))

@@ -60,7 +60,8 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
     threads = working_threads(runtime)
     if request.context or request.compact:
         refuse_beside(threads, "restart the context" if request.context else "compact")
-    if request.context and (failed := list(filter(request.covers, failed_gpus(runtime, wait=True)))):
+    failed = list(filter(request.covers, failed_gpus(runtime, wait=True))) if request.context else []
+    if failed:
         from gpumagic._moving.context.fatal_error import destroy_failed_context
 
         gpus = destroy_failed_context(runtime, namespace, request, failed)
@@ -68,8 +69,10 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
     survey = take_survey(runtime, namespace, request)
     find = all_instances if survey.has_streams else lambda classes: []
     # Waiting would spoil a graph capture that another thread begins meanwhile.
-    require_working_cuda(runtime, wait=not threads and (request.compact or not request.dry_run), find=find)
-    pinned, offloaded = read_host(runtime).pinned_bytes, runtime.offloaded_bytes()
+    wait = not threads and (request.compact or not request.dry_run)
+    require_working_cuda(runtime, wait=wait, find=find)
+    pinned_before = read_host(runtime).pinned_bytes
+    offloaded_before = runtime.offloaded_bytes()
     moving = _moving(runtime, namespace, request)
     if request.dry_run:
         plan, _, gpus = run_dry(runtime, namespace, request, survey)
@@ -78,23 +81,26 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
             plan.drops += moving.drops
     else:
         plan, gpus = _perform(runtime, namespace, request, survey, moving, progress)
-    left = read_host(runtime).pinned_bytes
+    pinned_after = read_host(runtime).pinned_bytes
+    pinned_freed = None
+    if not request.dry_run and pinned_before is not None and pinned_after is not None:
+        pinned_freed = pinned_before - pinned_after
     return ResetReport(
         dry_run=request.dry_run,
         gpus=tuple(gpus),
         deleted_names=request.names,
         dropped_outputs=plan.names_of(Kind.OUTPUT),
         dropped_traceback=bool(plan.names_of(Kind.TRACEBACK)),
-        pinned_freed_bytes=None if request.dry_run or pinned is None or left is None else pinned - left,
+        pinned_freed_bytes=pinned_freed,
         seconds=time.perf_counter() - started,
         no_gpu_reason=read_counters(runtime).no_gpu_reason,
         suggests_parking=_suggests_parking(runtime, gpus),
-        offloaded_freed_bytes=max(0, offloaded - runtime.offloaded_bytes()),
+        offloaded_freed_bytes=max(0, offloaded_before - runtime.offloaded_bytes()),
     )
 
 
 def _suggests_parking(runtime: Runtime, gpus: Sequence[GpuReset]) -> bool:
-    """The reset is done by now, so a fault here must not make it look as if it had failed."""
+    """Says whether this kernel could park. A fault only warns, since the reset is done and must not seem to fail."""
     with warn_on_fault("tell whether this kernel could park"):
         return may_park(runtime, [gpu.still_held for gpu in gpus])
     return False
@@ -106,7 +112,9 @@ def _moving(runtime: Runtime, namespace: Namespace, request: Request) -> "Contex
     from gpumagic._reset.moves import CompactStep, ContextResetStep
 
     # A restart leaves no block split.
-    return (ContextResetStep if request.context else CompactStep)(runtime, namespace, request)
+    if request.context:
+        return ContextResetStep(runtime, namespace, request)
+    return CompactStep(runtime, namespace, request)
 
 
 def _require_variables(namespace: Namespace, names: tuple[str, ...]) -> None:
@@ -119,8 +127,9 @@ def _require_variables(namespace: Namespace, names: tuple[str, ...]) -> None:
         elif not name.isidentifier():
             hint = "give plain names, and use `del` for a part of a variable"
         else:
-            hint = "".join(f"did you mean {near!r}?" for near in get_close_matches(name, variables, n=1))
-        raise BadArgument(f"{name!r} is not a variable that can be deleted; {hint or 'nothing was freed'}")
+            matches = get_close_matches(name, variables, n=1)
+            hint = f"did you mean {matches[0]!r}?" if matches else "nothing was freed"
+        raise BadArgument(f"{name!r} is not a variable that can be deleted; {hint}")
 
 
 def run_dry(
@@ -141,7 +150,7 @@ def _plan(runtime: Runtime, namespace: Namespace, request: Request) -> Plan:
 
 
 def _plan_unless_garbage(runtime: Runtime, namespace: Namespace, request: Request, survey: Survey) -> Plan | None:
-    """None if garbage may hold GPU memory or a CUDA graph."""
+    """Plans the reset, or gives None if garbage may hold GPU memory or a CUDA graph."""
     with runtime.looking():
         ownership = search_for_owners(runtime, namespace.roots(), Depth.VARIABLES)
         if survey.graphs or may_have_hidden_holders(ownership):
@@ -150,14 +159,16 @@ def _plan_unless_garbage(runtime: Runtime, namespace: Namespace, request: Reques
 
 
 def _drop_all(runtime: Runtime, namespace: Namespace, drops: Sequence[Drop], meter: Meter, is_collected: bool) -> None:
-    """A collection takes most of a reset's time, so there is one only where it can free something."""
+    """Carries out the drops. It collects garbage only where that can free something, since that takes the longest."""
     for drop in drops:
         with meter.step(drop.kind, drop.title, drop.detail):
             live = _live_bytes(runtime)
             namespace.drop(drop.kind, drop.names)
             for break_cycle in drop.cycles:
                 break_cycle()
-            if is_collected := not 0 < drop.size_bytes <= live - _live_bytes(runtime):
+            has_freed_as_planned = 0 < drop.size_bytes <= live - _live_bytes(runtime)
+            is_collected = not has_freed_as_planned
+            if is_collected:
                 gc.collect()
     if not is_collected:
         _collect(meter)
@@ -182,12 +193,14 @@ def _perform(
 ) -> tuple[Plan, list[GpuReset]]:
     # The walk may come upon pools that the user made, which the first reading has to include.
     plan = _plan_unless_garbage(runtime, namespace, request, survey)
-    meter, is_collected = Meter(runtime), plan is None
+    meter = Meter(runtime)
+    is_collected = plan is None
     if plan is None:
         # Collecting first keeps old garbage out of the figures of the steps that follow.
         _collect(meter)
         plan = _plan(runtime, namespace, request)
-    plan.drops += moving.drops if moving else ()
+    if moving:
+        plan.drops += moving.drops
     _drop_all(runtime, namespace, plan.drops, meter, is_collected)
     if plan.graphs and plan.drops and not libraries_with_graphs(runtime):
         # The graphs have gone with what was dropped, so the libraries' memory is free to go.
@@ -220,9 +233,11 @@ def _perform(
 
 def _release(runtime: Runtime, plan: Plan, meter: Meter, ordinal: int) -> None:
     with runtime.driver.use_device(ordinal):
-        for library in () if plan.graphs else runtime.libraries():
+        libraries = () if plan.graphs else runtime.libraries()
+        for library in libraries:
             # A cache with contents is this thread's own. Any other is shared by all.
-            for cache in (one for one in library.caches(ordinal) if one.contents or not plan.threads):
+            clearable = (cache for cache in library.caches(ordinal) if cache.contents or not plan.threads)
+            for cache in clearable:
                 with meter.step(cache.kind, cache.name):
                     cache.clear()
     with meter.step(Kind.OUTSIDE, "the pools' own overhead"):
@@ -233,21 +248,28 @@ def _release(runtime: Runtime, plan: Plan, meter: Meter, ordinal: int) -> None:
 
 
 def _matching(gpus: Sequence[Gpu], text: str) -> list[Gpu]:
-    if number := re.fullmatch(r"(gpu|cuda)?[ :]?(\d{1,4})", text):
-        by_cuda = number[1] == "cuda"
-        return [gpu for gpu in gpus if (gpu.cuda_index if by_cuda else gpu.index) == int(number[2])]
-    found = [gpu for gpu in gpus if text and any(gpu.uuid.lower()[at:].startswith(text) for at in (0, 4))]
+    numbered = re.fullmatch(r"(gpu|cuda)?[ :]?(\d{1,4})", text)
+    if numbered:
+        number = int(numbered[2])
+        if numbered[1] == "cuda":
+            return [gpu for gpu in gpus if gpu.cuda_index == number]
+        return [gpu for gpu in gpus if gpu.index == number]
+    if not text:
+        return []
+    # The user may leave out the UUID's "GPU-".
+    found = [gpu for gpu in gpus if any(gpu.uuid.lower()[start:].startswith(text) for start in (0, 4))]
     if len(found) > 1:
         raise BadArgument(f"{text!r} begins the UUID of {len(found)} GPUs; give more of it")
     return found
 
 
 def select_gpus(runtime: Runtime, device: int | str) -> set[str]:
-    """The UUIDs for nvidia-smi's number, cuda:N, or the start of a UUID."""
+    """Gives the UUIDs for nvidia-smi's number, cuda:N, or the start of a UUID."""
     gpus = {gpu_counters.gpu.uuid: gpu_counters.gpu for gpu_counters in read_counters(runtime).gpus}
     with suppress(Unavailable):
         gpus = {gpu.uuid: gpu for gpu in runtime.gpu_monitor.gpus()} | gpus
-    if found := _matching(list(gpus.values()), str(device).strip().lower()):
+    found = _matching(list(gpus.values()), str(device).strip().lower())
+    if found:
         return {gpu.uuid for gpu in found}
     known = ", ".join(gpu.label for gpu in gpus.values()) or "no GPU"
     in_use = " that this process uses" if str(device).lower().startswith("cuda") else ""

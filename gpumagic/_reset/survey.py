@@ -14,7 +14,7 @@ from gpumagic._snapshot.references import Unshared, unshared_memory
 
 
 class Survey(NamedTuple):
-    """It keeps none of the user's objects."""
+    """What one look at the heap showed. It keeps none of the user's objects."""
 
     has_streams: bool
     graphs: set[str]  # the libraries that have a live CUDA graph
@@ -23,13 +23,15 @@ class Survey(NamedTuple):
 
 def take_survey(runtime: Runtime, namespace: Namespace, request: Request) -> Survey:
     libraries = runtime.libraries()
-    streams = [cls for library in libraries for cls in library.stream_types()]
-    arrays = [cls for library in libraries for cls in library.array_types if can_be_tracked(cls)]
+    stream_types = [cls for library in libraries for cls in library.stream_types()]
+    array_types = [cls for library in libraries for cls in library.array_types]
+    tracked_types = list(filter(can_be_tracked, array_types))
     with runtime.looking():
-        found = all_instances([*streams, *arrays, *chain.from_iterable(graph_types(runtime).values())])
-        find, roots = partial(tracked_instances, objects=found), namespace.roots()
+        found = all_instances([*stream_types, *tracked_types, *chain.from_iterable(graph_types(runtime).values())])
+        find = partial(tracked_instances, objects=found)
+        roots = namespace.roots()
         # A dry run cannot look again once the names have gone.
         named = {id(root.values[0]) for root in roots.entries if request.dry_run and request.deletes(root)}
         graphs = libraries_with_graphs(runtime, named, find)
         unshared = unshared_memory(runtime, roots, request.sparing_graphs(graphs).may_drop, found)
-        return Survey(bool(find(streams)), graphs, unshared)
+        return Survey(bool(find(stream_types)), graphs, unshared)
