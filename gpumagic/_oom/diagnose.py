@@ -26,9 +26,16 @@ _LEFTOVERS = (Kind.OUTPUT, Kind.FFT_PLANS, Kind.GARBAGE)
 
 
 def find_failed_allocation(runtime: Runtime, error: BaseException | None) -> FailedAllocation | None:
-    """Looks through the error's causes too, since frameworks often raise their own error from the library's."""
-    found = (library.failed_allocation(cause) for cause in with_causes(error) for library in runtime.libraries())
-    return next(filter(None, found), None)
+    """Gives the allocation whose failure the error reports, if any.
+
+    It looks through the error's causes too, since frameworks often raise their own error from the library's.
+    """
+    for cause in with_causes(error):
+        for library in runtime.libraries():
+            failed = library.failed_allocation(cause)
+            if failed:
+                return failed
+    return None
 
 
 def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, failed: FailedAllocation) -> OutOfMemory:
@@ -37,7 +44,8 @@ def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, faile
 
     def read_calls(ownership: Ownership, raw_snapshot: RawSnapshot) -> None:
         for ledger in raw_snapshot.ledgers:
-            if (ordinal := ledger.gpu.cuda_index) is not None:
+            ordinal = ledger.gpu.cuda_index
+            if ordinal is not None:
                 calls[ordinal] = failed_call(ownership, error, ordinal)
                 movable[ordinal] = worth_offloading(ownership, ordinal)
 
@@ -45,10 +53,10 @@ def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, faile
     survey = take_survey(runtime, namespace, request)
     plan, raw_snapshot, forecasts = run_dry(runtime, namespace, request, survey, read_calls)
     gpus = list(zip(raw_snapshot.ledgers, forecasts, strict=True))
-    named = [pair for pair in gpus if pair[0].gpu.cuda_index == failed.ordinal]
+    named = [(ledger, forecast) for ledger, forecast in gpus if ledger.gpu.cuda_index == failed.ordinal]
     if not gpus:
         return OutOfMemory(failed.library, failed.size, None, 0, tuple(_without_a_context(runtime)))
-    ledger, forecast = min(named or gpus, key=lambda pair: pair[0].memory.free_bytes if pair[0].memory else 0)
+    ledger, forecast = min(named or gpus, key=lambda pair: _free_bytes(pair[0]))
     call = calls.get(ledger.gpu.cuda_index, FailedCall())
     replaced = list(replaced_values(runtime, error, ledger, namespace.roots().users_modules))
     to_offload = [] if plan.graphs or plan.threads else movable.get(ledger.gpu.cuda_index, [])
@@ -56,10 +64,15 @@ def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, faile
     return OutOfMemory(failed.library, failed.size, ledger, forecast.freed_bytes, causes, call)
 
 
+def _free_bytes(ledger: Ledger) -> int:
+    return ledger.memory.free_bytes if ledger.memory else 0
+
+
 def _without_a_context(runtime: Runtime) -> Iterator[Message]:
     with suppress(Unavailable):
         for gpu in runtime.gpu_monitor.gpus():
-            if (memory := runtime.gpu_monitor.memory(gpu)) and memory.used_bytes > memory.free_bytes:
+            memory = runtime.gpu_monitor.memory(gpu)
+            if memory and memory.used_bytes > memory.free_bytes:
                 yield Message(Code.OTHERS_FILL_THE_GPU, size=memory.used_bytes, gpu=gpu.label)
 
 
@@ -70,26 +83,37 @@ def _causes(
     replaced: Sequence[Replaced],
     to_offload: Sequence[tuple[str, int]],
 ) -> Iterator[Message]:
-    asked, memory, limit = failed.size, ledger.memory, failed.limit_bytes
+    asked = failed.size
+    memory = ledger.memory
+    limit = failed.limit_bytes
     context = size_of_rows(row for row in ledger.rows if row.kind == Kind.OUTSIDE)
-    if asked and memory and asked > (most := memory.used_bytes + memory.free_bytes - min(context, _MOST_CONTEXT_BYTES)):
-        yield Message(Code.LARGER_THAN_THE_GPU, size=most)
-        return
+    if asked and memory:
+        most = memory.used_bytes + memory.free_bytes - min(context, _MOST_CONTEXT_BYTES)
+        if asked > most:
+            yield Message(Code.LARGER_THAN_THE_GPU, size=most)
+            return
     stuck = [row for row in ledger.rows if row.kind == Kind.STUCK and row.name.startswith(failed.library)]
     cached = size_of_rows(stuck) if failed.cached_bytes is None else failed.cached_bytes
-    free, others = memory.free_bytes if memory else 0, _held_by_others(ledger)
+    free = _free_bytes(ledger)
+    others = _held_by_others(ledger)
     if limit and asked:
         room = max(0, limit - (failed.live_bytes or ledger.live_bytes) - cached)
         if room < asked:
             yield Message(Code.POOL_LIMIT, library=failed.library, size=limit, setting=failed.limit_name)
         # What others give back is of use only up to the limit.
-        free, others = min(free, room), min(others, max(0, room - free))
-    missing = max(1, asked - free) if asked else max(1, (memory.total_bytes if memory else 0) // 10)
+        others = min(others, max(0, room - free))
+        free = min(free, room)
+    if asked:
+        missing = max(1, asked - free)
+    else:
+        total = memory.total_bytes if memory else 0
+        missing = max(1, total // 10)
     # A call that was building something up was probably not about to finish, so room for one request is no cure.
     needed = missing + call.size_bytes
     is_pass = bool(call.module or call.activation_bytes)
+    to_free = needed if is_pass else missing
     causes = list(_in_other_processes(ledger, others >= needed))
-    causes += _in_this_process(failed, ledger, replaced, needed if is_pass else missing)
+    causes += _in_this_process(failed, ledger, replaced, to_free)
     if min(cached, size_of_rows(stuck)) >= needed:
         pinned = max(stuck, key=lambda row: row.size_bytes or 0).detail
         can_compact = any(row.advice.code is Code.COMPACT for row in stuck)
@@ -102,12 +126,19 @@ def _causes(
                 can_expand=failed.can_expand,
             )
         )
-    yield from causes or [Message(Code.PASS_DOES_NOT_FIT if is_pass else Code.DOES_NOT_FIT)]
-    enough = (pair for pair in to_offload if pair[1] >= (needed if is_pass else missing))
-    if not causes and (pair := next(enough, None)) and not lack_of_host_ram(pair[1]):
-        yield Message(Code.OFFLOADING_IS_ENOUGH, name=pair[0], size=pair[1], needs_reset=call.size_bytes >= 2**20)
-    if not causes and missing <= max(others, cached) >= call.size_bytes // 10 > 0:
-        others, cached = (size if size >= missing else 0 for size in (others, cached))
+    if causes:
+        yield from causes
+        return
+    yield Message(Code.PASS_DOES_NOT_FIT if is_pass else Code.DOES_NOT_FIT)
+    large_enough = [(name, size) for name, size in to_offload if size >= to_free]
+    if large_enough:
+        name, size = large_enough[0]
+        if not lack_of_host_ram(size):
+            yield Message(Code.OFFLOADING_IS_ENOUGH, name=name, size=size, needs_reset=call.size_bytes >= 2**20)
+    tenth_of_call = call.size_bytes // 10
+    if tenth_of_call > 0 and max(others, cached) >= max(missing, tenth_of_call):
+        others = others if others >= missing else 0
+        cached = cached if cached >= missing else 0
         yield Message(Code.ENOUGH_FOR_THE_REQUEST, others=others, stuck=cached, taken=call.size_bytes)
 
 
@@ -139,14 +170,11 @@ def _in_this_process(
         names = [row.name for row in leftovers if row.kind != Kind.GARBAGE]
         yield Message(Code.LEFTOVERS, size=size, names=names, has_garbage=len(names) < len(leftovers))
     for row in rows:
-        graphs = sum(one.size_bytes for one in row.roles if one.role == Role.AUTOGRAD_GRAPH)
+        graphs = sum(share.size_bytes for share in row.roles if share.role == Role.AUTOGRAD_GRAPH)
         if graphs >= missing and row.advice.code in (Code.DETACH, Code.NO_GRAD):
             yield Message(Code.GRAPHS_ARE_KEPT, name=row.name, size=graphs, advice=row.advice)
-        if (
-            row.kind == Kind.CACHE
-            and (size := row.size_bytes or 0) >= missing
-            and not row.name.startswith(failed.library)
-        ):
+        row_size = row.size_bytes or 0
+        if row.kind == Kind.CACHE and row_size >= missing and not row.name.startswith(failed.library):
             yield Message(
-                Code.OTHER_LIBRARYS_CACHE, library=failed.library, cache=row.name, size=size, advice=row.advice
+                Code.OTHER_LIBRARYS_CACHE, library=failed.library, cache=row.name, size=row_size, advice=row.advice
             )

@@ -15,7 +15,8 @@ from gpumagic._snapshot.holders import local_in
 from gpumagic._snapshot.ownership import Holding, Ownership
 from gpumagic._snapshot.paths import type_name
 
-_MOST_ARRAYS, _MOST_CAUSES = 2_000, 8
+_MOST_ARRAYS = 2_000
+_MOST_CAUSES = 8
 
 
 def with_causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -27,13 +28,14 @@ def with_causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def failed_call(ownership: Ownership, error: BaseException, ordinal: int) -> FailedCall:
-    size, activations = 0, 0
+    size = 0
+    activations = 0
     found: list[Local] = []
     graphs: list[Local] = []
     for holding in ownership.holdings:
         if holding.root.kind == Kind.TRACEBACK:
             owned = ownership.allocations.those_on(ordinal, holding.owned)
-            saved = {one for one in owned if holding.first_spans[one].role == Role.AUTOGRAD_GRAPH}
+            saved = {allocation for allocation in owned if holding.first_spans[allocation].role == Role.AUTOGRAD_GRAPH}
             size += ownership.allocations.size_of(owned)
             activations += ownership.allocations.size_of(saved)
             found += _locals(ownership, holding, owned - saved)
@@ -45,23 +47,30 @@ def failed_call(ownership: Ownership, error: BaseException, ordinal: int) -> Fai
 
 def _locals(ownership: Ownership, holding: Holding, owned: frozenset[AllocationId]) -> Iterator[Local]:
     sizes = ownership.allocations.sizes
-    arrays = {one: holding.first_spans[one].array for one in heapq.nlargest(_MOST_ARRAYS, owned, key=sizes.__getitem__)}
+    largest_first = heapq.nlargest(_MOST_ARRAYS, owned, key=sizes.__getitem__)
+    arrays = {allocation: holding.first_spans[allocation].array for allocation in largest_first}
     ancestry = Ancestry(holding.walked, arrays.values())
     by_name: dict[str | None, list[AllocationId]] = defaultdict(list)
     for allocation, array in arrays.items():
         by_name[local_in(ancestry.chain(array))].append(allocation)
     for name, allocations in by_name.items():
-        if name and (library := ownership.library_of(largest := arrays[allocations[0]])):
+        if not name:
+            continue
+        largest = arrays[allocations[0]]
+        library = ownership.library_of(largest)
+        if library:
             yield Local(name, ownership.allocations.size_of(allocations), library.describe(largest), len(allocations))
 
 
 def _module(ownership: Ownership, error: BaseException) -> str:
     frames = [frame for cause in with_causes(error) for frame, _ in walk_tb(cause.__traceback__)]
-    objects = [frame_locals(frame).get("self") for frame in frames if frame.f_code.co_name == "forward"]
+    instances = [frame_locals(frame).get("self") for frame in frames if frame.f_code.co_name == "forward"]
     names = {id(root.values[0]): root.name for root in reversed(ownership.roots.entries) if root.kind == Kind.VARIABLE}
     for training in filter(None, (library.training for library in ownership.libraries)):
-        modules = [one for one in objects if issubclass(type(one), training.module_type)]
+        modules = [instance for instance in instances if issubclass(type(instance), training.module_type)]
         for model in modules:
-            if (path := training.path_to(model, modules[-1])) is not None:
-                return f"{names.get(id(model)) or type_name(model)}{path}"
+            path = training.path_to(model, modules[-1])
+            if path is not None:
+                model_name = names.get(id(model)) or type_name(model)
+                return f"{model_name}{path}"
     return ""

@@ -29,33 +29,41 @@ class Replaced(NamedTuple):
 
 def _failed_assignment(traceback: TracebackType) -> ast.Assign | ast.AnnAssign | None:
     code = traceback.tb_frame.f_code
-    line, _, column, _ = next(islice(code.co_positions(), traceback.tb_lasti // 2, None), (None,) * 4)
+    positions = islice(code.co_positions(), traceback.tb_lasti // 2, None)
+    line, _, column, _ = next(positions, (None,) * 4)
     with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
+        source = "".join(linecache.getlines(code.co_filename))
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Assign | ast.AnnAssign) and line is not None and column is not None:
-                start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+                start = (node.lineno, node.col_offset)
+                end = (node.end_lineno or 0, node.end_col_offset or 0)
                 if start <= (line, column) < end:
                     return node
     return None
 
 
 def _local_bytes(runtime: Runtime, traceback: TracebackType, ledger: Ledger, name: str) -> int:
-    others = frame_locals(traceback.tb_frame)
-    value = others.pop(name, None)
+    other_locals = frame_locals(traceback.tb_frame)
+    value = other_locals.pop(name, None)
     walker = Walker(readable_libraries(runtime).libraries, Reach.DATA, runtime.settings.walk_limit)
-    if id(value) in walker.walk([*others.values()]).seen:
+    if id(value) in walker.walk([*other_locals.values()]).seen:
         return 0
     path = f"{name} in {traceback.tb_frame.f_code.co_name}"
-    items = (item for row in ledger.rows if row.kind == Kind.TRACEBACK for item in row.items)
-    return sum(item.size_bytes for item in items if item.path == path)
+    size = 0
+    for row in ledger.rows:
+        if row.kind == Kind.TRACEBACK:
+            size += sum(item.size_bytes for item in row.items if item.path == path)
+    return size
 
 
 def _in_frame(runtime: Runtime, traceback: TracebackType, ledger: Ledger) -> Iterator[Replaced]:
-    if (statement := _failed_assignment(traceback)) is None:
+    statement = _failed_assignment(traceback)
+    if statement is None:
         return
     names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
     read = {node.id for node in names if isinstance(node.ctx, ast.Load)}
-    for name in dict.fromkeys(node.id for node in names if isinstance(node.ctx, ast.Store)):
+    assigned = dict.fromkeys(node.id for node in names if isinstance(node.ctx, ast.Store))
+    for name in assigned:
         advice = Message(Code.WORK_IN_PLACE) if name in read else Message(Code.DELETE_FIRST, name=name)
         if not traceback.tb_frame.f_code.co_name.startswith("<"):
             yield Replaced(name, _local_bytes(runtime, traceback, ledger, name), advice)
