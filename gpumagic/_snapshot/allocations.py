@@ -17,7 +17,10 @@ AllocationId = NewType("AllocationId", int)
 _ALIGNED_BITS = 8
 PoolKey = tuple[int, str]  # CUDA's number for the device, and the pool's name
 Value = TypeVar("Value")
-_start_of, _ordinal_of, _size_of, _pool_of = map(attrgetter, ("address", "ordinal", "size", "pool"))
+_start_of = attrgetter("address")
+_ordinal_of = attrgetter("ordinal")
+_size_of = attrgetter("size")
+_pool_of = attrgetter("pool")
 
 
 def id_of(address: int) -> AllocationId:
@@ -50,7 +53,8 @@ class Allocations:
         self.by_pool: dict[PoolKey, dict[AllocationId, int]] = defaultdict(dict)
         self._ordered: list[AllocationId] = []
         self._totals: dict[PoolKey, int] = {}
-        ids, names = list(ids_of(map(_start_of, spans))), list(map(_pool_of, spans))
+        ids = list(ids_of(map(_start_of, spans)))
+        names = list(map(_pool_of, spans))
         for name in filter(None, dict.fromkeys(names)):
             self._add_pooled(name, _those_with(spans, names, name), _those_with(ids, names, name))
         for key, layout in layouts.items():
@@ -58,7 +62,8 @@ class Allocations:
         if not all(names) and not all(map(self.sizes.__contains__, ids)):
             room = {key: pool.live_bytes - self.bytes_in(key) for key, pool in pools.items() if key not in layouts}
             # Memory whose own array is out of sight belongs to a pool that cannot list its blocks, or to none.
-            for span in _merged(span for span in spans if self.containing(id_of(span.address)) is None):
+            unplaced = (span for span in spans if self.containing(id_of(span.address)) is None)
+            for span in _merged(unplaced):
                 fitting = [pools[key] for key, size in room.items() if key[0] == span.ordinal and size >= span.size]
                 own = [pool for pool in fitting if pool.library == library_name(span)]
                 name = (own or fitting)[0].name if fitting else UNPOOLED
@@ -69,18 +74,21 @@ class Allocations:
         self.of_spans = ids  # the allocation that each of `spans` lies in
 
     def _add_pooled(self, name: str, spans: Sequence[Span], ids: Sequence[AllocationId]) -> None:
-        for ordinal in dict.fromkeys(ordinals := list(map(_ordinal_of, spans))):
+        ordinals = list(map(_ordinal_of, spans))
+        for ordinal in dict.fromkeys(ordinals):
             sizes = map(_size_of, _those_with(spans, ordinals, ordinal))
-            self._add_blocks((ordinal, name), dict(zip(_those_with(ids, ordinals, ordinal), sizes, strict=True)))
+            blocks = dict(zip(_those_with(ids, ordinals, ordinal), sizes, strict=True))
+            self._add_blocks((ordinal, name), blocks)
 
     def _add_blocks(self, key: PoolKey, blocks: dict[AllocationId, int]) -> None:
-        """It may keep and change `blocks`."""
+        """Adds the blocks that are not known yet to a pool. It may keep and change `blocks`."""
         # Arrays share blocks, and JAX also lists the arrays that it has borrowed from another library.
         if not self.sizes.keys().isdisjoint(blocks.keys()):
             blocks = {allocation: size for allocation, size in blocks.items() if allocation not in self.sizes}
         self.sizes.update(blocks)
         self._totals[key] = self.bytes_in(key) + sum(blocks.values())
-        if (known := self.by_pool.setdefault(key, blocks)) is not blocks:
+        known = self.by_pool.setdefault(key, blocks)
+        if known is not blocks:
             known.update(blocks)
         self._ordered = []
 
@@ -90,13 +98,16 @@ class Allocations:
     def containing(self, allocation: AllocationId) -> AllocationId | None:
         if allocation in self.sizes:
             return allocation
-        self._ordered = self._ordered or sorted(self.sizes)
+        if not self._ordered:
+            self._ordered = sorted(self.sizes)
         index = bisect_right(self._ordered, allocation) - 1
-        start = self._ordered[index] if index >= 0 else None
-        return start if start is not None and address_of(allocation) < address_of(start) + self.sizes[start] else None
+        if index < 0:
+            return None
+        start = self._ordered[index]
+        return start if address_of(allocation) < address_of(start) + self.sizes[start] else None
 
     def ids_of_spans(self, spans: Iterable[Span]) -> list[AllocationId]:
-        """For each span, the allocation that it lies in, or its own id if it lies in none."""
+        """Gives the allocation that each span lies in, or the span's own id if it lies in none."""
         ids = list(ids_of(map(_start_of, spans)))
         if all(map(self.sizes.__contains__, ids)):
             return ids
@@ -118,15 +129,21 @@ class Allocations:
 
 
 def _those_with(items: Sequence[Value], values: list[Any], value: object) -> Sequence[Value]:
-    return items if values.count(value) == len(items) else list(compress(items, map(eq, values, repeat(value))))
+    """Picks the items whose entry in `values` equals `value`."""
+    if values.count(value) == len(items):
+        return items
+    matches = map(eq, values, repeat(value))
+    return list(compress(items, matches))
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:
-    """Each reaches back to where its id begins, since no allocation begins later than that."""
+    """Joins the spans that overlap. Each reaches back to where its id begins, since no allocation begins later."""
     merged: list[Span] = []
     for span in sorted(spans, key=_start_of):
-        start, end = address_of(id_of(span.address)), span.address + span.size
-        if merged and start < (last := merged[-1]).address + last.size:
+        start = address_of(id_of(span.address))
+        end = span.address + span.size
+        last = merged[-1] if merged else None
+        if last is not None and start < last.address + last.size:
             merged[-1] = last._replace(size=max(last.size, end - last.address))
         else:
             merged.append(span._replace(address=start, size=end - start))

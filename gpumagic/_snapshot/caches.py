@@ -1,7 +1,7 @@
 """How much of a pool's free memory can go back to the driver."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from itertools import compress, count, islice
 from operator import add, ne
 from typing import NamedTuple
@@ -29,11 +29,14 @@ class FreeBytes(NamedTuple):
 
 
 def _segments_with_gaps(ownership: Ownership, pool: Pool, live: list[AllocationId]) -> list[Segment]:
-    """For a pool that cannot list its segments. Only an allocation beside a gap is worth asking the driver about."""
+    """Asks the driver for the segments of a pool that cannot list them, but only for allocations beside a gap."""
     if not (live and pool.splits):
         return []
-    starts, sizes = list(addresses_of(live)), list(map(ownership.allocations.sizes.__getitem__, live))
-    gaps = list(compress(count(), map(ne, map(add, starts, sizes), islice(starts, 1, None))))
+    starts = list(addresses_of(live))
+    sizes = list(map(ownership.allocations.sizes.__getitem__, live))
+    ends = map(add, starts, sizes)
+    next_starts = islice(starts, 1, None)
+    gaps = list(compress(count(), map(ne, ends, next_starts)))
     beside = {starts[0], starts[-1], *(starts[index + step] for index in gaps for step in (0, 1))}
     try:
         extents = ownership.runtime.driver.extents(pool.ordinal, beside)
@@ -47,7 +50,9 @@ def _within(ids: list[AllocationId], start: int, size: int) -> slice:
 
 
 def _less(ownership: Ownership, segment: Segment, gone: list[AllocationId]) -> Segment:
-    start, end = segment.address, segment.address + segment.size
+    """Gives the segment as it would be once these allocations had gone."""
+    start = segment.address
+    end = segment.address + segment.size
     inside = _within(gone, start, segment.size)
     # The allocation before may reach into it, where the segment is one page of many.
     near = gone[max(0, inside.start - 1) : inside.stop]
@@ -57,7 +62,7 @@ def _less(ownership: Ownership, segment: Segment, gone: list[AllocationId]) -> S
 
 
 def split_cache(ownership: Ownership, pool: Pool, without: Set[AllocationId] = frozenset()) -> FreeBytes:
-    """Divide a pool's free bytes, as they are or as they would be once some allocations had gone."""
+    """Divides a pool's free bytes, as they are or as they would be once some allocations had gone."""
     known = ownership.allocations.by_pool[pool.ordinal, pool.name]
     gone = sorted(filter(known.__contains__, without))
     free = pool.reserved_bytes - pool.live_bytes + ownership.allocations.size_of(gone)
@@ -66,8 +71,11 @@ def split_cache(ownership: Ownership, pool: Pool, without: Set[AllocationId] = f
     if free <= graph:
         return FreeBytes(0, 0, free, [])
     live = sorted(known.keys() - without if gone else known)
-    if layout:
-        segments = [_less(ownership, segment, gone) for segment in layout.segments] if gone else layout.segments
+    segments: Sequence[Segment]
+    if layout and gone:
+        segments = [_less(ownership, segment, gone) for segment in layout.segments]
+    elif layout:
+        segments = layout.segments
     else:
         segments = _segments_with_gaps(ownership, pool, live)
     waste = {(start, size): size - used for start, size, used in segments if 0 < used < size}

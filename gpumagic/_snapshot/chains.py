@@ -11,7 +11,7 @@ _CHUNK = 64
 
 
 def _through_dicts(*objects: object) -> list[Any]:
-    """Python moves an object's attributes into a dict when they are first read by name."""
+    """Lists what the objects' dicts refer to. Python moves attributes into a dict when they are first read by name."""
     return gc.get_referents(*(child for child in gc.get_referents(*objects) if type(child) is dict))
 
 
@@ -21,12 +21,14 @@ def _parents_in(level: list[Any], orphans: set[int]) -> Iterator[tuple[int, Any]
             if not orphans:
                 return
             chunk = level[start : start + _CHUNK]
-            if len(chunk) == 1 or not orphans.isdisjoint(map(id, children_of(*chunk))):
-                for parent in chunk:
-                    children = reversed(children_of(parent))
-                    for key in islice(filter(orphans.__contains__, map(id, children)), len(orphans)):
-                        orphans.remove(key)
-                        yield key, parent
+            if len(chunk) > 1 and orphans.isdisjoint(map(id, children_of(*chunk))):
+                continue
+            for parent in chunk:
+                children = reversed(children_of(parent))
+                adopted = filter(orphans.__contains__, map(id, children))
+                for key in islice(adopted, len(orphans)):
+                    orphans.remove(key)
+                    yield key, parent
 
 
 class Ancestry:
@@ -37,8 +39,9 @@ class Ancestry:
         self._parents: dict[int, Any] = {}
         wanted = set(map(id, targets))
         for depth in range(len(walked.levels) - 1, 0, -1):
+            wanted_in_level = filter(wanted.__contains__, map(id, walked.levels[depth]))
             # This stops at the last of them, which for a list of equal arrays is near the start.
-            here = set(islice(filter(wanted.__contains__, map(id, walked.levels[depth])), len(wanted)))
+            here = set(islice(wanted_in_level, len(wanted)))
             found = {key: self.links[key].parent for key in here & self.links.keys()}
             found.update(_parents_in(walked.levels[depth - 1], here - found.keys()))
             self._parents.update(found)
@@ -46,7 +49,7 @@ class Ancestry:
             wanted.update(map(id, found.values()))
 
     def chain(self, target: object) -> list[Any]:
-        """From the start to the target. It begins later if another thread has cut it since the walk."""
+        """Lists the objects from the start to the target. It begins later if another thread has since cut it."""
         chain = [target]
         while id(chain[-1]) in self._parents:
             chain.append(self._parents[id(chain[-1])])
@@ -56,20 +59,31 @@ class Ancestry:
 def _edges_into(walked: WalkResult, targets: set[int]) -> Iterator[tuple[Any, int]]:
     for level in walked.levels:
         for start in range(0, len(level), _CHUNK):
-            if not targets.isdisjoint(map(id, gc.get_referents(*(chunk := level[start : start + _CHUNK])))):
-                for parent in chunk:
-                    yield from ((parent, key) for key in targets.intersection(map(id, gc.get_referents(parent))))
+            chunk = level[start : start + _CHUNK]
+            if targets.isdisjoint(map(id, gc.get_referents(*chunk))):
+                continue
+            for parent in chunk:
+                for key in targets.intersection(map(id, gc.get_referents(parent))):
+                    yield parent, key
+
+
+def _new_tails(chains: list[list[Any]], known: dict[int, list[Any]]) -> dict[int, list[Any]]:
+    """Gives the rest of the chain from each object after its start, by that object's id, unless that is known."""
+    tails = {}
+    for chain in chains:
+        for index in range(1, len(chain)):
+            if id(chain[index]) not in known:
+                tails[id(chain[index])] = chain[index:]
+    return tails
 
 
 def all_chains(walked: WalkResult, targets: Sequence[object], most: int) -> list[list[Any]]:
-    """The shortest chain to each target, then the other ways into those chains, up to a number."""
+    """Lists the shortest chain to each target, then the other ways into those chains, up to a number."""
     ancestry = Ancestry(walked, targets[:most])
     chains = fresh = [ancestry.chain(target) for target in targets[:most]]
     tails: dict[int, list[Any]] = {}
     while fresh and len(chains) < most:
-        new = {
-            id(chain[at]): chain[at:] for chain in fresh for at in range(1, len(chain)) if id(chain[at]) not in tails
-        }
+        new = _new_tails(fresh, tails)
         tails |= new
         known = {(id(parent), id(child)) for chain in chains for parent, child in pairwise(chain)}
         found = ((parent, key) for parent, key in _edges_into(walked, set(new)) if (id(parent), key) not in known)

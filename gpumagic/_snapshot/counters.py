@@ -36,7 +36,7 @@ class GpuCounters:
 
     @property
     def pooled_bytes(self) -> int:
-        """What the pools hold of the driver's figure, which leaves out managed memory."""
+        """Gives what the pools hold of the driver's figure, which leaves out managed memory."""
         return sum(pool.reserved_bytes for pool in self.pools if not pool.managed)
 
 
@@ -62,7 +62,7 @@ def read_pools(runtime: Runtime, ordinal: int) -> list[Pool]:
 
 @holds_interrupts
 def read_counters(runtime: Runtime, *, with_stack: bool = True) -> ProcessCounters:
-    """The counters of each GPU that this process uses."""
+    """Reads the counters of each GPU that this process uses."""
     cards: Sequence[Gpu] = ()
     reason = ""
     try:
@@ -99,13 +99,12 @@ def read_counters(runtime: Runtime, *, with_stack: bool = True) -> ProcessCounte
             if not gpu_counters.fault:
                 raise
         counters.append(gpu_counters)
-    return ProcessCounters(
-        sorted(counters, key=lambda gpu_counters: (gpu_counters.gpu.index or 0, gpu_counters.gpu.mig_index or 0))
-    )
+    counters.sort(key=lambda gpu_counters: (gpu_counters.gpu.index or 0, gpu_counters.gpu.mig_index or 0))
+    return ProcessCounters(counters)
 
 
 def read_counters_in_background(runtime: Runtime, last: ProcessCounters | None = None) -> ProcessCounters:
-    """For a thread that runs beside the cell. Raises `Unavailable` while that is not safe.
+    """Reads the counters from a thread that runs beside the cell. Raises `Unavailable` while that is not safe.
 
     Given a `last` reading whose figures from the driver still hold, it reads only the pools.
     """
@@ -114,12 +113,15 @@ def read_counters_in_background(runtime: Runtime, last: ProcessCounters | None =
     with runtime.exclusive:
         if last is None:
             return read_counters(runtime, with_stack=False)
-        used = ((one, ordinal) for one in last.gpus if (ordinal := one.gpu.cuda_index) is not None)
-        return ProcessCounters([replace(one, pools=read_pools(runtime, ordinal)) for one, ordinal in used])
+        counters = []
+        for gpu_counters in last.gpus:
+            ordinal = gpu_counters.gpu.cuda_index
+            if ordinal is not None:
+                counters.append(replace(gpu_counters, pools=read_pools(runtime, ordinal)))
+        return ProcessCounters(counters)
 
 
 def _from_outside(runtime: Runtime, gpu: Gpu) -> GpuCounters:
     processes = runtime.gpu_monitor.processes(gpu)
-    return GpuCounters(
-        gpu, (processes or {}).get(os.getpid()), processes=processes, last_error=runtime.gpu_monitor.last_error(gpu)
-    )
+    process_bytes = (processes or {}).get(os.getpid())
+    return GpuCounters(gpu, process_bytes, processes=processes, last_error=runtime.gpu_monitor.last_error(gpu))

@@ -15,31 +15,39 @@ _NOWHERE: frozenset[AllocationId] = frozenset()
 
 
 def unused(ledger: Ledger) -> Ledger:
-    """The same GPU while this process had no context on it."""
+    """Gives the ledger of the same GPU while this process had no context on it."""
     return replace(ledger, process_bytes=0, live_bytes=0, rows=(), other_processes=None, notes=(), offloaded=())
 
 
 def changes(before: Ledger, after: Ledger, old: IdsByRow, new: IdsByRow, allocated: bool) -> Iterator[Change]:
-    old_rows, new_rows = ({(row.kind, row.name): row for row in ledger.rows} for ledger in (before, after))
+    old_rows = {(row.kind, row.name): row for row in before.rows}
+    new_rows = {(row.kind, row.name): row for row in after.rows}
     heirs: dict[AllocationId, RowKey] = {}
     for key, row in {**old_rows, **new_rows}.items():
-        was, now = (_size(rows.get(key)) for rows in (old_rows, new_rows))
-        held, holds = old.get(key, _NOWHERE), new.get(key, _NOWHERE)
+        was = _size(old_rows.get(key))
+        now = _size(new_rows.get(key))
+        held = old.get(key, _NOWHERE)
+        holds = new.get(key, _NOWHERE)
         is_unknown = None in (row.size_bytes, old_rows.get(key, row).size_bytes)
         if is_unknown or (was == now and (held is holds or held == holds)):
             continue
         status = _status(was, now, held, holds)
         if not now:
             row = replace(row, detail=NOTHING, advice=NOTHING, also_held_by=(), items=())
-        if now < was and (lost := held - holds):
-            heirs = heirs or {allocation: heir for heir, ids in new.items() for allocation in ids}
+        lost = held - holds if now < was else _NOWHERE
+        if lost:
+            if not heirs:
+                heirs = {allocation: heir for heir, ids in new.items() for allocation in ids}
             found = [heirs[allocation] for allocation in lost if allocation in heirs]
             # A pool gives a freed address to the next array, so after any allocation an address proves
             # nothing, unless the heir shared the memory before or is garbage.
             shared = old_rows[key].also_held_by
-            if names := [name for kind, name in found if not allocated or name in shared or kind == Kind.GARBAGE]:
-                status = status if now else "moved"
-                row = replace(row, detail=Message(Code.STILL_HELD_BY, names=(max(set(names), key=names.count),)))
+            names = [name for kind, name in found if not allocated or name in shared or kind == Kind.GARBAGE]
+            if names:
+                if not now:
+                    status = "moved"
+                main_heir = max(set(names), key=names.count)
+                row = replace(row, detail=Message(Code.STILL_HELD_BY, names=(main_heir,)))
         yield change_of(row, status, was, now)
 
 

@@ -38,7 +38,7 @@ def no_paths(*row: object) -> bool:
 
 
 def _referrers(ownership: Ownership) -> dict[int, list[Holding]]:
-    """For each variable's value, the holdings whose walk stopped at it."""
+    """Lists the holdings whose walk stopped at each variable's value, by that value's id."""
     referrers = defaultdict(list)
     for holding in ownership.holdings:
         for border in holding.walked.stopped_at:
@@ -47,27 +47,32 @@ def _referrers(ownership: Ownership) -> dict[int, list[Holding]]:
 
 
 def _owned_by(holdings: Sequence[Holding]) -> frozenset[AllocationId]:
-    return holdings[0].owned if len(holdings) == 1 else frozenset().union(*(one.owned for one in holdings))
+    if len(holdings) == 1:
+        return holdings[0].owned
+    return frozenset().union(*(holding.owned for holding in holdings))
 
 
 def holder_rows(
     ownership: Ownership, ordinal: int, wants_paths: WantsPaths
 ) -> Iterator[tuple[Row, frozenset[AllocationId]]]:
-    """Each row, with the ids of the allocations that it counts."""
+    """Gives each holder's row, with the ids of the allocations that it counts."""
     groups: dict[RowKey, list[Holding]] = defaultdict(list)
     for holding in ownership.holdings:
         if holding.owned:
             groups[holding.root.kind, holding.root.name].append(holding)
     referrers = _referrers(ownership)
     for key, holdings in groups.items():
-        if ids := ownership.allocations.those_on(ordinal, _owned_by(holdings)):
+        ids = ownership.allocations.those_on(ordinal, _owned_by(holdings))
+        if ids:
             writer = _RowWriter(ownership, holdings, ids)
             yield writer.row(referrers, wants_paths(key, writer.size, ids)), ids
 
 
 class _RowWriter:
     def __init__(self, ownership: Ownership, holdings: Sequence[Holding], ids: frozenset[AllocationId]) -> None:
-        self._ownership, self._first, self._root = ownership, holdings[0], holdings[0].root
+        self._ownership = ownership
+        self._first = holdings[0]
+        self._root = holdings[0].root
         self._spans: dict[AllocationId, Span] = {}
         if len(holdings) == 1 and len(ids) == len(self._first.first_spans):
             self._spans = self._first.first_spans
@@ -85,7 +90,8 @@ class _RowWriter:
         roles = self._roles()
         detail, advice = self._describe(roles, with_paths)
         if root.kind == Kind.TRACEBACK:
-            detail = Message(Code.LOCALS, paths=tuple(dict.fromkeys(item.path for item in items[:MOST_ITEMS]))[:3])
+            paths = tuple(dict.fromkeys(item.path for item in items[:MOST_ITEMS]))
+            detail = Message(Code.LOCALS, paths=paths[:3])
         elif root.kind == Kind.GARBAGE:
             detail = root.detail
         return Row(
@@ -105,9 +111,11 @@ class _RowWriter:
         return library.describe(array) if library else type_name(array)
 
     def _roles(self) -> tuple[RoleBytes, ...]:
-        ownership, value = self._ownership, self._root.values[0]
+        ownership = self._ownership
+        value = self._root.values[0]
         roles = list(map(attrgetter("role"), self._spans.values()))
-        if not all(roles) and (buffers := self._buffers):
+        if not all(roles) and self._buffers:
+            buffers = self._buffers
             roles = [Role.BUFFERS if id(span.array) in buffers else span.role for span in self._spans.values()]
         sizes = dict.fromkeys(roles, self.size)
         if len(sizes) > 1:
@@ -126,29 +134,40 @@ class _RowWriter:
         return set()
 
     def _largest_attribute(self, roles: Sequence[RoleBytes]) -> str:
-        """Where the largest of the arrays with no role is, if those are much of the row."""
-        other = sum(one.size_bytes for one in roles if one.role == Role.OTHER) if roles else self.size
+        """Says where the largest of the arrays with no role is, if those are much of the row."""
+        other = sum(share.size_bytes for share in roles if share.role == Role.OTHER) if roles else self.size
         if self._root.kind != Kind.VARIABLE or other < max(_WASTE_WORTH_TELLING, self.size // 10):
             return ""
-        unnamed = (one for one, span in self._spans.items() if not span.role and id(span.array) not in self._buffers)
-        allocation = max(unnamed, key=self._sizes.__getitem__)
-        if (array := self._spans[allocation].array) is self._root.values[0]:
+        without_role = (
+            allocation
+            for allocation, span in self._spans.items()
+            if not span.role and id(span.array) not in self._buffers
+        )
+        largest = max(without_role, key=self._sizes.__getitem__)
+        array = self._spans[largest].array
+        if array is self._root.values[0]:
             return ""
-        path = path_in(self._ownership, self._ownership.owners[allocation], array)
-        return found[0] if (found := _UP_TO_AN_ITEM.match(path)) else ""
+        path = path_in(self._ownership, self._ownership.owners[largest], array)
+        match = _UP_TO_AN_ITEM.match(path)
+        return match[0] if match else ""
 
     def _describe(self, roles: Sequence[RoleBytes], with_paths: bool) -> tuple[Message, Message]:
-        """The detail, and the advice that follows from what the arrays are."""
-        ownership, root, value = self._ownership, self._root, self._root.values[0]
+        """Gives the detail, and the advice that follows from what the arrays are."""
+        ownership = self._ownership
+        root = self._root
+        value = root.values[0]
         example = next(iter(self._spans.values())).array
-        library, count = ownership.library_of(example), len(self._first.first_spans)
+        library = ownership.library_of(example)
+        count = len(self._first.first_spans)
         contents = Message(Code.ARRAYS, count=count, library=library.name if library else "")
         if root.kind not in (Kind.VARIABLE, Kind.OUTPUT):
             what = self._describe_array(example) if count == 1 else contents
         elif ownership.library_of(value):
             what = self._describe_array(value)
+        elif roles:
+            what = type_name(value)
         else:
-            what = type_name(value) if roles else Message(Code.CONTAINER, cls=type_name(value), contents=contents)
+            what = Message(Code.CONTAINER, cls=type_name(value), contents=contents)
         detail = partial(
             Message,
             Code.HOLDER,
@@ -158,7 +177,7 @@ class _RowWriter:
             elsewhere=self._counted_elsewhere(),
             largest=self._largest_attribute(roles) if with_paths else "",
         )
-        if any(one.role == Role.AUTOGRAD_GRAPH and one.size_bytes * 2 > self.size for one in roles):
+        if any(share.role == Role.AUTOGRAD_GRAPH and share.size_bytes * 2 > self.size for share in roles):
             # A loss is one number. What keeps a graph through a large tensor is a model's output.
             is_loss = all(span.visible <= _BLOCK for span in self._first.spans if not span.role)
             return detail(), Message(Code.DETACH if is_loss else Code.NO_GRAD)
@@ -181,9 +200,11 @@ class _RowWriter:
         return waste, visible
 
     def _counted_elsewhere(self) -> tuple[int, Sequence[str]] | None:
-        """How much more it holds, and the rows that count that."""
-        ownership, owned_elsewhere = self._ownership, self._first.owned_elsewhere
-        if (size := ownership.allocations.size_of(owned_elsewhere)) * 100 < self.size or not owned_elsewhere:
+        """Says how much more the root holds, and which rows count that."""
+        ownership = self._ownership
+        owned_elsewhere = self._first.owned_elsewhere
+        size = ownership.allocations.size_of(owned_elsewhere)
+        if size * 100 < self.size or not owned_elsewhere:
             return None
         return size, tuple(dict.fromkeys(ownership.owners[allocation].root.name for allocation in owned_elsewhere))
 
@@ -191,20 +212,24 @@ class _RowWriter:
         return self._spans.keys() & self._ownership.shared.keys()
 
     def _largest(self) -> list[AllocationId]:
-        sizes, indices = self._sizes_in_order, []
+        sizes = self._sizes_in_order
+        indices = []
         for size, equals in groupby(heapq.nlargest(MOST_ITEMS, sizes)):
             index = -1
             for _ in equals:
-                indices.append(index := sizes.index(size, index + 1))
+                index = sizes.index(size, index + 1)
+                indices.append(index)
         ids = list(islice(self._spans, max(indices) + 1))
         return [ids[index] for index in indices]
 
     def _other_holders(self, referrers: dict[int, list[Holding]]) -> tuple[str, ...]:
-        found = {id(one): one for one in self._ownership.holders_of(sorted(self._shared()))}
+        found = {id(holding): holding for holding in self._ownership.holders_of(sorted(self._shared()))}
         pending = [self._first, *found.values()]
         while pending and len(found) <= MOST_MENTIONS:
             root = pending.pop().root
-            for holding in referrers.get(id(root.values[0]), ()) if root.kind == Kind.VARIABLE else ():
+            if root.kind != Kind.VARIABLE:
+                continue
+            for holding in referrers.get(id(root.values[0]), ()):
                 if id(holding) not in found:
                     found[id(holding)] = holding
                     pending.append(holding)
@@ -212,16 +237,22 @@ class _RowWriter:
         return tuple(name for name in names if name != self._root.name)[:MOST_MENTIONS]
 
     def _items(self) -> list[Item]:
-        owners, largest = self._ownership.owners, self._largest()
+        owners = self._ownership.owners
+        largest = self._largest()
         paths: dict[AllocationId, str] = {}
-        for holding in {id(owners[allocation]): owners[allocation] for allocation in largest}.values():
+        holdings = {id(owners[allocation]): owners[allocation] for allocation in largest}
+        for holding in holdings.values():
             ids = [allocation for allocation in largest if owners[allocation] is holding]
             arrays = [self._spans[allocation].array for allocation in ids]
             ancestry = Ancestry(holding.walked, arrays)
             for allocation, array in zip(ids, arrays, strict=True):
                 paths[allocation] = path_along(self._ownership, holding.root, ancestry.chain(array), ancestry.links)
-        items = [Item(paths[one], self._sizes[one], self._describe_array(self._spans[one].array)) for one in largest]
-        if rest := len(self._spans) - len(largest):
+        items = [
+            Item(paths[allocation], self._sizes[allocation], self._describe_array(self._spans[allocation].array))
+            for allocation in largest
+        ]
+        rest = len(self._spans) - len(largest)
+        if rest:
             items.append(Item(f"{rest:,} more", self.size - sum(item.size_bytes for item in items)))
         return items
 
@@ -232,15 +263,20 @@ def advice_for(ownership: Ownership, root: Root, size: int) -> Message:
 
 
 def path_in(ownership: Ownership, holding: Holding, target: object) -> str:
-    return path_along(ownership, holding.root, Ancestry(holding.walked, [target]).chain(target), holding.walked.links)
+    chain = Ancestry(holding.walked, [target]).chain(target)
+    return path_along(ownership, holding.root, chain, holding.walked.links)
 
 
 def path_along(ownership: Ownership, root: Root, chain: Sequence[object], links: Mapping[int, Link]) -> str:
-    if root.kind == Kind.TRACEBACK and (local := local_in(chain)):
-        return local
+    if root.kind == Kind.TRACEBACK:
+        local = local_in(chain)
+        if local:
+            return local
     starts = set(map(id, root.values))
-    if (start := next((index for index, link in enumerate(chain) if id(link) in starts), None)) is None:
+    start = next((index for index, step in enumerate(chain) if id(step) in starts), None)
+    if start is None:
         return f"{root.name} …"
     is_named = root.kind not in (GARBAGE.kind, NATIVE.kind)
-    path = format_path(root.name if is_named else f"<{type_name(chain[start])}>", chain[start:], links)
+    name = root.name if is_named else f"<{type_name(chain[start])}>"
+    path = format_path(name, chain[start:], links)
     return tidy(path, ownership.libraries)

@@ -20,12 +20,15 @@ _LRU_CACHE = type(functools.lru_cache(len))
 
 
 def local_in(chain: Sequence[Any]) -> str | None:
-    """The last local variable on a chain, as "acts in train"."""
+    """Names the last local variable on a chain, as "acts in train"."""
     for index in range(len(chain) - 2, -1, -1):
-        if (frame := frame_of(chain[index])) is not None:
-            # Before Python 3.13 the way may lead through the frame's dict of locals.
-            names = (local_name(frame, child) for child in chain[index + 1 : index + 3])
-            if name := next(filter(None, names), None):
+        frame = frame_of(chain[index])
+        if frame is None:
+            continue
+        # Before Python 3.13 the way may lead through the frame's dict of locals.
+        for child in chain[index + 1 : index + 3]:
+            name = local_name(frame, child)
+            if name:
                 return f"{name} in {frame.f_code.co_name}"
     return None
 
@@ -41,16 +44,19 @@ def _in_function(function: FunctionType, rest: Sequence[Any]) -> tuple[Kind, Mes
 
 
 def _recognise(name: str, chain: Sequence[Any], path_to: Callable[[int], str]) -> tuple[Kind, Message, Message] | None:
-    """The kind, detail and advice for the first hidden holder on the chain."""
+    """Gives the kind, detail and advice for the first hidden holder on the chain."""
     for index, holder in enumerate(chain[:-1]):
-        cls, rest = type(holder), chain[index + 1 :]
+        cls = type(holder)
+        rest = chain[index + 1 :]
         if issubclass(cls, dict) and path_to(index).endswith("_hooks"):
             return Kind.HOOK, Message(Code.HOOK, path=path_to(index)), Message(Code.REMOVE_HOOK)
         if cls is _LRU_CACHE:
             advice = Message(Code.CLEAR_FUNCTION_CACHE, path=path_to(index))
             return Kind.FUNCTION_CACHE, Message(Code.FUNCTION_CACHE), advice
-        if cls is FunctionType and (found := _in_function(holder, rest)):
-            return *found, Message(Code.FREED_WITH, path=name)
+        if cls is FunctionType:
+            found = _in_function(holder, rest)
+            if found:
+                return *found, Message(Code.FREED_WITH, path=name)
         if issubclass(cls, BaseException):
             detail = Message(Code.STORED_EXCEPTION, local=local_in(chain))
             return Kind.EXCEPTION, detail, Message(Code.KEEP_ERROR_TEXT, path=path_to(index))
@@ -66,16 +72,17 @@ def _recognise(name: str, chain: Sequence[Any], path_to: Callable[[int], str]) -
 
 
 def is_hidden_holder(value: object) -> bool:
-    """Whether a variable is itself one of the holders that people do not think of."""
+    """Says whether a variable is itself one of the holders that people do not think of."""
     cls = type(value)
     return cls is _LRU_CACHE or issubclass(cls, (BaseException, *FRAME_ATTRIBUTES))
 
 
 def name_holder(root: Root, chain: Sequence[Any], links: Mapping[int, Link]) -> Root:
-    """The root as its row should show it, given the chain to the largest thing that it keeps."""
+    """Gives the root as its row should show it, judging by the chain to the largest thing that it keeps."""
     # The way to a context leads through the kernel's own tasks, which mean nothing to the user.
-    if any(type(link) is Context for link in chain):
-        detail, advice = Message(Code.CONTEXT_VARIABLE), Message(Code.SET_CONTEXT_VARIABLE)
+    if any(type(step) is Context for step in chain):
+        detail = Message(Code.CONTEXT_VARIABLE)
+        advice = Message(Code.SET_CONTEXT_VARIABLE)
         return Root("context variables", chain[-1:], Kind.THREAD, detail, advice)
     if root.kind == Kind.MODULE:
         name = format_path(root.name, chain[:2], links)
@@ -87,7 +94,8 @@ def name_holder(root: Root, chain: Sequence[Any], links: Mapping[int, Link]) -> 
         return root
     # All that lies beyond a graph is charged to the tensor that keeps the graph.
     for index, child in enumerate(chain):
-        if (link := links.get(id(child))) and link.role == Role.AUTOGRAD_GRAPH:
+        link = links.get(id(child))
+        if link and link.role == Role.AUTOGRAD_GRAPH:
             chain = chain[:index]
             break
     found = _recognise(root.name, chain[:40], lambda index: format_path(root.name, chain[: index + 1], links))

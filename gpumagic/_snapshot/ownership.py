@@ -28,7 +28,7 @@ HOST_RAM = "host RAM"
 
 
 def host_side(ordinal: int) -> int:
-    """What is offloaded from a device is counted as a pool on a device of its own, which has this number."""
+    """Gives the number of the imaginary device on which what is offloaded from this one is counted as a pool."""
     return -2 - ordinal
 
 
@@ -57,17 +57,22 @@ class Holding:
     _visible: Mapping[AllocationId, int] | None = None
 
     def set_ids(self, ids: Sequence[AllocationId]) -> None:
-        self._ids, self._visible, self.owned_elsewhere = ids, None, set()
+        self._ids = ids
+        self._visible = None
+        self.owned_elsewhere = set()
         self.first_spans = dict(zip(ids, self.spans, strict=True))
         if len(self.first_spans) < len(ids):
             self.first_spans.update(zip(reversed(ids), reversed(self.spans), strict=True))
 
     @property
     def visible(self) -> Mapping[AllocationId, int]:
-        """How many bytes of each allocation its arrays show."""
-        if self._visible is None and len(self.first_spans) == len(self._ids):
-            self._visible = Counter(dict(zip(self._ids, map(attrgetter("visible"), self.spans), strict=True)))
-        elif self._visible is None:
+        """Says how many bytes of each allocation its arrays show."""
+        if self._visible is not None:
+            return self._visible
+        if len(self.first_spans) == len(self._ids):
+            shown = map(attrgetter("visible"), self.spans)
+            self._visible = Counter(dict(zip(self._ids, shown, strict=True)))
+        else:
             self._visible = visible = Counter[AllocationId]()
             for allocation, span in zip(self._ids, self.spans, strict=True):
                 visible[allocation] += span.visible
@@ -76,7 +81,8 @@ class Holding:
 
 def named_by_largest(root: Root, walked: WalkResult, spans: Sequence[Span]) -> Root:
     largest = max(spans, key=attrgetter("size")).array
-    return name_holder(root, Ancestry(walked, [largest]).chain(largest), walked.links)
+    way = Ancestry(walked, [largest]).chain(largest)
+    return name_holder(root, way, walked.links)
 
 
 class Ownership:
@@ -111,13 +117,19 @@ class Ownership:
         runtime = self.runtime
         layouts = {key: pool.layout() for key, pool in self.pools.items() if pool.layout and pool.reserved_bytes}
         self.layouts: dict[PoolKey, Layout] = {key: layout for key, layout in layouts.items() if layout}
-        for ordinal in runtime.driver.contexts() if runtime.offloaded else ():
-            sizes, key = runtime.offloaded_from(ordinal), (host_side(ordinal), HOST_RAM)
-            self.pools[key] = Pool(HOST_RAM, "", key[0], sum(sizes.values()), sum(sizes.values()))
+        if not runtime.offloaded:
+            return
+        for ordinal in runtime.driver.contexts():
+            sizes = runtime.offloaded_from(ordinal)
+            key = host_side(ordinal), HOST_RAM
+            total = sum(sizes.values())
+            self.pools[key] = Pool(HOST_RAM, "", key[0], total, total)
             self.layouts[key] = Layout(sizes, sizes.values(), ())
 
     def _cache_roots(self) -> Iterator[Root]:
-        for ordinal in self.runtime.driver.contexts() if self.libraries else ():
+        if not self.libraries:
+            return
+        for ordinal in self.runtime.driver.contexts():
             caches = []
             # The counters say what is wrong with a GPU that does not answer.
             with suppress(CudaError), self.runtime.driver.use_device(ordinal):
@@ -131,8 +143,9 @@ class Ownership:
     def walker(
         self, reach: Reach, *, stop_at_variables: bool = True, skips_host_data: bool = False, share: float = 1
     ) -> Walker:
-        """It gets one `share`-th of the limit."""
-        roots, limit = self.roots, max(1, int(self.runtime.settings.walk_limit / share))
+        """Makes a walker for these roots, which gets one `share`-th of the limit."""
+        roots = self.roots
+        limit = max(1, int(self.runtime.settings.walk_limit / share))
         if reach in (Reach.MODULES, Reach.EVERYTHING):
             # PyTorch's own code alone is a million references.
             return Walker(self.libraries, reach, limit * 20, roots.bookkeeping, users_modules=roots.users_modules)
@@ -148,19 +161,23 @@ class Ownership:
         )
 
     def release_objects(self) -> None:
-        """Keep only the allocations, so that the reference counts of the user's objects can be read."""
-        self.roots, self.holdings, self.owners, self.shared = Roots(()), [], {}, {}
+        """Keeps only the allocations, so that the reference counts of the user's objects can be read."""
+        self.roots = Roots(())
+        self.holdings = []
+        self.owners = {}
+        self.shared = {}
         self._walker = self.walker(Reach.DATA)
 
     def rebind(self, roots: Roots) -> None:
-        """After `release_objects`, for more walks."""
+        """Takes roots again after `release_objects`, for more walks."""
         self.roots = replace(roots, entries=[*roots.entries, *self._cache_roots()])
 
     def walk_roots(self, walker: Walker, stage: Stage) -> list[Holding]:
-        """Walk each root as far as the next variable, which is the nearer name for all beyond it."""
+        """Walks each root as far as the next variable, which is the nearer name for all beyond it."""
         holdings: list[Holding] = []
         named: set[int] = set()
-        for root in self.roots.entries if self.libraries else ():
+        entries = self.roots.entries if self.libraries else ()
+        for root in entries:
             value = root.values[0]
             if root.kind == Kind.VARIABLE and walker.is_opaque(value):
                 continue
@@ -183,19 +200,22 @@ class Ownership:
     def with_tidy_path(self, message: Message) -> Message:
         if "path" not in message.arguments:
             return message
-        return Message(message.code, **message.arguments | {"path": tidy(message.arguments["path"], self.libraries)})
+        path = tidy(message.arguments["path"], self.libraries)
+        return Message(message.code, **message.arguments | {"path": path})
 
     def role_of(self, holder: object) -> tuple[bool, Role]:
         roles = (library.holder_role(type(holder)) for library in self.libraries)
         return next(filter(None, roles), (False, Role.OTHER))
 
     def assign_owners(self) -> None:
-        """Work out the allocations and their owners afresh from the holdings."""
+        """Works out the allocations and their owners afresh from the holdings."""
         spans = list(chain.from_iterable(holding.spans for holding in self.holdings))
         self.allocations = Allocations(self.pools, self.layouts, spans, self._library_name)
-        self.owners, self.shared = {}, {}
+        self.owners = {}
+        self.shared = {}
         self._unheld: dict[PoolKey, int] = {}
-        ids, shared = iter(self.allocations.of_spans), set[AllocationId]()
+        ids = iter(self.allocations.of_spans)
+        shared: set[AllocationId] = set()
         for holding in self.holdings:
             holding.set_ids(list(islice(ids, len(holding.spans))))
             shared |= self.owners.keys() & holding.first_spans.keys()
@@ -205,9 +225,10 @@ class Ownership:
         if shared:
             self._settle(shared)
         for holding in self.holdings:
-            holding.owned = frozenset(
-                holding.first_spans.keys() - holding.owned_elsewhere if holding.owned_elsewhere else holding.first_spans
-            )
+            if holding.owned_elsewhere:
+                holding.owned = frozenset(holding.first_spans.keys() - holding.owned_elsewhere)
+            else:
+                holding.owned = frozenset(holding.first_spans)
 
     def _library_name(self, span: Span) -> str:
         library = self.library_of(span.array)
@@ -215,13 +236,18 @@ class Ownership:
 
     def holders_of(self, ids: Iterable[AllocationId]) -> Iterator[Holding]:
         for allocation in ids:
-            yield from self.shared.get(allocation) or ([self.owners[allocation]] if allocation in self.owners else [])
+            sharers = self.shared.get(allocation)
+            if sharers:
+                yield from sharers
+            elif allocation in self.owners:
+                yield self.owners[allocation]
 
     def _settle(self, shared: set[AllocationId]) -> None:
-        """The lowest rank owns an allocation. Between equals, it is the name that was defined first."""
+        """Gives each shared allocation to its holder of lowest rank, and between equals to the name defined first."""
         groups: list[tuple[tuple[int, ...], int, list[AllocationId]]] = []
         for index, holding in enumerate(self.holdings):
-            if ids := list(filter(shared.__contains__, holding.first_spans)):
+            ids = list(filter(shared.__contains__, holding.first_spans))
+            if ids:
                 holding.owned_elsewhere.update(ids)
                 groups += ((rank, index, alike) for rank, alike in self._ranks(holding, ids))
         holders: dict[AllocationId, list[Holding]] = {allocation: [] for allocation in shared}
@@ -235,23 +261,32 @@ class Ownership:
         self.shared = holders
 
     def _ranks(self, holding: Holding, ids: list[AllocationId]) -> Iterator[tuple[tuple[int, ...], list[AllocationId]]]:
-        """Each of a holder's ranks, with the allocations for which it has that one."""
-        root, visible, sizes = holding.root, holding.visible, self.allocations.sizes
+        """Gives each of a holder's ranks, with the allocations for which it has that one."""
+        root = holding.root
+        visible = holding.visible
+        sizes = self.allocations.sizes
         kind = holding.stage, root.kind != Kind.VARIABLE, root.kind in (Kind.OUTPUT, Kind.TRACEBACK)
-        value, is_natural = root.values[0], self.role_of(root.values[0])[0]
+        value = root.values[0]
+        is_natural, _ = self.role_of(value)
         alike: dict[tuple[bool, bool], list[AllocationId]] = defaultdict(list)
         for allocation, span in zip(ids, map(holding.first_spans.__getitem__, ids), strict=True):
-            alike[visible[allocation] * 2 < sizes[allocation], span.array is not value].append(allocation)
-        return (((*kind, *traits, not is_natural), some) for traits, some in alike.items())
+            is_small_view = visible[allocation] * 2 < sizes[allocation]
+            is_indirect = span.array is not value
+            alike[is_small_view, is_indirect].append(allocation)
+        return (((*kind, *traits, not is_natural), allocations) for traits, allocations in alike.items())
 
     def workspaces(self, pool: Pool) -> set[AllocationId]:
-        """The blocks that look like workspaces and have no holder, but no more than the threads can have."""
+        """Finds the blocks that look like workspaces and have no holder, but no more than the threads can have."""
         found: set[AllocationId] = set()
-        if layout := self.layouts.get((pool.ordinal, pool.name)):
-            for group in layout.workspaces:
-                unheld = sorted(filterfalse(self.owners.__contains__, ids_of(group)))
-                usual = 1 + layout.own_threads
-                found.update(unheld[: usual + self._other_threads] if unheld[usual:] else unheld)
+        layout = self.layouts.get((pool.ordinal, pool.name))
+        if not layout:
+            return found
+        for group in layout.workspaces:
+            unheld = sorted(filterfalse(self.owners.__contains__, ids_of(group)))
+            usual = 1 + layout.own_threads
+            if len(unheld) > usual:
+                unheld = unheld[: usual + self._other_threads]
+            found.update(unheld)
         return found
 
     @cached_property
@@ -259,9 +294,10 @@ class Ownership:
         return count_of_other_threads()
 
     def unnamed_bytes(self, pool: Pool) -> int:
-        """The live bytes that have no holder and do not look like a workspace."""
+        """Counts the live bytes that have no holder and do not look like a workspace."""
         key = pool.ordinal, pool.name
-        if not (layout := self.layouts.get(key)):
+        layout = self.layouts.get(key)
+        if not layout:
             return pool.live_bytes - self.allocations.bytes_in(key)
         if key not in self._unheld:
             unheld = set(filterfalse(self.owners.__contains__, self.allocations.by_pool[key])) - self.workspaces(pool)

@@ -34,15 +34,21 @@ def _folded(path: str) -> str:
 
 
 def _training_arrays(library: Library, objects: list[Any]) -> Iterator[tuple[object, Role, list[Any]]]:
-    if training := library.training:
-        for model in training.models_among(tracked_instances([training.module_type], objects)):
-            yield from ((model, role, arrays) for role, arrays in training.contents_of(model).items())
-        for optimiser in tracked_instances([training.optimiser_type], objects):
-            yield optimiser, Role.STATE, training.state_of(optimiser)
+    training = library.training
+    if not training:
+        return
+    for model in training.models_among(tracked_instances([training.module_type], objects)):
+        for role, arrays in training.contents_of(model).items():
+            yield model, role, arrays
+    for optimiser in tracked_instances([training.optimiser_type], objects):
+        yield optimiser, Role.STATE, training.state_of(optimiser)
 
 
 def positions_in(name: str, walked: WalkResult, libraries: Sequence[Library]) -> dict[AllocationId, Position]:
-    """For a walk from the value that is called `name`. Of very many arrays, only the largest get one."""
+    """Says where each allocation lies in the walked value, which is called `name`.
+
+    Of very many arrays, only the largest get a position.
+    """
 
     def path_to(target: object, ancestry: Ancestry) -> str:
         return tidy(format_path(name, ancestry.chain(target), walked.links), libraries)
@@ -61,14 +67,14 @@ def positions_in(name: str, walked: WalkResult, libraries: Sequence[Library]) ->
     spans = heapq.nlargest(_MOST_PATHS, rest, key=attrgetter("size"))
     ancestry = Ancestry(walked, (span.array for span in spans))
     for span in spans:
-        (library, *_) = (one for one in libraries if issubclass(type(span.array), one.array_types))
+        (library, *_) = (candidate for candidate in libraries if issubclass(type(span.array), candidate.array_types))
         position = Position(path_to(span.array, ancestry), span.role, library.describe(span.array))
         positions.setdefault(id_of(span.address), position)
     return positions
 
 
 def holder_parts(positions: Mapping[AllocationId, Position], sizes: Mapping[AllocationId, int]) -> list[HolderPart]:
-    """The largest first. They add up to `sizes`, the part with no path last."""
+    """Lists a holder's parts, the largest first and the part with no path last. They add up to `sizes`."""
     groups: dict[tuple[str, Role], list[AllocationId]] = defaultdict(list)
     for allocation in sorted(sizes, key=lambda allocation: -sizes[allocation]):
         path, role, _ = positions.get(allocation, ("", Role.NONE, ""))
@@ -76,8 +82,10 @@ def holder_parts(positions: Mapping[AllocationId, Position], sizes: Mapping[Allo
     parts = []
     for (folded, role), allocations in groups.items():
         found = [positions[allocation] for allocation in allocations] if folded else []
-        paths, arrays = {one.path for one in found}, {one.array for one in found}
+        paths = {position.path for position in found}
+        arrays = {position.array for position in found}
         path = paths.pop() if len(paths) == 1 and role != Role.AUTOGRAD_GRAPH else folded
         size = sum(map(sizes.__getitem__, allocations))
-        parts.append(HolderPart(path, role, size, len(allocations), arrays.pop() if len(arrays) == 1 else ""))
+        array = arrays.pop() if len(arrays) == 1 else ""
+        parts.append(HolderPart(path, role, size, len(allocations), array))
     return sorted(parts, key=lambda part: (not part.path, -part.size_bytes))

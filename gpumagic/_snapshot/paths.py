@@ -51,11 +51,12 @@ def _is_literal(key: Any) -> bool:
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
-    if issubclass(type(names := attribute_dict(value)), dict):
+    names = attribute_dict(value)
+    if issubclass(type(names), dict):
         yield "__dict__", names
         yield from ((name, child) for name, child in list(dict.items(names)) if type(name) is str)
     for cls in mro_of(type(value)):
-        safe = next((names for known, names in _SAFE_ATTRIBUTES.items() if known is cls), ())
+        safe = next((attributes for known, attributes in _SAFE_ATTRIBUTES.items() if known is cls), ())
         for name, descriptor in list(dict_of(cls).items()):
             if type(descriptor) is MemberDescriptorType or name in safe:
                 with suppress(AttributeError, ValueError):
@@ -64,13 +65,16 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def frame_of(value: Any) -> FrameType | None:
-    """The value itself if it is a frame, or the frame of a generator or coroutine."""
+    """Gives the value itself if it is a frame, or the frame of a generator or coroutine."""
     attribute = _FRAME_ATTRIBUTES_BY_ID.get(id(type(value)))
-    return getattr(value, attribute) if attribute else value if type(value) is FrameType else None
+    if attribute:
+        frame: FrameType | None = getattr(value, attribute)
+        return frame
+    return value if type(value) is FrameType else None
 
 
 def local_name(frame: FrameType, child: object) -> str | None:
-    """What a frame calls a value that it refers to: directly, by a cell, or by its dict of locals."""
+    """Says what a frame calls a value that it refers to: directly, by a cell, or by its dict of locals."""
     value = child
     if type(child) is CellType:
         with suppress(ValueError):
@@ -79,13 +83,14 @@ def local_name(frame: FrameType, child: object) -> str | None:
 
 
 def _read(items_of: Callable[[Any], Iterable[Any]], container: object) -> Iterator[Any]:
-    """It first looks at the container when it is used, so no other thread can change that in between."""
+    """Iterates over a container. It looks at it only when first used, so no other thread can change it in between."""
     return itertools.chain.from_iterable(map(items_of, [container]))
 
 
 def _where(child: object, items: Iterable[Any], places: Iterable[Any]) -> list[Any]:
-    """The first place that has the child, if any has."""
-    return list(islice(compress(places, map(is_, items, repeat(child))), 1))
+    """Lists the first place that has the child, or nothing if none has."""
+    is_child = map(is_, items, repeat(child))
+    return list(islice(compress(places, is_child), 1))
 
 
 def _fields_of(cls: type) -> tuple[str, ...]:
@@ -109,27 +114,32 @@ def _item_step(parent: Any, child: object) -> str | None:
 
 
 def _step(parent: Any, child: object) -> str:
-    if (frame := frame_of(parent)) is not None:
+    frame = frame_of(parent)
+    if frame is not None:
         way = "" if frame is parent else f".{FRAME_ATTRIBUTES[type(parent)]}"
-        if name := local_name(frame, child):
+        name = local_name(frame, child)
+        if name:
             return f"{way}.f_locals[{name!r}]"
         if type(child) is dict:
             return f"{way}.f_locals"
     step = _item_step(parent, child)
-    step = step or next((f".{name}" for name, value in _attributes(parent) if value is child), None)
+    if not step:
+        step = next((f".{name}" for name, value in _attributes(parent) if value is child), None)
     return step or f".<{type_name(child)}>"
 
 
 def format_path(start: str, chain: Sequence[Any], links: Mapping[int, Link]) -> str:
-    """The path along a chain whose first object is called `start`."""
+    """Spells the path along a chain whose first object is called `start`."""
     if len(chain) > _LONGEST_CHAIN:
         return format_path(format_path(start, chain[:8], links) + " … ", chain[-8:], links)
     path = start
     for parent, child in pairwise(chain):
         link = links.get(id(child))
         step = link.step if link and link.parent is parent else _step(parent, child)
-        if path.endswith(".__dict__") and (name := _identifier_of(parent, child)):
-            path, step = path.removesuffix(".__dict__"), f".{name}"
+        name = _identifier_of(parent, child) if path.endswith(".__dict__") else None
+        if name:
+            path = path.removesuffix(".__dict__")
+            step = f".{name}"
         elif type(parent) is CellType and path.endswith("']"):
             continue  # f_locals looks through cells
         path += step
@@ -137,7 +147,7 @@ def format_path(start: str, chain: Sequence[Any], links: Mapping[int, Link]) -> 
 
 
 def tidy(path: str, libraries: Sequence[Library]) -> str:
-    """As the libraries' users would write it."""
+    """Rewrites a path as the libraries' users would write it."""
     for library in libraries:
         path = library.tidy_path(path)
     return path

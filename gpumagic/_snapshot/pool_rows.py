@@ -14,23 +14,34 @@ _PINS_TO_NAME = 1000
 
 
 def pool_rows(ownership: Ownership, pool: Pool, unnamed: int, quick: bool) -> Iterator[Row]:
-    name, layout = pool.name, ownership.layouts.get((pool.ordinal, pool.name))
+    name = pool.name
+    layout = ownership.layouts.get((pool.ordinal, pool.name))
     if layout and layout.rounding_bytes:
         detail = Message(Code.BLOCK_ROUNDING, pool=name)
         yield Row("hidden", Kind.ROUNDING, f"{name} block rounding", layout.rounding_bytes, detail, estimated=True)
-    if size := ownership.allocations.size_of(ownership.workspaces(pool)):
-        detail, advice = Message(Code.REMADE_WHEN_NEEDED), Message(Code.RESET_FREES)
+    size = ownership.allocations.size_of(ownership.workspaces(pool))
+    if size:
+        detail = Message(Code.REMADE_WHEN_NEEDED)
+        advice = Message(Code.RESET_FREES)
         yield Row("hidden", Kind.WORKSPACES, "cuBLAS workspaces", size, detail, advice, estimated=True)
-    if unnamed and (told := pool.remainder):
+    if unnamed and pool.remainder:
+        told = pool.remainder
         yield Row(told.part, told.kind, told.name, unnamed, told.detail, told.advice, estimated=told.part == "cache")
     elif unnamed:
-        code = Code.WAIT_FOR_THREADS if ownership.threads else Code.SEARCH_FURTHER if quick else Code.TRACE_LINES
+        if ownership.threads:
+            code = Code.WAIT_FOR_THREADS
+        elif quick:
+            code = Code.SEARCH_FURTHER
+        else:
+            code = Code.TRACE_LINES
         yield Row("unnamed", Kind.UNNAMED, f"unnamed in {name}", unnamed, Message(Code.HOLDER_NOT_FOUND), Message(code))
     cache = split_cache(ownership, pool)
     left = cache.graph_bytes
-    for told, size in layout.set_aside if layout else ():
+    set_aside = layout.set_aside if layout else ()
+    for told, listed_size in set_aside:
         # Another thread may have changed the pool between the two readings.
-        if size := min(size, left):
+        size = min(listed_size, left)
+        if size:
             left -= size
             yield Row(told.part, told.kind, told.name, size, told.detail, told.advice)
     # Unnamed allocations may pin blocks that we cannot see.
@@ -41,22 +52,27 @@ def pool_rows(ownership: Ownership, pool: Pool, unnamed: int, quick: bool) -> It
         yield Row("cache", Kind.CACHE, f"{name} cache", cache.releasable_bytes, detail, advice, estimated)
     if cache.stuck_bytes:
         owners = filter(None, map(ownership.owners.get, cache.pinned_by[:_PINS_TO_NAME]))
-        detail = Message(Code.PINNED_BY, names=tuple(dict.fromkeys(owner.root.name for owner in owners))[:3])
+        names = tuple(dict.fromkeys(owner.root.name for owner in owners))
+        detail = Message(Code.PINNED_BY, names=names[:3])
         advice = Message(Code.COMPACT if cache.movable_bytes else Code.ONLY_REUSABLE)
         yield Row("cache", Kind.STUCK, f"{name} cache, stuck", cache.stuck_bytes, detail, advice, estimated)
 
 
 def outside_rows(ownership: Ownership, gpu_counters: GpuCounters, counted: int) -> Iterator[Row]:
     managed = sum(pool.reserved_bytes for pool in gpu_counters.pools if pool.managed)
-    if (ordinal := gpu_counters.gpu.cuda_index) is not None:
+    ordinal = gpu_counters.gpu.cuda_index
+    if ordinal is not None:
         managed += ownership.allocations.bytes_in((ordinal, UNPOOLED_MANAGED))
     if managed:
         yield Row("outside", Kind.MANAGED, "managed memory", -managed, Message(Code.NOT_IN_THE_DRIVERS_FIGURE))
     rest = None if gpu_counters.process_bytes is None else gpu_counters.process_bytes - counted + managed
-    if gpu_counters.stack and (stack := gpu_counters.stack.reserved_above()):
-        stack = stack if rest is None else max(0, min(stack, rest))
-        rest = None if rest is None else rest - stack
-        detail = Message(Code.STACK_PER_THREAD, limit=gpu_counters.stack.limit, threads=gpu_counters.stack.threads)
+    stack = gpu_counters.stack
+    stack_bytes = stack.reserved_above() if stack else 0
+    if stack and stack_bytes:
+        if rest is not None:
+            stack_bytes = max(0, min(stack_bytes, rest))
+            rest -= stack_bytes
+        detail = Message(Code.STACK_PER_THREAD, limit=stack.limit, threads=stack.threads)
         advice = Message(Code.RESET_FREES_STACK)
-        yield Row("outside", Kind.STACK, "per-thread stack", stack, detail, advice, estimated=True)
+        yield Row("outside", Kind.STACK, "per-thread stack", stack_bytes, detail, advice, estimated=True)
     yield Row("outside", Kind.OUTSIDE, OUTSIDE_THE_POOLS, rest, Message(Code.OUTSIDE_THE_POOLS))

@@ -28,7 +28,7 @@ class Unshared(NamedTuple):
 def held_by_others(
     libraries: Sequence[Library], objects: list[Any], holders: Sequence[object] = (), known: Iterable[int] = ()
 ) -> list[Any]:
-    """Those that something refers to besides the others and `holders`, be it Python or a library's compiled code."""
+    """Lists the objects that Python or compiled code refers to from outside the others and `holders`."""
     native = Counter(known)
     for library in libraries:
         native.update(dict(library.native_references(objects)))
@@ -36,58 +36,75 @@ def held_by_others(
 
 
 def in_native_cycles(libraries: Sequence[Library], objects: list[Any]) -> list[Any]:
-    """Those that the collector cannot free even if nothing else refers to them."""
+    """Lists the objects that the collector cannot free even if nothing else refers to them."""
     tied = {key for library in libraries for key, _ in library.native_cycles(objects)}
-    return [one for one in objects if id(one) in tied] if tied else []
+    return [value for value in objects if id(value) in tied] if tied else []
 
 
 def garbage_of_errors(libraries: Sequence[Library], new_walker: Callable[[], Walker]) -> list[Any]:
-    """What tracebacks lead to, and nothing alive refers to."""
+    """Lists what tracebacks lead to, and nothing alive refers to."""
     objects, _ = _reached(new_walker(), _around_tracebacks())
     anchors = held_by_others(libraries, objects) + in_native_cycles(libraries, objects)
-    alive = (walker := new_walker()).walk(anchors).seen
-    return [] if walker.ran_out else [one for one in objects if id(one) not in alive]
+    walker = new_walker()
+    alive = walker.walk(anchors).seen
+    if walker.ran_out:
+        return []
+    return [value for value in objects if id(value) not in alive]
 
 
 def _around_tracebacks() -> list[Any]:
-    """With all that refers to their frames, as the garbage from printing them does."""
+    """Lists the tracebacks, with all that refers to their frames, as the garbage from printing them does."""
     tracebacks = listed_instances([TracebackType])
     # A search's own lists would lead to all that it has found.
-    others = referrers_of([one.tb_frame for one in tracebacks], but=list)
+    others = referrers_of([traceback.tb_frame for traceback in tracebacks], but=list)
     return [*tracebacks, *others]
 
 
 def with_dicts(objects: Iterable[object]) -> list[Any]:
-    """Python moves an object's attributes into a dict when they are first read by name."""
-    found = {id(one): one for one in objects}
-    found.update({id(one): one for one in gc.get_referents(*found.values()) if type(one) is dict})
+    """Lists the objects and their dicts. Python moves attributes into a dict when they are first read by name."""
+    found = {id(value): value for value in objects}
+    found.update({id(child): child for child in gc.get_referents(*found.values()) if type(child) is dict})
     return list(found.values())
 
 
 def _frames_of(errors: Iterable[object]) -> Iterator[FrameType]:
-    pending, seen = list(errors), set()
+    pending = list(errors)
+    seen = set()
     while pending:
-        if id(one := pending.pop()) not in seen:
-            seen.add(id(one))
-            if type(one) is FrameType:
-                yield one
-            elif issubclass(type(one), BaseException | TracebackType):
-                pending += gc.get_referents(one)
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) is FrameType:
+            yield value
+        elif issubclass(type(value), BaseException | TracebackType):
+            pending += gc.get_referents(value)
 
 
 def ids_of_last_error(roots: Iterable[Root]) -> set[int]:
-    """Others' references to these keep nothing: they are the sys module's, and garbage from printing the frames."""
-    errors = [value for root in roots if root.kind == Kind.TRACEBACK for value in root.values]
+    """Gives the ids of the last error and its frames.
+
+    Others' references to these keep nothing: they are the sys module's, and garbage from printing the frames.
+    """
+    errors: list[object] = []
+    for root in roots:
+        if root.kind == Kind.TRACEBACK:
+            errors += root.values
     return {*map(id, errors), *map(id, _frames_of(errors))}
 
 
 def unshared_memory(runtime: Runtime, roots: Roots, goes: Callable[[Root], bool], listed: list[Any]) -> Unshared:
-    """`listed` has every array in the heap. Call it before any other walk, whose references would count as holders."""
+    """Finds the memory that is proven to go with the roots that `goes` picks.
+
+    `listed` has every array in the heap. Call this before any other walk, whose references would count as holders.
+    """
     libraries, threads = readable_libraries(runtime)
     if threads:
         return Unshared()
-    going, staying = list(filter(goes, roots.entries)), {id(root.values[0]) for root in roots.entries if not goes(root)}
-    limit, barriers = runtime.settings.walk_limit, [*roots.bookkeeping, *roots.hosts]
+    going = list(filter(goes, roots.entries))
+    staying = {id(root.values[0]) for root in roots.entries if not goes(root)}
+    limit = runtime.settings.walk_limit
+    barriers = [*roots.bookkeeping, *roots.hosts]
     walker = Walker(
         libraries, Reach.USER_CODE, limit, barriers, skips_host_data=True, users_modules=roots.users_modules
     )
@@ -95,34 +112,39 @@ def unshared_memory(runtime: Runtime, roots: Roots, goes: Callable[[Root], bool]
     objects, has_graphs = _reached(walker, [value for root in going for value in root.values])
     if not objects:
         return Unshared()
-    inside, errors = set(map(id, objects)), ids_of_last_error(going)
+    inside = set(map(id, objects))
+    errors = ids_of_last_error(going)
     holders = [*bookkeeping_of(roots), *(root.values for root in going), listed]
-    kept = [one for one in held_by_others(libraries, objects, holders) if id(one) not in errors]
+    kept = [value for value in held_by_others(libraries, objects, holders) if id(value) not in errors]
     if has_graphs:
         # No count shows that another array's autograd graph shares nodes with these.
-        kept += (one for one in listed if id(one) not in inside and walker.library_of(one))
+        kept += (array for array in listed if id(array) not in inside and walker.library_of(array))
     walker = Walker(libraries, Reach.USER_CODE, limit, barriers, users_modules=roots.users_modules)
     # What a variable refers to has been counted, unless it is an array, which may have a graph.
     walker.close(id(root.values[0]) for root in roots.entries if not (goes(root) or walker.library_of(root.values[0])))
     alive = walker.walk(kept).seen
-    return Unshared() if walker.ran_out else _sole(libraries, [one for one in objects if id(one) not in alive])
+    if walker.ran_out:
+        return Unshared()
+    return _sole(libraries, [value for value in objects if id(value) not in alive])
 
 
 def bookkeeping_of(roots: Roots) -> list[Any]:
-    """The containers that refer to the roots."""
-    namespaces = [one for one in roots.bookkeeping if issubclass(type(one), dict)]
-    return [*namespaces, *with_dicts(one for one in roots.bookkeeping if not issubclass(type(one), dict))]
+    """Lists the containers that refer to the roots."""
+    namespaces = [container for container in roots.bookkeeping if issubclass(type(container), dict)]
+    others = (container for container in roots.bookkeeping if not issubclass(type(container), dict))
+    return [*namespaces, *with_dicts(others)]
 
 
 def _reached(walker: Walker, values: Collection[object]) -> tuple[list[Any], bool]:
-    """All that they lead to, or nothing if no array is among that, and whether an autograd graph is."""
+    """Lists all that the values reach, or nothing if no array is among that, and says whether an autograd graph is."""
     walked = walker.walk(list(values))
     has_graphs = any(link.role == Role.AUTOGRAD_GRAPH for link in walked.links.values())
-    return list(chain.from_iterable(walked.levels)) if walked.spans else [], has_graphs
+    objects = list(chain.from_iterable(walked.levels)) if walked.spans else []
+    return objects, has_graphs
 
 
 def _sole(libraries: Sequence[Library], going: list[Any]) -> Unshared:
-    """The memory that no array uses but these."""
+    """Finds the memory that no array uses but these."""
     ids: set[AllocationId] = set()
     cycles = []
     for library in libraries:
@@ -131,8 +153,8 @@ def _sole(libraries: Sequence[Library], going: list[Any]) -> Unshared:
         for span in inspect(library, arrays, thorough=False).spans:
             users[id_of(span.address)].append(span.array)
         are_all = library.are_all_users(list(chain.from_iterable(users.values())))
-        sole = {key: some for key, some in users.items() if are_all or library.are_all_users(some)}
+        sole = {key: sharers for key, sharers in users.items() if are_all or library.are_all_users(sharers)}
         ids.update(sole)
-        allocations = {id(array): key for key, some in sole.items() for array in some}
+        allocations = {id(array): key for key, sharers in sole.items() for array in sharers}
         cycles += [(allocations[key], cut) for key, cut in library.native_cycles(arrays) if key in allocations]
     return Unshared(ids, cycles)

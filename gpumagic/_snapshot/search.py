@@ -22,7 +22,8 @@ from gpumagic._snapshot.ownership import Holding, Ownership, Stage, named_by_lar
 from gpumagic._snapshot.references import garbage_of_errors, held_by_others, in_native_cycles
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
 
-_NEGLIGIBLE, _NEVER_NEGLIGIBLE = 2**16, 2**23
+_NEGLIGIBLE = 2**16
+_NEVER_NEGLIGIBLE = 2**23
 _USUAL_WORKSPACES = 2  # the cell's thread's and autograd's
 QUICK_SHARE = 10
 
@@ -34,7 +35,7 @@ def _is_unexplained(ownership: Ownership) -> bool:
 
 
 def _has_doubtful_workspaces(ownership: Ownership, workspaces: set[AllocationId]) -> bool:
-    """A hidden tensor can have a workspace's size. It is looked for once, if the blocks are many or matter."""
+    """Says whether to look for hidden tensors of a workspace's size: once, and if the blocks are many or matter."""
     if workspaces <= ownership.runtime.known_workspaces:
         return False
     sizes = [ownership.allocations.sizes[allocation] for allocation in workspaces]
@@ -47,7 +48,7 @@ def _workspaces(ownership: Ownership) -> set[AllocationId]:
 
 
 def may_have_hidden_holders(ownership: Ownership) -> bool:
-    """Whether some memory may belong to a holder that the search has not found, such as garbage."""
+    """Says whether some memory may belong to a holder that the search has not found, such as garbage."""
     doubtful = bool(ownership.uncounted) or _has_doubtful_workspaces(ownership, _workspaces(ownership))
     return doubtful or _is_unexplained(ownership)
 
@@ -68,11 +69,11 @@ def search_for_owners(runtime: Runtime, roots: Roots, depth: Depth) -> Ownership
     # Without counters, nothing shows whether any bytes are left to find.
     doubtful = whole_heap and (bool(ownership.uncounted) or _has_doubtful_workspaces(ownership, workspaces))
     if doubtful or _is_unexplained(ownership):
-        _search_user_code(ownership, walker := ownership.walker(Reach.USER_CODE, skips_host_data=True))
+        walker = ownership.walker(Reach.USER_CODE, skips_host_data=True)
+        _search_user_code(ownership, walker)
         if walker.passed_over and (doubtful or _is_unexplained(ownership)):
-            _search_user_code(
-                ownership, ownership.walker(Reach.USER_CODE, share=QUICK_SHARE if depth is Depth.QUICK else 1)
-            )
+            share = QUICK_SHARE if depth is Depth.QUICK else 1
+            _search_user_code(ownership, ownership.walker(Reach.USER_CODE, share=share))
     if whole_heap and (doubtful or _is_unexplained(ownership)):
         _search_heap(ownership)
         if not ownership.threads:
@@ -88,7 +89,8 @@ def _unowned(ownership: Ownership, spans: Sequence[Span]) -> list[Span]:
 def _search_user_code(ownership: Ownership, walker: Walker) -> None:
     count = len(ownership.holdings)
     for holding in ownership.walk_roots(walker, Stage.USER_CODE):
-        if spans := _unowned(ownership, holding.spans):
+        spans = _unowned(ownership, holding.spans)
+        if spans:
             if holding.root.kind == Kind.VARIABLE:
                 holding.root = named_by_largest(holding.root, holding.walked, spans)
             ownership.holdings.append(replace(holding, spans=spans))
@@ -97,7 +99,7 @@ def _search_user_code(ownership: Ownership, walker: Walker) -> None:
 
 
 def spans_of_arrays(ownership: Ownership, objects: list[Any]) -> list[Span]:
-    """The memory of all arrays among these objects. A bare pointer counts only where no array has its memory."""
+    """Finds the memory of all arrays among these objects. A bare pointer counts only where no array has its memory."""
     arrays = tracked_instances([cls for library in ownership.libraries for cls in library.array_types], objects)
     spans = []
     for library in ownership.libraries:
@@ -113,14 +115,18 @@ def listed_arrays(ownership: Ownership) -> list[Any]:
 
 
 def _unowned_arrays(ownership: Ownership, objects: list[Any]) -> list[Any]:
-    """The arrays whose memory has no owner yet."""
+    """Lists the arrays whose memory has no owner yet."""
     return [span.array for span in _unowned(ownership, spans_of_arrays(ownership, objects))]
 
 
 def _old_errors_explain_all(ownership: Ownership) -> bool:
-    """An earlier error's frames are the usual garbage, and can be shown to be so without a walk of the heap."""
+    """Says whether earlier errors' frames hold all that is unexplained, and if so records them as garbage.
+
+    They are the usual garbage, and can be shown to be so without a walk of the heap.
+    """
     dead = garbage_of_errors(ownership.libraries, partial(ownership.walker, Reach.USER_CODE))
-    if not (arrays := _unowned_arrays(ownership, dead)):
+    arrays = _unowned_arrays(ownership, dead)
+    if not arrays:
         return False
     walked = ownership.walker(Reach.USER_CODE).walk(arrays)
     spans = _unowned(ownership, walked.spans)
@@ -134,11 +140,13 @@ def _old_errors_explain_all(ownership: Ownership) -> bool:
 
 
 def _search_heap(ownership: Ownership) -> None:
-    # Only ids are kept, because a reference of ours would make garbage look alive.
+    wanted: set[int] = set()
     # Beside a working thread, an array that no root reaches may be one that is being made or freed.
-    wanted = set() if ownership.threads else set(map(id, _unowned_arrays(ownership, listed_arrays(ownership))))
-    if not ownership.threads and (not wanted or _old_errors_explain_all(ownership)):
-        return
+    if not ownership.threads:
+        # Only ids are kept, because a reference of ours would make garbage look alive.
+        wanted = set(map(id, _unowned_arrays(ownership, listed_arrays(ownership))))
+        if not wanted or _old_errors_explain_all(ownership):
+            return
     roots = [*ownership.roots.entries, *program_roots(ownership.roots.bookkeeping)]
     for reach in (Reach.MODULES, Reach.EVERYTHING):
         walker = ownership.walker(reach)
@@ -154,22 +162,28 @@ def _search_heap(ownership: Ownership) -> None:
 
 
 def holdings_by_root(roots: Sequence[Root], walked: WalkResult, spans: Sequence[Span]) -> Iterator[Holding]:
-    """Split one walk from many roots by where each chain starts. Each global of a module is a root."""
+    """Splits one walk from many roots by where each chain starts. Each global of a module is a root."""
     by_value = {id(value): root for root in reversed(roots) for value in root.values}
     ancestry = Ancestry(walked, (span.array for span in spans))
     groups: dict[tuple[int, ...], list[Span]] = defaultdict(list)
     for span in sorted(spans, key=lambda span: -span.size):
         chain = ancestry.chain(span.array)
-        if root := by_value.get(id(chain[0])):
-            groups[tuple(map(id, chain[: 2 if root.kind == Kind.MODULE else 1]))].append(span)
+        root = by_value.get(id(chain[0]))
+        if root:
+            length = 2 if root.kind == Kind.MODULE else 1
+            groups[tuple(map(id, chain[:length]))].append(span)
     for group in groups.values():
         chain = ancestry.chain(group[0].array)
         yield Holding(name_holder(by_value[id(chain[0])], chain, walked.links), walked, group, Stage.MODULES)
 
 
 def unreached_objects(reached: set[int]) -> list[Any]:
-    """It adds to `reached` what this search itself has in hand, which Python does not show to be held either."""
+    """Lists the objects in the heap whose ids are not in `reached`.
+
+    It adds to `reached` what this search itself has in hand, which Python does not show to be held either.
+    """
     objects = all_objects()
+    # The iterators get no names, which would keep the list of all objects alive.
     objects = list(compress(objects, map(not_, map(reached.__contains__, map(id, objects)))))
     reached.update(map(id, tracked_instances([Ownership, Walker, WalkResult], objects)))
     return objects
@@ -178,11 +192,11 @@ def unreached_objects(reached: set[int]) -> list[Any]:
 def held_natively(ownership: Ownership, unreached: list[Any], holders: Sequence[object] = ()) -> list[Any]:
     found = held_by_others(ownership.libraries, unreached, holders, ids_in_object_arrays([*unreached, *holders]))
     # A cell with no visible holder is a variable of a running function.
-    return [one for one in found if type(one) is not CellType]
+    return [value for value in found if type(value) is not CellType]
 
 
 def walk_unreached(ownership: Ownership, values: Sequence[object], reached: set[int]) -> WalkResult | None:
-    """None if it could not finish."""
+    """Walks from these values through all that is not in `reached`. Gives None if it could not finish."""
     walker = ownership.walker(Reach.EVERYTHING)
     walker.close(reached)
     walked = walker.walk(values)
@@ -190,14 +204,18 @@ def walk_unreached(ownership: Ownership, values: Sequence[object], reached: set[
 
 
 def _search_unreached(ownership: Ownership, reached: set[int]) -> None:
-    """What no root reaches is garbage, unless native code has a reference that Python cannot see."""
+    """Records what no root reaches as garbage, unless native code has a reference that Python cannot see."""
     unreached = unreached_objects(reached)
     anchors = held_natively(ownership, unreached) + in_native_cycles(ownership.libraries, unreached)
-    if (alive := walk_unreached(ownership, anchors, reached)) is None:
+    alive = walk_unreached(ownership, anchors, reached)
+    if alive is None:
         ownership.ran_out = True
         return
     dead = [array for array in _unowned_arrays(ownership, unreached) if id(array) not in alive.seen]
-    for root, walked in ((GARBAGE, walk_unreached(ownership, dead, reached | alive.seen)), (NATIVE, alive)):
-        if walked and (spans := _unowned(ownership, walked.spans)):
-            stage = Stage.GARBAGE if root is GARBAGE else Stage.NATIVE
+    garbage = walk_unreached(ownership, dead, reached | alive.seen)
+    for root, walked, stage in ((GARBAGE, garbage, Stage.GARBAGE), (NATIVE, alive, Stage.NATIVE)):
+        if not walked:
+            continue
+        spans = _unowned(ownership, walked.spans)
+        if spans:
             ownership.holdings.append(Holding(replace(root, values=walked.levels[0]), walked, spans, stage))

@@ -42,7 +42,8 @@ def take_raw_snapshot(
 ) -> RawSnapshot:
     """Reads what holds GPU memory now. A quick snapshot leaves out access paths and the search of the whole heap."""
     with runtime.looking():
-        ownership = search_for_owners(runtime, namespace.roots(), Depth.QUICK if quick else Depth.WHOLE_HEAP)
+        depth = Depth.QUICK if quick else Depth.WHOLE_HEAP
+        ownership = search_for_owners(runtime, namespace.roots(), depth)
         return raw_snapshot_of(ownership, quick=quick, reader=reader, wants_paths=wants_paths)
 
 
@@ -60,18 +61,21 @@ def paths_of_changes(old: RawSnapshot) -> WantsPaths:
 def raw_snapshot_of(
     ownership: Ownership, *, quick: bool = False, reader: Reader | None = None, wants_paths: WantsPaths = all_paths
 ) -> RawSnapshot:
-    wants_paths = no_paths if quick else wants_paths
-    ledgers, ids = [], {}
-    unnamed = {key: size for key, pool in ownership.pools.items() if (size := ownership.unnamed_bytes(pool))}
+    if quick:
+        wants_paths = no_paths
+    ledgers = []
+    ids = {}
+    unnamed = {key: ownership.unnamed_bytes(pool) for key, pool in ownership.pools.items()}
     for gpu_counters in ownership.counters.gpus:
         ordinal = gpu_counters.gpu.cuda_index
         named = [] if ordinal is None else list(holder_rows(ownership, ordinal, wants_paths))
         ids[gpu_counters.gpu.uuid] = {(row.kind, row.name): held for row, held in named}
         rows = _all_rows(ownership, gpu_counters, [row for row, _ in named], unnamed, quick)
         ledger = _ledger_of(ownership, gpu_counters, rows, quick)
-        if ordinal is not None and (key := (host_side(ordinal), HOST_RAM)) in ownership.pools:
-            rows = [row for row, _ in holder_rows(ownership, key[0], wants_paths)]
-            rows += pool_rows(ownership, ownership.pools[key], unnamed.get(key, 0), quick)
+        host_key = None if ordinal is None else (host_side(ordinal), HOST_RAM)
+        if host_key is not None and host_key in ownership.pools:
+            rows = [row for row, _ in holder_rows(ownership, host_key[0], wants_paths)]
+            rows += pool_rows(ownership, ownership.pools[host_key], unnamed.get(host_key, 0), quick)
             ledger = replace(ledger, offloaded=tuple(sorted(rows, key=place_in_ledger)))
         ledgers.append(ledger)
     snapshot = RawSnapshot(ownership.counters, ledgers, ids, ownership.uncounted)
@@ -82,7 +86,8 @@ def raw_snapshot_of(
 
 def read_host(runtime: Runtime) -> Host:
     pinned = [library.pinned_bytes() for library in runtime.libraries()]
-    return Host(processes.resident_bytes(), None if None in pinned else sum(filter(None, pinned)))
+    pinned_bytes = None if None in pinned else sum(filter(None, pinned))
+    return Host(processes.resident_bytes(), pinned_bytes)
 
 
 def snapshot_of(runtime: Runtime, raw_snapshot: RawSnapshot, top: int) -> Snapshot:
@@ -92,7 +97,7 @@ def snapshot_of(runtime: Runtime, raw_snapshot: RawSnapshot, top: int) -> Snapsh
 def _all_rows(
     ownership: Ownership, gpu_counters: GpuCounters, rows: list[Row], unnamed: Mapping[PoolKey, int], quick: bool
 ) -> list[Row]:
-    """`rows` are the holders'."""
+    """Adds the other rows to the holders' `rows`, and gives them all in the ledger's order."""
     for pool in gpu_counters.pools:
         rows += pool_rows(ownership, pool, unnamed.get((pool.ordinal, pool.name), 0), quick)
     rows += outside_rows(ownership, gpu_counters, size_of_rows(rows))
@@ -103,9 +108,8 @@ def _ledger_of(ownership: Ownership, gpu_counters: GpuCounters, rows: Sequence[R
     memory = ownership.runtime.gpu_monitor.memory(gpu_counters.gpu)
     notes = tuple(_notes(ownership, gpu_counters, rows, memory is not None, quick))
     live = size_of_rows(row for row in rows if row.part in LIVE_PARTS)
-    return Ledger(
-        gpu_counters.gpu, gpu_counters.process_bytes, live, tuple(rows), memory, _others(gpu_counters, quick), notes
-    )
+    others = _others(gpu_counters, quick)
+    return Ledger(gpu_counters.gpu, gpu_counters.process_bytes, live, tuple(rows), memory, others, notes)
 
 
 def _notes(
@@ -115,7 +119,8 @@ def _notes(
         yield Message(Code.FATAL_ERROR, error=gpu_counters.fault)
     yield from (pool.note for pool in gpu_counters.pools if pool.note)
     yield from (Message(Code.UNCOUNTED, reason=reason) for reason in ownership.uncounted)
-    if last_error := gpu_counters.last_error or ownership.runtime.gpu_monitor.last_error(gpu_counters.gpu):
+    last_error = gpu_counters.last_error or ownership.runtime.gpu_monitor.last_error(gpu_counters.gpu)
+    if last_error:
         yield Message(Code.FIGURES_UNKNOWN, reason=last_error)
     if gpu_counters.process_bytes is None and not last_error:
         yield Message(Code.NO_PROCESS_FIGURE)
@@ -123,12 +128,14 @@ def _notes(
         yield Message(Code.NO_DEVICE_FIGURE)
     if (rows[-1].size_bytes or 0) < 0:
         yield Message(Code.DRIVER_COUNTS_LESS)
-    has_unnamed = any(row.part == "unnamed" for row in rows)
-    yield from filter(None, (library.why_unnamed() for library in ownership.libraries if has_unnamed))
-    if ownership.threads and has_unnamed:
+    if not any(row.part == "unnamed" for row in rows):
+        return
+    yield from filter(None, (library.why_unnamed() for library in ownership.libraries))
+    if ownership.threads:
         yield Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)
-    if ownership.ran_out and has_unnamed:
-        limit = max(1, ownership.runtime.settings.walk_limit // (QUICK_SHARE if quick else 1))
+    if ownership.ran_out:
+        share = QUICK_SHARE if quick else 1
+        limit = max(1, ownership.runtime.settings.walk_limit // share)
         yield Message(Code.SEARCH_LIMIT, limit=limit)
 
 

@@ -20,13 +20,15 @@ def trainers(ownership: Ownership) -> Iterator[tuple[Library, Training]]:
 
 
 def instances(ownership: Ownership, cls: type) -> dict[int, tuple[Any, Holding]]:
-    """Each with the first root that leads to it."""
+    """Gives the instances of a class that the walks met, by id, each with the first holding that leads to it."""
     found: dict[int, tuple[Any, Holding]] = {}
     # Quicker than listing its thousands of subclasses, and it runs no metaclass either.
     is_subclass = partial(type.__subclasscheck__, cls)
-    for walked, holding in {id(one.walked): (one.walked, one) for one in reversed(ownership.holdings)}.values():
-        objects = list(chain(*walked.levels))
-        found |= {id(one): (one, holding) for one in compress(objects, map(is_subclass, map(type, objects)))}
+    first_by_walk = {id(holding.walked): holding for holding in reversed(ownership.holdings)}
+    for holding in first_by_walk.values():
+        objects = list(chain(*holding.walked.levels))
+        is_instance = map(is_subclass, map(type, objects))
+        found |= {id(instance): (instance, holding) for instance in compress(objects, is_instance)}
     return found
 
 
@@ -39,13 +41,17 @@ def optimiser_state(ownership: Ownership) -> Iterator[tuple[AllocationId, str]]:
 
 
 def worth_offloading(ownership: Ownership, ordinal: int) -> list[tuple[str, int]]:
-    """Expressions with their sizes: optimisers, whose state is read once a step, and then variables without weights."""
+    """Lists expressions with sizes: optimisers, whose state is read once a step, then variables without weights."""
     names = {library.name for library in ownership.libraries if library.mover(ownership.runtime.offloaded)}
-    pools = (key for key, pool in ownership.pools.items() if key[0] == ordinal and pool.library in names)
-    movable = {one: size for key in pools for one, size in ownership.allocations.by_pool[key].items()}
-    states, variables = Counter[str](), Counter[str]()
+    movable: dict[AllocationId, int] = {}
+    for key, pool in ownership.pools.items():
+        if key[0] == ordinal and pool.library in names:
+            movable.update(ownership.allocations.by_pool[key])
+    states: Counter[str] = Counter()
+    variables: Counter[str] = Counter()
     for allocation, name in dict(optimiser_state(ownership)).items():
-        if (owner := ownership.owners.get(allocation)) and owner.root.kind == Kind.VARIABLE and "<" not in name:
+        owner = ownership.owners.get(allocation)
+        if owner and owner.root.kind == Kind.VARIABLE and "<" not in name:
             states[name] += movable.pop(allocation, 0)
     for holding in ownership.holdings:
         if holding.root.kind == Kind.VARIABLE and not any(span.role for span in holding.spans):

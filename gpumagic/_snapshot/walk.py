@@ -67,7 +67,9 @@ def _sample_of(container: Any) -> list[Any]:
     # The iterator is made within the one call that uses it, so no other thread can change the container between.
     items = chain.from_iterable(map(dict.values if base is dict else base.__iter__, [container]))
     sample = list(islice(items, _SAMPLE))
-    return sample + list.__getitem__(container, slice(-_SAMPLE, None)) if base is list else sample
+    if base is list:
+        sample += list.__getitem__(container, slice(-_SAMPLE, None))
+    return sample
 
 
 def inspect(library: Library, arrays: Sequence[Any], *, thorough: bool, strict: bool = False) -> Findings:
@@ -110,10 +112,13 @@ class Walker:
         skips_host_data: bool = False,
         users_modules: Collection[str] = ("__main__",),
     ) -> None:
-        """With `skips_host_data`, it passes over large containers in which a sample shows no array."""
-        self._libraries, self._reach, self._budget = libraries, reach, limit
+        """Makes a walker. With `skips_host_data`, it passes over large containers in which a sample shows no array."""
+        self._libraries = libraries
+        self._reach = reach
+        self._budget = limit
         self._users_modules = users_modules
-        self._skims, self._ndarray = skips_host_data, numpys_array_type()
+        self._skims = skips_host_data
+        self._ndarray = numpys_array_type()
         # By key, since hashing a class would call its metaclass.
         self._codes: dict[int, int] = {}
         self._array_codes = {
@@ -142,14 +147,17 @@ class Walker:
         return self._code_of_class(type(value))
 
     def _code_of_class(self, cls: type) -> int:
-        if (key := class_key(cls)) not in self._codes:
+        key = class_key(cls)
+        if key not in self._codes:
             self._codes[key] = self._classify(cls)
             self._classes.append(cls)
         return self._codes[key]
 
     def _classify(self, cls: type) -> int:
         # Not with issubclass, since a library's metaclass may look at the class's attributes.
-        if code := next(filter(None, map(self._array_codes.get, map(class_key, mro_of(cls)))), None):
+        array_codes = map(self._array_codes.get, map(class_key, mro_of(cls)))
+        code = next(filter(None, array_codes), None)
+        if code:
             return code
         if issubclass(cls, _BASES):
             return _CONTAINER if class_key(cls) in _CONTAINER_KEYS else _SUBCLASS
@@ -162,7 +170,8 @@ class Walker:
         classes = list(map(type, objects))
         # The usual large level is a list of arrays, which one comparison each shows to be of one class.
         if len(objects) > _LARGE and not any(map(is_not, classes, repeat(classes[0]))):
-            return {code: objects} if (code := self._code_of_class(classes[0])) != _SKIP else {}
+            code = self._code_of_class(classes[0])
+            return {} if code == _SKIP else {code: objects}
         keys = list(map(class_key, classes))
         try:
             codes = bytes(map(self._codes.__getitem__, keys))
@@ -176,8 +185,10 @@ class Walker:
         return {code: list(compress(objects, codes.translate(_MASKS[code]))) for code in present}
 
     def walk(self, values: Sequence[object], *, until: Collection[int] = (), probing: bool = False) -> WalkResult:
-        """Walk from these values. With `until`, stop early once the objects with those ids are seen."""
-        walked, objects, wanted = WalkResult(), list(values), set(until)
+        """Walks from these values. With `until`, it stops early once the objects with those ids are seen."""
+        walked = WalkResult()
+        objects = list(values)
+        wanted = set(until)
         # One huge root must leave something for the roots after it.
         walked.allowance = max(self._budget // 2, self._least_allowance)
         empty_levels = 0
@@ -210,12 +221,14 @@ class Walker:
         children: list[Any] = []
         links: list[Link] = []
         for code, group in self._group(objects).items():
-            members = self._unseen(list(filter(None, group)) if code == _CONTAINER else group, walked)
+            candidates = list(filter(None, group)) if code == _CONTAINER else group
+            members = self._unseen(candidates, walked)
             level += members
             if code >= _FIRST_LIBRARY:
                 library = self._libraries[code - _FIRST_LIBRARY]
                 links += self._inspect(library, members, walked)
-                children += self._children_of(members) if library.arrays_have_attributes else ()
+                if library.arrays_have_attributes:
+                    children += self._children_of(members)
             elif code == _NUMPY:
                 links += self._items_of_object_arrays(members, walked)
             else:
@@ -224,7 +237,8 @@ class Walker:
         return children, links
 
     def _unseen(self, objects: list[Any], walked: WalkResult) -> list[Any]:
-        fresh = set(ids := list(map(id, objects)))
+        ids = list(map(id, objects))
+        fresh = set(ids)
         stops = (fresh & walked.seen) | (fresh & self._closed)
         if walked.levels:
             stopped_at = (fresh & self._other_variables) - walked.seen
@@ -232,7 +246,9 @@ class Walker:
             stops |= stopped_at
         fresh -= stops
         if len(fresh) < len(objects):
-            objects = list(dict(compress(zip(ids, objects, strict=True), map(fresh.__contains__, ids))).values())
+            is_fresh = map(fresh.__contains__, ids)
+            by_id = dict(compress(zip(ids, objects, strict=True), is_fresh))
+            objects = list(by_id.values())
         smaller, walked.seen = sorted((fresh, walked.seen), key=len)
         walked.seen |= smaller
         return objects
@@ -252,7 +268,10 @@ class Walker:
 
     def _referents(self, code: int, members: list[Any], walked: WalkResult, probing: bool) -> list[Any]:
         if code in (_CONTAINER, _SUBCLASS):
-            sizes = list(map(len, members)) if code == _CONTAINER else [_base_of(m).__len__(m) for m in members]
+            if code == _CONTAINER:
+                sizes = list(map(len, members))
+            else:
+                sizes = [_base_of(member).__len__(member) for member in members]
             if sum(sizes) > _LARGE:
                 members = self._worth_walking(members, sizes, walked, probing)
         elif self._reach is not Reach.EVERYTHING and code == _CLASS:
@@ -260,7 +279,9 @@ class Walker:
         elif self._reach is Reach.MODULES and code == _FUNCTION:
             members = [function for function in members if self._is_users(function.__module__)]
         elif self._reach is Reach.USER_CODE and code == _FUNCTION:
-            self._closed.update(id(names) for f in members for names in (f.__globals__, f.__builtins__))
+            self._closed.update(
+                id(names) for function in members for names in (function.__globals__, function.__builtins__)
+            )
         return self._children_of(members)
 
     def _is_users(self, module: object) -> bool:
@@ -275,7 +296,8 @@ class Walker:
         if self._reach in (Reach.DATA, Reach.MODULES):
             return list(filter(gc.is_tracked, children))
         # Strings are half of what is left, and this is the cheapest way to be rid of them.
-        return list(compress(children, map(is_not, map(type, children), repeat(str))))
+        is_not_string = map(is_not, map(type, children), repeat(str))
+        return list(compress(children, is_not_string))
 
     def _worth_walking(self, members: list[Any], sizes: list[int], walked: WalkResult, probing: bool) -> list[Any]:
         # Many containers of middling length are as slow as one large one.
@@ -283,13 +305,15 @@ class Walker:
         if is_bulk and (probing or not self.walk([members[0], members[-1]], probing=True).spans):
             self.passed_over = True
             return []
-        chosen, room = [], walked.allowance - walked.cost
+        chosen = []
+        room = walked.allowance - walked.cost
         for member, size in zip(members, sizes, strict=True):
             if size > _LARGE and not probing and self._is_all_arrays(member):
                 exempt = size * _COST_PER_ARRAY
                 walked.exempt += exempt
                 walked.allowance += exempt
-                walked.is_promising, room = True, room + exempt
+                walked.is_promising = True
+                room += exempt
             elif size > _LARGE and self._skims:
                 if probing or not self._sample_has_arrays(member):
                     self.passed_over = True
@@ -312,12 +336,14 @@ class Walker:
         return all(map(self.library_of, _sample_of(container)))
 
     def _items_of_object_arrays(self, arrays: list[Any], walked: WalkResult) -> Iterable[Link]:
-        """NumPy does not tell the collector what its arrays of objects hold."""
-        ndarray, links = self._ndarray, []
+        """Gives links to what NumPy's arrays of objects hold, which NumPy does not tell the collector."""
+        ndarray = self._ndarray
+        links = []
         for array in arrays:
             if not ndarray.dtype.__get__(array).hasobject:
                 continue
-            if (size := ndarray.size.__get__(array)) > _LARGE and self._skims:
+            size = ndarray.size.__get__(array)
+            if size > _LARGE and self._skims:
                 self.passed_over = True
                 continue
             if size > walked.allowance - walked.cost:
@@ -341,10 +367,12 @@ class TypeMatcher(Library):
     name = "gpumagic"
 
     def __init__(self, wanted: tuple[type, ...] = (), walls: tuple[type, ...] = ()) -> None:
-        self._wanted, self.array_types = wanted, (*wanted, *walls)
+        self._wanted = wanted
+        self.array_types = (*wanted, *walls)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
-        return Findings([Span(one, 0, id(one), 0, 0) for one in arrays if issubclass(type(one), self._wanted)], [])
+        spans = [Span(value, 0, id(value), 0, 0) for value in arrays if issubclass(type(value), self._wanted)]
+        return Findings(spans, [])
 
     def describe(self, array: Any) -> str:
         return ""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gpumagic._heap.objects import program_roots, tracked_instances
 from gpumagic._heap.roots import Namespace, Root
-from gpumagic._libraries.protocol import Span
+from gpumagic._libraries.protocol import Link, Span
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import readable_libraries
 from gpumagic._records.explanations import Chain, Condition, Explanation
@@ -35,13 +35,17 @@ from gpumagic._snapshot.search import (
 from gpumagic._snapshot.take import raw_snapshot_of
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
 
-_CHAINS_PER_ROOT, _CHAINS_FROM_MODULES = 4, 20
+_CHAINS_PER_ROOT = 4
+_CHAINS_FROM_MODULES = 20
 _THOROUGH = 8  # times the usual limit, since a question is about one thing and the user waits for it
 
 
 @dataclass
 class _FoundChains:
-    """It refers to no array or holder, so that their reference counts can be read once the `Ownership` lets go."""
+    """What the search has found so far.
+
+    It refers to no array or holder, so that their reference counts can be read once the `Ownership` lets go.
+    """
 
     sizes: dict[AllocationId, int]
     chains: list[Chain] = field(default_factory=list)
@@ -61,15 +65,25 @@ class _FoundChains:
         for allocation in ids:
             self.roots[allocation][named.name] = None
         size = sum(map(self.sizes.__getitem__, ids))
-        detail, advice = ownership.with_tidy_path(named.detail), advice_for(ownership, named, size)
-        if any((link := walked.links.get(id(step))) and link.role == Role.AUTOGRAD_GRAPH for step in chain):
-            detail, advice = Message(Code.SAVED_FOR_BACKWARD), Message(Code.DETACH)
+        detail = ownership.with_tidy_path(named.detail)
+        advice = advice_for(ownership, named, size)
+        if _passes_through_graph(chain, walked.links):
+            detail = Message(Code.SAVED_FOR_BACKWARD)
+            advice = Message(Code.DETACH)
         if len(ids) > 1:
             detail = Message(Code.AND_MORE, count=len(ids) - 1, detail=detail)
         path = path_along(ownership, named, chain, walked.links)
         found = Chain(named.name, named.kind, path, size, detail, advice)
-        if all((one.root, one.path) != (found.root, found.path) for one in self.chains):
+        if all((known.root, known.path) != (found.root, found.path) for known in self.chains):
             self.chains.append(found)
+
+
+def _passes_through_graph(chain: list[Any], links: Mapping[int, Link]) -> bool:
+    for step in chain:
+        link = links.get(id(step))
+        if link and link.role == Role.AUTOGRAD_GRAPH:
+            return True
+    return False
 
 
 class Subject(NamedTuple):
@@ -87,36 +101,45 @@ class Subject(NamedTuple):
 
 def memory_of(runtime: Runtime, namespace: Namespace, name: str, value: object) -> Subject:
     with runtime.looking():
-        roots, limit = namespace.roots(), runtime.settings.walk_limit * _THOROUGH
+        roots = namespace.roots()
+        limit = runtime.settings.walk_limit * _THOROUGH
         libraries = readable_libraries(runtime).libraries
         start = vars(value) if type(value) is ModuleType else value
         barriers = [*roots.bookkeeping, *roots.hosts]
         data = Walker(libraries, Reach.DATA, limit, barriers, skips_host_data=True).walk([start])
         walker = Walker(libraries, Reach.USER_CODE, limit, barriers)
         everything = walker.walk([start])
-        own, indirect = ({id_of(span.address) for span in walked.spans} for walked in (data, everything))
-        name = f"{name}.__dict__" if start is not value else name
+        own = {id_of(span.address) for span in data.spans}
+        indirect = {id_of(span.address) for span in everything.spans}
+        if start is not value:
+            name = f"{name}.__dict__"
         positions = {} if walker.library_of(value) else positions_in(name, everything, libraries)
         return Subject(own, indirect, positions, walker.ran_out)
 
 
 def explain_row(ownership: Ownership, name: str) -> Explanation | frozenset[AllocationId] | None:
-    """The allocations in a row of the ledger, or all that there is to say of a row that has none."""
+    """Gives the allocations in a row of the ledger, or all that there is to say of a row that has none."""
     raw_snapshot = raw_snapshot_of(ownership, quick=True)
     wanted = name.casefold()
-    rows = [
-        held for rows in raw_snapshot.ids_by_row.values() for key, held in rows.items() if key[1].casefold() == wanted
-    ]
-    if rows:
-        return frozenset().union(*rows)
-    if found := [row for ledger in raw_snapshot.ledgers for row in ledger.rows if row.name.casefold() == wanted]:
+    held = []
+    for ids_by_row in raw_snapshot.ids_by_row.values():
+        held += [ids for (_, row_name), ids in ids_by_row.items() if row_name.casefold() == wanted]
+    if held:
+        return frozenset().union(*held)
+    found = []
+    for ledger in raw_snapshot.ledgers:
+        found += [row for row in ledger.rows if row.name.casefold() == wanted]
+    if found:
         notes = (Message(Code.ROW_SUMMARY, detail=row.detail, advice=row.advice) for row in found)
         return Explanation(found[0].name, size_of_rows(found), notes=tuple(dict.fromkeys(notes)))
     return None
 
 
 def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subject: Subject) -> Explanation:
-    """Takes a result of `search_for_owners`, with the collector still paused, and leaves it empty."""
+    """Finds every root that keeps the subject's memory, and the chains from each.
+
+    It takes a result of `search_for_owners`, with the collector still paused, and leaves it empty.
+    """
     findings, objects = _search_users_roots(ownership, subject)
     in_host_ram = findings.sizes.keys() & ids_of(ownership.runtime.offloaded)
     for reach in (Reach.MODULES, Reach.EVERYTHING):
@@ -132,11 +155,16 @@ def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subjec
             _search_native(ownership, namespace, findings)
     sizes: Counter[tuple[str, ...]] = Counter()
     for allocation, size in findings.sizes.items():
-        sizes[() if allocation in findings.in_doubt else tuple(findings.roots[allocation])] += size
+        names = () if allocation in findings.in_doubt else tuple(findings.roots[allocation])
+        sizes[names] += size
     conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
-    notes = [Message(Code.MORE_HOLDERS_POSSIBLE)] if findings.ran_out or subject.ran_out else []
-    notes += [Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)] if ownership.threads else []
-    notes += [Message(Code.IS_OFFLOADED, size=ownership.allocations.size_of(in_host_ram))] if in_host_ram else []
+    notes = []
+    if findings.ran_out or subject.ran_out:
+        notes.append(Message(Code.MORE_HOLDERS_POSSIBLE))
+    if ownership.threads:
+        notes.append(Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads))
+    if in_host_ram:
+        notes.append(Message(Code.IS_OFFLOADED, size=ownership.allocations.size_of(in_host_ram)))
     if findings.in_doubt:
         notes.append(Message(Code.UNSEEN_REFERENCE, size=ownership.allocations.size_of(findings.in_doubt)))
     parts = holder_parts(subject.positions, findings.sizes) if subject.positions and len(findings.sizes) > 1 else ()
@@ -155,7 +183,8 @@ def _on_target(
 
 def _search_users_roots(ownership: Ownership, subject: Subject) -> tuple[_FoundChains, list[Any]]:
     known = ownership.allocations
-    target, indirect = (known.sizes.keys() & map(known.containing, ids) for ids in (subject.own, subject.indirect))
+    target = known.sizes.keys() & map(known.containing, subject.own)
+    indirect = known.sizes.keys() & map(known.containing, subject.indirect)
     target |= {
         allocation
         for allocation in indirect
@@ -164,19 +193,24 @@ def _search_users_roots(ownership: Ownership, subject: Subject) -> tuple[_FoundC
     findings = _FoundChains({allocation: known.sizes[allocation] for allocation in target})
     walker = ownership.walker(Reach.USER_CODE, stop_at_variables=False, share=1 / _THOROUGH)
     objects: dict[int, Any] = {}
-    for root in ownership.roots.entries if target else ():
+    entries = ownership.roots.entries if target else ()
+    for root in entries:
         if root.kind == Kind.VARIABLE and walker.is_opaque(root.values[0]):
             continue
         walked = walker.walk(root.values)
-        if held := _on_target(ownership, walked.spans, target):
+        held = _on_target(ownership, walked.spans, target)
+        if held:
             largest = held[max(held, key=known.sizes.__getitem__)]
             for chain in all_chains(walked, [span.array for span in largest], _CHAINS_PER_ROOT):
                 findings.add(ownership, root, chain, walked, held.keys())
-            objects.update((id(one), one) for one in concatenate.from_iterable(walked.levels))
+            objects.update((id(value), value) for value in concatenate.from_iterable(walked.levels))
             for key, link in walked.links.items():
                 findings.linked[id(link.parent)].add(key)
     for holding in ownership.holdings:
-        if holding.root.kind in (GARBAGE.kind, NATIVE.kind) and (held_here := holding.owned & target):
+        if holding.root.kind not in (GARBAGE.kind, NATIVE.kind):
+            continue
+        held_here = holding.owned & target
+        if held_here:
             array = holding.first_spans[next(iter(held_here))].array
             (chain,) = all_chains(holding.walked, [array], 1)
             findings.add(ownership, holding.root, chain, holding.walked, held_here)
@@ -186,7 +220,7 @@ def _search_users_roots(ownership: Ownership, subject: Subject) -> tuple[_FoundC
         findings.arrays.update(id(span.array) for spans in reached.values() for span in spans)
         findings.has_strays = _has_strays(ownership, target, objects)
         # Spelling the paths has made Python move some attributes into dicts that the walk did not see.
-        objects.update((id(one), one) for one in gc.get_referents(*objects.values()) if type(one) is dict)
+        objects.update((id(child), child) for child in gc.get_referents(*objects.values()) if type(child) is dict)
         for container in ownership.roots.bookkeeping:
             objects.pop(id(container), None)
     findings.ran_out = walker.ran_out
@@ -194,7 +228,7 @@ def _search_users_roots(ownership: Ownership, subject: Subject) -> tuple[_FoundC
 
 
 def _has_strays(ownership: Ownership, target: Set[AllocationId], objects: Mapping[int, Any]) -> bool:
-    """Whether some array that the walks did not reach is on that memory."""
+    """Says whether some array that the walks did not reach is on that memory."""
     if ownership.threads:
         return True
     for library in ownership.libraries:
@@ -204,9 +238,9 @@ def _has_strays(ownership: Ownership, target: Set[AllocationId], objects: Mappin
         if target <= set().union(*pools):
             arrays = tracked_instances(library.array_types, list(objects.values()))
             held = _on_target(ownership, inspect(library, arrays, thorough=False).spans, target)
-            if len(held) == len(target) and library.are_all_users(
-                [one.array for some in held.values() for one in some]
-            ):
+            if len(held) != len(target):
+                continue
+            if library.are_all_users([span.array for spans in held.values() for span in spans]):
                 return False
     others = [span for span in spans_of_arrays(ownership, listed_arrays(ownership)) if id(span.array) not in objects]
     return bool(_on_target(ownership, others, target))
@@ -215,15 +249,18 @@ def _has_strays(ownership: Ownership, target: Set[AllocationId], objects: Mappin
 def _nothing_else_refers(
     ownership: Ownership, namespace: Namespace, findings: _FoundChains, objects: list[Any]
 ) -> bool:
-    """Whether reference counts prove that the chains found are all, which spares the search of the heap."""
+    """Says whether reference counts prove that the chains found are all, which spares the search of the heap."""
     if findings.has_strays or not objects:
         return False
-    errors, holders = ids_of_last_error(namespace.roots().entries), bookkeeping_of(namespace.roots())
+    # The roots get no name, since they would add to the counts.
+    errors = ids_of_last_error(namespace.roots().entries)
+    holders = bookkeeping_of(namespace.roots())
     holders += findings.modules.values()
-    level = [one for one in held_by_others(ownership.libraries, objects, holders) if id(one) not in errors]
-    inside, reached = {id(one): one for one in objects}, set(map(id, level))
+    level = [value for value in held_by_others(ownership.libraries, objects, holders) if id(value) not in errors]
+    inside = {id(value): value for value in objects}
+    reached = set(map(id, level))
     while level and reached.isdisjoint(findings.arrays):
-        linked = concatenate.from_iterable(findings.linked.get(id(one), ()) for one in level)
+        linked = concatenate.from_iterable(findings.linked.get(id(parent), ()) for parent in level)
         fresh = ({*map(id, gc.get_referents(*level)), *linked} & inside.keys()) - reached
         reached |= fresh
         level = [inside[key] for key in fresh]
@@ -231,8 +268,9 @@ def _nothing_else_refers(
 
 
 def _search_program(ownership: Ownership, reach: Reach, findings: _FoundChains, objects: list[Any]) -> list[Any]:
-    """Returns `objects`, with those on the chains that it found."""
-    roots, walker = program_roots(ownership.roots.bookkeeping), ownership.walker(reach)
+    """Looks for chains from the modules and threads. Returns `objects`, with those on the chains that it found."""
+    roots = program_roots(ownership.roots.bookkeeping)
+    walker = ownership.walker(reach)
     # The sys module holds the last error, and the libraries their caches. Those have chains already.
     known = (root for root in ownership.roots.entries if root.kind in (Kind.TRACEBACK, Kind.FFT_PLANS))
     walker.close(id(value) for root in known for value in root.values)
@@ -245,11 +283,12 @@ def _search_program(ownership: Ownership, reach: Reach, findings: _FoundChains, 
             findings.add(ownership, by_value[id(chain[0])], chain, walked, ids)
     findings.ran_out |= walker.ran_out
     findings.reached = walked.seen
-    ancestry, by_id = Ancestry(walked, (span.array for span in spans)), {id(one): one for one in objects}
+    ancestry = Ancestry(walked, (span.array for span in spans))
+    by_id = {id(value): value for value in objects}
     for chain in (ancestry.chain(span.array) for span in spans):
         if id(chain[0]) in by_value and by_value[id(chain[0])].kind == Kind.MODULE:
             findings.modules[id(chain[0])] = chain[0]
-        by_id.update((id(one), one) for one in chain[1:])
+        by_id.update((id(step), step) for step in chain[1:])
     findings.arrays.update(id(span.array) for span in spans)
     findings.has_strays = _has_strays(ownership, findings.sizes.keys(), by_id)
     return list(by_id.values())
@@ -258,12 +297,14 @@ def _search_program(ownership: Ownership, reach: Reach, findings: _FoundChains, 
 def _search_native(ownership: Ownership, namespace: Namespace, findings: _FoundChains) -> None:
     """Among all that no module or thread reaches, looks for references that no Python object accounts for."""
     roots = namespace.roots()
-    bookkeeping, errors = roots.bookkeeping, ids_of_last_error(roots.entries)
+    bookkeeping = roots.bookkeeping
+    errors = ids_of_last_error(roots.entries)
     # They would be references of that kind.
     del roots
     reached = findings.reached.union(map(id, bookkeeping))
     anchors = held_natively(ownership, unreached_objects(reached), bookkeeping)
-    if walked := walk_unreached(ownership, anchors, reached | errors):
+    walked = walk_unreached(ownership, anchors, reached | errors)
+    if walked:
         held = _on_target(ownership, walked.spans, findings.sizes.keys())
         findings.in_doubt = {allocation for allocation in held if NATIVE.name not in findings.roots[allocation]}
 
