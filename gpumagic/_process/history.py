@@ -44,8 +44,10 @@ class Log:
             )
             for gpu in report.gpus
         ]
+        if not records:
+            records = [CellRecord(*run)]
         # A cell is known by its code: an edited cell starts afresh, and a terminal has no cell ids.
-        self._entries.extend((hash(source), record) for record in records or [CellRecord(*run)])
+        self._entries.extend((hash(source), record) for record in records)
         while len(self._entries) > length:
             self._entries.popleft()
 
@@ -58,6 +60,7 @@ class Log:
         latest = {(code, record.gpu): record for code, record in entries}
         for code, record in entries:
             key = code, record.gpu
-            streaks[key] = streaks.get(key, 0) + 1 if (record.growth_bytes or 0) > 0 else 0
+            has_grown = (record.growth_bytes or 0) > 0
+            streaks[key] = streaks.get(key, 0) + 1 if has_grown else 0
             cells.append(replace(record, growing_runs=streaks[key], is_latest_run=latest[key] is record))
         return History(tuple(cells))

@@ -40,7 +40,7 @@ Progress = Callable[[str], None]
 
 
 def no_progress(text: str) -> None:
-    """The `Progress` of a task that no one watches."""
+    """Does nothing, as the `Progress` of a task that no one watches."""
 
 
 class Suspension(Protocol):
@@ -52,10 +52,10 @@ class Suspension(Protocol):
     has_rescued_values: bool = False  # from the safety copy, so host code can read them
 
     def end(self, progress: Progress) -> None:
-        """Bring it back. If that raises, the suspension goes on, and it can be tried again."""
+        """Brings the data back. If that raises, the suspension goes on, and it can be tried again."""
 
     def before_gpu_use(self, callback: Callable[[], None]) -> AbstractContextManager[object]:
-        """As the libraries do it."""
+        """Gives a context in which this thread calls `callback` before it uses the GPU, as a library's does."""
         return nullcontext()
 
     def cover_new_handlers(self) -> None:
@@ -63,7 +63,7 @@ class Suspension(Protocol):
         return
 
     def finish_if_restored(self) -> bool:
-        """End the suspension if something else has brought the data back, and say whether it has."""
+        """Ends the suspension if something else has brought the data back, and says whether it has."""
 
 
 @dataclass(eq=False)
@@ -93,17 +93,20 @@ class Runtime:
     tracer_lock: threading.RLock = field(default_factory=threading.RLock)
 
     def sparing_captures(self) -> AbstractContextManager[None]:
-        """With no library there is no capture."""
+        """Gives a context in which our calls do not break a CUDA graph's capture. With no library there is none."""
         return self.driver.sparing_captures() if self.libraries() else nullcontext()
 
     @contextmanager
     def looking(self) -> Iterator[None]:
-        """For a walk, which may come to hold the last reference to what another thread drops meanwhile."""
+        """Pauses the collector and spares captures, for a walk.
+
+        A walk may come to hold the last reference to what another thread drops meanwhile.
+        """
         with self.sparing_captures(), collector_paused():
             yield
 
     def offloaded_from(self, ordinal: int) -> dict[int, int]:
-        """Sizes by address."""
+        """Gives the sizes of the blocks that are offloaded from a device, by address."""
         hosts = (reference() for reference in self.offloaded.valuerefs()) if self.offloaded else ()
         return {host.address: host.size for host in hosts if host and host.ordinal == ordinal}
 

@@ -22,7 +22,7 @@ def is_users_file(filename: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_installed_package(folder: Path) -> bool:
-    """Packages can be installed anywhere, as with `pip install --target`, and then have their metadata beside them."""
+    """Says whether a folder has a package's metadata beside it. `pip install --target` can put packages anywhere."""
     with suppress(OSError, ValueError):
         return folder.name.isidentifier() and any(folder.parent.glob(f"{folder.name}-*.dist-info"))
     return False
@@ -46,19 +46,24 @@ class Source:
         return any(line.startswith("%%") for line in self.lines[1:])
 
     def without_inner_magics(self, frames: Iterable[Frame]) -> Iterable[Frame]:
-        """A magic such as %%time compiles the lines below it as a file of their own. This undoes that."""
+        """Gives the frames with the cell's own lines. A magic such as %%time compiles those below it as a new file."""
         if not self._has_inner_magic:
             return frames
-        offsets, magic, found = {self.filename: 0}, None, []
+        offsets = {self.filename: 0}
+        magic: int | None = None  # the line of the magic whose body comes next
+        found = []
         for filename, line, function in reversed(list(frames)):
             if magic and (
                 function.startswith(("<module>", "<cell line")) or (filename, function) == ("<magic-timeit>", "inner")
             ):
                 while magic < len(self.lines) and not self.text_of(magic + 1):
                     magic += 1
-                offsets[filename], function, magic = magic, self.function, None
+                offsets[filename] = magic
+                function = self.function
+                magic = None
             if filename in offsets:
-                filename, line = self.filename, line + offsets[filename]
+                line += offsets[filename]
+                filename = self.filename
                 magic = line if self.text_of(line).startswith("%%") else None
             found.append((filename, line, function))
         return found[::-1]

@@ -33,8 +33,9 @@ class _Nothing(Libraries):
 
 
 def begin_suspension(runtime: Runtime, suspension: Suspension, reason: str) -> Callable[[], None]:
-    """Returns what ends it."""
-    real, nothing = replace(runtime), _Nothing(reason)
+    """Takes the GPU away from the runtime, and returns the function that gives it back."""
+    real = replace(runtime)
+    nothing = _Nothing(reason)
     with runtime.tracer_lock:
         runtime.suspension = suspension
     runtime.gpu_monitor, runtime.driver, runtime.libraries = cast(GpuMonitor, nothing), cast(Driver, nothing), nothing

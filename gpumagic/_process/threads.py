@@ -32,7 +32,8 @@ _RUNNERS = (
 )
 _RUNNERS_HELPERS = ("anyio", "comm", "jupyter_client", "nest_asyncio", "nest_asyncio2", "tornado", "traitlets", "zmq")
 _NOT_FOLLOWED = (*_RUNNERS, "_contextvars", "logging", "zmq")
-_TOO_MANY, _CLOSE_AT_HAND = "more objects than can be checked", 10_000
+_TOO_MANY = "more objects than can be checked"
+_CLOSE_AT_HAND = 10_000
 _READS_ANY_GLOBAL = {"eval", "exec", "get_ipython", "globals"}
 _NAMING_INSTRUCTIONS = {"IMPORT_NAME", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 
@@ -62,20 +63,21 @@ def _is_standard(module: str) -> bool:
 
 
 def is_kernels(names: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of a module that runs the user's code, or helps with that."""
+    """Says whether these are the globals of a module that runs the user's code, or helps with that."""
     return is_within(str(names.get("__name__")), (*_RUNNERS, *_RUNNERS_HELPERS))
 
 
 def is_users(names: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of the user's own code. A kernel's packages may be installed anywhere."""
-    module, file = names.get("__name__"), names.get("__file__")
+    """Says whether these are the globals of the user's own code. A kernel's packages may be installed anywhere."""
+    module = names.get("__name__")
+    file = names.get("__file__")
     if type(module) is not str or module == "__main__":
         return True
     return type(file) is str and is_users_file(file) and not is_kernels(names)
 
 
 def is_called_by_user() -> bool:
-    """Whether the running call comes from the user's code, directly or through the standard library."""
+    """Says whether the running call comes from the user's code, directly or through the standard library."""
     for frame in frames_from(sys._getframe()):
         module = _module_of(frame)
         if not (_is_standard(module) or is_within(module, ("gpumagic",))):
@@ -84,8 +86,10 @@ def is_called_by_user() -> bool:
 
 
 def _names_in(code: CodeType) -> Iterator[tuple[str, str]]:
-    """The globals that it reads and the modules that it imports, each with its instruction's name."""
-    yield from ((one.opname, one.argval) for one in dis.get_instructions(code) if one.opname in _NAMING_INSTRUCTIONS)
+    """Gives the globals that the code reads and the modules that it imports, each after its instruction's name."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in _NAMING_INSTRUCTIONS:
+            yield instruction.opname, instruction.argval
     for constant in code.co_consts:
         if type(constant) is CodeType:
             yield from _names_in(constant)
@@ -101,16 +105,19 @@ class _Search:
         self.seen: set[int] = set()
 
     def find_library(self, frames: Iterable[FrameType] = (), values: Iterable[object] = ()) -> str:
-        """What it met, or nothing. Passing the limit counts too, since the rest is then unknown."""
+        """Names the sign of a library that it met, if any. Passing the limit counts too, since the rest is unknown."""
         level = [*values, *(value for frame in frames for value in self._from_frame(frame))]
         while level and not self._found and len(self.seen) < self._limit:
             fresh = {id(value): value for value in level if id(value) not in self.seen}
             self.seen.update(fresh)
             level = self._children(list(fresh.values()))
-        return self._found or (_TOO_MANY if level else "")
+        if self._found:
+            return self._found
+        return _TOO_MANY if level else ""
 
     def _meet(self, *names: str) -> None:
-        self._found = self._found or next((name for name in names if is_within(name, self._packages)), "")
+        if not self._found:
+            self._found = next((name for name in names if is_within(name, self._packages)), "")
 
     def _from_frame(self, frame: FrameType) -> Iterable[object]:
         named = () if _is_standard(_module_of(frame)) else self._named_by(frame.f_code, frame.f_globals)
@@ -124,17 +131,20 @@ class _Search:
         self._meet(*imports)
         words = {name for instruction, name in found if instruction != "IMPORT_NAME"}
         reads_any = is_users(names) and not words.isdisjoint(_READS_ANY_GLOBAL)
-        return [*map(sys.modules.get, imports), *(list(names.values()) if reads_any else map(names.get, words))]
+        modules = list(map(sys.modules.get, imports))
+        if reads_any:
+            return [*modules, *list(names.values())]
+        return [*modules, *map(names.get, words)]
 
     def _check_module(self, names: Mapping[str, Any]) -> None:
-        """An installed package's code is not followed. It counts if it is an array library's, or has imported one."""
+        """Notes whether an installed module is an array library's, or has imported one. Its code is not followed."""
         name = str(names.get("__name__"))
         self._meet(name)
         if id(names) in self.seen or _is_standard(name) or is_within(name, _RUNNERS):
             return
         self.seen.add(id(names))
-        modules = (globals_of(value) for value in list(names.values()) if issubclass(type(value), ModuleType))
-        self._meet(*(str(one.get("__name__")) for one in modules))
+        imported = (globals_of(value) for value in list(names.values()) if issubclass(type(value), ModuleType))
+        self._meet(*(str(module_globals.get("__name__")) for module_globals in imported))
 
     def _children(self, values: list[Any]) -> list[Any]:
         by_class: dict[int, list[Any]] = {}
@@ -148,17 +158,20 @@ class _Search:
                 self._found = f"a {package_of(cls)}.{class_name(cls)}"
             elif issubclass(cls, logging.Logger):
                 # Not all that it refers to, which leads to every other logger, and so to every library's formatters.
-                children += (vars(one).get(name) for one in group for name in ("handlers", "parent"))
+                children += (vars(logger).get(name) for logger in group for name in ("handlers", "parent"))
             elif issubclass(cls, FunctionType | BuiltinFunctionType | ModuleType | type):
                 children += chain.from_iterable(map(self._from_definition, group))
             elif issubclass(cls, weakref.ref):
                 # An abstract class remembers each class that it was asked about in this way.
-                children += (one for one in map(weakref.ref.__call__, group) if not issubclass(type(one), type))
+                children += (
+                    target for target in map(weakref.ref.__call__, group) if not issubclass(type(target), type)
+                )
             elif not is_within(package_of(cls), _NOT_FOLLOWED):
                 children += gc.get_referents(*group)
         # What the collector does not track is judged by its class alone, unless it can hold more.
-        classes = {id(type(one)): type(one) for one in children}
-        holders = [one for one in filterfalse(gc.is_tracked, children) if type(one) is tuple or type(one) is dict]
+        classes = {id(type(child)): type(child) for child in children}
+        untracked = filterfalse(gc.is_tracked, children)
+        holders = [child for child in untracked if type(child) is tuple or type(child) is dict]
         return [*filter(gc.is_tracked, children), *holders, *object_arrays(children), *classes.values()]
 
     def _from_definition(self, value: Any) -> Iterable[object]:
@@ -190,7 +203,7 @@ class _Examined:
 
 
 def _own_frames(frames: Sequence[FrameType], libraries: Sequence[Library]) -> Sequence[FrameType]:
-    """The frames of a stack, innermost first, that tell what it may do."""
+    """Picks the frames of a stack, innermost first, that tell what it may do."""
     modules = list(map(_module_of, frames))
     starter = next((module for module in reversed(modules) if not _is_standard(module)), "")
     if is_within(starter, ("gpumagic", *(module for library in libraries for module in library.host_threads))):
@@ -216,9 +229,12 @@ def _wait_of(top: FrameType) -> _Wait | None:
     if top.f_code is not threading.Condition.wait.__code__:
         return None
     variables = frame_locals(top)
-    condition, waiter = variables["self"], variables.get("waiter")
+    condition = variables["self"]
+    waiter = variables.get("waiter")
     # A waiter is taken off the list when it is notified, which is before it runs again.
-    return _Wait(condition, waiter, variables["timeout"] is not None) if waiter in list(condition._waiters) else None
+    if waiter not in list(condition._waiters):
+        return None
+    return _Wait(condition, waiter, variables["timeout"] is not None)
 
 
 def waits_by_thread() -> dict[int, object]:
@@ -228,27 +244,32 @@ def waits_by_thread() -> dict[int, object]:
 
 
 def gpu_threads(libraries: Sequence[Library], limit: int) -> list[GpuThread]:
-    """`limit` is how many objects the search from one thread may look at."""
+    """Lists the other threads that can reach these libraries. The search from each may look at `limit` objects."""
     examined = []
     with collector_paused():
         for ident, name, frames in other_stacks() if libraries else ():
-            if own := _own_frames(frames, libraries):
-                search, wait = _Search(libraries, limit), _wait_of(frames[0])
+            own = _own_frames(frames, libraries)
+            if own:
+                search = _Search(libraries, limit)
+                wait = _wait_of(frames[0])
                 condition = wait.condition if wait and not wait.has_timeout else None
                 examined.append(_Examined(ident, name, search, search.find_library(own), condition))
-    blocked = [one for one in examined if one.waits_for is not None]
-    running = [one for one in examined if one.waits_for is None]
+    blocked = [thread for thread in examined if thread.waits_for is not None]
+    running = [thread for thread in examined if thread.waits_for is None]
     # A thread that can be woken can wake others in turn, so this list grows while it is read.
     for waker in running:
         # The search from a thread that can use the GPU has stopped early, so that one may reach anything.
-        for one in [one for one in blocked if waker.reaches or id(one.waits_for) in waker.search.seen]:
-            blocked.remove(one)
-            running.append(one)
-    return [GpuThread(one.ident, one.name, one.reaches, one in blocked) for one in examined if one.reaches]
+        woken = [thread for thread in blocked if waker.reaches or id(thread.waits_for) in waker.search.seen]
+        for thread in woken:
+            blocked.remove(thread)
+            running.append(thread)
+    return [
+        GpuThread(thread.ident, thread.name, thread.reaches, thread in blocked) for thread in examined if thread.reaches
+    ]
 
 
 def reaches_library(libraries: Sequence[Library], frame: FrameType) -> bool:
-    """Whether this frame is an array library's, or has one of its objects close at hand."""
+    """Says whether this frame is an array library's, or has one of its objects close at hand."""
     if _is_standard(_module_of(frame)):
         return False
     with collector_paused():
@@ -262,13 +283,15 @@ def library_reached_by(libraries: Sequence[Library], limit: int, *values: object
 
 
 def working_threads(runtime: Runtime, libraries: Sequence[Library] | None = None) -> list[GpuThread]:
-    """The threads that may use these libraries, or any, before the present command is done."""
-    threads = gpu_threads(runtime.libraries() if libraries is None else libraries, runtime.settings.walk_limit)
+    """Lists the threads that may use these libraries, or any, before the present command is done."""
+    if libraries is None:
+        libraries = runtime.libraries()
+    threads = gpu_threads(libraries, runtime.settings.walk_limit)
     return [thread for thread in threads if not thread.is_blocked]
 
 
 def count_of_other_threads() -> int:
-    """Those that may have used the GPU earlier, which is all but the kernel's and ours."""
+    """Counts the threads that may have used the GPU earlier, which is all but the kernel's and ours."""
     kernels = tuple(runner for runner in _RUNNERS if runner != "distributed")
     stacks = ([_module_of(frame) for frame in frames] for _, _, frames in other_stacks())
     return sum(not any(is_within(module, kernels) for module in modules) for modules in stacks)
@@ -277,13 +300,13 @@ def count_of_other_threads() -> int:
 def readable_libraries(runtime: Runtime) -> Readable:
     libraries = runtime.libraries()
     threads = working_threads(runtime, [library for library in libraries if not library.is_thread_safe])
-    return Readable(
-        [library.beside_threads() for library in libraries] if threads else libraries, [one.name for one in threads]
-    )
+    if threads:
+        libraries = [library.beside_threads() for library in libraries]
+    return Readable(libraries, [thread.name for thread in threads])
 
 
 def gpu_tasks(libraries: Sequence[Library], limit: int) -> Iterator[str]:
-    """What this thread's event loop will run between cells, and can use the GPU. Each is a phrase that names it."""
+    """Gives a phrase for each thing that this thread's event loop will run between cells, and can use the GPU."""
     try:
         loop: Any = asyncio.get_running_loop()
     except RuntimeError:
@@ -302,7 +325,8 @@ def gpu_tasks(libraries: Sequence[Library], limit: int) -> Iterator[str]:
         # What a loop goes over, such as an async generator, is on the frame's stack and in no variable.
         values = gc.get_referents(*(coroutines[frame] for frame in frames))
         if new_search().find_library(frames, values):
-            yield f"the asyncio task {task.get_name()!r}, which runs {next(iter(coroutines)).f_code.co_name},"
+            outermost = next(iter(coroutines)).f_code.co_name
+            yield f"the asyncio task {task.get_name()!r}, which runs {outermost},"
     callbacks = [(handle._callback, handle._args) for handle in _handles_of(loop) if handle and not handle.cancelled()]
     found = new_search().find_library(values=callbacks)
     if found:
