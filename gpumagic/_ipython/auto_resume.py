@@ -47,10 +47,15 @@ class AutoResume:
     def __init__(
         self, shell: Any, runtime: Runtime, namespace: Namespace, cells: Cells, moved: Callable[[], None]
     ) -> None:
-        self._shell, self._runtime, self._namespace, self._cells, self._moved = shell, runtime, namespace, cells, moved
+        self._shell = shell
+        self._runtime = runtime
+        self._namespace = namespace
+        self._cells = cells
+        self._moved = moved
         # The runtime has no libraries while it is parked.
         self._libraries = runtime.libraries
-        self._patches, self._kept_error = ExitStack(), ExitStack()
+        self._patches = ExitStack()
+        self._kept_error = ExitStack()
         self._request_blockers: ExitStack | None = None
         self._refusal = PARKED  # of the request that is running; empty if it may
         self._is_interrupted = False
@@ -60,7 +65,7 @@ class AutoResume:
 
     @cached_property
     def widgets(self) -> WidgetMessages | None:
-        """Takes over the widgets' messages when it is first read. None outside a Jupyter kernel."""
+        """Takes over the widgets' messages when it is first read. It is None outside a Jupyter kernel."""
         from gpumagic._ipython.parked_widgets import WidgetMessages
 
         if not hasattr(getattr(self._shell, "kernel", None), "shell_handlers"):
@@ -99,7 +104,7 @@ class AutoResume:
             self.sync_blockers()
 
     def sync_blockers(self) -> None:
-        """Block or allow the requests, whoever has moved the data."""
+        """Blocks or allows the requests, whoever has moved the data."""
         if self._runtime.suspension and not self._request_blockers:
             self._request_blockers = ExitStack()
             if self.widgets:
@@ -145,7 +150,7 @@ class AutoResume:
             self._resume_unless_needless(info.raw_cell, may_resume=True)
 
     def end_cell_of_file(self, result: Any) -> None:
-        """The rest of the cell that runs the file has not said that it needs no GPU."""
+        """Ends a file's cell. If another cell runs the file, it resumes, since the rest of that may need the GPU."""
         if not self._cells.current:
             self._end_cell(result)
         elif self._runtime.suspension and not self._cells.is_parked_on_purpose():
@@ -167,7 +172,8 @@ class AutoResume:
                 with progress_in(self._shell) as progress:
                     self.tell_resumed(self.resume(progress))
             except GpuMagicError as error:
-                self._refusal = f"{error}\n{'The cell did not run.' if suspension.is_data_lost else _WAY_OUT}"
+                advice = "The cell did not run." if suspension.is_data_lost else _WAY_OUT
+                self._refusal = f"{error}\n{advice}"
             except KeyboardInterrupt:
                 self._refusal = "Interrupted while resuming. Nothing is lost, and the cell did not run."
                 self._is_interrupted = True
@@ -189,9 +195,11 @@ class AutoResume:
     def park_for_cell(self, *, offload: bool, force: bool) -> None:
         if not self._runtime.suspension:
             self._park_and_tell(offload, force)
-        if cell := self._cells.current:
+        cell = self._cells.current
+        if cell:
             cell.stays_parked = True
-            if suspension := self._runtime.suspension:
+            suspension = self._runtime.suspension
+            if suspension:
                 hooks = ExitStack()
                 cell.at_end.append(lambda _: hooks.close())
                 hooks.enter_context(suspension.before_gpu_use(self._resume_under_cell))
@@ -236,8 +244,10 @@ class AutoResume:
                 restore(self._runtime, progress if wait else no_progress, wait=wait)
 
     def _tell_state(self, result: Any) -> None:
-        suspension, error = self._runtime.suspension, result and result.error_in_exec
-        if suspension.finish_if_restored() if suspension else self._is_unfinished:
+        suspension = self._runtime.suspension
+        error = result.error_in_exec if result else None
+        has_cell_resumed = suspension.finish_if_restored() if suspension else self._is_unfinished
+        if has_cell_resumed:
             # Only now that the call has ended may the arrays move. They work wherever they are.
             with suppress(GpuMagicError, KeyboardInterrupt), progress_in(self._shell) as progress:
                 self.resume(progress)

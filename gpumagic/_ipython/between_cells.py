@@ -6,27 +6,33 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 
 def _cells_running_now() -> Counter[int]:
-    """How deep each thread is in cells. These began before anyone listened."""
-    return Counter(
-        thread
-        for thread, top in sys._current_frames().items()
+    """Counts how deep each thread is in cells. These began before anyone listened."""
+    # Without a variable for the frames: this function's own is among them, and would then be in a cycle.
+    return Counter({thread: _cells_below(top) for thread, top in sys._current_frames().items()})
+
+
+def _cells_below(top: FrameType) -> int:
+    return sum(
+        frame.f_code.co_qualname == "InteractiveShell.run_cell_async" and not frame.f_locals["silent"]
         for frame, _ in walk_stack(top)
-        if frame.f_code.co_qualname == "InteractiveShell.run_cell_async" and not frame.f_locals["silent"]
     )
 
 
 class BetweenCells:
-    """A click can arrive mid-cell: on a subshell's thread, or while a cell awaits.
+    """An action that waits until no cell is running.
 
+    A click can arrive mid-cell: on a subshell's thread, or while a cell awaits.
     The main thread matters too, since some caches are per thread, and the cells filled that one's.
     """
 
     def __init__(self, shell: Any) -> None:
-        self._shell, self._lock = shell, threading.RLock()
+        self._shell = shell
+        self._lock = threading.RLock()
         self._depths = _cells_running_now()
         self._began_at = time.monotonic()
         self._action: Callable[[], None] | None = None
@@ -39,11 +45,11 @@ class BetweenCells:
 
     @property
     def cell_seconds(self) -> float:
-        """For how long cells have been running without a pause."""
+        """Says for how long cells have been running without a pause."""
         return time.monotonic() - self._began_at if self.is_cell_running else 0.0
 
     def run(self, action: Callable[[], None] | None) -> None:
-        """Replaces any action that is still waiting."""
+        """Runs the action once no cell is running. It replaces any action that is still waiting."""
         self._action = action
         self._shell.kernel.io_loop.add_callback(self._attempt)
 

@@ -32,7 +32,7 @@ class Cell:
 
 
 def _cell_frames() -> list[FrameType]:
-    """IPython's frame for each cell that it is running on this thread, the innermost first."""
+    """Lists IPython's frame for each cell that it is running on this thread, the innermost first."""
     frame: FrameType | None = sys._getframe(1)
     frames = []
     while frame:
@@ -47,9 +47,11 @@ def _depth() -> int:
 
 
 def is_cell_of_a_file() -> bool:
-    """Whether `%run` or the command line is running the innermost cell, which both do silently."""
+    """Says whether `%run` or the command line is running the innermost cell, which both do silently."""
     frames = _cell_frames()
-    callers = islice(walk_stack(frames[0]), _MOST_FRAMES_TO_CALLER) if frames else ()
+    if not frames:
+        return False
+    callers = islice(walk_stack(frames[0]), _MOST_FRAMES_TO_CALLER)
     return any(frame.f_code.co_name == "safe_execfile_ipy" for frame, _ in callers)
 
 
@@ -61,7 +63,10 @@ class Cells(threading.local):
 
     @property
     def current(self) -> Cell | None:
-        """None in a silent request that is no cell of a file, and in the cell that loads the extension."""
+        """Gives the innermost cell.
+
+        It is None in a silent request that is no cell of a file, and in the cell that loads the extension.
+        """
         return self._running[-1] if self._running else None
 
     def begin(self, source: str, cell_id: str | None) -> Cell:
@@ -72,7 +77,7 @@ class Cells(threading.local):
         return self._running[-1]
 
     def unannounced(self) -> Any:
-        """The result object of the innermost running cell, if that is silent and has not begun here."""
+        """Gives the result object of the innermost running cell, if that is silent and has not begun here."""
         frames = _cell_frames()
         if not frames or (self._running and self._running[-1].depth >= len(frames)):
             return None
@@ -80,9 +85,11 @@ class Cells(threading.local):
         return variables["result"] if variables["silent"] else None
 
     def ended_silently(self) -> Any:
-        """The result of the innermost cell, if that is silent and has just ended."""
+        """Gives the result of the innermost cell, if that is silent and has just ended."""
         cell = self.current
-        return cell.silent_result if cell and cell.silent_result and cell.depth > _depth() else None
+        if cell and cell.silent_result and cell.depth > _depth():
+            return cell.silent_result
+        return None
 
     def is_parked_on_purpose(self) -> bool:
         return any(cell.stays_parked for cell in self._running)
@@ -97,11 +104,12 @@ class Cells(threading.local):
         self._end_beyond(0, None)
 
     def _end_beyond(self, depth: int, result: Any) -> None:
-        """The result is that of the outermost of them."""
+        """Ends the cells that lie deeper than that. The result is that of the outermost of them."""
         if self._running and self._running[-1].depth > depth:
             cell = self._running.pop()
             try:
-                self._finish(cell, None if self._running and self._running[-1].depth > depth else result)
+                is_last = not (self._running and self._running[-1].depth > depth)
+                self._finish(cell, result if is_last else None)
             finally:
                 self._end_beyond(depth, result)
 

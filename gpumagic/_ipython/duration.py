@@ -12,7 +12,8 @@ from gpumagic._core.units import parse_duration
 class Duration(TraitType):  # type: ignore[type-arg]  # It is not generic in traitlets 5.7.
     """Takes text such as "30m", or seconds as Jupyter's own settings do. Its value is in seconds, and 0 for off."""
 
-    default_value, info_text = 0.0, "a time such as '30m', a number of seconds, or 'off'"
+    default_value = 0.0
+    info_text = "a time such as '30m', a number of seconds, or 'off'"
 
     def validate(self, owner: Any, value: object) -> float:
         if not value:

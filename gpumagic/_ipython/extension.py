@@ -15,7 +15,10 @@ _EVENTS = ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell")
 
 
 def _allow_unloading(manager: Any) -> AbstractContextManager[None]:
-    """IPython unloads only what it lists as loaded. But if we were listed, the user's own %load_ext would complain."""
+    """Lets %unload_ext work although %load_ext never ran.
+
+    IPython unloads only what it lists as loaded. But if we were listed, the user's own %load_ext would complain.
+    """
     unload_extension = manager.unload_extension
 
     def list_and_unload(module_str: str) -> Any:
@@ -27,7 +30,10 @@ def _allow_unloading(manager: Any) -> AbstractContextManager[None]:
 
 
 def _transforming_cells(shell: Any, session: Session) -> AbstractContextManager[None]:
-    """Not through `ast_transformers`. With any there, IPython recurses over each cell, and so fails on a long sum."""
+    """Passes each cell's syntax tree through the extension.
+
+    It avoids `ast_transformers`. With any there, IPython recurses over each cell, and so fails on a long sum.
+    """
     transform_ast = shell.transform_ast
 
     def transform(node: Any) -> Any:
@@ -38,7 +44,8 @@ def _transforming_cells(shell: Any, session: Session) -> AbstractContextManager[
 
 
 def load(shell: Any, *, by_load_ext: bool = False) -> Session:
-    if session := session_of(shell):
+    session = session_of(shell)
+    if session:
         return session
     session = Session(shell)
     if not by_load_ext:
@@ -52,7 +59,8 @@ def load(shell: Any, *, by_load_ext: bool = False) -> Session:
 
 
 def unload(shell: Any) -> None:
-    if (session := session_of(shell)) is None:
+    session = session_of(shell)
+    if session is None:
         return
     # Nothing would stop the next cell from blocking.
     if session.runtime.suspension:
@@ -65,7 +73,7 @@ def unload(shell: Any) -> None:
     for event in _EVENTS:
         shell.events.unregister(event, getattr(session, event))
     transformers = shell.input_transformers_cleanup
-    transformers[:] = [one for one in transformers if not isinstance(one, HeaderRewriter)]
+    transformers[:] = [transformer for transformer in transformers if not isinstance(transformer, HeaderRewriter)]
     magics = shell.magics_manager.registry.pop(GpuMagics.__name__)
     shell.configurables.remove(magics)
     for kind, functions in magics.magics.items():

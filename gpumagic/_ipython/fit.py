@@ -28,8 +28,9 @@ def _assigns(module: ast.Module, name: str) -> bool:
 
 
 def checked_fit(session: Session, flags: Namespace, code: str) -> FitRuns:
-    if other := next((flag for flag in _OTHER_FLAGS if getattr(flags, flag)), None):
-        CELL.error(f"--fit does not go with --{other}")
+    for flag in _OTHER_FLAGS:
+        if getattr(flags, flag):
+            CELL.error(f"--fit does not go with --{flag}")
     # Every run would have the cell's own value, which may be the one that does not fit.
     with suppress(SyntaxError):
         if _assigns(ast.parse(session.shell.transform_cell(code)), flags.fit):

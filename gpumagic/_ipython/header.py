@@ -12,11 +12,12 @@ _HEADER = re.compile(r"%%(gpumem|gpupark)(\s.*)?", re.DOTALL)
 # Passed as the body. Not an empty one, which Colab's shell replaces by a space.
 REST_OF_CELL = "# the rest of this cell"
 # In its place, once the call stands at the head of a loop over the body. Under %%prun it never does.
-LOOP_AND_LAST_RUN, ONLY_A_LOOP = "# a loop, then the last run", "# only a loop"
+LOOP_AND_LAST_RUN = "# a loop, then the last run"
+ONLY_A_LOOP = "# only a loop"
 
 
 def is_header_call(body: object) -> bool:
-    """Whether the magic was called by a rewritten header."""
+    """Says whether the magic was called by a rewritten header."""
     return body in (REST_OF_CELL, LOOP_AND_LAST_RUN, ONLY_A_LOOP)
 
 
@@ -39,12 +40,14 @@ class HeaderRewriter:
         if len(body.splitlines()) == 1:
             with self._shell.builtin_trap:
                 body = self._shell.prefilter_manager.prefilter_lines(body) + "\n"
-        call = f"get_ipython().run_cell_magic({header[1]!r}, {(header[2] or '').strip()!r}, {REST_OF_CELL!r})\n"
+        magic = header[1]
+        flags = (header[2] or "").strip()
+        call = f"get_ipython().run_cell_magic({magic!r}, {flags!r}, {REST_OF_CELL!r})\n"
         return [call, *["\n"] * blanks, *body.splitlines(keepends=True)]
 
 
 def _flags_of(statement: ast.stmt) -> str:
-    """Empty unless it is a rewritten header."""
+    """Gives the flags of a rewritten header, and an empty string for any other statement."""
     match statement:
         case ast.Expr(
             ast.Call(
@@ -56,7 +59,7 @@ def _flags_of(statement: ast.stmt) -> str:
 
 
 def _copies_of(statements: list[ast.stmt]) -> list[ast.stmt]:
-    """Copies them without recursion, which a sum of a few hundred terms would exhaust."""
+    """Copies the statements without recursion, which a sum of a few hundred terms would exhaust."""
     copies = list(map(copy.copy, statements))
     pending: list[ast.AST] = list(copies)
     while pending:
@@ -68,6 +71,10 @@ def _copies_of(statements: list[ast.stmt]) -> list[ast.stmt]:
                 setattr(node, name, copy.copy(value))
         pending += ast.iter_child_nodes(node)
     return copies
+
+
+def _is_future_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
 
 
 def with_loop(node: ast.AST) -> ast.AST:
@@ -90,7 +97,8 @@ def with_loop(node: ast.AST) -> ast.AST:
     runs = ast.BoolOp(ast.Or(), [header.value, ast.Tuple([], ast.Load())])
     loop = ast.For(ast.Tuple([], ast.Store()), runs, [ast.Pass()], [])
     ast.fix_missing_locations(ast.copy_location(loop, header))
-    body = [one for one in statements if not (isinstance(one, ast.ImportFrom) and one.module == "__future__")]
-    loop.body = _copies_of(body) or loop.body
+    body = [statement for statement in statements if not _is_future_import(statement)]
+    if body:
+        loop.body = _copies_of(body)
     node.body = [loop] if is_fit else [loop, *statements]
     return node

@@ -96,7 +96,9 @@ class GpuMagics(Magics):
         if cell and cell.measured not in (None, line):
             parsers.CELL.error("a cell takes one %%gpumem, with all of its flags")
         # Under %%timeit the same header runs many times.
-        return measure_running_cell(self.session, cell, line, flags, body) if cell and cell.measured is None else None
+        if cell and cell.measured is None:
+            return measure_running_cell(self.session, cell, line, flags, body)
+        return None
 
     @no_var_expand
     @line_magic
@@ -104,9 +106,10 @@ class GpuMagics(Magics):
     def gpumem(self, line: str) -> None:
         from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
 
+        session = self.session
         # What follows "why" is Python, and must reach eval as it was typed.
         question = _WHY.fullmatch(line)
-        session, text = self.session, question[1] + question[3] if question else line
+        text = question[1] + question[3] if question else line
         flags = parsers.LINE.parse(session.shell.var_expand(text, depth=2))
         top = session.runtime.settings.top_or_default(flags.top)
         result: Result
@@ -124,12 +127,14 @@ class GpuMagics(Magics):
         if flags.action in TOOLS:
             TOOLS[flags.action](flags)
             return
-        away = session.runtime.suspension
-        if away and away.ledgers and not (away.is_data_lost or flags.store) and (question or not flags.action):
+        suspension = session.runtime.suspension
+        needs_only_rows = not flags.store and (question or not flags.action)
+        if suspension and suspension.ledgers and not suspension.is_data_lost and needs_only_rows:
             from gpumagic._ipython.parked_answers import answer
 
+            subject = question[2] if question else None
             with plain_errors():
-                show([] if flags.quiet else answer(away, question[2] if question else None, top))
+                show([] if flags.quiet else answer(suspension, subject, top))
             return
         if flags.action == "why":
             from gpumagic._ipython.why import explain
@@ -138,14 +143,17 @@ class GpuMagics(Magics):
                 parsers.LINE.error("say what to explain, as in '%gpumem why model'")
             with plain_errors():
                 result = explain(session.shell, session.runtime, session.namespace, question[2], session.last_rows)
-            result, is_empty = replace(result, top=top), not result.size_bytes
+            is_empty = not result.size_bytes
+            result = replace(result, top=top)
         elif flags.action == "history":
             result = session.runtime.log.read()
-            result = result if flags.top is None else replace(result, top=top)
+            if flags.top is not None:
+                result = replace(result, top=top)
         else:
             raw_snapshot = take_raw_snapshot(session.runtime, session.namespace)
             session.remember(raw_snapshot)
-            result, is_empty = snapshot_of(session.runtime, raw_snapshot, top), not raw_snapshot.ledgers
+            result = snapshot_of(session.runtime, raw_snapshot, top)
+            is_empty = not raw_snapshot.ledgers
         deliver(session.shell, flags, result)
         if is_empty and not flags.quiet:
             hint_at_cluster()
@@ -158,7 +166,9 @@ class GpuMagics(Magics):
             parsers.LINE.error(f"'{flags.action}' has no result for -o or --top")
         self.session.prints_lines = flags.action == "on"
         if self.session.prints_lines and not flags.quiet:
-            if not self.session.runtime.suspension and (reason := read_counters(self.session.runtime).no_gpu_reason):
+            runtime = self.session.runtime
+            reason = "" if runtime.suspension else read_counters(runtime).no_gpu_reason
+            if reason:
                 show([no_gpu_section(reason)])
             else:
                 say("Each cell that changes GPU memory now gets one line; `%gpumem off` ends that.")
@@ -169,8 +179,10 @@ class GpuMagics(Magics):
         from gpumagic._freeing.plan import Request
         from gpumagic._reset.run import run_reset, select_gpus
 
-        flags, session = parsers.RESET.parse(line), self.session
-        names = tuple(dict.fromkeys(" ".join(flags.names).replace(",", " ").split()))
+        session = self.session
+        flags = parsers.RESET.parse(line)
+        words = " ".join(flags.names).replace(",", " ").split()
+        names = tuple(dict.fromkeys(words))
         request = Request(names, flags.dry_run, flags.keep_traceback, flags.keep_outputs, flags.stack)
         request = replace(request, compact=flags.compact, context=flags.context, force=flags.force)
         if parsers.wants_cluster(flags):
@@ -181,7 +193,8 @@ class GpuMagics(Magics):
         with plain_errors(if_interrupted="no array is lost"), progress_in(session.shell) as progress:
             uuids = None if flags.device is None else select_gpus(session.runtime, flags.device)
             report = run_reset(session.runtime, session.namespace, replace(request, uuids=uuids), progress)
-        if cell := session.cells.current:
+        cell = session.cells.current
+        if cell:
             cell.reported = not flags.dry_run
         show(view(report))
         if not report.gpus:
@@ -200,7 +213,8 @@ class GpuMagics(Magics):
     def gpupark(self, line: str) -> None:
         from gpumagic._moving.parking.park import check_parking
 
-        flags, session = parsers.PARK.parse(line), self.session
+        session = self.session
+        flags = parsers.PARK.parse(line)
         if flags.idle is not None:
             self._park_when_idle(flags)
             return
@@ -225,7 +239,8 @@ class GpuMagics(Magics):
     @cell_magic("gpupark")  # type: ignore[arg-type]
     @_documented_by(parsers.PARK)
     def run_cell_parked(self, line: str, body: str) -> None:
-        flags, session = parsers.PARK.parse(line), self.session
+        session = self.session
+        flags = parsers.PARK.parse(line)
         if flags.idle is not None:
             parsers.PARK.error("--idle runs no cell, so write it with one percent sign")
         with plain_errors():

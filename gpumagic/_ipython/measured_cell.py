@@ -36,7 +36,10 @@ class _MeasuredCell:
     """The life cycle that a cell's flags ask for, and the showing of its report."""
 
     def __init__(self, session: Session, flags: argparse.Namespace, source: Source, code: str) -> None:
-        self._session, self._flags, self._source, self._code = session, flags, source, code
+        self._session = session
+        self._flags = flags
+        self._source = source
+        self._code = code
         self._progress = ProgressLine(session.shell)
         self._profiler: Profiler | None = None
         self._fit: FitRuns | None = None
@@ -48,7 +51,8 @@ class _MeasuredCell:
         )
         self.life_cycle: LifeCycle[Any] = LifeCycle(self._start, self._deliver)
         if flags.fit:
-            self._fit = fit = checked_fit(session, flags, code)
+            fit = checked_fit(session, flags, code)
+            self._fit = fit
             self.life_cycle = LifeCycle(lambda: fit, self._deliver_as_it_is)
         elif wants_cluster(flags):
             from gpumagic._ipython.cluster import cluster_to_measure
@@ -63,10 +67,11 @@ class _MeasuredCell:
         return self._profiler
 
     def earlier_runs(self) -> EarlierRuns:
-        """With --repeat, one item for each run of the body but the last. With --fit, one for each run."""
-        for value in self._fit.values() if self._fit else ():
-            self._progress.show(f"Trying {self._flags.fit} = {value:,}. Interrupt to stop early.")
-            yield ()
+        """Yields once for each run of the body: with --repeat for all but the last, and with --fit for all."""
+        if self._fit:
+            for value in self._fit.values():
+                self._progress.show(f"Trying {self._flags.fit} = {value:,}. Interrupt to stop early.")
+                yield ()
         for number in range(1, self._flags.repeat or 1):
             if self._profiler is None:
                 return
@@ -76,17 +81,22 @@ class _MeasuredCell:
             self._progress.show(f"Run {number + 1:,} of {self._flags.repeat:,}. Interrupt to stop early.")
 
     def _deliver(self, report: Report) -> None:
-        session, self.report = self._session, report
+        session = self._session
+        self.report = report
         assert self._profiler
         self._progress.clear()
         session.record(report, self._profiler.measurement, self._code, self.result)
         if self._flags.store:
             session.shell.user_ns[self._flags.store] = report
         if not self._flags.quiet:
-            show(host_only(report) if report.no_gpu_reason and session.has_said_why_no_gpu else view(report))
+            if report.no_gpu_reason and session.has_said_why_no_gpu:
+                show(host_only(report))
+            else:
+                show(view(report))
             if not report.gpus:
                 hint_at_cluster()
-            session.has_said_why_no_gpu |= bool(report.no_gpu_reason)
+            if report.no_gpu_reason:
+                session.has_said_why_no_gpu = True
 
     def _deliver_as_it_is(self, report: ClusterReport | Fit) -> None:
         self._progress.clear()
@@ -94,10 +104,12 @@ class _MeasuredCell:
         deliver(self._session.shell, self._flags, report)
 
     def close(self) -> None:
-        """The life cycle refers back to this object, which would leave the report to the garbage collector."""
+        """Drops the life cycle, and warns of a budget that went unchecked."""
+        # It refers back to this object, which would leave the report to the garbage collector.
         del self.life_cycle
         if not isinstance(self.report, Fit) and (self._flags.quiet or self.report is None):
-            warn_if_unchecked(self._flags.budget, self.report.budget if self.report else None, "%%gpumem", 1)
+            budget = self.report.budget if self.report else None
+            warn_if_unchecked(self._flags.budget, budget, "%%gpumem", 1)
 
 
 def _source_of_running_cell(shell: Any, raw: str) -> Source:
@@ -112,7 +124,10 @@ def _source_of_running_cell(shell: Any, raw: str) -> Source:
 
 
 def _show_header_in_tracebacks(source: Source) -> None:
-    """In place of the call that it became. As a comment, since IPython parses these lines to mark an error."""
+    """Puts the header in place of the call that it became.
+
+    It goes in as a comment, since IPython parses these lines to mark an error.
+    """
     lines = linecache.getlines(source.filename)
     if lines and lines[0].startswith("get_ipython().run_cell_magic('gpumem'"):
         lines[0] = f"# {source.text_of(1)}\n"
@@ -127,7 +142,10 @@ def _compiled_body(shell: Any, source: Source) -> CodeType:
 def measure_running_cell(
     session: Session, cell: Cell, line: str, flags: argparse.Namespace, loop: str | None
 ) -> EarlierRuns | None:
-    """For a rewritten header. With --repeat or --fit, returns what the loop of earlier runs goes over."""
+    """Starts measuring the cell whose rewritten header has called.
+
+    With --repeat or --fit, it returns what the loop of earlier runs goes over.
+    """
     source = _source_of_running_cell(session.shell, cell.source)
     lacks_loop = bool(flags.fit or flags.repeat) and loop not in (LOOP_AND_LAST_RUN, ONLY_A_LOOP)
     if lacks_loop and (flags.fit or not _BELOW_A_MAGIC.match(cell.source)):
@@ -165,29 +183,39 @@ def measure_running_cell(
 
 def _fail(session: Session, result: Any, error: BudgetExceeded) -> None:
     fail_cell(session.shell, result, error)
+
+    def fail_outer(outer_result: Any) -> None:
+        if outer_result:
+            fail_cell(session.shell, outer_result, error)
+
     # %%capture hides the failure of the cell within it, and would let a run go on.
-    if (outer := session.cells.current) and outer.source.lstrip().startswith("%%capture"):
-        outer.at_end.append(lambda result: fail_cell(session.shell, result, error) if result else None)
+    outer = session.cells.current
+    if outer and outer.source.lstrip().startswith("%%capture"):
+        outer.at_end.append(fail_outer)
 
 
 def measure_code(session: Session, flags: argparse.Namespace, body: str) -> object:
-    """For code that is handed to `run_cell_magic`, which is what an exported notebook calls."""
+    """Runs and measures code that is handed to `run_cell_magic`, which is what an exported notebook calls."""
     shell = session.shell
     code = shell.transform_cell(body)
     name = shell.compile.cache(code)
     statements = shell.transform_ast(shell.compile.ast_parse(code, name)).body
     whole = shell.compile(ast.Module(list(statements), []), name, "exec")
-    last = statements.pop().value if statements and isinstance(statements[-1], ast.Expr) else None
-    names = shell.user_global_ns, shell.user_ns
+    last_expression = None
+    if statements and isinstance(statements[-1], ast.Expr):
+        last_expression = statements.pop().value
+    namespaces = (shell.user_global_ns, shell.user_ns)
     measured = _MeasuredCell(session, flags, Source(name, "<module>", code.splitlines()), body)
     try:
         with measured.life_cycle.around():
             for () in measured.earlier_runs():
-                exec(whole, *names)
+                exec(whole, *namespaces)
             if flags.fit:
                 return None
-            exec(shell.compile(ast.Module(statements, []), name, "exec"), *names)
-            return last and eval(shell.compile(ast.Expression(last), name, "eval"), *names)
+            exec(shell.compile(ast.Module(statements, []), name, "exec"), *namespaces)
+            if last_expression is None:
+                return None
+            return eval(shell.compile(ast.Expression(last_expression), name, "eval"), *namespaces)
     except BudgetExceeded as error:
         raise without_traceback(error) from None
     finally:

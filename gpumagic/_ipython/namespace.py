@@ -28,20 +28,23 @@ class ShellNamespace:
     def _variables(self) -> dict[str, object]:
         # A name that IPython set becomes the user's when they assign to it. IPython sets one for every cell.
         names = self._shell.user_ns.copy()
-        ipythons = map(self._shell.user_ns_hidden.get, names, repeat(_ABSENT))
-        return dict(compress(names.items(), map(is_not, ipythons, names.values())))
+        ipythons_values = map(self._shell.user_ns_hidden.get, names, repeat(_ABSENT))
+        is_users = map(is_not, ipythons_values, names.values())
+        return dict(compress(names.items(), is_users))
 
     def _outputs(self) -> dict[str, object]:
         shell = self._shell
         outputs = {f"Out[{number}]": value for number, value in list(shell.history_manager.output_hist.items())}
         # With `cache_size = 0`, or after `Out.clear()`, only IPython's other references are left.
         hidden = shell.user_ns_hidden.copy()
-        objects = compress(hidden.items(), map(is_not, map(type, hidden.values()), repeat(str)))
+        is_no_string = map(is_not, map(type, hidden.values()), repeat(str))
+        objects = compress(hidden.items(), is_no_string)
         others = {name: value for name, value in objects if _is_output_name(name)}
         others |= {f"{name} (displayed)": getattr(shell.displayhook, name, None) for name in _UNDERSCORES}
         others["last result"] = getattr(shell.last_execution_result, "result", None)
         seen = set(map(id, outputs.values()))
-        for name, value in sorted(others.items(), key=lambda entry: not entry[0][1:].isdigit()):
+        numbered_first = sorted(others.items(), key=lambda entry: not entry[0][1:].isdigit())
+        for name, value in numbered_first:
             if id(value) not in seen:
                 seen.add(id(value))
                 outputs[name] = value
@@ -59,7 +62,9 @@ class ShellNamespace:
         return list({id(holder): holder for holder in holders if holder is not None}.values())
 
     def roots(self) -> Roots:
-        shell, errors, advice = self._shell, self._errors(), Message(Code.RESET_DROPS)
+        shell = self._shell
+        errors = self._errors()
+        advice = Message(Code.RESET_DROPS)
         entries = variables_of(self._variables())
         entries += [Root(name, (value,), Kind.OUTPUT, advice=advice) for name, value in self._outputs().items()]
         if errors:
@@ -77,14 +82,16 @@ class ShellNamespace:
         return Roots(entries, bookkeeping, hosts, shell.history_manager.input_hist_raw)
 
     def bindings(self, names: Collection[str]) -> dict[str, int]:
-        """Differs between two calls if one of the names was deleted or bound to something else."""
+        """Gives the id of each name's value. It differs between two calls if a name was deleted or bound anew."""
         return {name: id(self._value_of(name)) for name in names}
 
     def _value_of(self, name: str) -> object:
         if name == _TRACEBACK_NAME:
             return getattr(sys, "last_value", None)
-        if name.startswith("Out[") and (number := name[4:-1]).isdecimal():
-            return self._shell.history_manager.output_hist.get(int(number))
+        if name.startswith("Out["):
+            number = name[4:-1]
+            if number.isdecimal():
+                return self._shell.history_manager.output_hist.get(int(number))
         return self._shell.user_ns.get(name)
 
     def can_delete(self, name: str) -> bool:
@@ -105,12 +112,14 @@ class ShellNamespace:
     def _drop_outputs(self, ids: set[int]) -> None:
         shell = self._shell
         outputs = shell.history_manager.output_hist
-        for number in [number for number, value in list(outputs.items()) if id(value) in ids]:
+        numbers = [number for number, value in list(outputs.items()) if id(value) in ids]
+        for number in numbers:
             del outputs[number]
         for name, value in list(shell.user_ns_hidden.items()):
             if _is_output_name(name) and id(value) in ids:
-                shown = shell.user_ns.get(name, _ABSENT) is value
-                for names in (shell.user_ns, shell.user_ns_hidden) if shown else (shell.user_ns_hidden,):
+                is_shown = shell.user_ns.get(name, _ABSENT) is value
+                namespaces = (shell.user_ns, shell.user_ns_hidden) if is_shown else (shell.user_ns_hidden,)
+                for names in namespaces:
                     # An underscore goes back to its first value. All its copies must agree, or IPython
                     # takes it for the user's own and stops updating it.
                     if name in _UNDERSCORES:
@@ -127,7 +136,8 @@ class ShellNamespace:
         shell = self._shell
         for name in _SYS_NAMES:
             vars(sys).pop(name, None)
-        shell.InteractiveTB.tb = shell.SyntaxTB.last_syntax_error = None
+        shell.InteractiveTB.tb = None
+        shell.SyntaxTB.last_syntax_error = None
         if shell.InteractiveTB.pdb is not None:
             # With %pdb on, IPython expects a debugger to be there already.
             shell.InteractiveTB.pdb = shell.InteractiveTB.debugger_cls() if shell.InteractiveTB.call_pdb else None
@@ -139,14 +149,16 @@ class ShellNamespace:
 def last_error_kept(shell: Any) -> Iterator[None]:
     """Puts the last error back afterwards. A request that was refused has not run, and must not take its place."""
     errors = {name: vars(sys)[name] for name in _SYS_NAMES if name in vars(sys)}
-    result, has_succeeded = shell.last_execution_result, shell.last_execution_succeeded
+    result = shell.last_execution_result
+    has_succeeded = shell.last_execution_succeeded
     try:
         yield
     finally:
         for name in _SYS_NAMES:
             vars(sys).pop(name, None)
         vars(sys).update(errors)
-        shell.last_execution_result, shell.last_execution_succeeded = result, has_succeeded
+        shell.last_execution_result = result
+        shell.last_execution_succeeded = has_succeeded
 
 
 def _is_output_name(name: str) -> bool:
@@ -154,7 +166,7 @@ def _is_output_name(name: str) -> bool:
 
 
 def _ipythons_frames(errors: list[Any]) -> Iterator[FrameType]:
-    """A traceback starts in IPython's own code, from which all of the kernel can be reached."""
+    """Gives the frames of IPython's own in which the tracebacks start. All of the kernel can be reached from them."""
     for error in errors:
         traceback = _traceback_of(error) if issubclass(type(error), BaseException) else error
         if type(traceback) is TracebackType and traceback.tb_frame.f_code.co_name == "run_code":

@@ -14,18 +14,23 @@ _PIECES = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|.""", re.DOTALL)
 
 
 def _words(line: str) -> Iterator[str]:
-    """Split at the spaces and commas outside brackets and strings, as far as a comment."""
-    word, depth = "", 0
+    """Splits the line at the spaces and commas outside brackets and strings, as far as a comment."""
+    word = ""
+    depth = 0
     for piece in _PIECES.findall(line):
         if piece == "#":
             break
-        depth += (piece in "([{") - (piece in ")]}")
+        if piece in "([{":
+            depth += 1
+        elif piece in ")]}":
+            depth -= 1
         if depth > 0 or not (piece.isspace() or piece == ","):
             word += piece
         elif word:
             yield word
             word = ""
-    yield from [word] if word else ()
+    if word:
+        yield word
 
 
 def _value_of(session: Session, expression: str) -> object:
@@ -46,6 +51,7 @@ def offload(session: Session, line: str) -> None:
         finally:
             # The traceback of an interrupt keeps this frame.
             targets.clear()
-    if cell := session.cells.current:
+    cell = session.cells.current
+    if cell:
         cell.reported = not flags.dry_run
     show(view(report))

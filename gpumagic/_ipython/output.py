@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 
 
 def view(record: object) -> Sequence["Section"]:
-    """The renderers are imported late, to keep %load_ext quick."""
+    """Gives the sections that show a record. The renderers are imported late, to keep %load_ext quick."""
     from gpumagic._render.view import view
 
     return view(record)
 
 
 def show(sections: Sequence["Section"]) -> None:
-    """Displayed and not returned, so that it takes no place in Out."""
+    """Displays the sections. Unlike a returned value, they take no place in Out."""
     from gpumagic._render import html, text
 
     if sections:
@@ -31,7 +31,7 @@ def show(sections: Sequence["Section"]) -> None:
 
 
 def deliver(shell: Any, flags: Namespace, result: object) -> None:
-    """As -o and -q ask."""
+    """Stores and shows the result, as -o and -q ask."""
     if flags.store:
         shell.user_ns[flags.store] = result
     if not flags.quiet:
@@ -45,7 +45,7 @@ def say(note: str) -> None:
 
 
 def hint_at_cluster() -> None:
-    """For an empty result about this kernel, which whoever has a Dask client may not have meant."""
+    """Points to --dask after an empty result, since whoever has a Dask client may not have meant this kernel."""
     from gpumagic._dask.clients import has_default_client
 
     if has_default_client():
@@ -59,20 +59,22 @@ def without_traceback(error: BaseException) -> BaseException:
 
 
 def fail_cell(shell: Any, result: Any, error: BaseException) -> None:
-    """For a hook that runs after the cell, whose own exceptions fail nothing."""
+    """Fails a cell from a hook that runs after it, whose own exceptions fail nothing."""
     if result.success:
-        result.error_in_exec, shell.last_execution_succeeded = error, False
+        result.error_in_exec = error
+        shell.last_execution_succeeded = False
     shell.showtraceback((type(error), without_traceback(error).with_traceback(None), None))
 
 
 @contextmanager
 def plain_errors(*, if_interrupted: str = "") -> Iterator[None]:
-    """The message says it all. Our frames would be noise, and would keep the user's objects alive."""
+    """Shows our errors by their message alone. Our frames would be noise, and would keep the user's objects alive."""
     try:
         yield
     except KeyboardInterrupt as error:
         # Even a cleared frame keeps its function's closure.
-        if error.__traceback__ and (caller := error.__traceback__.tb_next):
+        caller = error.__traceback__.tb_next if error.__traceback__ else None
+        if caller:
             caller.tb_next = None
         if if_interrupted:
             error.args = (if_interrupted,)

@@ -34,16 +34,17 @@ class _Flag:
     comm_id = target_name = CHANNEL
 
     def close(self, *_: object, **__: object) -> None:
-        """Whatever is done to all comms leaves tracking alone."""
+        """Does nothing, so that whatever is done to all comms leaves tracking alone."""
 
     handle_msg = handle_close = close
 
 
 class _Publisher:
-    """Tracking is on while there is one. It sends the ledger after each cell, to every page."""
+    """Sends the ledger after each cell, to every page. Tracking is on while there is one."""
 
     def __init__(self, session: Session) -> None:
-        self._session, self._shell = session, session.shell
+        self._session = session
+        self._shell = session.shell
         self._kernel: Any = getattr(self._shell, "kernel", None)
         self._comms = getattr(getattr(self._kernel, "comm_manager", None), "comms", {})
         self._comms[CHANNEL] = _Flag()
@@ -67,8 +68,9 @@ class _Publisher:
         self._send({**ledgers, "cell_id": cell.id, "execution_count": count, "changes": list(_changes(report.gpus))})
 
     def _follow_extension(self, result: Any) -> None:
-        """%reload_ext replaces the session, and %unload_ext leaves none."""
-        if (session := session_of(self._shell)) is self._session:
+        """Moves to the new session after %reload_ext, and stops after %unload_ext, which leaves none."""
+        session = session_of(self._shell)
+        if session is self._session:
             return
         self.close()
         with warn_on_fault("update the side panel"):
@@ -78,7 +80,8 @@ class _Publisher:
                 self.say_stopped()
 
     def _send(self, data: dict[str, Any]) -> None:
-        if kernel := self._kernel:
+        kernel = self._kernel
+        if kernel:
             content = {"comm_id": CHANNEL, "data": data}
             kernel.session.send(kernel.iopub_socket, "comm_msg", content, parent=kernel.get_parent())
 
@@ -87,18 +90,23 @@ def _changes(gpus: Sequence[GpuReport]) -> Iterator[dict[str, Any]]:
     for gpu in gpus:
         live = gpu.after.live_bytes - gpu.before.live_bytes
         if gpu.delta_bytes or live:
-            names = [one.name for one in gpu.changes if one.part in HOLDER_PARTS and one.delta_bytes]
+            names = [change.name for change in gpu.changes if change.part in HOLDER_PARTS and change.delta_bytes]
             yield {"uuid": gpu.gpu.uuid, "process_bytes": gpu.delta_bytes, "live_bytes": live, "names": names[:3]}
 
 
 def _largest(rows: Sequence[Row], top: int) -> Iterator[Row]:
-    """A notebook can have thousands of holders, and this is sent after every cell."""
+    """Gives each part's largest rows, and one for the rest.
+
+    A notebook can have thousands of holders, and this is sent after every cell.
+    """
     for part in PARTS:
         ranked = sorted((row for row in rows if row.part == part), key=lambda row: -(row.size_bytes or 0))
         shown = top if part in HOLDER_PARTS and len(ranked) > top + 1 else len(ranked)
         yield from (replace(row, items=()) for row in ranked[:shown])
-        if rest := ranked[shown:]:
-            size, names = size_of_rows(rest), format_list([row.name for row in rest])
+        rest = ranked[shown:]
+        if rest:
+            size = size_of_rows(rest)
+            names = format_list([row.name for row in rest])
             yield Row(rest[0].part, Kind.REST, f"{len(rest):,} more", size, Message(Code.NAME, text=names))
 
 
@@ -119,7 +127,7 @@ def _ledgers(ledgers: Sequence[Ledger], no_gpu_reason: str, top: int) -> dict[st
 
 
 def _publisher_of(session: Session) -> _Publisher | None:
-    return next((one for one in session.listeners if isinstance(one, _Publisher)), None)
+    return next((listener for listener in session.listeners if isinstance(listener, _Publisher)), None)
 
 
 def _ledgers_now(session: Session) -> dict[str, Any]:
@@ -130,18 +138,25 @@ def _ledgers_now(session: Session) -> dict[str, Any]:
 def _track(shell: Any) -> dict[str, Any]:
     session = load(shell)
     ledgers = _ledgers_now(session)
-    (_publisher_of(session) or _Publisher(session)).say_started(ledgers)
+    publisher = _publisher_of(session)
+    if publisher is None:
+        publisher = _Publisher(session)
+    publisher.say_started(ledgers)
     return ledgers
 
 
 def _read(shell: Any) -> dict[str, Any] | None:
-    """None unless tracking is on."""
+    """Gives the ledgers, or None unless tracking is on."""
     session = session_of(shell)
     return _ledgers_now(session) if session and _publisher_of(session) else None
 
 
 def _untrack(shell: Any) -> None:
-    if (session := session_of(shell)) and (publisher := _publisher_of(session)):
+    session = session_of(shell)
+    if session is None:
+        return
+    publisher = _publisher_of(session)
+    if publisher:
         publisher.close()
         publisher.say_stopped()
         session.stop_if_unused()
@@ -188,7 +203,12 @@ def _offload(shell: Any, name: str, *, undo: bool = False) -> dict[str, Any]:
         report = run_offload(session.runtime, session.namespace, OffloadRequest({name: shell.user_ns[name]}, undo))
     finally:
         session.announce_reclaim()
-    return {"lines": [line for one in view(report) for line in (one.title and f"{one.title}.", *one.notes) if line]}
+    lines = []
+    for section in view(report):
+        if section.title:
+            lines.append(f"{section.title}.")
+        lines += [note for note in section.notes if note]
+    return {"lines": lines}
 
 
 _ACTIONS: dict[str, Any] = {

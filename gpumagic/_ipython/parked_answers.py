@@ -8,11 +8,13 @@ from gpumagic._render.view import Section
 
 
 def answer(suspension: Suspension, subject: str | None, top: int) -> list[Section]:
-    """The subject is never evaluated, since it may use the GPU."""
+    """Answers from the ledgers of before parking. The subject is never evaluated, since it may use the GPU."""
     if subject is None:
         return waiting(suspension.ledgers, top, has_left=isinstance(suspension, Parked))
     name = subject.strip("'\"")
-    rows = [row for ledger in suspension.ledgers for row in (*ledger.rows, *ledger.offloaded) if row.name == name]
+    rows = []
+    for ledger in suspension.ledgers:
+        rows += [row for row in (*ledger.rows, *ledger.offloaded) if row.name == name]
     if not rows:
         raise Refused(
             f"While this kernel is parked, `why` knows only the rows of `%gpumem`, and {name!r} is not one. "

@@ -29,11 +29,14 @@ def runs_while_parked(source: str, shell: Any) -> bool:
     code = _LEADING_COMMENTS.sub("", source, count=1)
     if _OUR_MAGICS.match(code):
         return True
-    if call := _BARE_NAME.match(code):
+    call = _BARE_NAME.match(code)
+    if call:
         return _resumes_or_exits(call[1], bool(call[2]), shell)
-    if header := _SCRIPT.match(code):
+    header = _SCRIPT.match(code)
+    if header:
         return not _reads_variables(header[0], shell)
-    lines = [line.strip() for line in re.sub(r"^(\s*[!%](?:.*\\\n)+)", _on_one_line, code, flags=re.M).splitlines()]
+    joined = re.sub(r"^(\s*[!%](?:.*\\\n)+)", _on_one_line, code, flags=re.M)
+    lines = [line.strip() for line in joined.splitlines()]
     return all(_NEEDS_NO_GPU.fullmatch(line) and not _reads_variables(line, shell) for line in lines)
 
 
@@ -42,15 +45,22 @@ def _on_one_line(command: re.Match[str]) -> str:
 
 
 def _reads_variables(line: str, shell: Any) -> bool:
-    """IPython evaluates {x} and $x in the line of a command, which may read an array."""
-    names = re.findall(r"\w+", "" if line.startswith("#") else " ".join(_EXPANSION.findall(line)))
+    """Says whether the line of a command may read an array. IPython evaluates {x} and $x in it."""
+    if line.startswith("#"):
+        return False
+    expansions = " ".join(_EXPANSION.findall(line))
+    names = re.findall(r"\w+", expansions)
     values = (shell.user_ns.get(name, "") for name in names)
     return not all(value is sys or type(value) in (str, int, float) for value in values)
 
 
 def _resumes_or_exits(name: str, has_attribute: bool, shell: Any) -> bool:
-    """By what the name is bound to, since it may be a function of the user's that uses the GPU."""
-    value, package = shell.user_ns.get(name), sys.modules["gpumagic"]
+    """Says whether a bare name resumes or exits.
+
+    It goes by what the name is bound to, since that may be a function of the user's that uses the GPU.
+    """
+    value = shell.user_ns.get(name)
+    package = sys.modules["gpumagic"]
     if has_attribute:
         return value is package
     is_automagic = name in ("gpuresume", "gpumem") and name not in shell.user_ns

@@ -20,7 +20,8 @@ _SECONDS_BETWEEN_TRIES = 5
 def _replay(change: Any) -> None:
     """Runs the observers of an earlier change. They see the value of that time, on which a `link` insists."""
     values = change.owner._trait_values
-    latest, values[change.name] = values[change.name], change.new
+    latest = values[change.name]
+    values[change.name] = change.new
     try:
         change.owner._notify_observers(change)
     finally:
@@ -32,7 +33,10 @@ class WidgetMessages:
     """The handler of widgets' messages in a kernel that can park. Make it while the kernel is not parked."""
 
     def __init__(self, shell: Any, runtime: Runtime, libraries: Libraries, resume: Callable[[], object]) -> None:
-        self._shell, self._runtime, self._libraries, self._resume = shell, runtime, libraries, resume
+        self._shell = shell
+        self._runtime = runtime
+        self._libraries = libraries
+        self._resume = resume
         self._waiting: list[Callable[[], object]] = []
         self.around_message: Callable[[], AbstractContextManager[object]] = nullcontext
         self.unasked_parking: object = None  # a suspension that the user did not ask for, which any widget ends
@@ -58,18 +62,20 @@ class WidgetMessages:
             if suspension is None or suspension.is_data_lost:
                 self.run_waiting()
                 return deliver()
-            callback = getattr(
-                self._shell.kernel.comm_manager.comms.get(message["content"]["comm_id"]), "_msg_callback", None
-            )
+            comm = self._shell.kernel.comm_manager.comms.get(message["content"]["comm_id"])
+            callback = getattr(comm, "_msg_callback", None)
             needs_gpu = library_reached_by(self._libraries(), self._runtime.settings.walk_limit, callback)
-            refusal = self._try_resuming() if needs_gpu or suspension is self.unasked_parking else ""
+            refusal = ""
+            if needs_gpu or suspension is self.unasked_parking:
+                refusal = self._try_resuming()
             if not (refusal and needs_gpu):
                 return deliver()
-            self._postpone(deliver, getattr(callback, "__self__", None) if method == "update" else None, refusal)
+            changed_widget = getattr(callback, "__self__", None) if method == "update" else None
+            self._postpone(deliver, changed_widget, refusal)
             return None
 
     def _try_resuming(self) -> str:
-        """Gives the reason why the kernel stays parked for now, or nothing."""
+        """Tries to resume. Gives the reason why the kernel stays parked for now, or nothing."""
         if self._waiting:
             return "A later try will resume it."
         try:

@@ -21,7 +21,7 @@ class Parser(argparse.ArgumentParser):
     """The parser of one magic's flags."""
 
     def __init__(self, prog: str, description: str, for_cells: "Parser | None" = None) -> None:
-        """`for_cells` is that of the cell magic with the same name, whose flags people give to the line magic."""
+        """`for_cells` is the parser of the cell magic of this name, whose flags people give to the line magic."""
         self._for_cells = for_cells
         formatter = partial(argparse.RawDescriptionHelpFormatter, width=100, max_help_position=22)
         # Without abbreviations, a new flag can never change what an old notebook means.
@@ -42,17 +42,17 @@ class Parser(argparse.ArgumentParser):
         except ValueError as error:
             self.error(str(error).lower())
         flags, unknown = self.parse_known_intermixed_args([_lower_flag(word) for word in words])
-        if self._for_cells and (flag := next(filter(self._for_cells.has_flag, unknown), None)):
-            self.error(f"{flag} measures a cell, so start the cell with {self._for_cells.prog} {flag}")
+        for word in unknown:
+            if self._for_cells and self._for_cells.has_flag(word):
+                self.error(f"{word} measures a cell, so start the cell with {self._for_cells.prog} {word}")
         if {"-h", "--help"} & set(unknown):
             raise UsageError(self.format_help())
         if unknown:
             from difflib import get_close_matches
 
             near = get_close_matches(unknown[0], self._option_string_actions, n=1)
-            self.error(
-                f"unrecognized arguments: {' '.join(unknown)}" + "".join(f" (did you mean {one}?)" for one in near)
-            )
+            hint = f" (did you mean {near[0]}?)" if near else ""
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
         return flags
 
     def format_help(self) -> str:
@@ -95,7 +95,8 @@ class _Duration(argparse.Action):
 
 def _variable(text: str) -> str:
     if not text.isidentifier() or keyword.iskeyword(text):
-        hint = "; use a plain name, and assign to or from it in the cell" * any(map(text.__contains__, ".["))
+        is_attribute_or_item = "." in text or "[" in text
+        hint = "; use a plain name, and assign to or from it in the cell" if is_attribute_or_item else ""
         raise argparse.ArgumentTypeError(f"{text!r} cannot be the name of a variable{hint}")
     return text
 

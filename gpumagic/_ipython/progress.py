@@ -37,7 +37,8 @@ class ProgressLine:
             self._handle = display({"text/plain": text}, raw=True, display_id=True)
         elif self._shell or sys.stderr.isatty():
             print(f"\r{text:{len(self._text)}}\r", end="", file=sys.stderr, flush=True)
-        self._text, self._shown_at = text, time.monotonic()
+        self._text = text
+        self._shown_at = time.monotonic()
 
 
 @contextmanager

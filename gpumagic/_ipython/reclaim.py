@@ -30,12 +30,14 @@ def preview(shell: Any) -> ResetReport:
 
 
 def reclaim(shell: Any, accepted: Losses | None) -> ResetReport:
-    """Where it would drop anything but the accepted losses, it touches nothing and gives a new preview."""
-    losses = losses_of(shell, plan := preview(shell))
+    """Resets. Where that would drop anything but the accepted losses, it touches nothing and gives a new preview."""
+    plan = preview(shell)
+    losses = losses_of(shell, plan)
     if (losses["outputs"] or losses["traceback"]) and losses != accepted:
         return plan
     request = Request(keep_outputs=not losses["outputs"], keep_traceback=not losses["traceback"])
     report = run_reset(this_runtime(), ShellNamespace(shell), request)
-    if session := session_of(shell):
+    session = session_of(shell)
+    if session:
         session.announce_reclaim()
     return report

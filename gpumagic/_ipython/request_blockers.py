@@ -18,7 +18,8 @@ class RequestBlockers:
     """
 
     def __init__(self, shell: Any, runtime: Runtime) -> None:
-        self._shell, self._runtime = shell, runtime
+        self._shell = shell
+        self._runtime = runtime
 
     def all(self) -> list[Any]:
         completer = self._shell.Completer
@@ -33,26 +34,28 @@ class RequestBlockers:
         method = getattr(owner, name)
 
         def shielded(*arguments: Any, **keywords: Any) -> Any:
-            return (
-                shield(method, *arguments, **keywords) if self._runtime.suspension else method(*arguments, **keywords)
-            )
+            if self._runtime.suspension:
+                return shield(method, *arguments, **keywords)
+            return method(*arguments, **keywords)
 
         return replaced(owner, name, shielded)
 
     def _evaluate(self, method: Any, expressions: Mapping[str, str]) -> dict[str, Any]:
         refusal = {"status": "error", "ename": "Refused", "evalue": PARKED, "traceback": [PARKED]}
-        the_panels = {key: code for key, code in expressions.items() if "gpumagic._ipython.panel" in code}
-        return {**dict.fromkeys(expressions, refusal), **method(the_panels)}
+        from_panel = {key: code for key, code in expressions.items() if "gpumagic._ipython.panel" in code}
+        return {**dict.fromkeys(expressions, refusal), **method(from_panel)}
 
     def _inspect(self, method: Any, name: str, *_: Any, **__: Any) -> dict[str, str]:
         return {"text/plain": PARKED}
 
     def _names(self, line: str) -> list[str]:
-        """Only a name at the start of a line is completed, which reads no object."""
+        """Lists the completions of a name at the start of a line. Only these can be found without reading an object."""
         if not _PLAIN_NAME.fullmatch(line):
             return []
         magics = self._shell.magics_manager.magics
-        names = [*self._shell.user_ns, *(f"%{one}" for one in magics["line"]), *(f"%%{one}" for one in magics["cell"])]
+        names = list(self._shell.user_ns)
+        names += [f"%{magic}" for magic in magics["line"]]
+        names += [f"%%{magic}" for magic in magics["cell"]]
         start = line.lstrip()
         return sorted(name for name in names if name.startswith(start) and (start or not name.startswith("_")))
 

@@ -56,7 +56,8 @@ def before_cell(hook: Hook) -> Hook:
         except KeyboardInterrupt:
             interruption = _Interruption(session.shell)
             # A cell with a syntax error is never transformed.
-            if cell := session.cells.current:
+            cell = session.cells.current
+            if cell:
                 cell.at_end.append(interruption.remove)
 
     return passing_on
@@ -76,22 +77,27 @@ def after_cell(hook: Hook) -> Hook:
 
 
 def session_of(shell: Any) -> Session | None:
-    """None unless the extension is loaded."""
+    """Gives the shell's session, or None unless the extension is loaded."""
     magics = shell.magics_manager.registry.get("GpuMagics")
     return magics.session if magics else None
 
 
 def _has_new_variables(report: Report) -> bool:
-    changes = (one for gpu in report.gpus for one in gpu.changes if one.status != "brought back")
-    return any(one.part == "variable" and one.delta_bytes > 0 for one in changes)
+    for gpu in report.gpus:
+        for change in gpu.changes:
+            if change.status != "brought back" and change.part == "variable" and change.delta_bytes > 0:
+                return True
+    return False
 
 
 class Session:
     """The extension's state and hooks in one shell."""
 
     def __init__(self, shell: Any) -> None:
-        self.shell, self.runtime = shell, this_runtime()
-        self.namespace, self.cells = ShellNamespace(shell), Cells()
+        self.shell = shell
+        self.runtime = this_runtime()
+        self.namespace = ShellNamespace(shell)
+        self.cells = Cells()
         self.prints_lines = False
         # While there are any, every cell is measured, and each is called with the cell, its result and its report.
         self.listeners: list[Callable[[Cell, Any, Report], None]] = []
@@ -109,8 +115,8 @@ class Session:
     def pre_run_cell(self, info: Any) -> None:
         cell = self.cells.begin(info.raw_cell, getattr(info, "cell_id", None))
         with warn_on_fault("start measuring"):
-            is_tools = hasattr(self.shell, "kernel") and not info.store_history
-            if cell.outermost and is_tools and not is_cell_of_a_file():
+            is_from_tool = hasattr(self.shell, "kernel") and not info.store_history
+            if cell.outermost and is_from_tool and not is_cell_of_a_file():
                 # A tool's request, such as an editor's for its view of the variables, is no cell of the user's.
                 self._tracker.something_ran = True
             elif self._is_tracking() and cell.outermost:
@@ -119,26 +125,32 @@ class Session:
                 self._note_stack_limits()
 
     def pre_execute(self) -> None:
-        """IPython announces neither the start nor the end of a cell of `%run x.ipynb` or `ipython x.ipynb`."""
+        """Begins a cell of `%run x.ipynb` or `ipython x.ipynb`. IPython announces neither its start nor its end."""
         with warn_on_fault("start measuring"):
-            if is_cell_of_a_file() and (result := self.cells.unannounced()):
+            if not is_cell_of_a_file():
+                return
+            result = self.cells.unannounced()
+            if result:
                 self.auto_resume.admit_cell_of_file(result.info)
                 self._begin_silent(result)
 
     def running_cell(self) -> Cell | None:
-        """The innermost one, even if it is silent."""
-        if result := self.cells.unannounced():
+        """Gives the innermost cell, even if it is silent."""
+        result = self.cells.unannounced()
+        if result:
             self._begin_silent(result)
         return self.cells.current
 
     def _begin_silent(self, result: Any) -> None:
         self.pre_run_cell(result.info)
-        if cell := self.cells.current:
+        cell = self.cells.current
+        if cell:
             cell.silent_result = result
 
     def post_execute(self) -> None:
-        """Also called after silent requests and widgets' callbacks."""
-        if result := self.cells.ended_silently():
+        """Ends a silent cell, or any other request. IPython also calls it after widgets' callbacks."""
+        result = self.cells.ended_silently()
+        if result:
             self.post_run_cell(result)
             self.auto_resume.end_cell_of_file(result)
             return
@@ -150,13 +162,14 @@ class Session:
     def post_run_cell(self, result: Any) -> None:
         self.cells.end(result)
         self.auto_resume.after_request()
-        if self.runtime.settings.explain_oom and (error := getattr(result, "error_in_exec", None)) is not None:
+        error = getattr(result, "error_in_exec", None) if self.runtime.settings.explain_oom else None
+        if error is not None:
             with warn_on_fault("explain the error"):
                 self._explain_failure(error)
         self.stop_if_unused()
 
     def stop_if_unused(self) -> None:
-        """Between cells, stop measuring if no one wants it any more."""
+        """Stops measuring between cells, if no one wants it any more."""
         if not (self._is_tracking() or self.cells.current):
             self._tracker.stop()
 
@@ -169,7 +182,7 @@ class Session:
             self.runtime.gpu_monitor.close()
 
     def _data_moved(self) -> None:
-        """Inside a cell, its own report says so."""
+        """Tells the listeners that data has moved. Inside a cell, its own report says so."""
         if self.cells.current is None:
             self._tracker.stop()
             self.announce_reclaim()
@@ -178,7 +191,7 @@ class Session:
         return self.prints_lines or bool(self.listeners)
 
     def _note_stack_limits(self) -> None:
-        """A limit that the user chose is lost from sight once a kernel raises it further."""
+        """Notes each context's stack limit. One that the user chose cannot be seen once a kernel raises it further."""
         for ordinal in self.runtime.driver.contexts():
             with suppress(CudaError):
                 self.runtime.note_stack_limit(ordinal, self.runtime.driver.stack(ordinal).limit)
@@ -188,20 +201,22 @@ class Session:
             return
         from gpumagic._oom.diagnose import diagnose, find_failed_allocation
 
-        if failed := find_failed_allocation(self.runtime, error):
+        failed = find_failed_allocation(self.runtime, error)
+        if failed:
             show(view(diagnose(self.runtime, self.namespace, error, failed)))
 
     def remember(self, *raw_snapshots: RawSnapshot) -> None:
-        rows = (
-            row for raw_snapshot in raw_snapshots for rows in raw_snapshot.ids_by_row.values() for row in rows.items()
-        )
-        latest = {name: ids for (_, name), ids in rows}
+        latest = {}
+        for raw_snapshot in raw_snapshots:
+            for rows in raw_snapshot.ids_by_row.values():
+                for (_, name), ids in rows.items():
+                    latest[name] = ids
         # A variable that was deleted before the last report can still be asked about.
         gone = [entry for entry in self.last_rows.items() if entry[0] not in latest]
         self.last_rows = dict(gone[-_MOST_FORMER_ROWS:]) | latest
 
     def record(self, report: Report, measurement: Measurement, source: str, result: Any) -> None:
-        """For `%gpumem why` and `%gpumem history`."""
+        """Keeps what `%gpumem why` and `%gpumem history` need of a measured cell."""
         if measurement.after is not measurement.before:
             self.remember(measurement.before, measurement.after)
         count = getattr(result, "execution_count", None)
@@ -222,7 +237,7 @@ class Session:
                 listener(cell, result, report)
 
     def announce_reclaim(self) -> None:
-        """Listeners hear only of cells, and a Reclaim button runs none. So they are told of an empty one."""
+        """Tells the listeners of an empty cell, since they hear only of cells and a Reclaim button runs none."""
         self._tracker.something_ran = True
         if self.idle_timer:
             # For Jupyter, any message is activity.

@@ -22,7 +22,8 @@ class _TrackedCell(Run[tuple["Report", "Measurement"]]):
     """One cell's share of the tracker's measurement, whose hooks stay in for the next cell."""
 
     def __init__(self, tracker: Tracker, cell: Cell) -> None:
-        self._tracker, self._cell = tracker, cell
+        self._tracker = tracker
+        self._cell = cell
 
     def finish(self, succeeded: bool) -> tuple[Report, Measurement] | None:
         return self._tracker.finish_cell(self._cell)
@@ -34,7 +35,9 @@ class Tracker:
     def __init__(
         self, runtime: Runtime, namespace: ShellNamespace, measured: Callable[[Cell, Any, Report, Measurement], None]
     ) -> None:
-        self._runtime, self._namespace, self._measured = runtime, namespace, measured
+        self._runtime = runtime
+        self._namespace = namespace
+        self._measured = measured
         self._measurement: Measurement | None = None
         self._sampler: Sampler | None = None
         self._bindings: dict[str, int] = {}
@@ -55,13 +58,14 @@ class Tracker:
     def _start(self, cell: Cell) -> _TrackedCell:
         # A widget or a silent request may have changed things between cells, and this cell is not to blame.
         is_doubtful, self.something_ran = self.something_ran, False
-        if not self._measurement or (
-            is_doubtful and not (self._names_are_unchanged() and self._measurement.is_still())
-        ):
+        if not self._measurement or (is_doubtful and self._has_changed_since(self._measurement)):
             self._restart(None)
         if self._measurement:
             self._measurement.resume()
         return _TrackedCell(self, cell)
+
+    def _has_changed_since(self, measurement: Measurement) -> bool:
+        return not (self._names_are_unchanged() and measurement.is_still())
 
     def stop(self) -> None:
         sampler, self._sampler = self._sampler, None
@@ -75,18 +79,23 @@ class Tracker:
             measurement.abandon()
 
     def finish_cell(self, cell: Cell) -> tuple[Report, Measurement] | None:
-        measurement, top = self._measurement, self._runtime.settings.top
+        measurement = self._measurement
+        top = self._runtime.settings.top
         if measurement is None or cell.measured is not None:
             self.stop()
             return None
-        if not (self._names_are_unchanged() and (report := measurement.pause(top))):
+        report = measurement.pause(top) if self._names_are_unchanged() else None
+        if not report:
             self._measurement = None
             report = measurement.finish(top)
             self._restart(measurement)
         return report, measurement
 
     def _names_are_unchanged(self) -> bool:
-        """Deleting one of an array's two names moves no counter, but changes who holds it."""
+        """Says whether the holders' names are bound as they were.
+
+        Deleting one of an array's two names moves no counter, but changes who holds it.
+        """
         return self._namespace.bindings(self._bindings) == self._bindings
 
     def _restart(self, previous: Measurement | None) -> None:
@@ -95,10 +104,14 @@ class Tracker:
         from gpumagic._profile.sampler import Sampler
 
         self._abandon()
-        # Each sample takes the GIL from the cell, which is too dear where every cell pays for it.
-        self._sampler = self._sampler or Sampler(self._runtime, slowness=10)
+        if not self._sampler:
+            # Each sample takes the GIL from the cell, which is too dear where every cell pays for it.
+            self._sampler = Sampler(self._runtime, slowness=10)
         self._measurement = Measurement(self._runtime, self._namespace, Detail.CHEAP, None, previous, self._sampler)
         self._measurement.peaks.pause_sampling()
-        ledgers = self._measurement.before.ledgers
-        rows = [row for ledger in ledgers for row in ledger.rows if row.part in ("variable", "hidden")]
-        self._bindings = self._namespace.bindings([name for row in rows for name in (row.name, *row.also_held_by)])
+        names: list[str] = []
+        for ledger in self._measurement.before.ledgers:
+            for row in ledger.rows:
+                if row.part in ("variable", "hidden"):
+                    names += (row.name, *row.also_held_by)
+        self._bindings = self._namespace.bindings(names)

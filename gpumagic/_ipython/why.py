@@ -18,14 +18,17 @@ from gpumagic._snapshot.why import Subject, explain_memory, explain_row, memory_
 def explain(
     shell: Any, runtime: Runtime, namespace: Namespace, subject: str, last_rows: Mapping[str, frozenset[AllocationId]]
 ) -> Explanation:
-    """The subject is an expression, a row of the ledger, or a row of the last report that has gone since."""
+    """Explains the memory of an expression, a row of the ledger, or a row of the last report that has gone since."""
     name = subject.strip("'\"")
-    try:
-        code = compile(subject, "<why>", "eval") if name == subject else None
-        memory = memory_of(runtime, namespace, name, eval(code, shell.user_global_ns, shell.user_ns)) if code else None
-        problem = "it is no row of the last report"
-    except Exception as error:
-        memory, problem = None, f"{type(error).__name__}: {error}"
+    memory = None
+    problem = "it is no row of the last report"
+    if name == subject:
+        try:
+            code = compile(subject, "<why>", "eval")
+            # A variable for the value would be one more holder of it.
+            memory = memory_of(runtime, namespace, name, eval(code, shell.user_global_ns, shell.user_ns))
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
     with runtime.looking():
         ownership = search_for_owners(runtime, namespace.roots(), Depth.WHOLE_HEAP)
         explanation = _answer(ownership, namespace, name, memory, last_rows)

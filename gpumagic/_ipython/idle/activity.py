@@ -21,7 +21,10 @@ def work_between_cells(kernel: Any, runtime: Runtime) -> Iterator[str]:
         yield "a window's event loop"
     yield from (format_threads([thread.name]) for thread in working_threads(runtime))
     yield from ("an asyncio task" for _ in gpu_tasks(runtime.libraries(), runtime.settings.walk_limit))
-    gpu_monitor, own = runtime.gpu_monitor, os.getpid()
+    gpu_monitor = runtime.gpu_monitor
+    own_pid = os.getpid()
     with suppress(Unavailable):
         pids = {pid for gpu in gpu_monitor.gpus() for pid in gpu_monitor.processes(gpu) or ()}
-        yield from (f"the child process {pid}" for pid in pids - {own} if own in lineage_of(pid))
+        for pid in pids - {own_pid}:
+            if own_pid in lineage_of(pid):
+                yield f"the child process {pid}"

@@ -20,9 +20,12 @@ _SPARED_SHARE_OF_RAM = 0.1
 
 
 def is_fuller_than(runtime: Runtime, percent: int) -> bool:
-    """Whether any GPU of this process is."""
-    figures = (runtime.gpu_monitor.memory(one.gpu) for one in read_counters(runtime).gpus)
-    return any(100 * one.used_bytes > percent * (one.used_bytes + one.free_bytes) for one in figures if one)
+    """Says whether any GPU of this process is fuller than that."""
+    for counters in read_counters(runtime).gpus:
+        memory = runtime.gpu_monitor.memory(counters.gpu)
+        if memory and 100 * memory.used_bytes > percent * (memory.used_bytes + memory.free_bytes):
+            return True
+    return False
 
 
 def reclaim(session: Session, idle_seconds: float) -> IdleReport:
@@ -32,7 +35,7 @@ def reclaim(session: Session, idle_seconds: float) -> IdleReport:
 
 
 def park(session: Session, idle_seconds: float, *, offload: bool) -> IdleReport:
-    """If that is refused, it frees what it can."""
+    """Parks the kernel. If that is refused, it frees what it can."""
     runtime = session.runtime
     before = _process_bytes(runtime)
     try:
@@ -44,28 +47,31 @@ def park(session: Session, idle_seconds: float, *, offload: bool) -> IdleReport:
             reclaim(session, idle_seconds)
         return IdleReport(time.time(), idle_seconds, max(0, before - _process_bytes(runtime)), refusal=str(error))
     has_offloaded = bool(report.offload and any(gpu.moved for gpu in report.offload.gpus))
-    left, obstacle = sum(gpu.after_bytes or 0 for gpu in report.gpus), report.why_context_stays
-    refusal = obstacle and f"The CUDA context stays, since {obstacle}."
+    after = sum(gpu.after_bytes or 0 for gpu in report.gpus)
+    obstacle = report.why_context_stays
+    refusal = f"The CUDA context stays, since {obstacle}." if obstacle else ""
     has_left = report.parked and not obstacle
-    return IdleReport(time.time(), idle_seconds, max(0, before - left), has_left, has_offloaded, refusal)
+    return IdleReport(time.time(), idle_seconds, max(0, before - after), has_left, has_offloaded, refusal)
 
 
 def _require_exit_without_gpu(runtime: Runtime) -> None:
-    """An idle kernel may be shut down by a culler, when there is neither the time nor the room to resume."""
+    """Refuses if code may use the GPU at exit. A culler's shutdown leaves neither the time nor the room to resume."""
     for code in exit_code_on_gpu(runtime.libraries(), runtime.settings.walk_limit):
         raise Refused(f"Cannot park this kernel: {code} may use the GPU when the kernel shuts down.")
 
 
 def _process_bytes(runtime: Runtime) -> int:
-    return sum(one.process_bytes or one.pooled_bytes for one in read_counters(runtime).gpus)
+    return sum(gpu.process_bytes or gpu.pooled_bytes for gpu in read_counters(runtime).gpus)
 
 
 def _require_spare_ram(runtime: Runtime, *, offload: bool) -> None:
-    gpus, ram = read_counters(runtime).gpus, psutil.virtual_memory()
-    arrays = sum(one.live_bytes for one in gpus)
-    outside = max(0, _process_bytes(runtime) - sum(one.pooled_bytes for one in gpus))
+    gpus = read_counters(runtime).gpus
+    ram = psutil.virtual_memory()
+    array_bytes = sum(gpu.live_bytes for gpu in gpus)
+    bytes_outside_pools = max(0, _process_bytes(runtime) - sum(gpu.pooled_bytes for gpu in gpus))
     # Without offloading, host RAM has the arrays twice: the driver's copy, and the safety copy.
-    needed = outside + arrays * (1 if offload else 2)
+    copies = 1 if offload else 2
+    needed = bytes_outside_pools + array_bytes * copies
     if ram.available - needed < _SPARED_SHARE_OF_RAM * ram.total:
         raise Refused(
             f"Cannot park this kernel: it needs {format_size(needed)} of host RAM, "

@@ -26,7 +26,9 @@ from gpumagic._records.idle import IdleReport, IdleSettings, IdleStatus
 from gpumagic._records.parking import ParkReport
 
 # A thread's work is seen only at a check, so there are several in each idle time.
-_CHECKS, _LEAST_SECONDS_APART, _MOST_SECONDS_APART = 10, 0.25, 30
+_CHECKS = 10
+_LEAST_SECONDS_APART = 0.25
+_MOST_SECONDS_APART = 30
 
 
 def set_timer(session: Session, settings: IdleSettings) -> None:
@@ -43,8 +45,11 @@ class IdleTimer:
     def __init__(self, session: Session, settings: IdleSettings) -> None:
         from tornado.ioloop import IOLoop
 
-        self._session, self._runtime, self._kernel = session, session.runtime, session.shell.kernel
-        self.settings, self.is_acting = settings, False
+        self._session = session
+        self._runtime = session.runtime
+        self._kernel = session.shell.kernel
+        self.settings = settings
+        self.is_acting = False
         # A profile loads the extension before the kernel has started.
         self._loop = getattr(self._kernel, "io_loop", None) or IOLoop.current()
         self._timeout: object = None
@@ -52,7 +57,8 @@ class IdleTimer:
         # Held during a step, so that a subshell's request waits as the main thread's do.
         self._gate = threading.RLock()
         self._running_callbacks = 0
-        self._since, self._done_up_to = time.monotonic(), 0.0  # the latter in seconds of idle time
+        self._since = time.monotonic()
+        self._done_up_to = 0.0  # in seconds of idle time
         self._busy_with = ""  # at the last check
         self._news: IdleReport | None = None
         self._is_published = False
@@ -63,7 +69,9 @@ class IdleTimer:
         hooks = {"pre_execute": self._wait_for_step, "pre_run_cell": self._begin_cell, "post_run_cell": self.restart}
         with ExitStack() as undo:
             undo.callback(self._stop)
-            undo.callback(atexit.unregister, atexit.register(partial(self._at_exit, os.getpid())))
+            at_exit = partial(self._at_exit, os.getpid())
+            atexit.register(at_exit)
+            undo.callback(atexit.unregister, at_exit)
             for event, hook in hooks.items():
                 events.register(event, hook)
                 undo.callback(events.unregister, event, hook)
@@ -74,7 +82,8 @@ class IdleTimer:
     def _stop(self) -> None:
         self._cells.close()
         self._publish(None)
-        self.settings, self._news = replace(self.settings, reclaim_seconds=0, park_seconds=0), None
+        self.settings = replace(self.settings, reclaim_seconds=0, park_seconds=0)
+        self._news = None
         self.restart()
 
     def _at_exit(self, pid: int) -> None:
@@ -82,7 +91,7 @@ class IdleTimer:
             self._publish(None)
 
     def restart(self, result: object = None) -> None:
-        """From any thread."""
+        """Counts the idle time from now. Any thread may call it, so the three values change together."""
         self._since, self._done_up_to, self._busy_with = time.monotonic(), 0.0, ""
         self._loop.add_callback(self._schedule)
 
@@ -116,9 +125,11 @@ class IdleTimer:
             self.restart()
 
     def _times_ahead(self) -> list[float]:
-        """The idle times of the steps that are left."""
+        """Lists the idle times of the steps that are left."""
+        if self._runtime.suspension:
+            return []
         times = (self.settings.reclaim_seconds, self.settings.park_seconds)
-        return [] if self._runtime.suspension else [seconds for seconds in times if seconds > self._done_up_to]
+        return [seconds for seconds in times if seconds > self._done_up_to]
 
     def _idle_seconds(self) -> float:
         return time.monotonic() - self._since
@@ -127,20 +138,26 @@ class IdleTimer:
         if self._timeout:
             self._loop.remove_timeout(self._timeout)
             self._timeout = None
-        if ahead := self._times_ahead():
+        ahead = self._times_ahead()
+        if ahead:
             apart = min(max(_LEAST_SECONDS_APART, min(ahead) / _CHECKS), _MOST_SECONDS_APART)
             waits = (seconds - self._idle_seconds() for seconds in ahead)
-            self._timeout = self._loop.call_later(min([apart, *(wait for wait in waits if wait > 0)]), self._check)
+            waits_to_come = [wait for wait in waits if wait > 0]
+            self._timeout = self._loop.call_later(min([apart, *waits_to_come]), self._check)
         self._publish(self._status())
 
     def _status(self) -> IdleStatus | None:
-        park_seconds, news = self.settings.park_seconds, self._news if self._done_up_to else None
+        park_seconds = self.settings.park_seconds
+        news = self._news if self._done_up_to else None
         will_park = park_seconds in self._times_ahead()
         if self._cells.is_cell_running or not (news or (will_park and self._runtime.libraries())):
             return None
-        seconds = max(0.0, park_seconds - self._idle_seconds()) if will_park and not self._busy_with else None
-        has_freed, refusal = (news.freed_bytes > 0, news.refusal) if news else (False, "")
-        return IdleStatus(seconds, self.settings.above_percent, has_freed, refusal, self._busy_with)
+        seconds_left = None
+        if will_park and not self._busy_with:
+            seconds_left = max(0.0, park_seconds - self._idle_seconds())
+        has_freed = news is not None and news.freed_bytes > 0
+        refusal = news.refusal if news else ""
+        return IdleStatus(seconds_left, self.settings.above_percent, has_freed, refusal, self._busy_with)
 
     def _publish(self, status: IdleStatus | None) -> None:
         if os.name == "posix" and (status or self._is_published):
@@ -167,10 +184,13 @@ class IdleTimer:
         is_running = self._cells.is_cell_running or self._running_callbacks
         self._busy_with = "" if is_running else next(activity.work_between_cells(self._kernel, self._runtime), "")
         if is_running or self._busy_with:
-            self._since, self._done_up_to = time.monotonic(), 0.0
+            self._since = time.monotonic()
+            self._done_up_to = 0.0
             return
-        settings, idle_seconds = self.settings, self._idle_seconds()
-        if not (due := [seconds for seconds in self._times_ahead() if seconds <= idle_seconds]):
+        settings = self.settings
+        idle_seconds = self._idle_seconds()
+        due = [seconds for seconds in self._times_ahead() if seconds <= idle_seconds]
+        if not due:
             return
         # One kernel at a time, so that each sees the host RAM that the last one took, and the room that it made.
         with machine_lock("idle") as is_our_turn:
@@ -178,7 +198,8 @@ class IdleTimer:
                 return
             if settings.above_percent and not steps.is_fuller_than(self._runtime, settings.above_percent):
                 return
-            self._done_up_to, self.is_acting = max(due), True
+            self._done_up_to = max(due)
+            self.is_acting = True
             try:
                 if settings.park_seconds in due:
                     self._note(steps.park(self._session, idle_seconds, offload=settings.offload))

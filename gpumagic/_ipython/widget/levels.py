@@ -10,13 +10,14 @@ from gpumagic._snapshot.counters import read_counters_in_background
 
 
 def read_levels(runtime: Runtime) -> Levels:
-    """The GPUs that this process uses, or all of them while it uses none."""
+    """Reads the levels of the GPUs that this process uses, or of all of them while it uses none."""
     with runtime.exclusive:
         return _read_levels(runtime)
 
 
 def _read_levels(runtime: Runtime) -> Levels:
-    counters, gpu_monitor = read_counters_in_background(runtime), runtime.gpu_monitor
+    counters = read_counters_in_background(runtime)
+    gpu_monitor = runtime.gpu_monitor
     if counters.no_gpu_reason:
         return Levels((), counters.no_gpu_reason)
     levels = tuple(
@@ -29,7 +30,9 @@ def _read_levels(runtime: Runtime) -> Levels:
         )
         for gpu_counters in counters.gpus
     )
-    return Levels(levels or tuple(Level(gpu, gpu_monitor.memory(gpu), 0, 0, 0) for gpu in gpu_monitor.gpus()))
+    if not levels:
+        levels = tuple(Level(gpu, gpu_monitor.memory(gpu), 0, 0, 0) for gpu in gpu_monitor.gpus())
+    return Levels(levels)
 
 
 class Ticker(threading.Thread):
@@ -37,7 +40,9 @@ class Ticker(threading.Thread):
 
     def __init__(self, tick: Callable[[], None], interval: float) -> None:
         super().__init__(name="gpumagic widget", daemon=True)
-        self._tick, self._interval, self._done = tick, interval, threading.Event()
+        self._tick = tick
+        self._interval = interval
+        self._done = threading.Event()
 
     def run(self) -> None:
         while not self._done.wait(self._interval):

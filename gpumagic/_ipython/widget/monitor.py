@@ -53,12 +53,15 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
     def __init__(self, *, top: int | None = None, interval: float = 0.5) -> None:
         _check(interval)
         self._top = this_runtime().settings.top_or_default(top)
-        self._session = session = _this_session()
-        self._gauges, self._holders = ipywidgets.HTML(), ipywidgets.HTML()
+        session = _this_session()
+        self._session = session
+        self._gauges = ipywidgets.HTML()
+        self._holders = ipywidgets.HTML()
         self._outputs = Outputs(Snapshot((), read_host(session.runtime), "", self._top))
         self._refresh()
 
-        self._between_cells, self._ticker = BetweenCells(session.shell), Ticker(self._tick, interval)
+        self._between_cells = BetweenCells(session.shell)
+        self._ticker = Ticker(self._tick, interval)
         self._reclaimer = Reclaimer(session, self._between_cells, self._refresh)
         buttons = [*self._reclaimer.buttons, button("Stop watching", "Keep the last figures", self.close)]
         self._busy_note = ipywidgets.HTML()
@@ -93,7 +96,7 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
                     widget.close()
 
     def _ipython_display_(self) -> None:
-        """Both ipywidgets 7 and 8 give way to this method."""
+        """Shows the widget, or its last figures once it is closed. Both ipywidgets 7 and 8 give way to this method."""
         if self._is_open:
             self._outputs.show_live(self.model_id)
         else:
@@ -110,7 +113,7 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
             self._show_whether_busy()
 
     def _show_whether_busy(self) -> None:
-        """Said before any click, since a click may not reach the kernel until the cell ends."""
+        """Says that a cell is running. It does so before any click, which may not arrive until the cell ends."""
         is_busy = self._between_cells.cell_seconds > _LONG_CELL_SECONDS and not self._reclaimer.is_waiting
         self._busy_note.value = BUSY_HTML if is_busy else ""
 
@@ -134,7 +137,7 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
 
 
 def watch(top: int | None) -> None:
-    """For the magic, which has one monitor: running its cell again must not leave a thread with no view."""
+    """Shows the magic's monitor and closes its last one, so that running the cell again leaves no thread behind."""
     monitor = Monitor(top=top)
     while _of_the_magic:
         _of_the_magic.pop().close()

@@ -23,27 +23,32 @@ class Outputs:
     def __init__(self, snapshot: Snapshot) -> None:
         # Unique, since the notebook may also have the table of an earlier widget.
         name = f"gpumagic-{uuid4().hex}"
-        self._table_class, self.widget_class = f"{name}-table", f"{name}-widget"
+        self._table_class = f"{name}-table"
+        self.widget_class = f"{name}-widget"
         self.style_html = hide_table_html(self._table_class, self.widget_class)  # for the widget to hold
-        self.snapshot, self._time = snapshot, datetime.now().astimezone()
+        self.snapshot = snapshot
+        self._time = datetime.now().astimezone()
         self._handles: list[tuple[Any, Any]] = []
 
     def show_live(self, model_id: str) -> None:
         view = {"version_major": 2, "version_minor": 0, "model_id": model_id}
         # A viewer that cannot run widgets has the table, and needs nothing more.
         widget = {_WIDGET_VIEW: view, **_NOTHING}
-        table = display(self._table(is_live=True), raw=True, display_id=True)
-        self._handles.append((table, display(widget, raw=True, display_id=True)))
+        table_handle = display(self._table(is_live=True), raw=True, display_id=True)
+        widget_handle = display(widget, raw=True, display_id=True)
+        self._handles.append((table_handle, widget_handle))
 
     def show_closed(self) -> None:
         display(self._table(is_live=False), raw=True)
 
     def update(self, snapshot: Snapshot) -> None:
-        """Sends nothing unless a holder has changed, since each update makes the notebook unsaved."""
-        has_changed = [one.rows for one in snapshot.gpus] != [one.rows for one in self.snapshot.gpus]
-        self.snapshot, self._time = snapshot, datetime.now().astimezone()
-        for table, _ in self._handles if has_changed else ():
-            table.update(self._table(is_live=True), raw=True)
+        """Updates the tables, but only if a holder has changed, since each update makes the notebook unsaved."""
+        has_changed = [ledger.rows for ledger in snapshot.gpus] != [ledger.rows for ledger in self.snapshot.gpus]
+        self.snapshot = snapshot
+        self._time = datetime.now().astimezone()
+        if has_changed:
+            for table, _ in self._handles:
+                table.update(self._table(is_live=True), raw=True)
 
     def close(self) -> None:
         for table, widget in self._handles:

@@ -15,7 +15,8 @@ from gpumagic._render.view import Section
 
 def button(description: str, tooltip: str, clicked: Callable[[], None], style: str = "") -> ipywidgets.Button:
     widget = ipywidgets.Button(description=description, tooltip=tooltip, button_style=style)
-    widget.layout.width, widget.layout.margin = "auto", "2px 6px 2px 2px"
+    widget.layout.width = "auto"
+    widget.layout.margin = "2px 6px 2px 2px"
     widget.on_click(lambda _: clicked())
     return widget
 
@@ -28,25 +29,30 @@ class Reclaimer:
     """The widget's Reclaim button."""
 
     def __init__(self, session: Session, between_cells: BetweenCells, reclaimed: Callable[[], None]) -> None:
-        self._session, self._between_cells, self._reclaimed = session, between_cells, reclaimed
+        self._session = session
+        self._between_cells = between_cells
+        self._reclaimed = reclaimed
         self._listed: Losses | None = None
         self._result: Sequence[Section] = []  # of the last reclaim that freed something, since the last cell
         self.message = ipywidgets.HTML()
-        self.buttons = self._start, self._confirm, self._cancel = (
+        self.buttons = (
             button("Reclaim", "Give back all GPU memory that can safely go", lambda: self._ask(None), "primary"),
             button("Drop and reclaim", "Drop what is listed", lambda: self._ask(self._listed), "warning"),
             button("Cancel", "Leave everything as it is", self._withdraw),
         )
+        self._start, self._confirm, self._cancel = self.buttons
         self._show([])
 
     def forget_result(self) -> None:
-        """What was given back before the last cell says nothing about now."""
+        """Forgets what was given back before the last cell, which says nothing about now."""
         self._result = []
         if self._is_at_rest:
             self._show([])
 
     def _show(self, sections: Sequence[Section], *, listed: Losses | None = None, waiting: bool = False) -> None:
-        self._listed, self.is_waiting, self._is_at_rest = listed, waiting, not (listed or waiting)
+        self._listed = listed
+        self.is_waiting = waiting
+        self._is_at_rest = not (listed or waiting)
         self.message.value = notice_html(sections, is_question=listed is not None)
         _set_shown(self._start, self._is_at_rest)
         _set_shown(self._confirm, listed is not None)
