@@ -16,7 +16,7 @@ from gpumagic._core.errors import GpuMagicError
 from gpumagic._core.interrupts import gets_signals
 from gpumagic._heap.roots import Namespace
 from gpumagic._ipython.cells import Cells
-from gpumagic._ipython.namespace import last_error_kept
+from gpumagic._ipython.internals import has_message_handlers, last_error_kept, register_first
 from gpumagic._ipython.output import fail_cell, say, show, view, without_traceback
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.request_blockers import PARKED, RequestBlockers
@@ -68,7 +68,7 @@ class AutoResume:
         """Takes over the widgets' messages when it is first read. It is None outside a Jupyter kernel."""
         from gpumagic._ipython.parked_widgets import WidgetMessages
 
-        if not hasattr(getattr(self._shell, "kernel", None), "shell_handlers"):
+        if not has_message_handlers(self._shell):
             return None
         widgets = WidgetMessages(self._shell, self._runtime, self._libraries, self._resume_for_widget)
         self._patches.enter_context(widgets.installed())
@@ -112,7 +112,7 @@ class AutoResume:
             for shield in RequestBlockers(self._shell, self._runtime).all():
                 self._request_blockers.enter_context(shield)
             # First, since another extension's hook may use the GPU.
-            self._shell.events.callbacks["pre_run_cell"].insert(0, self._admit)
+            register_first(self._shell, "pre_run_cell", self._admit)
         elif self._request_blockers and not self._runtime.suspension:
             blockers, self._request_blockers = self._request_blockers, None
             self._shell.events.unregister("pre_run_cell", self._admit)

@@ -1,26 +1,11 @@
 """Runs an action on the kernel's main thread, while no cell is running on any thread."""
 
-import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
-from traceback import walk_stack
-from types import FrameType
 from typing import Any
 
-
-def _cells_running_now() -> Counter[int]:
-    """Counts how deep each thread is in cells. These began before anyone listened."""
-    # Without a variable for the frames: this function's own is among them, and would then be in a cycle.
-    return Counter({thread: _cells_below(top) for thread, top in sys._current_frames().items()})
-
-
-def _cells_below(top: FrameType) -> int:
-    return sum(
-        frame.f_code.co_qualname == "InteractiveShell.run_cell_async" and not frame.f_locals["silent"]
-        for frame, _ in walk_stack(top)
-    )
+from gpumagic._ipython.internals import cell_depths_by_thread
 
 
 class BetweenCells:
@@ -33,7 +18,7 @@ class BetweenCells:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._lock = threading.RLock()
-        self._depths = _cells_running_now()
+        self._depths = cell_depths_by_thread()  # these cells began before anyone listened
         self._began_at = time.monotonic()
         self._action: Callable[[], None] | None = None
         shell.events.register("pre_run_cell", self._begin)

@@ -1,18 +1,12 @@
 """Knows which cell is running, since cells nest (%%capture) and can run on several threads (subshells)."""
 
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
-from traceback import walk_stack
-from types import FrameType
 from typing import Any
 
 from gpumagic._core.errors import warn_on_fault
-from gpumagic._heap.roots import frame_locals
-
-_MOST_FRAMES_TO_CALLER = 8  # with room for a kernel's own `run_cell` and `run_cell_async`
+from gpumagic._ipython.internals import cell_frames, result_if_silent
 
 
 @dataclass
@@ -31,28 +25,8 @@ class Cell:
     silent_result: Any = None  # IPython's result object, for a cell whose end it will not announce
 
 
-def _cell_frames() -> list[FrameType]:
-    """Lists IPython's frame for each cell that it is running on this thread, the innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    frames = []
-    while frame:
-        if frame.f_code.co_name == "run_cell_async":
-            frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
 def _depth() -> int:
-    return len(_cell_frames())
-
-
-def is_cell_of_a_file() -> bool:
-    """Says whether `%run` or the command line is running the innermost cell, which both do silently."""
-    frames = _cell_frames()
-    if not frames:
-        return False
-    callers = islice(walk_stack(frames[0]), _MOST_FRAMES_TO_CALLER)
-    return any(frame.f_code.co_name == "safe_execfile_ipy" for frame, _ in callers)
+    return len(cell_frames())
 
 
 class Cells(threading.local):
@@ -78,11 +52,10 @@ class Cells(threading.local):
 
     def unannounced(self) -> Any:
         """Gives the result object of the innermost running cell, if that is silent and has not begun here."""
-        frames = _cell_frames()
+        frames = cell_frames()
         if not frames or (self._running and self._running[-1].depth >= len(frames)):
             return None
-        variables = frame_locals(frames[0])
-        return variables["result"] if variables["silent"] else None
+        return result_if_silent(frames[0])
 
     def ended_silently(self) -> Any:
         """Gives the result of the innermost cell, if that is silent and has just ended."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from gpumagic._core.patching import replaced
 from gpumagic._ipython.header import HeaderRewriter, with_loop
+from gpumagic._ipython.internals import warn_if_missing
 from gpumagic._ipython.magics import GpuMagics
 from gpumagic._ipython.output import plain_errors
 from gpumagic._ipython.progress import progress_in
@@ -45,6 +46,9 @@ def _transforming_cells(shell: Any, session: Session) -> AbstractContextManager[
 
 def load(shell: Any, *, by_load_ext: bool = False) -> Session:
     session = session_of(shell)
+    # The side panel may have loaded it first, in a request whose output no one sees.
+    if by_load_ext or session is None:
+        warn_if_missing(shell)
     if session:
         return session
     session = Session(shell)

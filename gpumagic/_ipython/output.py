@@ -10,6 +10,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from gpumagic._core.errors import BadArgument, GpuMagicError
+from gpumagic._ipython.internals import mark_failed
 
 if TYPE_CHECKING:
     from gpumagic._render.view import Section
@@ -61,8 +62,7 @@ def without_traceback(error: BaseException) -> BaseException:
 def fail_cell(shell: Any, result: Any, error: BaseException) -> None:
     """Fails a cell from a hook that runs after it, whose own exceptions fail nothing."""
     if result.success:
-        result.error_in_exec = error
-        shell.last_execution_succeeded = False
+        mark_failed(shell, result, error)
     shell.showtraceback((type(error), without_traceback(error).with_traceback(None), None))
 
 

@@ -9,6 +9,7 @@ from gpumagic._core.errors import GpuMagicError, Refused, warn_on_fault
 from gpumagic._core.units import format_list
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.extension import load
+from gpumagic._ipython.internals import comms_of
 from gpumagic._ipython.output import view
 from gpumagic._ipython.reclaim import Losses, losses_of, preview, reclaim
 from gpumagic._ipython.session import Session, session_of
@@ -46,7 +47,7 @@ class _Publisher:
         self._session = session
         self._shell = session.shell
         self._kernel: Any = getattr(self._shell, "kernel", None)
-        self._comms = getattr(getattr(self._kernel, "comm_manager", None), "comms", {})
+        self._comms = comms_of(self._kernel)
         self._comms[CHANNEL] = _Flag()
         session.listeners.append(self)
         self._shell.events.register("post_run_cell", self._follow_extension)

@@ -1,13 +1,14 @@
 """Decides what a parked kernel does with a widget's message. It resumes, or makes the callbacks wait until it has."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 from gpumagic._core.errors import GpuMagicError, Refused
 from gpumagic._core.patching import replaced
+from gpumagic._ipython.internals import comm_callback, comm_messages_through
 from gpumagic._libraries.protocol import Libraries
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import library_reached_by
@@ -41,15 +42,8 @@ class WidgetMessages:
         self.around_message: Callable[[], AbstractContextManager[object]] = nullcontext
         self.unasked_parking: object = None  # a suspension that the user did not ask for, which any widget ends
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        handlers = self._shell.kernel.shell_handlers
-        handler = handlers["comm_msg"]
-        handlers["comm_msg"] = partial(self._handle, handler)
-        try:
-            yield
-        finally:
-            handlers["comm_msg"] = handler
+    def installed(self) -> AbstractContextManager[None]:
+        return comm_messages_through(self._shell.kernel, self._handle)
 
     def _handle(self, handler: Any, stream: Any, identity: Any, message: Any) -> Any:
         deliver = partial(handler, stream, identity, message)
@@ -62,8 +56,7 @@ class WidgetMessages:
             if suspension is None or suspension.is_data_lost:
                 self.run_waiting()
                 return deliver()
-            comm = self._shell.kernel.comm_manager.comms.get(message["content"]["comm_id"])
-            callback = getattr(comm, "_msg_callback", None)
+            callback = comm_callback(self._shell.kernel, message["content"]["comm_id"])
             needs_gpu = library_reached_by(self._libraries(), self._runtime.settings.walk_limit, callback)
             refusal = ""
             if needs_gpu or suspension is self.unasked_parking:

@@ -15,7 +15,8 @@ from gpumagic._core.errors import warn_on_fault
 from gpumagic._core.interrupts import holds_interrupts, interrupts_held
 from gpumagic._device.protocols import CudaError
 from gpumagic._ipython.auto_resume import AutoResume
-from gpumagic._ipython.cells import Cell, Cells, is_cell_of_a_file
+from gpumagic._ipython.cells import Cell, Cells
+from gpumagic._ipython.internals import has_message_handlers, is_cell_of_a_file
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._ipython.output import fail_cell, show, view
 from gpumagic._ipython.tracking import Tracker
@@ -105,7 +106,7 @@ class Session:
         self.auto_resume = AutoResume(shell, self.runtime, self.namespace, self.cells, self._data_moved)
         self.idle_timer: IdleTimer | None = None
         # The timer runs on ipykernel's event loop.
-        self.can_idle = hasattr(getattr(shell, "kernel", None), "shell_handlers")
+        self.can_idle = has_message_handlers(shell)
         self.has_said_why_no_gpu = False
         self.patches = ExitStack()  # of the shell, undone by unloading
         # For `%gpumem why`: the allocations that each row had when it was last in a report.
