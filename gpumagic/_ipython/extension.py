@@ -1,4 +1,4 @@
-"""Installs the extension in a shell, and takes all of it out again."""
+"""Installs the extension in a shell, and takes it out again. PyTorch's patched peak counter outlasts unloading."""
 
 from contextlib import AbstractContextManager
 from typing import Any

@@ -9,7 +9,7 @@ import ast
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from gpumagic._core.errors import warn_on_fault
 from gpumagic._core.interrupts import holds_interrupts, interrupts_held
@@ -26,10 +26,19 @@ from gpumagic._snapshot.allocations import AllocationId
 _MOST_FORMER_ROWS = 50
 Hook = Callable[[Any, Any], None]  # a method of the session
 if TYPE_CHECKING:
-    from gpumagic._ipython.idle.timer import IdleTimer
     from gpumagic._profile.measurement import Measurement
+    from gpumagic._records.idle import IdleSettings
     from gpumagic._records.report import Report
     from gpumagic._snapshot.take import RawSnapshot
+
+
+class Timer(Protocol):
+    """The idle timer, as a session keeps it."""
+
+    settings: IdleSettings
+    is_acting: bool
+
+    def restart(self) -> None: ...
 
 
 class _Interruption(ast.NodeTransformer):
@@ -104,7 +113,7 @@ class Session:
         self.listeners: list[Callable[[Cell, Any, Report], None]] = []
         self._tracker = Tracker(self.runtime, self.namespace, self._tracked)
         self.auto_resume = AutoResume(shell, self.runtime, self.namespace, self.cells, self._data_moved)
-        self.idle_timer: IdleTimer | None = None
+        self.idle_timer: Timer | None = None
         # The timer runs on ipykernel's event loop.
         self.can_idle = has_message_handlers(shell)
         self.has_said_why_no_gpu = False

@@ -33,8 +33,9 @@ _MOST_SECONDS_APART = 30
 
 def set_timer(session: Session, settings: IdleSettings) -> None:
     if session.idle_timer is None:
-        session.idle_timer = IdleTimer(session, settings)
-        session.patches.enter_context(session.idle_timer.installed())
+        timer = IdleTimer(session, settings)
+        session.idle_timer = timer
+        session.patches.enter_context(timer.installed())
     session.idle_timer.settings = settings
     session.idle_timer.restart()
 
