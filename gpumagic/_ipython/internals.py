@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress, islice, repeat
-from operator import attrgetter, is_not
+from operator import is_not
 from traceback import walk_stack
 from types import CodeType, FrameType, TracebackType
 from typing import Any
@@ -107,11 +107,11 @@ def _missing_in_kernel(kernel: Any) -> list[str]:
 
 
 def _has_path(owner: object, path: str) -> bool:
-    try:
-        attrgetter(path)(owner)
-    except AttributeError:
-        return False
-    return True
+    *steps, name = path.split(".")
+    for step in steps:
+        owner = getattr(owner, step, None)
+    # Without reading it where possible: `debugger_cls` is a property that imports pdb.
+    return inspect.getattr_static(owner, name, _ABSENT) is not _ABSENT or hasattr(owner, name)
 
 
 def _uses_name(function: Any, name: str) -> bool:

@@ -27,6 +27,14 @@ def test_this_ipython_has_everything(shell):
     assert warnings_of_loading(shell) == []
 
 
+def test_the_check_runs_no_property(shell, monkeypatch):
+    """IPython's own `debugger_cls` imports pdb, which would slow loading."""
+    reads = []
+    monkeypatch.setattr(type(shell.InteractiveTB), "debugger_cls", property(reads.append), raising=False)
+    assert warnings_of_loading(shell) == []
+    assert reads == []
+
+
 def test_one_warning_names_all_that_is_missing_and_loading_goes_on(shell, monkeypatch):
     monkeypatch.delattr(InteractiveShell, "safe_execfile_ipy")
     monkeypatch.delattr(shell.SyntaxTB, "last_syntax_error")
