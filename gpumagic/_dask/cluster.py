@@ -21,8 +21,9 @@ from gpumagic._profile.budgets import check_budget
 from gpumagic._profile.life_cycle import Run
 from gpumagic._records.cluster import COUNTED, ClusterReport, ClusterReset, ClusterRow, ClusterSnapshot, Worker
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._records.report import GpuReport, Report
+from gpumagic._wording import report_notes
 
 
 class Cluster:
@@ -185,9 +186,9 @@ def _notes(readings: Sequence[WorkerFigures], result_owners: ResultOwners) -> tu
         for note in ledger.notes:
             workers.setdefault(on_a_cluster(note), {})[worker.name] = None
         if worker.running_tasks and any(row.part == "unnamed" for row in ledger.rows):
-            workers.setdefault(Message(Code.TASKS_RUNNING), {})[worker.name] = None
-    notes = [Message(Code.ABOUT_WORKERS, workers=list(names), note=note) for note, names in workers.items()]
+            workers.setdefault(report_notes.TASKS_RUNNING, {})[worker.name] = None
+    notes = [report_notes.about_workers(workers=list(names), note=note) for note, names in workers.items()]
     waiting = [owner.name for owner in result_owners.pending if owner.kind == Kind.VARIABLE]
     if waiting:
-        notes.append(Message(Code.NOT_COMPUTED_YET, names=waiting))
+        notes.append(report_notes.not_computed_yet(names=waiting))
     return tuple(notes)

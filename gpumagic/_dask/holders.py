@@ -11,11 +11,12 @@ from gpumagic._dask.owners import ResultOwners
 from gpumagic._records.cluster import ClusterChange, ClusterRow, ClusterSkipped, Worker
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, Ledger, RoleBytes, Row, place_in_ledger
-from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.messages import NOTHING, Message
 from gpumagic._records.report import Report, Status
 from gpumagic._records.reset import ResetReport, Step
 from gpumagic._snapshot.difference import change_of
 from gpumagic._snapshot.holder_rows import RowKey
+from gpumagic._wording import row_advice, row_details
 
 
 def _items(sizes: Mapping[str, int]) -> tuple[Item, ...]:
@@ -32,15 +33,15 @@ def _detail_and_advice(row: Row, prefixes: Sequence[str]) -> tuple[Message, Mess
     if not prefixes or row.advice:
         return row.detail, on_a_cluster(row.advice)
     if row.kind == Kind.TASK:
-        return Message(Code.UNHELD_TASK_RESULTS), Message(Code.FREED_WITH_TASKS)
+        return row_details.UNHELD_TASK_RESULTS, row_advice.FREED_WITH_TASKS
     advice = NOTHING
     if row.kind == Kind.OUTPUT:
         number = re.fullmatch(r"Out\[(\d+)\]", row.name)
         if number:
-            advice = Message(Code.DELETE_OUTPUT, number=number[1])
+            advice = row_advice.delete_output(number=number[1])
     elif row.kind == Kind.TRACEBACK:
-        advice = Message(Code.FREED_BY_NEXT_ERROR)
-    return Message(Code.TASK_RESULTS, prefixes=prefixes), advice
+        advice = row_advice.FREED_BY_NEXT_ERROR
+    return row_details.task_results(prefixes=prefixes), advice
 
 
 def merge_rows(
@@ -151,6 +152,6 @@ def merge_steps(workers: Sequence[Worker[ResetReport]]) -> tuple[tuple[Step, ...
     steps = []
     for (kind, name), size in freed.most_common():
         if size:
-            detail = NOTHING if size > 0 else Message(Code.KEPT_FOR_REUSE)
+            detail = NOTHING if size > 0 else row_details.KEPT_FOR_REUSE
             steps.append(Step(kind, name, size, detail))
     return tuple(steps), tuple(ClusterSkipped(*key, tuple(names)) for key, names in skipped.items())

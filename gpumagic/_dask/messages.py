@@ -8,7 +8,7 @@ from gpumagic._freeing.plan import Request
 from gpumagic._process.runtime import Settings
 from gpumagic._records.cluster import State
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._snapshot.holder_rows import RowKey
 
 Operation = Literal["snapshot", "start", "finish", "abandon", "reset"]
@@ -16,7 +16,7 @@ Operation = Literal["snapshot", "start", "finish", "abandon", "reset"]
 
 def on_a_cluster(message: Message) -> Message:
     """Rewords a message for a cluster. A worker words it for a notebook's own process, where other commands apply."""
-    return Message(Code.ON_A_CLUSTER, message=message)
+    return Message(message.on_a_cluster)
 
 
 class Owner(NamedTuple):

@@ -18,8 +18,8 @@ from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import GpuThread, gpu_tasks, gpu_threads, working_threads
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger
-from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
+from gpumagic._wording import report_notes
 
 Finder = Callable[[Sequence[type]], list[Any]]  # gives the instances of classes
 _HOST_RAM_MARGIN = 256 * 2**20
@@ -28,7 +28,7 @@ _END_CAPTURE = "End the capture first, with `stream.end_capture()` in CuPy or `g
 
 def require_working_cuda(runtime: Runtime, *, wait: bool, find: Finder = all_instances) -> None:
     for gpu_counters in failed_gpus(runtime, wait=wait, find=find):
-        raise Refused(Message(Code.FATAL_ERROR, error=gpu_counters.fault))
+        raise Refused(report_notes.fatal_error(error=gpu_counters.fault))
 
 
 def failed_gpus(runtime: Runtime, *, wait: bool, find: Finder = all_instances) -> Iterator[GpuCounters]:

@@ -11,7 +11,7 @@ from gpumagic._heap.roots import Root, least_worth_dropping
 from gpumagic._libraries.protocol import Pool
 from gpumagic._process.threads import working_threads
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.messages import NOTHING, Message
 from gpumagic._records.reset import Skipped
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.counters import GpuCounters
@@ -19,6 +19,7 @@ from gpumagic._snapshot.holder_rows import RowKey, holder_rows, no_paths
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.references import Unshared
 from gpumagic._snapshot.walk import Reach
+from gpumagic._wording import row_details, skip_reasons
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def make_plan(ownership: Ownership, request: Request, graphs: set[str], unshared
             continue
         skipped = _held_elsewhere(ownership, plan, request, ordinal)
         if plan.threads:
-            reason = Message(Code.THREADS_MAY_USE, threads=plan.threads)
+            reason = skip_reasons.threads_may_use(threads=plan.threads)
             skipped += [Skipped(kind, name, reason) for kind, name in _shared_by_threads(ownership, gpu_counters)]
         elif gpu_counters.stack and gpu_counters.stack.reserved_above():
             if request.stack:
@@ -112,7 +113,7 @@ def make_plan(ownership: Ownership, request: Request, graphs: set[str], unshared
             plan.stack_limits[ordinal] = limit
             left = gpu_counters.stack._replace(limit=limit).reserved_above()
             if left:
-                reason = Message(Code.STACK_MAY_BE_CHOSEN, limit=limit, size=left)
+                reason = skip_reasons.stack_may_be_chosen(limit=limit, size=left)
                 skipped.append(Skipped(Kind.STACK, "per-thread stack", reason))
         plan.skipped[ordinal] = skipped
     return plan
@@ -128,7 +129,7 @@ def _held_elsewhere(ownership: Ownership, plan: Plan, request: Request, ordinal:
     ]
     roots_by_name = {root.name: root for root in roots}
     return [
-        Skipped(root.kind, root.name, Message(Code.HELD_ELSEWHERE, name=root.name))
+        Skipped(root.kind, root.name, skip_reasons.held_elsewhere(name=root.name))
         for root in roots_by_name.values()
         if request.may_drop(root) and root.name not in plan.names_of(root.kind)
     ]
@@ -167,7 +168,7 @@ def _choose_drops(
             cycles = [cut for allocation, cut in unshared.cycles if allocation in frees]
             detail = _detail(ownership, kind, held - freed, going)
             if not detail:
-                detail = Message(Code.GRADIENT_CYCLE) if cycles else NOTHING
+                detail = row_details.GRADIENT_CYCLE if cycles else NOTHING
             size = ownership.allocations.size_of(frees)
             drops.insert(0, Drop(kind, tuple(chosen[kind]), frees, detail, size, cycles))
             later |= held
@@ -233,7 +234,7 @@ def _detail(ownership: Ownership, kind: Kind, kept: set[AllocationId], going: se
     holders = [holding.root for holding in (*direct, *indirect)]
     kinds = {root.name: root.kind for root in holders if (root.kind, root.name) not in going}
     variables = [name for name, kind in kinds.items() if kind == Kind.VARIABLE]
-    return Message(Code.STILL_HELD_BY, names=list(kinds), size=ownership.allocations.size_of(kept), variables=variables)
+    return row_details.still_held_by(names=list(kinds), size=ownership.allocations.size_of(kept), variables=variables)
 
 
 def _spared_for_graphs(ownership: Ownership, plan: Plan, gpu_counters: GpuCounters, request: Request) -> list[Skipped]:
@@ -246,7 +247,7 @@ def _spared_for_graphs(ownership: Ownership, plan: Plan, gpu_counters: GpuCounte
         if outputs:
             spared.append((Kind.OUTPUT, format_list(outputs)))
     spared += _shared_by_threads(ownership, gpu_counters)
-    return [Skipped(kind, name, Message(Code.GRAPH_MAY_USE)) for kind, name in spared]
+    return [Skipped(kind, name, skip_reasons.GRAPH_MAY_USE) for kind, name in spared]
 
 
 def _shared_by_threads(ownership: Ownership, gpu_counters: GpuCounters) -> Iterator[RowKey]:

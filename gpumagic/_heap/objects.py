@@ -19,7 +19,7 @@ from gpumagic._core.interrupts import interrupts_held
 from gpumagic._core.introspection import all_subclasses, can_be_tracked, class_key, globals_of, is_heap_type
 from gpumagic._heap.roots import Root, frame_locals
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import Code, Message
+from gpumagic._wording import row_details
 
 _LARGE_LEVELS = 3
 _PLAIN_VALUES = {str, bytes, int, bool, float, NoneType, CodeType}
@@ -284,7 +284,7 @@ def program_roots(bookkeeping: Sequence[object]) -> list[Root]:
     skipped = set(map(id, bookkeeping))
     for frame, thread, variables in running_locals():
         if id(frame) not in skipped:
-            detail = Message(Code.RUNNING_LOCAL, function=frame.f_code.co_name, thread=thread)
+            detail = row_details.running_local(function=frame.f_code.co_name, thread=thread)
             roots += [Root(name, (value,), Kind.THREAD, detail) for name, value in variables.items()]
     return roots
 

@@ -11,7 +11,7 @@ from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
 from typing import Any, TypeVar
 
 from gpumagic._core.errors import UnknownVersion
-from gpumagic._core.introspection import mro_of
+from gpumagic._core.introspection import class_name, mro_of
 from gpumagic._heap.objects import all_objects, references_from, running_locals, tracked_instances, untracked_locals
 
 Value = TypeVar("Value")
@@ -136,4 +136,5 @@ class Scan:
     def _goes(self, child: object, left: Counter[int], parts: Collection[str]) -> bool:
         if id(child) in self.references:
             return left[id(child)] <= 0 and id(child) not in self.unseen
-        return type(child) in (tuple, list, dict, set) or type(child).__name__ in parts
+        is_container = any(type(child) is cls for cls in (tuple, list, dict, set))
+        return is_container or class_name(type(child)) in parts

@@ -7,7 +7,7 @@ from typing import Any
 from gpumagic._heap.roots import Root, Roots, variables_of
 from gpumagic._ipython import internals
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import Code, Message
+from gpumagic._wording import row_advice
 
 _TRACEBACK_NAME = "last traceback"
 
@@ -21,7 +21,7 @@ class ShellNamespace:
     def roots(self) -> Roots:
         shell = self._shell
         errors = internals.error_holders(shell)
-        advice = Message(Code.RESET_DROPS)
+        advice = row_advice.RESET_DROPS
         entries = variables_of(internals.users_variables(shell))
         outputs = internals.outputs(shell)
         entries += [Root(name, (value,), Kind.OUTPUT, advice=advice) for name, value in outputs.items()]

@@ -17,7 +17,7 @@ from gpumagic._process.runtime import no_progress
 from gpumagic._records.base import plain_data
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, size_of_rows
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._records.reset import ResetReport
 from gpumagic._snapshot.take import take_raw_snapshot
@@ -108,7 +108,7 @@ def _largest(rows: Sequence[Row], top: int) -> Iterator[Row]:
         if rest:
             size = size_of_rows(rest)
             names = format_list([row.name for row in rest])
-            yield Row(rest[0].part, Kind.REST, f"{len(rest):,} more", size, Message(Code.NAME, text=names))
+            yield Row(rest[0].part, Kind.REST, f"{len(rest):,} more", size, Message(names))
 
 
 def _ledgers(ledgers: Sequence[Ledger], no_gpu_reason: str, top: int) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from gpumagic._core.errors import BadArgument
 from gpumagic._heap.roots import Namespace
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.explanations import Explanation
-from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.search import Depth, search_for_owners
 from gpumagic._snapshot.why import Subject, explain_memory, explain_row, memory_of
+from gpumagic._wording import report_notes
 
 
 def explain(
@@ -46,7 +46,7 @@ def _answer(
 ) -> Explanation | None:
     if memory:
         explanation = explain_memory(ownership, namespace, name, memory)
-        note = Message(Code.TEMPORARY_RESULT)
+        note = report_notes.TEMPORARY_RESULT
         return explanation if explanation.size_bytes else replace(explanation, notes=(note,))
     row = explain_row(ownership, name)
     if isinstance(row, Explanation):
@@ -58,5 +58,5 @@ def _answer(
     if name not in last_rows:
         return None
     explanation = explain_memory(ownership, namespace, name, Subject(last_rows[name]))
-    note = Message(Code.BY_OLD_ADDRESSES if explanation.size_bytes else Code.ALREADY_FREED)
+    note = report_notes.BY_OLD_ADDRESSES if explanation.size_bytes else report_notes.ALREADY_FREED
     return replace(explanation, notes=(*explanation.notes, note))

@@ -24,7 +24,8 @@ from gpumagic._libraries.protocol import (
     Span,
     Watch,
 )
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
+from gpumagic._wording import row_advice
 
 _UNIT = 256
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
@@ -33,7 +34,7 @@ _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 def _advice() -> Message:
     is_off = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
-    return Message(Code.JAX_NEVER_SHRINKS if is_off else Code.JAX_PREALLOCATES)
+    return row_advice.JAX_NEVER_SHRINKS if is_off else row_advice.JAX_PREALLOCATES
 
 
 def _fraction_setting() -> str:

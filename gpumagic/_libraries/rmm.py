@@ -24,12 +24,12 @@ from gpumagic._libraries.protocol import (
     Watch,
 )
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import Code, Message
+from gpumagic._wording import report_notes, row_advice, row_details
 
 _UNIT = 256
-_ADVICE = Message(Code.RMM_NEVER_SHRINKS)
-_UNCOUNTED = Remainder("cache", Kind.CACHE, "RMM pool", Message(Code.FREE_OR_UNNAMED), _ADVICE)
-_SIZE_UNKNOWN = Message(Code.RMM_POOL_UNKNOWN)
+_ADVICE = row_advice.RMM_NEVER_SHRINKS
+_UNCOUNTED = Remainder("cache", Kind.CACHE, "RMM pool", row_details.FREE_OR_UNNAMED, _ADVICE)
+_SIZE_UNKNOWN = report_notes.RMM_POOL_UNKNOWN
 _POOL = "PoolMemoryResource"
 _ARENA = "ArenaMemoryResource"
 _ASYNC = "CudaAsyncMemoryResource"

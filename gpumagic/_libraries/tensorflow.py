@@ -7,10 +7,10 @@ from typing import Any
 from gpumagic._libraries.counters import CounterPeakWatch, Counters
 from gpumagic._libraries.protocol import Detail, Findings, Library, Locator, Pool, Remainder, Watch
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import Code, Message
+from gpumagic._wording import report_notes, row_details
 
-_TENSORS = Remainder("hidden", Kind.LIBRARY, "TensorFlow tensors", Message(Code.TENSORS_UNKNOWN))
-_NOTE = Message(Code.TENSORFLOW_POOL)
+_TENSORS = Remainder("hidden", Kind.LIBRARY, "TensorFlow tensors", row_details.TENSORS_UNKNOWN)
+_NOTE = report_notes.TENSORFLOW_POOL
 
 
 class Adapter(Library):

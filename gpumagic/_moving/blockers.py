@@ -16,7 +16,7 @@ from gpumagic._libraries.moving import Block, Blocker, Inventory, Mover
 from gpumagic._libraries.protocol import Library
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.messages import NOTHING, Message
 from gpumagic._snapshot.allocations import AllocationId, id_of
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holder_rows import RowKey
@@ -24,6 +24,7 @@ from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.paths import format_path
 from gpumagic._snapshot.take import take_raw_snapshot
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, inspect
+from gpumagic._wording import skip_reasons
 
 _LIMIT_FACTOR = 20  # as for any search from the modules
 _MOST_LISTED = 6
@@ -78,14 +79,14 @@ class FixedAddresses:
             spans = inspect(library, arrays, thorough=False, strict=True).spans
             self._reasons |= dict.fromkeys((span.address for span in spans), reason)
 
-        fix(own, _wrapped_arrays(libraries), Message(Code.ADDRESS_IS_WRAPPED))
+        fix(own, _wrapped_arrays(libraries), skip_reasons.ADDRESS_IS_WRAPPED)
         for library in libraries:
             if library is not own and library.has_used_gpu() is not False:
-                shared = Message(Code.SHARED_WITH_LIBRARY, library=library.name)
+                shared = skip_reasons.shared_with_library(library=library.name)
                 fix(library, all_instances(library.array_types), shared)
             # What was captured may be a wrapper of the array.
             captured = _with_attributes(library.captured_arrays(all_instances))
-            fix(own, captured, Message(Code.COMPILED_INTO_A_KERNEL, library=library.name))
+            fix(own, captured, skip_reasons.compiled_into_a_kernel(library=library.name))
         self._addresses = sorted(self._reasons)
 
     def reason_for(self, block: Block) -> Message:

@@ -18,7 +18,7 @@ from gpumagic._moving.transfer import failing_as, move_to_gpu, move_to_host
 from gpumagic._process.runtime import Progress, Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Item
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._records.reset import Skipped
 from gpumagic._snapshot.allocations import AllocationId, id_of, ids_of
 from gpumagic._snapshot.caches import is_worth_compacting
@@ -26,6 +26,7 @@ from gpumagic._snapshot.counters import read_pools
 from gpumagic._snapshot.holder_rows import RowKey
 from gpumagic._snapshot.search import Depth, search_for_owners
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, inspect
+from gpumagic._wording import skip_reasons
 
 _LEAST_GAIN = 2**20
 
@@ -114,7 +115,7 @@ def _choose(
     moved = Counter[str]()
     pinned = Counter[tuple[str, Message]]()
     for segment in segments:
-        reasons = dict.fromkeys(segment.live, Message(Code.NOT_MOVABLE))
+        reasons = dict.fromkeys(segment.live, skip_reasons.NOT_MOVABLE)
         reasons |= {block.address: fixed.reason_for(block) for block in segment.blocks}
         fixed_address = next(filter(reasons.get, reasons), None)
         if fixed_address is not None and not segment.is_expandable:
@@ -129,7 +130,7 @@ def _choose(
             moved[owner_name(ownership, id_of(block.address))] += block.size
     plan.moved = tuple(Item(name, size) for name, size in moved.most_common())
     plan.skipped = [
-        Skipped(Kind.COMPACT, f"moving {name}", Message(Code.CANNOT_MOVE, reason=reason, size=size))
+        Skipped(Kind.COMPACT, f"moving {name}", skip_reasons.cannot_move(reason=reason, size=size))
         for (name, reason), size in pinned.most_common()
     ]
 

@@ -24,12 +24,13 @@ from gpumagic._moving.transfer import failing_as, move_to_gpu, move_to_host
 from gpumagic._process.runtime import Progress, Runtime, no_progress
 from gpumagic._process.threads import working_threads
 from gpumagic._records.ledger import Item
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._records.offload import GpuOffload, OffloadReport, Stayed
 from gpumagic._snapshot.allocations import AllocationId, id_of
 from gpumagic._snapshot.counters import GpuCounters, read_counters
 from gpumagic._snapshot.ownership import Ownership, host_side
 from gpumagic._snapshot.search import Depth, search_for_owners
+from gpumagic._wording import skip_reasons
 
 _ROOM_TO_WORK = 256 * 2**20  # left free where not all can come back
 
@@ -119,8 +120,8 @@ def _plan(runtime: Runtime, namespace: Namespace, request: OffloadRequest, task:
         with inventory_for(task, runtime, namespace, mover) as inventory:
             keeping = Request(keep_traceback=True, keep_outputs=True)
             obstacles, _ = find_holders(runtime, namespace.roots(), keeping, inventory.address_blockers(), ())
-            reasons_for_all = [Message(Code.GRAPH_MAY_USE)] if has_graphs else []
-            reasons_for_all += [Message(Code.MAY_HOLD_ANY_ADDRESS, obstacle=str(obstacle)) for obstacle in obstacles]
+            reasons_for_all = [skip_reasons.GRAPH_MAY_USE] if has_graphs else []
+            reasons_for_all += [skip_reasons.may_hold_any_address(obstacle=str(obstacle)) for obstacle in obstacles]
             fixed = FixedAddresses(runtime, mover, inventory)
             for ordinal in runtime.driver.contexts():
                 for block in inventory.blocks(ordinal):
@@ -139,7 +140,7 @@ def _plan(runtime: Runtime, namespace: Namespace, request: OffloadRequest, task:
                 plans[ordinal].stayed[name, fixed.by_allocation[allocation]] += size
         del inventory
     for ordinal, name, size, _ in unplanned.values():
-        plans[ordinal].stayed[name, Message(Code.NOT_MOVABLE)] += size
+        plans[ordinal].stayed[name, skip_reasons.NOT_MOVABLE] += size
     return plans
 
 
@@ -208,7 +209,7 @@ def _perform(
         if block in moved:
             sizes[name] += block.size
         else:
-            plan.stayed[name, Message(Code.NO_ROOM)] += block.size
+            plan.stayed[name, skip_reasons.NO_ROOM] += block.size
     after = read_counters(runtime).of(before.gpu) or before
     return GpuOffload(
         before.gpu,

@@ -20,6 +20,7 @@ from gpumagic._reset.survey import take_survey
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.take import RawSnapshot
 from gpumagic._snapshot.training import worth_offloading
+from gpumagic._wording import oom_causes
 
 _MOST_CONTEXT_BYTES = 2**30
 _LEFTOVERS = (Kind.OUTPUT, Kind.FFT_PLANS, Kind.GARBAGE)
@@ -73,7 +74,7 @@ def _without_a_context(runtime: Runtime) -> Iterator[Message]:
         for gpu in runtime.gpu_monitor.gpus():
             memory = runtime.gpu_monitor.memory(gpu)
             if memory and memory.used_bytes > memory.free_bytes:
-                yield Message(Code.OTHERS_FILL_THE_GPU, size=memory.used_bytes, gpu=gpu.label)
+                yield oom_causes.others_fill_the_gpu(size=memory.used_bytes, gpu=gpu.label)
 
 
 def _causes(
@@ -90,7 +91,7 @@ def _causes(
     if asked and memory:
         most = memory.used_bytes + memory.free_bytes - min(context, _MOST_CONTEXT_BYTES)
         if asked > most:
-            yield Message(Code.LARGER_THAN_THE_GPU, size=most)
+            yield oom_causes.larger_than_the_gpu(size=most)
             return
     stuck = [row for row in ledger.rows if row.kind == Kind.STUCK and row.name.startswith(failed.library)]
     cached = size_of_rows(stuck) if failed.cached_bytes is None else failed.cached_bytes
@@ -99,7 +100,7 @@ def _causes(
     if limit and asked:
         room = max(0, limit - (failed.live_bytes or ledger.live_bytes) - cached)
         if room < asked:
-            yield Message(Code.POOL_LIMIT, library=failed.library, size=limit, setting=failed.limit_name)
+            yield oom_causes.pool_limit(library=failed.library, size=limit, setting=failed.limit_name)
         # What others give back is of use only up to the limit.
         others = min(others, max(0, room - free))
         free = min(free, room)
@@ -116,10 +117,9 @@ def _causes(
     causes += _in_this_process(failed, ledger, replaced, to_free)
     if min(cached, size_of_rows(stuck)) >= needed:
         pinned = max(stuck, key=lambda row: row.size_bytes or 0).detail
-        can_compact = any(row.advice.code is Code.COMPACT for row in stuck)
+        can_compact = any(row.advice.code is Code.COMPACTING_HELPS for row in stuck)
         causes.append(
-            Message(
-                Code.FRAGMENTATION,
+            oom_causes.fragmentation(
                 size=size_of_rows(stuck),
                 pinned=pinned,
                 can_compact=can_compact,
@@ -129,17 +129,17 @@ def _causes(
     if causes:
         yield from causes
         return
-    yield Message(Code.PASS_DOES_NOT_FIT if is_pass else Code.DOES_NOT_FIT)
+    yield oom_causes.PASS_DOES_NOT_FIT if is_pass else oom_causes.DOES_NOT_FIT
     large_enough = [(name, size) for name, size in to_offload if size >= to_free]
     if large_enough:
         name, size = large_enough[0]
         if not lack_of_host_ram(size):
-            yield Message(Code.OFFLOADING_IS_ENOUGH, name=name, size=size, needs_reset=call.size_bytes >= 2**20)
+            yield oom_causes.offloading_is_enough(name=name, size=size, needs_reset=call.size_bytes >= 2**20)
     tenth_of_call = call.size_bytes // 10
     if tenth_of_call > 0 and max(others, cached) >= max(missing, tenth_of_call):
         others = others if others >= missing else 0
         cached = cached if cached >= missing else 0
-        yield Message(Code.ENOUGH_FOR_THE_REQUEST, others=others, stuck=cached, taken=call.size_bytes)
+        yield oom_causes.enough_for_the_request(others=others, stuck=cached, taken=call.size_bytes)
 
 
 def _held_by_others(ledger: Ledger) -> int:
@@ -150,9 +150,9 @@ def _held_by_others(ledger: Ledger) -> int:
 
 def _in_other_processes(ledger: Ledger, would_fit: bool) -> Iterator[Message]:
     if would_fit and ledger.process_bytes is None and ledger.memory:
-        yield Message(Code.USED_OUTSIDE_OUR_POOLS, size=ledger.memory.used_bytes - size_of_rows(ledger.rows))
+        yield oom_causes.used_outside_our_pools(size=ledger.memory.used_bytes - size_of_rows(ledger.rows))
     elif would_fit:
-        yield Message(Code.OTHER_PROCESSES, size=_held_by_others(ledger))
+        yield oom_causes.other_processes(size=_held_by_others(ledger))
 
 
 def _in_this_process(
@@ -163,18 +163,18 @@ def _in_this_process(
     size = size_of_rows(leftovers)
     for old in replaced:
         if old.size >= missing:
-            yield Message(Code.OLD_VALUE_ALIVE, **old._asdict())
+            yield oom_causes.old_value_alive(old.name, old.size, old.advice)
         elif size < missing <= size + old.size:
-            yield Message(Code.TWO_STEPS, leftovers=size, **old._asdict())
+            yield oom_causes.two_steps(size, old.name, old.size, old.advice)
     if size >= missing:
         names = [row.name for row in leftovers if row.kind != Kind.GARBAGE]
-        yield Message(Code.LEFTOVERS, size=size, names=names, has_garbage=len(names) < len(leftovers))
+        yield oom_causes.leftovers(size=size, names=names, has_garbage=len(names) < len(leftovers))
     for row in rows:
         graphs = sum(share.size_bytes for share in row.roles if share.role == Role.AUTOGRAD_GRAPH)
-        if graphs >= missing and row.advice.code in (Code.DETACH, Code.NO_GRAD):
-            yield Message(Code.GRAPHS_ARE_KEPT, name=row.name, size=graphs, advice=row.advice)
+        if graphs >= missing and row.advice.code is Code.KEEPS_A_GRAPH:
+            yield oom_causes.graphs_are_kept(name=row.name, size=graphs, advice=row.advice)
         row_size = row.size_bytes or 0
         if row.kind == Kind.CACHE and row_size >= missing and not row.name.startswith(failed.library):
-            yield Message(
-                Code.OTHER_LIBRARYS_CACHE, library=failed.library, cache=row.name, size=row_size, advice=row.advice
+            yield oom_causes.other_librarys_cache(
+                library=failed.library, cache=row.name, size=row_size, advice=row.advice
             )

@@ -13,8 +13,9 @@ from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import readable_libraries
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._snapshot.walk import Reach, Walker
+from gpumagic._wording import oom_causes
 
 _FRAMES_READ = 6
 
@@ -64,7 +65,7 @@ def _in_frame(runtime: Runtime, traceback: TracebackType, ledger: Ledger) -> Ite
     read = {node.id for node in names if isinstance(node.ctx, ast.Load)}
     assigned = dict.fromkeys(node.id for node in names if isinstance(node.ctx, ast.Store))
     for name in assigned:
-        advice = Message(Code.WORK_IN_PLACE) if name in read else Message(Code.DELETE_FIRST, name=name)
+        advice = oom_causes.WORK_IN_PLACE if name in read else oom_causes.delete_first(name=name)
         if not traceback.tb_frame.f_code.co_name.startswith("<"):
             yield Replaced(name, _local_bytes(runtime, traceback, ledger, name), advice)
             continue
@@ -73,7 +74,7 @@ def _in_frame(runtime: Runtime, traceback: TracebackType, ledger: Ledger) -> Ite
             only_outputs = all(holder.startswith("Out[") for holder in row.also_held_by)
             if row.part == "variable" and row.name == name and only_outputs:
                 if row.also_held_by and name not in read:
-                    advice = Message(Code.RESET_FIRST, name=name)
+                    advice = oom_causes.reset_first(name=name)
                 yield Replaced(name, row.size_bytes or 0, advice)
 
 

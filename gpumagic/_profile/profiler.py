@@ -19,9 +19,10 @@ from gpumagic._profile.measurement import Measurement
 from gpumagic._profile.native import NativeTrace
 from gpumagic._profile.other_work import OtherWork
 from gpumagic._profile.repetition import Runs
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._snapshot.counters import read_counters
+from gpumagic._wording import report_notes
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Profiler(Run[Report]):
             if options.native and not read_counters(runtime).no_gpu_reason:
                 self._native = NativeTrace(runtime, source)
         except Unavailable as error:
-            self._notes.append(Message(Code.NATIVE_UNAVAILABLE, reason=str(error)))
+            self._notes.append(report_notes.native_unavailable(reason=str(error)))
         trace = PeakTrace(runtime, source) if options.peak else None
         self._trace = trace
         with ExitStack() as self._hooks:
@@ -117,7 +118,7 @@ class Profiler(Run[Report]):
             # A cell that fails may have failed of the last one.
             caught -= 1
         if caught > 0:
-            self._notes.append(Message(Code.ERRORS_WERE_CAUGHT, count=caught))
+            self._notes.append(report_notes.errors_were_caught(count=caught))
         if options.lines:
             report = replace(report, gpus=tuple(map(self._with_lines, report.gpus)))
         if self._native:
@@ -152,7 +153,7 @@ class Profiler(Run[Report]):
     def _with_lines(self, report: GpuReport) -> GpuReport:
         peak = self.measurement.peaks.peak(report.gpu)
         if not peak.has_all_events:
-            self._notes.append(Message(Code.LINES_INCOMPLETE, limit=MAX_EVENTS // 2))
+            self._notes.append(report_notes.lines_incomplete(limit=MAX_EVENTS // 2))
             if not peak.events:
                 return report
         return replace(report, lines=by_line(self._source, peak.events, report.before.live_bytes))
@@ -160,8 +161,8 @@ class Profiler(Run[Report]):
     def _with_native(self, report: Report, trace: NativeTrace) -> Report:
         peaks = [self.measurement.peaks.peak(gpu.gpu) for gpu in report.gpus]
         if not trace.is_complete:
-            self._notes.append(Message(Code.NATIVE_LIMIT, limit=MAX_EVENTS))
+            self._notes.append(report_notes.native_limit(limit=MAX_EVENTS))
         if not all(peak.has_all_events for peak in peaks):
-            self._notes.append(Message(Code.NATIVE_MAY_LIST_POOLS))
+            self._notes.append(report_notes.NATIVE_MAY_LIST_POOLS)
         events = (event for peak in peaks for event in peak.events)
         return replace(report, native=trace.sites(events))

@@ -9,12 +9,12 @@ from gpumagic._records.ledger import LIVE_PARTS
 from gpumagic._records.messages import Code
 from gpumagic._render.ledger import free_fact, line_of
 from gpumagic._render.view import Line, Section, view
+from gpumagic._wording import oom_causes
 
 _CONDITIONS = 5
 _HOLDERS = 3
 _NAMED_ROOTS = 8
 _RESETTABLE = (Kind.VARIABLE, Kind.OUTPUT, Kind.TRACEBACK, Kind.GARBAGE)
-_DOUBTS = (Code.MORE_HOLDERS_POSSIBLE, Code.NOT_READ_BESIDE_THREADS, Code.BY_OLD_ADDRESSES)
 _ROLES = {Role.STATE: "optimiser state", Role.WEIGHTS: "trainable weights", Role.AUTOGRAD_GRAPH: "saved for backward"}
 
 
@@ -30,7 +30,7 @@ def _condition(condition: Condition) -> str:
 
 
 def _is_sure(explanation: Explanation) -> bool:
-    return not any(note.code in _DOUBTS for note in explanation.notes)
+    return not any(note.code is Code.SEARCH_INCOMPLETE for note in explanation.notes)
 
 
 def _command(explanation: Explanation) -> Iterator[str]:
@@ -131,6 +131,5 @@ def _(note: OutOfMemory) -> list[Section]:
     sized += _call_lines(note.call)
     sized.sort(key=lambda pair: -pair[0])
     lines = [line for _, line in sized]
-    size = f"about {format_size(note.reclaimable_bytes)}" if note.reclaimable_bytes > 0 else "nothing"
-    notes = [*note.causes, f"A plain `%gpureset` would give back {size}."]
+    notes = [*note.causes, oom_causes.reset_would_free(note.reclaimable_bytes)]
     return [Section(f"Out of memory on {ledger.gpu.label}", facts + free_fact(ledger), lines=lines, notes=notes)]

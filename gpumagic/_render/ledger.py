@@ -9,6 +9,7 @@ from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, Snapshot, size_of_rows
 from gpumagic._records.report import Change
 from gpumagic._render.view import Line, Section, view
+from gpumagic._wording import report_notes
 
 Entry = TypeVar("Entry", Row, Change)
 _WORTH_SHOWING = 2**20
@@ -110,7 +111,7 @@ def _offloaded_sections(ledger: Ledger, top: int) -> list[Section]:
     if not ledger.offloaded:
         return []
     facts = [format_size(size_of_rows(ledger.offloaded)), "not counted above"]
-    note = "It still works, more slowly. `%gpuoffload --undo` brings it back."
+    note = report_notes.STILL_WORKS
     return [Section("Offloaded to host RAM", facts, lines=row_lines(ledger.offloaded, top), notes=[note])]
 
 

@@ -18,21 +18,22 @@ _STILL_HELD = 5
 
 
 def step_line(step: Step, dry_run: bool) -> Line:
+    names = step.detail.variables
     advice = ""
     if step.kind == Kind.TRACEBACK:
         advice = "`--keep-traceback` spares it" if dry_run else "`%debug` can no longer open it"
     elif step.kind == Kind.OUTPUT and dry_run:
         advice = "`--keep-outputs` spares outputs"
-    elif step.detail.code is Code.STILL_HELD_BY:
-        names = step.detail.arguments["variables"]
-        if 0 < len(names) <= _STILL_HELD:
-            advice = f"add `{' '.join(names)}` to" if dry_run else f"`%gpureset {' '.join(names)}` can"
-            advice += " delete those too" if len(names) > 1 else " delete that too"
+    elif 0 < len(names) <= _STILL_HELD:
+        advice = f"add `{' '.join(names)}` to" if dry_run else f"`%gpureset {' '.join(names)}` can"
+        advice += " delete those too" if len(names) > 1 else " delete that too"
     return Line(format_size(step.freed_bytes), step.name, step.detail, advice, _PARTS.get(step.kind, "hidden"))
 
 
 def _next_step(row: Row, tried: GpuReset, suggests_parking: bool) -> str:
-    can_compact = row.advice.code is Code.COMPACT and not any(skip.kind == Kind.COMPACT for skip in tried.skipped)
+    can_compact = row.advice.code is Code.COMPACTING_HELPS and not any(
+        skip.kind == Kind.COMPACT for skip in tried.skipped
+    )
     if can_compact or row.kind == Kind.GRAPH_POOL:
         return row.advice
     return "`%gpupark` frees all" if suggests_parking and row.kind == Kind.OUTSIDE else ""

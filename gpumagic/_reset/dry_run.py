@@ -6,17 +6,18 @@ from dataclasses import replace
 from gpumagic._freeing.plan import Plan, Request
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, Row, size_of_rows
-from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.messages import NOTHING, Message
 from gpumagic._records.reset import GpuReset, Step
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.caches import split_cache
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.take import RawSnapshot
+from gpumagic._wording import row_details
 
 
 def cache_step(name: str, freed: int) -> Step:
-    return Step(Kind.CACHE, f"{name} cache", freed, NOTHING if freed > 0 else Message(Code.KEPT_FOR_REUSE))
+    return Step(Kind.CACHE, f"{name} cache", freed, NOTHING if freed > 0 else row_details.KEPT_FOR_REUSE)
 
 
 def reduced(size: int | None, freed: int) -> int | None:

@@ -17,12 +17,13 @@ from gpumagic._moving.context.checks import check_restart
 from gpumagic._moving.context.restart import restart_context
 from gpumagic._process.runtime import Progress, Runtime
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.messages import NOTHING
 from gpumagic._records.reset import GpuReset, Restart, Skipped, Step
 from gpumagic._reset.dry_run import reduced
 from gpumagic._reset.meter import Meter
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.counters import read_counters
+from gpumagic._wording import row_details, skip_reasons
 
 
 def _ordinals(runtime: Runtime, request: Request) -> list[int]:
@@ -121,7 +122,7 @@ class ContextResetStep:
 
 
 def _native_step(restart: Restart, size: int) -> Step:
-    return Step(Kind.NATIVE, "native allocations", size, Message(Code.NATIVE_ALLOCATIONS, count=restart.native_count))
+    return Step(Kind.NATIVE, "native allocations", size, row_details.native_allocations(count=restart.native_count))
 
 
 class CompactStep:
@@ -166,9 +167,7 @@ class CompactStep:
                 self._note_kept_pool(library, names)
 
     def _note_kept_pool(self, library: Library, names: Sequence[str]) -> None:
-        self._kept_pools.append(
-            Skipped(Kind.COMPACT, f"{library.name}'s pool", Message(Code.POOL_IS_KEPT, names=names))
-        )
+        self._kept_pools.append(Skipped(Kind.COMPACT, f"{library.name}'s pool", skip_reasons.pool_is_kept(names=names)))
 
     def add_to_report(self, gpu: GpuReset) -> GpuReset:
         plans = self._results.get(gpu.gpu.cuda_index, [])

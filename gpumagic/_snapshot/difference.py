@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, Row
-from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.messages import NOTHING
 from gpumagic._records.report import Change, Status
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.holder_rows import RowKey
+from gpumagic._wording import row_details
 
 IdsByRow = Mapping[RowKey, frozenset[AllocationId]]
 _NOWHERE: frozenset[AllocationId] = frozenset()
@@ -47,7 +48,7 @@ def changes(before: Ledger, after: Ledger, old: IdsByRow, new: IdsByRow, allocat
                 if not now:
                     status = "moved"
                 main_heir = max(set(names), key=names.count)
-                row = replace(row, detail=Message(Code.STILL_HELD_BY, names=(main_heir,)))
+                row = replace(row, detail=row_details.still_held_by(names=(main_heir,)))
         yield change_of(row, status, was, now)
 
 

@@ -12,12 +12,13 @@ from gpumagic._heap.roots import Root, least_worth_dropping
 from gpumagic._libraries.protocol import Link, Span
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, RoleBytes, Row
-from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.messages import NOTHING, Message
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, local_in
 from gpumagic._snapshot.ownership import Holding, Ownership
 from gpumagic._snapshot.paths import format_path, tidy, type_name
+from gpumagic._wording import row_advice, row_details
 
 _WASTE_WORTH_TELLING = 2**20
 _BLOCK = 512  # pools round up to this, which is not a view's doing
@@ -91,7 +92,7 @@ class _RowWriter:
         detail, advice = self._describe(roles, with_paths)
         if root.kind == Kind.TRACEBACK:
             paths = tuple(dict.fromkeys(item.path for item in items[:MOST_ITEMS]))
-            detail = Message(Code.LOCALS, paths=paths[:3])
+            detail = row_details.local_variables(paths=paths[:3])
         elif root.kind == Kind.GARBAGE:
             detail = root.detail
         return Row(
@@ -159,7 +160,7 @@ class _RowWriter:
         example = next(iter(self._spans.values())).array
         library = ownership.library_of(example)
         count = len(self._first.first_spans)
-        contents = Message(Code.ARRAYS, count=count, library=library.name if library else "")
+        contents = row_details.arrays(count=count, library=library.name if library else "")
         if root.kind not in (Kind.VARIABLE, Kind.OUTPUT):
             what = self._describe_array(example) if count == 1 else contents
         elif ownership.library_of(value):
@@ -167,12 +168,11 @@ class _RowWriter:
         elif roles:
             what = type_name(value)
         else:
-            what = Message(Code.CONTAINER, cls=type_name(value), contents=contents)
+            what = row_details.container(cls=type_name(value), contents=contents)
         detail = partial(
-            Message,
-            Code.HOLDER,
+            row_details.holder,
             what=what,
-            where=ownership.with_tidy_path(root.detail),
+            where=root.detail,
             roles=() if len(self._spans) == 1 and example is value else roles,
             elsewhere=self._counted_elsewhere(),
             largest=self._largest_attribute(roles) if with_paths else "",
@@ -180,10 +180,10 @@ class _RowWriter:
         if any(share.role == Role.AUTOGRAD_GRAPH and share.size_bytes * 2 > self.size for share in roles):
             # A loss is one number. What keeps a graph through a large tensor is a model's output.
             is_loss = all(span.visible <= _BLOCK for span in self._first.spans if not span.role)
-            return detail(), Message(Code.DETACH if is_loss else Code.NO_GRAD)
+            return detail(), row_advice.DETACH if is_loss else row_advice.NO_GRAD
         waste, visible = self._waste_of_views()
         if library and waste > max(_WASTE_WORTH_TELLING, self.size // 2):
-            return detail(view_bytes=visible), Message(Code.COPY_VIEW, method=library.copy_method)
+            return detail(view_bytes=visible), row_advice.copy_view(method=library.copy_method)
         return detail(), NOTHING
 
     def _waste_of_views(self) -> tuple[int, int]:
@@ -259,7 +259,7 @@ class _RowWriter:
 
 def advice_for(ownership: Ownership, root: Root, size: int) -> Message:
     is_kept = size < least_worth_dropping(root.kind)
-    return Message(Code.RESET_KEEPS_SMALL_OUTPUTS) if is_kept else ownership.with_tidy_path(root.advice)
+    return row_advice.RESET_KEEPS_SMALL_OUTPUTS if is_kept else root.advice
 
 
 def path_in(ownership: Ownership, holding: Holding, target: object) -> str:

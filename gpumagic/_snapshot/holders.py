@@ -9,13 +9,14 @@ from types import CellType, FrameType, FunctionType
 from typing import Any
 
 from gpumagic._heap.roots import Root
-from gpumagic._libraries.protocol import Link
+from gpumagic._libraries.protocol import Library, Link
 from gpumagic._records.kinds import Kind, Role
-from gpumagic._records.messages import Code, Message
-from gpumagic._snapshot.paths import FRAME_ATTRIBUTES, format_path, frame_of, local_name
+from gpumagic._records.messages import Message
+from gpumagic._snapshot.paths import FRAME_ATTRIBUTES, format_path, frame_of, local_name, tidy
+from gpumagic._wording import row_advice, row_details
 
-GARBAGE = Root("garbage", (), Kind.GARBAGE, Message(Code.IN_A_CYCLE), Message(Code.RESET_FREES))
-NATIVE = Root("native references", (), Kind.NATIVE, Message(Code.HELD_BY_COMPILED_CODE), Message(Code.DELETE_DERIVED))
+GARBAGE = Root("garbage", (), Kind.GARBAGE, row_details.IN_A_CYCLE, row_advice.RESET_FREES)
+NATIVE = Root("native references", (), Kind.NATIVE, row_details.HELD_BY_COMPILED_CODE, row_advice.DELETE_DERIVED)
 _LRU_CACHE = type(functools.lru_cache(len))
 
 
@@ -37,9 +38,9 @@ def _in_function(function: FunctionType, rest: Sequence[Any]) -> tuple[Kind, Mes
     name = function.__name__
     if rest[0] is function.__closure__ and type(rest[1]) is CellType:
         index = list(map(id, function.__closure__ or ())).index(id(rest[1]))
-        return Kind.CLOSURE, Message(Code.IN_A_CLOSURE, variable=function.__code__.co_freevars[index], function=name)
+        return Kind.CLOSURE, row_details.in_a_closure(variable=function.__code__.co_freevars[index], function=name)
     if rest[0] is function.__defaults__ or rest[0] is function.__kwdefaults__:
-        return Kind.DEFAULT_ARGUMENT, Message(Code.DEFAULT_ARGUMENT, function=name)
+        return Kind.DEFAULT_ARGUMENT, row_details.default_argument(function=name)
     return None
 
 
@@ -49,25 +50,25 @@ def _recognise(name: str, chain: Sequence[Any], path_to: Callable[[int], str]) -
         cls = type(holder)
         rest = chain[index + 1 :]
         if issubclass(cls, dict) and path_to(index).endswith("_hooks"):
-            return Kind.HOOK, Message(Code.HOOK, path=path_to(index)), Message(Code.REMOVE_HOOK)
+            return Kind.HOOK, row_details.hook(path=path_to(index)), row_advice.REMOVE_HOOK
         if cls is _LRU_CACHE:
-            advice = Message(Code.CLEAR_FUNCTION_CACHE, path=path_to(index))
-            return Kind.FUNCTION_CACHE, Message(Code.FUNCTION_CACHE), advice
+            advice = row_advice.clear_function_cache(path=path_to(index))
+            return Kind.FUNCTION_CACHE, row_details.FUNCTION_CACHE, advice
         if cls is FunctionType:
             found = _in_function(holder, rest)
             if found:
-                return *found, Message(Code.FREED_WITH, path=name)
+                return *found, row_advice.freed_with(path=name)
         if issubclass(cls, BaseException):
-            detail = Message(Code.STORED_EXCEPTION, local=local_in(chain))
-            return Kind.EXCEPTION, detail, Message(Code.KEEP_ERROR_TEXT, path=path_to(index))
+            detail = row_details.stored_exception(local=local_in(chain))
+            return Kind.EXCEPTION, detail, row_advice.keep_error_text(path=path_to(index))
         if cls is not FrameType and frame_of(holder) is not None:
-            detail = Message(Code.SUSPENDED_FRAME, local=local_in(chain), cls=cls.__name__)
-            return Kind.GENERATOR, detail, Message(Code.CLOSE_GENERATOR, path=path_to(index))
+            detail = row_details.suspended_frame(local=local_in(chain), cls=cls.__name__)
+            return Kind.GENERATOR, detail, row_advice.close_generator(path=path_to(index))
         if issubclass(cls, type) and len(rest) > 1:
-            advice = Message(Code.CLEAR_ATTRIBUTE, path=path_to(index + 2))
-            return Kind.CLASS_ATTRIBUTE, Message(Code.CLASS_ATTRIBUTE), advice
+            advice = row_advice.clear_attribute(path=path_to(index + 2))
+            return Kind.CLASS_ATTRIBUTE, row_details.CLASS_ATTRIBUTE, advice
         if issubclass(cls, threading.local | threading.Thread):
-            return Kind.THREAD, Message(Code.KEPT_FOR_A_THREAD), Message(Code.FREED_WITH_THREAD)
+            return Kind.THREAD, row_details.KEPT_FOR_A_THREAD, row_advice.FREED_WITH_THREAD
     return None
 
 
@@ -77,19 +78,21 @@ def is_hidden_holder(value: object) -> bool:
     return cls is _LRU_CACHE or issubclass(cls, (BaseException, *FRAME_ATTRIBUTES))
 
 
-def name_holder(root: Root, chain: Sequence[Any], links: Mapping[int, Link]) -> Root:
+def name_holder(root: Root, chain: Sequence[Any], links: Mapping[int, Link], libraries: Sequence[Library]) -> Root:
     """Gives the root as its row should show it, judging by the chain to the largest thing that it keeps."""
     # The way to a context leads through the kernel's own tasks, which mean nothing to the user.
     if any(type(step) is Context for step in chain):
-        detail = Message(Code.CONTEXT_VARIABLE)
-        advice = Message(Code.SET_CONTEXT_VARIABLE)
+        detail = row_details.CONTEXT_VARIABLE
+        advice = row_advice.SET_CONTEXT_VARIABLE
         return Root("context variables", chain[-1:], Kind.THREAD, detail, advice)
     if root.kind == Kind.MODULE:
         name = format_path(root.name, chain[:2], links)
         chain = chain[1:]
-        root = Root(name, chain[:1], Kind.MODULE, Message(Code.MODULE_GLOBAL), Message(Code.CLEAR_GLOBAL, path=name))
+        root = Root(
+            name, chain[:1], Kind.MODULE, row_details.MODULE_GLOBAL, row_advice.clear_global(tidy(name, libraries))
+        )
     elif root.kind == Kind.THREAD:
-        return replace(root, advice=Message(Code.FREED_ON_RETURN))
+        return replace(root, advice=row_advice.FREED_ON_RETURN)
     elif root.kind != Kind.VARIABLE:
         return root
     # All that lies beyond a graph is charged to the tensor that keeps the graph.
@@ -98,5 +101,9 @@ def name_holder(root: Root, chain: Sequence[Any], links: Mapping[int, Link]) -> 
         if link and link.role == Role.AUTOGRAD_GRAPH:
             chain = chain[:index]
             break
-    found = _recognise(root.name, chain[:40], lambda index: format_path(root.name, chain[: index + 1], links))
+
+    def path_to(index: int) -> str:
+        return tidy(format_path(root.name, chain[: index + 1], links), libraries)
+
+    found = _recognise(tidy(root.name, libraries), chain[:40], path_to)
     return Root(root.name, root.values, *found) if found else root

@@ -16,13 +16,12 @@ from gpumagic._libraries.protocol import Layout, Library, Pool, Span
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import count_of_other_threads, readable_libraries
 from gpumagic._records.kinds import Kind, Role
-from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey, ids_of
 from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.holders import is_hidden_holder, name_holder
-from gpumagic._snapshot.paths import tidy
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult
+from gpumagic._wording import row_advice
 
 HOST_RAM = "host RAM"
 
@@ -79,10 +78,10 @@ class Holding:
         return self._visible
 
 
-def named_by_largest(root: Root, walked: WalkResult, spans: Sequence[Span]) -> Root:
+def named_by_largest(root: Root, walked: WalkResult, spans: Sequence[Span], libraries: Sequence[Library]) -> Root:
     largest = max(spans, key=attrgetter("size")).array
     way = Ancestry(walked, [largest]).chain(largest)
-    return name_holder(root, way, walked.links)
+    return name_holder(root, way, walked.links, libraries)
 
 
 class Ownership:
@@ -138,7 +137,7 @@ class Ownership:
                 caches = [cache for library in self.libraries for cache in library.caches(ordinal)]
             for cache in caches:
                 if cache.contents:
-                    yield Root(cache.name, cache.contents, cache.kind, advice=Message(Code.RESET_FREES))
+                    yield Root(cache.name, cache.contents, cache.kind, advice=row_advice.RESET_FREES)
 
     def walker(
         self, reach: Reach, *, stop_at_variables: bool = True, skips_host_data: bool = False, share: float = 1
@@ -188,7 +187,7 @@ class Ownership:
             if root.kind == Kind.VARIABLE:
                 named.add(id(value))
             if walked.spans and stage is Stage.DATA and root.kind == Kind.VARIABLE and is_hidden_holder(value):
-                root = named_by_largest(root, walked, walked.spans)
+                root = named_by_largest(root, walked, walked.spans, self.libraries)
             if walked.spans or walked.stopped_at:
                 holdings.append(Holding(root, walked, walked.spans, stage))
         self.ran_out |= walker.ran_out
@@ -196,12 +195,6 @@ class Ownership:
 
     def library_of(self, value: object) -> Library | None:
         return self._walker.library_of(value)
-
-    def with_tidy_path(self, message: Message) -> Message:
-        if "path" not in message.arguments:
-            return message
-        path = tidy(message.arguments["path"], self.libraries)
-        return Message(message.code, **message.arguments | {"path": path})
 
     def role_of(self, holder: object) -> tuple[bool, Role]:
         roles = (library.holder_role(type(holder)) for library in self.libraries)

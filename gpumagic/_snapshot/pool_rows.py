@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from gpumagic._libraries.protocol import UNPOOLED_MANAGED, Pool
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import OUTSIDE_THE_POOLS, Row
-from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.messages import NOTHING
 from gpumagic._snapshot.caches import split_cache
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.ownership import Ownership
+from gpumagic._wording import row_advice, row_details
 
 _PINS_TO_NAME = 1000
 
@@ -17,24 +18,24 @@ def pool_rows(ownership: Ownership, pool: Pool, unnamed: int, quick: bool) -> It
     name = pool.name
     layout = ownership.layouts.get((pool.ordinal, pool.name))
     if layout and layout.rounding_bytes:
-        detail = Message(Code.BLOCK_ROUNDING, pool=name)
+        detail = row_details.block_rounding(pool=name)
         yield Row("hidden", Kind.ROUNDING, f"{name} block rounding", layout.rounding_bytes, detail, estimated=True)
     size = ownership.allocations.size_of(ownership.workspaces(pool))
     if size:
-        detail = Message(Code.REMADE_WHEN_NEEDED)
-        advice = Message(Code.RESET_FREES)
+        detail = row_details.REMADE_WHEN_NEEDED
+        advice = row_advice.RESET_FREES
         yield Row("hidden", Kind.WORKSPACES, "cuBLAS workspaces", size, detail, advice, estimated=True)
     if unnamed and pool.remainder:
         told = pool.remainder
         yield Row(told.part, told.kind, told.name, unnamed, told.detail, told.advice, estimated=told.part == "cache")
     elif unnamed:
         if ownership.threads:
-            code = Code.WAIT_FOR_THREADS
+            advice = row_advice.WAIT_FOR_THREADS
         elif quick:
-            code = Code.SEARCH_FURTHER
+            advice = row_advice.SEARCH_FURTHER
         else:
-            code = Code.TRACE_LINES
-        yield Row("unnamed", Kind.UNNAMED, f"unnamed in {name}", unnamed, Message(Code.HOLDER_NOT_FOUND), Message(code))
+            advice = row_advice.TRACE_LINES
+        yield Row("unnamed", Kind.UNNAMED, f"unnamed in {name}", unnamed, row_details.HOLDER_NOT_FOUND, advice)
     cache = split_cache(ownership, pool)
     left = cache.graph_bytes
     set_aside = layout.set_aside if layout else ()
@@ -47,14 +48,14 @@ def pool_rows(ownership: Ownership, pool: Pool, unnamed: int, quick: bool) -> It
     # Unnamed allocations may pin blocks that we cannot see.
     estimated = unnamed > 0 and pool.splits
     if cache.releasable_bytes:
-        detail = Message(Code.POOL_IN_USE, size=pool.live_bytes) if pool.advice else NOTHING
-        advice = pool.advice or Message(Code.RESET_FREES)
+        detail = row_details.pool_in_use(size=pool.live_bytes) if pool.advice else NOTHING
+        advice = pool.advice or row_advice.RESET_FREES
         yield Row("cache", Kind.CACHE, f"{name} cache", cache.releasable_bytes, detail, advice, estimated)
     if cache.stuck_bytes:
         owners = filter(None, map(ownership.owners.get, cache.pinned_by[:_PINS_TO_NAME]))
         names = tuple(dict.fromkeys(owner.root.name for owner in owners))
-        detail = Message(Code.PINNED_BY, names=names[:3])
-        advice = Message(Code.COMPACT if cache.movable_bytes else Code.ONLY_REUSABLE)
+        detail = row_details.pinned_by(names=names[:3])
+        advice = row_advice.COMPACT if cache.movable_bytes else row_advice.ONLY_REUSABLE
         yield Row("cache", Kind.STUCK, f"{name} cache, stuck", cache.stuck_bytes, detail, advice, estimated)
 
 
@@ -64,7 +65,7 @@ def outside_rows(ownership: Ownership, gpu_counters: GpuCounters, counted: int) 
     if ordinal is not None:
         managed += ownership.allocations.bytes_in((ordinal, UNPOOLED_MANAGED))
     if managed:
-        yield Row("outside", Kind.MANAGED, "managed memory", -managed, Message(Code.NOT_IN_THE_DRIVERS_FIGURE))
+        yield Row("outside", Kind.MANAGED, "managed memory", -managed, row_details.NOT_IN_THE_DRIVERS_FIGURE)
     rest = None if gpu_counters.process_bytes is None else gpu_counters.process_bytes - counted + managed
     stack = gpu_counters.stack
     stack_bytes = stack.reserved_above() if stack else 0
@@ -72,7 +73,7 @@ def outside_rows(ownership: Ownership, gpu_counters: GpuCounters, counted: int) 
         if rest is not None:
             stack_bytes = max(0, min(stack_bytes, rest))
             rest -= stack_bytes
-        detail = Message(Code.STACK_PER_THREAD, limit=stack.limit, threads=stack.threads)
-        advice = Message(Code.RESET_FREES_STACK)
+        detail = row_details.stack_per_thread(limit=stack.limit, threads=stack.threads)
+        advice = row_advice.RESET_FREES_STACK
         yield Row("outside", Kind.STACK, "per-thread stack", stack_bytes, detail, advice, estimated=True)
-    yield Row("outside", Kind.OUTSIDE, OUTSIDE_THE_POOLS, rest, Message(Code.OUTSIDE_THE_POOLS))
+    yield Row("outside", Kind.OUTSIDE, OUTSIDE_THE_POOLS, rest, row_details.OUTSIDE_THE_POOLS)

@@ -12,7 +12,7 @@ from typing import Any
 
 from gpumagic._heap.objects import all_objects, ids_in_object_arrays, listed_instances, program_roots, tracked_instances
 from gpumagic._heap.roots import Root, Roots
-from gpumagic._libraries.protocol import Span
+from gpumagic._libraries.protocol import Library, Span
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._snapshot.allocations import AllocationId
@@ -92,7 +92,7 @@ def _search_user_code(ownership: Ownership, walker: Walker) -> None:
         spans = _unowned(ownership, holding.spans)
         if spans:
             if holding.root.kind == Kind.VARIABLE:
-                holding.root = named_by_largest(holding.root, holding.walked, spans)
+                holding.root = named_by_largest(holding.root, holding.walked, spans, ownership.libraries)
             ownership.holdings.append(replace(holding, spans=spans))
     if len(ownership.holdings) > count:
         ownership.assign_owners()
@@ -153,7 +153,7 @@ def _search_heap(ownership: Ownership) -> None:
         walked = walker.walk([value for root in roots for value in root.values], until=wanted)
         if wanted <= walked.seen:
             break
-    ownership.holdings += holdings_by_root(roots, walked, _unowned(ownership, walked.spans))
+    ownership.holdings += holdings_by_root(roots, walked, _unowned(ownership, walked.spans), ownership.libraries)
     ownership.ran_out |= walker.ran_out
     ownership.assign_owners()
     if not walker.ran_out and not wanted <= walked.seen:
@@ -161,7 +161,9 @@ def _search_heap(ownership: Ownership) -> None:
         ownership.assign_owners()
 
 
-def holdings_by_root(roots: Sequence[Root], walked: WalkResult, spans: Sequence[Span]) -> Iterator[Holding]:
+def holdings_by_root(
+    roots: Sequence[Root], walked: WalkResult, spans: Sequence[Span], libraries: Sequence[Library]
+) -> Iterator[Holding]:
     """Splits one walk from many roots by where each chain starts. Each global of a module is a root."""
     by_value = {id(value): root for root in reversed(roots) for value in root.values}
     ancestry = Ancestry(walked, (span.array for span in spans))
@@ -174,7 +176,8 @@ def holdings_by_root(roots: Sequence[Root], walked: WalkResult, spans: Sequence[
             groups[tuple(map(id, chain[:length]))].append(span)
     for group in groups.values():
         chain = ancestry.chain(group[0].array)
-        yield Holding(name_holder(by_value[id(chain[0])], chain, walked.links), walked, group, Stage.MODULES)
+        named = name_holder(by_value[id(chain[0])], chain, walked.links, libraries)
+        yield Holding(named, walked, group, Stage.MODULES)
 
 
 def unreached_objects(reached: set[int]) -> list[Any]:

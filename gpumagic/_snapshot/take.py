@@ -9,13 +9,14 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.devices import Host, OtherProcess
 from gpumagic._records.ledger import LIVE_PARTS, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._snapshot.allocations import AllocationId, PoolKey
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
 from gpumagic._snapshot.holder_rows import RowKey, WantsPaths, all_paths, holder_rows, no_paths
 from gpumagic._snapshot.ownership import HOST_RAM, Ownership, host_side
 from gpumagic._snapshot.pool_rows import outside_rows, pool_rows
 from gpumagic._snapshot.search import QUICK_SHARE, Depth, search_for_owners
+from gpumagic._wording import report_notes
 
 
 @dataclass(frozen=True)
@@ -116,27 +117,27 @@ def _notes(
     ownership: Ownership, gpu_counters: GpuCounters, rows: Sequence[Row], has_memory: bool, quick: bool
 ) -> Iterator[Message]:
     if gpu_counters.fault:
-        yield Message(Code.FATAL_ERROR, error=gpu_counters.fault)
+        yield report_notes.fatal_error(error=gpu_counters.fault)
     yield from (pool.note for pool in gpu_counters.pools if pool.note)
-    yield from (Message(Code.UNCOUNTED, reason=reason) for reason in ownership.uncounted)
+    yield from (report_notes.uncounted(reason=reason) for reason in ownership.uncounted)
     last_error = gpu_counters.last_error or ownership.runtime.gpu_monitor.last_error(gpu_counters.gpu)
     if last_error:
-        yield Message(Code.FIGURES_UNKNOWN, reason=last_error)
+        yield report_notes.figures_unknown(reason=last_error)
     if gpu_counters.process_bytes is None and not last_error:
-        yield Message(Code.NO_PROCESS_FIGURE)
+        yield report_notes.NO_PROCESS_FIGURE
     if not (has_memory or last_error):
-        yield Message(Code.NO_DEVICE_FIGURE)
+        yield report_notes.NO_DEVICE_FIGURE
     if (rows[-1].size_bytes or 0) < 0:
-        yield Message(Code.DRIVER_COUNTS_LESS)
+        yield report_notes.DRIVER_COUNTS_LESS
     if not any(row.part == "unnamed" for row in rows):
         return
     yield from filter(None, (library.why_unnamed() for library in ownership.libraries))
     if ownership.threads:
-        yield Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads)
+        yield report_notes.not_read_beside_threads(threads=ownership.threads)
     if ownership.ran_out:
         share = QUICK_SHARE if quick else 1
         limit = max(1, ownership.runtime.settings.walk_limit // share)
-        yield Message(Code.SEARCH_LIMIT, limit=limit)
+        yield report_notes.search_limit(limit=limit)
 
 
 def _others(gpu_counters: GpuCounters, quick: bool) -> tuple[OtherProcess, ...] | None:

@@ -16,7 +16,6 @@ from gpumagic._process.threads import readable_libraries
 from gpumagic._records.explanations import Chain, Condition, Explanation
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import size_of_rows
-from gpumagic._records.messages import Code, Message
 from gpumagic._snapshot.allocations import AllocationId, id_of, ids_of
 from gpumagic._snapshot.chains import Ancestry, all_chains
 from gpumagic._snapshot.holder_rows import advice_for, path_along
@@ -34,6 +33,7 @@ from gpumagic._snapshot.search import (
 )
 from gpumagic._snapshot.take import raw_snapshot_of
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
+from gpumagic._wording import report_notes, row_advice, row_details
 
 _CHAINS_PER_ROOT = 4
 _CHAINS_FROM_MODULES = 20
@@ -61,17 +61,17 @@ class _FoundChains:
     def add(
         self, ownership: Ownership, root: Root, chain: list[Any], walked: WalkResult, ids: Set[AllocationId]
     ) -> None:
-        named = name_holder(root, chain, walked.links)
+        named = name_holder(root, chain, walked.links, ownership.libraries)
         for allocation in ids:
             self.roots[allocation][named.name] = None
         size = sum(map(self.sizes.__getitem__, ids))
-        detail = ownership.with_tidy_path(named.detail)
+        detail = named.detail
         advice = advice_for(ownership, named, size)
         if _passes_through_graph(chain, walked.links):
-            detail = Message(Code.SAVED_FOR_BACKWARD)
-            advice = Message(Code.DETACH)
+            detail = row_details.SAVED_FOR_BACKWARD
+            advice = row_advice.DETACH
         if len(ids) > 1:
-            detail = Message(Code.AND_MORE, count=len(ids) - 1, detail=detail)
+            detail = row_details.and_more(count=len(ids) - 1, detail=detail)
         path = path_along(ownership, named, chain, walked.links)
         found = Chain(named.name, named.kind, path, size, detail, advice)
         if all((known.root, known.path) != (found.root, found.path) for known in self.chains):
@@ -130,7 +130,7 @@ def explain_row(ownership: Ownership, name: str) -> Explanation | frozenset[Allo
     for ledger in raw_snapshot.ledgers:
         found += [row for row in ledger.rows if row.name.casefold() == wanted]
     if found:
-        notes = (Message(Code.ROW_SUMMARY, detail=row.detail, advice=row.advice) for row in found)
+        notes = (report_notes.row_summary(detail=row.detail, advice=row.advice) for row in found)
         return Explanation(found[0].name, size_of_rows(found), notes=tuple(dict.fromkeys(notes)))
     return None
 
@@ -160,13 +160,13 @@ def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subjec
     conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
     notes = []
     if findings.ran_out or subject.ran_out:
-        notes.append(Message(Code.MORE_HOLDERS_POSSIBLE))
+        notes.append(report_notes.MORE_HOLDERS_POSSIBLE)
     if ownership.threads:
-        notes.append(Message(Code.NOT_READ_BESIDE_THREADS, threads=ownership.threads))
+        notes.append(report_notes.not_read_beside_threads(threads=ownership.threads))
     if in_host_ram:
-        notes.append(Message(Code.IS_OFFLOADED, size=ownership.allocations.size_of(in_host_ram)))
+        notes.append(report_notes.is_offloaded(size=ownership.allocations.size_of(in_host_ram)))
     if findings.in_doubt:
-        notes.append(Message(Code.UNSEEN_REFERENCE, size=ownership.allocations.size_of(findings.in_doubt)))
+        notes.append(report_notes.unseen_reference(size=ownership.allocations.size_of(findings.in_doubt)))
     parts = holder_parts(subject.positions, findings.sizes) if subject.positions and len(findings.sizes) > 1 else ()
     return Explanation(name, sizes.total(), tuple(findings.chains), conditions, tuple(notes), tuple(parts))
 
@@ -277,7 +277,7 @@ def _search_program(ownership: Ownership, reach: Reach, findings: _FoundChains, 
     walked = walker.walk([value for root in roots for value in root.values])
     spans = list(concatenate.from_iterable(_on_target(ownership, walked.spans, findings.sizes.keys()).values()))
     by_value = {id(value): root for root in reversed(roots) for value in root.values}
-    for holding in holdings_by_root(roots, walked, spans):
+    for holding in holdings_by_root(roots, walked, spans, ownership.libraries):
         ids = set(ownership.allocations.ids_of_spans(holding.spans))
         for chain in _from_roots(all_chains(walked, [holding.spans[0].array], _CHAINS_FROM_MODULES), by_value):
             findings.add(ownership, by_value[id(chain[0])], chain, walked, ids)

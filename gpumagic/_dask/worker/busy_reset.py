@@ -12,15 +12,15 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger
-from gpumagic._records.messages import Code, Message
 from gpumagic._records.reset import GpuReset, ResetReport, Skipped, Step
 from gpumagic._reset.dry_run import cache_step
 from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
 from gpumagic._snapshot.take import take_raw_snapshot
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
+from gpumagic._wording import report_notes, skip_reasons
 
-_IN_USE = Skipped(Kind.BUSY, "FFT plans, workspaces and the stack", Message(Code.TASK_MAY_USE))
-_GRAPHS = Skipped(Kind.CACHE, "the caches", Message(Code.GRAPH_MAY_USE))
+_IN_USE = Skipped(Kind.BUSY, "FFT plans, workspaces and the stack", skip_reasons.TASK_MAY_USE)
+_GRAPHS = Skipped(Kind.CACHE, "the caches", skip_reasons.GRAPH_MAY_USE)
 
 
 def reset_beside_tasks(runtime: Runtime, namespace: Namespace, request: Request) -> ResetReport:
@@ -28,7 +28,7 @@ def reset_beside_tasks(runtime: Runtime, namespace: Namespace, request: Request)
     counters = read_counters(runtime)
     for gpu_counters in counters.gpus:
         if gpu_counters.fault:
-            raise Refused(Message(Code.FATAL_ERROR, error=gpu_counters.fault))
+            raise Refused(report_notes.fatal_error(error=gpu_counters.fault))
     covered = {gpu_counters.gpu.uuid: gpu_counters for gpu_counters in counters.gpus if request.covers(gpu_counters)}
     spared = bool(covered) and _may_have_graphs(runtime, namespace)
     steps: dict[str, list[Step]] = {}

@@ -12,8 +12,9 @@ from gpumagic._dask.messages import Owner, WorkerRequest
 from gpumagic._heap.roots import Root, Roots
 from gpumagic._libraries.protocol import Cache
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._snapshot.holder_rows import RowKey
+from gpumagic._wording import row_advice
 
 
 def _dicts_within(stores: Iterable[object]) -> Iterator[dict[Any, Any]]:
@@ -63,7 +64,7 @@ class WorkerNamespace:
             key = (root.kind, root.name)
             self.prefixes[key] = self.prefixes.get(key, frozenset()) | {str(root.detail)}
         for cache in self.caches:
-            entries.append(Root(cache.name, cache.contents, cache.kind, advice=Message(Code.RESET_FREES)))
+            entries.append(Root(cache.name, cache.contents, cache.kind, advice=row_advice.RESET_FREES))
         return Roots(entries, hosts=self.workers, code=self.question.code)
 
     def _group(self, store: Mapping[Hashable, object]) -> list[Root]:
@@ -73,8 +74,7 @@ class WorkerNamespace:
             owner = self.question.owners.get(key) or Owner(Kind.TASK, prefix)
             groups[owner, prefix][key] = value
         return [
-            Root(owner.name, (results,), owner.kind, Message(Code.NAME, text=prefix))
-            for (owner, prefix), results in groups.items()
+            Root(owner.name, (results,), owner.kind, Message(prefix)) for (owner, prefix), results in groups.items()
         ]
 
     def can_delete(self, name: str) -> bool:

@@ -83,7 +83,11 @@ class Adapter(Library):
         nbytes = ndarray.nbytes.__get__
         base = ndarray.base.__get__
         pool_of = self._pools.name_for
-        spans = self._spans_of_one_pool(arrays)
+        try:
+            spans = self._spans_of_one_pool(arrays)
+        except AttributeError:
+            # One of them is still being made, and has no pointer.
+            spans = None
         if spans is not None:
             bases = zip(arrays, map(base, arrays), strict=True) if thorough else ()
             links = [Link(array, ".base", whole, Role.BASE) for array, whole in bases if whole is not None]

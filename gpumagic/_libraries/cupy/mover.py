@@ -23,7 +23,8 @@ from gpumagic._libraries.moving import (
     Mover,
     StatefulModule,
 )
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
+from gpumagic._wording import skip_reasons
 
 _KNOWN_VERSIONS = ("13.", "14.")
 _PLAN_CACHE_PARTS = ("_Node", "_LinkedList")
@@ -74,22 +75,22 @@ class CupyInventory(Inventory):
         pointed_at = Counter(id(pointer.mem) for pointer in self._pointers)
         for pointer in self._pointers:
             if self._is_held_elsewhere(pointer, users):
-                yield pointer.ptr, Message(Code.POINTER_IS_HELD)
+                yield pointer.ptr, skip_reasons.POINTER_IS_HELD
         for holder, binding in self._state.bound_objects(self._find):
             if binding == ADDRESS:
-                yield int(holder), Message(Code.ADDRESS_IS_HELD)
+                yield int(holder), skip_reasons.ADDRESS_IS_HELD
         for memory in storage.memories(self._find):
             if storage.why_fixed(memory):
-                yield memory.ptr, Message(Code.ADDRESS_IS_WRAPPED)
+                yield memory.ptr, skip_reasons.ADDRESS_IS_WRAPPED
             elif self._is_held_elsewhere(memory, pointed_at):
-                yield memory.ptr, Message(Code.MEMORY_IS_HELD)
-        yield from ((pointer.ptr, Message(Code.EXPORTED)) for _, pointer in self._exported_pointers())
+                yield memory.ptr, skip_reasons.MEMORY_IS_HELD
+        yield from ((pointer.ptr, skip_reasons.EXPORTED) for _, pointer in self._exported_pointers())
         for array in self._state.address_holders(self._find):
             if array is None:
                 continue
             pointer = storage.pointer_of(array)
             if pointer is not None:
-                yield pointer.ptr, Message(Code.READ_BY_TEXTURE)
+                yield pointer.ptr, skip_reasons.READ_BY_TEXTURE
 
     def _bound_objects(self, caches: Sequence[Any], *, only_addresses: bool) -> list[Blocker]:
         freed = self._scan.freed_with(caches, _PLAN_CACHE_PARTS)

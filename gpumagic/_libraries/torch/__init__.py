@@ -51,7 +51,8 @@ from gpumagic._libraries.torch.training import TorchTraining
 from gpumagic._libraries.torch.watch import CounterWatch
 from gpumagic._libraries.tracing import Tracer
 from gpumagic._records.kinds import Kind, Role
-from gpumagic._records.messages import NOTHING, Code, Message
+from gpumagic._records.messages import NOTHING, Message
+from gpumagic._wording import report_notes
 
 _COMPONENTS = {
     "torch.sparse_coo": ("_indices", "_values"),
@@ -385,7 +386,7 @@ class Adapter(Library):
     def why_unnamed(self) -> Message:
         if self._graphs.shows_saved:
             return NOTHING
-        return Message(Code.GRAPHS_UNREAD, version=str(self._torch.__version__))
+        return report_notes.graphs_unread(version=str(self._torch.__version__))
 
     def stream_types(self) -> Sequence[type]:
         return (self._torch.cuda.Stream,)

@@ -13,7 +13,7 @@ from typing import Any
 
 from gpumagic._libraries.protocol import Layout, Pool, PoolRules, Remainder, Segment
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import Code, Message
+from gpumagic._wording import row_advice, row_details
 
 NAME = "PyTorch"
 _KIB, _MIB = 2**10, 2**20
@@ -126,18 +126,21 @@ def _compilers_pools(ordinal: int) -> list[Any]:
 
 def _set_aside(ordinal: int, free: Mapping[tuple[int, int], int]) -> list[tuple[Remainder, int]]:
     """Adds up the free bytes, which come by the id of their private pool, for each kind of pool."""
-    sizes: Counter[tuple[str, Code, Code]] = Counter()
+    sizes = Counter[Remainder]()
     for pool, size in free.items():
+        detail = row_details.set_aside_for_graphs(NAME)
         if pool in _compilers_pools(ordinal):
-            sizes["torch.compile's graph pool", Code.SET_ASIDE_FOR_GRAPHS, Code.RESET_COMPILER] += size
+            name = "torch.compile's graph pool"
+            advice = row_advice.RESET_COMPILER
         elif pool[0]:  # only a graph's own pool has this number
-            sizes["CUDA graph pools", Code.SET_ASIDE_FOR_GRAPHS, Code.DELETE_GRAPHS] += size
+            name = "CUDA graph pools"
+            advice = row_advice.DELETE_GRAPHS
         else:
-            sizes["private pools", Code.SET_ASIDE_PRIVATELY, Code.DELETE_POOL] += size
-    return [
-        (Remainder("cache", Kind.GRAPH_POOL, name, Message(detail, pool=NAME), Message(advice)), size)
-        for (name, detail, advice), size in sizes.items()
-    ]
+            name = "private pools"
+            detail = row_details.set_aside_privately(NAME)
+            advice = row_advice.DELETE_POOL
+        sizes[Remainder("cache", Kind.GRAPH_POOL, name, detail, advice)] += size
+    return list(sizes.items())
 
 
 def segments_of(torch: Any) -> Any:

@@ -26,7 +26,8 @@ from gpumagic._libraries.torch.allocator import LIVE, NAME, is_native, segments_
 from gpumagic._libraries.torch.storages import Swapper
 from gpumagic._libraries.torch.streams import OwnStreams, is_external, streams_on
 from gpumagic._libraries.torch.users import require_known_counts, unknown_users
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
+from gpumagic._wording import skip_reasons
 
 if TYPE_CHECKING:
     from gpumagic._libraries.torch import Adapter
@@ -123,16 +124,16 @@ class TorchInventory(Inventory):
         for key, (storage, ordinal) in self._storages.items():
             address = storage.data_ptr()
             if not self._is_own(storage):
-                yield address, Message(Code.SHARED_OR_BORROWED)
+                yield address, skip_reasons.SHARED_OR_BORROWED
             elif any(self._segment_of(address).get("segment_pool_id", ())):
-                yield address, Message(Code.IN_A_PRIVATE_POOL)
+                yield address, skip_reasons.IN_A_PRIVATE_POOL
             elif self._unknown_users[key] > 0:
-                yield address, Message(Code.USED_BY_COMPILED_CODE)
+                yield address, skip_reasons.USED_BY_COMPILED_CODE
             elif self.own_streams[ordinal].with_handle(self._home_of(storage)) is None:
-                yield address, Message(Code.ON_AN_EXTERNAL_STREAM)
+                yield address, skip_reasons.ON_AN_EXTERNAL_STREAM
         for holder in self._address_holders:
             if binding_of(type(holder)) == ADDRESS:
-                yield int(holder), Message(Code.ADDRESS_IS_HELD)
+                yield int(holder), skip_reasons.ADDRESS_IS_HELD
 
     def address_blockers(self) -> list[Blocker]:
         bindings = ((holder, binding_of(type(holder))) for holder in self._address_holders)

@@ -16,7 +16,7 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import LIVE_PARTS
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._records.reset import GpuReset, Restart, Step
 from gpumagic._snapshot.counters import GpuCounters, read_counters
 from gpumagic._snapshot.difference import unused
@@ -69,7 +69,7 @@ def destroy_failed_context(
             if gpu_counters is not None:
                 after = gpu_counters.process_bytes or 0
         freed = (ledger.process_bytes or ledger.live_bytes) - after
-        detail = Message(Code.NAME, text=format_list(holders[ledger.gpu.uuid]))
+        detail = Message(format_list(holders[ledger.gpu.uuid]))
         step = Step(Kind.CONTEXT, "the failed context", freed, detail)
         restart = Restart(0, 0, 0, lost_random_state=False, cuda_lost=True)
         results.append(

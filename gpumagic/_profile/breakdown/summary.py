@@ -11,7 +11,8 @@ from gpumagic._profile.breakdown.origins import Line, ModuleOf, Origin
 from gpumagic._profile.breakdown.replay import Label, Replay, Sample
 from gpumagic._records.breakdown import Accumulation, Breakdown, PeakLine, PeakPart, Series, Share
 from gpumagic._records.kinds import PeakRole, Phase
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
+from gpumagic._wording import peak_advice
 
 _MOST_SHARES = 20
 _PER_PASS = (PeakRole.ACTIVATIONS, PeakRole.TEMPORARIES)
@@ -165,30 +166,30 @@ def _advice(sizes: Mapping[Label, int], phase: Phase, replay: Replay, piled: int
     activations = sum(size for role, _, size in made if role is PeakRole.ACTIVATIONS)
     temporaries = sum(size for role, _, size in made if role is PeakRole.TEMPORARIES)
     if piled:
-        yield Message(Code.PASSES_PILE_UP, size=piled)
+        yield peak_advice.passes_pile_up(size=piled)
         return
     if phase is Phase.OPTIMISER:
         at_once = sum(
             size for role, purpose, size in made if role is PeakRole.TEMPORARIES and purpose.is_for_all_weights
         )
         if matters(at_once, 0.1):
-            yield Message(Code.FUSE_THE_OPTIMISER, size=at_once)
+            yield peak_advice.fuse_the_optimiser(size=at_once)
     elif activations and matters(activations + temporaries, 0.25):
-        yield Message(Code.FIT_THE_BATCH, size=activations + temporaries)
+        yield peak_advice.fit_the_batch(size=activations + temporaries)
     elif not (phase or replay.steps) and matters(temporaries, 0.5):
-        yield Message(Code.WORK_IN_PIECES, size=temporaries)
+        yield peak_advice.work_in_pieces(size=temporaries)
     used = sum(size for label, size in sizes.items() if label.role is PeakRole.ACTIVATIONS and label.was_used)
     if not replay.has_recomputed and matters(used, 0.35):
-        yield Message(Code.CHECKPOINT_ACTIVATIONS)
+        yield peak_advice.CHECKPOINT_ACTIVATIONS
     if phase is Phase.FORWARD and replay.steps and matters(totals[PeakRole.GRADIENTS], 0.1):
-        yield Message(Code.CLEAR_GRADIENTS_FIRST, size=totals[PeakRole.GRADIENTS])
+        yield peak_advice.clear_gradients_first(size=totals[PeakRole.GRADIENTS])
     states = Counter[str]()
     for label, size in sizes.items():
         if label.role is PeakRole.OPTIMISER_STATE and label.holder.partition(".")[0].isidentifier():
             states[label.holder] += size
     for name, size in states.most_common(1):
         if matters(size, 0.2) and "<" not in name:
-            yield Message(Code.OFFLOAD_THE_STATE, name=name, size=size)
+            yield peak_advice.offload_the_state(name=name, size=size)
     saved = sum(size for label, size in sizes.items() if label.is_saved)
     if not replay.steps and matters(saved, 0.25):
-        yield Message(Code.USE_NO_GRAD, size=saved)
+        yield peak_advice.use_no_grad(size=saved)

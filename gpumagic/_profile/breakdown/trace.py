@@ -19,11 +19,12 @@ from gpumagic._profile.capacity import capacity, stuck_bytes
 from gpumagic._profile.draining import draining
 from gpumagic._profile.peaks import is_within_rounding
 from gpumagic._records.breakdown import Breakdown
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import Message
 from gpumagic._records.report import GpuReport
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.take import RawSnapshot
+from gpumagic._wording import report_notes
 
 
 class PeakTrace:
@@ -105,7 +106,7 @@ class PeakTrace:
                 is_whole = not snapshot.uncounted and is_within_rounding(drift, breakdown.size_bytes)
                 self._breakdowns[ledger.gpu.uuid] = breakdown, is_whole
                 if any(label.origin and label.origin.purpose.is_compiled for label in highest(replay).sizes):
-                    self.notes.append(Message(Code.COMPILED_CODE))
+                    self.notes.append(report_notes.COMPILED_CODE)
 
     def _can_explain(self, counters: GpuCounters) -> bool:
         """Says whether a GPU's peak can be explained, and adds a note if not.
@@ -115,7 +116,7 @@ class PeakTrace:
         lost = {library.name for library, tracer in self._tracers if self._has_failed or not tracer.is_complete}
         names = sorted(lost & {pool.library for pool in counters.pools if pool.reserved_bytes})
         if names:
-            self.notes.append(Message(Code.NOT_TRACED, libraries=names))
+            self.notes.append(report_notes.not_traced(libraries=names))
         return not names
 
     def with_breakdown(self, report: GpuReport) -> GpuReport:
@@ -125,7 +126,7 @@ class PeakTrace:
         peak = max(report.peak_live_bytes, breakdown.size_bytes)
         is_whole = is_whole and is_within_rounding(peak - breakdown.size_bytes, peak)
         if not is_whole:
-            self.notes.append(Message(Code.NOT_TRACED, libraries=()))
+            self.notes.append(report_notes.not_traced(libraries=()))
         has_untraced = len(self._tracers) < len(self._runtime.libraries())
         method = report.peak_live_method
         bound = report.peak_bound_bytes
