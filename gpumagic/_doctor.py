@@ -5,13 +5,14 @@ installed from source or a wheel.
 """
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
+
+from packaging.version import InvalidVersion, Version
 
 from gpumagic._core.units import format_list
 from gpumagic._device.processes import sees_host_pids
@@ -125,8 +126,10 @@ def installed(distribution: str) -> str | None:
 
 def is_older(version: str | None, than: tuple[int, ...]) -> bool:
     """Says whether a version is older than another. It is not if it is unknown, or not a number."""
-    release = re.match(r"\d+(\.\d+)*", version or "")
-    return release is not None and tuple(map(int, release[0].split("."))) < than
+    try:
+        return Version(version or "").release < than
+    except InvalidVersion:
+        return False
 
 
 def install_cupy(driver_version: str | None) -> str:

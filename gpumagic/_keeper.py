@@ -17,7 +17,7 @@ import psutil
 
 from gpumagic._core.units import format_list, format_size
 from gpumagic._device import processes
-from gpumagic._device.bindings import bindings, checked
+from gpumagic._device.bindings import initialise
 from gpumagic._device.checkpoint import ProcessCheckpoint
 from gpumagic._device.parked_registry import ALIVE, ANSWER, STUCK, Sizes, resume_lock
 from gpumagic._device.processes import main_thread_seconds
@@ -126,7 +126,7 @@ class _Watch:
                 problem = free_memory_problem(self._gpu_monitor, self._sizes)
                 if not problem:
                     self._say("This code uses the GPU, so the parked kernel resumes.")
-                    checked(bindings().cuInit(0))
+                    initialise()
                     try:
                         ProcessCheckpoint(self._parent).restore(_announce_restore)
                     except CudaError as error:

@@ -48,3 +48,8 @@ def checked(answer: tuple[Any, ...]) -> Any:
     if answer[0]:
         raise CudaError(answer[0].name)
     return answer[-1]
+
+
+def initialise() -> None:
+    """Starts CUDA in this process, with no context. Only a helper process may, never the user's."""
+    checked(bindings().cuInit(0))

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from packaging.version import Version
+
 from gpumagic._core.patching import around_calls
 from gpumagic._libraries.cupy.pools import Pools, is_wrapper
 from gpumagic._libraries.cupy.trace import install_hook
@@ -124,7 +126,7 @@ class AllocatorWatch(Watch):
 
     def _wrap(self, allocate: Any, pool: Any, version: str, in_a_long_loop: Callable[[], None] | None) -> Any:
         # CuPy 13 adds up every live allocation for `used_bytes`, but has far fewer free blocks.
-        used = (lambda: pool.total_bytes() - pool.free_bytes()) if version < "14" else pool.used_bytes
+        used = (lambda: pool.total_bytes() - pool.free_bytes()) if Version(version).major < 14 else pool.used_bytes
         highs: dict[int, int] = defaultdict(lambda: -1)
         offsets: dict[int, int] = {}
         rises = self._rises
