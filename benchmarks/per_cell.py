@@ -46,7 +46,6 @@ torch.cuda.memory._record_memory_history(None)"""
 TOOLS = {
     "%gpumem on": ("{}", ["%gpumem on", "pass"], ["%gpumem off"]),
     "%%gpumem": ("%%gpumem\n{}", [], []),
-    "%%gpumem after a change": ("%%gpumem\n{}", ["t = t + 1"], []),
     "--lines": ("%%gpumem --lines\n{}", [], []),
     "--peak": ("%%gpumem --peak\n{}", [], []),
     "PyTorch's history": (_HISTORY, [], []),
