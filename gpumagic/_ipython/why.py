@@ -32,6 +32,8 @@ def explain(
     with runtime.looking():
         ownership = search_for_owners(runtime, namespace.roots(), Depth.WHOLE_HEAP)
         explanation = _answer(ownership, namespace, name, memory, last_rows)
+        # It may have the last reference to another thread's CUDA graph, which is safe to free only in this block.
+        del ownership
     if explanation is None:
         raise BadArgument(f"{subject!r} is neither an expression that works nor a row of a report ({problem})")
     return explanation

@@ -42,10 +42,12 @@ def take_raw_snapshot(
     wants_paths: WantsPaths = all_paths,
 ) -> RawSnapshot:
     """Reads what holds GPU memory now. A quick snapshot leaves out access paths and the search of the whole heap."""
+    depth = Depth.QUICK if quick else Depth.WHOLE_HEAP
     with runtime.looking():
-        depth = Depth.QUICK if quick else Depth.WHOLE_HEAP
-        ownership = search_for_owners(runtime, namespace.roots(), depth)
-        return raw_snapshot_of(ownership, quick=quick, reader=reader, wants_paths=wants_paths)
+        # No local may have the user's objects. It would outlive this block, and an interrupt's traceback keeps it.
+        return raw_snapshot_of(
+            search_for_owners(runtime, namespace.roots(), depth), quick=quick, reader=reader, wants_paths=wants_paths
+        )
 
 
 def paths_of_changes(old: RawSnapshot) -> WantsPaths:

@@ -91,10 +91,11 @@ def test_nothing_moves_beside_a_library_whose_arrays_cannot_be_read(moving_kerne
 
 
 @pytest.mark.parametrize("move", ["%gpuoffload a c\n%gpuoffload --undo", "%gpureset --compact"])
-def test_a_cupy_array_comes_back_on_its_stream_whichever_is_current(moving_kernel, move):
-    moving_kernel.run("""
-        # The pool takes a stream's handle only as a key.
-        first, second = (cp.cuda.stream._BaseStream(handle, 0) for handle in (4096, 8192))
+def test_a_cupy_array_comes_back_on_its_stream_whichever_is_current(request, moving_kernel, move):
+    # The stand-in makes no streams, and the pool takes a stream's handle only as a key.
+    stream = "cp.cuda.Stream()" if request.node.get_closest_marker("gpu") else "cp.cuda.stream._BaseStream(handle, 0)"
+    moving_kernel.run(f"""
+        first, second = ({stream} for handle in (4096, 8192))
         with first:
             cp.empty(64 * MIB, "u1")
             a, b = cp.empty(MIB, "u1"), cp.empty(MIB, "u1")
