@@ -58,11 +58,14 @@ class Measurement:
         self._still: tuple[GpuReport, ...] | None = None
         self.resume()
 
+    def _is_quick(self) -> bool:
+        return self._detail is Detail.CHEAP
+
     def _take_snapshot(self, reader: Reader | None, old: RawSnapshot | None = None) -> RawSnapshot:
         wants_paths: WantsPaths = all_paths
         if not self._is_kept:
             wants_paths = paths_of_changes(old) if old else no_paths
-        quick = self._detail is Detail.CHEAP
+        quick = self._is_quick()
         return take_raw_snapshot(self._runtime, self._namespace, quick=quick, reader=reader, wants_paths=wants_paths)
 
     def resume(self) -> None:

@@ -91,8 +91,9 @@ class Ownership:
     that made it.
     """
 
-    def __init__(self, runtime: Runtime, roots: Roots) -> None:
+    def __init__(self, runtime: Runtime, roots: Roots, *, may_list_heap: bool) -> None:
         self.runtime = runtime
+        self._may_list_heap = may_list_heap
         self.libraries, self.threads = readable_libraries(runtime)
         for library in self.libraries:
             library.release_stray_frames()
@@ -132,8 +133,9 @@ class Ownership:
             caches = []
             # The counters say what is wrong with a GPU that does not answer.
             with suppress(CudaError), self.runtime.driver.use_device(ordinal):
-                for library in self.libraries:
-                    library.find_pools(ordinal, all_instances)
+                if self._may_list_heap:
+                    for library in self.libraries:
+                        library.find_pools(ordinal, all_instances)
                 caches = [cache for library in self.libraries for cache in library.caches(ordinal)]
             for cache in caches:
                 if cache.contents:

@@ -63,7 +63,7 @@ class Depth(Enum):
 
 def search_for_owners(runtime: Runtime, roots: Roots, depth: Depth) -> Ownership:
     """Finds the owner of each allocation, going only as far as unexplained memory makes necessary."""
-    ownership = Ownership(runtime, roots)
+    ownership = Ownership(runtime, roots, may_list_heap=depth is not Depth.QUICK)
     whole_heap = depth is Depth.WHOLE_HEAP
     workspaces = _workspaces(ownership)
     # Without counters, nothing shows whether any bytes are left to find.

@@ -6,7 +6,9 @@ from tests.support.kernels import MIB
 # The stand-in cannot plan an FFT, so this goes into CuPy's real plan cache in a plan's place.
 PLANS = """
 def plan(count):
-    import cupy, types
+    import cupy, sys, types
+    # A real plan would have imported this, which needs cuFFT.
+    sys.modules.setdefault("cupy.cuda.cufft", types.ModuleType("cupy.cuda.cufft"))
     made = types.SimpleNamespace(gpus=None, work_area=mib(count).data)
     cupy.fft.config.get_plan_cache()[(count,)] = made
 
