@@ -5,13 +5,19 @@ nothing is moved while one is alive.
 """
 
 import enum
+import re
 import sys
+from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 from gpumagic._core.introspection import all_subclasses, class_name, globals_of, is_within, mro_of, package_of
 
 BINDINGS = ("cuda.bindings", "cuda.core")
 PACKAGES = ("cupy", "cupyx", "cupy_backends", *BINDINGS)
+_IMPORT = re.compile(r"\b(from|import) +cuda\b")
+# The names of the functions and classes that make graphs.
+_FOR_GRAPHS = re.compile(r"^(cu|cuda|CU)([gG]raph|StreamEndCapture)|^(Device|Graph)")
 # Elsewhere a class that is written in Python holds only other objects, which are judged by themselves.
 _LOW_LEVEL = (
     *("cupy.cuda", "cupy_backends", "cuda"),
@@ -210,6 +216,25 @@ def ids_of_constants() -> set[int]:
     """Gives the ids of the objects that the bindings make when they are imported, such as their default streams."""
     modules = [module for name, module in list(sys.modules.items()) if is_within(name, BINDINGS)]
     return {id(value) for module in modules for value in vars(module).values()}
+
+
+def are_bindings_in_use(cells: Sequence[str], packages: tuple[str, ...]) -> bool:
+    """Says whether a cell imports the bindings, or a module outside these packages has them among its globals."""
+    if any(_IMPORT.search(cell) for cell in cells):
+        return True
+    modules = {name: module for name, module in list(sys.modules.items()) if issubclass(type(module), ModuleType)}
+    part_ids = set()
+    for name, module in modules.items():
+        if name == "cuda" or is_within(name, BINDINGS):
+            part_ids.add(id(module))
+            parts = [value for key, value in list(globals_of(module).items()) if _FOR_GRAPHS.search(key)]
+            part_ids.update(map(id, filter(callable, parts)))
+    for name, module in modules.items():
+        if is_within(name, ("cuda", "gpumagic", *packages)):
+            continue
+        if not part_ids.isdisjoint(map(id, list(globals_of(module).values()))):
+            return True
+    return False
 
 
 def address_classes() -> list[type]:

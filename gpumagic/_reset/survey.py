@@ -1,14 +1,14 @@
 """All that a reset asks of the whole heap, from one look at it."""
 
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 from gpumagic._core.introspection import can_be_tracked
-from gpumagic._freeing.checks import graph_types, libraries_with_graphs
+from gpumagic._freeing.checks import libraries_with_graphs
 from gpumagic._freeing.plan import Request
 from gpumagic._heap.objects import all_instances, tracked_instances
 from gpumagic._heap.roots import Namespace
+from gpumagic._libraries.cuda_classes import BINDINGS, are_bindings_in_use, graph_classes
 from gpumagic._process.runtime import Runtime
 from gpumagic._snapshot.references import Unshared, unshared_memory
 
@@ -23,11 +23,17 @@ class Survey(NamedTuple):
 
 def take_survey(runtime: Runtime, namespace: Namespace, request: Request) -> Survey:
     libraries = runtime.libraries()
+    code = namespace.roots().code
     stream_types = [cls for library in libraries for cls in library.stream_types()]
     array_types = [cls for library in libraries for cls in library.array_types]
     tracked_types = list(filter(can_be_tracked, array_types))
+    wanted = [*stream_types, *tracked_types, *(cls for library in libraries for cls in library.graph_types())]
+    packages = tuple(package for library in libraries for package in library.packages)
+    # The collector does not list the bindings' graphs, and searching for such objects takes ten times as long.
+    if not all(map(can_be_tracked, wanted)) or are_bindings_in_use(code, packages):
+        wanted += graph_classes(*BINDINGS)
     with runtime.looking():
-        found = all_instances([*stream_types, *tracked_types, *chain.from_iterable(graph_types(runtime).values())])
+        found = all_instances(wanted)
         find = partial(tracked_instances, objects=found)
         roots = namespace.roots()
         # A dry run cannot look again once the names have gone.
