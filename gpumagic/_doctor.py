@@ -16,6 +16,7 @@ from packaging.version import InvalidVersion, Version
 
 from gpumagic._core.units import format_list
 from gpumagic._device.processes import sees_host_pids
+from gpumagic._libraries.imported import ADAPTERS, adapter_class
 from gpumagic._records.diagnosis import Check, Diagnosis
 from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._status.reading import GpuReading, Reading, read_once
@@ -28,7 +29,6 @@ INSTALL_LAB = "run `pip install 'jupyterlab>=4' numpy`, which is what the lab ex
 REINSTALL = "run the pip command that installed gpumagic again, with `--force-reinstall --no-deps --no-cache-dir`"
 
 _CUPY_BUILDS = {"cupy": None, "cupy-cuda11x": 11, "cupy-cuda12x": 12, "cupy-cuda13x": 13}
-_OTHERS = {"torch": "PyTorch", "jax": "JAX", "tensorflow": "TensorFlow", "numba": "Numba", "rmm": "RMM"}
 _ELSEWHERE = "if Jupyter runs from another environment, install gpumagic there too"
 
 
@@ -198,9 +198,14 @@ def _cuda_12_user(driver_version: str | None) -> str:
 
 
 def check_libraries(driver_version: str | None) -> Iterator[Check]:
-    found = [module for module in ("cupy", *_OTHERS) if module in sys.modules or find_spec(module)]
-    for module in found:
-        yield _check_cupy(driver_version) if module == "cupy" else _check_other(module)
+    # Looking for a module inside a package would import the package.
+    modules = {module.partition(".")[0]: module for module in ADAPTERS}
+    found = [package for package in modules if package in sys.modules or find_spec(package)]
+    for package in found:
+        if package == "cupy":
+            yield _check_cupy(driver_version)
+        else:
+            yield _check_other(package, adapter_class(modules[package]).name)
     if not found:
         yield Check("array library", "note", "none is installed", install_cupy(driver_version))
 
@@ -221,14 +226,13 @@ def _check_cupy(driver_version: str | None) -> Check:
     return Check("CuPy", "ok", "installed")
 
 
-def _check_other(module: str) -> Check:
-    subject = _OTHERS[module]
-    version = installed(module) or "installed"
+def _check_other(package: str, subject: str) -> Check:
+    version = installed(package) or "installed"
     if version.endswith("+cpu"):
         return Check(subject, "note", f"{version} cannot use a GPU", "install a CUDA build of it")
     if "+rocm" in version:
         return Check(subject, "fault", f"{version} is built for ROCm", "gpumagic supports only NVIDIA GPUs")
-    if module == "tensorflow":
+    if package == "tensorflow":
         return Check(subject, "note", f"{version}: its memory is counted, but its tensors cannot be named")
     return Check(subject, "ok", version)
 

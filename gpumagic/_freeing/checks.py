@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any
 
 from gpumagic._core.errors import Refused
 from gpumagic._core.units import format_size, format_threads
@@ -13,7 +12,8 @@ from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, CudaError, Stack
 from gpumagic._heap.objects import all_instances, tracked_instances
 from gpumagic._libraries.cuda_classes import BINDINGS, graph_classes
 from gpumagic._libraries.moving import Mover
-from gpumagic._libraries.protocol import Pool
+from gpumagic._libraries.protocol import Finder
+from gpumagic._libraries.readings import Pool
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import GpuThread, gpu_tasks, gpu_threads, working_threads
 from gpumagic._records.kinds import Kind
@@ -21,7 +21,6 @@ from gpumagic._records.ledger import Ledger
 from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
 from gpumagic._wording import report_notes
 
-Finder = Callable[[Sequence[type]], list[Any]]  # gives the instances of classes
 _HOST_RAM_MARGIN = 256 * 2**20
 _END_CAPTURE = "End the capture first, with `stream.end_capture()` in CuPy or `graph.capture_end()` in PyTorch."
 
@@ -52,7 +51,7 @@ def _fatal_error(runtime: Runtime, ordinal: int, wait: bool, find: Finder) -> st
     driver = runtime.driver
     try:
         with driver.use_device(ordinal):
-            streams = [stream for library in runtime.libraries() for stream in library.streams(find)]
+            streams = [stream for library in runtime.libraries() for stream in library.cuda_objects.streams(find)]
         if driver.is_capturing(ordinal, filter(None, streams)):
             raise Refused(f"A CUDA graph is being captured, and this would spoil it. {_END_CAPTURE}")
         if wait:
@@ -84,7 +83,7 @@ def refuse_beside(threads: Sequence[GpuThread], task: str) -> None:
 
 def graph_types(runtime: Runtime) -> dict[str, Sequence[type]]:
     """Gives the classes of CUDA graphs by library. One of CUDA's own bindings can replay any library's work."""
-    classes = {library.name: library.graph_types() for library in runtime.libraries()}
+    classes = {library.name: library.cuda_objects.graph_types() for library in runtime.libraries()}
     if runtime.driver.contexts():
         classes["cuda-bindings"] = graph_classes(*BINDINGS)
     return classes
@@ -110,7 +109,7 @@ def checkpoint_obstacle(runtime: Runtime, ledgers: Sequence[Ledger]) -> str:
     if runtime.tracing_natively:
         return "native allocations are being traced; park outside the measured block"
     for library in runtime.libraries():
-        if library.polls_the_gpu and library.has_used_gpu() is not False:
+        if library.threads.poll_the_gpu and library.has_used_gpu() is not False:
             problem = f"{library.name} polls the GPU from its own thread, and would not survive"
             return f"{problem}. Only a kernel restart frees all"
     obstacle = runtime.driver.checkpoint().obstacle()
@@ -141,7 +140,7 @@ def safe_stack_limit(runtime: Runtime, ordinal: int, stack: Stack, code: Iterabl
     """Gives the highest noted limit that no loaded CUDA kernel explains, and that the user may thus have chosen."""
     if stack.limit <= DEFAULT_STACK_LIMIT:
         return stack.limit
-    module_types = [cls for library in runtime.libraries() for cls in library.module_types]
+    module_types = [cls for library in runtime.libraries() for cls in library.cuda_objects.module_types]
     handles = [module.ptr for module in all_instances(module_types) if module.ptr]
     needs = runtime.driver.stack_needs(ordinal, handles)
     chosen = [limit for limit in (*runtime.stack_limits.get(ordinal, ()), stack.limit) if limit not in needs]

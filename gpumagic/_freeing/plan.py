@@ -8,7 +8,7 @@ from gpumagic._device.protocols import DEFAULT_STACK_LIMIT
 from gpumagic._freeing.checks import safe_stack_limit
 from gpumagic._heap.objects import program_roots
 from gpumagic._heap.roots import Root, least_worth_dropping
-from gpumagic._libraries.protocol import Pool
+from gpumagic._libraries.readings import Pool
 from gpumagic._process.threads import working_threads
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import NOTHING, Message

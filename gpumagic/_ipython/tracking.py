@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.namespace import ShellNamespace
-from gpumagic._libraries.protocol import Detail
+from gpumagic._libraries.watching import Detail
 from gpumagic._process.runtime import Runtime
 from gpumagic._profile.life_cycle import LifeCycle, Run
 

@@ -1,43 +1,47 @@
 """Goes on with a version of a library that its adapter cannot read, and keeps what is unknown from looking empty."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from gpumagic._core.errors import warn_on_fault
-from gpumagic._libraries.protocol import Findings, Library, Pool, Watch
+from gpumagic._libraries.protocol import Caches, Library
+from gpumagic._libraries.readings import Findings, Pool
+from gpumagic._libraries.watching import Watch
 
 _SIGNS_OF_ANOTHER_VERSION = (AttributeError, ImportError, KeyError, TypeError)
 # What each question gets in place of an answer. Those that make a reset safe have no such thing, and raise.
 _NO_ANSWERS: dict[str, object] = {
-    "are_all_users": False,
-    "caches": (),
     "describe": "array",
-    "holder_role": None,
-    "limit_bytes": None,
-    "native_cycles": (),
-    "native_references": (),
-    "pinned_bytes": None,
-    "pool_rules": None,
-    "pools": (),
     "failed_allocation": None,
-    "find_pools": None,
-    "trace": None,
+    "pools": (),
     "watch": None,
     "why_uncounted": "",
-    "why_unsupported": "",
+}
+_NO_ANSWERS_BY_PART: dict[str, dict[str, object]] = {
+    "allocator": {"find_pools": None, "limit_bytes": None, "pool_rules": None, "trace": None},
+    "caches": {"on_device": (), "pinned_bytes": None},
+    "naming": {"holder_role": None},
+    "references": {"are_all_users": False, "native_counts": (), "native_cycles": ()},
 }
 _COUNTING = {"pools", "why_uncounted"}
+
+
+class _UnknownCaches(Caches):
+    def pinned_bytes(self) -> None:
+        return None
 
 
 class UnreadableLibrary(Library):
     """Stands for a library whose adapter could not be made. Nothing about its memory is known."""
 
     array_types = ()
+    caches = _UnknownCaches()
 
     def __init__(self, adapter: type[Library]) -> None:
         self.name = adapter.name
         self.packages = adapter.packages
-        self.polls_the_gpu = adapter.polls_the_gpu
+        self.threads = adapter.threads
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         raise LookupError("this version is not built as expected")
@@ -47,9 +51,6 @@ class UnreadableLibrary(Library):
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
         return ()
-
-    def pinned_bytes(self) -> None:
-        return None
 
     def why_uncounted(self, cells: Sequence[str]) -> str:
         return _cannot_read_counters(self)
@@ -80,11 +81,17 @@ def with_fallbacks(library: Library, failures: set[str] | None = None) -> Librar
 
         return attempt
 
-    def unguarded(name: str) -> Callable[..., Any]:
+    def guarded_methods(owner: object, no_answers: dict[str, object]) -> dict[str, Callable[..., Any]]:
         # From the class, since a copy of an adapter starts with the guarded methods of the original.
-        return lambda *arguments: getattr(type(library), name)(library, *arguments)
+        unbound = {name: getattr(type(owner), name) for name in no_answers}
+        return {name: guarded(name, partial(method, owner), no_answers[name]) for name, method in unbound.items()}
 
-    methods = {name: guarded(name, unguarded(name), no_answer) for name, no_answer in _NO_ANSWERS.items()}
+    for part_name, no_answers in _NO_ANSWERS_BY_PART.items():
+        # The class's parts are shared by all adapters, and cannot fail.
+        part = vars(library).get(part_name)
+        if part:
+            vars(part).update(guarded_methods(part, no_answers))
+    methods = guarded_methods(library, _NO_ANSWERS)
 
     def pools(ordinal: int) -> list[Pool]:
         found = list(methods["pools"](ordinal))
@@ -104,7 +111,7 @@ def with_fallbacks(library: Library, failures: set[str] | None = None) -> Librar
         return _cannot_read_counters(library) if failed & _COUNTING else reason
 
     def beside_threads() -> Library:
-        return with_fallbacks(unguarded("beside_threads")(), failed)
+        return with_fallbacks(type(library).beside_threads(library), failed)
 
     vars(library).update(methods, pools=pools, watch=watch, why_uncounted=why_uncounted, beside_threads=beside_threads)
     return library

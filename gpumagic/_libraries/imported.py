@@ -24,6 +24,11 @@ ADAPTERS = {
 }
 
 
+def adapter_class(module: str) -> Any:
+    """Gives the class of the adapter for one of `ADAPTERS`. That does not import the library."""
+    return import_module(f"{__package__}.{ADAPTERS[module]}").Adapter
+
+
 def _is_ready(module: object) -> bool:
     # A mock or a lazy loader's placeholder has no file yet, and asking one for it would import it.
     if not issubclass(type(module), ModuleType) or class_name(type(module)) == "_LazyModule":
@@ -71,10 +76,10 @@ class ImportedLibraries(Libraries):
         return [self._adapters[name] for name in ADAPTERS if name in self._adapters]
 
     def _adopt(self, name: str) -> Library:
-        adapter_class = import_module(f"{__package__}.{ADAPTERS[name]}").Adapter
-        adapter: Library = UnreadableLibrary(adapter_class)
+        cls = adapter_class(name)
+        adapter: Library = UnreadableLibrary(cls)
         with warn_on_fault(f"read this version of {name}"):
-            adapter = with_fallbacks(adapter_class(sys.modules[name]))
+            adapter = with_fallbacks(cls(sys.modules[name]))
         return self._adapters.setdefault(name, adapter)
 
     @contextmanager

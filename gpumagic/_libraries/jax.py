@@ -10,20 +10,18 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from gpumagic._libraries.counters import CounterPeakWatch, Counters
-from gpumagic._libraries.oom import failed_allocation_in, message_of
-from gpumagic._libraries.protocol import (
-    Detail,
+from gpumagic._libraries.protocol import Allocator, Caches, Library, PollingThreads
+from gpumagic._libraries.readings import (
     FailedAllocation,
     Findings,
     Layout,
-    Library,
     Link,
-    Locator,
     Pool,
     Span,
-    Watch,
+    failed_allocation_in,
+    message_of,
 )
+from gpumagic._libraries.watching import CounterPeakWatch, Counters, Detail, Locator, Watch
 from gpumagic._records.messages import Message
 from gpumagic._wording import row_advice
 
@@ -45,22 +43,76 @@ def _fraction_setting() -> str:
     return _FRACTION if _FRACTION in read_options.__code__.co_consts else _OLD_FRACTION
 
 
+class _Backends(Allocator):
+    """The backends that JAX has started. Reading them starts none."""
+
+    def __init__(self, platform: str) -> None:
+        self.platform = platform
+        self.has_had_a_client = False
+        self._bridge = sys.modules["jax._src.xla_bridge"]
+
+    def clients(self) -> list[Any]:
+        clients = list(self._bridge._backends.values())
+        # JAX drops its clients with its pool, and in an exit handler.
+        self.has_had_a_client |= any(client.platform == self.platform for client in clients)
+        return clients
+
+    def statistics(self, ordinal: int) -> Any:
+        # jax.devices() would start the backends.
+        devices = [device for client in self.clients() for device in client.local_devices()]
+        for device in devices:
+            if device.platform == self.platform and device.local_hardware_id == ordinal:
+                return device.memory_stats()
+        return None
+
+    def limit_bytes(self, ordinal: int, total_bytes: int = 0) -> int | None:
+        statistics = self.statistics(ordinal) or {}
+        return statistics.get("bytes_limit")
+
+
+class _WholePool(Caches):
+    """JAX's pool, which goes only together with its clients."""
+
+    def __init__(self, jax: Any, array_type: type, backends: _Backends) -> None:
+        self._jax = jax
+        self._array_type = array_type
+        self._backends = backends
+
+    def pool_keepers(self) -> tuple[tuple[type, ...], tuple[type, ...]] | None:
+        clients = [client for client in self._backends.clients() if client.platform == self._backends.platform]
+        if not clients:
+            return None
+        # The clients can only go together, and an array or a device of an old one does not work with a new one.
+        keepers = (self._array_type, self._jax.Device, type(clients[0]), self._jax.stages.Compiled)
+        return keepers, (type(self._jax.jit(abs)),)
+
+    def drop_pool(self) -> bool:
+        self._jax.clear_caches()
+        gc.collect()
+        if any(client.live_arrays() for client in self._backends.clients()):
+            return False
+        import_module("jax.extend.backend").clear_backends()
+        self._jax.clear_caches()
+        gc.collect()
+        return True
+
+
 class Adapter(Library):
     """The `Library` for JAX."""
 
     name = "JAX"
-    platform = "gpu"
     packages = ("jax", "jaxlib")
     # XLA calls cuStreamQuery every few seconds, and closes the stream for good if that fails.
-    polls_the_gpu = True
+    threads = PollingThreads()
 
-    def __init__(self, jax: Any) -> None:
-        self._jax = jax
-        self._has_had_a_client = False
-        self._bridge = sys.modules["jax._src.xla_bridge"]
+    def __init__(self, jax: Any, platform: str = "gpu") -> None:
         self._error = jax.errors.JaxRuntimeError
         self._live_arrays = jax.live_arrays
-        self.array_types = (sys.modules["jax._src.array"].ArrayImpl,)
+        array_type = sys.modules["jax._src.array"].ArrayImpl
+        self.array_types = (array_type,)
+        self._backends = _Backends(platform)
+        self.allocator = self._backends
+        self.caches = _WholePool(jax, array_type, self._backends)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         spans = []
@@ -71,7 +123,7 @@ class Adapter(Library):
                 if array.is_deleted() or (array.sharding.memory_kind or "").startswith("pinned_host"):
                     continue
                 device, *others = array.sharding.device_set
-                if device.platform != self.platform:
+                if device.platform != self._backends.platform:
                     continue
                 if others:
                     shards = enumerate(array._arrays)
@@ -86,16 +138,8 @@ class Adapter(Library):
     def describe(self, array: Any) -> str:
         return f"jax {array.dtype} {array.shape}"
 
-    def _statistics(self, ordinal: int) -> Any:
-        # jax.devices() would start the backends.
-        devices = [device for client in self._clients() for device in client.local_devices()]
-        for device in devices:
-            if device.platform == self.platform and device.local_hardware_id == ordinal:
-                return device.memory_stats()
-        return None
-
     def pools(self, ordinal: int) -> Sequence[Pool]:
-        statistics = self._statistics(ordinal)
+        statistics = self._backends.statistics(ordinal)
         if not statistics:
             return ()
         live = statistics["bytes_in_use"]
@@ -105,7 +149,7 @@ class Adapter(Library):
         return [Pool(self.name, self.name, ordinal, reserved, live, None, layout, allocation_count, advice=_advice())]
 
     def _layout(self, ordinal: int, live_bytes: int) -> Layout:
-        spans, links = self.inspect(self._live_arrays(self.platform), False)
+        spans, links = self.inspect(self._live_arrays(self._backends.platform), False)
         spans += self.inspect([link.child for link in links], False).spans
         blocks = dict(sorted((span.address, span.size) for span in spans if span.ordinal == ordinal))
         # JAX does not say how large a block is, but it ends before the next one and is under twice its array.
@@ -117,36 +161,12 @@ class Adapter(Library):
         rounding = int(max(0, min(rest, room)))
         return Layout(blocks, blocks.values(), (), rounding_bytes=rounding, unlisted_bytes=rest - rounding)
 
-    def _clients(self) -> list[Any]:
-        clients = list(self._bridge._backends.values())
-        # JAX drops its clients with its pool, and in an exit handler.
-        self._has_had_a_client |= any(client.platform == self.platform for client in clients)
-        return clients
-
-    def pool_keepers(self) -> tuple[tuple[type, ...], tuple[type, ...]] | None:
-        clients = [client for client in self._clients() if client.platform == self.platform]
-        if not clients:
-            return None
-        # The clients can only go together, and an array or a device of an old one does not work with a new one.
-        keepers = (*self.array_types, self._jax.Device, type(clients[0]), self._jax.stages.Compiled)
-        return keepers, (type(self._jax.jit(abs)),)
-
-    def drop_pool(self) -> bool:
-        self._jax.clear_caches()
-        gc.collect()
-        if any(client.live_arrays() for client in self._clients()):
-            return False
-        import_module("jax.extend.backend").clear_backends()
-        self._jax.clear_caches()
-        gc.collect()
-        return True
-
     def has_used_gpu(self) -> bool:
-        self._clients()
-        return self._has_had_a_client
+        self._backends.clients()
+        return self._backends.has_had_a_client
 
     def _counters(self, ordinal: int) -> Counters:
-        statistics = self._statistics(ordinal)
+        statistics = self._backends.statistics(ordinal)
         if not statistics:
             # With its platform allocator JAX counts nothing, so all that it does has to be sampled.
             return Counters(allocations=None if self.has_used_gpu() else 0)
@@ -155,14 +175,10 @@ class Adapter(Library):
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch:
         return CounterPeakWatch(self._counters, ordinals)
 
-    def limit_bytes(self, ordinal: int, total_bytes: int = 0) -> int | None:
-        statistics = self._statistics(ordinal) or {}
-        return statistics.get("bytes_limit")
-
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)
         if not (issubclass(type(error), self._error | ValueError) and message.startswith("RESOURCE_EXHAUSTED")):
             return None
         failed = failed_allocation_in(self.name, message)
-        limit = self.limit_bytes(failed.ordinal or 0)
+        limit = self._backends.limit_bytes(failed.ordinal or 0)
         return failed._replace(limit_bytes=limit, limit_name=_fraction_setting())

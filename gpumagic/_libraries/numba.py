@@ -11,21 +11,10 @@ from gpumagic._core.patching import around_calls
 from gpumagic._device.driver import device_of_address
 from gpumagic._device.protocols import Extent
 from gpumagic._heap.objects import all_instances
-from gpumagic._libraries.counters import CounterPeakWatch, Counters
-from gpumagic._libraries.protocol import (
-    UNPOOLED_MANAGED,
-    Activity,
-    Detail,
-    FailedAllocation,
-    Findings,
-    Layout,
-    Library,
-    Locator,
-    Pool,
-    Span,
-    Watch,
-)
+from gpumagic._libraries.protocol import CudaObjects, Finder, Library, Naming
+from gpumagic._libraries.readings import UNPOOLED_MANAGED, FailedAllocation, Findings, Layout, Pool, Span
 from gpumagic._libraries.rescuing import Reader, Rescuer, strided_extent, values_of
+from gpumagic._libraries.watching import Activity, CounterPeakWatch, Counters, Detail, Locator, Watch
 
 _OUT_OF_MEMORY = 2
 
@@ -102,12 +91,24 @@ class _NumbaRescuer(Rescuer):
         self._array_type.copy_to_host = copy_to_host
 
 
+class _Naming(Naming):
+    copy_method = ".copy_to_device()"
+
+
+class _CudaObjects(CudaObjects):
+    def captured_arrays(self, find: Finder) -> list[Any]:
+        codegen = sys.modules.get("numba.cuda.codegen")
+        libraries = find([codegen.CUDACodeLibrary]) if codegen else ()
+        return [array for library in libraries for array in vars(library).get("referenced_objects", {}).values()]
+
+
 class Adapter(Library):
     """The `Library` for Numba."""
 
     name = "Numba"
-    copy_method = ".copy_to_device()"
     packages = ("numba", "numba_cuda", "llvmlite")
+    naming = _Naming()
+    cuda_objects = _CudaObjects()
 
     def __init__(self, cuda: Any) -> None:
         self._driver = cuda.cudadrv.driver
@@ -176,11 +177,6 @@ class Adapter(Library):
 
     def rescuer(self) -> Rescuer | None:
         return _NumbaRescuer(self._arrays) if self.has_used_gpu() else None
-
-    def captured_arrays(self, find: Callable[[Sequence[type]], list[Any]]) -> list[Any]:
-        codegen = sys.modules.get("numba.cuda.codegen")
-        libraries = find([codegen.CUDACodeLibrary]) if codegen else ()
-        return [array for library in libraries for array in vars(library).get("referenced_objects", {}).values()]
 
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         if type(error).__name__ != "CudaAPIError" or vars(error).get("code") != _OUT_OF_MEMORY:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Protocol
 
 from gpumagic._core.errors import GpuMagicError
 from gpumagic._device.protocols import Extent
-from gpumagic._libraries.protocol import Span
+from gpumagic._libraries.readings import Span
 
 Reader = Callable[[Extent], memoryview | None]  # gives what was there on the GPU, or None if it has no copy
 

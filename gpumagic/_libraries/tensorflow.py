@@ -4,8 +4,9 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from gpumagic._libraries.counters import CounterPeakWatch, Counters
-from gpumagic._libraries.protocol import Detail, Findings, Library, Locator, Pool, Remainder, Watch
+from gpumagic._libraries.protocol import Library, PollingThreads
+from gpumagic._libraries.readings import Findings, Pool, Remainder
+from gpumagic._libraries.watching import CounterPeakWatch, Counters, Detail, Locator, Watch
 from gpumagic._records.kinds import Kind
 from gpumagic._wording import report_notes, row_details
 
@@ -19,7 +20,7 @@ class Adapter(Library):
     name = "TensorFlow"
     array_types = ()
     packages = ("tensorflow",)
-    polls_the_gpu = True  # it is built on the same runtime as JAX
+    threads = PollingThreads()  # it is built on the same runtime as JAX
 
     def __init__(self, tensorflow: Any) -> None:
         self._config = tensorflow.config

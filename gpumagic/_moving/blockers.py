@@ -85,7 +85,7 @@ class FixedAddresses:
                 shared = skip_reasons.shared_with_library(library=library.name)
                 fix(library, all_instances(library.array_types), shared)
             # What was captured may be a wrapper of the array.
-            captured = _with_attributes(library.captured_arrays(all_instances))
+            captured = _with_attributes(library.cuda_objects.captured_arrays(all_instances))
             fix(own, captured, skip_reasons.compiled_into_a_kernel(library=library.name))
         self._addresses = sorted(self._reasons)
 

@@ -12,7 +12,8 @@ from gpumagic._freeing.checks import lack_of_host_ram, release_pools
 from gpumagic._freeing.plan import Request
 from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.moving import Block, Inventory, Mover, SegmentInUse
-from gpumagic._libraries.protocol import Library, Pool
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.readings import Pool
 from gpumagic._moving.blockers import FixedAddresses, as_list, find_holders, inventory_for, owner_name
 from gpumagic._moving.transfer import failing_as, move_to_gpu, move_to_host
 from gpumagic._process.runtime import Progress, Runtime
@@ -142,7 +143,7 @@ def whole_pool_keepers(
 
     `going` is for a dry run.
     """
-    keepers = library.pool_keepers()
+    keepers = library.caches.pool_keepers()
     if keepers is None:
         return None
     roots = namespace.roots()

@@ -233,7 +233,7 @@ def _keep_what_fits(runtime: Runtime, ordinal: int, plan: _Plan, counters: GpuCo
     libraries = {library.name: library for library in runtime.libraries()}
     for mover, blocks in plan.blocks.items():
         with runtime.driver.use_device(ordinal):
-            limit = libraries[mover.name].limit_bytes(ordinal, memory.total_bytes) if memory else None
+            limit = libraries[mover.name].allocator.limit_bytes(ordinal, memory.total_bytes) if memory else None
         if limit:
             allowed = limit - sum(pool.live_bytes for pool in counters.pools if pool.library == mover.name)
         else:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from gpumagic._libraries.protocol import Site
 from gpumagic._libraries.tracing import Frame
+from gpumagic._libraries.watching import Site
 
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent), "<frozen", "<string>")
 

@@ -206,7 +206,7 @@ def _own_frames(frames: Sequence[FrameType], libraries: Sequence[Library]) -> Se
     """Picks the frames of a stack, innermost first, that tell what it may do."""
     modules = list(map(_module_of, frames))
     starter = next((module for module in reversed(modules) if not _is_standard(module)), "")
-    if is_within(starter, ("gpumagic", *(module for library in libraries for module in library.host_threads))):
+    if is_within(starter, ("gpumagic", *(module for library in libraries for module in library.threads.host_modules))):
         return ()
     if not any(is_within(module, _RUNNERS) for module in modules):
         return frames
@@ -299,7 +299,7 @@ def count_of_other_threads() -> int:
 
 def readable_libraries(runtime: Runtime) -> Readable:
     libraries = runtime.libraries()
-    threads = working_threads(runtime, [library for library in libraries if not library.is_thread_safe])
+    threads = working_threads(runtime, [library for library in libraries if not library.threads.is_safe_to_read])
     if threads:
         libraries = [library.beside_threads() for library in libraries]
     return Readable(libraries, [thread.name for thread in threads])

@@ -39,7 +39,7 @@ def capacity(
             own_pools = [pool for pool in used_pools if pool.library == library.name]
             if not own_pools:
                 continue
-            limit = library.limit_bytes(ordinal, memory.used_bytes + memory.free_bytes)
+            limit = library.allocator.limit_bytes(ordinal, memory.used_bytes + memory.free_bytes)
             if limit is not None:
                 room = min(room, limit - sum(pool.live_bytes for pool in own_pools))
     # Many small gaps are of little use, while one large gap is as good as free memory.

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from gpumagic._libraries.protocol import Site, SiteEvent
+from gpumagic._libraries.watching import Site, SiteEvent
 from gpumagic._process.sites import Source
 from gpumagic._records.ledger import Item
 from gpumagic._records.report import SourceLine

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gpumagic._device.processes import resident_bytes
 from gpumagic._device.protocols import CudaError
 from gpumagic._heap.roots import Namespace
-from gpumagic._libraries.protocol import Detail, Locator
+from gpumagic._libraries.watching import Detail, Locator
 from gpumagic._process.runtime import Runtime
 from gpumagic._profile.peaks import PeakWatch
 from gpumagic._profile.sampler import Sampler

@@ -8,14 +8,13 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from gpumagic._libraries.protocol import Site, SiteEvent
+from gpumagic._core.introspection import is_within
 from gpumagic._libraries.tracing import MAX_EVENTS, stack_from
+from gpumagic._libraries.watching import Site, SiteEvent
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.sites import Source
 from gpumagic._records.report import NativeSite
 
-# These give no events by which their pools' growth could be known, but grow them from their own code.
-_POOLED_PACKAGES = ("jax.", "jaxlib.", "numba.", "rmm.", "tensorflow.")
 _CLOCK_SLACK_NS = 50_000
 
 
@@ -24,7 +23,8 @@ class _Allocation:
     time_ns: int
     size: int
     site: Site | None
-    is_pools: bool
+    caller: str  # the module
+    is_pools: bool = False
     is_freed: bool = False
 
 
@@ -35,6 +35,7 @@ class NativeTrace:
     """
 
     def __init__(self, runtime: Runtime, source: Source) -> None:
+        self._runtime = runtime
         self._source = source
         self._by_address: dict[int, list[_Allocation]] = defaultdict(list)
         self._count = 0
@@ -51,9 +52,9 @@ class NativeTrace:
         if self.is_complete:
             self._count += 1
             caller = sys._getframe(1).f_back
-            is_pools = caller is not None and f"{caller.f_globals.get('__name__')}.".startswith(_POOLED_PACKAGES)
+            module = str(caller.f_globals.get("__name__")) if caller else ""
             site = self._source.locate(stack_from(caller))
-            self._by_address[address].append(_Allocation(time.time_ns(), size, site, is_pools))
+            self._by_address[address].append(_Allocation(time.time_ns(), size, site, module))
 
     def _freed(self, address: int) -> None:
         if address in self._by_address:
@@ -74,10 +75,13 @@ class NativeTrace:
             if allocations:
                 index = bisect_right(allocations, time_ns + _CLOCK_SLACK_NS, key=lambda allocation: allocation.time_ns)
                 allocations[max(0, index - 1)].is_pools = True
+        # These give no events by which their pools' growth could be known, but grow them from their own code.
+        silent = [library for library in self._runtime.libraries() if not library.allocator.reports_allocations]
+        packages = tuple(package for library in silent for package in library.packages)
         groups: dict[Site | None, list[_Allocation]] = defaultdict(list)
         for allocations in self._by_address.values():
             for allocation in allocations:
-                if not allocation.is_pools:
+                if not (allocation.is_pools or is_within(allocation.caller, packages)):
                     groups[allocation.site].append(allocation)
         sites = [
             NativeSite(

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from gpumagic._core.errors import warn_on_fault
 from gpumagic._core.interrupts import interrupts_held
-from gpumagic._libraries.protocol import Activity, Detail, Library, Locator, SiteEvent, Watch
+from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.tracing import in_order, levels_of
+from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._process.runtime import Runtime
 from gpumagic._profile.draining import draining
 from gpumagic._profile.sampler import Sampler, Samples

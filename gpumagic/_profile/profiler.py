@@ -7,8 +7,8 @@ from gpumagic._core.errors import BudgetExceeded
 from gpumagic._core.units import format_size
 from gpumagic._device.protocols import Unavailable
 from gpumagic._heap.roots import Namespace
-from gpumagic._libraries.protocol import Detail
 from gpumagic._libraries.tracing import MAX_EVENTS
+from gpumagic._libraries.watching import Detail
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.sites import Source
 from gpumagic._profile.breakdown.trace import PeakTrace

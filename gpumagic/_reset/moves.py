@@ -147,7 +147,7 @@ class CompactStep:
     def perform(self, meter: Meter, progress: Progress) -> None:
         for library in self._whole_pools_to_drop():
             with meter.step(Kind.OUTSIDE, "the pools' own overhead"):
-                if not library.drop_pool():
+                if not library.caches.drop_pool():
                     self._note_kept_pool(library, ["arrays that `%gpumem` lists"])
         for mover, ordinal in product(self._movers, self._ordinals):
             plan = plan_compaction(self._runtime, self._namespace, mover, ordinal)

@@ -211,7 +211,7 @@ def _perform(
             _release(runtime, plan, meter, gpu_counters.gpu.cuda_index)
     if request.uuids is None and not plan.graphs:
         for library in runtime.libraries():
-            library.release_pinned()
+            library.caches.release_pinned()
     try:
         if moving:
             moving.perform(meter, progress)
@@ -236,7 +236,7 @@ def _release(runtime: Runtime, plan: Plan, meter: Meter, ordinal: int) -> None:
         libraries = () if plan.graphs else runtime.libraries()
         for library in libraries:
             # A cache with contents is this thread's own. Any other is shared by all.
-            clearable = (cache for cache in library.caches(ordinal) if cache.contents or not plan.threads)
+            clearable = (cache for cache in library.caches.on_device(ordinal) if cache.contents or not plan.threads)
             for cache in clearable:
                 with meter.step(cache.kind, cache.name):
                     cache.clear()

@@ -24,10 +24,11 @@ class Survey(NamedTuple):
 def take_survey(runtime: Runtime, namespace: Namespace, request: Request) -> Survey:
     libraries = runtime.libraries()
     code = namespace.roots().code
-    stream_types = [cls for library in libraries for cls in library.stream_types()]
+    stream_types = [cls for library in libraries for cls in library.cuda_objects.stream_types()]
     array_types = [cls for library in libraries for cls in library.array_types]
     tracked_types = list(filter(can_be_tracked, array_types))
-    wanted = [*stream_types, *tracked_types, *(cls for library in libraries for cls in library.graph_types())]
+    graph_types = [cls for library in libraries for cls in library.cuda_objects.graph_types()]
+    wanted = [*stream_types, *tracked_types, *graph_types]
     packages = tuple(package for library in libraries for package in library.packages)
     # The collector does not list the bindings' graphs, and searching for such objects takes ten times as long.
     if not all(map(can_be_tracked, wanted)) or are_bindings_in_use(code, packages):

@@ -7,21 +7,10 @@ from functools import partial
 from typing import Any
 
 from gpumagic._libraries.moving import HostBlock, Mover
-from gpumagic._libraries.protocol import (
-    Activity,
-    Detail,
-    FailedAllocation,
-    Findings,
-    Libraries,
-    Library,
-    Locator,
-    Pool,
-    PoolRules,
-    SiteEvent,
-    Span,
-    Watch,
-)
+from gpumagic._libraries.protocol import Allocator, Libraries, Library
+from gpumagic._libraries.readings import FailedAllocation, Findings, Pool, PoolRules, Span
 from gpumagic._libraries.tracing import MAX_EVENTS, QueueTracer, Tracer, stack_from
+from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._simulator.arrays import ndarray
 from gpumagic._simulator.mover import SimulatedMover, SimulatedRescuer
 from gpumagic._simulator.pool import OutOfMemoryError, this_pool
@@ -64,10 +53,23 @@ class _Tracer(QueueTracer):
         this_pool().listeners.remove(self._listener)
 
 
+class SimulatedAllocator(Allocator):
+    reports_allocations = True
+
+    def pool_rules(self) -> PoolRules:
+        return PoolRules()
+
+    def trace(self) -> Tracer:
+        return _Tracer()
+
+
 class SimulatedLibrary(Library):
     name = _NAME
     array_types = (ndarray,)
     packages = ("gpumagic._simulator",)
+
+    def __init__(self) -> None:
+        self.allocator = SimulatedAllocator()
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         spans = []
@@ -103,9 +105,6 @@ class SimulatedLibrary(Library):
     def rescuer(self) -> SimulatedRescuer:
         return SimulatedRescuer()
 
-    def pool_rules(self) -> PoolRules:
-        return PoolRules()
-
     def has_used_gpu(self) -> bool:
         return True
 
@@ -114,9 +113,6 @@ class SimulatedLibrary(Library):
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> _Watch:
         return _Watch(detail, locate)
-
-    def trace(self) -> Tracer:
-        return _Tracer()
 
 
 class SimulatedLibraries(Libraries):

@@ -11,7 +11,7 @@ from itertools import compress, filterfalse, repeat
 from operator import attrgetter, eq, lshift, rshift
 from typing import Any, NewType, TypeVar
 
-from gpumagic._libraries.protocol import UNPOOLED, Layout, Pool, Span
+from gpumagic._libraries.readings import UNPOOLED, Layout, Pool, Span
 
 AllocationId = NewType("AllocationId", int)
 _ALIGNED_BITS = 8

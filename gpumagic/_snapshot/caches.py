@@ -7,7 +7,7 @@ from operator import add, ne
 from typing import NamedTuple
 
 from gpumagic._device.protocols import CudaError
-from gpumagic._libraries.protocol import Pool, Segment
+from gpumagic._libraries.readings import Pool, Segment
 from gpumagic._snapshot.allocations import AllocationId, address_of, addresses_of, id_of
 from gpumagic._snapshot.ownership import Ownership
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from gpumagic._core.interrupts import holds_interrupts
 from gpumagic._device.protocols import CudaError, Stack, Unavailable
-from gpumagic._libraries.protocol import Pool
+from gpumagic._libraries.readings import Pool
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.devices import Gpu
 
@@ -68,7 +68,7 @@ def read_counters(runtime: Runtime, *, with_stack: bool = True) -> ProcessCounte
     try:
         cards = runtime.gpu_monitor.gpus()
     except Unavailable as error:
-        unsupported = (library.why_unsupported() for library in runtime.libraries())
+        unsupported = (library.unsupported_reason for library in runtime.libraries())
         reason = next(filter(None, unsupported), str(error))
     # With no cards and no library there is nothing to find, and loading the driver's bindings takes time.
     contexts = runtime.driver.contexts() if cards or runtime.libraries() else {}

@@ -9,7 +9,7 @@ from itertools import compress, groupby, islice, repeat
 from operator import attrgetter, eq, ge, sub
 
 from gpumagic._heap.roots import Root, least_worth_dropping
-from gpumagic._libraries.protocol import Link, Span
+from gpumagic._libraries.readings import Link, Span
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, RoleBytes, Row
 from gpumagic._records.messages import NOTHING, Message
@@ -183,7 +183,7 @@ class _RowWriter:
             return detail(), row_advice.DETACH if is_loss else row_advice.NO_GRAD
         waste, visible = self._waste_of_views()
         if library and waste > max(_WASTE_WORTH_TELLING, self.size // 2):
-            return detail(view_bytes=visible), row_advice.copy_view(method=library.copy_method)
+            return detail(view_bytes=visible), row_advice.copy_view(method=library.naming.copy_method)
         return detail(), NOTHING
 
     def _waste_of_views(self) -> tuple[int, int]:

@@ -9,7 +9,8 @@ from types import CellType, FrameType, FunctionType
 from typing import Any
 
 from gpumagic._heap.roots import Root
-from gpumagic._libraries.protocol import Library, Link
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.readings import Link
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.messages import Message
 from gpumagic._snapshot.paths import FRAME_ATTRIBUTES, format_path, frame_of, local_name, tidy

@@ -12,7 +12,8 @@ from operator import attrgetter
 from gpumagic._device.protocols import CudaError
 from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Root, Roots
-from gpumagic._libraries.protocol import Layout, Library, Pool, Span
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.readings import Layout, Pool, Span
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import count_of_other_threads, readable_libraries
 from gpumagic._records.kinds import Kind, Role
@@ -96,7 +97,7 @@ class Ownership:
         self._may_list_heap = may_list_heap
         self.libraries, self.threads = readable_libraries(runtime)
         for library in self.libraries:
-            library.release_stray_frames()
+            library.references.release_stray_frames()
         self.roots = replace(roots, entries=[*roots.entries, *self._cache_roots()])
         self.holdings: list[Holding] = []
         self.owners: dict[AllocationId, Holding] = {}
@@ -135,8 +136,8 @@ class Ownership:
             with suppress(CudaError), self.runtime.driver.use_device(ordinal):
                 if self._may_list_heap:
                     for library in self.libraries:
-                        library.find_pools(ordinal, all_instances)
-                caches = [cache for library in self.libraries for cache in library.caches(ordinal)]
+                        library.allocator.find_pools(ordinal, all_instances)
+                caches = [cache for library in self.libraries for cache in library.caches.on_device(ordinal)]
             for cache in caches:
                 if cache.contents:
                     yield Root(cache.name, cache.contents, cache.kind, advice=row_advice.RESET_FREES)
@@ -199,7 +200,7 @@ class Ownership:
         return self._walker.library_of(value)
 
     def role_of(self, holder: object) -> tuple[bool, Role]:
-        roles = (library.holder_role(type(holder)) for library in self.libraries)
+        roles = (library.naming.holder_role(type(holder)) for library in self.libraries)
         return next(filter(None, roles), (False, Role.OTHER))
 
     def assign_owners(self) -> None:

@@ -21,7 +21,8 @@ from typing import Any
 
 from gpumagic._core.introspection import attribute_dict, class_name, dict_of, mro_of
 from gpumagic._heap.roots import frame_locals
-from gpumagic._libraries.protocol import Library, Link
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.readings import Link
 
 _LONGEST_CHAIN = 40
 
@@ -149,7 +150,7 @@ def format_path(start: str, chain: Sequence[Any], links: Mapping[int, Link]) -> 
 def tidy(path: str, libraries: Sequence[Library]) -> str:
     """Rewrites a path as the libraries' users would write it."""
     for library in libraries:
-        path = library.tidy_path(path)
+        path = library.naming.tidy_path(path)
     return path
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpumagic._libraries.protocol import UNPOOLED_MANAGED, Pool
+from gpumagic._libraries.readings import UNPOOLED_MANAGED, Pool
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import OUTSIDE_THE_POOLS, Row
 from gpumagic._records.messages import NOTHING

@@ -31,13 +31,13 @@ def held_by_others(
     """Lists the objects that Python or compiled code refers to from outside the others and `holders`."""
     native = Counter(known)
     for library in libraries:
-        native.update(dict(library.native_references(objects)))
+        native.update(dict(library.references.native_counts(objects)))
     return held_from_outside(objects, holders, native)
 
 
 def in_native_cycles(libraries: Sequence[Library], objects: list[Any]) -> list[Any]:
     """Lists the objects that the collector cannot free even if nothing else refers to them."""
-    tied = {key for library in libraries for key, _ in library.native_cycles(objects)}
+    tied = {key for library in libraries for key, _ in library.references.native_cycles(objects)}
     return [value for value in objects if id(value) in tied] if tied else []
 
 
@@ -152,9 +152,10 @@ def _sole(libraries: Sequence[Library], going: list[Any]) -> Unshared:
         users = defaultdict(list)
         for span in inspect(library, arrays, thorough=False).spans:
             users[id_of(span.address)].append(span.array)
-        are_all = library.are_all_users(list(chain.from_iterable(users.values())))
-        sole = {key: sharers for key, sharers in users.items() if are_all or library.are_all_users(sharers)}
+        references = library.references
+        are_all = references.are_all_users(list(chain.from_iterable(users.values())))
+        sole = {key: sharers for key, sharers in users.items() if are_all or references.are_all_users(sharers)}
         ids.update(sole)
         allocations = {id(array): key for key, sharers in sole.items() for array in sharers}
-        cycles += [(allocations[key], cut) for key, cut in library.native_cycles(arrays) if key in allocations]
+        cycles += [(allocations[key], cut) for key, cut in references.native_cycles(arrays) if key in allocations]
     return Unshared(ids, cycles)

@@ -12,7 +12,8 @@ from typing import Any
 
 from gpumagic._heap.objects import all_objects, ids_in_object_arrays, listed_instances, program_roots, tracked_instances
 from gpumagic._heap.roots import Root, Roots
-from gpumagic._libraries.protocol import Library, Span
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.readings import Span
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._snapshot.allocations import AllocationId
@@ -104,7 +105,7 @@ def spans_of_arrays(ownership: Ownership, objects: list[Any]) -> list[Span]:
     spans = []
     for library in ownership.libraries:
         found = inspect(library, tracked_instances(library.array_types, arrays), thorough=False).spans
-        whole = [span for span in found if not issubclass(type(span.array), library.handle_types)]
+        whole = [span for span in found if not issubclass(type(span.array), library.naming.handle_types)]
         taken = {span.address for span in whole}
         spans += [*whole, *(span for span in found if span.address not in taken)]
     return spans

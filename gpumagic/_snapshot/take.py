@@ -88,7 +88,7 @@ def raw_snapshot_of(
 
 
 def read_host(runtime: Runtime) -> Host:
-    pinned = [library.pinned_bytes() for library in runtime.libraries()]
+    pinned = [library.caches.pinned_bytes() for library in runtime.libraries()]
     pinned_bytes = None if None in pinned else sum(filter(None, pinned))
     return Host(processes.resident_bytes(), pinned_bytes)
 
@@ -133,7 +133,7 @@ def _notes(
         yield report_notes.DRIVER_COUNTS_LESS
     if not any(row.part == "unnamed" for row in rows):
         return
-    yield from filter(None, (library.why_unnamed() for library in ownership.libraries))
+    yield from filter(None, (library.naming.why_unnamed() for library in ownership.libraries))
     if ownership.threads:
         yield report_notes.not_read_beside_threads(threads=ownership.threads)
     if ownership.ran_out:

@@ -18,7 +18,8 @@ from gpumagic._core.errors import UnknownVersion
 from gpumagic._core.interrupts import allow_interrupt
 from gpumagic._core.introspection import can_be_tracked, class_key, mro_of, package_of
 from gpumagic._heap.objects import numpys_array_type
-from gpumagic._libraries.protocol import Findings, Library, Link, Pool, Span
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.readings import Findings, Link, Pool, Span
 from gpumagic._records.kinds import Role
 
 
@@ -227,7 +228,7 @@ class Walker:
             if code >= _FIRST_LIBRARY:
                 library = self._libraries[code - _FIRST_LIBRARY]
                 links += self._inspect(library, members, walked)
-                if library.arrays_have_attributes:
+                if library.naming.arrays_have_attributes:
                     children += self._children_of(members)
             elif code == _NUMPY:
                 links += self._items_of_object_arrays(members, walked)
@@ -365,6 +366,7 @@ class TypeMatcher(Library):
     """
 
     name = "gpumagic"
+    packages = ()
 
     def __init__(self, wanted: tuple[type, ...] = (), walls: tuple[type, ...] = ()) -> None:
         self._wanted = wanted

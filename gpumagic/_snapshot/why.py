@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gpumagic._heap.objects import program_roots, tracked_instances
 from gpumagic._heap.roots import Namespace, Root
-from gpumagic._libraries.protocol import Link, Span
+from gpumagic._libraries.readings import Link, Span
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import readable_libraries
 from gpumagic._records.explanations import Chain, Condition, Explanation
@@ -240,7 +240,7 @@ def _has_strays(ownership: Ownership, target: Set[AllocationId], objects: Mappin
             held = _on_target(ownership, inspect(library, arrays, thorough=False).spans, target)
             if len(held) != len(target):
                 continue
-            if library.are_all_users([span.array for spans in held.values() for span in spans]):
+            if library.references.are_all_users([span.array for spans in held.values() for span in spans]):
                 return False
     others = [span for span in spans_of_arrays(ownership, listed_arrays(ownership)) if id(span.array) not in objects]
     return bool(_on_target(ownership, others, target))

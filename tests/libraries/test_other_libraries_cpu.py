@@ -16,7 +16,7 @@ def test_jax_arrays_in_pytrees(start_kernel):
         import jax, jax.numpy as jnp, gpumagic
         from gpumagic._libraries.jax import Adapter
         from gpumagic._setup.runtime import this_runtime
-        adapter = Adapter(jax); adapter.platform = 'cpu'
+        adapter = Adapter(jax, 'cpu')
         this_runtime().libraries = lambda: [adapter]
         gpumagic.snapshot()
         assert not jax._src.xla_bridge._backends, 'looking must not start JAX'

@@ -12,7 +12,8 @@ import pytest
 import gpumagic
 from gpumagic._device.protocols import Unavailable
 from gpumagic._libraries.imported import ImportedLibraries
-from gpumagic._libraries.protocol import Detail, Libraries
+from gpumagic._libraries.protocol import Libraries
+from gpumagic._libraries.watching import Detail
 from gpumagic._setup.runtime import this_runtime
 from tests.support.ledgers import sizes
 
@@ -99,7 +100,7 @@ def test_pytorch_still_names_tensors(torch, monkeypatch, recwarn, path):
     monkeypatch.setattr("gpumagic._snapshot.search._is_unexplained", lambda _: True)
     monkeypatch.setattr("gpumagic._snapshot.allocations._ALIGNED_BITS", 6)  # PyTorch aligns CPU tensors to 64 bytes
     assert sizes(variables, quick=True)["weights"] == 4
-    assert adapter.are_all_users([weights]) is (path != "_C._storage_Use_Count")
+    assert adapter.references.are_all_users([weights]) is (path != "_C._storage_Use_Count")
     assert len(our_warnings(recwarn)) == (path == "_C._storage_Use_Count")
 
 
@@ -107,7 +108,7 @@ def test_a_library_that_cannot_be_read_safely_is_unknown(torch, monkeypatch):
     without(monkeypatch, torch, "_C.DisableTorchFunction")
     with pytest.warns(RuntimeWarning, match="could not read this version of torch"):
         adapter = adapter_of("torch")
-    assert (adapter.has_used_gpu(), adapter.pinned_bytes()) == (None, None)
+    assert (adapter.has_used_gpu(), adapter.caches.pinned_bytes()) == (None, None)
     assert "cannot read the counters of this version of PyTorch" in adapter.why_uncounted([])
 
 
@@ -115,12 +116,13 @@ def test_the_adapter_for_reading_beside_threads_reads_no_gradient(torch):
     weight = torch.ones(1, requires_grad=True)
     weight.grad = weight * 2
     adapter = adapter_of("torch")
-    assert [len(one.native_cycles([weight])) for one in (adapter, adapter.beside_threads())] == [1, 0]
+    assert len(adapter.references.native_cycles([weight])) == 1
+    assert not adapter.beside_threads().references.native_cycles([weight])
     weight.grad = None
 
 
 def test_a_graph_of_any_accelerator_is_a_graph(torch):
-    assert torch.accelerator.Graph in adapter_of("torch").graph_types()
+    assert torch.accelerator.Graph in adapter_of("torch").cuda_objects.graph_types()
 
 
 def test_a_rocm_build_is_not_told_about_containers(torch, monkeypatch):

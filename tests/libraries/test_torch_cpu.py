@@ -239,7 +239,7 @@ def test_why_is_sure_of_what_only_pytorch_holds_for_a_tensor(shell, value):
 
 
 def test_a_release_that_hides_saved_tensors_is_said_to():
-    assert bool(Adapter(torch).why_unnamed()) == (not SHOWS_SAVED)
+    assert bool(Adapter(torch).naming.why_unnamed()) == (not SHOWS_SAVED)
 
 
 @pytest.mark.usefixtures("_always_search")
@@ -274,8 +274,8 @@ def test_the_private_names_that_the_adapter_uses_exist():
 def test_the_count_of_a_storages_users():
     whole = torch.ones(8)
     view = whole[2:]
-    assert Adapter(torch).are_all_users([whole, view])
-    assert not Adapter(torch).are_all_users([whole])
+    assert Adapter(torch).references.are_all_users([whole, view])
+    assert not Adapter(torch).references.are_all_users([whole])
 
 
 def test_fake_tensors_hold_nothing_and_do_not_warn():

@@ -106,7 +106,7 @@ def test_exports_are_skipped(kernel):
 def test_only_work_on_the_gpu_is_noticed_before_it_runs():
     import torch
 
-    from gpumagic._libraries.torch.operations import before_gpu_use
+    from gpumagic._libraries.torch.threads import before_gpu_use
 
     with before_gpu_use(torch, lambda: 1 / 0):
         torch.UntypedStorage(8).copy_(torch.ones(2).untyped_storage())

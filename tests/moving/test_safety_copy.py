@@ -20,7 +20,7 @@ def test_arrays_that_cannot_be_read_have_no_copy(moving_kernel, patch, words):
     kernel.run(f"""
         import gpumagic
         from unittest import mock
-        from gpumagic._libraries.protocol import Findings
+        from gpumagic._libraries.readings import Findings
         a = filled(50 * MIB); before = digest(a)
         mock.patch({patch}).start()
     """)

@@ -8,11 +8,11 @@ import threading
 import pytest
 
 import gpumagic
-from gpumagic._libraries.counters import CounterPeakWatch, Counters
 from gpumagic._libraries.fallbacks import UnreadableLibrary, with_fallbacks
+from gpumagic._libraries.watching import CounterPeakWatch, Counters
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._simulator.driver import this_driver
-from gpumagic._simulator.library import SimulatedLibraries, SimulatedLibrary
+from gpumagic._simulator.library import SimulatedAllocator, SimulatedLibraries, SimulatedLibrary
 from gpumagic._simulator.pool import this_pool
 from tests.support.kernels import MIB, kernel_environment
 
@@ -41,8 +41,10 @@ def why_unchecked(work, budget="10MiB", **options):
 @pytest.mark.parametrize("peak", [False, True])
 @pytest.mark.parametrize("failing", [("pools", "watch", "trace"), ("pools",), ("why_uncounted",), ("watch", "trace")])
 def test_counters_that_cannot_be_read_pass_nothing(use, mib, failing, peak):
-    broken = type("Broken", (SimulatedLibrary,), dict.fromkeys(failing, lambda *_: {}["renamed"]))
-    use(with_fallbacks(broken()))
+    methods = dict.fromkeys(failing, lambda *_: {}["renamed"])
+    broken = type("Broken", (SimulatedLibrary,), methods)()
+    broken.allocator = type("BrokenAllocator", (SimulatedAllocator,), methods)()
+    use(with_fallbacks(broken))
     reason = why_unchecked(lambda: mib(1), peak=peak)
     assert ("sampled" if failing == ("watch", "trace") else "cannot read the counters") in reason
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from benchmarks.fit import CASES
-from gpumagic._libraries.protocol import Layout, PoolRules, Segment
+from gpumagic._libraries.readings import Layout, PoolRules, Segment
 from gpumagic._libraries.torch.allocator import POOL_RULES
 from gpumagic._profile.fit.fragmentation import fragmentation, lasting_gaps
 from tests.support.kernels import MIB

@@ -56,7 +56,7 @@ def reset_beside_tasks(runtime: Runtime, namespace: Namespace, request: Request)
 
 def _may_have_graphs(runtime: Runtime, namespace: Namespace) -> bool:
     """Says whether a CUDA graph may be alive. It follows references, as listing the heap can break a running task."""
-    graph_types = tuple(cls for library in runtime.libraries() for cls in library.graph_types())
+    graph_types = tuple(cls for library in runtime.libraries() for cls in library.cuda_objects.graph_types())
     if not graph_types:
         return False
     walker = Walker([TypeMatcher(graph_types)], Reach.MODULES, runtime.settings.walk_limit * 20)

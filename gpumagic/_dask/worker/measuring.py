@@ -7,7 +7,7 @@ from distributed import Worker
 from distributed.worker import WORKER_ANY_RUNNING
 
 from gpumagic._dask.worker.results import WorkerNamespace
-from gpumagic._libraries.protocol import Detail
+from gpumagic._libraries.watching import Detail
 from gpumagic._process.runtime import Runtime
 from gpumagic._profile.measurement import Measurement
 from gpumagic._records.report import GpuReport, Report

@@ -10,7 +10,7 @@ from distributed import Worker
 from gpumagic._core.errors import Refused
 from gpumagic._dask.messages import Owner, WorkerRequest
 from gpumagic._heap.roots import Root, Roots
-from gpumagic._libraries.protocol import Cache
+from gpumagic._libraries.readings import Cache
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Message
 from gpumagic._snapshot.holder_rows import RowKey

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from distributed import Worker
 
-from gpumagic._libraries.protocol import Cache, Libraries, Library
+from gpumagic._libraries.protocol import Caches, Libraries, Library
+from gpumagic._libraries.readings import Cache
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._snapshot.walk import TypeMatcher
@@ -49,16 +50,15 @@ def _on_each_thread(pool: Any, function: Callable[[], Value]) -> list[Value]:
         barrier.abort()
 
 
-class ThreadCaches(TypeMatcher):
-    """Offers the task threads' caches as those of one more library. Make it only while no task runs."""
+class ThreadCaches(Caches):
+    """The caches of the task threads. Make it only while no task runs."""
 
     def __init__(self, runtime: Runtime, workers: Sequence[Worker]) -> None:
-        super().__init__()
         self._runtime = runtime
         self._pools = _thread_pools(workers)
         self._caches = {ordinal: self._gather(ordinal) for ordinal in runtime.driver.contexts()}
 
-    def caches(self, ordinal: int) -> Sequence[Cache]:
+    def on_device(self, ordinal: int) -> Sequence[Cache]:
         return self._caches.get(ordinal, ())
 
     def all(self) -> list[Cache]:
@@ -78,7 +78,7 @@ class ThreadCaches(TypeMatcher):
         caches: list[Cache] = []
         with self._runtime.driver.use_device(ordinal):
             for library in self._runtime.libraries():
-                caches += [cache for cache in library.caches(ordinal) if cache.contents]
+                caches += [cache for cache in library.caches.on_device(ordinal) if cache.contents]
         return caches
 
     def _clear(self, ordinal: int, name: str) -> None:
@@ -93,10 +93,12 @@ class ThreadCaches(TypeMatcher):
 
 
 class WithThreadCaches(Libraries):
-    """The imported libraries, and `ThreadCaches` as one more."""
+    """The imported libraries, and one more that has only the `ThreadCaches`."""
 
     def __init__(self, libraries: Libraries, caches: ThreadCaches) -> None:
-        self._libraries, self._caches = libraries, caches
+        self._libraries = libraries
+        self._holder = TypeMatcher()
+        self._holder.caches = caches
 
     def __call__(self) -> Sequence[Library]:
-        return [*self._libraries(), self._caches]
+        return [*self._libraries(), self._holder]

@@ -1,50 +1,25 @@
 """CuPy: its arrays, FFT plans and pinned pool."""
 
-import gc
-import sys
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from gpumagic._core.introspection import dict_of, mro_of
-from gpumagic._libraries.cuda_classes import PACKAGES, core_classes, graph_classes
+from gpumagic._libraries.cuda_classes import PACKAGES
+from gpumagic._libraries.cupy.mover import CupyMover
+from gpumagic._libraries.cupy.parts import CupyAllocator, CupyCaches, CupyNaming, CupyObjects, CupyReferences
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.rescue import CupyRescuer
-from gpumagic._libraries.cupy.trace import HookTracer
 from gpumagic._libraries.cupy.watch import AllocatorWatch
 from gpumagic._libraries.moving import HostBlock, Mover
-from gpumagic._libraries.oom import failed_allocation_in, message_of
-from gpumagic._libraries.protocol import (
-    Cache,
-    Detail,
-    FailedAllocation,
-    Findings,
-    Library,
-    Link,
-    Locator,
-    Pool,
-    PoolRules,
-    Span,
-    Watch,
-)
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.readings import FailedAllocation, Findings, Link, Pool, Span, failed_allocation_in, message_of
 from gpumagic._libraries.rescuing import Rescuer
-from gpumagic._libraries.tracing import Tracer
-from gpumagic._records.kinds import Kind, Role
+from gpumagic._libraries.watching import Detail, Locator, Watch
+from gpumagic._records.kinds import Role
 
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED")
-_PER_THREAD_STREAM = 2
-
-
-def _have_no_other_references(parts: list[Any]) -> bool:
-    """Says whether only their known holders refer to the parts.
-
-    Each entry stands for one known holder, so a part has two references for each, and the call's own.
-    """
-    entries = Counter(map(id, parts))
-    counts = list(map(sys.getrefcount, parts))
-    return all(count == 2 * entries[key] + 1 for key, count in zip(map(id, parts), counts, strict=True))
 
 
 def _attributes_of(array: Any, ndarray: type) -> Iterator[Link]:
@@ -72,8 +47,11 @@ class Adapter(Library):
         self._pools = Pools(cupy)
         self._pool_types = (cuda.MemoryPool, cuda.MemoryAsyncPool)
         self.array_types = (cupy.ndarray, cuda.MemoryPointer, cuda.BaseMemory, *self._pool_types)
-        self.handle_types = (cuda.MemoryPointer,)
-        self.module_types = (cuda.Module,)
+        self.naming = CupyNaming(cupy)
+        self.allocator = CupyAllocator(cupy, self._pools)
+        self.caches = CupyCaches(cupy, self._pools)
+        self.references = CupyReferences(cupy)
+        self.cuda_objects = CupyObjects(cupy)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         ndarray = self._cupy.ndarray
@@ -155,17 +133,6 @@ class Adapter(Library):
     def pools(self, ordinal: int) -> Sequence[Pool]:
         return self._pools.read(ordinal)
 
-    def are_all_users(self, arrays: Sequence[Any]) -> bool:
-        ndarray = self._cupy.ndarray
-        if not all(issubclass(type(array), ndarray) for array in arrays):
-            return False
-        # Arrays share pointers, and pointers share memory.
-        pointers = list(map(ndarray.data.__get__, arrays))
-        if not _have_no_other_references(pointers):
-            return False
-        distinct = {id(pointer): pointer for pointer in pointers}
-        return _have_no_other_references([pointer.mem for pointer in distinct.values()])
-
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
         message = message_of(error)
         if issubclass(type(error), self._cupy.cuda.memory.OutOfMemoryError):
@@ -174,64 +141,11 @@ class Adapter(Library):
         is_out_of_memory = any(words in message for words in _NO_MEMORY)
         return FailedAllocation(NAME) if is_out_of_memory and str(type(error).__module__).startswith("cupy") else None
 
-    def caches(self, ordinal: int) -> Sequence[Cache]:
-        caches = []
-        # Asking for the cache makes one. CuPy imports this module for its first plan.
-        plans = self._cupy.fft.config.get_plan_cache() if "cupy.cuda.cufft" in sys.modules else None
-        if plans is not None and plans.get_curr_size():
-            caches.append(Cache(Kind.FFT_PLANS, "CuPy FFT plans", plans.clear, (plans,)))
-        release = self._pools.release_of_borrowed(ordinal)
-        if release:
-            caches.append(Cache(Kind.NATIVE, "CuPy's cache on a custom allocator", release))
-        return caches
-
-    def pinned_bytes(self) -> int:
-        # The pinned pool has no counters, so look into its containers.
-        sizes = {}
-        level = gc.get_referents(self._cupy.get_default_pinned_memory_pool())
-        while level:
-            sizes.update({item.ptr: item.size for item in level if type(item) is self._cupy.cuda.PinnedMemory})
-            level = gc.get_referents(*(item for item in level if isinstance(item, dict | list | set)))
-        return sum(sizes.values())
-
-    def release_pinned(self) -> None:
-        self._cupy.get_default_pinned_memory_pool().free_all_blocks()
-
     def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover:
-        from gpumagic._libraries.cupy.mover import CupyMover
-
         return CupyMover(self._cupy, self._pools, offloaded)
 
     def rescuer(self) -> Rescuer:
         return CupyRescuer(self._cupy)
-
-    def graph_types(self) -> Sequence[type]:
-        return graph_classes("cupy")
-
-    def stream_types(self) -> Sequence[type]:
-        return self._cupy.cuda.Stream, self._cupy.cuda.ExternalStream, *core_classes("GraphBuilder")
-
-    def streams(self, find: Callable[[Sequence[type]], list[Any]]) -> Iterable[int]:
-        cuda = self._cupy.cuda
-        owned = filter(self._is_valid, find([cuda.Stream, cuda.ExternalStream]))
-        yield from (vars(stream).get("ptr", 0) for stream in (cuda.get_current_stream(), *owned))
-        for builder in find(core_classes("GraphBuilder")):
-            # One that has been closed has no stream.
-            with suppress(Exception):
-                if builder.is_building:
-                    yield int(builder.stream.handle)
-
-    def _is_valid(self, stream: Any) -> bool:
-        """Says whether a stream is safe to ask about. Two kinds are so only once CuPy has begun a capture on them.
-
-        Whatever made an external stream may have destroyed it. And asking about the per-thread default stream creates
-        it, which takes GPU memory and crashes a process that exits while parked.
-        """
-        fields = vars(stream)
-        is_cupys = issubclass(type(stream), self._cupy.cuda.Stream) and fields.get("_foreign_stream_ref") is None
-        if is_cupys and fields.get("ptr") != _PER_THREAD_STREAM:
-            return True
-        return fields.get("_graph_host_funcargs") is not None
 
     def why_uncounted(self, cells: Sequence[str]) -> str:
         has_pool = self._pools.allocator_pool() is not None or self._pools.uses_async
@@ -239,22 +153,3 @@ class Adapter(Library):
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> Watch | None:
         return AllocatorWatch.start(self._cupy, self._pools, ordinals, detail, locate)
-
-    def release_stray_frames(self) -> None:
-        # Showing a traceback loads cupy.testing. Without pytest, that keeps its ImportError, and so the error shown.
-        module = sys.modules.get("cupy.testing._pytest_impl")
-        error = getattr(module, "_error", None)
-        if isinstance(error, ImportError):
-            error.__traceback__ = error.__context__ = None
-
-    def trace(self) -> Tracer:
-        return HookTracer(self._cupy)
-
-    def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
-        pool = self._pools.allocator_pool()
-        if not pool:
-            return None
-        return pool.get_limit() or None
-
-    def pool_rules(self) -> PoolRules | None:
-        return PoolRules() if type(self._pools.allocator_pool()) is self._cupy.cuda.MemoryPool else None

@@ -7,7 +7,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from gpumagic._libraries.protocol import UNPOOLED, UNPOOLED_MANAGED, Pool
+from gpumagic._libraries.readings import UNPOOLED, UNPOOLED_MANAGED, Pool
 
 NAME = "CuPy"
 _MANAGED, ASYNC = "CuPy managed", "CuPy async"

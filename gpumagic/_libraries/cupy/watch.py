@@ -15,8 +15,8 @@ from packaging.version import Version
 from gpumagic._core.patching import around_calls
 from gpumagic._libraries.cupy.pools import Pools, is_wrapper
 from gpumagic._libraries.cupy.trace import install_hook
-from gpumagic._libraries.protocol import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._libraries.tracing import MAX_EVENTS, levels_of, stack_from
+from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
 _SMALL = 2**20

@@ -11,7 +11,7 @@ from operator import contains
 from pathlib import Path
 from typing import Any
 
-from gpumagic._libraries.protocol import Layout, Pool, PoolRules, Remainder, Segment
+from gpumagic._libraries.readings import Layout, Pool, PoolRules, Remainder, Segment
 from gpumagic._records.kinds import Kind
 from gpumagic._wording import row_advice, row_details
 
@@ -26,6 +26,11 @@ def _segment_bytes(size: int) -> int:
 
 
 POOL_RULES = PoolRules(_segment_bytes, small_bytes=_MIB)
+
+
+def has_started(torch: Any) -> bool:
+    """Says whether PyTorch has started CUDA. Until then, some of the allocator's functions crash the process."""
+    return bool(torch.cuda.is_initialized())
 
 
 def statistics(torch: Any, ordinal: int) -> Any:
@@ -63,6 +68,14 @@ def why_uncounted(torch: Any, cells: Sequence[str]) -> str:
     if is_native(torch) and (is_switched_off or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0"):
         return "PyTorch's caching has been turned off, and without it PyTorch counts nothing"
     return ""
+
+
+def limit_bytes(torch: Any, ordinal: int, total_bytes: int) -> int | None:
+    """Gives the most that the user lets the allocator take of a device, or None if they have set no limit."""
+    if not (has_started(torch) and has_counters(torch)):
+        return None
+    fraction = torch.cuda.get_per_process_memory_fraction(ordinal)
+    return int(fraction * total_bytes) if fraction < 1 else None
 
 
 def read_pool(torch: Any, ordinal: int) -> Pool:

@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from gpumagic._core.introspection import class_name
-from gpumagic._libraries.protocol import Link
+from gpumagic._libraries.readings import Link
 from gpumagic._records.kinds import Role
 
 _RAW = "_raw_saved_"

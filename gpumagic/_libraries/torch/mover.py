@@ -7,30 +7,21 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from gpumagic._core.errors import UnknownVersion
 from gpumagic._core.introspection import can_be_tracked
 from gpumagic._device.protocols import Driver
 from gpumagic._heap.objects import all_instances, tracked_instances
 from gpumagic._libraries.cuda_classes import ADDRESS, address_classes, binding_of, ids_of_constants
-from gpumagic._libraries.moving import (
-    Block,
-    Blocker,
-    HostBlock,
-    Inventory,
-    Mover,
-    SegmentInUse,
-)
-from gpumagic._libraries.torch.allocator import LIVE, NAME, is_native, segments_of
+from gpumagic._libraries.moving import Block, Blocker, HostBlock, Inventory, Mover, SegmentInUse
+from gpumagic._libraries.torch.allocator import LIVE, NAME, is_native, limit_bytes, segments_of
+from gpumagic._libraries.torch.references import require_known_counts, unknown_users
 from gpumagic._libraries.torch.storages import Swapper
 from gpumagic._libraries.torch.streams import OwnStreams, is_external, streams_on
-from gpumagic._libraries.torch.users import require_known_counts, unknown_users
+from gpumagic._libraries.torch.tensors import TensorReader
 from gpumagic._records.messages import Message
 from gpumagic._wording import skip_reasons
-
-if TYPE_CHECKING:
-    from gpumagic._libraries.torch import Adapter
 
 # PyTorch cuts blocks between these sizes from segments of 20 MiB, of which up to a third can stay unused.
 _LEAST_MIDDLING, _MOST_MIDDLING = 2**20, 10 * 2**20
@@ -50,9 +41,9 @@ class TorchInventory(Inventory):
     An export through DLPack is such a user. Gradients, views and autograd graphs are the known ones.
     """
 
-    def __init__(self, torch: Any, adapter: "Adapter", offloaded: Mapping[int, HostBlock]) -> None:
+    def __init__(self, torch: Any, reader: TensorReader, offloaded: Mapping[int, HostBlock]) -> None:
         self._torch = torch
-        self._adapter = adapter
+        self._reader = reader
         self._offloaded = offloaded
         segments = segments_of(torch) if is_native(torch) else ()
         self._segments = sorted(segments, key=lambda segment: segment["address"])
@@ -60,8 +51,8 @@ class TorchInventory(Inventory):
         self._storages: dict[int, tuple[Any, int]] = {}  # each with its device, by the address of its C++ object
         self._unknown_users: Counter[int] = Counter()
         # Finding the saved tensors that activation checkpointing keeps takes ten times as long.
-        for classes in (list(filter(can_be_tracked, adapter.array_types)), adapter.array_types):
-            self._count_users(*adapter.with_hidden_tensors(all_instances(classes)))
+        for classes in (list(filter(can_be_tracked, reader.array_types)), reader.array_types):
+            self._count_users(*reader.with_hidden_tensors(all_instances(classes)))
             if not +self._unknown_users:
                 break
         holding = address_classes()
@@ -78,7 +69,7 @@ class TorchInventory(Inventory):
     def _count_users(self, arrays: Sequence[Any], references: Counter[int], components: Collection[int]) -> None:
         base = self._torch.Tensor.__base__
         with_storages = []
-        for span in self._adapter.inspect(arrays, False).spans:
+        for span in self._reader.inspect(arrays, False).spans:
             storage = base.untyped_storage(span.array) if issubclass(type(span.array), base) else span.array
             self._storages[storage._cdata] = storage, span.ordinal
             with_storages.append((span.array, storage))
@@ -159,9 +150,9 @@ class TorchMover(Mover):
 
     name = NAME
 
-    def __init__(self, torch: Any, adapter: "Adapter", offloaded: Mapping[int, HostBlock]) -> None:
+    def __init__(self, torch: Any, reader: TensorReader, offloaded: Mapping[int, HostBlock]) -> None:
         self._torch = torch
-        self._adapter = adapter
+        self._reader = reader
         self._offloaded = offloaded
         self._streams: Mapping[int, OwnStreams] = {}  # by device, as of the last inventory
 
@@ -172,17 +163,17 @@ class TorchMover(Mover):
     @contextmanager
     def inventory(self) -> Iterator[Inventory]:
         try:
-            with self._adapter.plainly():
+            with self._reader.plainly():
                 _ = self._swapper
-                require_known_counts(self._torch, self._adapter)
-                inventory = TorchInventory(self._torch, self._adapter, self._offloaded)
+                require_known_counts(self._torch, self._reader)
+                inventory = TorchInventory(self._torch, self._reader, self._offloaded)
             self._streams = inventory.own_streams
             yield inventory
         except (AttributeError, LookupError, RuntimeError, TypeError) as error:
             raise UnknownVersion(f"PyTorch {self._torch.__version__} is not built as expected ({error})") from None
 
     def attach_hosts(self, blocks: Sequence[Block], hosts: Sequence[HostBlock]) -> None:
-        with self._adapter.plainly():
+        with self._reader.plainly():
             for block, host in zip(blocks, hosts, strict=True):
                 storage = cast(TorchBlock, block).storage
                 self._swapper.swap(storage, self._swapper.storage_on(host))
@@ -199,7 +190,7 @@ class TorchMover(Mover):
         """
         others = [stream for stream in self._streams[block.ordinal].in_use if stream.cuda_stream != block.home]
         if others:
-            with self._adapter.plainly():
+            with self._reader.plainly():
                 tensor = self._torch.empty(0, dtype=self._torch.uint8, device=storage.device).set_(storage)
                 for stream in others:
                     tensor.record_stream(stream)
@@ -208,7 +199,7 @@ class TorchMover(Mover):
         cuda = self._torch.cuda
         ordinal = block.ordinal
         storage = self._allocate(block, block.size)
-        if storage is None and past_limit and self._adapter.limit_bytes(ordinal, 2**40):
+        if storage is None and past_limit and limit_bytes(self._torch, ordinal, 2**40):
             fraction = cuda.get_per_process_memory_fraction(ordinal)
             cuda.set_per_process_memory_fraction(1.0, ordinal)
             try:

@@ -2,31 +2,31 @@
 
 import warnings
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpumagic._device.protocols import Extent
 from gpumagic._heap.objects import all_instances, keep_for_good
-from gpumagic._libraries.protocol import Span
+from gpumagic._libraries.readings import Span
 from gpumagic._libraries.rescuing import Reader, Rescuer, refuse_the_gpu
 from gpumagic._libraries.torch.modules import attributes_of
+from gpumagic._libraries.torch.parts import TorchObjects
+from gpumagic._libraries.torch.tensors import TensorReader
+from gpumagic._libraries.torch.threads import before_gpu_use
 from gpumagic._records.kinds import Role
-
-if TYPE_CHECKING:
-    from gpumagic._libraries.torch import Adapter
 
 
 class TorchRescuer(Rescuer):
     """The `Rescuer` for PyTorch."""
 
-    def __init__(self, torch: Any, adapter: "Adapter") -> None:
+    def __init__(self, torch: Any, reader: TensorReader) -> None:
         self._torch = torch
-        self._adapter = adapter
+        self._reader = reader
         self._tensor = torch.Tensor.__base__
         self.freeable_types = (torch.Tensor,)
 
     def arrays(self) -> list[Any]:
         tensors = [*self._weights_of_torchscript(), *all_instances([self._torch.Tensor])]
-        links = self._adapter.inspect(tensors, False).links
+        links = self._reader.inspect(tensors, False).links
         gradients = [link.child for link in links if link.role == Role.GRADIENTS]
         return list({id(tensor): tensor for tensor in (*tensors, *gradients)}.values())
 
@@ -41,21 +41,21 @@ class TorchRescuer(Rescuer):
 
     def can_rescue(self, array: Any) -> bool:
         base = self._tensor
-        with self._adapter.plainly():
+        with self._reader.plainly():
             # A jagged tensor has its values in a plain one.
             is_packed = base.is_nested.__get__(array) and base.layout.__get__(array) == self._torch.strided
             if is_packed or base.is_quantized.__get__(array):
-                return self._adapter.devices_of([array])[0] < 0
+                return self._reader.devices_of([array])[0] < 0
             return True
 
     def rescue(self, read: Reader) -> None:
-        with self._adapter.plainly():
+        with self._reader.plainly():
             tensors = self.arrays()
             self._keep_storages(tensors)
-            spans, links = self._adapter.inspect(tensors, False)
+            spans, links = self._reader.inspect(tensors, False)
             parts = [link for link in links if link.role != Role.GRADIENTS]
             storages: dict[Extent, Any] = {}
-            for span in (*spans, *self._adapter.inspect([link.child for link in parts], False).spans):
+            for span in (*spans, *self._reader.inspect([link.child for link in parts], False).spans):
                 self._rescue_dense(span, read, storages)
             sparse: dict[int, tuple[Any, list[Any]]] = {}
             for link in parts:
@@ -63,14 +63,15 @@ class TorchRescuer(Rescuer):
                 components.append(link.child)
             for tensor, components in sparse.values():
                 self._rescue_sparse(tensor, components)
-        self._adapter.before_gpu_use(refuse_the_gpu).__enter__()
+        before_gpu_use(self._torch, refuse_the_gpu).__enter__()
 
     def _keep_storages(self, tensors: list[Any]) -> None:
         """Keeps the tensors' storages for good. Freeing one could call CUDA, also if it is in pinned host memory."""
-        everything, _, _ = self._adapter.with_hidden_tensors(tensors)
-        spans = self._adapter.inspect(everything, False).spans
+        everything, _, _ = self._reader.with_hidden_tensors(tensors)
+        spans = self._reader.inspect(everything, False).spans
         keep_for_good([self._tensor.untyped_storage(span.array) for span in spans])
-        keep_for_good(self._adapter.pinned_objects(lambda _: everything, lambda _: True))
+        cuda_objects = TorchObjects(self._torch, self._reader)
+        keep_for_good(cuda_objects.pinned_objects(lambda _: everything, lambda _: True))
 
     def _rescue_dense(self, span: Span, read: Reader, storages: dict[Extent, Any]) -> None:
         torch = self._torch

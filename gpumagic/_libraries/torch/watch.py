@@ -12,12 +12,12 @@ from typing import Any
 from gpumagic._core.errors import warn_on_fault
 from gpumagic._core.patching import around_calls
 from gpumagic._heap.objects import collector_paused
-from gpumagic._libraries.protocol import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._libraries.torch.allocator import count_of_events, has_counters, is_native
 from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, events_in
 from gpumagic._libraries.torch.peak_counters import PEAK_RESETS, PeakCounters
 from gpumagic._libraries.torch.trace import HistoryTracer
 from gpumagic._libraries.tracing import MAX_EVENTS, levels_of
+from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 
 _RESETS = (*PEAK_RESETS, "_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
 _CACHING_SWITCH = "_cuda_cudaCachingAllocator_enable"

@@ -30,7 +30,7 @@ def _never_free(runtime: Runtime, pinned: Sequence[Mapping]) -> None:
     if not pinned:
         return
     for library in runtime.libraries():
-        keep_for_good(library.pinned_objects(all_instances, is_pinned))
+        keep_for_good(library.cuda_objects.pinned_objects(all_instances, is_pinned))
 
 
 def destroy_failed_context(

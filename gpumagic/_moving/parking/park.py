@@ -66,10 +66,10 @@ def _require_nothing_running(runtime: Runtime) -> None:
         _refuse(f"{task} may use the GPU between cells; cancel it, or let it end")
     deadline = time.monotonic() + _SECONDS_TO_FINISH
     for library in libraries:
-        work = library.unfinished_work(all_instances)
+        work = library.threads.unfinished_work(all_instances)
         while work and time.monotonic() < deadline:
             time.sleep(0.1)
-            work = library.unfinished_work(all_instances)
+            work = library.threads.unfinished_work(all_instances)
         if work:
             _refuse(f"{work}; try again when it has")
 
@@ -88,7 +88,7 @@ def _release_caches(runtime: Runtime) -> None:
     plan = Plan(libraries_with_graphs(runtime))
     for ordinal in runtime.driver.contexts():
         with runtime.driver.use_device(ordinal):
-            caches = [cache for library in runtime.libraries() for cache in library.caches(ordinal)]
+            caches = [cache for library in runtime.libraries() for cache in library.caches.on_device(ordinal)]
             for cache in caches:
                 if cache.kind == Kind.WORKSPACES and not plan.graphs:
                     cache.clear()

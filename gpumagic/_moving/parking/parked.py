@@ -154,7 +154,7 @@ class Parked(Suspension):
         with ExitStack() as stack:
             if not self.is_data_lost:
                 for library in self._libraries:
-                    stack.enter_context(library.before_gpu_use(callback))
+                    stack.enter_context(library.threads.before_gpu_use(callback))
             return stack.pop_all()
 
     def cover_new_handlers(self) -> None:

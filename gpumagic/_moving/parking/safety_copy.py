@@ -11,7 +11,8 @@ from gpumagic._core.units import format_count, format_size
 from gpumagic._device.protocols import CudaError, Extent
 from gpumagic._freeing.checks import lack_of_host_ram
 from gpumagic._heap.objects import all_instances, keep_for_good, tracked_instances
-from gpumagic._libraries.protocol import Library, Pool, Span
+from gpumagic._libraries.protocol import Library
+from gpumagic._libraries.readings import Pool, Span
 from gpumagic._libraries.rescuing import Rescuer
 from gpumagic._moving.transfer import copies_in_host_ram, counting
 from gpumagic._process.runtime import Progress, Runtime
@@ -120,7 +121,7 @@ class SafetyCopy:
         # An adapter that misses arrays without an error shows only here.
         pools = [pool for pool in self._pools if pool.library == library.name and not pool.remainder]
         unexplained = sum(_unexplained_bytes(pool, spans) for pool in pools)
-        if unexplained > _MOST_UNEXPLAINED and not library.why_unnamed():
+        if unexplained > _MOST_UNEXPLAINED and not library.naming.why_unnamed():
             self.gaps.append(f"{format_size(unexplained)} of {library.name}'s memory is in no array that can be found")
 
     def _add_values(self, rescuer: Rescuer, library: Library, arrays: list[Any]) -> int:

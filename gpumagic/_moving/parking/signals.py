@@ -35,7 +35,7 @@ class SignalGuard:
         """Puts a stand-in before each handler that has none yet."""
         if self._has_ended or not gets_signals():
             return
-        hosts = tuple(module for library in self._libraries for module in library.host_threads)
+        hosts = tuple(module for library in self._libraries for module in library.threads.host_modules)
         for number in signal.valid_signals():
             handler = signal.getsignal(number)
             if not callable(handler) or handler in (self._handle, self._harmless.get(number)):

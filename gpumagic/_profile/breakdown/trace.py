@@ -58,7 +58,7 @@ class PeakTrace:
         self._running.enter_context(draining(self._runtime, partial(self._replay, only_if_filling=True)))
 
     def _trace(self, library: Library) -> None:
-        tracer = library.trace()
+        tracer = library.allocator.trace()
         if tracer:
             self._tracing.callback(tracer.stop)
             self._tracers.append((library, tracer))

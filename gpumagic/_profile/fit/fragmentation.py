@@ -9,7 +9,7 @@ from bisect import bisect_left, insort
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 
-from gpumagic._libraries.protocol import Layout, PoolRules
+from gpumagic._libraries.readings import Layout, PoolRules
 
 _MOST_CHANGES = 100_000  # a longer cell repeats itself
 _PRECISION = 1.01

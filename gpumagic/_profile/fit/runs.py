@@ -12,7 +12,8 @@ from gpumagic._core.errors import BadArgument, Refused, warn_on_fault
 from gpumagic._core.interrupts import interrupts_held
 from gpumagic._core.units import format_size
 from gpumagic._heap.roots import Namespace
-from gpumagic._libraries.protocol import Detail, Layout, PoolRules
+from gpumagic._libraries.readings import Layout, PoolRules
+from gpumagic._libraries.watching import Detail
 from gpumagic._process.runtime import Runtime
 from gpumagic._profile.capacity import capacity, stuck_bytes
 from gpumagic._profile.fit.search import MOST_RUNS, Search, first_value
@@ -57,7 +58,7 @@ def _busiest_pool(runtime: Runtime, counters: GpuCounters | None) -> tuple[PoolR
     busiest = max(pools, key=lambda pool: pool.reserved_bytes - pool.live_bytes, default=None)
     for library in runtime.libraries():
         if busiest and library.name == busiest.library:
-            rules = library.pool_rules()
+            rules = library.allocator.pool_rules()
             layout = busiest.layout() if rules and busiest.layout else None
             return rules, layout
     return None, None
@@ -107,7 +108,8 @@ class FitRuns(Run[Fit]):
             with interrupts_held(), warn_on_fault("start measuring"):
                 self._checks.close()
                 for library in self._runtime.libraries():
-                    self._checks.enter_context(library.checking_indices())
+                    if library.training:
+                        self._checks.enter_context(library.training.checking_indices())
                 self._measurement = Measurement(
                     self._runtime, self._namespace, Detail.EVENTS, previous=previous, is_kept=False
                 )

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from gpumagic._libraries.protocol import Layout, PoolRules, SiteEvent
+from gpumagic._libraries.readings import Layout, PoolRules
 from gpumagic._libraries.tracing import levels_of
+from gpumagic._libraries.watching import SiteEvent
 from gpumagic._profile.fit.fragmentation import Change, fragmentation, lasting_gaps
 from gpumagic._profile.fit.search import Moments
 from gpumagic._profile.peaks import is_within_rounding

@@ -1,0 +1,161 @@
+"""Finds the memory behind PyTorch's tensors, without running any code of a subclass or a mode."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import compress, repeat
+from typing import Any
+
+from gpumagic._core.introspection import class_key
+from gpumagic._libraries.readings import Findings, Link, Span
+from gpumagic._libraries.torch.allocator import has_started
+from gpumagic._libraries.torch.autograd import GraphReader
+from gpumagic._records.kinds import Role
+
+_COMPONENTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
+    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
+}
+_ROLES = (Role.NONE, Role.WEIGHTS)
+
+
+class TensorReader:
+    """A reader of tensors, their gradients and their autograd graphs."""
+
+    reads_autograd = True
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        # Every tensor is read through its C base class, which runs no override.
+        self._tensor = torch.Tensor.__base__
+        self._plain_types = {class_key(torch.Tensor), class_key(torch.nn.Parameter)}
+        self.graphs = GraphReader(torch)
+        self._without_overrides = torch._C.DisableTorchFunction
+        self._without_modes = getattr(torch._C, "_DisableTorchDispatch", nullcontext)
+        self.array_types: tuple[type, ...] = (torch.Tensor, torch.UntypedStorage, *self.graphs.saved_types)
+
+    def has_used_gpu(self) -> bool:
+        return has_started(self._torch)
+
+    @contextmanager
+    def plainly(self) -> Iterator[None]:
+        """Hides what is done with tensors meanwhile from the user's subclasses and modes."""
+        with self._without_overrides(), self._without_modes():
+            yield
+
+    def with_hidden_tensors(self, arrays: list[Any]) -> tuple[list[Any], Counter[int], set[int]]:
+        """Gives the arrays together with the tensors that only C++ had.
+
+        Also gives, by id, how often C++ is known to refer to each, and which are the parts of sparse tensors.
+        """
+        found: dict[int, Any] = {}
+        references = Counter[int]()
+        components = set[int]()
+        nodes: dict[int, Any] = {}
+        fresh = {id(array): array for array in arrays}
+        while fresh:
+            found |= fresh
+            tensors = [array for array in fresh.values() if issubclass(type(array), self._tensor)]
+            links = [*self.graphs.links(tensors, list(fresh.values()), nodes), *self.gradients(tensors)]
+            links = [link for link in links if issubclass(type(link.child), self._tensor)]
+            references.update(id(link.child) for link in links)
+            # A view that reads its base as other numbers, such as `.conj()` or `.real`, refers to it twice.
+            views = (link for link in links if link.role == Role.BASE)
+            references.update(id(base) for view, _, base, _ in views if self._reading(view) != self._reading(base))
+            parts = [link.child for tensor in tensors for link in self._components(tensor)]
+            components.update(map(id, parts))
+            arrays = [*(link.child for link in links), *parts]
+            fresh = {id(array): array for array in arrays if id(array) not in found}
+        return list(found.values()), references, components
+
+    def _reading(self, tensor: Any) -> tuple[bool, ...]:
+        return self._tensor.is_complex(tensor), self._tensor.is_conj(tensor), self._tensor.is_neg(tensor)
+
+    def devices_of(self, tensors: Sequence[Any]) -> list[int]:
+        """Gives CUDA's number for each tensor's device, or -1."""
+        # Tensors of other accelerators have device numbers too.
+        return list(map(self._tensor.get_device, tensors)) if self.has_used_gpu() else [-1] * len(tensors)
+
+    def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
+        # A model has thousands of tensors, so each step is one loop in C.
+        base = self._tensor
+        tensors = list(compress(arrays, map(issubclass, map(type, arrays), repeat(base))))
+        spans = list(self._storage_spans(arrays)) if len(tensors) < len(arrays) else []
+        with self._without_overrides(), self._without_modes():
+            links = list(self.graphs.links(tensors, arrays)) if thorough and self.reads_autograd else []
+            ordinals = self.devices_of(tensors)
+            if min(ordinals, default=0) < 0:
+                tensors = [tensor for tensor, ordinal in zip(tensors, ordinals, strict=True) if ordinal >= 0]
+                ordinals = [ordinal for ordinal in ordinals if ordinal >= 0]
+            try:
+                spans += self._spans(tensors, ordinals)
+            except RuntimeError:
+                # Sparse tensors and wrapper subclasses have no memory of their own.
+                for tensor, ordinal in zip(tensors, ordinals, strict=True):
+                    try:
+                        spans += self._spans([tensor], [ordinal])
+                    except RuntimeError:
+                        links += self._components(tensor)
+            if self.reads_autograd:
+                links += self.gradients(tensors)
+        return Findings(spans, links)
+
+    def _spans(self, tensors: Sequence[Any], ordinals: Sequence[int]) -> list[Span]:
+        storage_type = self._torch.UntypedStorage
+        storages = list(map(self._tensor.untyped_storage, tensors))
+        class_keys = map(class_key, map(type, tensors))
+        if all(map(self._plain_types.__contains__, class_keys)):
+            addresses = list(map(storage_type.data_ptr, storages))
+        else:
+            # The compiler's fake tensors claim to be on the GPU, and warn if asked for their address.
+            addresses = [0 if storage.device.type == "meta" else storage.data_ptr() for storage in storages]
+        sizes = map(storage_type.nbytes, storages)
+        visible_sizes = map(self._tensor.nbytes.__get__, tensors)
+        are_weights = map(issubclass, map(type, tensors), repeat(self._torch.nn.Parameter))
+        roles = map(_ROLES.__getitem__, are_weights)
+        fields = zip(tensors, ordinals, addresses, sizes, visible_sizes, repeat(None), roles)
+        spans = map(tuple.__new__, repeat(Span), fields)
+        return list(compress(spans, addresses))
+
+    def gradients(self, tensors: Sequence[Any]) -> list[Link]:
+        base = self._tensor
+        # Asking any other tensor for its gradient makes PyTorch warn.
+        if not all(map(base.is_leaf.__get__, tensors)):
+            tensors = [
+                tensor for tensor in tensors if base.is_leaf.__get__(tensor) or base.retains_grad.__get__(tensor)
+            ]
+        gradients = zip(tensors, map(base.grad.__get__, tensors), strict=True)
+        return [
+            Link(tensor, ".grad", gradient, Role.GRADIENTS) for tensor, gradient in gradients if gradient is not None
+        ]
+
+    def _components(self, tensor: Any) -> Iterator[Link]:
+        for name in _COMPONENTS.get(str(self._tensor.layout.__get__(tensor)), ()):
+            with self._torch.no_grad():
+                component = getattr(self._tensor, name)(tensor)
+            yield Link(tensor, f".{name}()", component)
+
+    def _storage_spans(self, arrays: Sequence[Any]) -> Iterator[Span]:
+        for storage in arrays:
+            if type(storage) is not self._torch.UntypedStorage or not storage.is_cuda:
+                continue
+            size = storage.nbytes()
+            if not size:
+                continue
+            # The storage of a wrapper subclass, such as a DTensor, has a size but no address.
+            with suppress(RuntimeError):
+                address = storage.data_ptr()
+                if address:
+                    yield Span(storage, storage.device.index, address, size, size)
+
+    def describe(self, array: Any) -> str:
+        if not issubclass(type(array), self._tensor):
+            return "torch storage"
+        with self._without_overrides():
+            dtype = str(self._tensor.dtype.__get__(array)).removeprefix("torch.")
+            if self._tensor.is_nested.__get__(array):
+                return f"torch {dtype} nested"
+            return f"torch {dtype} {tuple(self._tensor.shape.__get__(array))}"
