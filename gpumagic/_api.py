@@ -239,7 +239,7 @@ def park(*, offload: bool = False, force: bool = False) -> ParkReport:
             return run_park(this_runtime(), _namespace_of(sys._getframe(1)), progress, offload=offload, force=force)
         from gpumagic._ipython.extension import load
 
-        return load(shell).auto_resume.park(progress, offload=offload, force=force)
+        return load(shell).session.auto_resume.park(progress, offload=offload, force=force)
 
 
 def resume(*, wait: bool = False) -> ParkReport:
@@ -250,4 +250,4 @@ def resume(*, wait: bool = False) -> ParkReport:
             return run_resume(this_runtime(), _namespace_of(sys._getframe(1)), progress, wait=wait)
         from gpumagic._ipython.extension import load
 
-        return load(shell).auto_resume.resume(progress, wait=wait)
+        return load(shell).session.auto_resume.resume(progress, wait=wait)

@@ -7,7 +7,10 @@ from threading import Event
 from typing import Any
 from uuid import UUID
 
+from gpumagic._device import cupti
 from gpumagic._device.bindings import bindings, checked, may_be_initialised
+from gpumagic._device.checkpoint import ProcessCheckpoint
+from gpumagic._device.host_pages import map_host
 from gpumagic._device.protocols import Checkpoint, CudaError, Extent, HostPages, Stack
 from gpumagic._device.sync_guard import sync_calls_blocked
 from gpumagic._records.devices import Gpu
@@ -170,8 +173,6 @@ class CudaDriver:
         return extents
 
     def map_host(self, ordinal: int, sizes: Sequence[int], meanwhile: Callable[[], None]) -> list[HostPages]:
-        from gpumagic._device.host_pages import map_host
-
         return map_host(self, ordinal, sizes, meanwhile)
 
     def copy(self, target: int, source: int, size: int) -> None:
@@ -180,13 +181,9 @@ class CudaDriver:
     def tracing(
         self, allocated: Callable[[int, int], None], freed: Callable[[int], None]
     ) -> AbstractContextManager[None]:
-        from gpumagic._device import cupti
-
         return cupti.tracing(allocated, freed)
 
     def checkpoint(self) -> Checkpoint:
-        from gpumagic._device.checkpoint import ProcessCheckpoint
-
         return ProcessCheckpoint(os.getpid())
 
     def sync_calls_blocked(self, may_end: Event) -> AbstractContextManager[None]:

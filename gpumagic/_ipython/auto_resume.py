@@ -1,13 +1,11 @@
 """Decides what a parked kernel does with each cell, and parks at the end of one."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from traceback import format_exception_only
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.core.error import InputRejected
 
@@ -16,15 +14,19 @@ from gpumagic._core.errors import GpuMagicError
 from gpumagic._core.interrupts import gets_signals
 from gpumagic._heap.roots import Namespace
 from gpumagic._ipython.cells import Cells
+from gpumagic._ipython.errors import fail_cell, without_traceback
 from gpumagic._ipython.internals import has_message_handlers, last_error_kept, register_first
-from gpumagic._ipython.output import fail_cell, say, show, view, without_traceback
+from gpumagic._ipython.output import say, show
+from gpumagic._ipython.parked_cells import runs_while_parked
+from gpumagic._ipython.parked_widgets import WidgetMessages
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.request_blockers import PARKED, RequestBlockers
+from gpumagic._libraries.protocol import Libraries
+from gpumagic._moving.parking.park import restore, run_park, run_resume
 from gpumagic._process.runtime import Progress, Runtime, no_progress
-
-if TYPE_CHECKING:
-    from gpumagic._ipython.parked_widgets import WidgetMessages
-    from gpumagic._records.parking import ParkReport
+from gpumagic._records.parking import ParkReport
+from gpumagic._render.parking import after_cell, resumed_by_cell
+from gpumagic._render.view import view
 
 _HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)
 _FORBIDDEN_WAIT = re.compile(r"stream.?capture|stream is capturing", re.IGNORECASE)
@@ -45,15 +47,20 @@ class AutoResume:
     """The hooks that park after a cell, and resume before the next."""
 
     def __init__(
-        self, shell: Any, runtime: Runtime, namespace: Namespace, cells: Cells, moved: Callable[[], None]
+        self,
+        shell: Any,
+        runtime: Runtime,
+        namespace: Namespace,
+        cells: Cells,
+        libraries: Libraries,
+        moved: Callable[[], None],
     ) -> None:
         self._shell = shell
         self._runtime = runtime
         self._namespace = namespace
         self._cells = cells
         self._moved = moved
-        # The runtime has no libraries while it is parked.
-        self._libraries = runtime.libraries
+        self._libraries = libraries
         self._patches = ExitStack()
         self._kept_error = ExitStack()
         self._request_blockers: ExitStack | None = None
@@ -66,8 +73,6 @@ class AutoResume:
     @cached_property
     def widgets(self) -> WidgetMessages | None:
         """Takes over the widgets' messages when it is first read. It is None outside a Jupyter kernel."""
-        from gpumagic._ipython.parked_widgets import WidgetMessages
-
         if not has_message_handlers(self._shell):
             return None
         widgets = WidgetMessages(self._shell, self._runtime, self._libraries, self._resume_for_widget)
@@ -85,8 +90,6 @@ class AutoResume:
         self._patches.close()
 
     def park(self, progress: Progress, *, offload: bool = False, force: bool = False) -> ParkReport:
-        from gpumagic._moving.parking.park import run_park
-
         try:
             return run_park(self._runtime, self._namespace, progress, offload=offload, force=force)
         finally:
@@ -95,8 +98,6 @@ class AutoResume:
             self.sync_blockers()
 
     def resume(self, progress: Progress, *, wait: bool = False) -> ParkReport:
-        from gpumagic._moving.parking.park import run_resume
-
         try:
             return run_resume(self._runtime, self._namespace, progress, wait=wait)
         finally:
@@ -161,8 +162,6 @@ class AutoResume:
                 fail_cell(self._shell, result, error)
 
     def _resume_unless_needless(self, source: str, *, may_resume: bool) -> None:
-        from gpumagic._ipython.parked_cells import runs_while_parked
-
         suspension = self._runtime.suspension
         is_for_saving = suspension and suspension.has_rescued_values and may_resume
         if is_for_saving or runs_while_parked(source, self._shell):
@@ -218,8 +217,6 @@ class AutoResume:
             action(result)
 
     def _park_and_tell(self, offload: bool, force: bool) -> None:
-        from gpumagic._render.parking import after_cell
-
         with progress_in(self._shell) as progress:
             report = self.park(progress, offload=offload, force=force)
         show(after_cell(report))
@@ -237,8 +234,6 @@ class AutoResume:
                 say(f"Interrupted. Nothing is lost, and the kernel {state}.")
 
     def _resume_under_cell(self, *, wait: bool = True) -> None:
-        from gpumagic._moving.parking.park import restore
-
         if self._runtime.suspension:
             with progress_in(self._shell) as progress:
                 restore(self._runtime, progress if wait else no_progress, wait=wait)
@@ -251,8 +246,6 @@ class AutoResume:
             # Only now that the call has ended may the arrays move. They work wherever they are.
             with suppress(GpuMagicError, KeyboardInterrupt), progress_in(self._shell) as progress:
                 self.resume(progress)
-            from gpumagic._render.parking import resumed_by_cell
-
             show(resumed_by_cell(self._runtime.offloaded_bytes()))
         elif suspension and error and _FORBIDDEN_WAIT.search("".join(format_exception_only(error))):
             say(f"{suspension.note} This cell used the GPU while parked. Remove `%%gpupark`, and run it again.")

@@ -1,12 +1,13 @@
 """Knows which cell is running, since cells nest (%%capture) and can run on several threads (subshells)."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpumagic._core.errors import warn_on_fault
-from gpumagic._ipython.internals import cell_frames, result_if_silent
+from gpumagic._ipython.internals import cell_frames, is_in_cell, result_if_silent, threads_in_cells
 
 
 @dataclass
@@ -29,11 +30,35 @@ def _depth() -> int:
     return len(cell_frames())
 
 
-class Cells(threading.local):
-    """The cells that are running."""
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.cells: list[Cell] = []
+
+
+class Cells:
+    """The cells that are running. Unless a member says otherwise, it is about those of the calling thread."""
 
     def __init__(self) -> None:
-        self._running: list[Cell] = []
+        self._stack = _Stack()
+        # Some began before the extension was loaded.
+        self._busy_threads = threads_in_cells()
+        self._busy_since = time.monotonic()
+        self.start_lock = threading.RLock()  # while it is held, no cell begins on another thread
+        self.end_listeners: list[Callable[[], None]] = []  # called when a thread has ended its outermost cell
+
+    @property
+    def _running(self) -> list[Cell]:
+        return self._stack.cells
+
+    @property
+    def is_any_running(self) -> bool:
+        """Says whether a cell is running on any thread."""
+        return bool(self._busy_threads)
+
+    @property
+    def busy_seconds(self) -> float:
+        """Says for how long cells have been running, on any thread, without a pause."""
+        return time.monotonic() - self._busy_since if self.is_any_running else 0.0
 
     @property
     def current(self) -> Cell | None:
@@ -44,6 +69,10 @@ class Cells(threading.local):
         return self._running[-1] if self._running else None
 
     def begin(self, source: str, cell_id: str | None) -> Cell:
+        with self.start_lock:
+            if not self.is_any_running:
+                self._busy_since = time.monotonic()
+            self._busy_threads.add(threading.get_ident())
         depth = max(1, _depth())
         # An interrupt that lands in IPython's own code can keep a cell's end from being announced.
         self._end_beyond(depth - 1, None)
@@ -70,8 +99,15 @@ class Cells(threading.local):
     def end(self, result: Any) -> None:
         # A blank cell has an end but no beginning.
         is_blank = result is not None and not (result.info.raw_cell or "").strip()
-        if not is_blank:
+        if is_blank:
+            return
+        try:
             self._end_beyond(_depth(), result)
+        finally:
+            if not (self._running or is_in_cell()):
+                self._busy_threads.discard(threading.get_ident())
+                for listener in list(self.end_listeners):
+                    listener()
 
     def end_all(self) -> None:
         self._end_beyond(0, None)
@@ -94,3 +130,36 @@ class Cells(threading.local):
             finally:
                 # Even after an interrupt, each hook that was installed must come out again.
                 self._finish(cell, result)
+
+
+class BetweenCells:
+    """An action that runs on the kernel's main thread, once no cell is running on any thread.
+
+    A click can arrive mid-cell: on a subshell's thread, or while a cell awaits.
+    The main thread matters too, since some caches are per thread, and the cells filled that one's.
+    """
+
+    def __init__(self, kernel: Any, cells: Cells) -> None:
+        self._kernel = kernel
+        self._cells = cells
+        self._action: Callable[[], None] | None = None
+        cells.end_listeners.append(self._schedule)
+
+    def run(self, action: Callable[[], None] | None) -> None:
+        """Runs the action once no cell is running. It replaces any action that is still waiting."""
+        self._action = action
+        self._schedule()
+
+    def close(self) -> None:
+        self._action = None
+        self._cells.end_listeners.remove(self._schedule)
+
+    def _schedule(self) -> None:
+        if self._action:
+            self._kernel.io_loop.add_callback(self._attempt)
+
+    def _attempt(self) -> None:
+        with self._cells.start_lock:
+            if self._action and not self._cells.is_any_running:
+                action, self._action = self._action, None
+                action()

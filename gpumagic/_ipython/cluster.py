@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from gpumagic._core.errors import BadArgument
 from gpumagic._dask.clients import check_measure, check_reset, checked_client, default_client
 from gpumagic._freeing.plan import Request
-from gpumagic._ipython.output import deliver, plain_errors, show
+from gpumagic._ipython.errors import plain_errors
+from gpumagic._ipython.output import deliver, show
 from gpumagic._ipython.session import Session
 from gpumagic._render.view import view
 

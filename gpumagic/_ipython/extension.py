@@ -5,11 +5,9 @@ from typing import Any
 
 from gpumagic._core.patching import replaced
 from gpumagic._ipython.header import HeaderRewriter, with_loop
+from gpumagic._ipython.hooks import Hooks, hooks_of
 from gpumagic._ipython.internals import warn_if_missing
 from gpumagic._ipython.magics import GpuMagics
-from gpumagic._ipython.output import plain_errors
-from gpumagic._ipython.progress import progress_in
-from gpumagic._ipython.session import Session, session_of
 from gpumagic._process.runtime import Settings
 
 _EVENTS = ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell")
@@ -30,7 +28,7 @@ def _allow_unloading(manager: Any) -> AbstractContextManager[None]:
     return replaced(manager, "unload_extension", list_and_unload)
 
 
-def _transforming_cells(shell: Any, session: Session) -> AbstractContextManager[None]:
+def _transforming_cells(shell: Any, hooks: Hooks) -> AbstractContextManager[None]:
     """Passes each cell's syntax tree through the extension.
 
     It avoids `ast_transformers`. With any there, IPython recurses over each cell, and so fails on a long sum.
@@ -38,44 +36,42 @@ def _transforming_cells(shell: Any, session: Session) -> AbstractContextManager[
     transform_ast = shell.transform_ast
 
     def transform(node: Any) -> Any:
-        session.auto_resume.raise_if_refused()
+        if hooks.active_session:
+            hooks.session.auto_resume.raise_if_refused()
         return with_loop(transform_ast(node))
 
     return replaced(shell, "transform_ast", transform)
 
 
-def load(shell: Any, *, by_load_ext: bool = False) -> Session:
-    session = session_of(shell)
+def load(shell: Any, *, by_load_ext: bool = False) -> Hooks:
+    hooks = hooks_of(shell)
     # The side panel may have loaded it first, in a request whose output no one sees.
-    if by_load_ext or session is None:
+    if by_load_ext or hooks is None:
         warn_if_missing(shell)
-    if session:
-        return session
-    session = Session(shell)
+    if hooks:
+        return hooks
+    hooks = Hooks(shell)
     if not by_load_ext:
-        session.patches.enter_context(_allow_unloading(shell.extension_manager))
-    shell.register_magics(GpuMagics(shell, session))
+        hooks.patches.enter_context(_allow_unloading(shell.extension_manager))
+    shell.register_magics(GpuMagics(shell, hooks))
     shell.input_transformers_cleanup.append(HeaderRewriter(shell))
-    session.patches.enter_context(_transforming_cells(shell, session))
+    hooks.patches.enter_context(_transforming_cells(shell, hooks))
     for event in _EVENTS:
-        shell.events.register(event, getattr(session, event))
-    return session
+        shell.events.register(event, getattr(hooks, event))
+    return hooks
 
 
 def unload(shell: Any) -> None:
-    session = session_of(shell)
-    if session is None:
+    hooks = hooks_of(shell)
+    if hooks is None:
         return
     # Nothing would stop the next cell from blocking.
-    if session.runtime.suspension:
-        with plain_errors(), progress_in(shell) as progress:
-            session.auto_resume.resume(progress)
-    session.close()
-    session.patches.close()
-    session.auto_resume.close()
-    session.runtime.settings = Settings()
+    if hooks.runtime.suspension:
+        hooks.session.resume_for_unloading()
+    hooks.close()
+    hooks.runtime.settings = Settings()
     for event in _EVENTS:
-        shell.events.unregister(event, getattr(session, event))
+        shell.events.unregister(event, getattr(hooks, event))
     transformers = shell.input_transformers_cleanup
     transformers[:] = [transformer for transformer in transformers if not isinstance(transformer, HeaderRewriter)]
     magics = shell.magics_manager.registry.pop(GpuMagics.__name__)

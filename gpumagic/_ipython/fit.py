@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from gpumagic._freeing.checks import release_pools_if_safe
-from gpumagic._ipython.output import plain_errors
+from gpumagic._ipython.errors import plain_errors
 from gpumagic._ipython.parsers import CELL
 from gpumagic._ipython.session import Session
 from gpumagic._profile.fit.runs import FitRuns

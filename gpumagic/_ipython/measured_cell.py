@@ -11,9 +11,11 @@ from typing import Any
 
 from gpumagic._core.errors import BudgetExceeded, warn_on_fault
 from gpumagic._ipython.cells import Cell
+from gpumagic._ipython.cluster import cluster_to_measure
+from gpumagic._ipython.errors import fail_cell, without_traceback
 from gpumagic._ipython.fit import checked_fit
 from gpumagic._ipython.header import LOOP_AND_LAST_RUN, ONLY_A_LOOP
-from gpumagic._ipython.output import deliver, fail_cell, hint_at_cluster, show, without_traceback
+from gpumagic._ipython.output import deliver, hint_at_cluster, show
 from gpumagic._ipython.parsers import CELL, wants_cluster
 from gpumagic._ipython.progress import ProgressLine
 from gpumagic._ipython.session import Session
@@ -55,8 +57,6 @@ class _MeasuredCell:
             self._fit = fit
             self.life_cycle = LifeCycle(lambda: fit, self._deliver_as_it_is)
         elif wants_cluster(flags):
-            from gpumagic._ipython.cluster import cluster_to_measure
-
             cluster = cluster_to_measure(session, flags)
             self.life_cycle = LifeCycle(
                 lambda: cluster.measure(top, flags.budget), self._deliver_as_it_is, is_remote=True

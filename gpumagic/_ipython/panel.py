@@ -10,9 +10,9 @@ from gpumagic._core.units import format_list
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.extension import load
 from gpumagic._ipython.internals import comms_of
-from gpumagic._ipython.output import view
 from gpumagic._ipython.reclaim import Losses, losses_of, preview, reclaim
 from gpumagic._ipython.session import Session, session_of
+from gpumagic._moving.offload import OffloadRequest, run_offload
 from gpumagic._process.runtime import no_progress
 from gpumagic._records.base import plain_data
 from gpumagic._records.kinds import Kind
@@ -20,6 +20,7 @@ from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, size_of_r
 from gpumagic._records.messages import Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._records.reset import ResetReport
+from gpumagic._render.view import view
 from gpumagic._snapshot.take import take_raw_snapshot
 
 CHANNEL = "gpumagic-panel"
@@ -137,7 +138,7 @@ def _ledgers_now(session: Session) -> dict[str, Any]:
 
 
 def _track(shell: Any) -> dict[str, Any]:
-    session = load(shell)
+    session = load(shell).session
     ledgers = _ledgers_now(session)
     publisher = _publisher_of(session)
     if publisher is None:
@@ -187,17 +188,15 @@ def _reclaim(shell: Any, accepted: Losses) -> dict[str, Any]:
 
 
 def _park(shell: Any) -> dict[str, Any]:
-    return load(shell).auto_resume.park(no_progress).to_dict()
+    return load(shell).session.auto_resume.park(no_progress).to_dict()
 
 
 def _resume(shell: Any) -> dict[str, Any]:
-    return load(shell).auto_resume.resume(no_progress).to_dict()
+    return load(shell).session.auto_resume.resume(no_progress).to_dict()
 
 
 def _offload(shell: Any, name: str, *, undo: bool = False) -> dict[str, Any]:
-    from gpumagic._moving.offload import OffloadRequest, run_offload
-
-    session = load(shell)
+    session = load(shell).session
     if name not in shell.user_ns:
         raise Refused(f"There is no variable `{name}` any more.")
     try:

@@ -4,6 +4,8 @@ import argparse
 import keyword
 import re
 import shlex
+from collections.abc import Iterator
+from difflib import get_close_matches
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -13,8 +15,29 @@ from gpumagic._core.errors import BadArgument
 from gpumagic._core.units import parse_duration, parse_size
 
 _SPACED_SIZE = re.compile(r"(--budget[ =]+[\d.]+) +([a-z]+)\b", re.IGNORECASE)
+_PIECES = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|.""", re.DOTALL)
 _MOST_RUNS = 100_000
 ACTIONS = ("on", "off", "why", "history", "watch", "doctor")
+
+
+def split_expressions(line: str) -> Iterator[str]:
+    """Splits the line at the spaces and commas outside brackets and strings, as far as a comment."""
+    word = ""
+    depth = 0
+    for piece in _PIECES.findall(line):
+        if piece == "#":
+            break
+        if piece in "([{":
+            depth += 1
+        elif piece in ")]}":
+            depth -= 1
+        if depth > 0 or not (piece.isspace() or piece == ","):
+            word += piece
+        elif word:
+            yield word
+            word = ""
+    if word:
+        yield word
 
 
 class Parser(argparse.ArgumentParser):
@@ -48,8 +71,6 @@ class Parser(argparse.ArgumentParser):
         if {"-h", "--help"} & set(unknown):
             raise UsageError(self.format_help())
         if unknown:
-            from difflib import get_close_matches
-
             near = get_close_matches(unknown[0], self._option_string_actions, n=1)
             hint = f" (did you mean {near[0]}?)" if near else ""
             self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from IPython.core.completer import Completion
+
 from gpumagic._core.patching import replaced
 from gpumagic._process.runtime import Runtime
 
@@ -60,8 +62,6 @@ class RequestBlockers:
         return sorted(name for name in names if name.startswith(start) and (start or not name.startswith("_")))
 
     def _completions(self, method: Any, text: str, offset: int) -> list[Any]:
-        from IPython.core.completer import Completion
-
         line = text[:offset].rpartition("\n")[2]
         return [Completion(offset - len(line.lstrip()), offset, name) for name in self._names(line)]
 

@@ -1,27 +1,23 @@
 """Measures every cell, cheaply. One measurement runs on over all the cells that leave GPU memory alone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._libraries.watching import Detail
 from gpumagic._process.runtime import Runtime
 from gpumagic._profile.life_cycle import LifeCycle, Run
-
-if TYPE_CHECKING:
-    from gpumagic._profile.measurement import Measurement
-    from gpumagic._profile.sampler import Sampler
-    from gpumagic._records.report import Report
+from gpumagic._profile.measurement import Measurement
+from gpumagic._profile.sampler import Sampler
+from gpumagic._records.report import Report
 
 
-class _TrackedCell(Run[tuple["Report", "Measurement"]]):
+class _TrackedCell(Run[tuple[Report, Measurement]]):
     """One cell's share of the tracker's measurement, whose hooks stay in for the next cell."""
 
-    def __init__(self, tracker: Tracker, cell: Cell) -> None:
+    def __init__(self, tracker: "Tracker", cell: Cell) -> None:
         self._tracker = tracker
         self._cell = cell
 
@@ -99,10 +95,6 @@ class Tracker:
         return self._namespace.bindings(self._bindings) == self._bindings
 
     def _restart(self, previous: Measurement | None) -> None:
-        # Late, to keep %load_ext quick.
-        from gpumagic._profile.measurement import Measurement
-        from gpumagic._profile.sampler import Sampler
-
         self._abandon()
         if not self._sampler:
             # Each sample takes the GIL from the cell, which is too dear where every cell pays for it.

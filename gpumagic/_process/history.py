@@ -1,15 +1,13 @@
 """Keeps a few numbers about each measured cell."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-# The records are imported late, to keep %load_ext quick.
+from gpumagic._records.history import CellRecord, History
+
 if TYPE_CHECKING:
-    from gpumagic._records.history import CellRecord, History
     from gpumagic._records.report import Report
 
 _LONGEST_SOURCE = 60
@@ -27,9 +25,7 @@ class Log:
     def __init__(self) -> None:
         self._entries: deque[tuple[Hashable, CellRecord]] = deque()
 
-    def add(self, report: Report, source: str, execution_count: int | None, length: int) -> None:
-        from gpumagic._records.history import CellRecord
-
+    def add(self, report: "Report", source: str, execution_count: int | None, length: int) -> None:
         run = (execution_count, _first_line(source), report.seconds, report.host_after.resident_bytes)
         records = [
             CellRecord(
@@ -52,8 +48,6 @@ class Log:
             self._entries.popleft()
 
     def read(self) -> History:
-        from gpumagic._records.history import History
-
         streaks: dict[Hashable, int] = {}
         cells = []
         entries = list(self._entries)

@@ -1,7 +1,5 @@
 """All that measuring and reclaiming work on, and the little that they remember."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,11 +10,11 @@ from weakref import WeakValueDictionary
 from gpumagic._core.errors import BadArgument
 from gpumagic._device.protocols import Driver, GpuMonitor
 from gpumagic._heap.objects import collector_paused
+from gpumagic._libraries.moving import HostBlock
 from gpumagic._libraries.protocol import Libraries
 from gpumagic._process.history import Log
 
 if TYPE_CHECKING:
-    from gpumagic._libraries.moving import HostBlock
     from gpumagic._records.ledger import Ledger
 
 
@@ -47,7 +45,7 @@ class Suspension(Protocol):
     """The process's GPU data is in host RAM, and must come back before anything uses the GPU."""
 
     note: str  # says how things stand
-    ledgers: Sequence[Ledger] = ()  # from just before parking
+    ledgers: Sequence["Ledger"] = ()  # from just before parking
     is_data_lost: bool = False  # the GPU cannot be used again
     has_rescued_values: bool = False  # from the safety copy, so host code can read them
 

@@ -12,8 +12,9 @@ from gpumagic._process.runtime import Runtime
 from gpumagic._profile.peaks import PeakWatch
 from gpumagic._profile.sampler import Sampler
 from gpumagic._records.devices import Gpu, Host
+from gpumagic._records.kinds import Method
 from gpumagic._records.ledger import Ledger, size_of_rows
-from gpumagic._records.report import Change, GpuReport, Method, Report
+from gpumagic._records.report import Change, GpuReport, Report
 from gpumagic._snapshot.counters import read_counters, read_pools
 from gpumagic._snapshot.difference import changes, unused
 from gpumagic._snapshot.holder_rows import WantsPaths, all_paths, no_paths

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpumagic._records.base import Result
-from gpumagic._records.report import Method
+from gpumagic._records.kinds import Method
 
 
 @dataclass(frozen=True)

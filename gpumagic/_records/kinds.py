@@ -4,6 +4,7 @@ from enum import StrEnum, auto
 from typing import Literal
 
 Part = Literal["variable", "hidden", "unnamed", "cache", "outside"]
+Method = Literal["exact", "sampled"]
 
 
 class Kind(StrEnum):

@@ -6,12 +6,11 @@ from typing import Literal
 from gpumagic._records.base import Result
 from gpumagic._records.breakdown import Breakdown
 from gpumagic._records.devices import Gpu, Host
-from gpumagic._records.kinds import Kind, Part
+from gpumagic._records.kinds import Kind, Method, Part
 from gpumagic._records.ledger import Item, Ledger
 from gpumagic._records.messages import NOTHING, Message
 
 Status = Literal["new", "grown", "shrunk", "replaced", "freed", "moved", "parked", "offloaded", "brought back"]
-Method = Literal["exact", "sampled"]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
-from typing import TYPE_CHECKING
 
 from gpumagic._core.errors import BadArgument, GpuMagicError, warn_on_fault, without_frames
 from gpumagic._core.units import format_list
@@ -23,6 +22,7 @@ from gpumagic._freeing.checks import (
 from gpumagic._freeing.plan import Drop, Plan, Request, make_plan
 from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Namespace
+from gpumagic._moving.context.fatal_error import destroy_failed_context
 from gpumagic._process.runtime import Progress, Runtime, no_progress
 from gpumagic._process.threads import working_threads
 from gpumagic._records.devices import Gpu
@@ -31,13 +31,11 @@ from gpumagic._records.ledger import Ledger
 from gpumagic._records.reset import GpuReset, ResetReport
 from gpumagic._reset.dry_run import forecast, gpu_reset
 from gpumagic._reset.meter import Meter
+from gpumagic._reset.moves import CompactStep, ContextResetStep
 from gpumagic._reset.survey import Survey, take_survey
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.search import Depth, may_have_hidden_holders, search_for_owners
 from gpumagic._snapshot.take import RawSnapshot, Reader, raw_snapshot_of, read_host, take_raw_snapshot
-
-if TYPE_CHECKING:
-    from gpumagic._reset.moves import CompactStep, ContextResetStep
 
 
 def run_reset(
@@ -62,8 +60,6 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
         refuse_beside(threads, "restart the context" if request.context else "compact")
     failed = list(filter(request.covers, failed_gpus(runtime, wait=True))) if request.context else []
     if failed:
-        from gpumagic._moving.context.fatal_error import destroy_failed_context
-
         gpus = destroy_failed_context(runtime, namespace, request, failed)
         return ResetReport(request.dry_run, tuple(gpus), (), (), False, None, time.perf_counter() - started)
     survey = take_survey(runtime, namespace, request)
@@ -106,15 +102,13 @@ def _suggests_parking(runtime: Runtime, gpus: Sequence[GpuReset]) -> bool:
     return False
 
 
-def _moving(runtime: Runtime, namespace: Namespace, request: Request) -> "ContextResetStep | CompactStep | None":
-    if not (request.context or request.compact):
-        return None
-    from gpumagic._reset.moves import CompactStep, ContextResetStep
-
+def _moving(runtime: Runtime, namespace: Namespace, request: Request) -> ContextResetStep | CompactStep | None:
     # A restart leaves no block split.
     if request.context:
         return ContextResetStep(runtime, namespace, request)
-    return CompactStep(runtime, namespace, request)
+    if request.compact:
+        return CompactStep(runtime, namespace, request)
+    return None
 
 
 def _require_variables(namespace: Namespace, names: tuple[str, ...]) -> None:
@@ -188,7 +182,7 @@ def _perform(
     namespace: Namespace,
     request: Request,
     survey: Survey,
-    moving: "ContextResetStep | CompactStep | None",
+    moving: ContextResetStep | CompactStep | None,
     progress: Progress,
 ) -> tuple[Plan, list[GpuReset]]:
     # The walk may come upon pools that the user made, which the first reading has to include.

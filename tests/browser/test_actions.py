@@ -86,7 +86,7 @@ def test_actions_leave_no_trace(lab):
 
     lab.run(2)
     expect(lab.cells.nth(2).locator(".jp-OutputArea-child")).to_have_count(0)
-    listeners = "len(sys.modules['gpumagic._ipython.extension'].session_of(get_ipython()).listeners)"
+    listeners = "len(sys.modules['gpumagic._ipython.session'].session_of(get_ipython()).listeners)"
     assert lab.value(listeners) == "1"
     lab.command("gpumagic:untrack")
     expect(lab.track_button).to_be_visible()

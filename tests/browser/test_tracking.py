@@ -163,7 +163,7 @@ def test_a_reopened_notebook_is_tracked_as_it_was_left(lab):
 
     lab.command("gpumagic:untrack")
     lab.close_and_reopen("kept.ipynb")
-    assert lab.value("len(get_ipython().magics_manager.registry['GpuMagics'].session.listeners)") == "0"
+    assert lab.value("len(get_ipython().magics_manager.registry['GpuMagics'].hooks.session.listeners)") == "0"
     lab.track()
     lab.close_and_reopen("kept.ipynb")
     expect(lab.row("x")).to_have_text("128 MiB")

@@ -20,7 +20,7 @@ def traces():
         [repr(cp.cuda.get_allocator()), len(cp.cuda.memory_hook.get_memory_hooks())],
     ]
 """
-SESSION = "get_ipython().magics_manager.registry['GpuMagics'].session"
+SESSION = "get_ipython().magics_manager.registry['GpuMagics'].hooks.session"
 
 
 @pytest.mark.parametrize("kind", ["standin", pytest.param("real", marks=pytest.mark.gpu)])

@@ -19,7 +19,7 @@ from tests.conftest import newest_only
 from tests.support.kernels import MIB, TIMEOUT, kernel_environment
 from tests.support.servers import eventually
 
-TIMER = "get_ipython().magics_manager.registry['GpuMagics'].session.idle_timer"
+TIMER = "get_ipython().magics_manager.registry['GpuMagics'].hooks.session.idle_timer"
 # Notes each check in a file, since a parked or busy kernel cannot be asked.
 COUNT_CHECKS = f"""
 def count_checks(timer, file):

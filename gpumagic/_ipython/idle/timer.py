@@ -19,11 +19,13 @@ from gpumagic._core.interrupts import gets_signals
 from gpumagic._core.patching import replaced
 from gpumagic._device.machine_lock import machine_lock
 from gpumagic._device.parked_registry import publish_idle
-from gpumagic._ipython.between_cells import BetweenCells
-from gpumagic._ipython.output import show, view
+from gpumagic._ipython.idle import activity, steps
+from gpumagic._ipython.output import show
 from gpumagic._ipython.session import Session
 from gpumagic._records.idle import IdleReport, IdleSettings, IdleStatus
 from gpumagic._records.parking import ParkReport
+from gpumagic._render.idle import news
+from gpumagic._render.view import view
 
 # A thread's work is seen only at a check, so there are several in each idle time.
 _CHECKS = 10
@@ -54,7 +56,7 @@ class IdleTimer:
         # A profile loads the extension before the kernel has started.
         self._loop = getattr(self._kernel, "io_loop", None) or IOLoop.current()
         self._timeout: object = None
-        self._cells = BetweenCells(session.shell)
+        self._cells = session.cells
         # Held during a step, so that a subshell's request waits as the main thread's do.
         self._gate = threading.RLock()
         self._running_callbacks = 0
@@ -81,7 +83,6 @@ class IdleTimer:
             yield
 
     def _stop(self) -> None:
-        self._cells.close()
         self._publish(None)
         self.settings = replace(self.settings, reclaim_seconds=0, park_seconds=0)
         self._news = None
@@ -109,8 +110,6 @@ class IdleTimer:
                 self._tell(None)
 
     def _tell(self, resumed: ParkReport | None) -> None:
-        from gpumagic._render.idle import news
-
         report, self._news = self._news, None
         show(news(report, resumed) if report else view(resumed))
 
@@ -151,7 +150,7 @@ class IdleTimer:
         park_seconds = self.settings.park_seconds
         news = self._news if self._done_up_to else None
         will_park = park_seconds in self._times_ahead()
-        if self._cells.is_cell_running or not (news or (will_park and self._runtime.libraries())):
+        if self._cells.is_any_running or not (news or (will_park and self._runtime.libraries())):
             return None
         seconds_left = None
         if will_park and not self._busy_with:
@@ -180,9 +179,7 @@ class IdleTimer:
         # Without a library, asking the driver would load it into a kernel that has no use for it.
         if not (self._times_ahead() and self._runtime.libraries() and self._runtime.driver.contexts()):
             return
-        from gpumagic._ipython.idle import activity, steps
-
-        is_running = self._cells.is_cell_running or self._running_callbacks
+        is_running = self._cells.is_any_running or self._running_callbacks
         self._busy_with = "" if is_running else next(activity.work_between_cells(self._kernel, self._runtime), "")
         if is_running or self._busy_with:
             self._since = time.monotonic()

@@ -8,8 +8,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from gpumagic._core.errors import BadArgument, Refused, warn_on_fault
-from gpumagic._ipython.between_cells import BetweenCells
-from gpumagic._ipython.cells import Cell
+from gpumagic._ipython.cells import BetweenCells, Cell
 from gpumagic._ipython.session import Session, session_of
 from gpumagic._ipython.widget.levels import Ticker, read_levels
 from gpumagic._ipython.widget.outputs import Outputs
@@ -60,7 +59,7 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
         self._outputs = Outputs(Snapshot((), read_host(session.runtime), "", self._top))
         self._refresh()
 
-        self._between_cells = BetweenCells(session.shell)
+        self._between_cells = BetweenCells(session.shell.kernel, session.cells)
         self._ticker = Ticker(self._tick, interval)
         self._reclaimer = Reclaimer(session, self._between_cells, self._refresh)
         buttons = [*self._reclaimer.buttons, button("Stop watching", "Keep the last figures", self.close)]
@@ -114,7 +113,7 @@ class Monitor(ipywidgets.VBox):  # type: ignore[misc]
 
     def _show_whether_busy(self) -> None:
         """Says that a cell is running. It does so before any click, which may not arrive until the cell ends."""
-        is_busy = self._between_cells.cell_seconds > _LONG_CELL_SECONDS and not self._reclaimer.is_waiting
+        is_busy = self._session.cells.busy_seconds > _LONG_CELL_SECONDS and not self._reclaimer.is_waiting
         self._busy_note.value = BUSY_HTML if is_busy else ""
 
     def _show_levels(self) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import ipywidgets  # type: ignore[import-untyped]
 
 from gpumagic._core.errors import GpuMagicError
-from gpumagic._ipython.between_cells import BetweenCells
+from gpumagic._ipython.cells import BetweenCells
 from gpumagic._ipython.reclaim import Losses, losses_of, reclaim
 from gpumagic._ipython.session import Session
 from gpumagic._render.live import notice_html, reclaim_view
@@ -59,7 +59,7 @@ class Reclaimer:
         _set_shown(self._cancel, not self._is_at_rest)
 
     def _ask(self, agreed: Losses | None) -> None:
-        note = "Waiting for the running cell to end…" if self._between_cells.is_cell_running else "Working…"
+        note = "Waiting for the running cell to end…" if self._session.cells.is_any_running else "Working…"
         self._show([Section(notes=[note])], waiting=True)
         self._between_cells.run(partial(self._act, agreed))
 
