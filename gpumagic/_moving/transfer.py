@@ -1,6 +1,6 @@
 """Moves blocks to host RAM and back. Each array changes from one whole copy to the other in a single step."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from traceback import clear_frames
 
@@ -117,6 +117,42 @@ def move_to_host(runtime: Runtime, mover: Mover, ordinal: int, blocks: Sequence[
                 release_pools(runtime, ordinal)
 
 
+def copy_to_gpu(
+    driver: Driver,
+    mover: Mover,
+    ordinal: int,
+    sources: Mapping[Block, int],
+    progress: Progress,
+    attached: Callable[[Block, int], None],
+    *,
+    past_limit: bool,
+) -> None:
+    """Gives each block new GPU memory, with the values at its source address. A block that finds no room is left out.
+
+    It calls `attached` with each block and its new address, in the same step as its arrays change over.
+    """
+    count = counting(progress, "Copying back to the GPU", sum(block.size for block in sources))
+    memories: dict[Block, tuple[int, object]] = {}
+
+    def try_allocating(block: Block) -> bool:
+        memory = mover.allocate(block, past_limit)
+        if memory:
+            memories[block] = memory
+        return memory is not None
+
+    with interrupts_held(), driver.use_device(ordinal):
+        try:
+            for batch in _batches(filter(try_allocating, mover.in_order_of_allocation(sources))):
+                pairs = [(memories[block][0], sources[block], block.size) for block in batch]
+                copy(driver, ordinal, pairs, count)
+                with uninterrupted():
+                    for block in batch:
+                        mover.attach(block, memories[block][1])
+                        attached(block, memories.pop(block)[0])
+        finally:
+            memories.clear()
+
+
 def move_to_gpu(
     runtime: Runtime,
     mover: Mover,
@@ -126,25 +162,12 @@ def move_to_gpu(
     *,
     past_limit: bool = False,
 ) -> None:
-    """Moves the blocks back to the GPU. Those that still have a `host` afterwards found no room."""
-    count = counting(progress, "Copying back to the GPU", sum(block.size for block in blocks))
-    memories: dict[int, tuple[int, object]] = {}
+    """Moves offloaded blocks back to the GPU. Those that still have a `host` afterwards found no room."""
 
-    def try_allocating(block: Block) -> bool:
-        memory = mover.allocate(block, past_limit)
-        if memory:
-            memories[id(block)] = memory
-        return memory is not None
+    def note_return(block: Block, address: int) -> None:
+        del runtime.offloaded[block.address]
+        block.address = address
+        block.host = None
 
-    with interrupts_held(), runtime.driver.use_device(ordinal):
-        try:
-            for batch in _batches(filter(try_allocating, mover.in_order_of_allocation(blocks))):
-                pairs = [(memories[id(block)][0], block.address, block.size) for block in batch]
-                copy(runtime.driver, ordinal, pairs, count)
-                with uninterrupted():
-                    for block in batch:
-                        mover.attach(block, memories[id(block)][1])
-                        del runtime.offloaded[block.address]
-                        block.address, block.host = memories.pop(id(block))[0], None
-        finally:
-            memories.clear()
+    sources = {block: block.address for block in blocks}
+    copy_to_gpu(runtime.driver, mover, ordinal, sources, progress, note_return, past_limit=past_limit)

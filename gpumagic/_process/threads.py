@@ -62,6 +62,11 @@ def _is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
+def is_runners(module: str) -> bool:
+    """Says whether a module runs the user's code, as the kernel, a debugger and gpumagic do."""
+    return is_within(module, _RUNNERS)
+
+
 def is_kernels(names: Mapping[str, Any]) -> bool:
     """Says whether these are the globals of a module that runs the user's code, or helps with that."""
     return is_within(str(names.get("__name__")), (*_RUNNERS, *_RUNNERS_HELPERS))

@@ -17,6 +17,7 @@ from gpumagic._heap.roots import Namespace, Roots
 from gpumagic._libraries.moving import Blocker, Inventory, Mover, StatefulModule
 from gpumagic._moving.blockers import Obstacle, as_list, find_holders, inventory_for, way_to_free_all
 from gpumagic._process.runtime import Runtime
+from gpumagic._process.threads import is_runners
 from gpumagic._snapshot.holder_rows import RowKey
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
 
@@ -30,7 +31,6 @@ _OTHER_LIBRARIES = {
     "cuquantum": "cuQuantum",
     "nvmath": "nvmath",
 }
-_KERNELS_THREADS = ("ipykernel", "IPython", "gpumagic", "pydevd", "_pydev", "debugpy")
 _DELETE = "Delete these, as with `%gpureset --context NAME`, and make them again afterwards."
 
 
@@ -163,7 +163,7 @@ def _users_threads() -> str:
         origins = (type(thread).__module__, str(getattr(target, "__module__", "")))
         if thread is threading.current_thread():
             return False
-        return not any(origin.startswith(_KERNELS_THREADS) for origin in origins)
+        return not any(map(is_runners, origins))
 
     names = [thread.name for thread in threading.enumerate() if is_users(thread)]
     if not names:

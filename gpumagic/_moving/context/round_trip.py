@@ -12,7 +12,7 @@ from gpumagic._core.units import format_size
 from gpumagic._device.protocols import Extent
 from gpumagic._freeing.checks import release_pools
 from gpumagic._libraries.moving import Block, HostBlock, Mover
-from gpumagic._moving.transfer import cause_of, copies_in_host_ram, copy, counting
+from gpumagic._moving.transfer import cause_of, copies_in_host_ram, copy_to_gpu, counting
 from gpumagic._process.runtime import Progress, Runtime, Suspension
 from gpumagic._process.suspension import begin_suspension
 
@@ -106,20 +106,28 @@ class RoundTrip(Suspension):
             if not self._hosts:
                 return
             # A block that was never detached is replaced too, which is simpler than telling them apart.
-            for block in self._blocks:
-                self._mover.detach(block)
-            attempts = (self._mover.allocate(block, past_limit=True) for block in self._blocks)
-            memories = list(filter(None, attempts))
-            if len(memories) < len(self._blocks):
-                raise GpuMagicError("there is no room")
+            self._detach_all()
             # The pages outlive the old context, but their addresses on the GPU do not.
-            pairs = [
-                (address, host.pages.host_address + host.offset, host.size)
-                for (address, _), host in zip(memories, self._hosts, strict=True)
-            ]
+            addresses = (host.pages.host_address + host.offset for host in self._hosts)
+            sources = dict(zip(self._blocks, addresses, strict=True))
+            waiting = set(self._blocks)
+
+            def note_return(block: Block, address: int) -> None:
+                waiting.remove(block)
+
             started = time.perf_counter()
-            count = counting(progress, "Copying back to the GPU", self.size)
-            copy(self._real.driver, self._ordinal, pairs, count)
+            try:
+                copy_to_gpu(
+                    self._real.driver, self._mover, self._ordinal, sources, progress, note_return, past_limit=True
+                )
+            finally:
+                # The copies stay the only values until all are back.
+                if waiting:
+                    self._detach_all()
+            if waiting:
+                raise GpuMagicError("there is no room")
             self.copy_seconds += time.perf_counter() - started
-            for block, (_, memory) in zip(self._blocks, memories, strict=True):
-                self._mover.attach(block, memory)
+
+    def _detach_all(self) -> None:
+        for block in self._blocks:
+            self._mover.detach(block)
