@@ -11,7 +11,7 @@ if _TYPE_CHECKING:
 
     from gpumagic._api import history, measure, offload, park, reset, resume, snapshot
     from gpumagic._core.errors import BudgetExceeded, GpuMagicError, Refused
-    from gpumagic._ipython.widget.monitor import Monitor
+    from gpumagic._ipython.widget import Monitor
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     "BudgetExceeded": "_core.errors",
     "GpuMagicError": "_core.errors",
-    "Monitor": "_ipython.widget.monitor",
+    "Monitor": "_ipython.widget",
     "Refused": "_core.errors",
     "history": "_api",
     "measure": "_api",

@@ -25,8 +25,7 @@ from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._records.cluster import ClusterReport, ClusterReset, ClusterSnapshot
 from gpumagic._records.history import History
 from gpumagic._records.ledger import Snapshot
-from gpumagic._records.offload import OffloadReport
-from gpumagic._records.parking import ParkReport
+from gpumagic._records.moving import OffloadReport, ParkReport
 from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
 from gpumagic._reset.run import run_reset, select_gpus

@@ -17,9 +17,9 @@ from packaging.version import InvalidVersion, Version
 from gpumagic._core.units import format_list
 from gpumagic._device.processes import sees_host_pids
 from gpumagic._libraries.imported import ADAPTERS, adapter_class
-from gpumagic._records.diagnosis import Check, Diagnosis
+from gpumagic._records.status import Check, Diagnosis
 from gpumagic._setup.gpu_monitor import open_monitor
-from gpumagic._status.reading import GpuReading, Reading, read_once
+from gpumagic._status import GpuReading, Reading, read_once
 
 _FIRST_GOOD_IN_CONTAINERS = (565, 57)
 # The first driver that runs each major version of CUDA.

@@ -22,8 +22,7 @@ from tornado.web import Application
 from gpumagic._device.protocols import NO_ANSWER
 from gpumagic._records.status import KernelStatus
 from gpumagic._setup.gpu_monitor import open_monitor
-from gpumagic._status.assembly import Kernels, assemble, idle_seconds
-from gpumagic._status.reading import Reader, Reading
+from gpumagic._status import Kernels, Reader, Reading, assemble, idle_seconds
 
 _FRESH_SECONDS = 0.25
 _TIMEOUT_SECONDS = 1

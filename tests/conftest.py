@@ -235,8 +235,7 @@ def cp(tmp_path, monkeypatch):
     """A fresh simulated GPU in this process. No hook, thread or array may be left on it."""
     from gpumagic._setup.runtime import this_runtime
     from gpumagic._simulator import arrays
-    from gpumagic._simulator.driver import this_driver
-    from gpumagic._simulator.pool import this_pool
+    from gpumagic._simulator.driver import this_driver, this_pool
 
     monkeypatch.setenv("GPUMAGIC_SIMULATE", str(tmp_path / "gpu"))
     # An earlier test may have made the real one.

@@ -10,7 +10,7 @@ import pytest
 
 from gpumagic._doctor import check_driver, check_panel
 from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
-from gpumagic._status.reading import GpuReading, Reading
+from gpumagic._status import GpuReading, Reading
 from tests.support.kernels import MIB
 from tests.support.servers import gpumagic, jupyter_environment
 from tests.support.standin import NOT_AVAILABLE

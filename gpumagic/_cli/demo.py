@@ -13,7 +13,7 @@ from gpumagic import _simulator
 from gpumagic._core.errors import GpuMagicError
 from gpumagic._doctor import INSTALL_LAB, check_panel, install_cupy
 from gpumagic._setup.gpu_monitor import open_monitor
-from gpumagic._status.reading import read_once
+from gpumagic._status import read_once
 
 _HERE = Path(__file__).parent
 # A wheel has it beside this file, and an editable install in the checkout.

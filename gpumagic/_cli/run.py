@@ -30,8 +30,7 @@ from gpumagic._records.explanations import OutOfMemory
 from gpumagic._records.kinds import Kind
 from gpumagic._records.report import Report
 from gpumagic._render import html, text
-from gpumagic._render.programs import outside_ipython
-from gpumagic._render.view import Section, view
+from gpumagic._render.view import Section, outside_ipython, view
 from gpumagic._setup.runtime import this_runtime
 
 # Exit statuses

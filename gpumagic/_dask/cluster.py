@@ -9,9 +9,8 @@ from distributed import Client
 
 from gpumagic._core.errors import BadArgument, BudgetExceeded
 from gpumagic._core.units import format_size
-from gpumagic._dask.holders import merge_changes, merge_rows, merge_steps
+from gpumagic._dask.holders import ResultOwners, find_owners, merge_changes, merge_rows, merge_steps
 from gpumagic._dask.messages import Operation, Reply, WorkerRequest, on_a_cluster
-from gpumagic._dask.owners import ResultOwners, find_owners
 from gpumagic._dask.totals import WorkerFigures, by_host, find_standout, list_workers, readings_of, total_of
 from gpumagic._dask.transport import LEFT, Transport, WorkerId
 from gpumagic._freeing.plan import Request

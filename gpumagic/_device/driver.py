@@ -9,10 +9,9 @@ from uuid import UUID
 
 from gpumagic._device import cupti
 from gpumagic._device.bindings import bindings, checked, may_be_initialised
-from gpumagic._device.checkpoint import ProcessCheckpoint
-from gpumagic._device.host_pages import map_host
+from gpumagic._device.checkpoint import ProcessCheckpoint, sync_calls_blocked
+from gpumagic._device.host import map_host
 from gpumagic._device.protocols import Checkpoint, CudaError, Extent, HostPages, Stack
-from gpumagic._device.sync_guard import sync_calls_blocked
 from gpumagic._records.devices import Gpu
 
 _STACK_ALIGNMENT = 16

@@ -1,7 +1,9 @@
-"""The notes by which a process tells its user's others that it is parked, or soon will be."""
+"""The notes by which a process tells others that it is parked, or soon will be, and the locks for taking turns."""
 
+import errno
 import json
 import os
+import socket
 import stat
 import sys
 import time
@@ -15,15 +17,43 @@ from typing import Any, TypeVar
 
 import psutil
 
-from gpumagic._device.machine_lock import machine_lock
 from gpumagic._records.idle import IdleStatus
 
+_SECONDS_BETWEEN_TRIES = 0.1
 Sizes = Mapping[str, int]  # bytes by the GPU's UUID
 # What a parked process tells its helper: its main thread runs Python; some thread does; the main one may be stuck.
 ANSWER, ALIVE, STUCK = b".", b"a", b"?"
 Value = TypeVar("Value")
 # In seconds. Another user's process may be stopped while it holds the lock.
 _LONGEST_WAIT_FOR_OTHER_USERS = 60
+
+
+@contextmanager
+def machine_lock(name: str, wait_seconds: float = 0) -> Iterator[bool]:
+    """Holds the lock of this name for the length of a block, and says whether it was free in time.
+
+    The lock is the name of an abstract socket, which accepts no connection. Unlike a file, that has no owner, and is
+    shared by users whose temporary folders are private.
+    """
+    if sys.platform != "linux":
+        yield True
+        return
+    deadline = time.monotonic() + wait_seconds
+    with socket.socket(socket.AF_UNIX) as holder:
+        is_ours = _take(holder, name)
+        while not is_ours and time.monotonic() < deadline:
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+            is_ours = _take(holder, name)
+        yield is_ours
+
+
+def _take(holder: socket.socket, name: str) -> bool:
+    try:
+        holder.bind(f"\0gpumagic {name}")
+    except OSError as error:
+        # Where a sandbox forbids the lock, no one can hold it.
+        return error.errno != errno.EADDRINUSE
+    return True
 
 
 def _folder() -> Path:

@@ -17,15 +17,14 @@ from gpumagic._ipython.cells import Cells
 from gpumagic._ipython.errors import fail_cell, without_traceback
 from gpumagic._ipython.internals import has_message_handlers, last_error_kept, register_first
 from gpumagic._ipython.output import say, show
-from gpumagic._ipython.parked_cells import runs_while_parked
+from gpumagic._ipython.parked_requests import PARKED, RequestBlockers, runs_while_parked
 from gpumagic._ipython.parked_widgets import WidgetMessages
 from gpumagic._ipython.progress import progress_in
-from gpumagic._ipython.request_blockers import PARKED, RequestBlockers
 from gpumagic._libraries.protocol import Libraries
 from gpumagic._moving.parking.park import restore, run_park, run_resume
 from gpumagic._process.runtime import Progress, Runtime, no_progress
-from gpumagic._records.parking import ParkReport
-from gpumagic._render.parking import after_cell, resumed_by_cell
+from gpumagic._records.moving import ParkReport
+from gpumagic._render.moving import after_cell, resumed_by_cell
 from gpumagic._render.view import view
 
 _HAS_MORE_CODE = re.compile(r"^%gpupark\b.*\n(?:.*\n)*?[ \t]*[^\s#]", re.MULTILINE)

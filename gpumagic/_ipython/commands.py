@@ -9,7 +9,7 @@ from gpumagic._freeing.plan import Request
 from gpumagic._ipython import cluster, measured_cell
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.errors import plain_errors
-from gpumagic._ipython.idle.timer import set_timer
+from gpumagic._ipython.idle_timer import set_timer
 from gpumagic._ipython.output import deliver, hint_at_cluster, say, show
 from gpumagic._ipython.parsers import LINE, wants_cluster
 from gpumagic._ipython.progress import progress_in
@@ -22,7 +22,7 @@ from gpumagic._process.runtime import Suspension
 from gpumagic._records.idle import IdleSettings
 from gpumagic._render.idle import plan
 from gpumagic._render.ledger import no_gpu_section
-from gpumagic._render.parked import holder, waiting
+from gpumagic._render.moving import holder, waiting
 from gpumagic._render.view import Section, view
 from gpumagic._reset.run import run_reset, select_gpus
 from gpumagic._snapshot.counters import read_counters
@@ -172,7 +172,7 @@ class Commands:
 
 def _watch(flags: Namespace) -> None:
     # Importing ipywidgets registers its handlers with the kernel, so only the widget does it.
-    from gpumagic._ipython.widget.monitor import watch
+    from gpumagic._ipython.widget import watch
 
     if flags.store or flags.quiet:
         LINE.error("'watch' takes only --top; to keep the widget in a variable, use gpumagic.Monitor()")

@@ -1,16 +1,18 @@
 """The magics and their settings. They parse their flags, and leave the rest to `Commands`."""
 
+import math
 import re
 from argparse import Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
-from traitlets import Bool, Float, Int, observe
+from traitlets import Bool, Float, Int, TraitError, TraitType, observe
 from traitlets.config import Config
 
+from gpumagic._core.errors import BadArgument
+from gpumagic._core.units import parse_duration
 from gpumagic._ipython import parsers
-from gpumagic._ipython.duration import Duration
 from gpumagic._ipython.header import is_header_call
 from gpumagic._ipython.hooks import Hooks
 from gpumagic._process.runtime import Settings
@@ -25,6 +27,25 @@ _CLUSTER_FLAG = re.compile(r"\s--(dask|client)\b", re.IGNORECASE)
 _IDLE_SETTINGS = ("idle_reclaim", "idle_park", "idle_offload", "idle_above_percent")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Duration(TraitType):  # type: ignore[type-arg]  # It is not generic in traitlets 5.7.
+    """Takes text such as "30m", or seconds as Jupyter's own settings do. Its value is in seconds, and 0 for off."""
+
+    default_value = 0.0
+    info_text = "a time such as '30m', a number of seconds, or 'off'"
+
+    def validate(self, owner: Any, value: object) -> float:
+        if not value:
+            return 0.0
+        try:
+            if isinstance(value, str):
+                return parse_duration(value)
+        except BadArgument as error:
+            raise TraitError(f"GpuMagics.{self.name}: {error}") from None
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < math.inf:
+            raise TraitError(f"GpuMagics.{self.name} must be {self.info_text}, not {value!r}")
+        return float(value)
 
 
 def _documented_by(parser: parsers.Parser) -> Callable[[Function], Function]:

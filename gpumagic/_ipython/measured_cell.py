@@ -5,15 +5,18 @@ import ast
 import linecache
 import re
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from types import CodeType
 from typing import Any
 
 from gpumagic._core.errors import BudgetExceeded, warn_on_fault
+from gpumagic._freeing.checks import release_pools_if_safe
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.cluster import cluster_to_measure
-from gpumagic._ipython.errors import fail_cell, without_traceback
-from gpumagic._ipython.fit import checked_fit
+from gpumagic._ipython.errors import fail_cell, plain_errors, without_traceback
 from gpumagic._ipython.header import LOOP_AND_LAST_RUN, ONLY_A_LOOP
 from gpumagic._ipython.output import deliver, hint_at_cluster, show
 from gpumagic._ipython.parsers import CELL, wants_cluster
@@ -30,8 +33,41 @@ from gpumagic._records.report import Report
 from gpumagic._render.report import host_only
 from gpumagic._render.view import view
 
+_OTHER_FLAGS = ("peak", "lines", "native", "repeat", "dask", "client")
+_OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.comprehension)
 EarlierRuns = Iterator[tuple[()]]
 _BELOW_A_MAGIC = re.compile(r"\s*(%%.*\n\s*)+%%gpumem\b")
+
+
+def _assigns(module: ast.Module, name: str) -> bool:
+    # Without recursion, which a sum of a few hundred terms would exhaust.
+    pending: list[ast.AST] = [module]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
+            return True
+        if not isinstance(node, _OWN_SCOPES):
+            pending += ast.iter_child_nodes(node)
+    return False
+
+
+def checked_fit(session: Session, flags: Namespace, code: str) -> FitRuns:
+    for flag in _OTHER_FLAGS:
+        if getattr(flags, flag):
+            CELL.error(f"--fit does not go with --{flag}")
+    # Every run would have the cell's own value, which may be the one that does not fit.
+    with suppress(SyntaxError):
+        if _assigns(ast.parse(session.shell.transform_cell(code)), flags.fit):
+            CELL.error(f"--fit cannot vary {flags.fit}, since this cell sets it; set it in an earlier cell")
+    with plain_errors():
+        return FitRuns(
+            session.runtime,
+            session.namespace,
+            session.shell.user_ns,
+            flags.fit,
+            flags.budget,
+            partial(release_pools_if_safe, session.runtime),
+        )
 
 
 class _MeasuredCell:

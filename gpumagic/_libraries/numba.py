@@ -11,9 +11,9 @@ from gpumagic._core.patching import around_calls
 from gpumagic._device.driver import device_of_address
 from gpumagic._device.protocols import Extent
 from gpumagic._heap.objects import all_instances
+from gpumagic._libraries.moving import Reader, Rescuer, strided_extent, values_of
 from gpumagic._libraries.protocol import CudaObjects, Finder, Library, Naming
 from gpumagic._libraries.readings import UNPOOLED_MANAGED, FailedAllocation, Findings, Layout, Pool, Span
-from gpumagic._libraries.rescuing import Reader, Rescuer, strided_extent, values_of
 from gpumagic._libraries.watching import Activity, CounterPeakWatch, Counters, Detail, Locator, Watch
 
 _OUT_OF_MEMORY = 2

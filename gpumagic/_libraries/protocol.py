@@ -4,9 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
-from gpumagic._libraries.moving import HostBlock, Mover
+from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
 from gpumagic._libraries.readings import Cache, FailedAllocation, Findings, Pool, PoolRules
-from gpumagic._libraries.rescuing import Rescuer
 from gpumagic._libraries.tracing import Tracer, Training
 from gpumagic._libraries.watching import Detail, Locator, Watch
 from gpumagic._records.kinds import Role

@@ -18,10 +18,9 @@ from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import NOTHING, Message
 from gpumagic._snapshot.allocations import AllocationId, id_of
-from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holder_rows import RowKey
 from gpumagic._snapshot.ownership import Ownership
-from gpumagic._snapshot.paths import format_path
+from gpumagic._snapshot.paths import Ancestry, format_path
 from gpumagic._snapshot.take import take_raw_snapshot
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, inspect
 from gpumagic._wording import skip_reasons

@@ -22,9 +22,9 @@ from gpumagic._records.ledger import Item
 from gpumagic._records.messages import Message
 from gpumagic._records.reset import Skipped
 from gpumagic._snapshot.allocations import AllocationId, id_of, ids_of
-from gpumagic._snapshot.caches import is_worth_compacting
 from gpumagic._snapshot.counters import read_pools
 from gpumagic._snapshot.holder_rows import RowKey
+from gpumagic._snapshot.pool_rows import is_worth_compacting
 from gpumagic._snapshot.search import Depth, search_for_owners
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, inspect
 from gpumagic._wording import skip_reasons

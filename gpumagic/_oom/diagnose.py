@@ -8,8 +8,7 @@ from gpumagic._freeing.checks import lack_of_host_ram
 from gpumagic._freeing.plan import Request
 from gpumagic._heap.roots import Namespace, least_worth_dropping
 from gpumagic._libraries.readings import FailedAllocation
-from gpumagic._oom.failed_call import failed_call, with_causes
-from gpumagic._oom.replaced import Replaced, replaced_values
+from gpumagic._oom.failed_call import Replaced, failed_call, replaced_values, with_causes
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.explanations import FailedCall, OutOfMemory
 from gpumagic._records.kinds import Kind, Role

@@ -1,18 +1,19 @@
 """All that measuring and reclaiming work on, and the little that they remember."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Protocol, cast
 from weakref import WeakValueDictionary
 
 from gpumagic._core.errors import BadArgument
-from gpumagic._device.protocols import Driver, GpuMonitor
+from gpumagic._device.protocols import Driver, GpuMonitor, Unavailable
 from gpumagic._heap.objects import collector_paused
 from gpumagic._libraries.moving import HostBlock
-from gpumagic._libraries.protocol import Libraries
+from gpumagic._libraries.protocol import Libraries, Library
 from gpumagic._process.history import Log
+from gpumagic._records.devices import Gpu
 
 if TYPE_CHECKING:
     from gpumagic._records.ledger import Ledger
@@ -114,3 +115,40 @@ class Runtime:
     def note_stack_limit(self, ordinal: int, limit: int) -> None:
         lower = [seen for seen in self.stack_limits.get(ordinal, ()) if seen < limit]
         self.stack_limits[ordinal] = [*lower, limit]
+
+
+class _Nothing(Libraries):
+    """Stands for the GPU monitor, the driver and the libraries. What else they have needs a GPU or a context."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def gpus(self) -> Sequence[Gpu]:
+        raise Unavailable(self._reason)
+
+    def memory(self, gpu: Gpu) -> None:
+        return None
+
+    def close(self) -> None:
+        return
+
+    def contexts(self) -> Mapping[int, Gpu]:
+        return {}
+
+    def __call__(self) -> Sequence[Library]:
+        return ()
+
+
+def begin_suspension(runtime: Runtime, suspension: Suspension, reason: str) -> Callable[[], None]:
+    """Takes the GPU away from the runtime, and returns the function that gives it back."""
+    real = replace(runtime)
+    nothing = _Nothing(reason)
+    with runtime.tracer_lock:
+        runtime.suspension = suspension
+    runtime.gpu_monitor, runtime.driver, runtime.libraries = cast(GpuMonitor, nothing), cast(Driver, nothing), nothing
+
+    def end() -> None:
+        runtime.gpu_monitor, runtime.driver, runtime.libraries = real.gpu_monitor, real.driver, real.libraries
+        runtime.suspension = None
+
+    return end

@@ -10,8 +10,7 @@ from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.tracing import in_order, levels_of
 from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._process.runtime import Runtime
-from gpumagic._profile.draining import draining
-from gpumagic._profile.sampler import Sampler, Samples
+from gpumagic._profile.sampler import Sampler, Samples, draining
 from gpumagic._records.devices import Gpu
 from gpumagic._snapshot.counters import ProcessCounters
 

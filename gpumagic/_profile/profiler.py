@@ -14,9 +14,8 @@ from gpumagic._process.sites import Source
 from gpumagic._profile.breakdown.trace import PeakTrace
 from gpumagic._profile.budgets import check_budget
 from gpumagic._profile.life_cycle import Run
-from gpumagic._profile.lines import by_line
+from gpumagic._profile.lines import NativeTrace, by_line
 from gpumagic._profile.measurement import Measurement
-from gpumagic._profile.native import NativeTrace
 from gpumagic._profile.other_work import OtherWork
 from gpumagic._profile.repetition import Runs
 from gpumagic._records.messages import Message

@@ -1,8 +1,12 @@
-"""Samples what no library counts: the driver's figure, and the sum over several libraries."""
+"""The threads that run beside a measured cell.
+
+One samples what no library counts. The other reads the libraries' records of allocations before they overflow.
+"""
 
 import threading
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
@@ -11,6 +15,7 @@ from gpumagic._process.runtime import Runtime
 from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background
 
 _FULL_READING_EVERY = 25  # samples, in case the cell has begun to use another allocator
+_SECONDS_BETWEEN_CHECKS = 0.02
 
 
 class Samples:
@@ -84,3 +89,25 @@ class Sampler(threading.Thread):
     def finish(self) -> None:
         self._done.put(None)
         self.join(timeout=1)
+
+
+@contextmanager
+def draining(runtime: Runtime, drain: Callable[[], None]) -> Iterator[None]:
+    """Calls `drain` now and then on a thread of its own, whenever the pools may be read."""
+    done: SimpleQueue[None] = SimpleQueue()
+
+    def keep_up() -> None:
+        while True:
+            with suppress(Empty):
+                return done.get(timeout=_SECONDS_BETWEEN_CHECKS)
+            with runtime.tracer_lock:
+                if not (runtime.tracing_natively or runtime.suspension):
+                    drain()
+
+    thread = threading.Thread(target=keep_up, name="gpumagic tracer", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.put(None)
+        thread.join()

@@ -23,9 +23,8 @@ from gpumagic._pytest import AWAITS_TEARDOWN
 from gpumagic._pytest.leaks import Holdings, leaks, read_holdings
 from gpumagic._records.report import Report
 from gpumagic._render import text
-from gpumagic._render.breakdown import breakdown_sections
-from gpumagic._render.programs import outside_ipython
-from gpumagic._render.view import Section
+from gpumagic._render.report import breakdown_sections
+from gpumagic._render.view import Section, outside_ipython
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.counters import read_counters
 

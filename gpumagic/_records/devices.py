@@ -56,3 +56,18 @@ class Host:
 
     resident_bytes: int
     pinned_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Level:
+    gpu: Gpu
+    memory: DeviceMemory | None
+    process_bytes: int | None
+    live_bytes: int
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Levels:
+    gpus: tuple[Level, ...]
+    no_gpu_reason: str = ""

@@ -1,6 +1,7 @@
-"""Who holds each GPU, seen from outside: the body of the status route, and of `gpumagic ps --json`."""
+"""The machine as seen from outside: who holds each GPU, for the status route and `ps`, and what the doctor found."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
@@ -49,3 +50,22 @@ class Status(Result):
     no_gpu_reason: str  # empty where there are GPUs; commands stand between backticks
     gpus: tuple[GpuStatus, ...]
     kernels: tuple[KernelStatus, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    verdict: Literal["ok", "note", "fault"]  # a note is a limit, or an optional part that is absent
+    finding: str
+    remedy: str = ""  # commands stand between backticks
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis(Result):
+    version: str
+    python: str  # the interpreter's path, since the findings hold for its environment only
+    checks: tuple[Check, ...]
+
+    @property
+    def faults(self) -> int:
+        return sum(check.verdict == "fault" for check in self.checks)

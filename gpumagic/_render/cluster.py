@@ -1,31 +1,227 @@
 """The views of a Dask cluster's snapshot, report and reset."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-from gpumagic._core.units import format_delta, format_size
-from gpumagic._records.cluster import COUNTED, ClusterHost, ClusterReport, ClusterReset, ClusterSnapshot, Standout
+from gpumagic._core.units import format_delta, format_list, format_size
+from gpumagic._records.cluster import (
+    COUNTED,
+    ClusterGpu,
+    ClusterHost,
+    ClusterReport,
+    ClusterReset,
+    ClusterSnapshot,
+    Share,
+    Standout,
+    Usage,
+    Worker,
+)
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Row
 from gpumagic._render.ledger import bar_of, change_lines, row_lines
 from gpumagic._render.reset import step_line, still_held
-from gpumagic._render.view import Section, view
-from gpumagic._render.workers import (
-    CACHE,
-    CHANGE,
-    IN_USE,
-    PEAK,
-    PROCESS,
-    Figure,
-    WorkerTable,
-    cluster_facts,
-    format_figure,
-    format_peak,
-    name_workers,
-)
+from gpumagic._render.view import Grid, Section, view
 
+_LONGEST_NAME = 32
+_LISTED_ALONE = 3  # more workers with the same trouble share a row
 _TITLE = "Dask cluster"
 _NO_WORKERS = Section(_TITLE, ["no workers"])
+
+
+class Figure(NamedTuple):
+    heading: str
+    write: Callable[[Usage], str]
+
+
+def format_figure(size: int | None) -> str:
+    return "0" if size == 0 else format_size(size)
+
+
+def format_peak(usage: Usage) -> str:
+    mark = {"sum": "≤ ", "sampled": "~"}.get(usage.peak_live_method or "", "")
+    return mark + format_figure(usage.peak_live_bytes)
+
+
+PROCESS = Figure("process", lambda usage: format_size(usage.process_bytes))
+IN_USE = Figure("in use", lambda usage: format_figure(usage.live_bytes))
+CACHE = Figure("cache", lambda usage: format_figure(usage.cache_bytes))
+CHANGE = Figure("change", lambda usage: "unknown" if usage.delta_bytes is None else format_delta(usage.delta_bytes))
+PEAK = Figure("peak in use", format_peak)
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def name_workers(names: Sequence[str]) -> str:
+    return f"worker{'s' * (len(names) > 1)} {format_list([_clipped(name) for name in names])}"
+
+
+def _clipped(name: str) -> str:
+    # Generated names differ at the end.
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
+
+
+class WorkerTable:
+    """A table of workers.
+
+    Of more than `top` workers it lists the highest by `rank`, sums the rest, and folds the whole table away.
+    """
+
+    def __init__(
+        self,
+        hosts: Sequence[ClusterHost],
+        workers: Sequence[Worker[Any]],
+        figures: Sequence[Figure],
+        rank: Callable[[Usage], int],
+        standout: str | None = None,
+        can_list_all: bool = True,
+    ) -> None:
+        self._can_list_all = can_list_all
+        self._hosts = hosts
+        self._workers = workers
+        self._figures = figures
+        self._rank = rank
+        self._standout = standout
+        self._shares: list[Share] = []
+        for host in hosts:
+            for gpu in host.gpus:
+                self._shares += gpu.shares
+        # A restarted worker has the name of the one that left.
+        self._by_name = {worker.name: worker for worker in workers if worker.result}
+        self._in_process: dict[tuple[str, int | None], list[str]] = defaultdict(list)
+        for worker in workers:
+            if worker.state == "shared":
+                self._in_process[worker.host, worker.pid].append(worker.name)
+
+    def sections(self, top: int) -> list[Section]:
+        whole = self._grid([*self._all_rows(), *self._rows_without_figures(len(self._workers)), *self._total()])
+        if len(self._shares) <= top + 1:
+            rows = [*self._all_rows(), *self._rows_without_figures(_LISTED_ALONE), *self._total()]
+        else:
+            rows = [*self._top_rows(top), *self._rows_without_figures(_LISTED_ALONE), *self._total()]
+        shown = self._grid(rows)
+        folded = None if shown == whole else Section(f"All {count_of(len(self._workers), 'worker')}", grid=whole)
+        return [Section(grid=shown, folded=folded)] if rows else []
+
+    def _grid(self, rows: Sequence[Sequence[str]]) -> Grid:
+        headings = ("host", "GPU", "worker", *(figure.heading for figure in self._figures), "")
+        return Grid(headings, f"```{'>' * len(self._figures)}<", rows)
+
+    def _row(self, host: str, gpu: str, worker: str, usage: Usage | None, *remarks: str) -> list[str]:
+        figures = [figure.write(usage) if usage else "" for figure in self._figures]
+        return [_clipped(host), gpu, _clipped(worker), *figures, "; ".join(filter(None, remarks))]
+
+    def _share_row(self, host: str, gpu: ClusterGpu, share: Share, *, alone: bool) -> list[str]:
+        worker = self._by_name[share.worker]
+        together = self._in_process.get((worker.host, worker.pid))
+        remarks = [
+            "stands out" if worker.name == self._standout else "",
+            worker.reason,
+            f"{count_of(worker.running_tasks, 'task')} running" if worker.running_tasks else "",
+            f"one process with {name_workers(together)}" if together else "",
+        ]
+        if alone:
+            remarks += _card(gpu)
+        return self._row(host, _number(gpu), worker.name, share.usage, *remarks)
+
+    def _all_rows(self) -> Iterator[list[str]]:
+        for host in self._hosts:
+            rows = []
+            for gpu in host.gpus:
+                alone = len(gpu.shares) == 1
+                on_gpu = [self._share_row(host.host, gpu, share, alone=alone) for share in gpu.shares]
+                if not alone:
+                    on_gpu.append(self._row("", "", f"all {len(gpu.shares):,}", gpu.usage, *_card(gpu)))
+                rows += _without_repeats(on_gpu, column=1)
+            if len(host.gpus) > 1 and len(self._hosts) > 1:
+                rows.append(self._row("", f"all {len(host.gpus):,}", "", host.usage))
+            yield from _without_repeats(rows, column=0)
+
+    def _top_rows(self, top: int) -> Iterator[list[str]]:
+        def order(place: tuple[str, ClusterGpu, Share]) -> tuple[bool, int]:
+            _, _, share = place
+            return share.worker != self._standout, -self._rank(share.usage)
+
+        places = sorted(self._places(), key=order)
+        for host, gpu, share in places[:top]:
+            yield self._share_row(host, gpu, share, alone=True)
+        rest = [share for _, _, share in places[top:]]
+        joined = [share.worker for share in rest if self._by_name[share.worker].state == "joined"]
+        remarks = [f"{name_workers(joined)} joined during the cell"] if joined else []
+        if self._can_list_all:
+            remarks.append(f"`--top {len(places)}` lists all")
+        yield self._row("", "", f"{len(rest):,} more", Usage.total([share.usage for share in rest]), *remarks)
+
+    def _places(self) -> Iterator[tuple[str, ClusterGpu, Share]]:
+        for host in self._hosts:
+            for gpu in host.gpus:
+                for share in gpu.shares:
+                    yield host.host, gpu, share
+
+    def _rows_without_figures(self, most_alone: int) -> Iterator[list[str]]:
+        for reason, workers in self._without_figures().items():
+            if len(workers) <= most_alone:
+                yield from (self._row(worker.host, "", worker.name, None, reason) for worker in workers)
+            else:
+                hosts = list(dict.fromkeys(worker.host for worker in workers))
+                host = hosts[0] if len(hosts) == 1 else count_of(len(hosts), "host")
+                names = format_list([_clipped(worker.name) for worker in workers])
+                yield self._row(host, "", count_of(len(workers), "worker"), None, f"{reason} ({names})")
+
+    def _without_figures(self) -> Mapping[str, list[Worker[Any]]]:
+        groups: dict[str, list[Worker[Any]]] = defaultdict(list)
+        for worker in self._workers:
+            if worker.state == "shared" or (worker.result and worker.result.gpus):
+                continue
+            reason = worker.reason
+            if worker.result:
+                why = worker.result.no_gpu_reason
+                idle = f"no GPU figures: {why}" if why else "is not using a GPU"
+                reason = f"{reason}; {idle}" if reason else idle
+            groups[reason].append(worker)
+        return groups
+
+    def _total(self) -> Iterator[list[str]]:
+        if sum(len(host.gpus) for host in self._hosts) > 1:
+            yield self._row("total", "", "", Usage.total([host.usage for host in self._hosts]))
+
+
+def _number(gpu: ClusterGpu) -> str:
+    return gpu.gpu.label.removeprefix("simulated ").removeprefix("GPU ")
+
+
+def _card(gpu: ClusterGpu) -> Iterator[str]:
+    if gpu.memory:
+        yield f"{format_size(gpu.memory.free_bytes)} free"
+    others = sum(process.size_bytes or 0 for process in gpu.other_processes or ())
+    if others:
+        yield f"other processes {format_size(others)}"
+
+
+def _without_repeats(rows: list[list[str]], column: int) -> list[list[str]]:
+    for row in rows[1:]:
+        row[column] = ""
+    return rows
+
+
+def cluster_facts(hosts: Sequence[ClusterHost], workers: Sequence[Worker[Any]]) -> list[str]:
+    counted = sum(worker.state in COUNTED for worker in workers)
+    headcount = count_of(len(workers), "worker")
+    if counted != len(workers):
+        headcount = f"{counted:,} of {headcount}"
+    facts = [headcount]
+    gpus = [cluster_gpu.gpu for host in hosts for cluster_gpu in host.gpus]
+    if gpus:
+        models = {f"simulated {gpu.name}" if gpu.simulated else gpu.name for gpu in gpus}
+        cards = f"{len(gpus):,} × {format_list(sorted(models))}" if len(models) == 1 else count_of(len(gpus), "GPU")
+        if len(hosts) > 1:
+            cards += f" on {len(hosts):,} hosts"
+        facts.append(cards)
+    return facts
 
 
 def _standout_notes(standout: Standout | None, verb: str) -> list[str]:

@@ -7,7 +7,7 @@ from humanize import naturaldelta
 
 from gpumagic._core.units import format_duration, format_size
 from gpumagic._records.idle import IdleReport, IdleSettings, IdleStatus
-from gpumagic._records.parking import ParkReport
+from gpumagic._records.moving import ParkReport
 from gpumagic._render.view import Section, view
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from datetime import datetime
 
 from gpumagic._core.units import format_size
+from gpumagic._records.devices import Level, Levels
 from gpumagic._records.ledger import Ledger, Snapshot
-from gpumagic._records.levels import Level, Levels
 from gpumagic._records.reset import ResetReport
 from gpumagic._render import html
 from gpumagic._render.ledger import no_gpu_section, row_lines, title_of

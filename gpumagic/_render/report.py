@@ -1,13 +1,208 @@
-"""The views of a cell's report: in full, and as one line."""
+"""The views of a cell's report: in full, with the sections that its flags add, and as one line."""
 
-from gpumagic._core.units import format_delta, format_size
-from gpumagic._records.report import GpuReport, Report
-from gpumagic._render.breakdown import breakdown_sections
+from collections.abc import Iterator, Sequence
+
+from gpumagic._core.units import format_count, format_delta, format_size
+from gpumagic._records.devices import Gpu
+from gpumagic._records.kinds import Phase
+from gpumagic._records.ledger import OUTSIDE_THE_POOLS
+from gpumagic._records.report import (
+    Accumulation,
+    Breakdown,
+    BudgetCheck,
+    GpuReport,
+    Growth,
+    NativeSite,
+    PeakLine,
+    PeakPart,
+    Repetition,
+    Report,
+    Share,
+    SourceLine,
+)
 from gpumagic._render.ledger import bar_of, change_lines, free_fact, host_section, no_gpu_section, notes_of, title_of
-from gpumagic._render.traces import added_sections, lines_section
-from gpumagic._render.view import Section, view
+from gpumagic._render.view import Column, Grid, Line, Section, view
 
+_PHASES = {Phase.FORWARD: "the forward pass", Phase.BACKWARD: "the backward pass", Phase.OPTIMISER: "the optimiser"}
+_SHARES = 3
+_LIBRARY_LINES = 5
+_LONGEST_SOURCE = 90
+_FUNCTIONS = 2
 _IN_ONE_LINE = 3
+
+
+def _when(breakdown: Breakdown) -> str:
+    step = f" of step {breakdown.step:,} of {breakdown.steps:,}" if breakdown.step and breakdown.steps > 1 else ""
+    phase = f"in {_PHASES[breakdown.phase]}{step}" if breakdown.phase else ""
+    place = f"at {breakdown.place}" if breakdown.place else ""
+    return ", ".join(filter(None, [phase, place]))
+
+
+def _name(share: Share, shares: Sequence[Share]) -> str:
+    is_parent = any(other.name.startswith(f"{share.name}.") for other in shares)
+    name = share.name
+    if share.count > 1:
+        name += f" ×{share.count}"
+    if is_parent:
+        name += " itself"
+    return name
+
+
+def _part(part: PeakPart) -> Line:
+    lines = [Line(format_size(share.size_bytes), _name(share, part.shares)) for share in part.shares]
+    large_count = sum(share.size_bytes * 100 > part.size_bytes for share in part.shares[:_SHARES])
+    detail = ", ".join(f"{line.name} ({line.size})" for line in lines[:large_count])
+    if lines and part.shares[0].size_bytes * 100 >= part.size_bytes * 99:
+        detail = lines[0].name
+    children = lines if len(lines) > _SHARES else ()
+    return Line(format_size(part.size_bytes), part.role, detail, part=part.role, children=children)
+
+
+def _row(line: PeakLine, indent: str = "") -> tuple[str, str, str]:
+    source = line.source if len(line.source) <= _LONGEST_SOURCE else line.source[: _LONGEST_SOURCE - 1] + "…"
+    return format_size(line.size_bytes), indent + line.place, source
+
+
+def _rows(breakdown: Breakdown, top: int) -> Iterator[tuple[str, str, str]]:
+    def is_large(line: PeakLine) -> bool:
+        return line.size_bytes * 200 >= breakdown.size_bytes
+
+    total = sum(line.size_bytes for line in breakdown.lines)
+    for line in filter(is_large, breakdown.lines[:top]):
+        yield _row(line)
+        if line.size_bytes * 2 > total:
+            yield from (_row(inner, "  ") for inner in filter(is_large, line.library_lines[:_LIBRARY_LINES]))
+
+
+def _growth(growth: Accumulation, steps: int) -> str:
+    where = f"in {growth.holder}" if growth.holder else f"from {growth.place or 'an unknown line'}"
+    pace = "per step" if growth.is_training else "at a time"
+    text = f"Memory grows {format_size(growth.bytes_per_step)} {pace}, {where}"
+    left = growth.steps_until_full
+    if not left:
+        return f"{text}."
+    if growth.is_training:
+        return f"{text}; full near step {_roughly(steps + left)}."
+    return f"{text}; full after about {_roughly(left)} more."
+
+
+def _roughly(count: int) -> str:
+    return f"{round(count, 2 - len(str(count))):,}"
+
+
+def _timeline(breakdown: Breakdown) -> Sequence[Column]:
+    roles = [series.role for series in breakdown.timeline]
+    moments = zip(*(series.sizes_bytes for series in breakdown.timeline), strict=True)
+    return [Column("in use", list(zip(roles, sizes, strict=True))) for sizes in moments]
+
+
+def breakdown_sections(breakdown: Breakdown, gpu: Gpu, top: int) -> Iterator[Section]:
+    title = f"Peak {format_size(breakdown.size_bytes)} on {gpu.label}"
+    timeline = _timeline(breakdown)
+    when = _when(breakdown)
+    facts = [when] if when else []
+    chart = timeline if len(timeline) > 1 else ()
+    yield Section(title, facts, chart=chart, lines=list(map(_part, breakdown.parts)))
+    rows = list(_rows(breakdown, top))
+    if rows:
+        yield Section(grid=Grid(("at the peak", "made by", ""), ">`~", rows))
+    notes = [_growth(growth, breakdown.steps) for growth in breakdown.growth]
+    notes += breakdown.advice
+    if notes:
+        yield Section(notes=notes)
+
+
+def lines_section(lines: Sequence[SourceLine]) -> Section:
+    rows = []
+    for line in lines:
+        kept = format_delta(line.kept_bytes) if line.allocated_bytes else ""
+        peak = "" if line.peak_bytes is None else format_size(line.peak_bytes)
+        called = [
+            f"{format_size(function.size_bytes)} in {function.path}" if function.size_bytes else f"in {function.path}"
+            for function in line.functions[:_FUNCTIONS]
+        ]
+        rows.append((kept, peak, str(line.number), line.source.expandtabs(4), ", ".join(called)))
+    return Section(grid=Grid(("kept", "peak in use", "line", "", ""), ">>>~<", rows))
+
+
+def _native_line(site: NativeSite) -> Line:
+    place = f"line {site.line}" if site.line else "another thread"
+    made = format_count(site.count, "allocation")
+    if not site.unfreed_count:
+        fate = "freed again"
+    elif site.unfreed_count == site.count:
+        fate = "not freed"
+    else:
+        fate = f"{site.unfreed_count:,} not freed ({format_size(site.unfreed_bytes)})"
+    detail = f"{made}, {fate}"
+    if site.source:
+        detail += f": {site.source}"
+    if site.function:
+        detail += f", in {site.function}"
+    return Line(format_size(site.size_bytes), place, detail, part="outside")
+
+
+def _native_section(sites: Sequence[NativeSite], top: int) -> Section:
+    if not sites:
+        return Section("Native allocations", ["none"])
+    unfreed = sum(site.unfreed_bytes for site in sites)
+    facts = [f"{format_size(unfreed)} not freed" if unfreed else "all freed"]
+    if len(sites) > top:
+        facts.append(f"{len(sites) - top:,} more places not listed")
+    return Section("Native allocations", facts, lines=[_native_line(site) for site in sites[:top]])
+
+
+def _verdict(growth: Growth, report: Report) -> str:
+    if not growth.bytes_per_run and growth.one_off_bytes:
+        size = format_size(growth.one_off_bytes)
+        return f"{growth.place}: rose by {size}, but not in most runs; more runs can tell whether that is a leak"
+    if not growth.bytes_per_run:
+        return f"{growth.place}: steady"
+    verdict = f"{growth.place}: grows {format_size(growth.bytes_per_run)} per run"
+    if growth.holders:
+        if len(growth.holders) > 1:
+            names = ", ".join(f"{holder.path} ({format_size(holder.size_bytes)})" for holder in growth.holders)
+        else:
+            names = growth.holders[0].path
+        verdict += f", {names}" if growth.holders[0].path == OUTSIDE_THE_POOLS else f", held by {names}"
+    if any(holder.path == OUTSIDE_THE_POOLS for holder in growth.holders):
+        leak = next((site for site in report.native or () if site.unfreed_count), None)
+        verdict += f", at line {leak.line}" if leak and leak.line else "; `--native` finds the line"
+    return verdict
+
+
+def _repeat_section(repetition: Repetition, report: Report) -> Section:
+    runs = format_count(repetition.runs, "run")
+    if not repetition.growth:
+        return Section(runs, ["too few to tell a leak from the warm-up"])
+    warm_up = f"the first {repetition.warm_up_runs}" if repetition.warm_up_runs > 1 else "the first"
+    notes = [_verdict(growth, report) for growth in repetition.growth]
+    return Section(runs, [f"{warm_up} taken as warm-up"], notes=notes)
+
+
+def _budget_note(check: BudgetCheck, report: Report) -> str:
+    budget = f"budget of {format_size(check.budget_bytes)}"
+    if not check.checked:
+        reason = "there are no GPU figures" if report.no_gpu_reason else check.unchecked_reason
+        return f"The {budget} was not checked, since {reason}."
+    if check.exceeded:
+        return f"Over the {budget}."
+    if check.exact:
+        return f"Within the {budget}."
+    most = max(gpu.peak_bound_bytes or 0 for gpu in report.gpus)
+    return f"Within the {budget}: the peak was at most {format_size(most)}."
+
+
+def added_sections(report: Report) -> Iterator[Section]:
+    if report.native is not None:
+        yield _native_section(report.native, report.top)
+    if report.repetition:
+        yield _repeat_section(report.repetition, report)
+    notes: list[str] = list(report.notes)
+    if report.budget:
+        notes.append(_budget_note(report.budget, report))
+    if notes:
+        yield Section(notes=notes)
 
 
 def _total(report: GpuReport) -> str:

@@ -1,11 +1,11 @@
-"""The view of who holds each GPU."""
+"""The views of who holds each GPU, and of what the doctor found."""
 
 from collections.abc import Iterator, Mapping
 
 from humanize import naturaldelta
 
 from gpumagic._core.units import format_list, format_size
-from gpumagic._records.status import GpuStatus, KernelStatus, ProcessStatus, Status
+from gpumagic._records.status import Diagnosis, GpuStatus, KernelStatus, ProcessStatus, Status
 from gpumagic._render.idle import countdown
 from gpumagic._render.ledger import no_gpu_section, title_of
 from gpumagic._render.view import Line, Section, view
@@ -92,3 +92,13 @@ def _(status: Status) -> list[Section]:
         return [no_gpu_section(status.no_gpu_reason)]
     kernels: dict[str | None, KernelStatus] = {kernel.id: kernel for kernel in status.kernels}
     return [_section(gpu, kernels) for gpu in status.gpus]
+
+
+@view.register
+def _(diagnosis: Diagnosis) -> list[Section]:
+    lines = [
+        Line("FAULT" if check.verdict == "fault" else check.verdict, check.subject, check.finding, check.remedy)
+        for check in diagnosis.checks
+    ]
+    summary = {0: "No faults.", 1: "1 fault."}.get(diagnosis.faults, f"{diagnosis.faults} faults.")
+    return [Section(f"gpumagic {diagnosis.version}", [diagnosis.python], lines=lines, notes=[summary])]

@@ -1,9 +1,11 @@
 """What is shown, apart from how. In advice and notes, commands stand between backticks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import singledispatch
 from importlib import import_module
+
+from gpumagic._records.messages import Message
 
 
 @dataclass(frozen=True)
@@ -65,3 +67,14 @@ def view(record: object) -> Sequence[Section]:
     if found is view.dispatch(object):
         raise TypeError(f"{type(record).__name__} has no view")
     return found(record)
+
+
+def _for_a_program(text: str) -> str:
+    return text.in_a_program if isinstance(text, Message) else text
+
+
+def outside_ipython(sections: Iterable[Section]) -> Iterator[Section]:
+    for section in sections:
+        lines = [replace(line, advice=_for_a_program(line.advice)) for line in section.lines]
+        notes = list(filter(None, map(_for_a_program, section.notes)))
+        yield replace(section, lines=lines, notes=notes)

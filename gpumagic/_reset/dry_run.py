@@ -9,9 +9,9 @@ from gpumagic._records.ledger import Ledger, Row, size_of_rows
 from gpumagic._records.messages import NOTHING, Message
 from gpumagic._records.reset import GpuReset, Step
 from gpumagic._snapshot.allocations import AllocationId
-from gpumagic._snapshot.caches import split_cache
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.pool_rows import split_cache
 from gpumagic._snapshot.take import RawSnapshot
 from gpumagic._wording import row_details
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gpumagic._simulator.pool import Block, this_pool
+from gpumagic._simulator.driver import PoolBlock, this_pool
 
 
 class ndarray(NDArrayOperatorsMixin):
-    def __init__(self, values: Any, block: Block) -> None:
+    def __init__(self, values: Any, block: PoolBlock) -> None:
         self._values = values
         self._block = block
 

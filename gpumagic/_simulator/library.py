@@ -2,20 +2,72 @@
 
 import sys
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from gpumagic._libraries.moving import HostBlock, Mover
+from gpumagic._heap.objects import all_instances
+from gpumagic._libraries.moving import Block, HostBlock, Inventory, Mover, Reader, Rescuer
 from gpumagic._libraries.protocol import Allocator, Libraries, Library
 from gpumagic._libraries.readings import FailedAllocation, Findings, Pool, PoolRules, Span
 from gpumagic._libraries.tracing import MAX_EVENTS, QueueTracer, Tracer, stack_from
 from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._simulator.arrays import ndarray
-from gpumagic._simulator.mover import SimulatedMover, SimulatedRescuer
-from gpumagic._simulator.pool import OutOfMemoryError, this_pool
+from gpumagic._simulator.driver import OutOfMemoryError, PoolBlock, this_pool
 
 _NAME = "simulated"
+
+
+@dataclass(eq=False, kw_only=True)
+class _Block(Block):
+    memory: PoolBlock
+
+
+class _Inventory(Inventory):
+    def __init__(self) -> None:
+        self._memories = sorted(all_instances([PoolBlock]), key=lambda memory: memory.address)
+
+    def blocks(self, ordinal: int, *, only_pooled: bool = False) -> list[Block]:
+        memories = (memory for memory in self._memories if not (only_pooled and memory.host))
+        return [_Block(0, memory.address, memory.size, None, memory.host, memory=memory) for memory in memories]
+
+
+class SimulatedMover(Mover):
+    """The values are NumPy's throughout, so only the addresses change."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @contextmanager
+    def inventory(self) -> Iterator[Inventory]:
+        yield _Inventory()
+
+    def attach_hosts(self, blocks: Sequence[Block], hosts: Sequence[HostBlock]) -> None:
+        for block, host in zip(blocks, hosts, strict=True):
+            self.attach(block, PoolBlock(this_pool(), 0, host.address, host.size, host))
+            block.note_offloaded(host, 0)
+
+    def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
+        with suppress(OutOfMemoryError):
+            memory = this_pool().allocate(block.size)
+            return memory.address, memory
+        return None
+
+    def attach(self, block: Block, memory: Any) -> None:
+        old = cast(_Block, block).memory
+        old.__dict__, memory.__dict__ = memory.__dict__, old.__dict__
+
+
+class SimulatedRescuer(Rescuer):
+    """The values are NumPy's, so they need no copy to be read."""
+
+    def arrays(self) -> list[Any]:
+        return all_instances([ndarray])
+
+    def rescue(self, read: Reader) -> None:
+        return
 
 
 class _Watch(Watch):

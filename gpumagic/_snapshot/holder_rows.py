@@ -14,10 +14,9 @@ from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import MOST_ITEMS, MOST_MENTIONS, Item, RoleBytes, Row
 from gpumagic._records.messages import NOTHING, Message
 from gpumagic._snapshot.allocations import AllocationId
-from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, local_in
 from gpumagic._snapshot.ownership import Holding, Ownership
-from gpumagic._snapshot.paths import format_path, tidy, type_name
+from gpumagic._snapshot.paths import Ancestry, format_path, tidy, type_name
 from gpumagic._wording import row_advice, row_details
 
 _WASTE_WORTH_TELLING = 2**20

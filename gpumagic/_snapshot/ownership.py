@@ -18,9 +18,9 @@ from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import count_of_other_threads, readable_libraries
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey, ids_of
-from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.holders import is_hidden_holder, name_holder
+from gpumagic._snapshot.paths import Ancestry
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult
 from gpumagic._wording import row_advice
 

@@ -13,8 +13,7 @@ from gpumagic._libraries.protocol import Library
 from gpumagic._records.explanations import HolderPart
 from gpumagic._records.kinds import Role
 from gpumagic._snapshot.allocations import AllocationId, id_of
-from gpumagic._snapshot.chains import Ancestry
-from gpumagic._snapshot.paths import format_path, tidy
+from gpumagic._snapshot.paths import Ancestry, format_path, tidy
 from gpumagic._snapshot.walk import WalkResult, inspect
 
 _MOST_PATHS = 2_000

@@ -17,9 +17,9 @@ from gpumagic._libraries.readings import Span
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._snapshot.allocations import AllocationId
-from gpumagic._snapshot.chains import Ancestry
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._snapshot.ownership import Holding, Ownership, Stage, named_by_largest
+from gpumagic._snapshot.paths import Ancestry
 from gpumagic._snapshot.references import garbage_of_errors, held_by_others, in_native_cycles
 from gpumagic._snapshot.walk import Reach, Walker, WalkResult, inspect
 

@@ -17,11 +17,11 @@ from gpumagic._records.explanations import Chain, Condition, Explanation
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import size_of_rows
 from gpumagic._snapshot.allocations import AllocationId, id_of, ids_of
-from gpumagic._snapshot.chains import Ancestry, all_chains
 from gpumagic._snapshot.holder_rows import advice_for, path_along
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
 from gpumagic._snapshot.ownership import Ownership, Stage
 from gpumagic._snapshot.parts import Position, holder_parts, positions_in
+from gpumagic._snapshot.paths import Ancestry, all_chains
 from gpumagic._snapshot.references import bookkeeping_of, held_by_others, ids_of_last_error
 from gpumagic._snapshot.search import (
     held_natively,

@@ -13,7 +13,7 @@ pytest.importorskip("playwright")
 
 from playwright.sync_api import expect
 
-from gpumagic._device.machine_lock import machine_lock
+from gpumagic._device.parked_registry import machine_lock
 from tests.browser.conftest import short_folder, simulated_in
 from tests.support.hub import PASSWORD, USERS, Hub
 from tests.support.kernels import MIB, ROOT, TIMEOUT

@@ -9,8 +9,8 @@ import pytest
 pytest.importorskip("distributed")
 
 from gpumagic._dask.cluster import Cluster
+from gpumagic._dask.holders import ResultOwners
 from gpumagic._dask.messages import Reply
-from gpumagic._dask.owners import ResultOwners
 from gpumagic._dask.transport import WorkerId
 from gpumagic._records.devices import DeviceMemory, Gpu, Host
 from gpumagic._records.ledger import Ledger, Row, Snapshot

@@ -18,7 +18,7 @@ from dataclasses import asdict
 from gpumagic._device import nvml
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._setup.gpu_monitor import open_monitor
-from gpumagic._status.reading import Reader
+from gpumagic._status import Reader
 assert nvml._TIMEOUT_SECONDS and nvml._WAKING_SECONDS, "the tests set these"
 def start_afresh():
     this_runtime().gpu_monitor.close()

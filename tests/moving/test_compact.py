@@ -6,7 +6,7 @@ from tests.support.kernels import MIB
 _STORAGE = "gpumagic._libraries.cupy.storage.Storage"
 # Each with how many calls of it pass first.
 STEPS_OUT = [
-    ("gpumagic._device.host_pages.RegisteredPages.register", 0),
+    ("gpumagic._device.host.RegisteredPages.register", 0),
     ("gpumagic._device.driver.CudaDriver.copy", 0),
     (f"{_STORAGE}.attach", 0),
 ]

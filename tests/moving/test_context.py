@@ -176,14 +176,14 @@ def test_a_kept_refusal_holds_nothing(moving_kernel):
 
 STEPS = [
     ("_libraries.cupy.state.State.forget", 0),
-    ("_device.host_pages.RegisteredPages.register", 0),
+    ("_device.host.RegisteredPages.register", 0),
     ("_device.driver.CudaDriver.copy", 3),
     ("_libraries.cupy.storage.Storage.detach", 2),
     ("_moving.context.restart.release_pools", 0),
     ("_device.context.destroy", 0),
     ("_device.context.apply_settings", 0),
     ("_libraries.cupy.storage.Storage.allocate", 2),
-    ("_moving.context.round_trip.copy", 0),
+    ("_moving.context.restart.copy_to_gpu", 0),
     ("_libraries.cupy.storage.Storage.attach", 2),
     ("_libraries.cupy.state.State.passes_self_test", 0),
 ]

@@ -12,8 +12,7 @@ import pytest
 
 from gpumagic._core.errors import BadArgument
 from gpumagic._core.units import parse_duration
-from gpumagic._device.machine_lock import machine_lock
-from gpumagic._device.parked_registry import idle_processes, parked_processes
+from gpumagic._device.parked_registry import idle_processes, machine_lock, parked_processes
 from gpumagic._ipython.panel import PROTOCOL
 from tests.conftest import newest_only
 from tests.support.kernels import MIB, TIMEOUT, kernel_environment

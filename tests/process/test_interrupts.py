@@ -7,7 +7,7 @@ import weakref
 import pytest
 
 import gpumagic
-from gpumagic._simulator.pool import this_pool
+from gpumagic._simulator.driver import this_pool
 from tests.support.interrupting import interrupt, interrupt_everywhere, process_state, steps_of
 
 pytestmark = pytest.mark.slow

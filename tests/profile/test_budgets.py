@@ -11,9 +11,8 @@ import gpumagic
 from gpumagic._libraries.fallbacks import UnreadableLibrary, with_fallbacks
 from gpumagic._libraries.watching import CounterPeakWatch, Counters
 from gpumagic._setup.runtime import this_runtime
-from gpumagic._simulator.driver import this_driver
+from gpumagic._simulator.driver import this_driver, this_pool
 from gpumagic._simulator.library import SimulatedAllocator, SimulatedLibraries, SimulatedLibrary
-from gpumagic._simulator.pool import this_pool
 from tests.support.kernels import MIB, kernel_environment
 
 

@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 
 import gpumagic
 from gpumagic._libraries.tracing import Purpose
-from gpumagic._profile.breakdown.holders import Held
 from gpumagic._profile.breakdown.origins import Line, Origins
-from gpumagic._profile.breakdown.replay import Replay
+from gpumagic._profile.breakdown.replay import Held, Replay
 from gpumagic._profile.breakdown.summary import summarise
 from gpumagic._records.kinds import PeakRole
-from gpumagic._simulator.pool import this_pool
+from gpumagic._simulator.driver import this_pool
 from gpumagic._snapshot.allocations import id_of
 from tests.support.kernels import MIB
 
@@ -103,7 +102,7 @@ def test_more_allocations_than_a_tracer_holds(mib, monkeypatch):
 
 def test_an_overflow_gives_a_note_and_no_wrong_answer(mib, monkeypatch):
     monkeypatch.setattr("gpumagic._libraries.tracing.MAX_EVENTS", 10)
-    monkeypatch.setattr("gpumagic._profile.draining._SECONDS_BETWEEN_CHECKS", 600)
+    monkeypatch.setattr("gpumagic._profile.sampler._SECONDS_BETWEEN_CHECKS", 600)
     with gpumagic.measure(peak=True) as measured:
         for size in range(1, 20):
             mib(size)

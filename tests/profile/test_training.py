@@ -162,7 +162,7 @@ def test_a_history_that_wraps_around_and_one_that_is_the_users(kernel, can_skip_
     kernel.run("""
         import threading
         from gpumagic._libraries.torch.history import AllocatorHistory
-        from gpumagic._libraries.torch.trace import HistoryTracer
+        from gpumagic._libraries.torch.history import HistoryTracer
         from gpumagic._setup.runtime import this_runtime
         AllocatorHistory.usual_events, x = 2000, torch.empty(1, device=DEVICE)
         has_room, is_filling = threading.Event(), HistoryTracer.is_filling
@@ -309,9 +309,9 @@ def test_lightning_runs_the_step_inside_the_optimiser(kernel):
 @pytest.mark.parametrize("flag", ["--peak", "--lines"])
 def test_deep_stacks_make_the_history_shorter(kernel, flag):
     kernel.run("""
-        import gpumagic._libraries.torch.trace, threading
-        from gpumagic._libraries.torch.trace import HistoryTracer
-        gpumagic._libraries.torch.trace.MOST_FRAMES, lengths = 400_000, []
+        import gpumagic._libraries.torch.history, threading
+        from gpumagic._libraries.torch.history import HistoryTracer
+        gpumagic._libraries.torch.history.MOST_FRAMES, lengths = 400_000, []
         has_room, is_filling, snapshot = threading.Event(), HistoryTracer.is_filling, cuda.memory._snapshot
         HistoryTracer.is_filling = lambda tracer: is_filling(tracer) or has_room.set()
         def noting_length():

@@ -10,8 +10,7 @@ import pytest
 import gpumagic._wording
 from gpumagic._records.messages import Code, Message
 from gpumagic._render import text
-from gpumagic._render.programs import outside_ipython
-from gpumagic._render.view import Section
+from gpumagic._render.view import Section, outside_ipython
 from gpumagic._wording import oom_causes, peak_advice, row_advice, row_details
 
 EXAMPLES = {

@@ -141,6 +141,6 @@ def test_it_explains_the_hosts_pids(nvidia, start_holder, tmp_path):
 def test_it_ends_although_the_driver_hangs(nvidia, tmp_path):
     nvidia.write("hang/nvmlInitWithFlags", 1)
     environment = jupyter_environment(tmp_path, nvidia.environment)
-    result = impatient_ps(environment, "gpumagic._status.reading._TIMEOUT_SECONDS", "--json")
+    result = impatient_ps(environment, "gpumagic._status._TIMEOUT_SECONDS", "--json")
     assert result.returncode == 1
     assert "does not answer" in json.loads(result.stdout)["no_gpu_reason"]

@@ -10,7 +10,7 @@ from tests.support import graphs
 if hasattr(cp, "cuda"):
     used = cp.get_default_memory_pool().used_bytes
 else:
-    from gpumagic._simulator.pool import this_pool
+    from gpumagic._simulator.driver import this_pool
     used = lambda: this_pool().live_bytes
 def freed_by_deleting(names):
     gc.collect()

@@ -22,7 +22,7 @@ from gpumagic._heap.objects import all_objects
 from gpumagic._heap.roots import ScriptNamespace
 from gpumagic._reset.run import run_reset
 from gpumagic._setup.runtime import this_runtime
-from gpumagic._simulator.pool import this_pool
+from gpumagic._simulator.driver import this_pool
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
 from tests.support.ledgers import holders, ledger_of, paths, sizes
 

@@ -12,10 +12,9 @@ from gpumagic._libraries.cupy.parts import CupyAllocator, CupyCaches, CupyNaming
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.rescue import CupyRescuer
 from gpumagic._libraries.cupy.watch import AllocatorWatch
-from gpumagic._libraries.moving import HostBlock, Mover
+from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation, Findings, Link, Pool, Span, failed_allocation_in, message_of
-from gpumagic._libraries.rescuing import Rescuer
 from gpumagic._libraries.watching import Detail, Locator, Watch
 from gpumagic._records.kinds import Role
 

@@ -13,8 +13,7 @@ from gpumagic._libraries.cuda_classes import ADDRESS
 from gpumagic._libraries.cupy.modules import Modules
 from gpumagic._libraries.cupy.pools import ASYNC, NAME, Pools
 from gpumagic._libraries.cupy.state import Finder, KernelSetting, State
-from gpumagic._libraries.cupy.storage import CupyBlock, Storage
-from gpumagic._libraries.cupy.streams import FreeChunks
+from gpumagic._libraries.cupy.storage import CupyBlock, FreeChunks, Storage
 from gpumagic._libraries.moving import Block, Blocker, HostBlock, Inventory, Mover, StatefulModule
 from gpumagic._records.messages import Message
 from gpumagic._wording import skip_reasons

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpumagic._libraries.cuda_classes import core_classes, graph_classes
 from gpumagic._libraries.cupy.pools import Pools
-from gpumagic._libraries.cupy.trace import HookTracer
+from gpumagic._libraries.cupy.watch import HookTracer
 from gpumagic._libraries.protocol import Allocator, Caches, CudaObjects, Finder, Naming, References
 from gpumagic._libraries.readings import Cache, PoolRules
 from gpumagic._libraries.tracing import Tracer

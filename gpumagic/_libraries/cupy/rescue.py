@@ -5,8 +5,8 @@ from typing import Any
 
 from gpumagic._device.protocols import Extent
 from gpumagic._heap.objects import all_instances
+from gpumagic._libraries.moving import Reader, Rescuer, refuse_the_gpu, strided_extent, values_of
 from gpumagic._libraries.readings import Span
-from gpumagic._libraries.rescuing import Reader, Rescuer, refuse_the_gpu, strided_extent, values_of
 
 
 class CupyRescuer(Rescuer):

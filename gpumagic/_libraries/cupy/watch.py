@@ -1,4 +1,4 @@
-"""Follows CuPy's live bytes. CuPy keeps no peak, so a thin wrapper around its allocator does."""
+"""Follows CuPy's live bytes. CuPy keeps no peak, so a wrapper around its allocator does, or a hook in its pools."""
 
 import sys
 import threading
@@ -12,16 +12,56 @@ from typing import Any, Self
 
 from packaging.version import Version
 
+from gpumagic._core.interrupts import repeat_dropped_interrupt
 from gpumagic._core.patching import around_calls
 from gpumagic._libraries.cupy.pools import Pools, is_wrapper
-from gpumagic._libraries.cupy.trace import install_hook
-from gpumagic._libraries.tracing import MAX_EVENTS, levels_of, stack_from
+from gpumagic._libraries.tracing import MAX_EVENTS, QueueTracer, levels_of, stack_from
 from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
 _SMALL = 2**20
 _MOST_SMALL_ALLOCATIONS = 1_000
 _UNIT = 512
+
+
+def install_hook(cupy: Any, note: Callable[[int, int, int], None]) -> Callable[[], None]:
+    """Installs a hook on CuPy's pools, and returns the function that removes it.
+
+    `note` is told the device, the address and the change in bytes.
+    """
+
+    class Hook(cupy.cuda.MemoryHook):  # type: ignore[misc]
+        name = f"gpumagic-{id(note)}"
+
+        def malloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
+            if mem_ptr:
+                note(device_id, mem_ptr, mem_size)
+
+        def free_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
+            note(device_id, mem_ptr, -mem_size)
+
+    def remove() -> None:
+        if hook.name in cupy.cuda.memory_hook.get_memory_hooks():
+            hook.__exit__()
+
+    hook = Hook()
+    hook.__enter__()
+    hooks = ExitStack()
+    hooks.callback(remove)
+    # A free runs in a destructor, where Python drops every exception.
+    hooks.enter_context(around_calls(sys, "unraisablehook", repeat_dropped_interrupt))
+    return hooks.close
+
+
+class HookTracer(QueueTracer):
+    """The `Tracer` for CuPy."""
+
+    def __init__(self, cupy: Any) -> None:
+        super().__init__()
+        self._remove_hook = install_hook(cupy, self.note)
+
+    def stop(self) -> None:
+        self._remove_hook()
 
 
 def _step_aside(cuda: Any, allocate: Any) -> None:

@@ -6,21 +6,19 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from gpumagic._core.units import parse_size
-from gpumagic._libraries.moving import HostBlock, Mover
+from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation, Pool, failed_allocation_in, message_of
-from gpumagic._libraries.rescuing import Rescuer
 from gpumagic._libraries.torch.allocator import NAME, has_counters, read_pool, why_uncounted
 from gpumagic._libraries.torch.history import AllocatorHistory
 from gpumagic._libraries.torch.mover import TorchMover
 from gpumagic._libraries.torch.parts import TorchAllocator, TorchCaches, TorchNaming, TorchObjects
-from gpumagic._libraries.torch.peak_counters import PeakCounters
 from gpumagic._libraries.torch.references import TorchReferences
 from gpumagic._libraries.torch.rescue import TorchRescuer
 from gpumagic._libraries.torch.tensors import TensorReader
 from gpumagic._libraries.torch.threads import TorchThreads
 from gpumagic._libraries.torch.training import TorchTraining
-from gpumagic._libraries.torch.watch import CounterWatch
+from gpumagic._libraries.torch.watch import CounterWatch, PeakCounters
 from gpumagic._libraries.watching import Detail, Locator, Watch
 
 _NO_MEMORY = ("CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED")

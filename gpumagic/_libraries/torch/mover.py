@@ -1,5 +1,6 @@
-"""`Mover` and `Inventory` for PyTorch."""
+"""`Mover` and `Inventory` for PyTorch. It changes the memory under a storage, which all its views then use."""
 
+import ctypes
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -17,15 +18,73 @@ from gpumagic._libraries.cuda_classes import ADDRESS, address_classes, binding_o
 from gpumagic._libraries.moving import Block, Blocker, HostBlock, Inventory, Mover, SegmentInUse
 from gpumagic._libraries.torch.allocator import LIVE, NAME, is_native, limit_bytes, segments_of
 from gpumagic._libraries.torch.references import require_known_counts, unknown_users
-from gpumagic._libraries.torch.storages import Swapper
 from gpumagic._libraries.torch.streams import OwnStreams, is_external, streams_on
 from gpumagic._libraries.torch.tensors import TensorReader
 from gpumagic._records.messages import Message
 from gpumagic._wording import skip_reasons
 
+_WORDS = 10
+_Words = ctypes.c_uint64 * _WORDS
+_POINTER, _SIZE = 3, 4  # how many words the pointer has, and how far behind its start the size lies
 # PyTorch cuts blocks between these sizes from segments of 20 MiB, of which up to a third can stay unused.
 _LEAST_MIDDLING, _MOST_MIDDLING = 2**20, 10 * 2**20
 _SMALL_SEGMENT, _MIDDLING_SEGMENT, _PACKED_SEGMENT = 2 * 2**20, 20 * 2**20, 128 * 2**20
+
+
+class _Owner(ctypes.c_char * 1):  # type: ignore[misc]
+    """A buffer that PyTorch keeps for as long as it uses its address."""
+
+    host: HostBlock
+
+
+class Swapper:
+    """Swaps the memory of two storages. Making it proves on two small ones that this PyTorch is built as expected.
+
+    Before 2.13 Python cannot do this, and `_swap_data_ptr_` there also swaps the allocator, so that the storage could
+    no longer be resized. So the three words of the storage's `DataPtr` are swapped in place: the address, the function
+    that frees it, and that function's argument.
+    """
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        first = torch.UntypedStorage(1001, device="cpu")
+        second = torch.UntypedStorage(1002, device="cpu")
+        before = (first.data_ptr(), second.data_ptr())
+        words = list(_Words.from_address(first._cdata))
+        candidates = words[: _WORDS - _SIZE]
+        self._start = candidates.index(before[0]) if before[0] in candidates else 0
+        # For CPU memory, the address is also what is passed to the function that frees it.
+        if before[0] not in words[self._start + 1 : self._start + _POINTER]:
+            raise self._unknown()
+        self.swap(first, second)
+        if (second.data_ptr(), first.data_ptr(), first.nbytes()) != (*before, 1001):
+            raise self._unknown()
+
+    def _unknown(self) -> UnknownVersion:
+        return UnknownVersion(f"PyTorch {self._torch.__version__} does not lay out its storages as expected")
+
+    def _words_of(self, storage: Any) -> Any:
+        words = _Words.from_address(storage._cdata)
+        if not self._start:
+            raise self._unknown()
+        address = words[self._start]
+        size = words[self._start + _SIZE]
+        if (address, size) != (storage.data_ptr(), storage.nbytes()):
+            raise self._unknown()
+        return words
+
+    def swap(self, first: Any, second: Any) -> None:
+        """Swaps the memory of two storages. No other thread may be using either."""
+        ours = self._words_of(first)
+        theirs = self._words_of(second)
+        pointer = slice(self._start, self._start + _POINTER)
+        ours[pointer], theirs[pointer] = theirs[pointer], ours[pointer]
+
+    def storage_on(self, host: HostBlock) -> Any:
+        """Makes a storage for a swap. It has the block's address, and keeps it alive."""
+        owner = _Owner.from_address(host.address)
+        owner.host = host
+        return self._torch.frombuffer(owner, dtype=self._torch.uint8).untyped_storage()
 
 
 @dataclass(eq=False, kw_only=True)

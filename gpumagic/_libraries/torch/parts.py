@@ -8,11 +8,9 @@ from typing import Any
 from gpumagic._libraries.protocol import Allocator, Caches, CudaObjects, Finder, Naming
 from gpumagic._libraries.readings import Cache, PoolRules
 from gpumagic._libraries.torch.allocator import POOL_RULES, has_expandable_segments, has_started, is_native, limit_bytes
-from gpumagic._libraries.torch.autograd import GraphReader
-from gpumagic._libraries.torch.history import AllocatorHistory
+from gpumagic._libraries.torch.history import AllocatorHistory, HistoryTracer
 from gpumagic._libraries.torch.streams import is_external
-from gpumagic._libraries.torch.tensors import TensorReader
-from gpumagic._libraries.torch.trace import HistoryTracer
+from gpumagic._libraries.torch.tensors import GraphReader, TensorReader
 from gpumagic._libraries.tracing import Tracer
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.messages import NOTHING, Message

@@ -12,8 +12,7 @@ from gpumagic._core.errors import UnknownVersion
 from gpumagic._heap.objects import tracked_instances
 from gpumagic._libraries.protocol import References
 from gpumagic._libraries.readings import Link
-from gpumagic._libraries.torch.autograd import references_to_pack_hooks
-from gpumagic._libraries.torch.tensors import TensorReader
+from gpumagic._libraries.torch.tensors import TensorReader, references_to_pack_hooks
 
 
 class TorchReferences(References):

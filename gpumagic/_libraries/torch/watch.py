@@ -4,24 +4,81 @@ If the cell resets the counters, they are read just before and just after. Event
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from gpumagic._core.errors import warn_on_fault
-from gpumagic._core.patching import around_calls
+from gpumagic._core.patching import around_calls, replaced
 from gpumagic._heap.objects import collector_paused
 from gpumagic._libraries.torch.allocator import count_of_events, has_counters, is_native
-from gpumagic._libraries.torch.history import AllocatorHistory, Stacks, events_in
-from gpumagic._libraries.torch.peak_counters import PEAK_RESETS, PeakCounters
-from gpumagic._libraries.torch.trace import HistoryTracer
+from gpumagic._libraries.torch.history import AllocatorHistory, HistoryTracer, Stacks, events_in
 from gpumagic._libraries.tracing import MAX_EVENTS, levels_of
 from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 
+_READERS = ("_cuda_memoryStats", "_accelerator_getDeviceStats")
+PEAK_RESETS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 _RESETS = (*PEAK_RESETS, "_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
 _CACHING_SWITCH = "_cuda_cudaCachingAllocator_enable"
 _UNUSED = dict.fromkeys(("current", "peak", "allocated", "freed", "events", "frees"), 0)
+
+
+def _raise_peaks(counters: dict[str, Any], earlier: dict[str, Any]) -> None:
+    if "peak" in counters:
+        counters["peak"] = max(counters["peak"], earlier["peak"])
+        return
+    for name, part in counters.items():
+        if type(part) is dict and name in earlier:
+            _raise_peaks(part, earlier[name])
+
+
+class PeakCounters:
+    """Restarts the counters for a measurement, while the user goes on reading what they would have read.
+
+    A counter cannot be set. So the earlier peaks are merged into every reading, until the user resets them too.
+    """
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._earlier: dict[object, dict[str, Any]] = {}  # by device
+        self._patches = ExitStack()
+        self._read_plainly: Callable[[int], Any] | None = None
+
+    def read(self, ordinal: int) -> Any:
+        """Reads a device's counters, with the peaks since the last restart."""
+        read = self._read_plainly or self._torch.cuda.memory_stats_as_nested_dict
+        return read(ordinal)
+
+    def restart(self, ordinal: int) -> None:
+        core = self._torch._C
+        if not (hasattr(core, _READERS[0]) and hasattr(core, PEAK_RESETS[0])):
+            return
+        earlier = core._cuda_memoryStats(ordinal)
+        core._cuda_resetPeakMemoryStats(ordinal)
+        if not self._earlier:
+            self._read_plainly = core._cuda_memoryStats
+            for name in filter(partial(hasattr, core), _READERS):
+                self._patches.enter_context(replaced(core, name, self._corrected(getattr(core, name))))
+            for name in filter(partial(hasattr, core), PEAK_RESETS):
+                self._patches.enter_context(around_calls(core, name, self._forget))
+        self._earlier[ordinal] = earlier
+
+    def _corrected(self, read: Callable[[int], Any]) -> Callable[[int], Any]:
+        @wraps(read)
+        def corrected(ordinal: int) -> Any:
+            counters = read(ordinal)
+            _raise_peaks(counters, self._earlier.get(ordinal, {}))
+            return counters
+
+        return corrected
+
+    def _forget(self, ordinal: object = None) -> AbstractContextManager[None]:
+        forgotten = self._earlier.pop(ordinal, None)
+        if forgotten and not self._earlier:
+            self._patches.close()
+            self._read_plainly = None
+        return nullcontext()
 
 
 class _Tally:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from gpumagic._core.errors import Refused
 from gpumagic._core.units import format_list, format_size
+from gpumagic._device.host import pinned_allocations
 from gpumagic._device.mappings import libraries_using_cuda
-from gpumagic._device.pinned import pinned_allocations
 from gpumagic._freeing.checks import lack_of_host_ram
 from gpumagic._freeing.plan import Request
 from gpumagic._heap.roots import Namespace, Roots

@@ -7,8 +7,8 @@ from gpumagic._core.errors import Refused
 from gpumagic._core.interrupts import uninterrupted
 from gpumagic._core.units import format_list, format_size
 from gpumagic._device import context
+from gpumagic._device.host import contents_kept, pinned_mappings
 from gpumagic._device.mappings import Mapping
-from gpumagic._device.pinned import contents_kept, pinned_mappings
 from gpumagic._freeing.checks import lack_of_host_ram
 from gpumagic._freeing.plan import Request
 from gpumagic._heap.objects import all_instances, keep_for_good

@@ -25,8 +25,7 @@ from gpumagic._process.runtime import Progress, Runtime, no_progress
 from gpumagic._process.threads import gpu_tasks, gpu_threads
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, size_of_rows
-from gpumagic._records.offload import OffloadReport
-from gpumagic._records.parking import GpuParking, ParkReport
+from gpumagic._records.moving import GpuParking, OffloadReport, ParkReport
 from gpumagic._snapshot.counters import ProcessCounters, read_counters
 from gpumagic._snapshot.take import take_raw_snapshot
 

@@ -20,8 +20,7 @@ from gpumagic._moving.parking.exiting import KeepAlive, exit_code_on_gpu
 from gpumagic._moving.parking.helper import HelperProcess, free_memory_problem
 from gpumagic._moving.parking.safety_copy import SafetyCopy
 from gpumagic._moving.parking.signals import SignalGuard
-from gpumagic._process.runtime import Progress, Runtime, Suspension, no_progress
-from gpumagic._process.suspension import begin_suspension
+from gpumagic._process.runtime import Progress, Runtime, Suspension, begin_suspension, no_progress
 from gpumagic._process.threads import reaches_library
 from gpumagic._records.ledger import Ledger
 

@@ -11,9 +11,9 @@ from gpumagic._core.units import format_count, format_size
 from gpumagic._device.protocols import CudaError, Extent
 from gpumagic._freeing.checks import lack_of_host_ram
 from gpumagic._heap.objects import all_instances, keep_for_good, tracked_instances
+from gpumagic._libraries.moving import Rescuer
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import Pool, Span
-from gpumagic._libraries.rescuing import Rescuer
 from gpumagic._moving.transfer import copies_in_host_ram, counting
 from gpumagic._process.runtime import Progress, Runtime
 from gpumagic._snapshot.counters import read_pools

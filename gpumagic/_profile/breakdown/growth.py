@@ -4,11 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
-from gpumagic._profile.breakdown.holders import container_of
 from gpumagic._profile.breakdown.origins import ModuleOf, Origin
-from gpumagic._profile.breakdown.replay import Block, Replay
-from gpumagic._records.breakdown import Accumulation
+from gpumagic._profile.breakdown.replay import Block, Replay, container_of
 from gpumagic._records.kinds import PeakRole
+from gpumagic._records.report import Accumulation
 from gpumagic._snapshot.ownership import Ownership
 
 _LEAST_STEPS = 3

@@ -9,9 +9,9 @@ from gpumagic._libraries.tracing import ModuleName
 from gpumagic._profile.breakdown.growth import repeats
 from gpumagic._profile.breakdown.origins import Line, ModuleOf, Origin
 from gpumagic._profile.breakdown.replay import Label, Replay, Sample
-from gpumagic._records.breakdown import Accumulation, Breakdown, PeakLine, PeakPart, Series, Share
 from gpumagic._records.kinds import PeakRole, Phase
 from gpumagic._records.messages import Message
+from gpumagic._records.report import Accumulation, Breakdown, PeakLine, PeakPart, Series, Share
 from gpumagic._wording import peak_advice
 
 _MOST_SHARES = 20

@@ -11,16 +11,14 @@ from gpumagic._libraries.tracing import ModuleName, Tracer, in_order
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.sites import Source
 from gpumagic._profile.breakdown.growth import accumulations
-from gpumagic._profile.breakdown.holders import held_on, models_of
 from gpumagic._profile.breakdown.origins import Origin, Origins
-from gpumagic._profile.breakdown.replay import Replay
+from gpumagic._profile.breakdown.replay import Replay, held_on, models_of
 from gpumagic._profile.breakdown.summary import highest, summarise, with_size
 from gpumagic._profile.capacity import capacity, stuck_bytes
-from gpumagic._profile.draining import draining
 from gpumagic._profile.peaks import is_within_rounding
-from gpumagic._records.breakdown import Breakdown
+from gpumagic._profile.sampler import draining
 from gpumagic._records.messages import Message
-from gpumagic._records.report import GpuReport
+from gpumagic._records.report import Breakdown, GpuReport
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.take import RawSnapshot

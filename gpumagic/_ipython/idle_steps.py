@@ -1,22 +1,46 @@
-"""What an idle kernel does. No step drops an output or a traceback, or risks a value."""
+"""Tells whether a kernel is idle, and what it then does. No step drops an output or a traceback, or risks a value."""
 
+import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
 from gpumagic._core.errors import GpuMagicError, Refused
-from gpumagic._core.units import format_size
+from gpumagic._core.units import format_size, format_threads
+from gpumagic._device.processes import lineage_of
+from gpumagic._device.protocols import Unavailable
 from gpumagic._freeing.plan import Request
 from gpumagic._ipython.session import Session
 from gpumagic._moving.parking.exiting import exit_code_on_gpu
 from gpumagic._process.runtime import Runtime, no_progress
+from gpumagic._process.threads import gpu_tasks, working_threads
 from gpumagic._records.idle import IdleReport
 from gpumagic._reset.run import run_reset
 from gpumagic._snapshot.counters import read_counters
 
 # No one is watching, and the other users' work needs RAM too.
 _SPARED_SHARE_OF_RAM = 0.1
+
+
+def work_between_cells(kernel: Any, runtime: Runtime) -> Iterator[str]:
+    """Names what Jupyter does not see, and so calls idle. Call it on the kernel's event loop."""
+    if getattr(getattr(kernel, "debugger", None), "is_started", False):
+        yield "the debugger"
+    # The callbacks of a window, after %gui or %matplotlib qt, cannot be seen.
+    if kernel.eventloop:
+        yield "a window's event loop"
+    yield from (format_threads([thread.name]) for thread in working_threads(runtime))
+    yield from ("an asyncio task" for _ in gpu_tasks(runtime.libraries(), runtime.settings.walk_limit))
+    gpu_monitor = runtime.gpu_monitor
+    own_pid = os.getpid()
+    with suppress(Unavailable):
+        pids = {pid for gpu in gpu_monitor.gpus() for pid in gpu_monitor.processes(gpu) or ()}
+        for pid in pids - {own_pid}:
+            if own_pid in lineage_of(pid):
+                yield f"the child process {pid}"
 
 
 def is_fuller_than(runtime: Runtime, percent: int) -> bool:

@@ -17,13 +17,12 @@ from typing import Any
 from gpumagic._core.errors import GpuMagicError, warn_on_fault
 from gpumagic._core.interrupts import gets_signals
 from gpumagic._core.patching import replaced
-from gpumagic._device.machine_lock import machine_lock
-from gpumagic._device.parked_registry import publish_idle
-from gpumagic._ipython.idle import activity, steps
+from gpumagic._device.parked_registry import machine_lock, publish_idle
+from gpumagic._ipython import idle_steps
 from gpumagic._ipython.output import show
 from gpumagic._ipython.session import Session
 from gpumagic._records.idle import IdleReport, IdleSettings, IdleStatus
-from gpumagic._records.parking import ParkReport
+from gpumagic._records.moving import ParkReport
 from gpumagic._render.idle import news
 from gpumagic._render.view import view
 
@@ -180,7 +179,7 @@ class IdleTimer:
         if not (self._times_ahead() and self._runtime.libraries() and self._runtime.driver.contexts()):
             return
         is_running = self._cells.is_any_running or self._running_callbacks
-        self._busy_with = "" if is_running else next(activity.work_between_cells(self._kernel, self._runtime), "")
+        self._busy_with = "" if is_running else next(idle_steps.work_between_cells(self._kernel, self._runtime), "")
         if is_running or self._busy_with:
             self._since = time.monotonic()
             self._done_up_to = 0.0
@@ -194,17 +193,17 @@ class IdleTimer:
         with machine_lock("idle") as is_our_turn:
             if not is_our_turn:
                 return
-            if settings.above_percent and not steps.is_fuller_than(self._runtime, settings.above_percent):
+            if settings.above_percent and not idle_steps.is_fuller_than(self._runtime, settings.above_percent):
                 return
             self._done_up_to = max(due)
             self.is_acting = True
             try:
                 if settings.park_seconds in due:
-                    self._note(steps.park(self._session, idle_seconds, offload=settings.offload))
+                    self._note(idle_steps.park(self._session, idle_seconds, offload=settings.offload))
                     if self._session.auto_resume.widgets:
                         self._session.auto_resume.widgets.unasked_parking = self._runtime.suspension
                 else:
-                    self._note(steps.reclaim(self._session, idle_seconds))
+                    self._note(idle_steps.reclaim(self._session, idle_seconds))
                 self._session.announce_reclaim()
             finally:
                 self.is_acting = False

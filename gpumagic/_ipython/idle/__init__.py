@@ -1,1 +1,0 @@
-"""Gives GPU memory back while a Jupyter kernel is idle."""
