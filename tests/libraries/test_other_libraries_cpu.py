@@ -40,23 +40,18 @@ def test_jax_arrays_in_pytrees(start_kernel):
 
 @pytest.mark.skipif(not find_spec("tensorflow"), reason="no TensorFlow")
 def test_tensorflows_figures_are_read_only_once_it_runs(start_kernel):
-    kernel = start_kernel("standin")
+    kernel = start_kernel("standin", {"TF_CPU_ALLOCATOR_USE_BFC": "true"})
     kernel.run(f"{kernel.import_cp}; keep = cp.empty(2**20, 'u1'); import tensorflow as tf")
     assert "TensorFlow" not in kernel.run("%gpumem").text
     kernel.run("from tensorflow.python.eager import context; assert not context.context()._initialized")
-    # The CPU build has no GPU, so it is asked about the CPU. It keeps no figures for that, so they are made up.
+    # The CPU build has no GPU, so it is asked about the CPU. With the setting above, that has the same allocator.
     kernel.run("""
-        tf.ones(3) + 1
-        from unittest import mock
         visible, memory_info = tf.config.get_visible_devices, tf.config.experimental.get_memory_info
         tf.config.get_visible_devices = lambda kind: visible({'GPU': 'CPU'}[kind])
-        figures = {'GPU:0': {'current': 2**26, 'peak': 2**26}}
-        assert all(f"'{key}'" in memory_info.__doc__ for key in figures['GPU:0'])
-        tf.config.experimental.get_memory_info = mock.create_autospec(
-            memory_info, side_effect=lambda device: dict(figures[device])
-        )
+        tf.config.experimental.get_memory_info = lambda device: memory_info({'GPU:0': 'CPU:0'}[device])
+        kept = tf.ones(2**24)
     """)
     assert kernel.mib("TensorFlow tensors") == 64
     assert "TF_FORCE_GPU_ALLOW_GROWTH=true" in kernel.shown
-    report = kernel.measure("figures['GPU:0']['peak'] = 2**27")
-    assert (report["peak_live_bytes"] >> 20, report["peak_live_method"]) == (129, "sampled")
+    report = kernel.measure("temporary = tf.ones(2**25)\ndel temporary")
+    assert (report["peak_live_bytes"] >> 20, report["peak_live_method"]) == (1 + 64 + 128, "sampled")

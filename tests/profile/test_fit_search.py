@@ -125,7 +125,8 @@ def test_a_cell_that_keeps_what_it_makes(cell, has_budget, has_events):
         capacity, variables = limit + has_budget * 60 * GIB, {}
         start = base + sum(event[2] for event in events_of(cell, rng.choice([0, 64 * each]), variables))
         runs, value = Trials(), first_value(64)
-        while value and len(trials := runs.all) < MOST_RUNS:
+        trials = runs.all
+        while value and len(trials) < MOST_RUNS:
             events = events_of(cell, value * each, variables)
             trial = trial_of(value, start, events)
             runs.add(trial, events if has_events else ())
@@ -136,8 +137,7 @@ def test_a_cell_that_keeps_what_it_makes(cell, has_budget, has_events):
         kept = sum(size for _, size in variables.values())
         true = (limit - base) / (kept + rise_of(events_of(cell, each, variables)))
         assert found.verdict() in (Verdict.FOUND, Verdict.AT_LEAST), trials
-        # A repeat's need is exact unless it has to be estimated, which only a budget leaves no margin for.
-        assert 0.85 * true <= found.best.value <= true * (1.03 if has_budget and not has_events else 1), trials
+        assert 0.85 * true <= found.best.value <= true, trials
 
 
 @pytest.mark.parametrize("seen", [max, add])
@@ -189,10 +189,12 @@ def test_it_sees_what_grows_under_the_optimisers_peak():
         step, variables, runs, start, value = training_step(rng, capacity), {}, Trials(), 0, 2
 
         def need(n, step=step):
-            step(n, variables := {})
+            variables = {}
+            step(n, variables)
             return sum(size for _, size in variables.values()) + rise_of(step(n, variables))
 
-        if (true := largest(need, capacity)) < 2:
+        true = largest(need, capacity)
+        if true < 2:
             continue
         while value and len(runs.all) < MOST_RUNS:
             events = step(value, variables)

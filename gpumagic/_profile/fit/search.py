@@ -156,7 +156,10 @@ class Search:
         self._ceiling = (full + goal) // 2
         self.is_budget = budget is not None and budget <= goal
         if budget is not None and self.is_budget:
-            self._goal = budget
+            # What a repeat needs may have been estimated a little low.
+            has_estimates = any(trial.is_repeat_estimated for trial in trials)
+            margin = max(0, budget - least) * _MARGIN / 2 if has_estimates else 0
+            self._goal = int(budget - margin)
             self.limit = budget
         else:
             self._goal = goal
