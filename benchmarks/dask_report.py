@@ -69,7 +69,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulate", action="store_true", help="use the simulated GPU")
     with tempfile.TemporaryDirectory() as folder:
-        if simulate := parser.parse_args().simulate:
+        simulate = parser.parse_args().simulate
+        if simulate:
             os.environ["GPUMAGIC_SIMULATE"] = folder
         timings = {count: time_cluster(count) for count in (2, 16)}
     card = "simulated GPU" if simulate else timings[2][0]

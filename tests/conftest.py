@@ -276,7 +276,8 @@ def shell(cp, capsys, tmp_path, monkeypatch):
     InteractiveShell.clear_instance()
     # These would keep every shell in the heap that later tests walk, and reset each again at exit.
     atexit.unregister(shell.atexit_operations)
-    if scripts := shell.magics_manager.registry.get("ScriptMagics"):
+    scripts = shell.magics_manager.registry.get("ScriptMagics")
+    if scripts:
         atexit.unregister(scripts.kill_bg_processes)
 
 

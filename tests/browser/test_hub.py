@@ -55,7 +55,8 @@ def test_the_panel_shows_the_systems_countdown_and_no_other_users_notebook(hub, 
     _, other = start_notebook(second, "private.ipynb", 300)
     session, _ = start_notebook(first, "train.ipynb", 100)
     with browser.new_context(viewport=VIEWPORT) as context:
-        lab = Lab(page := context.new_page(), first)
+        page = context.new_page()
+        lab = Lab(page, first)
         page.goto(f"http://127.0.0.1:{hub.info['port']}/user/first/lab")
         page.get_by_label("Username").fill("first")
         page.get_by_label("Password").fill(PASSWORD)
@@ -76,12 +77,14 @@ def test_the_panel_shows_the_systems_countdown_and_no_other_users_notebook(hub, 
 
 def test_a_users_profile_comes_first_and_the_culler_ends_a_parked_kernel(hub):
     server = hub.servers[1]
-    (profile := server.folder / ".ipython/profile_default").mkdir(parents=True, exist_ok=True)
+    profile = server.folder / ".ipython/profile_default"
+    profile.mkdir(parents=True, exist_ok=True)
     (profile / "ipython_config.py").write_text("c.InteractiveShellApp.extensions = []\nc.GpuMagics.idle_park = '2s'")
     with machine_lock("idle", TIMEOUT):
         session, pid = start_notebook(server, "forgotten.ipynb", 100)
         eventually(lambda: (processes_of(server.status()).get(pid, {}).get("idle") or {}).get("parks_in_seconds") == 0)
-        before = server.json("GET", route := f"api/kernels/{session['kernel']['id']}")["last_activity"]
+        route = f"api/kernels/{session['kernel']['id']}"
+        before = server.json("GET", route)["last_activity"]
     server.process_row(pid, parked_bytes=300 * MIB)
     eventually(lambda: (processes_of(server.status())[pid]["idle"] or {}).get("has_freed"))
     assert server.json("GET", route)["last_activity"] == before

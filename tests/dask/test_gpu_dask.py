@@ -15,7 +15,8 @@ import cupy, dask.array as da
 def fill(block_id=None):
     return cupy.full(16 * MIB, block_id[0], "i4")
 def sums():
-    places = client.who_has(chunks := distributed.futures_of(x))
+    chunks = distributed.futures_of(x)
+    places = client.who_has(chunks)
     return [on(places[chunk.key][0], lambda values: int(values.sum()), chunk).result() for chunk in chunks]
 x = da.map_blocks(fill, chunks=((16 * MIB,) * 8,), dtype="i4", meta=cupy.empty(0, "i4")).persist()
 wait(x); None

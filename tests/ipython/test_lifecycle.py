@@ -101,7 +101,8 @@ def test_autoreload(shell, tmp_path, monkeypatch):
     source = (
         "from gpumagic._simulator import arrays\ntable = arrays.empty({} * 2**20, 'u1')\nclass Model: version = {}\n"
     )
-    (file := tmp_path / "edited.py").write_text(source.format(2, 1))
+    file = tmp_path / "edited.py"
+    file.write_text(source.format(2, 1))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     callbacks = {event: list(hooks) for event, hooks in shell.events.callbacks.items()}

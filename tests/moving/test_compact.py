@@ -160,7 +160,8 @@ def test_a_graph_is_refused(gpu_kernel):
         cp.empty(1024 * MIB, "u1")
         idx = cp.arange(1000)
         idx += 0
-        with (stream := cp.cuda.Stream(non_blocking=True)):
+        stream = cp.cuda.Stream(non_blocking=True)
+        with stream:
             stream.begin_capture()
             idx += 1
             graph = stream.end_capture()
@@ -181,7 +182,8 @@ def test_queued_work_finishes_and_the_array_keeps_its_stream(gpu_kernel):
             'extern "C" __global__ void spin(long* x) { for (long t = clock64(); clock64() - t < 1e9;); *x = 7; }',
             "spin",
         )
-        with (stream := cp.cuda.Stream(non_blocking=True)):
+        stream = cp.cuda.Stream(non_blocking=True)
+        with stream:
             cp.empty(256 * MIB, "u1")
             x = cp.zeros(1, "i8")
             spin((1,), (1,), (x,))

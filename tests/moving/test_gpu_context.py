@@ -249,7 +249,8 @@ def test_limits_kernel_attributes_and_generators_survive(kernel):
     assert "native allocations  " not in text.partition("Still held")[0]
     kernel.run("""
         assert {limit: runtime.deviceGetLimit(limit) for limit in limits} == limits
-        wide((1,), (1,), (x := cp.zeros(1, "i4"),), shared_mem=60_000)
+        x = cp.zeros(1, "i4")
+        wide((1,), (1,), (x,), shared_mem=60_000)
         assert x.tolist() == [3] and generator.random(9).tolist() == expected
     """)
 

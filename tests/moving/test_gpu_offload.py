@@ -21,14 +21,15 @@ def test_what_a_graph_a_library_or_another_process_may_point_to_is_skipped(torch
         to_torch = cp.ones(MIB, "f4")
         others = [cp.from_dlpack(to_cupy), cp.asarray(by_interface), numba.cuda.as_cuda_array(to_numba)]
         others += [shared.untyped_storage()._share_cuda_(), torch.from_dlpack(to_torch)]
-        with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()): pooled = torch.ones(MIB, device="cuda")
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool): pooled = torch.ones(MIB, device="cuda")
     """)
     text = kernel.run("%gpuoffload --all").text
     assert offloaded(kernel) == {"free": 4}, text
     assert all(words in text for words in ("another process", "MemPool", "made from its address", "PyTorch array")), (
         text
     )
-    kernel.run("with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): free += 1")
+    kernel.run("graph = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(graph): free += 1")
     assert "Skipped 4 MiB of free: a live CUDA graph" in kernel.run("%gpuoffload --undo").text
     kernel.run("graph.replay(); del graph\n%gpuoffload --undo\nassert free.sum().item() == 2 * MIB")
 
@@ -39,7 +40,8 @@ def test_deleting_it_waits_for_queued_work_and_spoils_no_capture(torch_kernel):
         %gpuoffload x y
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(10**9); total += x; del x
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
             total += 1; del y
         graph.replay()
         assert total.sum().item() == 3 * MIB
@@ -61,7 +63,10 @@ FRAGMENTED = """
     torch.empty(2**30, device="cuda").numel()
     net = torch.nn.Sequential(*layers).cuda(); opt = torch.optim.AdamW(net.parameters()); losses = []
     for rows in (16384, 4096, 9000):
-        opt.zero_grad(); (loss := net(torch.ones(rows, 1024, device="cuda")).square().mean()).backward(); opt.step()
+        opt.zero_grad()
+        loss = net(torch.ones(rows, 1024, device="cuda")).square().mean()
+        loss.backward()
+        opt.step()
         losses.append(loss.detach())
     pending = net(torch.ones(8, 1024, device="cuda")).sum()
     tensors = [*net.parameters(), *losses, *(one for state in opt.state.values() for one in state.values())]
@@ -80,7 +85,8 @@ def test_compacting_after_training(start_kernel, allocator):
     kernel.run(FRAGMENTED)
     forecast = kernel.value("gpumagic.reset(compact=True, dry_run=True).gpus[0].after_bytes")
     text = kernel.run("%gpureset --compact").text
-    print(ratio := kernel.value("torch.cuda.memory_reserved() / torch.cuda.memory_allocated()"), text)
+    ratio = kernel.value("torch.cuda.memory_reserved() / torch.cuda.memory_allocated()")
+    print(ratio, text)
     assert (ratio < 1.2, offloaded(kernel)) == (True, {})
     assert kernel.process_bytes() == pytest.approx(forecast, abs=64 * MIB)
     assert "--compact" not in kernel.shown
@@ -89,7 +95,8 @@ def test_compacting_after_training(start_kernel, allocator):
 
 def test_a_compacted_tensor_keeps_its_stream_whatever_the_limit(torch_kernel):
     torch_kernel.run("""
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):
             mib(512).numel(); x = torch.full((4 * MIB,), 7, device="cuda")
         torch.cuda.set_per_process_memory_fraction(1e-6)
     """)

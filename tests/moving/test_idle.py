@@ -39,6 +39,10 @@ def wait_until_parked(kernel):
     eventually(lambda: is_parked(kernel))
 
 
+def wait_for_status(kernel, condition):
+    return eventually(lambda: idle_processes().get(kernel.pid), until=lambda status: status and condition(status))
+
+
 @pytest.fixture
 def arm(tmp_path):
     """Sets a timer of one second. What it gives waits until the kernel has had twice that to act."""
@@ -127,7 +131,7 @@ def test_a_profile_arms_a_kernel_that_never_loads_the_extension(start_kernel, tm
     kernel = start_kernel("simulated", {"IPYTHONDIR": str(profile.parent)}, load=False)
     kernel.attempt(f"{kernel.import_cp}\ndef fail(local): 1 / 0\nfail(cp.empty(2**24, 'u1'))")
     kernel.run("[cp.empty(2**23, 'u1'), cp.empty(2**28, 'u1')][0]")
-    status = eventually(lambda: (one := idle_processes().get(kernel.pid)) and one.has_freed and one)
+    status = wait_for_status(kernel, lambda status: status.has_freed)
     assert 3600 < status.parks_in_seconds < 7200
     assert "emptied its caches" in kernel.run("pass").text
     rows = kernel.rows()
@@ -334,7 +338,7 @@ def test_a_widget_resumes_it_but_a_page_that_loads_does_not(kernel):
 def test_it_stays_on_the_gpu_if_its_shutdown_would_need_that(kernel, arm, setup, name):
     kernel.run(setup)
     arm(kernel)
-    eventually(lambda: (status := idle_processes().get(kernel.pid)) and status.refusal)
+    wait_for_status(kernel, lambda status: status.refusal)
     assert (is_parked(kernel), f"{name} may use the GPU" in kernel.run("pass").text) == (False, True)
 
 
@@ -356,7 +360,7 @@ def test_after_a_refusal_it_empties_the_caches_and_waits_for_a_cell(start_kernel
     before = kernel.process_bytes()
     nvidia.fail("cuCheckpointProcessGetState", 801)
     kernel.run("%gpupark --idle 1s")
-    status = eventually(lambda: (one := idle_processes().get(kernel.pid)) and one.refusal and one)
+    status = wait_for_status(kernel, lambda status: status.refusal)
     assert (status.parks_in_seconds, before - kernel.process_bytes()) == (None, 256 * MIB)
     assert kernel.value(f"{TIMER}._timeout is None")
     assert "could not park" in ps(nvidia)

@@ -163,14 +163,19 @@ def test_a_fault_at_any_step_leaves_every_array_whole(moving_kernel, fault):
 
 def test_a_forked_child_leaves_the_pages_alone(moving_kernel):
     moving_kernel.run("import os; a = filled(4 * MIB); before = digest(a)\n%gpuoffload a")
-    moving_kernel.run("if not (child := os.fork()): del a; os._exit(7)\nassert os.waitpid(child, 0)[1] == 7 << 8")
+    moving_kernel.run("""
+        child = os.fork()
+        if not child: del a; os._exit(7)
+        assert os.waitpid(child, 0)[1] == 7 << 8
+    """)
     assert moving_kernel.value("digest(a) == before")
 
 
 @pytest.mark.gpu
 def test_cuda_kernels_use_it_and_it_keeps_its_stream(gpu_kernel):
     gpu_kernel.run("""
-        with (stream := cp.cuda.Stream(non_blocking=True)):
+        stream = cp.cuda.Stream(non_blocking=True)
+        with stream:
             x = cp.arange(2**20, dtype="f8").reshape(1024, 1024)
         stream.synchronize()
         work = lambda: [(x @ x).get(), cp.fft.fft(x).get(), cp.sort(-x).get()]
@@ -180,6 +185,7 @@ def test_cuda_kernels_use_it_and_it_keeps_its_stream(gpu_kernel):
         %gpureset
         %gpuoffload --undo
         del x
-        (pool := cp.get_default_memory_pool()).free_all_blocks(stream)
+        pool = cp.get_default_memory_pool()
+        pool.free_all_blocks(stream)
         assert pool.total_bytes() == 0
     """)

@@ -80,7 +80,9 @@ def test_odd_tensors_follow(kernel):
     assert "Skipped" not in kernel.run("%gpuoffload odd").text
     kernel.run("""
         assert all(torch.equal(one.to_dense().cpu(), old) for one, old in zip(odd, before))
-        torch.save(base, file := io.BytesIO()); file.seek(0)
+        file = io.BytesIO()
+        torch.save(base, file)
+        file.seek(0)
         assert torch.equal(torch.load(file), copy.deepcopy(base))
         base += 1; assert odd[0][0].item() == 1 + 3j
         base.untyped_storage().resize_(2**24); assert odd[0][0].item() == 1 + 3j

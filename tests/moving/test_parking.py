@@ -315,7 +315,8 @@ def test_gpu_code_in_a_parked_cell_says_what_it_waits_for_and_goes_on(start_kern
     text = kernel.run("""
         %%gpupark
         copy = lambda: driver.cuMemcpy(out.ctypes.data, b.data.ptr, 8)
-        (saver := __import__("threading").Thread(target=copy, name="saver")).start()
+        saver = __import__("threading").Thread(target=copy, name="saver")
+        saver.start()
         os.system("sleep 5")
     """).text
     assert ("The thread 'saver' may be waiting" in text, kernel.process_bytes()) == (True, 0), text

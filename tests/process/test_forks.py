@@ -83,7 +83,8 @@ def test_a_fork_by_another_thread_during_a_walk_leaves_the_child_as_it_would_be(
     handler, endings = signal.getsignal(signal.SIGINT), []
 
     def fork():
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if not pid:
             os._exit(0 if gc.isenabled() and signal.getsignal(signal.SIGINT) is handler else 1)
         endings.append(os.waitpid(pid, 0)[1])
 

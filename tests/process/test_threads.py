@@ -57,7 +57,8 @@ def run_thread(cp):
     done, threads = threading.Event(), []
 
     def run(function):
-        threads.append(thread := threading.Thread(target=function, args=[done], name="worker"))
+        thread = threading.Thread(target=function, args=[done], name="worker")
+        threads.append(thread)
         thread.start()
         while sys._current_frames()[thread.ident].f_code.co_name != "wait":
             time.sleep(0.001)
@@ -92,7 +93,8 @@ def _imports_the_library():
 def test_a_thread_can_use_what_it_can_reach(cp, mib, run_thread):
     array, objects = mib(1), numpy.empty(2, object)
     objects[1] = array
-    (logger := logging.Logger("mine")).addHandler(Holder(array))
+    logger = logging.Logger("mine")
+    logger.addHandler(Holder(array))
     # An attribute that has the name of a global is not that global.
     run_thread(lambda done: done.wait(30) or logging.getLogger().debug(Holder(done)._imports_the_library))
     assert found() == []
@@ -128,7 +130,8 @@ def test_an_executor_counts_only_while_it_has_gpu_work(mib):
         pool.submit(mib, 1).result()
         pool.submit(int).result()
         assert found() == []
-        pool.submit((done := threading.Event()).wait, 30)
+        done = threading.Event()
+        pool.submit(done.wait, 30)
         pool.submit(mib, 1)
         names = found()
         done.set()

@@ -31,7 +31,8 @@ def test_a_pools_limit_is_what_the_process_can_have(cupy_kernel):
 def test_what_a_run_leaves_in_a_variable_counts_for_the_next(shell):
     shell.run("n = 1")
     assert "What a run keeps" in shell.run("%%gpumem --fit n -o fit\nx = mib(n)")
-    assert (value := shell.user_ns["fit"].value) > 1650
+    value = shell.user_ns["fit"].value
+    assert value > 1650
     assert "Error" not in shell.run(f"x = mib({value})")
     assert json.loads(json.dumps(shell.user_ns["fit"].to_dict()))["name"] == "n"
 

@@ -120,14 +120,16 @@ def test_a_replay_agrees_with_keeping_every_moment(seed, count):
     replay, moments = Replay(origins, sum(one.size for one in held.values()), held), [dict(alive)]
     events = []
     for _ in range(count):
-        if (address := 256 * rng.randint(1, 12)) in alive:
+        address = 256 * rng.randint(1, 12)
+        if address in alive:
             events.append((0, address, -alive.pop(address)[0], lines[0]))
         else:
             alive[address] = rng.randint(1, 999), rng.choice(lines)
             events.append((0, address, *alive[address]))
         moments.append(dict(alive))
     while events:
-        replay.feed(events[: (size := rng.randint(1, count))])
+        size = rng.randint(1, count)
+        replay.feed(events[:size])
         del events[:size]
     replay.close({})
     breakdown = summarise(replay, lambda _: None, ())

@@ -213,7 +213,8 @@ def test_fit_where_the_optimisers_step_hides_the_activations(kernel):
         net, bs = nn.Sequential(*layers).to(DEVICE), 4
         opt = torch.optim.AdamW(net.parameters(), foreach=True)
         def step(bs):
-            (out := net(torch.ones(bs, 512, device=DEVICE))).mean().backward()
+            out = net(torch.ones(bs, 512, device=DEVICE))
+            out.mean().backward()
             opt.step()
             opt.zero_grad()
             return out.detach()
@@ -315,7 +316,8 @@ def test_deep_stacks_make_the_history_shorter(kernel, flag):
         has_room, is_filling, snapshot = threading.Event(), HistoryTracer.is_filling, cuda.memory._snapshot
         HistoryTracer.is_filling = lambda tracer: is_filling(tracer) or has_room.set()
         def noting_length():
-            lengths.append(len((taken := snapshot())["device_traces"][0]))
+            taken = snapshot()
+            lengths.append(len(taken["device_traces"][0]))
             return taken
         cuda.memory._snapshot, x = noting_length, torch.empty(1, device=DEVICE)
         def deep(levels):

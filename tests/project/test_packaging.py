@@ -52,7 +52,8 @@ def without_node(tmp_path_factory):
 
 @pytest.fixture
 def with_stub_npm(without_node, tmp_path):
-    (npm := tmp_path / "stub/npm").parent.mkdir()
+    npm = tmp_path / "stub/npm"
+    npm.parent.mkdir()
     npm.write_text(STUB_NPM)
     npm.chmod(0o755)
     return f"{npm.parent}{os.pathsep}{without_node}"

@@ -32,7 +32,8 @@ def has_ended(pid):
 def test_a_kernel_is_followed_through_a_rename_and_a_restart(server, nvidia):
     session = server.open("old.ipynb")
     kernel_id = session["kernel"]["id"]
-    nvidia.add_process(MIB, first := int(server.run(session, JOIN_GPU)))
+    first = int(server.run(session, JOIN_GPU))
+    nvidia.add_process(MIB, first)
     row = server.process_row(first, kernel_id=kernel_id)
     assert (row["stopped"], row["orphaned"], row["end_command"]) == (False, False, None)
     assert (kernel_of(server, session)["notebooks"], kernel_of(server, session)["is_local"]) == (["old.ipynb"], True)
@@ -42,7 +43,8 @@ def test_a_kernel_is_followed_through_a_rename_and_a_restart(server, nvidia):
     assert kernel_of(server, session)["notebooks"] == ["work/<b>né.ipynb"]
 
     server.json("POST", f"api/kernels/{kernel_id}/restart", {})
-    nvidia.add_process(MIB, second := int(server.run(session, JOIN_GPU)))
+    second = int(server.run(session, JOIN_GPU))
+    nvidia.add_process(MIB, second)
     assert second != first
     server.process_row(second, kernel_id=kernel_id)
 
@@ -117,7 +119,8 @@ def test_a_gateways_kernel_is_remote(start_server, launch, nvidia):
     flags = [f"--gateway-url=http://127.0.0.1:{gateway.info['port']}", f"--GatewayClient.auth_token={TOKEN}"]
     server = launch(server_command(*flags), nvidia.environment)
     session = server.open("far.ipynb")
-    nvidia.add_process(MIB, pid := int(gateway.run(session, JOIN_GPU)))
+    pid = int(gateway.run(session, JOIN_GPU))
+    nvidia.add_process(MIB, pid)
     assert server.process_row(pid)["kernel_id"] is None
     assert (kernel_of(server, session)["notebooks"], kernel_of(server, session)["is_local"]) == (["far.ipynb"], False)
 

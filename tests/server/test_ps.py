@@ -59,7 +59,7 @@ def test_the_route_and_ps_agree_with_the_driver(kind, launch, request):
 
     expected = [outside()[pid] for pid in pids]
     assert expected[1] - expected[0] == 256
-    from_ps = eventually(lambda: (answer := ps_json(server.environment))["kernels"] and answer)
+    from_ps = eventually(lambda: ps_json(server.environment), until=lambda answer: answer["kernels"])
     for status in (server.status(), from_ps):
         rows = [processes_of(status)[pid] for pid in pids]
         notebooks = {kernel["id"]: kernel["notebooks"] for kernel in status["kernels"]}
@@ -74,10 +74,12 @@ def test_the_route_and_ps_agree_with_the_driver(kind, launch, request):
 
 def test_the_table_flags_strays_and_keeps_names_as_text(server, nvidia, start_holder):
     nvidia.set_gpus(2)
-    nvidia.add_process(300 * MIB, kernel := int(server.run(server.open("a\x1b[2J.ipynb"), JOIN_GPU)))
-    os.kill(stopped := start_holder(200 * MIB), signal.SIGSTOP)
+    kernel = int(server.run(server.open("a\x1b[2J.ipynb"), JOIN_GPU))
+    nvidia.add_process(300 * MIB, kernel)
+    stopped = start_holder(200 * MIB)
+    os.kill(stopped, signal.SIGSTOP)
     orphan = start_holder(100 * MIB, orphan=True)
-    text = eventually(lambda: "ipynb" in (text := gpumagic(server.environment, "ps").stdout) and text)
+    text = eventually(lambda: gpumagic(server.environment, "ps").stdout, until=lambda text: "ipynb" in text)
     heading, first, second, third, empty = (" ".join(line.split()) for line in text.splitlines())
     assert heading == "GPU 0 Stand-in card · 600 MiB of 16.00 GiB used · 12% utilised · 41 °C · 76 W"
     assert first.startswith(rf"300 MiB a\x1b[2J.ipynb PID {kernel}, ")
@@ -91,7 +93,7 @@ def test_long_and_wide_names_keep_their_columns(server, nvidia):
     names = ("a.ipynb", "実験.ipynb", f"{'experiments/' * 3}train.ipynb", f"{'experiments/' * 8}test.ipynb")
     for name in names:
         nvidia.add_process(300 * MIB, int(server.run(server.open(name), JOIN_GPU)))
-    text = eventually(lambda: (text := gpumagic(server.environment, "ps").stdout).count("ipynb") == 4 and text)
+    text = eventually(lambda: gpumagic(server.environment, "ps").stdout, until=lambda text: text.count("ipynb") == 4)
     # Each of these two characters takes two columns.
     rows = text.replace("実験", "wide").splitlines()[1:]
     assert len({row.index("PID") for row in rows}) == 1
@@ -124,7 +126,8 @@ def test_it_names_notebooks_over_tls_without_the_extension(launch, nvidia, tmp_p
 
 
 def test_a_frozen_server_costs_only_the_names(server, nvidia):
-    nvidia.add_process(MIB, pid := int(server.run(server.open("a.ipynb"), JOIN_GPU)))
+    pid = int(server.run(server.open("a.ipynb"), JOIN_GPU))
+    nvidia.add_process(MIB, pid)
     (server.folder / "jupyter_runtime_dir/jpserver-1.json").write_text("{half")
     server.process.send_signal(signal.SIGSTOP)
     result = impatient_ps(server.environment, "gpumagic._cli.ps._TIMEOUT_SECONDS")

@@ -16,7 +16,7 @@ from tests.support.servers import ROUTE, eventually, server_command
 def test_it_describes_each_gpu(server, nvidia, start_holder):
     nvidia.set_gpus(8)
     small, large = start_holder(100 * MIB, row=7), start_holder(300 * MIB, row=7)
-    status = eventually(lambda: (status := server.status())["gpus"] and status)
+    status = eventually(server.status, until=lambda status: status["gpus"])
     assert (status["schema_version"], status["driver_version"], status["no_gpu_reason"]) == (1, "580.00", "")
     assert [gpu["label"] for gpu in status["gpus"]] == [f"GPU {index}" for index in range(8)]
     first, *_, last = status["gpus"]
@@ -99,7 +99,7 @@ def test_a_hanging_driver_blocks_neither_jupyter_nor_its_shutdown(server, nvidia
     if not at_start:
         eventually(lambda: server.status()["gpus"])
     nvidia.write(f"hang/{function}", 1)
-    status = eventually(lambda: (status := server.status())["age_seconds"] > 2 and status)
+    status = eventually(server.status, until=lambda status: status["age_seconds"] > 2)
     assert (len(status["gpus"]), "does not answer" in status["no_gpu_reason"]) == (0 if at_start else 1, at_start)
 
     threads = psutil.Process(server.process.pid).num_threads()

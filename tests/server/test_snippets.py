@@ -66,7 +66,8 @@ def project(tmp_path):
 @pytest.mark.parametrize("code", [one for one in with_start(PYTHON, "c.", wanted=False) if not is_test(one)])
 def test_a_cell(start_kernel, project, code):
     folder, environment = project
-    if (needs_dask := "--dask" in code) and not find_spec("distributed"):
+    needs_dask = "--dask" in code
+    if needs_dask and not find_spec("distributed"):
         pytest.skip("no Dask")
     kernel = start_kernel("simulated", {"PATH": environment["PATH"], **ENVIRONMENT})
     kernel.run(f"%cd {folder}\n{READERS_CODE}{A_CLUSTER * needs_dask}")
@@ -76,7 +77,8 @@ def test_a_cell(start_kernel, project, code):
 
 @pytest.mark.parametrize("code", with_start(PYTHON, "c."))
 def test_a_configuration(code):
-    exec(code, {"c": (config := Config())})
+    config = Config()
+    exec(code, {"c": config})
     traits = GpuMagics.class_traits(config=True)
     assert config.GpuMagics
     for name, value in config.GpuMagics.items():

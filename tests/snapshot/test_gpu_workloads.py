@@ -13,7 +13,8 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_nearly_all_live_memory_has_a_name(start_kernel, name):
     cells, modules, environment = WORKLOADS[name]
-    if missing := [module for module in modules if not find_spec(module)]:
+    missing = [module for module in modules if not find_spec(module)]
+    if missing:
         pytest.skip(f"no {missing[0]}")
     kernel = start_kernel("real", environment)
     for cell in cells:

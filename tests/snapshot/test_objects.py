@@ -67,7 +67,8 @@ def test_hostile_holders_are_named_and_none_of_their_code_runs(shell):
         rows = {row.name: row.size_bytes >> 20 for row in gpumagic.snapshot().gpus[0].rows}
     finally:
         del sys.test_kept, sys.modules["hostile"]
-        for name in list(vars(meta := shell.user_ns["Meta"])):
+        meta = shell.user_ns["Meta"]
+        for name in list(vars(meta)):
             if vars(meta)[name] is shell.user_ns["note"]:
                 delattr(meta, name)
     assert shell.user_ns["calls"] == []

@@ -131,7 +131,11 @@ def test_looking_runs_none_of_the_users_code(mib):
 
 def test_looking_keeps_no_reference_and_collects_nothing(mib):
     collections_seen = []
-    gc.callbacks.append(note := lambda phase, info: collections_seen.append(info))
+
+    def note(phase, info):
+        collections_seen.append(info)
+
+    gc.callbacks.append(note)
     gc.disable()
     try:
         box = Plain([mib(1) for _ in range(3)])

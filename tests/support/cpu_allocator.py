@@ -50,7 +50,8 @@ class Allocator(TorchDispatchMode):
         for tensor in tree_leaves(result):
             if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided:
                 storage = tensor.untyped_storage()
-                if (address := storage.data_ptr()) and address not in self.blocks:
+                address = storage.data_ptr()
+                if address and address not in self.blocks:
                     self.note("alloc", address, storage.nbytes())
                     weakref.finalize(storage, self.note, "free_requested", address, storage.nbytes()).atexit = False
         return result
@@ -173,6 +174,8 @@ def install():
 
     arrays.empty(1)  # for a context
     allocator = Allocator().__enter__()
-    adapter, this_runtime().libraries = CpuAdapter(overlay := as_torch(allocator)), OnlyTorch()
+    overlay = as_torch(allocator)
+    adapter = CpuAdapter(overlay)
+    this_runtime().libraries = OnlyTorch()
     allocations._ALIGNED_BITS = 6  # PyTorch aligns CPU tensors to 64 bytes
     return overlay.cuda

@@ -26,12 +26,14 @@ def _free_ports(count):
 
 def _make_kernel_environment(folder, ipython_config):
     """It has this environment's packages, and an etc/ipython of its own."""
-    venv.create(prefix := folder / "env", symlinks=True)
+    prefix = folder / "env"
+    venv.create(prefix, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": prefix}))
     (packages / "shared.pth").write_text("\n".join(site.getsitepackages()))
     (prefix / "etc/ipython").mkdir(parents=True)
     (prefix / "etc/ipython/ipython_config.py").write_text(ipython_config)
-    (spec := folder / "share/kernels/shared").mkdir(parents=True)
+    spec = folder / "share/kernels/shared"
+    spec.mkdir(parents=True)
     command = [str(prefix / "bin/python"), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     (spec / "kernel.json").write_text(json.dumps({"argv": command, "display_name": "shared", "language": "python"}))
 

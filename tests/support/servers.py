@@ -18,13 +18,15 @@ ROUTE = "gpumagic/v1/status"
 _OPENER = build_opener(ProxyHandler({}), HTTPSHandler(context=ssl._create_unverified_context()))
 
 
-def eventually(probe):
-    """The first true value of `probe`."""
+def eventually(probe, until=bool):
+    """Calls `probe` again and again, and gives the first of its values that `until` accepts."""
     deadline = time.monotonic() + TIMEOUT
-    while not (value := probe()):
+    while True:
+        value = probe()
+        if until(value):
+            return value
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.1)
-    return value
 
 
 def jupyter_environment(folder, extra):
