@@ -57,7 +57,7 @@ def _note_times(client: Any, errors: int) -> list[float]:
         for _ in range(errors - 1):
             _failing(client, ERROR)
         times.append(_failing(client, OUT_OF_MEMORY))
-    return [one - times[0] for one in times[1:]]
+    return [took - times[0] for took in times[1:]]
 
 
 def main() -> None:

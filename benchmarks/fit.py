@@ -41,7 +41,7 @@ _LLAMA = _TORCH.format(
     "T.LlamaForCausalLM(T.LlamaConfig(hidden_size=512, intermediate_size=1408, num_hidden_layers=6,"
     " num_attention_heads=8))"
 )
-_MLP = _TORCH.format("nn.Sequential(*[one for _ in range(6) for one in (nn.Linear(4096, 4096), nn.GELU())])")
+_MLP = _TORCH.format("nn.Sequential(*[layer for _ in range(6) for layer in (nn.Linear(4096, 4096), nn.GELU())])")
 # Each value starts from an empty cache, and without what the cell has kept.
 _LARGEST = """
 import gc

@@ -13,7 +13,7 @@ SET_UP = """
 import torch
 tensors = [torch.ones(2**24, device="cuda") for _ in range(128)]
 """
-_COPY = "tensors = [one.{}() for one in tensors]; torch.cuda.synchronize(); torch.cuda.empty_cache()"
+_COPY = "tensors = [tensor.{}() for tensor in tensors]; torch.cuda.synchronize(); torch.cuda.empty_cache()"
 WAYS = {
     "`%gpuoffload`, `--undo`": ("%gpuoffload tensors", "%gpuoffload --undo"),
     "`.cpu()`, `.cuda()`": (_COPY.format("cpu"), _COPY.format("cuda")),
@@ -26,7 +26,7 @@ def main() -> None:
     with kernel(SET_UP) as client:
         for name, cells in WAYS.items():
             times = zip(*([seconds(client, cell) for cell in cells] for _ in range(ROUNDS)), strict=True)
-            print(f"| {name} |", " | ".join(f"{median(one):.2f} s" for one in times), "|", flush=True)
+            print(f"| {name} |", " | ".join(f"{median(column):.2f} s" for column in times), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def main(rounds: str = "7", word: str = "") -> None:
                 for tool, (template, before, after) in TOOLS.items():
                     times[tool].append(timed(client, template.format(source), runs, before, after))
             # Within each round, since a shared host's speed drifts.
-            ratios = [f"×{statistics.median(map(truediv, one, plain)):.2f}" for one in times.values()]
+            ratios = [f"×{statistics.median(map(truediv, with_tool, plain)):.2f}" for with_tool in times.values()]
             print(f"| {name} | {statistics.median(plain) * 1000:.0f} ms |", " | ".join(ratios), "|", flush=True)
 
 

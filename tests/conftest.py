@@ -36,8 +36,8 @@ def real_gpus():
 
 
 def real_process_bytes(pid):
-    processes = [one for gpu in real_gpus() for one in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
-    return sum(one.usedGpuMemory for one in processes if one.pid == pid)
+    processes = [process for gpu in real_gpus() for process in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
+    return sum(process.usedGpuMemory for process in processes if process.pid == pid)
 
 
 def pytest_itemcollected(item):

@@ -114,7 +114,7 @@ def test_a_panel_that_was_not_built(monkeypatch, tmp_path):
 def test_an_old_driver_in_a_container(monkeypatch):
     monkeypatch.setattr("gpumagic._doctor.sees_host_pids", lambda: False)
     gpu = GpuReading(Gpu(0, "GPU-0", "card"), DeviceMemory(2, 1, 1), GpuStats(), {}, {})
-    (check,) = (one for one in check_driver(Reading(0, "", "550.54", [gpu])) if one.subject == "process memory")
+    (check,) = (check for check in check_driver(Reading(0, "", "550.54", [gpu])) if check.subject == "process memory")
     assert check.remedy == "use driver 565.57 or later"
 
 

@@ -71,7 +71,7 @@ def test_fft_plans_on_task_threads_go_except_beside_a_running_task(notebook):
     report = notebook.reset()
     print(notebook.shown)
     assert named(report["steps"])["CuPy FFT plans"]["freed_bytes"] >= plans["size_bytes"] // 2
-    assert [one["workers"] for one in report["skipped"] if one["kind"] == "busy"] == [["1"]]
+    assert [skip["workers"] for skip in report["skipped"] if skip["kind"] == "busy"] == [["1"]]
     # Even the busy worker gives back the cache of one of the transform's arrays.
     assert min(shares(report, "freed_bytes")) >= 8 * 1000003 * 8
     assert shares(report, "live_bytes")[1] >= plans["size_bytes"] // 2

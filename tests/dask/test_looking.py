@@ -53,7 +53,7 @@ def test_a_cell_reports_each_workers_peak_and_what_changed(any_notebook):
     assert (changes["new"]["status"], changes["new"]["delta_bytes"]) == ("new", 128 * MIB)
     assert sum(change["delta_bytes"] for change in changes.values()) == report["usage"]["delta_bytes"]
     assert named(notebook.measure("del new")["changes"])["new"]["status"] == "freed"
-    samplers = "[one.name for one in __import__('threading').enumerate() if 'gpumagic sampler' in one.name]"
+    samplers = "[thread.name for thread in __import__('threading').enumerate() if 'gpumagic sampler' in thread.name]"
     assert notebook.on_workers(samplers) == [[], []]
 
 
@@ -85,7 +85,7 @@ def test_the_functions_take_a_client_nest_and_name_locals(notebook):
             return outer.report, inner.report, gpumagic.snapshot(client=client)
         outer, inner, snapshot = work()
     """)
-    grown = "{one.name: one.delta_bytes // MIB for one in %s.changes if one.part == 'variable'}"
+    grown = "{change.name: change.delta_bytes // MIB for change in %s.changes if change.part == 'variable'}"
     assert notebook.value(grown % "outer") == {"first": 16, "second": 32}
     assert notebook.value(grown % "inner") == {"second": 32}
     assert notebook.value("[row.name for row in snapshot.rows[:2]]") == ["second", "first"]
@@ -170,8 +170,8 @@ def test_workers_on_gpus_of_their_own_are_listed_by_the_number_in_nvidia_smi(nvi
     """)
     nvidia.add_process(100 * MIB, row=1)
     (host,) = notebook.snapshot()["hosts"]
-    assert [(one["gpu"]["index"], one["shares"][0]["worker"]) for one in host["gpus"]] == [(1, "1"), (2, "0")]
-    assert [one["usage"]["live_bytes"] for one in host["gpus"]] == [32 * MIB, 16 * MIB]
+    assert [(gpu["gpu"]["index"], gpu["shares"][0]["worker"]) for gpu in host["gpus"]] == [(1, "1"), (2, "0")]
+    assert [gpu["usage"]["live_bytes"] for gpu in host["gpus"]] == [32 * MIB, 16 * MIB]
     assert "other processes 100 MiB" in notebook.shown
     outcome = notebook.attempt("%gpureset --dask --device 7")
     assert (outcome.error, "'7' is not a GPU" in outcome.text) == ("UsageError", True)

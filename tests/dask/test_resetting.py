@@ -66,7 +66,7 @@ def test_beside_a_running_task_only_the_cache_goes(start_notebook):
     assert shares(notebook.reset("dry_run=True, stack=True"), "freed_bytes") == [80 * MIB + stack, 64 * MIB]
     report = notebook.reset("stack=True")
     assert shares(report, "freed_bytes") == [80 * MIB + stack, 64 * MIB]
-    assert [(one["kind"], one["workers"]) for one in report["skipped"]] == [("busy", ["1"])]
+    assert [(skip["kind"], skip["workers"]) for skip in report["skipped"]] == [("busy", ["1"])]
     assert "on worker 1: a running task may be using them" in notebook.shown
     assert notebook.value("(go_on.set(), task.result())[1]") == "done"
     # No kernel explains this limit, so it may be the user's choice.
@@ -105,7 +105,9 @@ def test_a_computation_survives_being_looked_at_and_reset_all_along(start_notebo
         while not seen or not all(future.done() for future in futures):
             with gpumagic.measure(client=client) as measured:
                 results = [gpumagic.reset(client=client), gpumagic.snapshot(client=client)]
-            seen |= {(one.state, one.reason) for result in (*results, measured.report) for one in result.workers}
+            seen |= {
+                (worker.state, worker.reason) for result in (*results, measured.report) for worker in result.workers
+            }
     """)
     assert notebook.value("list(seen)") == [["ok", ""]]
     assert notebook.value("client.gather(futures)") == [40_000 + number for number in range(600)]

@@ -62,7 +62,7 @@ def test_256_workers_fit_on_a_screen_and_still_add_up():
     assert re.search(r"10\.0\.0\.0 +5 +did not answer", text)
     assert "205 more" in text
     assert "Most of the difference is frame." in text
-    total = sum(one.result.gpus[0].process_bytes for one in snapshot.workers if one.result)
+    total = sum(worker.result.gpus[0].process_bytes for worker in snapshot.workers if worker.result)
     assert snapshot.usage.process_bytes == sum(host.usage.process_bytes for host in snapshot.hosts) == total
     assert sum(row.size_bytes for row in snapshot.rows) == total
     assert json.loads(json.dumps(snapshot.to_dict())) == snapshot.to_dict()

@@ -7,7 +7,7 @@ import time
 from tests.support.clusters import ENVIRONMENT, named, states
 from tests.support.kernels import MIB
 
-SAMPLERS = "sum('gpumagic' in one.name for one in __import__('threading').enumerate())"
+SAMPLERS = "sum('gpumagic' in thread.name for thread in __import__('threading').enumerate())"
 
 
 def wait_until(condition):

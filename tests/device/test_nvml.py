@@ -65,7 +65,7 @@ def test_each_call_going_wrong(nvidia, start, kind, value):
             shown = kernel.run("%%gpumem -o report\npass").text
             ledger = kernel.value("report.to_dict()")["gpus"][0]["after"]
             for figures in kernel.value("as_the_server_reads()"):
-                assert all(one in (None, 0, right) for one, right in zip(figures, readings[0], strict=True)), call
+                assert all(figure in (None, 0, right) for figure, right in zip(figures, readings[0], strict=True)), call
         assert (ledger["rows"][0]["name"], ledger["live_bytes"]) == ("a", 8 * MIB), call
         assert ledger["process_bytes"] in (truth, None), call
         assert ledger["memory"] is None or ledger["memory"]["used_bytes"] in (truth, truth + 600 * MIB), call
@@ -85,7 +85,7 @@ def test_a_hang_costs_one_wait_and_ends_by_itself(nvidia, start):
         kernel.run("nvml._TIMEOUT_SECONDS = 3600")
         assert "b +4 MiB" in kernel.run("b = cp.empty(4 * 2**20, 'u1')").text
         assert "gave back 4 MiB" in kernel.run("%gpureset b").text
-        threads = kernel.value("[one.name for one in __import__('threading').enumerate()]")
+        threads = kernel.value("[thread.name for thread in __import__('threading').enumerate()]")
         assert threads.count("gpumagic NVML") == 1
     shown = kernel.run("while not gpumagic.snapshot().gpus[0].process_bytes: pass").text
     assert "outside the pools" not in shown

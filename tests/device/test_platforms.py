@@ -167,7 +167,7 @@ def test_without_a_gpu_it_says_why_once(nvidia, start_kernel):
     assert "was not checked" in kernel.run("%%gpumem --budget 1GiB --lines --native --repeat 3\npass").text
     for cell in ("%%gpumem -q -o report --budget 1GiB\npass", "with __import__('gpumagic').measure(budget=1) as m: 0"):
         assert "RuntimeWarning: The GPU budget of 1" in kernel.run(cell).text
-    assert kernel.value("[one.to_dict()['budget']['checked'] for one in (report, m.report)]") == [False, False]
+    assert kernel.value("[result.to_dict()['budget']['checked'] for result in (report, m.report)]") == [False, False]
     assert not kernel.value("'host' in globals()")
 
 

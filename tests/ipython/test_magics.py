@@ -131,7 +131,7 @@ def test_tracking_keeps_nothing_alive(shell):
 def test_tracking_sees_a_large_variable_change_behind_a_function(shell, change, line):
     shell.run(f"model = [[mib(4)], *([[]] for _ in range(3000)), mib(1)]; other = []\ndef step(): {change}\n%gpumem on")
     assert "unrelated +2 MiB" in shell.run("unrelated = mib(2)")
-    assert line in shell.run("step(); one = mib(1)")
+    assert line in shell.run("step(); small = mib(1)")
 
 
 def test_tracking_names_the_large_variable_that_a_function_moved_an_array_to(shell):
@@ -255,7 +255,8 @@ def test_variables_that_a_measured_cell_parks_are_not_called_freed(shell):
     shell.run("a, b = mib(8), mib(4)")
     shell.run("%%gpumem -o report\ndel b; gpumagic.park()")
     changes = shell.user_ns["report"].gpus[0].changes
-    assert {one.name: one.status for one in changes if one.part == "variable"} == {"a": "parked", "b": "freed"}
+    statuses = {change.name: change.status for change in changes if change.part == "variable"}
+    assert statuses == {"a": "parked", "b": "freed"}
     shell.run("%gpuresume")
 
 

@@ -41,7 +41,7 @@ def test_each_cell_of_a_notebook_that_is_run_is_measured_by_itself(shell, tmp_pa
     cells = ["%%gpumem --budget 2MiB -o first\na = mib(1)", "b = mib(8)", "%%gpumem --lines -o last\nc = mib(2)"]
     shell.run(f"%%gpumem -o whole\n%run {notebook(tmp_path, *cells)}")
     first, last, whole = (shell.user_ns[name].gpus[0] for name in ("first", "last", "whole"))
-    assert [one.after.live_bytes - one.before.live_bytes for one in (first, last, whole)] == [MIB, 2 * MIB, 11 * MIB]
+    assert [gpu.after.live_bytes - gpu.before.live_bytes for gpu in (first, last, whole)] == [MIB, 2 * MIB, 11 * MIB]
     assert [(line.source, line.kept_bytes) for line in last.lines] == [("c = mib(2)", 2 * MIB)]
 
 
@@ -76,7 +76,7 @@ def test_ipython_runs_a_notebook_from_the_command_line(tmp_path):
     environment = kernel_environment({"GPUMAGIC_SIMULATE": str(tmp_path / "gpu"), "IPYTHONDIR": str(tmp_path)})
     done = subprocess.run([sys.executable, "-m", "IPython", path], env=environment, capture_output=True, text=True)
     words = ["Within the budget", "Parked", "Resumed", "BudgetExceeded", "went on"]
-    assert ([one in done.stdout for one in words], done.returncode) == ([True] * 4 + [False], 1), done.stdout
+    assert ([word in done.stdout for word in words], done.returncode) == ([True] * 4 + [False], 1), done.stdout
 
 
 def test_a_budget_fails_a_cell_under_capture(shell):

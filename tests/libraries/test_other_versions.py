@@ -71,7 +71,7 @@ def in_place_of(real, fake):
 
 
 def our_warnings(caught):
-    return [str(one.message) for one in caught if "gpumagic" in str(one.message)]
+    return [str(warning.message) for warning in caught if "gpumagic" in str(warning.message)]
 
 
 @pytest.fixture

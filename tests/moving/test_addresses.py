@@ -158,7 +158,7 @@ def test_a_tensor_keeps_a_stream_that_has_no_name_and_stays_on_an_external_one(t
     """)
     assert "Skipped 8 MiB of other: it belongs to a stream" in torch_kernel.run("%gpuoffload own other").text
     torch_kernel.run("%gpuoffload --undo")
-    streams = "[one['stream'] for one in torch.cuda.memory_snapshot() if one['address'] == own.data_ptr()]"
+    streams = "[segment['stream'] for segment in torch.cuda.memory_snapshot() if segment['address'] == own.data_ptr()]"
     assert torch_kernel.value(f"{streams} == [handle]")
     text = torch_kernel.run("external = torch.cuda.ExternalStream(of_cupy.ptr)\n%gpuoffload own").text
     assert "external is an external stream" in text

@@ -260,7 +260,7 @@ def test_two_gpus(standin_kernel, nvidia):
     assert held() == [565, 501]
     kernel.run("%gpureset --context")
     assert held() == [501, 501]
-    assert kernel.value("[digest(*arrays), [one.data.device_id for one in arrays]]") == [before, [0, 1]]
+    assert kernel.value("[digest(*arrays), [array.data.device_id for array in arrays]]") == [before, [0, 1]]
 
 
 def test_force_needs_context(shell):

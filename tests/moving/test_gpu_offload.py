@@ -69,12 +69,12 @@ FRAGMENTED = """
         opt.step()
         losses.append(loss.detach())
     pending = net(torch.ones(8, 1024, device="cuda")).sum()
-    tensors = [*net.parameters(), *losses, *(one for state in opt.state.values() for one in state.values())]
-    before = [one.detach().cpu().clone() for one in tensors]
+    tensors = [*net.parameters(), *losses, *(tensor for state in opt.state.values() for tensor in state.values())]
+    before = [tensor.detach().cpu().clone() for tensor in tensors]
     expected = torch.autograd.grad(pending, net[0].weight, retain_graph=True)[0].cpu()
 """
 UNCHANGED = """
-    assert all(torch.equal(one.cpu(), old) for one, old in zip(tensors, before))
+    assert all(torch.equal(tensor.cpu(), old) for tensor, old in zip(tensors, before))
     assert torch.equal(torch.autograd.grad(pending, net[0].weight)[0].cpu(), expected)
 """
 
@@ -101,7 +101,8 @@ def test_a_compacted_tensor_keeps_its_stream_whatever_the_limit(torch_kernel):
         torch.cuda.set_per_process_memory_fraction(1e-6)
     """)
     assert torch_kernel.reset("--compact") == pytest.approx(480, abs=24)
-    assert torch_kernel.value("[one['stream'] == stream.cuda_stream for one in torch.cuda.memory_snapshot()]") == [True]
+    on_its_stream = "[segment['stream'] == stream.cuda_stream for segment in torch.cuda.memory_snapshot()]"
+    assert torch_kernel.value(on_its_stream) == [True]
     assert torch_kernel.value("[x.cpu().unique().tolist(), torch.cuda.get_per_process_memory_fraction() < 2e-6]") == [
         [7],
         True,
@@ -153,7 +154,8 @@ VALUES = """
     import cupy as cp, numpy, torch
     model = torch.nn.Sequential(torch.nn.Linear(4096, 4096), torch.nn.BatchNorm1d(4096)).cuda()
     model(torch.randn(8, 4096, device="cuda")).square().sum().backward()
-    expected = {name: one.cpu() for name, one in model.state_dict().items()}; gradient = model[0].weight.grad.cpu()
+    expected = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    gradient = model[0].weight.grad.cpu()
     a = cp.arange(2**27); part = a[5:99:2]
 """
 
@@ -179,7 +181,7 @@ def test_on_a_full_gpu(start_kernel):
     for kernel in lost:
         kernel.run("""
             torch.save(model.state_dict(), "saved.pt")
-            assert all(torch.equal(one, expected[name]) for name, one in torch.load("saved.pt").items())
+            assert all(torch.equal(tensor, expected[name]) for name, tensor in torch.load("saved.pt").items())
             assert torch.equal(model[0].weight.grad, gradient) and model(torch.ones(2, 4096)).shape == (2, 4096)
             assert (a.get() == numpy.arange(2**27)).all() and cp.asnumpy(part).tolist() == list(range(5, 99, 2))
         """)
@@ -205,7 +207,7 @@ TRAINERS = {
                 torch.empty(2**25, device="cuda")
                 self.pending = self.net(torch.randn(rows, 1024, device="cuda")).square().mean()
             def backward(self): self.pending.backward(); self.state.step(); self.state.zero_grad()
-            def values(self): return [one.detach().cpu().numpy().tobytes() for one in self.net.parameters()]
+            def values(self): return [weight.detach().cpu().numpy().tobytes() for weight in self.net.parameters()]
     """,
     "cupy": """
         import cupy as cp

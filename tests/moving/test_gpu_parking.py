@@ -126,7 +126,7 @@ def test_a_dataloader_parks_once_its_batches_are_pinned(torch_kernel, dataset):
     assert (outcome.error, "DataLoader" in outcome.text) == ("Refused", True), outcome.text
     torch_kernel.run("may_load.set()\n%gpupark")
     assert torch_kernel.process_bytes() == 0
-    torch_kernel.run("assert [one.cuda()[0].item() for one in (first, *it)] == list(range(8))\n%gpupark")
+    torch_kernel.run("assert [batch.cuda()[0].item() for batch in (first, *it)] == list(range(8))\n%gpupark")
     assert torch_kernel.process_bytes() == 0
     torch_kernel.run("assert len(list(loader)) == 8")
 

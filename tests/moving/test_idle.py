@@ -90,7 +90,7 @@ def test_times_as_people_write_them(text, seconds):
     [
         ("30", "30s, 30m or 30h"),
         ("0s", "less than a second"),
-        *((one, "not a time") for one in ("", "-5m", "3ms", "1h30")),
+        *((text, "not a time") for text in ("", "-5m", "3ms", "1h30")),
     ],
 )
 def test_a_bad_time_is_named(text, words):
@@ -453,7 +453,7 @@ def test_three_idle_kernels_give_way_to_a_fourth_and_go_on(start_kernel):
     for kernel in idlers:
         kernel.run("%config GpuMagics.idle_park = '1s'")
     for kernel in idlers:
-        eventually(lambda one=kernel: is_parked(one) or getattr(idle_processes().get(one.pid), "refusal", ""))
+        eventually(lambda idler=kernel: is_parked(idler) or getattr(idle_processes().get(idler.pid), "refusal", ""))
         assert is_parked(kernel), idle_processes()[kernel.pid].refusal
     fourth.run("held = [cp.cuda.Memory(size)]; held.append(cp.cuda.Memory(cp.cuda.runtime.memGetInfo()[0] - 2**29))")
     assert "this kernel parked" in idlers[0].run("!nvidia-smi -L\n%gpumem").text

@@ -60,7 +60,7 @@ def test_bad_input_moves_nothing(shell, line, words):
 def test_the_function_takes_objects_and_not_names(shell):
     shell.run("a = mib(8); report = gpumagic.offload(a, [mib(2)])")
     (gpu,) = shell.user_ns["report"].to_dict()["gpus"]
-    assert [(one["path"], one["size_bytes"] // MIB) for one in gpu["moved"]] == [("a", 8), ("list (argument 2)", 2)]
+    assert [(item["path"], item["size_bytes"] // MIB) for item in gpu["moved"]] == [("a", 8), ("list (argument 2)", 2)]
     assert "not their names" in shell.run("gpumagic.offload('a')")
 
 
@@ -181,7 +181,7 @@ def test_cuda_kernels_use_it_and_it_keeps_its_stream(gpu_kernel):
         work = lambda: [(x @ x).get(), cp.fft.fft(x).get(), cp.sort(-x).get()]
         before = work()
         %gpuoffload x
-        assert all((one == other).all() for one, other in zip(before, work()))
+        assert all((old == new).all() for old, new in zip(before, work()))
         %gpureset
         %gpuoffload --undo
         del x

@@ -29,7 +29,7 @@ MODEL = """
     def finish(loss):
         loss.backward(); opt.step(); opt.zero_grad(set_to_none=False)
     tokens = torch.arange(256, device=DEVICE)
-    weights = lambda: [one.detach().cpu().clone() for one in net.state_dict().values()]
+    weights = lambda: [tensor.detach().cpu().clone() for tensor in net.state_dict().values()]
     is_same = lambda: all(map(torch.equal, weights(), expected))
     net, opt = build()
     for _ in range(4): finish(net(tokens))
@@ -75,11 +75,11 @@ def test_odd_tensors_follow(kernel):
         with torch.inference_mode(): frozen = torch.ones(999, device=DEVICE)
         odd = [base[3::2], base.conj(), base.detach(), frozen]
         odd += [base.real[:9].to_sparse(), torch.eye(9, device=DEVICE).to_sparse_csr()]
-        before = [one.to_dense().cpu().clone() for one in odd]
+        before = [tensor.to_dense().cpu().clone() for tensor in odd]
     """)
     assert "Skipped" not in kernel.run("%gpuoffload odd").text
     kernel.run("""
-        assert all(torch.equal(one.to_dense().cpu(), old) for one, old in zip(odd, before))
+        assert all(torch.equal(tensor.to_dense().cpu(), old) for tensor, old in zip(odd, before))
         file = io.BytesIO()
         torch.save(base, file)
         file.seek(0)

@@ -397,7 +397,7 @@ def test_ps_shows_it_until_it_resumes_or_dies(kernel, nvidia):
 
     def listed():
         processes = json.loads(ps("--json"))["gpus"][0]["processes"]
-        return [(one["size_bytes"], one["parked_bytes"]) for one in processes if one["pid"] == kernel.pid]
+        return [(row["size_bytes"], row["parked_bytes"]) for row in processes if row["pid"] == kernel.pid]
 
     kernel.run("%gpupark")
     assert listed() == [(0, 1524 * MIB)]

@@ -90,7 +90,7 @@ def test_every_kind_of_array_survives_a_restore_that_fails(start_kernel, allocat
     """)
     assert "the arrays' values are safe" in kernel.attempt("pass").text
     kernel.run("""
-        assert all(torch.equal(one.to_dense(), torch.eye(4)) for one in sparse) and jagged._values.sum() == 64
+        assert all(torch.equal(tensor.to_dense(), torch.eye(4)) for tensor in sparse) and jagged._values.sum() == 64
         assert torch.equal(scripted.weight, weight) and of_numba.copy_to_host().sum() == 66
         assert column.get().sum() == 8192 and backwards.get().tolist() == list(range(8, -1, -1))
     """)

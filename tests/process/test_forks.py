@@ -37,7 +37,8 @@ def test_a_child_can_measure_and_does_not_disturb_its_parent(cupy_kernel):
         b = cp.empty(4 * MIB, 'u1')
     """)
     assert cupy_kernel.value("endings") == [0] * 3
-    assert {one["name"]: one["delta_bytes"] for one in report["changes"] if one["part"] == "variable"} == {"b": 2**22}
+    deltas = {change["name"]: change["delta_bytes"] for change in report["changes"] if change["part"] == "variable"}
+    assert deltas == {"b": 2**22}
     assert report["peak_live_method"] == "exact"
 
 
@@ -73,7 +74,7 @@ def test_the_workers_of_a_data_loader(cupy_kernel):
     tracked = cupy_kernel.run("epoch(lasting)")
     assert (tracked.result, "kept +4 MiB" in tracked.text) == ("2016", True)
     report = cupy_kernel.measure("totals = [epoch(loader()), epoch(lasting)]", "--lines")
-    assert {one["name"]: one["delta_bytes"] for one in report["changes"]}["kept"] == 8 * 2**20
+    assert {change["name"]: change["delta_bytes"] for change in report["changes"]}["kept"] == 8 * 2**20
     cupy_kernel.run("%gpureset kept\nkept = []")
     assert cupy_kernel.value("[*totals, epoch(lasting)]") == [2016] * 3
 

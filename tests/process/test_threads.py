@@ -72,7 +72,7 @@ def run_thread(cp):
 
 
 def found(limit=100_000):
-    return [(one.name, one.is_blocked) for one in gpu_threads(this_runtime().libraries(), limit)]
+    return [(thread.name, thread.is_blocked) for thread in gpu_threads(this_runtime().libraries(), limit)]
 
 
 class Holder:
@@ -154,7 +154,7 @@ def test_listing_the_heap_spares_a_tuple_that_is_being_built(run_thread):
     done.set()
     thread.join()
     assert built == [tuple(range(16))]
-    assert any(one is built for one in objects)
+    assert any(listed is built for listed in objects)
 
 
 LISTING_UNDER_AN_AUDIT_HOOK = """
@@ -214,7 +214,7 @@ def test_a_reset_beside_a_thread_frees_the_cache_and_leaves_the_stack(mib, run_t
     run_thread(lambda done: done.wait(30) and array)
     (gpu,) = gpumagic.reset(stack=True).gpus
     assert gpu.freed_bytes == 64 * 2**20
-    assert [(one.kind, one.reason) for one in gpu.skipped] == [
+    assert [(skip.kind, skip.reason) for skip in gpu.skipped] == [
         ("stack", "the thread 'worker' may be using this memory")
     ]
 

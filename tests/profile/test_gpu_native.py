@@ -9,7 +9,7 @@ pytestmark = pytest.mark.gpu
 
 def sites(kernel):
     found = kernel.value("_report.to_dict()['native']")
-    return [(one["line"], one["count"], one["size_bytes"] // MIB, one["unfreed_bytes"] // MIB) for one in found]
+    return [(site["line"], site["count"], site["size_bytes"] // MIB, site["unfreed_bytes"] // MIB) for site in found]
 
 
 def test_it_finds_the_line_that_leaks_and_not_the_pools(torch_kernel, load_library):
@@ -23,7 +23,7 @@ def test_it_finds_the_line_that_leaks_and_not_the_pools(torch_kernel, load_libra
     report = torch_kernel.measure(cell, "--native")
     assert sites(torch_kernel) == [(5, 8, 512, 512), (3, 1, 64, 0)]
     assert "8 allocations, not freed: native.leak(size)" in torch_kernel.shown
-    changes = {one["name"]: one["delta_bytes"] / MIB for one in report["changes"]}
+    changes = {change["name"]: change["delta_bytes"] / MIB for change in report["changes"]}
     assert changes["outside the pools"] == pytest.approx(512, abs=16)
 
 

@@ -117,7 +117,7 @@ def test_a_replay_agrees_with_keeping_every_moment(seed, count):
     lines = [origins.with_meaning(Purpose(), Line(f"line {number}", ""), None, ()) for number in range(5)]
     alive = {256 * number: (rng.randint(1, 999), None) for number in range(1, 4)}
     held = {id_of(address): Held(size, PeakRole.VARIABLES, "old") for address, (size, _) in alive.items()}
-    replay, moments = Replay(origins, sum(one.size for one in held.values()), held), [dict(alive)]
+    replay, moments = Replay(origins, sum(block.size for block in held.values()), held), [dict(alive)]
     events = []
     for _ in range(count):
         address = 256 * rng.randint(1, 12)

@@ -27,7 +27,7 @@ def flags_in(text):
 
 @pytest.mark.parametrize("parser", [parsers.CELL, parsers.LINE, parsers.RESET], ids=lambda parser: parser.prog)
 def test_the_flags_are_the_parsers(parser):
-    flags = {" ".join(filter(None, (flag, one.metavar))) for flag, one in parser._option_string_actions.items()}
+    flags = {" ".join(filter(None, (flag, action.metavar))) for flag, action in parser._option_string_actions.items()}
     documented = flags_in(SECTIONS[f"`{parser.prog}`"]) | flags_in(ON_A_CLUSTER)
     assert flags <= documented
     assert {flag.split()[0] for flag in documented} == set(parser._option_string_actions)
@@ -71,7 +71,7 @@ def lists_of_fields(text):
 
 def test_each_documented_record_has_just_those_fields():
     modules = (import_module(f"gpumagic._records.{file.stem}") for file in ROOT.glob("gpumagic/_records/[a-z]*.py"))
-    records = [one for module in modules for one in vars(module).values() if dataclasses.is_dataclass(one)]
+    records = [value for module in modules for value in vars(module).values() if dataclasses.is_dataclass(value)]
     known = [set(record.__dataclass_fields__) - FOR_DISPLAY for record in records]
     table = SECTIONS["Records"].partition("| record | fields |")[2].partition("\n\n")[0]
     rows = {name: lists_of_fields(text) for name, text in re.findall(r"^\| (.*) \| (.*) \|$", table, re.MULTILINE)[1:]}
@@ -89,7 +89,7 @@ def test_the_notebooks_use_flags_that_exist(path):
     """Most of them run only on a GPU."""
     by_magic = {parser.prog: parser for parser in (parsers.CELL, parsers.LINE, parsers.RESET)}
     code = "\n".join(
-        "".join(one["source"]) for one in json.loads(path.read_bytes())["cells"] if one["cell_type"] == "code"
+        "".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"
     )
     calls = re.findall(r"^(%%?gpumem|%gpureset)\b(.*)", code, re.MULTILINE)
     assert calls or "gpumagic ps" in code
@@ -104,4 +104,4 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], path
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], path

@@ -141,8 +141,8 @@ def test_the_stored_outputs(path):
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell.outputs]
     shown = "\n".join(
-        one.get("text") or one.get("data", {}).get("text/plain") or "\n".join(one.get("traceback", ()))
-        for one in outputs
+        output.get("text") or output.get("data", {}).get("text/plain") or "\n".join(output.get("traceback", ()))
+        for output in outputs
     )
     check_story(path.stem, shown)
     assert "NVIDIA" in shown

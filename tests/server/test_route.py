@@ -21,7 +21,7 @@ def test_it_describes_each_gpu(server, nvidia, start_holder):
     assert [gpu["label"] for gpu in status["gpus"]] == [f"GPU {index}" for index in range(8)]
     first, *_, last = status["gpus"]
     assert first["processes"] == []
-    assert [(one["pid"], one["size_bytes"]) for one in last["processes"]] == [(large, 300 * MIB), (small, 100 * MIB)]
+    assert [(row["pid"], row["size_bytes"]) for row in last["processes"]] == [(large, 300 * MIB), (small, 100 * MIB)]
     assert last["memory"] == {"total_bytes": 16384 * MIB, "used_bytes": 400 * MIB, "free_bytes": 15384 * MIB}
     assert list(last["vitals"].values()) == [12, 41, 75.5, 300]
 

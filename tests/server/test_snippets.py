@@ -38,7 +38,7 @@ NOT_RUN = ("pip install", "scripts/check")
 
 
 def cases(language, split=lambda code: [code]):
-    found = [(page, one) for page in PAGES for code in snippets_of(page, language) for one in split(code)]
+    found = [(page, piece) for page in PAGES for code in snippets_of(page, language) for piece in split(code)]
     return [pytest.param(code, id=f"{page.stem}-{number}") for number, (page, code) in enumerate(found)]
 
 
@@ -63,7 +63,7 @@ def project(tmp_path):
     return tmp_path, kernel_environment({"GPUMAGIC_SIMULATE": str(tmp_path / "gpu"), "PATH": path})
 
 
-@pytest.mark.parametrize("code", [one for one in with_start(PYTHON, "c.", wanted=False) if not is_test(one)])
+@pytest.mark.parametrize("code", [case for case in with_start(PYTHON, "c.", wanted=False) if not is_test(case)])
 def test_a_cell(start_kernel, project, code):
     folder, environment = project
     needs_dask = "--dask" in code

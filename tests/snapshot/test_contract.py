@@ -4,7 +4,7 @@ from tests.support.kernels import MIB
 
 
 def changes(report):
-    return {one["name"]: (one["status"], round(one["delta_bytes"] / MIB)) for one in report["changes"]}
+    return {change["name"]: (change["status"], round(change["delta_bytes"] / MIB)) for change in report["changes"]}
 
 
 def test_a_deleted_array_is_cache(any_kernel):
@@ -117,7 +117,7 @@ def test_measurements_nest(any_kernel):
             with gpumagic.measure() as inner:
                 kept = cp.empty(8 * MIB, 'u1')
     """)
-    peaks = any_kernel.value("[one.report.gpus[0].peak_live_bytes for one in (outer, inner)]")
+    peaks = any_kernel.value("[measured.report.gpus[0].peak_live_bytes for measured in (outer, inner)]")
     assert peaks == [128 * MIB, 8 * MIB]
 
 
@@ -135,7 +135,7 @@ def test_lines_show_kept_and_peak_bytes(any_kernel):
     cell = "a = cp.empty(8 * MIB, 'u1')\nfor step in range(3):\n    b = build()"
     lines = any_kernel.measure(cell, "--lines")["lines"]
     figures = [
-        (one["number"], one["kept_bytes"] // MIB, one["peak_bytes"] and one["peak_bytes"] // MIB) for one in lines
+        (line["number"], line["kept_bytes"] // MIB, line["peak_bytes"] and line["peak_bytes"] // MIB) for line in lines
     ]
     assert figures == [(2, 8, 8), (3, 0, None), (4, 2, 76)]
     assert "b = build()" in any_kernel.shown

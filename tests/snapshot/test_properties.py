@@ -47,7 +47,7 @@ def test_each_byte_counts_once_and_deleting_frees_what_was_said(any_kernel, requ
 
         kernel.run(f"gc.collect()\n%gpumem why -q -o _why [{', '.join(doomed)}]")
         conditions = kernel.value("_why.to_dict()")["conditions"]
-        explained = sum(one["size_bytes"] for one in conditions if set(one["roots"]) <= set(doomed))
+        explained = sum(condition["size_bytes"] for condition in conditions if set(condition["roots"]) <= set(doomed))
         forecast, freed = kernel.value(f"[forecast({doomed}), freed_by_deleting({doomed})]")
         assert (forecast, explained) == (freed, freed), seed
         totals[0] += freed

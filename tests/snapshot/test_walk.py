@@ -232,7 +232,7 @@ def test_the_whole_heap_can_be_read_after_asyncio_has_recycled_an_iterator():
     iter(loop.create_future())
     loop.close()
     objects = all_objects()
-    assert not any(one is sys.modules["_asyncio"] for one in objects)
+    assert not any(listed is sys.modules["_asyncio"] for listed in objects)
     gc.get_referents(*objects)
     del objects
     gc.collect()

@@ -20,7 +20,7 @@ def waste(count):
     mib(count)
 
 def address_of(name):
-    return next(address for address, one in client.scheduler_info()["workers"].items() if one["name"] == name)
+    return next(address for address, worker in client.scheduler_info()["workers"].items() if worker["name"] == name)
 
 def on(name, function, *arguments):
     "A task that has run on this worker."
