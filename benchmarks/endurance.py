@@ -25,8 +25,11 @@ from tests.support.kernels import MIB
 from tests.support.lab import Lab, chromium, start_jupyter
 from tests.support.servers import ROUTE, Server
 
-GPUS, PROCESSES, TABS = 8, 200, 20
-SECONDS_PER_POLL, MINUTES_PER_STEP = 5, 5
+GPUS = 8
+PROCESSES = 200
+TABS = 20
+SECONDS_PER_POLL = 5
+MINUTES_PER_STEP = 5
 CELLS = (
     "import tests.support.standin.cupy_stubs, cupy as cp, itertools; turn = itertools.count()",
     "batch = cp.empty((1 + next(turn) % 7) * 2**24, 'u1')",
@@ -55,7 +58,8 @@ class Crowd:
     """Real processes that the stand-in lists."""
 
     def __init__(self, nvidia: standin.StandIn, libraries: Path) -> None:
-        self._nvidia, self._chance = nvidia, random.Random(0)
+        self._nvidia = nvidia
+        self._chance = random.Random(0)
         # In a container the server describes only processes that have a library of this name loaded.
         self._marker = shutil.copy(libraries / "libnvidia-ml.so.1", nvidia.folder / "libcuda.so")
         self._members = deque(self._start(number % GPUS) for number in range(PROCESSES))
@@ -103,10 +107,11 @@ def open_tab(browser: Browser, server: Server, number: int) -> Lab:
 
 
 def page_figures(lab: Lab) -> list[float]:
-    """The script heap in MiB, the DOM nodes and the event listeners, after a collection."""
+    """Gives the script heap in MiB, the DOM nodes and the event listeners, after a collection."""
     tools = lab.page.context.new_cdp_session(lab.page)
     tools.send("HeapProfiler.collectGarbage")
-    heap, dom = tools.send("Runtime.getHeapUsage"), tools.send("Memory.getDOMCounters")
+    heap = tools.send("Runtime.getHeapUsage")
+    dom = tools.send("Memory.getDOMCounters")
     tools.detach()
     return [heap["usedSize"] / MIB, dom["nodes"], dom["jsEventListeners"]]
 

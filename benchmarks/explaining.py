@@ -17,7 +17,8 @@ def fail(size):
     with model.lm_head.register_forward_hook(lambda *_: torch.empty(size, device="cuda")):
         model(tokens, labels=tokens)
 """
-ERROR, OUT_OF_MEMORY = "fail(-1)", "fail(2**40)"
+ERROR = "fail(-1)"
+OUT_OF_MEMORY = "fail(2**40)"
 # What to run before each run, and what to time.
 CASES = [
     ("pass", "%gpumem"),
@@ -50,7 +51,7 @@ def _times(client: Any, setup: str, source: str, runs: int) -> list[float]:
 
 
 def _note_times(client: Any, errors: int) -> list[float]:
-    """What the note adds to the last of some errors in a row. Printing a traceback takes time of its own."""
+    """Times what the note adds to the last of some errors in a row. Printing a traceback takes time of its own."""
     times = []
     for explains in (False, *[True] * RUNS):
         seconds(client, f"%gpureset\n%config GpuMagics.explain_oom = {explains}")

@@ -106,7 +106,7 @@ CASES = {
 
 def _row(name: str, is_limited: bool) -> str:
     setup, cell = CASES[name]
-    first = f"%load_ext gpumagic\nn, is_limited = 8, {is_limited}"
+    first = f"%load_ext gpumagic\nn = 8\nis_limited = {is_limited}"
     # Kernels that start together would race for TCP ports.
     with TemporaryDirectory() as folder, kernel(first, setup, _LARGEST, sockets=folder) as client:
         try:

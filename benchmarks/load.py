@@ -22,7 +22,9 @@ from benchmarks.timing import describe_machine, kernel, seconds, value
 
 ROOT = Path(__file__).parent.parent
 MIB = 2**20
-FEW, MANY, CELLS = 100_000, 1_000_000, 10_000
+FEW = 100_000
+MANY = 1_000_000
+CELLS = 10_000
 HOST_DATA = {
     "none": "data = None",
     "a list of 10 million numbers": "data = list(range(10**7))",
@@ -119,7 +121,8 @@ def many_arrays(bench: Bench) -> str:
 
 
 def _added_by_tracking(client: Any, source: str) -> float:
-    runs, added = 15 if source == "pass" else 3, []
+    runs = 15 if source == "pass" else 3
+    added = []
     for _ in range(3):
         plain = timed(client, source, runs)
         for setup in ("%gpumem on", "pass"):
@@ -150,7 +153,7 @@ def shared_arrays(bench: Bench) -> str:
 
 
 def _growth(bench: Bench, switch: str, header: str) -> tuple[int, int]:
-    """The growth in resident bytes, and how many of the objects that the cells dropped are alive."""
+    """Runs many cells, and gives the growth in resident bytes, and how many objects that they dropped are alive."""
     setup = "import gc, os, weakref\nclass Box: pass\nboxes = weakref.WeakSet()\ngc.disable()"
     cell = f"{header}box = Box(); boxes.add(box); box.array = cp.empty({{}} % 7 * 2**16 + 1, 'u1')"
     with bench.kernel(bench.import_cupy, setup, switch, *map(cell.format, range(10))) as client:

@@ -45,7 +45,9 @@ WHEN_SHOWN = """(figure, text) => {
 
 class Bench:
     def __init__(self, browser: Browser, folder: Path, gpus: int, seconds: int) -> None:
-        self._browser, self._folder, self._seconds = browser, folder, seconds
+        self._browser = browser
+        self._folder = folder
+        self._seconds = seconds
         self._nvidia = standin.StandIn(standin.build(folder), folder / "nvidia")
         self._nvidia.set_gpus(gpus)
         self._peer = folder / "peer"
@@ -54,11 +56,12 @@ class Bench:
 
     @contextmanager
     def lab(self, extension: str | None, **settings: object) -> Iterator[Lab]:
-        """A fresh server and page with only this extension, and one notebook whose kernel holds memory."""
+        """Starts a fresh server and page with only this extension, and one notebook whose kernel holds memory."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         config = folder / "jupyter_config_dir"
         (config / "labconfig").mkdir(parents=True)
-        ours, peers = extension == "gpumagic", extension == "nvdashboard"
+        ours = extension == "gpumagic"
+        peers = extension == "nvdashboard"
         enabled = {"ServerApp": {"jpserver_extensions": {"gpumagic": ours, "jupyterlab_nvdashboard": peers}}}
         (config / "jupyter_server_config.json").write_text(json.dumps(enabled))
         (config / "labconfig/page_config.json").write_text(json.dumps({"disabledExtensions": {"gpumagic": not ours}}))
@@ -93,24 +96,27 @@ class Bench:
         return sum(psutil.Process(lab.server.process.pid).cpu_times()[:2]), browser
 
     def measure(self, name: str, lab: Lab) -> None:
-        """Memory changes each second, so there is always something to draw."""
+        """Prints a row of what the page costs. Memory changes each second, so there is always something to draw."""
         # A blinking cursor would be counted as the extension's work.
         lab.page.evaluate("document.activeElement.blur()")
         lab.page.wait_for_timeout(10_000)
         lab.page.evaluate(COUNT_CHANGES)
         lab.page.evaluate("performance.clearResourceTimings(); performance.setResourceTimingBufferSize(100000)")
-        started, before = time.monotonic(), self._cpu_seconds(lab)
+        started = time.monotonic()
+        before = self._cpu_seconds(lab)
         for second in range(self._seconds):
             self._allocate(512 + 64 * (second % 20))
             time.sleep(1)
-        after, elapsed = self._cpu_seconds(lab), time.monotonic() - started
+        after = self._cpu_seconds(lab)
+        elapsed = time.monotonic() - started
         server, browser = ((new - old) / elapsed for old, new in zip(before, after, strict=True))
         urls = lab.page.evaluate("performance.getEntriesByType('resource').map(entry => entry.name)")
-        requests, changes = sum(ROUTE in url for url in urls), lab.page.evaluate("changes")
+        requests = sum(ROUTE in url for url in urls)
+        changes = lab.page.evaluate("changes")
         print(f"| {name} | {server:.2%} | {browser:.1%} | {requests} | {changes} |", flush=True)
 
     def delays(self, lab: Lab, count: int) -> Iterator[float]:
-        """From the driver's figure changing to the frame that shows it."""
+        """Gives the seconds from each change of the driver's figure to the frame that shows it."""
         chance = random.Random(0)
         for mib in range(100, 100 + count):
             lab.share("This notebook").evaluate(WHEN_SHOWN, f"{mib} MiB")

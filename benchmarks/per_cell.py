@@ -19,7 +19,8 @@ config = transformers.GPT2Config(n_layer=6, n_embd=512, n_head=8, vocab_size=160
 model = transformers.GPT2LMHeadModel(config).cuda()
 optimizer = torch.optim.AdamW(model.parameters())
 tokens = torch.randint(1, 16000, (8, 512), device="cuda")
-t, c = torch.ones(4, device="cuda"), cp.ones(4)
+t = torch.ones(4, device="cuda")
+c = cp.ones(4)
 def train(steps):
     for _ in range(steps):
         model(tokens, labels=tokens).loss.backward()

@@ -28,7 +28,8 @@ def _line(name: str, times: list[float]) -> None:
 def main() -> None:
     print(describe_machine())
     with kernel(SET_UP) as client:
-        restarts, copies = [], []
+        restarts = []
+        copies = []
         for _ in range(ROUNDS):
             seconds(client, "arrays[0] += 1; arrays[1].sum();")
             restarts.append(seconds(client, "report = gpumagic.reset(context=True)"))

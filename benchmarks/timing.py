@@ -30,7 +30,7 @@ def seconds(client: Any, source: str) -> float:
 
 
 def value(client: Any, expression: str) -> Any:
-    """Evaluated outside any cell. It must give a literal."""
+    """Evaluates the expression outside any cell. It must give a literal."""
     reply = client.execute_interactive("", silent=True, user_expressions={"value": expression}, timeout=120)
     answer = reply["content"]["user_expressions"]["value"]
     if answer["status"] != "ok":

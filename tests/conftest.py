@@ -60,7 +60,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _share_the_gpu(request):
-    """A test that fills the GPU waits until it is alone there."""
+    """Makes a test that fills the GPU wait until it is alone there."""
     if not request.node.get_closest_marker("gpu") or os.name != "posix":
         yield
         return
@@ -91,7 +91,7 @@ def _start_processes_quickly(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def absent(tmp_path_factory):
-    """Folders of modules that fail to import."""
+    """Makes folders of modules that fail to import."""
     root = tmp_path_factory.mktemp("absent")
     source = "raise ModuleNotFoundError(f'No module named {__name__!r}', name=__name__)"
     for folder, names in {"everywhere": "ml_dtypes rfc3987_syntax", "kernels": "debugpy pytest scipy"}.items():
@@ -108,7 +108,7 @@ def standin_libraries(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def load_library(tmp_path_factory):
-    """A cell that loads a small CUDA library as `native`."""
+    """Builds a small CUDA library, and gives a cell that loads it as `native`."""
     if not shutil.which("nvcc"):
         pytest.skip("no nvcc")
     library = tmp_path_factory.mktemp("native") / "libleaky.so"
@@ -157,12 +157,14 @@ def start_kernel(request, template_for):
         # A socket's path must be short.
         folder = tempfile.TemporaryDirectory(prefix="gpumagic")
         request.addfinalizer(folder.cleanup)
-        settings, outside = {}, real_process_bytes
+        settings = {}
+        outside = real_process_bytes
         if kind == "real":
             assert request.node.get_closest_marker("gpu")
         elif kind == "standin":
             nvidia = request.getfixturevalue("nvidia")
-            settings, outside = nvidia.environment, nvidia.process_bytes
+            settings = nvidia.environment
+            outside = nvidia.process_bytes
         else:
             shared = Path(folder.name, "gpu")
             settings = {"GPUMAGIC_SIMULATE": str(shared)}
@@ -201,7 +203,7 @@ def _with_cp(start_kernel, kind):
 
 @pytest.fixture(params=["simulated", "standin", REAL])
 def any_kernel(request, start_kernel):
-    """The contract that the simulated GPU shares with CuPy."""
+    """Gives a kernel on each kind of GPU, to test the contract that the simulated one shares with CuPy."""
     return _with_cp(start_kernel, request.param)
 
 
@@ -212,7 +214,7 @@ def cupy_kernel(request, start_kernel):
 
 @pytest.fixture(params=["standin", REAL])
 def moving_kernel(request, start_kernel):
-    """With `tests.support.contents`, which can fill and read arrays without running a kernel."""
+    """Gives a kernel with `tests.support.contents`, which can fill and read arrays without running a CUDA kernel."""
     kernel = _with_cp(start_kernel, request.param)
     kernel.run(f"from tests.support.contents import *\n{'pretend_self_test()' if request.param == 'standin' else ''}")
     return kernel
@@ -232,7 +234,7 @@ def torch_kernel(start_kernel):
 
 @pytest.fixture
 def cp(tmp_path, monkeypatch):
-    """A fresh simulated GPU in this process. No hook, thread or array may be left on it."""
+    """Sets up a fresh simulated GPU in this process. No hook, thread or array may be left on it."""
     from gpumagic._setup.runtime import this_runtime
     from gpumagic._simulator import arrays
     from gpumagic._simulator.driver import this_driver, this_pool
@@ -254,7 +256,7 @@ def cp(tmp_path, monkeypatch):
 
 @pytest.fixture
 def shell(cp, capsys, tmp_path, monkeypatch):
-    """An IPython shell in this process, on the simulated GPU. `shell.run(code)` gives what it printed."""
+    """Starts an IPython shell in this process, on the simulated GPU. `shell.run(code)` gives what it printed."""
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))

@@ -52,7 +52,7 @@ def simulated(folder):
 
 @pytest.fixture
 def cuda_pid(nvidia):
-    """A process that has loaded the stand-in driver, so that the server believes the PID."""
+    """Starts a process that has loaded the stand-in driver, so that the server believes the PID."""
     environment = {**os.environ, **nvidia.environment}
     with subprocess.Popen([sys.executable, "-c", HOLDER], env=environment, stdout=subprocess.PIPE) as process:
         yield int(process.stdout.readline())
@@ -91,8 +91,9 @@ def shared_lab(browser, absent):
 
 @pytest.fixture
 def lab(shared_lab, request):
-    """JupyterLab on the simulated GPU, with the panel showing, and with no kernel, document or file."""
-    lab, failures = shared_lab, request.session.testsfailed
+    """Gives JupyterLab on the simulated GPU, with the panel showing, and with no kernel, document or file."""
+    lab = shared_lab
+    failures = request.session.testsfailed
     if lab.page.url == "about:blank":
         lab.visit()
     lab.show_panel()

@@ -44,7 +44,7 @@ def _launched(kernel, x):
 
 
 def run_battery():
-    """Returns how many results agreed with NumPy's. Any other raises."""
+    """Runs each kind of work, and returns how many results agreed with NumPy's. Any other raises."""
     h = numpy.random.default_rng(0).random((32, 32)) + 8 * numpy.eye(32)
     x = cp.asarray(h)
     sparse = cupyx.scipy.sparse.csr_matrix(x)
@@ -88,8 +88,9 @@ def run_battery():
 
 
 def random_set(seed):
-    """Arrays, views of several kinds and a sparse matrix's parts, with holes between them in the pool."""
-    random, arrays = numpy.random.default_rng(seed), []
+    """Makes arrays, views of several kinds and a sparse matrix's parts, with holes between them in the pool."""
+    random = numpy.random.default_rng(seed)
+    arrays = []
     for _ in range(24):
         shape = tuple(random.integers(1, 40, random.integers(1, 5)))
         dtype = numpy.dtype(random.choice(["u1", "i4", "f2", "f8", "c8"]))

@@ -23,14 +23,14 @@ def address_of(name):
     return next(address for address, worker in client.scheduler_info()["workers"].items() if worker["name"] == name)
 
 def on(name, function, *arguments):
-    "A task that has run on this worker."
+    "Runs a task on this worker, and gives its finished future."
     future = client.submit(function, *arguments, workers=[name], pure=False)
     wait(future)
     assert future.status == "finished", future.exception()
     return future
 
 def hold(name, function=lambda: None):
-    "A task that runs on this worker until `go_on.set()`."
+    "Starts a task that runs on this worker until `go_on.set()`."
     def run():
         kept = function()
         distributed.Event("running").set()
@@ -48,17 +48,20 @@ go_on = distributed.Event("go on")
 
 class Notebook:
     def __init__(self, kernel, **options):
-        self.kernel, self.run, self.attempt, self.value = kernel, kernel.run, kernel.attempt, kernel.value
+        self.kernel = kernel
+        self.run = kernel.run
+        self.attempt = kernel.attempt
+        self.value = kernel.value
         options = {"n_workers": 2, "threads_per_worker": 1, **LOCAL, **options}
         kernel.run(_START.format(import_cp=kernel.import_cp, options=options))
 
     def on_workers(self, expression):
-        """Its value on each worker, in the order of their names."""
+        """Evaluates the expression on each worker, and lists the values in the order of the workers' names."""
         found = self.value(f"list(client.run(lambda dask_worker: (dask_worker.name, {expression})).values())")
         return [value for _, value in sorted(found)]
 
     def process_bytes(self):
-        """Of each worker, as seen from outside."""
+        """Gives each worker's GPU memory, as seen from outside."""
         return list(map(self.kernel.outside, self.on_workers("os.getpid()")))
 
     def snapshot(self, flags=""):

@@ -15,13 +15,14 @@ __all__ = ["Native", "digest", "filled", "inject", "pretend_self_test"]
 
 
 def filled(size, seed=0):
-    array, values = cupy.empty(size, "u1"), numpy.random.default_rng(seed).integers(0, 256, size, "u1")
+    array = cupy.empty(size, "u1")
+    values = numpy.random.default_rng(seed).integers(0, 256, size, "u1")
     assert not driver.cuMemcpyHtoD(array.data.ptr, values.ctypes.data, size)[0]
     return array
 
 
 def digest(*arrays):
-    """Of contiguous arrays."""
+    """Hashes the arrays' contents. They must be contiguous."""
     total = hashlib.sha256()
     for array in arrays:
         values = numpy.empty(array.nbytes, "u1")
@@ -47,13 +48,14 @@ class _OnHost(numpy.ndarray):
 
 
 def pretend_self_test(error=0):
-    """The stand-in driver runs no CUDA kernel, so NumPy does the self-test's arithmetic, off by `error`."""
+    """Has NumPy do the self-test's arithmetic, off by `error`, since the stand-in driver runs no CUDA kernel."""
     cupy.arange = lambda count: numpy.arange(error, count + error).view(_OnHost)
 
 
 def inject(target, fault, after=0):
-    """Make one call of a function meet a fault, once `after` calls have passed."""
-    original, calls = pkgutil.resolve_name(target), []
+    """Makes one call of a function meet a fault, once `after` calls have passed."""
+    original = pkgutil.resolve_name(target)
+    calls = []
 
     def faulty(*arguments):
         calls.append(None)

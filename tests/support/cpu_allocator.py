@@ -37,7 +37,10 @@ def _frames():
 class Allocator(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.blocks, self.history, self.context, self.snapshots = {}, None, None, 0
+        self.blocks = {}
+        self.history = None
+        self.context = None
+        self.snapshots = 0
         self.sizes = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
         self.counts = dict.fromkeys(("allocated", "freed"), 0)
 
@@ -57,7 +60,8 @@ class Allocator(TorchDispatchMode):
         return result
 
     def note(self, action, address, size):
-        block, counter = size + -size % 512, "allocated" if action == "alloc" else "freed"
+        block = size + -size % 512
+        counter = "allocated" if action == "alloc" else "freed"
         if action == "alloc":
             self.blocks[address] = block
         else:
@@ -73,7 +77,8 @@ class Allocator(TorchDispatchMode):
             self.history.extend(entry for entry in entries if entry["action"] not in self.skipped)
 
     def record(self, enabled, context=None, stacks=None, max_entries=None, *, skipped):
-        self.history, self.context = enabled and deque(self.history or (), max_entries), context
+        self.history = enabled and deque(self.history or (), max_entries)
+        self.context = context
         self.skipped = skipped
 
     def snapshot(self):
@@ -111,7 +116,7 @@ class CpuAdapter(Adapter):
 
 
 def as_torch(allocator):
-    """The `torch` module, as if this were its CUDA allocator."""
+    """Gives the `torch` module, as if this were its CUDA allocator."""
     core = _Overlay(
         real=torch._C,
         _cuda_record_memory_history=allocator.record,
@@ -143,7 +148,10 @@ def as_torch(allocator):
 
 
 def install_for_moving():
-    """For a kernel on the stand-in driver, whose memory is the host's too. PyTorch then seems to count nothing."""
+    """Has gpumagic take CPU tensors for GPU tensors that it can move. PyTorch then seems to count nothing.
+
+    It is for a kernel on the stand-in driver, whose memory is the host's too.
+    """
     from cuda.bindings import driver
 
     class OnlyTorch(SimulatedLibraries):
@@ -160,7 +168,8 @@ def install_for_moving():
     stream = SimpleNamespace(device_type=1, stream_id=0, cuda_stream=0)
     vars(overlay.cuda).update(get_allocator_backend=lambda: "other", stream=nullcontext)
     overlay.cuda.default_stream = overlay.cuda.current_stream = lambda *_: stream
-    adapter, this_runtime().libraries = CpuAdapter(overlay), OnlyTorch()
+    adapter = CpuAdapter(overlay)
+    this_runtime().libraries = OnlyTorch()
     allocations._ALIGNED_BITS = 6
 
 

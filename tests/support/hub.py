@@ -16,7 +16,8 @@ import pytest
 from tests.support.kernels import ROOT
 from tests.support.servers import TOKEN, Server, eventually
 
-USERS, PASSWORD = ("first", "second"), "only-for-tests"
+USERS = ("first", "second")
+PASSWORD = "only-for-tests"
 
 
 def _free_ports(count):
@@ -25,7 +26,7 @@ def _free_ports(count):
 
 
 def _make_kernel_environment(folder, ipython_config):
-    """It has this environment's packages, and an etc/ipython of its own."""
+    """Makes an environment for kernels, with this environment's packages and an etc/ipython of its own."""
     prefix = folder / "env"
     venv.create(prefix, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": prefix}))
@@ -87,7 +88,7 @@ class Hub(Server):
         eventually(answers)
 
     def server_of(self, user):
-        """The hub's record of it, or None."""
+        """Gives the hub's record of the user's server, or None."""
         return self.json("GET", f"api/users/{user}")["servers"].get("")
 
     def spawn(self, user):
@@ -97,10 +98,11 @@ class Hub(Server):
 
 
 class UserServer(Server):
-    """Reached through the proxy, with a token of its user."""
+    """Talks to one user's server through the proxy, with a token of that user."""
 
     def __init__(self, hub, user):
-        self.folder, self._log = hub.folder / user, hub.folder / "server.log"
+        self.folder = hub.folder / user
+        self._log = hub.folder / "server.log"
         self._runtime = self.folder / ".local/share/jupyter/runtime"
         token = hub.json("POST", f"api/users/{user}/tokens", {})["token"]
         self.info = {**hub.info, "token": token, "base_url": f"/user/{user}/"}

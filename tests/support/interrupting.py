@@ -10,7 +10,7 @@ from tests.support.steps import at_each_step
 
 
 def steps_of(work, stride):
-    """Every step at which an interrupt lands at once, and every `stride`-th of those at which it is held."""
+    """Lists every step at which an interrupt lands at once, and every `stride`-th of those at which it is held."""
     is_open = {}
 
     def note(step):
@@ -23,7 +23,10 @@ def steps_of(work, stride):
 
 
 def interrupt(work, step):
-    """The functions running at the step, if it was reached, and the work's result or the interrupt that it raised."""
+    """Runs the work, and interrupts it at the step.
+
+    Gives the functions running at the step, if it was reached, and the work's result or the interrupt that it raised.
+    """
     sent = []
 
     def send(here):
@@ -46,8 +49,12 @@ def process_state():
 
 
 def interrupt_everywhere(work, library_state, stride):
-    """Each interrupt must come out of the work, and leave all as it was. Returns how many were sent."""
-    steps, count = steps_of(work, stride), 0
+    """Interrupts the work at each step in turn, and returns how many interrupts were sent.
+
+    Each must come out of the work, and leave all as it was.
+    """
+    steps = steps_of(work, stride)
+    count = 0
     before = process_state(), library_state()
     for step in steps:
         running, outcome = interrupt(work, step)

@@ -52,7 +52,10 @@ class Outcome:
 
 class Kernel:
     def __init__(self, folder, environment, outside, template=None):
-        """`outside` gives a process's GPU memory without asking the kernel. `template` is what to fork it from."""
+        """Starts a kernel, forked from `template` if there is one.
+
+        `outside` gives a process's GPU memory without asking the kernel.
+        """
         self.outside = outside
         self._manager = kernel_manager(folder)
         with _launching_from(template) if template else nullcontext():
@@ -79,11 +82,13 @@ class Kernel:
         return self.outside(self.pid)
 
     def attempt(self, code, interrupt_on=None, typed=None):
-        """`typed` is the answer to every prompt, or a list with one for each."""
-        outcome, answers = Outcome(), iter(typed) if isinstance(typed, list) else repeat(typed)
+        """Runs a cell that may fail. `typed` is the answer to every prompt, or a list with one for each."""
+        outcome = Outcome()
+        answers = iter(typed) if isinstance(typed, list) else repeat(typed)
 
         def collect(message):
-            kind, content = message["msg_type"], message["content"]
+            kind = message["msg_type"]
+            content = message["content"]
             if kind == "execute_result":
                 outcome.result = content["data"]["text/plain"]
             elif kind in ("display_data", "update_display_data"):
@@ -104,7 +109,8 @@ class Kernel:
             allow_stdin=typed is not None,
             stdin_hook=lambda _: self.client.input(next(answers)),
         )["content"]
-        outcome.status, outcome.error = reply["status"], reply.get("ename", "")
+        outcome.status = reply["status"]
+        outcome.error = reply.get("ename", "")
         return outcome
 
     def run(self, code):
@@ -114,7 +120,7 @@ class Kernel:
         return outcome
 
     def value(self, expression):
-        """Evaluated outside any cell, so it leaves no output behind."""
+        """Evaluates the expression outside any cell, so it leaves no output behind."""
         wrapped = {"value": f"__import__('json').dumps({expression})"}
         reply = self.client.execute_interactive("", silent=True, user_expressions=wrapped, timeout=TIMEOUT)
         answer = reply["content"]["user_expressions"]["value"]
@@ -122,7 +128,7 @@ class Kernel:
         return json.loads(ast.literal_eval(answer["data"]["text/plain"]))
 
     def ledger(self):
-        """The one GPU's ledger, checked against the figure from outside."""
+        """Gives the one GPU's ledger, checked against the figure from outside."""
         self.shown = self.run("%gpumem -o _snapshot").text
         (ledger,) = self.value("_snapshot.to_dict()")["gpus"]
         assert sum(row["size_bytes"] for row in ledger["rows"]) == ledger["process_bytes"] == self.process_bytes()
@@ -137,7 +143,7 @@ class Kernel:
         return round(rows[name]["size_bytes"] / MIB)
 
     def measure(self, code, flags=""):
-        """The one GPU's report for a cell."""
+        """Runs a cell under `%%gpumem`, and gives the one GPU's report."""
         self.shown = self.run(f"%%gpumem -o _report {flags}\n{dedent(code)}").text
         (report,) = self.value("_report.to_dict()")["gpus"]
         assert sum(change["delta_bytes"] for change in report["changes"]) == report["delta_bytes"]
@@ -145,7 +151,7 @@ class Kernel:
         return report
 
     def reset(self, arguments=""):
-        """How many MiB a reset gave back, as seen from outside. Its dry run must agree and touch nothing."""
+        """Resets, and gives the MiB freed as seen from outside. The dry run must agree and touch nothing."""
         before = self.process_bytes()
         forecast = self.run(f"%gpureset --dry-run {arguments}").text
         assert self.process_bytes() == before

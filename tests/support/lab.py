@@ -74,7 +74,9 @@ def new_lab(browser, folder, environment, *flags, **options):
 
 class Lab:
     def __init__(self, page, server, errors=None):
-        self.page, self.server, self._errors = page, server, [] if errors is None else errors
+        self.page = page
+        self.server = server
+        self._errors = [] if errors is None else errors
         page.set_default_timeout(TIMEOUT_MS)
         page.on("pageerror", lambda error: self._errors.append(error.stack or ""))
         self.panel = page.locator("#gpumagic-panel")
@@ -87,12 +89,13 @@ class Lab:
 
     @property
     def used_mib(self):
-        """Of the simulated GPU, read without Jupyter."""
+        """Reads how much of the simulated GPU is in use, without asking Jupyter."""
         return sum(int(file.read_text()) for file in (self.server.folder / "gpu").glob("*.bytes")) // MIB
 
     def take_errors(self):
-        """What the panel has raised in any tab, since this was last called."""
-        errors, self._errors[:] = [error for error in self._errors if "extensions/gpumagic" in error], []
+        """Gives what the panel has raised in any tab, since this was last called."""
+        errors = [error for error in self._errors if "extensions/gpumagic" in error]
+        self._errors.clear()
         return errors
 
     def new_tab(self):
@@ -125,7 +128,7 @@ class Lab:
             expect(self.panel.get_by_text("No process holds GPU memory.")).to_be_visible()
 
     def close_documents(self):
-        """Without the question about unsaved changes. Their kernels run on."""
+        """Closes every document, without the question about unsaved changes. Their kernels run on."""
         self.page.evaluate(
             """[...jupyterapp.shell.widgets('main')]
                 .filter(widget => !widget.content?.hasClass('jp-Launcher'))
@@ -197,13 +200,13 @@ class Lab:
         (self.server.folder / "work/gate").touch()
 
     def wait_for_queue(self):
-        """Until the kernel has dealt with all that this page has asked of it."""
+        """Waits until the kernel has dealt with all that this page has asked of it."""
         self.page.evaluate(
             "jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestKernelInfo().then(() => {})"
         )
 
     def value(self, expression):
-        """The repr, asked for outside any cell."""
+        """Evaluates the expression outside any cell, and gives its repr."""
         answer = self.page.evaluate(
             """async value => {
                 const kernel = jupyterapp.shell.currentWidget.sessionContext.session.kernel;
@@ -223,14 +226,14 @@ class Lab:
         expect(self.panel.locator(".gm-Ledger").or_(self.panel.get_by_text("Tracking is on")).first).to_be_visible()
 
     def share(self, label):
-        """A figure in the legend of the one open card."""
+        """Finds a figure in the legend of the one open card."""
         return self.panel.locator(".gm-Legend > div").filter(has=self.page.get_by_text(label, exact=True)).locator("dd")
 
     def holder(self, name):
         return self.panel.locator(".gm-Holder").filter(has=self.page.get_by_text(name, exact=True))
 
     def row(self, name):
-        """A figure in the active notebook's ledger."""
+        """Finds a figure in the active notebook's ledger."""
         return self.panel.locator(".gm-Row").filter(has=self.page.get_by_title(name, exact=True)).locator(".gm-Size")
 
     def set_panel_width(self, width):

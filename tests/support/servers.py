@@ -54,8 +54,10 @@ def kill_tree(pid):
 
 class Server:
     def __init__(self, folder, environment, command):
-        self.folder, self.environment = folder, jupyter_environment(folder, environment)
-        self._runtime, self._log = folder / "jupyter_runtime_dir", folder / "server.log"
+        self.folder = folder
+        self.environment = jupyter_environment(folder, environment)
+        self._runtime = folder / "jupyter_runtime_dir"
+        self._log = folder / "server.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 command, cwd=folder, env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -81,7 +83,7 @@ class Server:
         return self._log.read_text()
 
     def request(self, method, path, body=None, token=None):
-        """The status code and the text. A path that starts with a slash leaves out the base URL."""
+        """Gives the status code and the text of the answer. A path that starts with a slash leaves out the base URL."""
         token = self.info["token"] if token is None else token
         origin = f"{'https' if self.info['secure'] else 'http'}://127.0.0.1:{self.info['port']}"
         url = f"{origin}{'' if path.startswith('/') else self.info['base_url']}{path}"
@@ -112,12 +114,12 @@ class Server:
         return eventually(find)
 
     def open(self, path, kind="notebook", kernel=None):
-        """A session's model."""
+        """Starts a session, and gives its model."""
         body = {"path": path, "name": path, "type": kind, "kernel": kernel or {"name": "python3"}}
         return self.json("POST", "api/sessions", body)
 
     def run(self, session, code, wait=True):
-        """What the code printed."""
+        """Runs code in the session's kernel, and gives what it printed."""
         client = BlockingKernelClient(connection_file=str(self._runtime / f"kernel-{session['kernel']['id']}.json"))
         client.load_connection_file()
         # A kernel that is slow to start misses a heartbeat, and would be taken for dead.

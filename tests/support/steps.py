@@ -12,7 +12,10 @@ _OURS, _SIMULATOR = (str(Path(gpumagic.__file__).parent / name) for name in ("",
 
 @contextmanager
 def at_each_step(action):
-    """A step is the start of a function or the end of a call. `action` is told where, and may return True to stop."""
+    """Calls `action` at each step, which is the start of a function or the end of a call.
+
+    `action` is told where, and may return True to stop.
+    """
 
     def profile(frame, event, _):
         code = frame.f_code

@@ -43,7 +43,8 @@ class Forked:
     stdin = stdout = stderr = returncode = None
 
     def __init__(self, template, pid):
-        self._template, self.pid = template, pid
+        self._template = template
+        self.pid = pid
 
     def poll(self):
         if self.returncode is None:
@@ -67,7 +68,7 @@ class Forked:
 
 
 def _serve(imports):
-    """Returns only in a child, with the request that it was forked for."""
+    """Answers requests to fork and to poll. It returns only in a child, with the request that it was forked for."""
     # A kernel ends with the process that this names, which ipykernel reads as it is imported.
     os.environ["JPY_PARENT_PID"] = str(os.getpid())
     with os.fdopen(os.dup(0)) as requests, os.fdopen(os.dup(1), "w", buffering=1) as answers:
@@ -91,7 +92,8 @@ def _become(arguments, cwd, environment):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
-    sys.argv, sys.path[0] = arguments, cwd
+    sys.argv = arguments
+    sys.path[0] = cwd
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
 
 

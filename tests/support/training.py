@@ -10,12 +10,15 @@ import torch
 class Training:
     def __init__(self, device, seed=0):
         torch.manual_seed(seed)
-        self._random, self._device = random.Random(seed), device
+        self._random = random.Random(seed)
+        self._device = device
         layers = (layer for _ in range(4) for layer in (torch.nn.Linear(128, 128), torch.nn.Tanh()))
         self.model = torch.nn.Sequential(*layers).to(device)
-        self._data, self.steps = torch.randn(64, 128), 0
+        self._data = torch.randn(64, 128)
+        self.steps = 0
         self._expected = self._gradients(self._data).clone()
-        self._stop, self._faults = threading.Event(), []
+        self._stop = threading.Event()
+        self._faults = []
         work = {"training": self._train, "loading": self._load, "tuples": self._build_tuples}
         self._threads = [threading.Thread(target=self._repeat, args=[step], name=name) for name, step in work.items()]
         for thread in self._threads:
@@ -67,6 +70,7 @@ def count_cpu_tensors():
         def __call__(self):
             return [SimulatedLibrary(), adapter]
 
-    adapter, this_runtime().libraries = CpuAdapter(torch), Both()
+    adapter = CpuAdapter(torch)
+    this_runtime().libraries = Both()
     search._is_unexplained = lambda _: True
     allocations._ALIGNED_BITS = 6  # PyTorch aligns CPU tensors to 64 bytes

@@ -27,7 +27,7 @@ class StandIn:
         self.set_gpus(1)
 
     def set_gpus(self, cards, mig_instances=0, total=16 * 2**30):
-        """The instances belong to the last card, and follow it in the file."""
+        """Writes the list of GPUs. The MIG instances belong to the last card, and follow it in the file."""
         places = [*((index, -1) for index in range(cards)), *((cards - 1, slot) for slot in range(mig_instances))]
         # Parked processes are listed by UUID for the whole machine, where other tests run too.
         own = zlib.crc32(bytes(self.folder))

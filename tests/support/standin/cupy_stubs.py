@@ -4,7 +4,8 @@ import ctypes
 
 from cupy_backends.cuda.api import runtime
 
-_python, _standin = ctypes.pythonapi, ctypes.PyDLL("libcuda.so.1")
+_python = ctypes.pythonapi
+_standin = ctypes.PyDLL("libcuda.so.1")
 _python.PyCapsule_SetPointer.argtypes = [ctypes.py_object, ctypes.c_void_p]
 ctypes.py_object.in_dll(_standin, "runtime_error").value = runtime.CUDARuntimeError
 
@@ -12,7 +13,9 @@ for _name in ("malloc", "mallocManaged", "free", "hostAlloc", "freeHost", "getDe
     _stub = getattr(_standin, f"runtime_{_name}")
     _python.PyCapsule_SetPointer(runtime.__pyx_capi__[_name], ctypes.cast(_stub, ctypes.c_void_p))
 
-runtime.getDevice, runtime.getDeviceCount = _standin.runtime_getDevice, _standin.runtime_getDeviceCount
+runtime.getDevice = _standin.runtime_getDevice
+runtime.getDeviceCount = _standin.runtime_getDeviceCount
 runtime.memGetInfo = lambda: _standin.runtime_setDevice(runtime.getDevice())
-_standin.runtime_malloc.argtypes, _standin.runtime_malloc.restype = [ctypes.c_uint64], ctypes.c_uint64
+_standin.runtime_malloc.argtypes = [ctypes.c_uint64]
+_standin.runtime_malloc.restype = ctypes.c_uint64
 runtime.malloc = _standin.runtime_malloc
