@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpumagic._core.errors import warn_on_fault
-from gpumagic._ipython.internals import cell_frames, is_in_cell, result_if_silent, threads_in_cells
+from gpumagic._ipython.internals import cell_depths_by_thread, cell_frames, result_if_silent
 
 
 @dataclass
@@ -40,11 +40,12 @@ class Cells:
 
     def __init__(self) -> None:
         self._stack = _Stack()
-        # Some began before the extension was loaded.
-        self._busy_threads = threads_in_cells()
+        # By thread, the cells that IPython has announced, and those that began before the extension was loaded.
+        # The stacks will not do, since a cell that awaits is on none.
+        self._counts = cell_depths_by_thread()
         self._busy_since = time.monotonic()
         self.start_lock = threading.RLock()  # while it is held, no cell begins on another thread
-        self.end_listeners: list[Callable[[], None]] = []  # called when a thread has ended its outermost cell
+        self.end_listeners: list[Callable[[], None]] = []  # called after each cell, on its thread
 
     @property
     def _running(self) -> list[Cell]:
@@ -53,7 +54,7 @@ class Cells:
     @property
     def is_any_running(self) -> bool:
         """Says whether a cell is running on any thread."""
-        return bool(self._busy_threads)
+        return any(list(self._counts.values()))
 
     @property
     def busy_seconds(self) -> float:
@@ -68,15 +69,17 @@ class Cells:
         """
         return self._running[-1] if self._running else None
 
-    def begin(self, source: str, cell_id: str | None) -> Cell:
-        with self.start_lock:
-            if not self.is_any_running:
-                self._busy_since = time.monotonic()
-            self._busy_threads.add(threading.get_ident())
+    def begin(self, info: Any) -> Cell:
+        if not info.silent:
+            with self.start_lock:
+                if not self.is_any_running:
+                    self._busy_since = time.monotonic()
+                self._counts[threading.get_ident()] += 1
         depth = max(1, _depth())
         # An interrupt that lands in IPython's own code can keep a cell's end from being announced.
         self._end_beyond(depth - 1, None)
-        self._running.append(Cell(source, cell_id, outermost=not self._running, depth=depth))
+        cell_id = getattr(info, "cell_id", None)
+        self._running.append(Cell(info.raw_cell, cell_id, outermost=not self._running, depth=depth))
         return self._running[-1]
 
     def unannounced(self) -> Any:
@@ -104,8 +107,9 @@ class Cells:
         try:
             self._end_beyond(_depth(), result)
         finally:
-            if not (self._running or is_in_cell()):
-                self._busy_threads.discard(threading.get_ident())
+            if result is None or not result.info.silent:
+                thread = threading.get_ident()
+                self._counts[thread] = max(0, self._counts[thread] - 1)
                 for listener in list(self.end_listeners):
                     listener()
 

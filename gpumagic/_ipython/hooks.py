@@ -108,7 +108,7 @@ class Hooks:
 
     @_before_cell
     def pre_run_cell(self, info: Any) -> None:
-        cell = self.cells.begin(info.raw_cell, getattr(info, "cell_id", None))
+        cell = self.cells.begin(info)
         with warn_on_fault("start measuring"):
             session = self.active_session
             is_from_tool = hasattr(self.shell, "kernel") and not info.store_history

@@ -6,6 +6,7 @@ A name that is added to the code here belongs in the check too.
 import inspect
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -161,20 +162,15 @@ def is_cell_of_a_file() -> bool:
     return any(frame.f_code.co_name == "safe_execfile_ipy" for frame, _ in callers)
 
 
-def threads_in_cells() -> set[int]:
-    """Lists the threads that are in a cell that is not silent."""
+def cell_depths_by_thread() -> Counter[int]:
+    """Counts how deep each thread is in cells that are not silent."""
     # Without a variable for the frames: this function's own is among them, and would then be in a cycle.
-    return {thread for thread, top in sys._current_frames().items() if _is_below_cell(top)}
+    return Counter({thread: _cells_below(top) for thread, top in sys._current_frames().items()})
 
 
-def is_in_cell() -> bool:
-    """Says whether this thread is in a cell that is not silent."""
-    return _is_below_cell(sys._getframe(1))
-
-
-def _is_below_cell(top: FrameType) -> bool:
-    return any(
-        frame.f_code.co_qualname == "InteractiveShell.run_cell_async" and not frame.f_locals["silent"]
+def _cells_below(top: FrameType) -> int:
+    return sum(
+        frame.f_code.co_qualname == "InteractiveShell.run_cell_async" and not frame.f_locals.get("silent")
         for frame, _ in walk_stack(top)
     )
 

@@ -41,6 +41,7 @@ class UnreadableLibrary(Library):
     def __init__(self, adapter: type[Library]) -> None:
         self.name = adapter.name
         self.packages = adapter.packages
+        self.pool_packages = adapter.pool_packages
         self.threads = adapter.threads
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:

@@ -102,6 +102,7 @@ class Adapter(Library):
 
     name = "JAX"
     packages = ("jax", "jaxlib")
+    pool_packages = packages
     # XLA calls cuStreamQuery every few seconds, and closes the stream for good if that fails.
     threads = PollingThreads()
 

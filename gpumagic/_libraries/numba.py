@@ -107,6 +107,7 @@ class Adapter(Library):
 
     name = "Numba"
     packages = ("numba", "numba_cuda", "llvmlite")
+    pool_packages = ("numba",)
     naming = _Naming()
     cuda_objects = _CudaObjects()
 

@@ -37,8 +37,6 @@ class Naming:
 class Allocator:
     """The part that knows more of a library's allocator than its counters."""
 
-    reports_allocations = False  # its watch can give each allocation and free
-
     def find_pools(self, ordinal: int, find: Finder) -> None:
         """Looks for the pools that only its arrays lead to, before a snapshot. The device is current."""
 
@@ -187,6 +185,8 @@ class Library(Protocol):
         """Gives an adapter that reads only what is safe to read while another thread uses the library."""
         return self
 
+    # For a watch with no events: the packages whose allocations from the driver `--native` takes for its pool's.
+    pool_packages: tuple[str, ...] = ()
     unsupported_reason: str = ""  # why this build is for no GPU that gpumagic can read
 
     naming: Naming = Naming()

@@ -110,6 +110,7 @@ class Adapter(Library):
 
     name = _NAME
     packages = ("rmm", "librmm", "cudf")
+    pool_packages = ("rmm",)
 
     def __init__(self, rmm: Any) -> None:
         self._buffer = rmm.DeviceBuffer

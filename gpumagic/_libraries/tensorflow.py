@@ -20,6 +20,7 @@ class Adapter(Library):
     name = "TensorFlow"
     array_types = ()
     packages = ("tensorflow",)
+    pool_packages = packages
     threads = PollingThreads()  # it is built on the same runtime as JAX
 
     def __init__(self, tensorflow: Any) -> None:

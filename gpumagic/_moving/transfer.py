@@ -126,6 +126,7 @@ def copy_to_gpu(
     attached: Callable[[Block, int], None],
     *,
     past_limit: bool,
+    all_or_none: bool = False,
 ) -> None:
     """Gives each block new GPU memory, with the values at its source address. A block that finds no room is left out.
 
@@ -142,7 +143,12 @@ def copy_to_gpu(
 
     with interrupts_held(), driver.use_device(ordinal):
         try:
-            for batch in _batches(filter(try_allocating, mover.in_order_of_allocation(sources))):
+            allocated: Iterable[Block] = filter(try_allocating, mover.in_order_of_allocation(sources))
+            if all_or_none:
+                allocated = list(allocated)
+                if len(allocated) < len(sources):
+                    return
+            for batch in _batches(allocated):
                 pairs = [(memories[block][0], sources[block], block.size) for block in batch]
                 copy(driver, ordinal, pairs, count)
                 with uninterrupted():

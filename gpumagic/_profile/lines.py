@@ -117,9 +117,7 @@ class NativeTrace:
             if allocations:
                 index = bisect_right(allocations, time_ns + _CLOCK_SLACK_NS, key=lambda allocation: allocation.time_ns)
                 allocations[max(0, index - 1)].is_pools = True
-        # These give no events by which their pools' growth could be known, but grow them from their own code.
-        silent = [library for library in self._runtime.libraries() if not library.allocator.reports_allocations]
-        packages = tuple(package for library in silent for package in library.packages)
+        packages = tuple(package for library in self._runtime.libraries() for package in library.pool_packages)
         groups: dict[Site | None, list[_Allocation]] = defaultdict(list)
         for allocations in self._by_address.values():
             for allocation in allocations:

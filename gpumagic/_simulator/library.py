@@ -106,8 +106,6 @@ class _Tracer(QueueTracer):
 
 
 class SimulatedAllocator(Allocator):
-    reports_allocations = True
-
     def pool_rules(self) -> PoolRules:
         return PoolRules()
 

@@ -24,8 +24,6 @@ class CupyNaming(Naming):
 
 
 class CupyAllocator(Allocator):
-    reports_allocations = True
-
     def __init__(self, cupy: Any, pools: Pools) -> None:
         self._cupy = cupy
         self._pools = pools

@@ -45,8 +45,6 @@ class TorchNaming(Naming):
 
 
 class TorchAllocator(Allocator):
-    reports_allocations = True
-
     def __init__(self, torch: Any, history: AllocatorHistory) -> None:
         self._torch = torch
         self._history = history

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpumagic._core.errors import Refused
+from gpumagic._core.introspection import is_within
 from gpumagic._core.units import format_list, format_size
 from gpumagic._device.host import pinned_allocations
 from gpumagic._device.mappings import libraries_using_cuda
@@ -21,7 +22,7 @@ from gpumagic._process.threads import is_runners
 from gpumagic._snapshot.holder_rows import RowKey
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
 
-# These make CUDA handles as soon as they are used, and show no sign of it.
+# These make CUDA handles as soon as they are used. Without an adapter, nothing shows whether they have been.
 _OTHER_LIBRARIES = {
     "pycuda.driver": "PyCUDA",
     "warp": "Warp",
@@ -92,7 +93,10 @@ def check_restart(
 
 def _other_libraries(runtime: Runtime, mover: Mover) -> Iterator[str]:
     uses = {library.name: library.has_used_gpu() for library in runtime.libraries() if library.name != mover.name}
-    uses |= {name: None for module, name in _OTHER_LIBRARIES.items() if module in sys.modules}
+    known = tuple(package for library in runtime.libraries() for package in library.packages)
+    for module, name in _OTHER_LIBRARIES.items():
+        if module in sys.modules and not is_within(module, known):
+            uses[name] = None
     for name, has_used in uses.items():
         if has_used is not False:
             use = "has used" if has_used else "is imported and may have used"

@@ -108,7 +108,8 @@ class RoundTrip(Suspension):
             self.copy_seconds = time.perf_counter() - started
 
     def _copy_back(self, progress: Progress) -> None:
-        with self._real.driver.use_device(self._ordinal):
+        driver = self._real.driver
+        with driver.use_device(self._ordinal):
             self._prepare()
             if not self._hosts:
                 return
@@ -125,7 +126,14 @@ class RoundTrip(Suspension):
             started = time.perf_counter()
             try:
                 copy_to_gpu(
-                    self._real.driver, self._mover, self._ordinal, sources, progress, note_return, past_limit=True
+                    driver,
+                    self._mover,
+                    self._ordinal,
+                    sources,
+                    progress,
+                    note_return,
+                    past_limit=True,
+                    all_or_none=True,
                 )
             finally:
                 # The copies stay the only values until all are back.
