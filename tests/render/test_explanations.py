@@ -1,0 +1,69 @@
+"""The views of `%gpumem why` and of the note after an out-of-memory error."""
+
+from gpumagic._records.explanations import Chain, Condition, Explanation, FailedCall, HolderPart, Local, OutOfMemory
+from gpumagic._records.kinds import Kind, Role
+from gpumagic._records.messages import Code, Message
+from tests.support.records import MEMORY, MIB, ledger, outside, shown, variable
+
+MODEL = Chain("model", Kind.VARIABLE, "model.w", 8 * MIB)
+OPTIMISER = Chain("opt", Kind.VARIABLE, "opt.params[0]", 6 * MIB)
+MODULE = Chain("lib.kept", Kind.MODULE, "lib.kept[0]", 6 * MIB)
+ALONE = Condition(2 * MIB, ("model",))
+
+
+def test_why_shows_a_holders_parts_its_other_holders_and_what_frees_it():
+    weights = HolderPart("model.w[*]", Role.WEIGHTS, 6 * MIB, 3, "float32 (8,)")
+    parts = (weights, HolderPart("model.mean", Role.BUFFERS, MIB, 1, ""), HolderPart("", Role.NONE, MIB, 4, ""))
+    conditions = (Condition(6 * MIB, ("model", "opt")), ALONE)
+    assert Explanation("model", 8 * MIB, (MODEL, OPTIMISER), conditions, parts=parts, top=1).to_text().splitlines() == [
+        "model · 8 MiB",
+        "  6 MiB  model.w[*]  trainable weights, 3 × float32 (8,)",
+        "  2 MiB  the rest    5 arrays",
+        "Kept also by",
+        "  6 MiB  opt.params[0]",
+        "6 MiB is freed only if both model and opt go.",
+        "2 MiB is freed when model goes.",
+        "%gpureset model opt frees all of it.",
+    ]
+
+
+def test_a_reset_is_not_promised_to_free_what_a_module_keeps():
+    conditions = (Condition(6 * MIB, ("model", "opt", "lib.kept")), ALONE)
+    assert shown(Explanation("model", 8 * MIB, (MODEL, OPTIMISER, MODULE), conditions, top=1)) == [
+        "model · 8 MiB, kept by",
+        "8 MiB model.w",
+        "2 more --top 3 lists all",
+        "6 MiB is freed only if all of model, opt and lib.kept go.",
+        "2 MiB is freed when model goes.",
+        "%gpureset model frees 2 MiB.",
+    ]
+
+
+def test_an_incomplete_search_promises_nothing():
+    notes = (Message("The search stopped.", Code.SEARCH_INCOMPLETE),)
+    assert shown(Explanation("x", 0)) == ["x · holds no GPU memory"]
+    assert shown(Explanation("x", 0, notes=notes)) == ["x · no GPU memory found", "The search stopped."]
+    assert shown(Explanation("model", 2 * MIB, (MODEL,), (ALONE,), notes))[-1] == "The search stopped."
+
+
+def test_the_note_ranks_the_largest_holders_with_the_failed_calls_memory():
+    rows = [variable("a", 64), variable("b", 8), variable("c", 2), variable("d", 1), outside(100)]
+    call = FailedCall(52 * MIB, 32 * MIB, (Local("x in f", 16 * MIB, "uint8 (4,)", 3),), "net.fc", "loss in f")
+    note = OutOfMemory("PyTorch", 700 * MIB, ledger(*rows, memory=MEMORY), 52 * MIB, (Message("Too big."),), call)
+    assert shown(note) == [
+        "Out of memory on GPU 0 · PyTorch asked for 700 MiB in net.fc · this process holds 175 MiB · 600 MiB free",
+        "64 MiB a",
+        "32 MiB activations saved for backward, most through loss in f",
+        "16 MiB x in f uint8 (4,) and 2 more",
+        "8 MiB b",
+        "4 MiB other locals of the failed call",
+        "2 MiB c",
+        "Too big.",
+        "A plain %gpureset would give back about 52 MiB.",
+    ]
+
+
+def test_the_note_leaves_out_figures_that_are_unknown():
+    note = OutOfMemory("CuPy", None, ledger(outside(None), memory=MEMORY), 0, ())
+    assert shown(note)[0] == "Out of memory on GPU 0 · the whole GPU holds 400 MiB · 600 MiB free"
+    assert shown(OutOfMemory("CuPy", None, None, 0, (Message("No room."),))) == ["Out of GPU memory", "No room."]
