@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 from gpumagic._core.errors import BadArgument
@@ -95,6 +95,12 @@ def format_threads(names: Sequence[str]) -> str:
 
 def format_times(count: int) -> str:
     return "once" if count == 1 else f"{count:,} times"
+
+
+def total_size(sizes: Iterable[int | None]) -> int | None:
+    """Adds sizes up. The total is unknown if any of them is."""
+    listed = list(sizes)
+    return None if None in listed else sum(filter(None, listed))
 
 
 def format_count(count: int, noun: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gpumagic._core.units import format_delta, format_list, format_size
+from gpumagic._core.units import format_delta, format_list, format_size, total_size
 from gpumagic._records.cluster import (
     COUNTED,
     ClusterGpu,
@@ -197,8 +197,8 @@ def _number(gpu: ClusterGpu) -> str:
 def _card(gpu: ClusterGpu) -> Iterator[str]:
     if gpu.memory:
         yield f"{format_size(gpu.memory.free_bytes)} free"
-    others = sum(process.size_bytes or 0 for process in gpu.other_processes or ())
-    if others:
+    others = total_size(process.size_bytes for process in gpu.other_processes or ())
+    if others != 0:
         yield f"other processes {format_size(others)}"
 
 

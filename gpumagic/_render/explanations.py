@@ -29,6 +29,13 @@ def _condition(condition: Condition) -> str:
     return f"{size} is freed only if {'both' if len(others) == 1 else 'all of'} {', '.join(others)} and {last} go."
 
 
+def _conditions(conditions: Sequence[Condition]) -> Iterator[str]:
+    yield from map(_condition, conditions[:_CONDITIONS])
+    rest = sum(condition.size_bytes for condition in conditions[_CONDITIONS:])
+    if rest:
+        yield f"The other {format_size(rest)} is kept by other sets of these holders."
+
+
 def _is_sure(explanation: Explanation) -> bool:
     return not any(note.code is Code.SEARCH_INCOMPLETE for note in explanation.notes)
 
@@ -82,7 +89,7 @@ def _(explanation: Explanation) -> list[Section]:
     if not explanation.size_bytes:
         fact = "holds no GPU memory" if _is_sure(explanation) else "no GPU memory found"
         return [Section(subject, [fact], notes=explanation.notes)]
-    notes = [*map(_condition, explanation.conditions[:_CONDITIONS]), *explanation.notes, *_command(explanation)]
+    notes = [*_conditions(explanation.conditions), *explanation.notes, *_command(explanation)]
     if not explanation.parts:
         lines = list(_chain_lines(explanation.chains, top))
         return [Section(subject, [f"{size}, kept by" if lines else size], lines=lines, notes=notes)]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from gpumagic._core.units import format_delta, format_list, format_size
+from gpumagic._core.units import format_delta, format_list, format_size, total_size
 from gpumagic._records.devices import Gpu, Host
 from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, Snapshot, size_of_rows
 from gpumagic._records.report import Change
@@ -78,8 +78,7 @@ def notes_of(ledger: Ledger) -> list[str]:
     others = ledger.other_processes
     if not others:
         return list(ledger.notes)
-    sizes = [process.size_bytes for process in others]
-    total = None if None in sizes else sum(filter(None, sizes))
+    total = total_size(process.size_bytes for process in others)
     names = format_list([f"{other.name or 'PID'} {other.pid} ({format_size(other.size_bytes)})" for other in others])
     return [*ledger.notes, f"Other processes hold {format_size(total)}: {names}"]
 

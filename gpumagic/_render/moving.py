@@ -159,5 +159,8 @@ def holder(name: str, rows: Sequence[Row], top: int) -> list[Section]:
     for row in rows:
         line = line_of(row, format_size(row.size_bytes))
         inside += line.children or [line]
+    lines = inside[:top]
+    if inside[top:]:
+        lines.append(Line("", f"{len(inside) - top:,} more", advice=f"`--top {len(inside)}` lists all"))
     note = "This is from just before parking. After `%gpuresume`, `why` also lists what else keeps this memory."
-    return [Section(name, [format_size(size_of_rows(rows))], lines=inside[:top], notes=[note])]
+    return [Section(name, [format_size(size_of_rows(rows))], lines=lines, notes=[note])]

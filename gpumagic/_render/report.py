@@ -148,7 +148,7 @@ def _native_section(sites: Sequence[NativeSite], top: int) -> Section:
     unfreed = sum(site.unfreed_bytes for site in sites)
     facts = [f"{format_size(unfreed)} not freed" if unfreed else "all freed"]
     if len(sites) > top:
-        facts.append(f"{len(sites) - top:,} more places not listed")
+        facts.append(f"{format_count(len(sites) - top, 'more place')} not listed")
     return Section("Native allocations", facts, lines=[_native_line(site) for site in sites[:top]])
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gpumagic._core.units import format_list, format_size
+from gpumagic._core.units import format_list, format_size, total_size
 from gpumagic._records.kinds import Kind
-from gpumagic._records.ledger import Row, size_of_rows
+from gpumagic._records.ledger import Row
 from gpumagic._records.messages import Code
 from gpumagic._records.reset import GpuReset, ResetReport, Step
 from gpumagic._render.ledger import no_gpu_section
@@ -42,7 +42,10 @@ def _next_step(row: Row, tried: GpuReset, suggests_parking: bool) -> str:
 def _losses(gpu: GpuReset, dry_run: bool) -> Iterator[str]:
     if gpu.moved:
         names = format_list([f"{item.path} ({format_size(item.size_bytes)})" for item in gpu.moved], most=10)
-        yield f"{'Would move' if dry_run else 'Moved'} {names}. Raw addresses that you took from them no longer work."
+        if dry_run:
+            yield f"Would move {names}. Raw addresses that you took from them would no longer work."
+        else:
+            yield f"Moved {names}. Raw addresses that you took from them no longer work."
     restart = gpu.restart
     if restart is None:
         return
@@ -68,7 +71,7 @@ def still_held(held: Sequence[Row], dry_run: bool, magic: str, advice: Callable[
     lines = [Line(format_size(row.size_bytes), row.name, row.detail, advice(row), row.part) for row in rows[:shown]]
     rest = rows[shown:]
     if rest:
-        size = format_size(size_of_rows(rest))
+        size = format_size(total_size(row.size_bytes for row in rest))
         lines.append(Line(size, f"{len(rest):,} more", "", f"`{magic}` lists them", "variable"))
     return Section("Would stay" if dry_run else "Still held", lines=lines)
 

@@ -27,14 +27,20 @@ def _chart(columns: Sequence[Column]) -> str:
     return "  " + "".join(_HEIGHTS[math.ceil(column.total_bytes / highest * 8)] for column in columns)
 
 
+def _cell(text: str, style: str) -> str:
+    return text.replace("`", "") if style == "<" else text
+
+
+def _padded(text: str, style: str, width: int) -> str:
+    padding = " " * (width - _width(text))
+    return padding + text if style == ">" else text + padding
+
+
 def _grid(grid: Grid) -> Iterator[str]:
-    rows = [grid.headings, *grid.rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows = [list(map(_cell, row, grid.styles)) for row in (grid.headings, *grid.rows)]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        cells = zip(row, grid.styles, widths, strict=True)
-        shown = (cell.rjust(width) if style == ">" else cell.ljust(width) for cell, style, width in cells)
-        *others, last = shown
-        yield "  ".join(["", *others, last.replace("`", "")]).rstrip()
+        yield "  ".join(["", *map(_padded, row, grid.styles, widths)]).rstrip()
 
 
 def _section(section: Section) -> Iterator[str]:

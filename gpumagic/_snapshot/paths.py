@@ -195,7 +195,11 @@ def _item_step(parent: Any, child: object) -> str | None:
     cls = type(parent)
     if issubclass(cls, dict):
         for key in _where(child, _read(dict.values, parent), _read(dict.keys, parent)):
-            return f"[{reprlib.repr(key)}]" if _is_literal(key) else f"[<{type_name(key)}>]"
+            if not _is_literal(key):
+                return f"[<{type_name(key)}>]"
+            # In a message, a backtick would begin a command.
+            literal = reprlib.repr(key).replace("`", r"\x60")
+            return f"[{literal}]"
         if _where(child, _read(dict.keys, parent), count()):
             return ".<key>"
     for base in (list, tuple, deque):

@@ -1,5 +1,6 @@
 """The check, at loading, of the private parts of IPython and ipykernel that the extension relies on."""
 
+import asyncio
 import warnings
 
 import IPython
@@ -58,6 +59,18 @@ def test_a_renamed_local_variable_is_missing(shell, monkeypatch, variable):
     code = code.replace(co_varnames=renamed(code.co_varnames), co_cellvars=renamed(code.co_cellvars))
     monkeypatch.setattr(InteractiveShell.run_cell_async, "__code__", code)
     assert missing_at_loading(shell) == [f"the variable {variable} of InteractiveShell.run_cell_async"]
+
+
+def test_it_loads_from_a_cell_although_a_local_variable_is_missing(shell):
+    shell.extension_manager.unload_extension("gpumagic")
+
+    async def run_cell_async():
+        """Stands for IPython's frame of that name, without its variables."""
+        shell.extension_manager.load_extension("gpumagic")
+
+    run_cell_async.__code__ = run_cell_async.__code__.replace(co_qualname="InteractiveShell.run_cell_async")
+    asyncio.run(run_cell_async())
+    assert "gpumem" in shell.magics_manager.magics["line"]
 
 
 def test_a_method_that_another_package_wraps_is_not_missing(shell, monkeypatch):

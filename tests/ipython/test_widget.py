@@ -171,11 +171,13 @@ def test_reclaim_asks_again_after_another_cell(page):
     assert page.kernel.process_bytes() == before
 
 
-@pytest.mark.parametrize("cell", ["blocking", "awaiting", "on a subshell", "that made the widget"])
+@pytest.mark.parametrize("cell", ["blocking", "awaiting", "beside another", "on a subshell", "that made the widget"])
 def test_reclaim_waits_for_a_running_cell(page, cell):
     make = "mib(64); monitor = gpumagic.Monitor()"
     # Whether a click gets past a running cell depends on ipykernel's version, so this makes sure that one does.
     click = "import threading; threading.Thread(target=monitor.children[-1].children[0].click).start()"
+    if cell == "beside another":
+        click += "; import asyncio; asyncio.get_running_loop().call_soon(get_ipython().run_cell, 'pass')"
     page.run("pass" if cell == "that made the widget" else make)
     release = page.hold(
         "time.sleep(0.02)" if cell in ("blocking", "on a subshell") else "await asyncio.sleep(0.02)",

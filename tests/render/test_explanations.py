@@ -67,3 +67,10 @@ def test_the_note_leaves_out_figures_that_are_unknown():
     note = OutOfMemory("CuPy", None, ledger(outside(None), memory=MEMORY), 0, ())
     assert shown(note)[0] == "Out of memory on GPU 0 · the whole GPU holds 400 MiB · 600 MiB free"
     assert shown(OutOfMemory("CuPy", None, None, 0, (Message("No room."),))) == ["Out of GPU memory", "No room."]
+
+
+def test_the_conditions_that_are_not_listed_are_summed():
+    conditions = tuple(Condition(size * MIB, (f"v{size}",)) for size in range(7, 0, -1))
+    assert "The other 3 MiB is kept by other sets of these holders." in shown(
+        Explanation("x", 28 * MIB, (), conditions)
+    )

@@ -39,3 +39,8 @@ def test_each_gpu_has_a_table_of_its_own():
 def test_a_history_without_a_gpu_or_without_cells_says_so():
     assert shown(History((HOST_ONLY,)))[0] == "No GPU · 1 measured cell"
     assert shown(History(())) == ["No cell has been measured yet. %gpumem on measures them all."]
+
+
+def test_a_cells_backticks_are_its_own():
+    history = History((CellRecord(1, "!echo `date`", 0.1, 0),))
+    assert shown(history)[-1].endswith("!echo `date`")

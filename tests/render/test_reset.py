@@ -88,3 +88,9 @@ def test_pinned_memory_leads_only_where_no_gpu_memory_came_back():
 
 def test_without_a_gpu_deleted_names_are_still_told():
     assert shown(reset(no_gpu_reason="no driver", deleted_names=("a",))) == ["No GPU figures: no driver.", "Deleted a."]
+
+
+def test_an_unknown_row_makes_the_rest_unknown():
+    held = [variable(f"v{size}", size) for size in range(1, 7)]
+    lines = shown(reset(gpu_reset(held=(*held, outside(None)))))
+    assert lines[-1] == "unknown 2 more %gpumem lists them"

@@ -249,3 +249,10 @@ def test_an_object_array_shows_an_item_that_the_collector_does_not_track():
     objects[1] = wanted = bytearray(3)
     walked = Walker([TypeMatcher((bytearray,))], Reach.EVERYTHING, 1000).walk([objects])
     assert [span.array for span in walked.spans] == [wanted]
+
+
+def test_a_backtick_in_a_key_is_spelled_so_that_it_begins_no_command(mib):
+    variables = {"table": {"a`b": mib(1)}}
+    (path,) = paths(variables)
+    assert "`" not in path
+    assert eval(path, variables) is variables["table"]["a`b"]

@@ -57,7 +57,7 @@ def inject(target, fault, after=0):
     original = pkgutil.resolve_name(target)
     calls = []
 
-    def faulty(*arguments):
+    def faulty(*arguments, **keywords):
         calls.append(None)
         if len(calls) == after + 1:
             patch.stop()
@@ -65,7 +65,7 @@ def inject(target, fault, after=0):
                 os.kill(os.getpid(), signal.SIGINT)
             else:
                 raise {"error": RuntimeError("injected"), "interrupt": KeyboardInterrupt()}[fault]
-        return original(*arguments)
+        return original(*arguments, **keywords)
 
     patch = mock.patch(target, faulty)
     patch.start()

@@ -21,8 +21,8 @@ export function ParkBox({ parkings, kernelId, place, owner }: Props) {
     <ActionBox label="Park" steps={parkings} kernelId={kernelId} step={step} owner={owner} confirm={confirm}>
       <p>Its GPU memory moves to host RAM until you run a cell.</p>
       <p>
-        If another process fills the GPU during the move back, the kernel must be restarted. Arrays keep their values
-        only if host RAM had room for a safety copy.
+        If another process fills the GPU during the move back, the kernel must be restarted. You can first save the
+        arrays&apos; values, from a safety copy.
       </p>
     </ActionBox>
   );
