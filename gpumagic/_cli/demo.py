@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 from gpumagic import _simulator
 from gpumagic._core.errors import GpuMagicError
@@ -49,7 +50,7 @@ def _serve(simulated: bool, lab_arguments: Sequence[str]) -> None:
     if sys.platform != "win32" and os.geteuid() == 0 and "--allow-root" not in arguments:
         arguments.append("--allow-root")
     server = import_module("jupyterlab.labapp").LabApp.initialize_server(argv=arguments)
-    server.web_app.settings.setdefault("page_config_data", {})["gpumagicOpenPanel"] = "true"
+    server.web_app.settings.setdefault("page_config_data", {})["gpumagicDemo"] = uuid4().hex
     # Only now is it known which folder the user's configuration serves.
     print(copy_tour(Path(server.root_dir), simulated))
     server.start()

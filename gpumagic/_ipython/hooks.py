@@ -111,12 +111,11 @@ class Hooks:
         cell = self.cells.begin(info)
         with warn_on_fault("start measuring"):
             session = self.active_session
+            # A tool's request, such as an editor's for its view of the variables, is no cell of the user's.
             is_from_tool = hasattr(self.shell, "kernel") and not info.store_history
             if cell.outermost and is_from_tool and not is_cell_of_a_file():
-                # A tool's request, such as an editor's for its view of the variables, is no cell of the user's.
-                if session:
-                    session.tracker.something_ran = True
-            elif session and session.is_tracking and cell.outermost:
+                return
+            if session and session.is_tracking and cell.outermost:
                 session.tracker.track(cell)
             elif self.runtime.libraries():
                 self._note_stack_limits()
@@ -155,10 +154,8 @@ class Hooks:
             return
         if result:
             session.auto_resume.end_cell_of_file(result)
-            return
-        if self.cells.current is None:
-            session.tracker.something_ran = True
-        session.auto_resume.after_request()
+        else:
+            session.auto_resume.after_request()
 
     @_after_cell
     def post_run_cell(self, result: Any) -> None:

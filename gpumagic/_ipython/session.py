@@ -133,7 +133,6 @@ class Session:
 
     def announce_reclaim(self) -> None:
         """Tells the listeners of an empty cell, since they hear only of cells and a Reclaim button runs none."""
-        self.tracker.something_ran = True
         if self.idle_timer:
             # For Jupyter, any message is activity.
             if self.idle_timer.is_acting:

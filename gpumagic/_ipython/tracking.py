@@ -37,7 +37,6 @@ class Tracker:
         self._measurement: Measurement | None = None
         self._sampler: Sampler | None = None
         self._bindings: dict[str, int] = {}
-        self.something_ran = False  # since the last cell
 
     def track(self, cell: Cell) -> None:
         outcome: list[tuple[Report, Measurement]] = []
@@ -52,9 +51,8 @@ class Tracker:
         life_cycle.start()
 
     def _start(self, cell: Cell) -> _TrackedCell:
-        # A widget or a silent request may have changed things between cells, and this cell is not to blame.
-        is_doubtful, self.something_ran = self.something_ran, False
-        if not self._measurement or (is_doubtful and self._has_changed_since(self._measurement)):
+        # A thread, a widget or a tool's request may have changed things between cells, and this cell is not to blame.
+        if not self._measurement or self._has_changed_since(self._measurement):
             self._restart(None)
         if self._measurement:
             self._measurement.resume()

@@ -1,5 +1,6 @@
 import type { JupyterFrontEnd } from '@jupyterlab/application';
 import { Dialog, showDialog, showErrorMessage } from '@jupyterlab/apputils';
+import { ServerConnection } from '@jupyterlab/services';
 
 import { formatList, formatSize, keepUnits } from './format';
 import type { Notebooks } from './kernel/notebooks';
@@ -7,6 +8,9 @@ import { messageOf } from './kernel/request';
 import { type Holder, parkedSize } from './server/holders';
 import type { Monitor } from './server/monitor';
 import type { KernelStatus } from './server/records';
+
+const GONE =
+  'It was renamed, moved or deleted after it was closed. Its kernel still runs: choose it from Kernel › Change Kernel in any notebook, or shut it down.';
 
 /** What the panel does to the rest of the application. */
 export class Actions {
@@ -16,13 +20,18 @@ export class Actions {
     private readonly notebooks: Notebooks,
   ) {}
 
-  open(path: string): void {
+  async open(path: string): Promise<void> {
     // Notebook 7 opens every document in a new tab, and disposes of its widget here, even if that is the one on show.
     const widgetId = this.notebooks.widgetOf(path);
-    if (widgetId === null) {
-      void this.app.commands.execute('docmanager:open', { path });
-    } else {
+    if (widgetId !== null) {
       this.app.shell.activateById(widgetId);
+      return;
+    }
+    try {
+      await this.app.commands.execute('docmanager:open', { path });
+    } catch (error) {
+      const isGone = error instanceof ServerConnection.ResponseError && error.response.status === 404;
+      await showErrorMessage(`Cannot open ${path}`, isGone ? GONE : messageOf(error));
     }
   }
 

@@ -18,6 +18,7 @@ import type { Settings } from './settings';
 import { addStatusItem } from './statusBar';
 
 const PLUGIN_ID = 'gpumagic:panel';
+const DEMO_KEY = 'gpumagic:demo';
 
 async function activate(
   app: JupyterFrontEnd,
@@ -33,7 +34,7 @@ async function activate(
   settings.changed.connect(() => monitor.configure(current()));
 
   const notebooks = new Notebooks(tracker);
-  const connector = new Connector(app.serviceManager.kernels, notebooks);
+  const connector = new Connector(app.serviceManager.kernels, notebooks, monitor);
   const reclaims = new Reclaims(connector, notebooks);
   const parkings = new Parkings(connector, notebooks);
   const offloads = new Offloads(connector, notebooks);
@@ -71,7 +72,10 @@ async function activate(
   if (statusBar) {
     addStatusItem(statusBar, models, () => show());
   }
-  if (PageConfig.getOption('gpumagicOpenPanel').toLowerCase() === 'true') {
+  // Only at the first visit to each demo, after which the user's choices hold.
+  const demo = PageConfig.getOption('gpumagicDemo');
+  if (demo && localStorage.getItem(DEMO_KEY) !== demo) {
+    localStorage.setItem(DEMO_KEY, demo);
     void app.restored.then(() => {
       show();
       notebooks.trackFirst();

@@ -121,6 +121,7 @@ def test_park_and_resume(lab):
     lab.click("Park")
     expect(row).to_contain_text(f"{before} MiB in host RAM")
     expect(lab.panel.get_by_text("This notebook is parked")).to_be_visible()
+    expect(lab.status_item).to_contain_text("parked")
     lab.command("gpumagic:refresh")
     lab.wait_for_queue()
     assert lab.used_mib == 0
@@ -206,6 +207,26 @@ def test_a_double_click_does_not_reach_the_next_row(lab):
     lab.click("Park small.ipynb")
     expect(lab.panel.get_by_role("button", name="Park", exact=True)).to_be_in_viewport(ratio=0.9)
     expect(lab.dialog).to_have_count(0)
+
+
+def test_a_row_stays_in_its_place_until_its_result_has_been_read(lab):
+    lab.server.run(lab.server.open("first.ipynb"), f"{SETUP}\nx = mib(600); del x")
+    lab.server.run(lab.server.open("second.ipynb"), f"{SETUP}\nkeep = mib(100)")
+    names = lab.panel.locator(".gm-Holder .gm-Link")
+    expect(names).to_have_text(["first.ipynb", "second.ipynb"])
+    lab.click("Reclaim from first.ipynb")
+    lab.click("Reclaim")
+    lab.page.mouse.move(0, 0)
+    expect(lab.holder("first.ipynb").locator(".gm-Size").first).to_have_text("200 MiB")
+    assert names.all_text_contents() == ["first.ipynb", "second.ipynb"]
+    lab.click("Close")
+    lab.page.mouse.move(0, 0)
+    expect(names).to_have_text(["second.ipynb", "first.ipynb"])
+
+    # No file has that name, as after a closed notebook was renamed.
+    names.first.click()
+    expect(lab.dialog).to_contain_text("It was renamed, moved or deleted")
+    lab.dialog.get_by_role("button").last.click()
 
 
 def test_escape_cancels_a_command_from_the_palette(lab):

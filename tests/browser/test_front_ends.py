@@ -40,7 +40,7 @@ def test_notebook_7(start_lab, simulated):
 def test_the_demo_opens_the_panel_and_fits_its_width(start_lab, simulated, folder):
     config = folder / "jupyter_config_dir/labconfig/page_config.json"
     config.parent.mkdir(parents=True)
-    config.write_text('{"gpumagicOpenPanel": "true"}')
+    config.write_text('{"gpumagicDemo": "first"}')
     lab = start_lab(simulated)
     name = name_of_copy(simulated=True)
     lab.write(name, f"{SETUP}\nx = mib(128)", f"%%gpumem --lines\ny = mib(300); del y  #{' and so on' * 20}")
@@ -59,3 +59,12 @@ def test_the_demo_opens_the_panel_and_fits_its_width(start_lab, simulated, folde
     assert report.evaluate("node => node.scrollWidth <= node.clientWidth")
     # Only a space of the ordinary kind lets a line end.
     assert not re.search(r"\d [KMG]iB", report.locator("div:has(> b)").first.text_content())
+
+    lab.command("gpumagic:untrack")
+    expect(lab.track_button).to_be_visible()
+    lab.save()
+    lab.visit(f"lab/tree/{name}")
+    lab.show_panel()
+    lab.wait_for_kernel(name)
+    lab.wait_for_queue()
+    expect(lab.track_button).to_be_visible()

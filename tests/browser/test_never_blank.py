@@ -52,6 +52,7 @@ def test_each_fault_of_the_driver_in_turn(start_lab, nvidia, cuda_pid):
     for function in ("GetMemoryInfo_v2", "GetMemoryInfo", "GetComputeRunningProcesses_v3"):
         nvidia.fail(f"nvmlDevice{function}", pynvml.NVML_ERROR_GPU_IS_LOST)
     expect(lab.panel.get_by_role("alert")).to_contain_text("The driver has lost this GPU, which needs a reset")
+    expect(lab.status_item).to_have_text("GPU: no figures")
 
 
 def test_server_extension_missing(start_lab, simulated, folder):
@@ -74,6 +75,9 @@ def test_a_lost_connection_looks_stale_and_recovers(start_lab, simulated):
     expect(lab.status_item).to_contain_text("stale")
     expect(lab.panel.locator(".gm-mod-stale .gm-Ledger")).to_contain_text("312 MiB")
     expect(lab.panel).to_contain_text("There is no connection to the kernel")
+    lab.click("Reclaim…")
+    expect(lab.reclaim_box).to_contain_text("There is no connection to the kernel. Reclaim waits")
+    lab.click("Cancel")
 
     for file in (lab.server.folder / "jupyter_runtime_dir").glob("jpserver-*"):
         file.unlink()

@@ -24,10 +24,10 @@ def test_a_marker_finds_its_cell(lab):
     expect(target).not_to_be_in_viewport()
     expect(lab.panel.locator(".gm-Marker")).to_have_count(2)
 
-    lab.click("Go to Cell [2] · +256 MiB · weights")
+    lab.click("Go to Cell [2] · +456 MiB · weights · +256 MiB in use")
     expect(target).to_be_in_viewport()
     expect(target).to_contain_class("jp-mod-active")
-    lab.click("Go to Cell [4] · −256 MiB · weights")  # noqa: RUF001
+    lab.click("Go to Cell [4] · −256 MiB · weights · into the cache")  # noqa: RUF001
     expect(lab.cells.filter(has_text="del weights")).to_be_in_viewport()
 
 
@@ -160,6 +160,15 @@ def test_a_reopened_notebook_is_tracked_as_it_was_left(lab):
     lab.visit()
     expect(lab.row("x")).to_be_visible()
     expect(lab.row("x")).to_have_text("128 MiB")
+
+    # The kernel restarts while no page is there to see it.
+    kernel_id = lab.server.json("GET", "api/sessions")[0]["kernel"]["id"]
+    lab.page.goto("about:blank")
+    lab.server.json("POST", f"api/kernels/{kernel_id}/restart", {})
+    lab.visit()
+    expect(lab.panel).to_contain_text("Tracking is on")
+    lab.wait_for_kernel("kept.ipynb")
+    lab.run(0)
 
     lab.command("gpumagic:untrack")
     lab.close_and_reopen("kept.ipynb")

@@ -32,7 +32,7 @@ def page_config(server):
 
 def test_the_simulated_demo_opens_the_tour_and_cleans_up(launch, nvidia):
     server = launch(demo_command("--simulate"), nvidia.environment)
-    assert page_config(server)["gpumagicOpenPanel"] == "true"
+    assert page_config(server)["gpumagicDemo"]
     eventually(lambda: "/lab/tree/gpumagic-tour-simulated.ipynb?token=" in server.log)
     copy = server.folder / "gpumagic-tour-simulated.ipynb"
     first_cell = "".join(json.loads(copy.read_text())["cells"][1]["source"])

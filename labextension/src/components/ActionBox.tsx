@@ -2,7 +2,7 @@ import { Button } from '@jupyterlab/ui-components';
 import React, { type ReactNode, useEffect, useRef } from 'react';
 
 import { asSentence } from '../format';
-import type { CommonStep } from '../kernel/steps';
+import type { CommonStep, Steps } from '../kernel/steps';
 import { Prose } from './Prose';
 
 const ACTION = {
@@ -24,7 +24,7 @@ const ASKING = {
 
 interface Props {
   label: string;
-  steps: { dismiss(kernelId: string): void; takeWishForFocus(kernelId: string): boolean };
+  steps: Pick<Steps<never>, 'dismiss' | 'isCutOff' | 'takeWishForFocus'>;
   kernelId: string;
   /** The box is scrolled into view whenever this changes. */
   step: CommonStep | { stage: 'confirming' | 'done' };
@@ -36,7 +36,10 @@ interface Props {
   children: ReactNode;
 }
 
-function textOf(step: Props['step']): string | null {
+function textOf(step: Props['step'], isCutOff: boolean): string | null {
+  if (step.stage === 'asking' && isCutOff) {
+    return `There is no connection to the kernel. ${ACTION[step.request]} waits until it is back.`;
+  }
   if (step.stage === 'asking') {
     return step.isQueued
       ? `The kernel is busy. ${ACTION[step.request]} waits until its cells have run.`
@@ -63,8 +66,9 @@ export function ActionBox({ label, steps, kernelId, step, owner, confirm, childr
     box.current?.scrollIntoView({ block: 'nearest' });
   }, [steps, kernelId, step]);
 
-  const text = textOf(step);
-  const canDismiss = step.stage !== 'asking' || step.isQueued || step.request === 'preview';
+  const isCutOff = steps.isCutOff(kernelId);
+  const text = textOf(step, isCutOff);
+  const canDismiss = step.stage !== 'asking' || step.isQueued || isCutOff || step.request === 'preview';
   const onKeyDown = (event: React.KeyboardEvent) => {
     if (event.key === 'Escape' && canDismiss) {
       steps.dismiss(kernelId);

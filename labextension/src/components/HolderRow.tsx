@@ -93,7 +93,11 @@ export function HolderRow(props: Props) {
         {path === undefined ? (
           <span className="gm-Name">{name}</span>
         ) : (
-          <button className="gm-Name gm-mod-whole gm-Link" title={`Open ${path}`} onClick={() => actions.open(path)}>
+          <button
+            className="gm-Name gm-mod-whole gm-Link"
+            title={`Open ${path}`}
+            onClick={() => void actions.open(path)}
+          >
             {name}
           </button>
         )}
@@ -109,8 +113,12 @@ export function HolderRow(props: Props) {
         {!only &&
           processes.map(process => (
             <div key={`${process.gpuLabel} ${process.pid}`} className="gm-Line gm-Detail">
-              <span className="gm-Name" title={process.command ?? undefined}>
-                {joinFacts(namesGpus && process.gpuLabel, isFamily && process.name, isFamily && `PID ${process.pid}`)}
+              <span className="gm-Name gm-mod-whole" title={process.command ?? undefined}>
+                {joinFacts(
+                  namesGpus && process.gpuLabel,
+                  isFamily && process.name,
+                  isFamily && `PID\u00a0${process.pid}`,
+                )}
               </span>
               <span className="gm-Size">{formatSize(process.size_bytes)}</span>
             </div>

@@ -31,8 +31,8 @@ function hintFor({ kernel, isOn, isQueued, events, snapshot }: Tracking, isCutOf
   if (!isOn) {
     return 'Track this notebook to see which variables hold GPU memory, and which cell allocated it.';
   }
-  if (isCutOff && snapshot) {
-    return 'There is no connection to the kernel, so these figures may be out of date.';
+  if (isCutOff && (snapshot || isQueued)) {
+    return `There is no connection to the kernel${snapshot ? ', so these figures may be out of date' : ''}.`;
   }
   if (isQueued) {
     return 'The kernel is busy. Its memory is read when its cells have run.';

@@ -1,8 +1,8 @@
 import React from 'react';
 
-import { formatDelta } from '../format';
+import { formatDelta, keepUnits } from '../format';
 import type { Marker } from '../kernel/tracking';
-import { cellName, deltaOf } from './markers';
+import { cellName, deltaOf, detailOf } from './markers';
 
 const SHOWN = 5;
 
@@ -19,8 +19,8 @@ export function RecentCells({ markers, onReveal }: { markers: Marker[]; onReveal
         .toReversed()
         .map(marker => (
           <button key={marker.serial} className="gm-Line gm-Link" onClick={() => onReveal(marker.cellId)}>
-            <span className="gm-Name">
-              {cellName(marker)} <span className="gm-Detail">{marker.names.join(', ')}</span>
+            <span className="gm-Name gm-mod-whole">
+              {cellName(marker)} <span className="gm-Detail">{keepUnits(detailOf(marker))}</span>
             </span>
             <span className="gm-Size">{formatDelta(deltaOf(marker))}</span>
           </button>

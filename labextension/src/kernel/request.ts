@@ -130,9 +130,9 @@ export async function askWhenFree<Action extends keyof Answers>(
 }
 
 /** Runs no code, since every kernel is asked this, and some start a cluster at their first execution. */
-export async function isTracked(kernel: Kernel.IKernelConnection): Promise<boolean> {
-  const { content } = await kernel.requestCommInfo({ target_name: CHANNEL });
-  return content.status === 'ok' && CHANNEL in content.comms;
+export async function readTracking(kernel: Kernel.IKernelConnection): Promise<{ isOn: boolean; process: string }> {
+  const { content, header } = await kernel.requestCommInfo({ target_name: CHANNEL });
+  return { isOn: content.status === 'ok' && CHANNEL in content.comms, process: header.session };
 }
 
 export function messageOf(error: unknown): string {

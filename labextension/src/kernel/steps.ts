@@ -31,6 +31,10 @@ export class Steps<Step extends { stage: 'confirming' | 'done' }> {
     return entry?.place === place ? entry.step : null;
   }
 
+  isCutOff(kernelId: string): boolean {
+    return this.connector.isCutOff(kernelId);
+  }
+
   /** True once after each click or command, so that a late answer never takes the focus from a cell. */
   takeWishForFocus(kernelId: string): boolean {
     const entry = this.entries.get(kernelId);

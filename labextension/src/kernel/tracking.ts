@@ -4,7 +4,7 @@ import { Signal } from '@lumino/signaling';
 
 import { KernelEvents } from './events';
 import { type CellReport, type Change, CHANNEL, type Snapshot, type Stopped } from './records';
-import { ask, isTracked, messageOf } from './request';
+import { ask, messageOf, readTracking } from './request';
 
 const MOST_MARKERS = 200;
 
@@ -19,6 +19,7 @@ export interface Marker extends Change {
 /**
  * Follows one notebook's ledger. Only the kernel knows whether tracking is on: it is asked at each connection, and tells
  * every page of a change. A new process knows nothing, so a page that had tracking on turns it on there.
+ * The tab notes which process it was tracking, so that this also holds if it is reloaded during the restart.
  */
 export class Tracking {
   readonly changed = new Signal<this, void>(this);
@@ -78,7 +79,23 @@ export class Tracking {
 
   private turnOff(): void {
     this.isOn = false;
+    sessionStorage.removeItem(this.storageKey);
     this.forget();
+  }
+
+  private get storageKey(): string {
+    return `gpumagic:tracked:${this.session.session?.kernel?.id ?? ''}`;
+  }
+
+  /** Says what to ask the kernel for: its ledger if it is tracking, or to begin again if it has been restarted. */
+  private async check(kernel: Kernel.IKernelConnection): Promise<'read' | 'track' | null> {
+    const { isOn, process } = await readTracking(kernel);
+    if (isOn) {
+      sessionStorage.setItem(this.storageKey, process);
+      return 'read';
+    }
+    const tracked = sessionStorage.getItem(this.storageKey);
+    return tracked !== null && tracked !== process ? 'track' : null;
   }
 
   private forget(): void {
@@ -123,11 +140,10 @@ export class Tracking {
     const options = { onQueued: (isQueued: boolean) => update({ isQueued }) };
     try {
       let snapshot = null;
-      if (kind === 'track') {
-        snapshot = await ask(kernel, 'track', options);
-      } else if (await isTracked(kernel)) {
+      const action = kind === 'track' ? kind : await this.check(kernel);
+      if (action) {
         update({ isOn: true });
-        snapshot = await ask(kernel, 'read', options);
+        snapshot = await ask(kernel, action, options);
       }
       if (snapshot) {
         update({ snapshot, error: null });
@@ -151,6 +167,7 @@ export class Tracking {
       this.turnOff();
       return;
     }
+    sessionStorage.setItem(this.storageKey, message.header.session);
     const cell = { time: Date.now(), cellId: report.cell_id, executionCount: report.execution_count };
     const markers = report.changes.map(change => ({ ...change, ...cell, serial: this.serial++ }));
     this.markers = [...this.markers, ...markers].slice(-MOST_MARKERS);

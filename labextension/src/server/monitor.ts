@@ -23,6 +23,7 @@ export class Monitor {
   readonly history = new History();
   status: Status | null = null;
   fault: Fault | null = null;
+  hasSeenGpu = false;
   /** When the GPUs were last read, by this browser's clock. */
   readAt = 0;
   /** When the last attempt ended, well or not. */
@@ -88,6 +89,7 @@ export class Monitor {
       this.kernelLeft.emit(kernelId);
     }
     this.status = answer;
+    this.hasSeenGpu ||= answer.gpus.length > 0;
     this.fault = null;
     this.readAt = now - 1000 * answer.age_seconds;
     if (!this.isStale) {
