@@ -13,15 +13,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 from packaging.version import InvalidVersion, Version
+from traitlets.config import Application
 
 from gpumagic._core.units import format_list
+from gpumagic._device.checkpoint import has_checkpoints
 from gpumagic._device.processes import sees_host_pids
 from gpumagic._libraries.imported import ADAPTERS, adapter_class
 from gpumagic._records.status import Check, Diagnosis
 from gpumagic._setup.gpu_monitor import open_monitor
+from gpumagic._setup.settings import SECTION, file_that_sets, problems_in
 from gpumagic._status import GpuReading, Reading, read_once
 
 _FIRST_GOOD_IN_CONTAINERS = (565, 57)
+_FIRST_TO_PARK = 570
 # The first driver that runs each major version of CUDA.
 FIRST_DRIVERS = {12: 525, 13: 580}
 
@@ -38,6 +42,8 @@ def diagnose() -> Diagnosis:
         *_guarded("driver", lambda: check_driver(reading)),
         *_guarded("bindings", lambda: [check_nvml_bindings(), check_cuda_bindings(reading.driver_version)]),
         *_guarded("array libraries", lambda: check_libraries(reading.driver_version)),
+        *_guarded("parking", lambda: check_parking(reading)),
+        *_guarded("settings", lambda: [check_settings()]),
         *_guarded("server extension", lambda: [check_server_extension()]),
         *_guarded("side panel", lambda: [check_panel()]),
         *_guarded("widget", lambda: [check_widget()]),
@@ -235,6 +241,42 @@ def _check_other(package: str, subject: str) -> Check:
     if package == "tensorflow":
         return Check(subject, "note", f"{version}: its memory is counted, but its tensors cannot be named")
     return Check(subject, "ok", version)
+
+
+def check_parking(reading: Reading) -> Iterator[Check]:
+    """Says whether this machine can park a kernel. What the kernel holds can still rule it out."""
+    if not reading.gpus:
+        return
+    if not has_checkpoints():
+        obstacle = "the driver can only do it on Linux, and not under WSL2"
+    elif is_older(reading.driver_version, (_FIRST_TO_PARK,)):
+        obstacle = f"it needs driver {_FIRST_TO_PARK} or later"
+    elif is_older(installed("cuda-bindings") or "0", (12, 8)):
+        obstacle = "it needs cuda-bindings 12.8 or later"
+    elif any(card.memory is None or card.sizes is None for card in reading.gpus):
+        obstacle = "resuming could not check for room without the driver's memory figures"
+    else:
+        yield Check("parking", "ok", "possible on this machine")
+        return
+    yield Check("parking", "note", f"not possible, since {obstacle}", "`%gpupark --offload` still moves the arrays")
+
+
+def check_settings() -> Check:
+    """Checks the settings that a kernel with the default profile would load."""
+    from IPython.core.application import ENV_CONFIG_DIRS, SYSTEM_CONFIG_DIRS
+    from IPython.paths import get_ipython_dir
+
+    application = Application(raise_config_file_errors=True)
+    folders = [str(Path(get_ipython_dir(), "profile_default")), *ENV_CONFIG_DIRS, *SYSTEM_CONFIG_DIRS]
+    for name in ("ipython_config", "ipython_kernel_config"):
+        application.load_config_file(name, folders)
+    section = application.config[SECTION]
+    problems = problems_in(section)
+    if problems:
+        files = {file_that_sets(name, application.loaded_config_files) for name in problems}
+        return Check("settings", "fault", "; ".join(problems.values()), f"correct {format_list(sorted(files))}")
+    listed = ", ".join(f"{name} = {value!r}" for name, value in section.items())
+    return Check("settings", "ok", listed or "the defaults")
 
 
 def check_server_extension() -> Check:

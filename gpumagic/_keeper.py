@@ -78,7 +78,10 @@ def _verdict(gpu_monitor: GpuMonitor, gpu: Gpu, size: int, readings: Sequence[De
 def _holders(gpu_monitor: GpuMonitor, gpu: Gpu) -> str:
     sizes_by_pid = gpu_monitor.processes(gpu) or {}
     largest_first = sorted(sizes_by_pid.items(), key=lambda entry: -(entry[1] or 0))
-    names = [f"{processes.name_of(pid) or 'unknown'} (PID {pid}, {format_size(size)})" for pid, size in largest_first]
+    names = []
+    for pid, size in largest_first:
+        name = processes.notebook_of(pid) or processes.name_of(pid) or "unknown"
+        names.append(f"{name} (PID {pid}, {format_size(size)})")
     return f"\nThe GPU is held by {format_list(names)}; `gpumagic ps` in a terminal says more." if names else ""
 
 

@@ -8,7 +8,7 @@ import sys
 import pynvml
 import pytest
 
-from gpumagic._doctor import check_driver, check_panel
+from gpumagic._doctor import check_driver, check_panel, check_parking
 from gpumagic._records.devices import DeviceMemory, Gpu, GpuStats
 from gpumagic._status import GpuReading, Reading
 from tests.support.kernels import MIB
@@ -143,3 +143,20 @@ def test_it_never_initialises_cuda(start_kernel, kind):
     assert kernel.value("sorted({'cupy', 'torch', 'jax'} & __import__('sys').modules.keys())") == []
     kernel.run("from cuda.bindings import driver")
     assert kernel.value("driver.cuDeviceGetCount()[0].name") == "CUDA_ERROR_NOT_INITIALIZED"
+
+
+def test_the_settings_are_checked(clinic):
+    file = "ipythondir/profile_default/ipython_config.py"
+    assert clinic.rows()["settings"] == "ok: the defaults"
+    clinic.write(file, "c.GpuMagics.idle_park = '60'\nc.GpuMagics.idle_reclam = 5")
+    finding = clinic.rows()["settings"]
+    assert finding.startswith("FAULT: GpuMagics.idle_park: '60' could mean 60s, 60m or 60h")
+    assert finding.endswith(f"(did you mean idle_reclaim?); correct {clinic.folder / file}")
+
+
+@pytest.mark.parametrize(("version", "verdict"), [("580.00", "ok"), ("565.57", "note")])
+def test_it_says_whether_this_machine_can_park(version, verdict):
+    card = GpuReading(Gpu(0, "GPU-0", "T4"), DeviceMemory(MIB, 0, MIB), GpuStats(None, None, None, None), {}, {})
+    (check,) = check_parking(Reading(0, None, version, [card]))
+    assert check.verdict == verdict
+    assert ("needs driver 570" in check.finding) == (verdict == "note")

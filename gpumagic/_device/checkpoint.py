@@ -17,6 +17,11 @@ _SHARED_WITH_OTHERS = ("/dev/shm/cuda.shm.", "/dev/shm/nccl-")
 _LOCK_TIMEOUT_MS = 10_000
 
 
+def has_checkpoints() -> bool:
+    """Says whether the driver can checkpoint a process on this operating system."""
+    return sys.platform == "linux" and "microsoft" not in platform.release().lower()
+
+
 class ProcessCheckpoint:
     """`Checkpoint` for real cards. Another process than the target can restore it, after cuInit."""
 
@@ -25,7 +30,7 @@ class ProcessCheckpoint:
         self._cuda = bindings()
 
     def obstacle(self) -> str:
-        if sys.platform != "linux" or "microsoft" in platform.release().lower():
+        if not has_checkpoints():
             return "the driver can only do this on Linux, and not under WSL2"
         if checked(self._cuda.cuDriverGetVersion()) < _FIRST_CUDA_VERSION:
             return "it needs NVIDIA driver 570 or later"

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from operator import itemgetter
 from pathlib import Path
 from tempfile import gettempdir
@@ -128,7 +128,8 @@ def _idle_status(note: dict[str, Any]) -> IdleStatus:
     seconds = note["parks_in_seconds"]
     if seconds is not None:
         seconds = round(max(0.0, note["written"] + seconds - time.time()), 1)
-    return IdleStatus(seconds, note["above_percent"], note["has_freed"], note["refusal"], note["busy_with"])
+    others = {field.name: note[field.name] for field in fields(IdleStatus) if field.name != "parks_in_seconds"}
+    return IdleStatus(seconds, **others)
 
 
 def idle_processes() -> dict[int, IdleStatus]:

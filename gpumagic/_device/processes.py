@@ -51,6 +51,21 @@ def name_of(pid: int) -> str | None:
     return _ask(lambda: psutil.Process(pid).name())
 
 
+def notebook_of(pid: int) -> str | None:
+    """Gives the file name of the notebook that one of this user's kernels was started for, or None."""
+
+    def read() -> str | None:
+        process = psutil.Process(pid)
+        # A kernel's children inherit its environment, but not its command.
+        if not (_is_ours(process) and any("ipykernel" in argument for argument in process.cmdline()[:4])):
+            return None
+        path = process.environ().get("JPY_SESSION_NAME", "")
+        # If it has been renamed since, the name would mislead.
+        return Path(path).name if path.endswith(".ipynb") and Path(path).exists() else None
+
+    return _ask(read)
+
+
 def command_of(pid: int) -> str | None:
     """Gives a process's command line, or None for another user's process, whose arguments may hold secrets."""
 

@@ -1,5 +1,6 @@
 """Decides what a parked kernel does with each cell, and parks at the end of one."""
 
+import ast
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -15,9 +16,10 @@ from gpumagic._core.interrupts import gets_signals
 from gpumagic._heap.roots import Namespace
 from gpumagic._ipython.cells import Cells
 from gpumagic._ipython.errors import fail_cell, without_traceback
-from gpumagic._ipython.internals import has_message_handlers, last_error_kept, register_first
+from gpumagic._ipython.internals import has_message_handlers, last_error_kept, register_first, starts_debugger
 from gpumagic._ipython.output import say, show
-from gpumagic._ipython.parked_requests import PARKED, RequestBlockers, runs_while_parked
+from gpumagic._ipython.parked_cells import runs_while_parked
+from gpumagic._ipython.parked_editor import PARKED, ParkedEditor
 from gpumagic._ipython.parked_widgets import WidgetMessages
 from gpumagic._ipython.progress import progress_in
 from gpumagic._libraries.protocol import Libraries
@@ -109,8 +111,7 @@ class AutoResume:
             self._request_blockers = ExitStack()
             if self.widgets:
                 self._request_blockers.callback(self.widgets.run_waiting)
-            for shield in RequestBlockers(self._shell, self._runtime).all():
-                self._request_blockers.enter_context(shield)
+            self._request_blockers.enter_context(ParkedEditor(self._shell, self._runtime).installed())
             # First, since another extension's hook may use the GPU.
             register_first(self._shell, "pre_run_cell", self._admit)
         elif self._request_blockers and not self._runtime.suspension:
@@ -176,8 +177,13 @@ class AutoResume:
                 self._refusal = "Interrupted while resuming. Nothing is lost, and the cell did not run."
                 self._is_interrupted = True
 
-    def raise_if_refused(self) -> None:
+    def raise_if_refused(self, request: ast.Module) -> None:
         """Keeps a request from running. It is called while IPython transforms its code."""
+        if self._runtime.suspension and starts_debugger(request):
+            # The user has clicked. Even without room, the debugger can start, and then says that it reads no values.
+            with suppress(GpuMagicError):
+                self.resume(no_progress)
+            return
         interrupted, self._is_interrupted = self._is_interrupted, False
         if interrupted or (self._runtime.suspension and self._refusal):
             self._kept_error.enter_context(last_error_kept(self._shell))

@@ -11,7 +11,7 @@ from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.errors import plain_errors
 from gpumagic._ipython.idle_timer import set_timer
 from gpumagic._ipython.output import deliver, hint_at_cluster, say, show
-from gpumagic._ipython.parsers import LINE, wants_cluster
+from gpumagic._ipython.parsers import LINE, OFFLOAD, wants_cluster
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.session import Session
 from gpumagic._ipython.why import explain
@@ -134,6 +134,9 @@ class Commands:
         self._show_change(flags, report)
 
     def _value_of(self, expression: str) -> object:
+        flag = f"--{expression.lower()}"
+        if OFFLOAD.has_flag(flag) and expression not in self._shell.user_ns:
+            raise BadArgument(f"there is no variable {expression!r}; did you mean {flag}?")
         try:
             return eval(expression, self._shell.user_global_ns, self._shell.user_ns)
         except Exception as error:

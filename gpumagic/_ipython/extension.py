@@ -37,7 +37,7 @@ def _transforming_cells(shell: Any, hooks: Hooks) -> AbstractContextManager[None
 
     def transform(node: Any) -> Any:
         if hooks.active_session:
-            hooks.session.auto_resume.raise_if_refused()
+            hooks.session.auto_resume.raise_if_refused(node)
         return with_loop(transform_ast(node))
 
     return replaced(shell, "transform_ast", transform)

@@ -110,7 +110,7 @@ class IdleTimer:
 
     def _tell(self, resumed: ParkReport | None) -> None:
         report, self._news = self._news, None
-        show(news(report, resumed) if report else view(resumed))
+        show(news(report, resumed, self.settings) if report else view(resumed))
 
     @contextmanager
     def _widget_in_use(self) -> Iterator[None]:
@@ -156,7 +156,7 @@ class IdleTimer:
             seconds_left = max(0.0, park_seconds - self._idle_seconds())
         has_freed = news is not None and news.freed_bytes > 0
         refusal = news.refusal if news else ""
-        return IdleStatus(seconds_left, self.settings.above_percent, has_freed, refusal, self._busy_with)
+        return IdleStatus(seconds_left, self.settings.above_percent, has_freed, refusal, self._busy_with, park_seconds)
 
     def _publish(self, status: IdleStatus | None) -> None:
         if os.name == "posix" and (status or self._is_published):

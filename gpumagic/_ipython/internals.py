@@ -3,6 +3,7 @@
 A name that is added to the code here belongs in the check too.
 """
 
+import ast
 import inspect
 import sys
 import warnings
@@ -40,6 +41,7 @@ _SHELL_ATTRIBUTES = (
 )
 _KERNEL_ATTRIBUTES = ("shell_handlers", "comm_manager.comms")
 
+_DEBUG_READS = ("inspectVariables", "richInspectVariables", "variables")
 _MOST_FRAMES_TO_CALLER = 8  # with room for a kernel's own `run_cell` and `run_cell_async`
 _UNDERSCORES = ("_", "__", "___")
 _SYS_NAMES = ("last_exc", "last_value", "last_traceback", "last_type")
@@ -339,6 +341,37 @@ def comm_messages_through(kernel: Any, wrapper: Callable[..., Any]) -> Iterator[
         yield
     finally:
         handlers["comm_msg"] = handler
+
+
+def starts_debugger(cell: ast.Module) -> bool:
+    """Says whether this is the silent request by which ipykernel starts its debugger."""
+    if len(cell.body) != 2 or not isinstance(cell.body[0], ast.Import):
+        return False
+    return ast.unparse(cell).startswith("import debugpy\ndebugpy.listen(")
+
+
+@contextmanager
+def debug_requests_answered_by(shell: Any, body_for: Callable[[str], dict[str, Any] | None]) -> Iterator[None]:
+    """Answers the debugger's requests for variables with `body_for(command)`, unless that gives None."""
+
+    async def answer(handler: Any, request: dict[str, Any]) -> Any:
+        command = request["command"]
+        body = body_for(command)
+        if body is None:
+            return await handler(request)
+        reply = {"type": "response", "seq": request["seq"], "request_seq": request["seq"], "command": command}
+        return {**reply, "success": True, "body": body}
+
+    debugger = getattr(getattr(shell, "kernel", None), "debugger", None)
+    tables = [getattr(debugger, name, {}) for name in ("static_debug_handlers", "started_debug_handlers")]
+    originals = [(table, command, table[command]) for table in tables for command in _DEBUG_READS if command in table]
+    for table, command, handler in originals:
+        table[command] = partial(answer, handler)
+    try:
+        yield
+    finally:
+        for table, command, handler in originals:
+            table[command] = handler
 
 
 def comms_of(kernel: Any) -> Any:

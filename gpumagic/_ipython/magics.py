@@ -1,22 +1,24 @@
 """The magics and their settings. They parse their flags, and leave the rest to `Commands`."""
 
-import math
 import re
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
-from traitlets import Bool, Float, Int, TraitError, TraitType, observe
-from traitlets.config import Config
+from traitlets import observe
+from traitlets.config import Application, Config
 
-from gpumagic._core.errors import BadArgument
-from gpumagic._core.units import parse_duration
 from gpumagic._ipython import parsers
 from gpumagic._ipython.header import is_header_call
 from gpumagic._ipython.hooks import Hooks
 from gpumagic._process.runtime import Settings
 from gpumagic._records.idle import IdleSettings
+from gpumagic._setup.settings import SECTION, Options, file_that_sets, problems_in
 
 if TYPE_CHECKING:
     from gpumagic._ipython.commands import Commands
@@ -29,23 +31,11 @@ _IDLE_SETTINGS = ("idle_reclaim", "idle_park", "idle_offload", "idle_above_perce
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Duration(TraitType):  # type: ignore[type-arg]  # It is not generic in traitlets 5.7.
-    """Takes text such as "30m", or seconds as Jupyter's own settings do. Its value is in seconds, and 0 for off."""
-
-    default_value = 0.0
-    info_text = "a time such as '30m', a number of seconds, or 'off'"
-
-    def validate(self, owner: Any, value: object) -> float:
-        if not value:
-            return 0.0
-        try:
-            if isinstance(value, str):
-                return parse_duration(value)
-        except BadArgument as error:
-            raise TraitError(f"GpuMagics.{self.name}: {error}") from None
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < math.inf:
-            raise TraitError(f"GpuMagics.{self.name} must be {self.info_text}, not {value!r}")
-        return float(value)
+def _drop_bad_settings(section: Config) -> None:
+    """Leaves out each setting that cannot be used, with a warning. The magics must load all the same."""
+    for name, problem in problems_in(section).items():
+        del section[name]
+        warnings.warn(f"{problem}. gpumagic goes on without that setting.", RuntimeWarning, stacklevel=1)
 
 
 def _documented_by(parser: parsers.Parser) -> Callable[[Function], Function]:
@@ -57,34 +47,24 @@ def _documented_by(parser: parsers.Parser) -> Callable[[Function], Function]:
 
 
 @magics_class
-class GpuMagics(Magics):
+class GpuMagics(Magics, Options):
     """%%gpumem, %gpumem, %gpureset, %gpuoffload, %gpupark and %gpuresume."""
-
-    top = Int(Settings.top, min=0, help="How many holders a report lists.").tag(config=True)
-    walk_limit = Int(Settings.walk_limit, min=1, help="How many objects a search for holders may look at.").tag(
-        config=True
-    )
-    sample_interval = Float(
-        Settings.sample_interval, min=0.001, max=3600, help="Seconds between samples for a peak."
-    ).tag(config=True)
-    history_length = Int(Settings.history_length, min=0, help="How many cells the history keeps.").tag(config=True)
-    explain_oom = Bool(Settings.explain_oom, help="Whether a note follows an out-of-memory error.").tag(config=True)
-    idle_reclaim = Duration(help="Empty the caches once the kernel has been idle this long, as in '10m'.").tag(
-        config=True
-    )
-    idle_park = Duration(help="Park once the kernel has been idle this long, as in '1h'.").tag(config=True)
-    idle_offload = Bool(False, help="Whether an idle kernel offloads its arrays before it parks.").tag(config=True)
-    idle_above_percent = Int(0, min=0, max=99, help="An idle kernel acts only while its GPU is fuller.").tag(
-        config=True
-    )
 
     def __init__(self, shell: Any, hooks: Hooks) -> None:
         self.hooks = hooks
+        _drop_bad_settings(shell.config[SECTION])
         super().__init__(shell)
-        # Only now, since a bad setting must leave no timer behind.
-        self.observe(self._set_idle_timer, _IDLE_SETTINGS)
+        self._is_offload_from_flag = False
+        self._idle_source = self._source_of_idle_parking() if self.idle_park else ""
+        self.observe(self._note_idle_change, _IDLE_SETTINGS)
         if self.idle_reclaim or self.idle_park:
-            self._set_idle_timer()
+            self._commands().set_idle_timer(self._idle_settings())
+
+    def _source_of_idle_parking(self) -> str:
+        files = Application.instance().loaded_config_files if Application.initialized() else []
+        with suppress(OSError):
+            return file_that_sets("idle_park", files)
+        return ""
 
     def _commands(self) -> "Commands":
         # Late, to keep %load_ext quick.
@@ -93,10 +73,30 @@ class GpuMagics(Magics):
         return Commands(self.hooks.session)
 
     def _idle_settings(self) -> IdleSettings:
-        return IdleSettings(self.idle_reclaim, self.idle_park, self.idle_offload, self.idle_above_percent)
+        times = (self.idle_reclaim, self.idle_park)
+        settings = IdleSettings(*times, self.idle_offload, self.idle_above_percent, self._idle_source)
+        if not self._idle_source:
+            return settings
+        # The profile's file of the same name is read after it.
+        own_file = Path(self.hooks.shell.profile_dir.location, Path(self._idle_source).with_suffix(".py").name)
+        return replace(settings, own_file=str(own_file))
 
-    def _set_idle_timer(self, change: Any = None) -> None:
+    def _note_idle_change(self, change: Any) -> None:
+        if change["name"] == "idle_offload":
+            self._is_offload_from_flag = False
+        elif change["name"] == "idle_park" and change["new"]:
+            self._idle_source = ""
         self._commands().set_idle_timer(self._idle_settings())
+
+    def set_idle_parking(self, seconds: float, *, offload: bool = False) -> IdleSettings:
+        """Sets the idle time, with 0 for off. Without `offload`, a configured `idle_offload` stays."""
+        is_configured = self.idle_offload and not self._is_offload_from_flag
+        # As %config does. Otherwise that, or %reload_ext, would bring the profile's values back.
+        change = Config(GpuMagics={"idle_park": seconds, "idle_offload": offload or is_configured})
+        self.hooks.shell.config.merge(change)
+        self.update_config(change)
+        self._is_offload_from_flag = offload and not is_configured
+        return self._idle_settings()
 
     @observe(*Settings.__dataclass_fields__)
     def _pass_on(self, change: Any) -> None:
@@ -160,11 +160,8 @@ class GpuMagics(Magics):
             parsers.PARK.error("--force does not go with --idle, since an idle kernel never risks a value")
         if not self.hooks.session.can_idle:
             parsers.PARK.error("--idle needs a Jupyter kernel, since nothing can run while this shell waits for input")
-        # As %config does. Otherwise that, or %reload_ext, would bring the profile's values back.
-        change = Config(GpuMagics={"idle_park": flags.idle, "idle_offload": flags.offload})
-        self.hooks.shell.config.merge(change)
-        self.update_config(change)
-        self._commands().show_idle_plan(self._idle_settings())
+        settings = self.set_idle_parking(flags.idle, offload=flags.offload)
+        self._commands().show_idle_plan(settings)
 
     @cell_magic("gpupark")  # type: ignore[arg-type]
     @_documented_by(parsers.PARK)

@@ -20,11 +20,12 @@ from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, size_of_r
 from gpumagic._records.messages import Message
 from gpumagic._records.report import GpuReport, Report
 from gpumagic._records.reset import ResetReport
+from gpumagic._render.idle import plan
 from gpumagic._render.view import view
 from gpumagic._snapshot.take import take_raw_snapshot
 
 CHANNEL = "gpumagic-panel"
-PROTOCOL = 2  # the panel must have the same, so raise both when a request or an answer changes
+PROTOCOL = 3  # the panel must have the same, so raise both when a request or an answer changes
 
 
 class _Flag:
@@ -211,6 +212,12 @@ def _offload(shell: Any, name: str, *, undo: bool = False) -> dict[str, Any]:
     return {"lines": lines}
 
 
+def _park_when_idle(shell: Any, seconds: float) -> dict[str, Any]:
+    load(shell)
+    settings = shell.magics_manager.registry["GpuMagics"].set_idle_parking(seconds)
+    return {"lines": [plan(settings)]}
+
+
 _ACTIONS: dict[str, Any] = {
     "track": _track,
     "read": _read,
@@ -219,6 +226,7 @@ _ACTIONS: dict[str, Any] = {
     "reclaim": _reclaim,
     "park": _park,
     "resume": _resume,
+    "park_when_idle": _park_when_idle,
     "offload": _offload,
     "bring_back": partial(_offload, undo=True),
 }

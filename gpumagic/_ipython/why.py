@@ -1,5 +1,6 @@
 """Works out what memory the user means by `%gpumem why ...`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from gpumagic._records.explanations import Explanation
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.search import Depth, search_for_owners
-from gpumagic._snapshot.why import Subject, explain_memory, explain_row, memory_of
+from gpumagic._snapshot.why import Subject, explain_memory, explain_row, likely_holders, memory_of
 from gpumagic._wording import report_notes
 
 
@@ -32,11 +33,19 @@ def explain(
     with runtime.looking():
         ownership = search_for_owners(runtime, namespace.roots(), Depth.WHOLE_HEAP)
         explanation = _answer(ownership, namespace, name, memory, last_rows)
+        if explanation is None and _was_deleted(namespace, name):
+            explanation = likely_holders(ownership, name)
         # It may have the last reference to another thread's CUDA graph, which is safe to free only in this block.
         del ownership
     if explanation is None:
         raise BadArgument(f"{subject!r} is neither an expression that works nor a row of a report ({problem})")
     return explanation
+
+
+def _was_deleted(namespace: Namespace, name: str) -> bool:
+    """Says whether some cell has deleted a variable of this name, which tells it from a typing mistake."""
+    deletion = re.compile(rf"(\bdel|%xdel|%gpureset)\s[^\n;]*\b{re.escape(name)}\b")
+    return name.isidentifier() and any(map(deletion.search, namespace.roots().code))
 
 
 def _answer(

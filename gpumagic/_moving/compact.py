@@ -56,7 +56,7 @@ def check_compaction(
     if obstacles:
         raise Refused(
             f"Cannot compact, since some objects may hold the raw address of an array:{as_list(obstacles)}\n"
-            "Delete these, as with `%gpureset --compact NAME`, and make them again afterwards."
+            "Delete these, or add their names to `%gpureset --compact`, and make them again afterwards."
         )
     return leftovers
 

@@ -45,7 +45,7 @@ class Source:
     def _has_inner_magic(self) -> bool:
         return any(line.startswith("%%") for line in self.lines[1:])
 
-    def _is_top_level(self, function: str) -> bool:
+    def is_top_level(self, function: str) -> bool:
         # IPython 7.34, which Colab has, to 8.4 give each statement's code a name of its own.
         return function == self.function or function.startswith("<cell line")
 
@@ -75,7 +75,7 @@ class Source:
     def locate(self, frames: Iterable[Frame]) -> Site | None:
         called = ""
         for filename, line, function in self.without_inner_magics(frames):
-            if filename == self.filename and self._is_top_level(function):
+            if filename == self.filename and self.is_top_level(function):
                 return Site(line, called)
             if not called and not function.startswith("<") and is_users_file(filename):
                 name = Path(filename).name

@@ -48,6 +48,7 @@ class OtherProcess:
     pid: int
     name: str | None
     size_bytes: int | None
+    notebook: str | None = None  # the file name, for a Jupyter kernel of this user's
 
 
 @dataclass(frozen=True)

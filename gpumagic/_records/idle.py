@@ -9,6 +9,8 @@ class IdleSettings:
     park_seconds: float  # likewise
     offload: bool
     above_percent: int  # 0 for any
+    source: str = ""  # the configuration file that turned parking on; empty if the user did so in this kernel
+    own_file: str = ""  # the user's file that overrides that one
 
 
 @dataclass(frozen=True)
@@ -32,3 +34,4 @@ class IdleStatus:
     has_freed: bool  # since its last cell
     refusal: str
     busy_with: str  # what keeps the count from starting, such as a thread
+    park_seconds: float = 0  # the idle time after which it parks; 0 for never

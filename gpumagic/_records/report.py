@@ -38,6 +38,7 @@ class PeakLine:
     source: str
     size_bytes: int
     library_lines: tuple["PeakLine", ...] = ()  # the same bytes, by the line of a library that this line called
+    called_from: str = ""  # the line of the cell, where this one is in a function
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Breakdown:
     timeline: tuple[Series, ...]
     growth: tuple[Accumulation, ...]
     advice: tuple[Message, ...] = ()
+    timeline_steps: tuple[int, ...] = ()  # the step of each figure of a series; 0 outside any
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,9 @@ def _(explanation: Explanation) -> list[Section]:
     subject = explanation.subject
     size = format_size(explanation.size_bytes)
     top = explanation.top
+    if explanation.chains and not explanation.size_bytes:
+        lines = list(_chain_lines(explanation.chains, top))
+        return [Section(subject, ["deleted; its memory may be kept by"], lines=lines, notes=explanation.notes)]
     if not explanation.size_bytes:
         fact = "holds no GPU memory" if _is_sure(explanation) else "no GPU memory found"
         return [Section(subject, [fact], notes=explanation.notes)]

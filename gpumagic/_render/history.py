@@ -27,7 +27,9 @@ def _row(cell: CellRecord) -> tuple[str, ...]:
 def _column(cell: CellRecord) -> Column:
     live = cell.live_bytes or 0
     peak = cell.peak_live_bytes or 0
-    return Column(f"{_number(cell)} {cell.source}", [("in use", live), ("more at the peak", peak - live)])
+    return Column(
+        f"{_number(cell)} {cell.source}", [("in use", live), ("more at the peak", peak - live)], _number(cell)
+    )
 
 
 def _leak(cell: CellRecord) -> str:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from html import escape as escape_markup
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from gpumagic._core.units import format_size
 from gpumagic._records.kinds import PeakRole
@@ -25,15 +25,16 @@ PART_COLOURS = {
     "outside": "#8c8c8c",
     "in use": "#3b86d6",
     "more at the peak": "#e69f00",
-    PeakRole.WEIGHTS: "#3b86d6",
-    PeakRole.OPTIMISER_STATE: "#1fa883",
-    PeakRole.WORKSPACES: "#8c8c8c",
-    PeakRole.VARIABLES: "#8e6fd0",
+    # The roles at a peak are shown just below the ledger's parts, so only the same thing has the same colour.
+    PeakRole.VARIABLES: "#3b86d6",
+    PeakRole.WEIGHTS: "#8e6fd0",
     PeakRole.GRADIENTS: "#7cc4ee",
-    PeakRole.ACTIVATIONS: "#e69f00",
-    PeakRole.TEMPORARIES: "#d55e00",
+    PeakRole.OPTIMISER_STATE: "#9c6b4e",
+    PeakRole.ACTIVATIONS: "#e0533d",
+    PeakRole.TEMPORARIES: "#d9c93a",
+    PeakRole.WORKSPACES: "#5b7f2b",
 }
-_PART_LABELS = {"variable": "variables", "outside": "outside the pools"}
+_PART_LABELS = {"variable": "variables", "hidden": "held by no variable", "outside": "outside the pools"}
 _CELL = "padding:2px 12px 2px 0;vertical-align:top;max-width:none;background:none;border:none"
 _TABLE = "margin:0;font-size:100%;table-layout:auto;border:none"
 _COLUMN_STYLES = {
@@ -43,6 +44,10 @@ _COLUMN_STYLES = {
     "<": "text-align:left",
 }
 _CHART_HEIGHT = 80
+_CHART_WIDTH = 500
+_TICK_WIDTH = 60
+_WIDEST_NAME = 32
+_PIECE = re.compile(r".{1,8}", re.DOTALL)
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=([KMGTPE]iB|Bytes?)\b)")
 
 
@@ -90,42 +95,74 @@ def _remark(line: Line) -> str:
     return f'<details><summary style="cursor:pointer">{remark or "parts"}</summary>{_table(line.children)}</details>'
 
 
+def _breakable(text: str) -> str:
+    """Escapes a text, and lets a line end inside a long word. The table would otherwise squeeze its other columns."""
+    return "<wbr>".join(map(escape, _PIECE.findall(text)))
+
+
+def _name_cell(line: Line) -> str:
+    style = _COLUMN_STYLES["`"]
+    if len(line.name) > _WIDEST_NAME:
+        style = f"{_COLUMN_STYLES['~']};width:{_WIDEST_NAME * 0.65:.0f}em"
+    swatch = _swatch(line.part) if line.part else ""
+    name = _breakable(line.name) if len(line.name) > _WIDEST_NAME else escape(line.name)
+    return f'<td style="{_CELL};{style}">{swatch}{name}</td>'
+
+
 def _table(lines: Sequence[Line]) -> str:
     rows = "".join(
         '<tr style="background:none">'
         f'<td style="{_CELL};{_COLUMN_STYLES[">"]}">{escape(line.size)}</td>'
-        f'<td style="{_CELL};{_COLUMN_STYLES["`"]}">'
-        f"{_swatch(line.part) if line.part else ''}{escape(line.name)}</td>"
+        f"{_name_cell(line)}"
         f'<td style="{_CELL};text-align:left">{_remark(line)}</td></tr>'
         for line in lines
     )
     return f'<table style="{_TABLE}">{rows}</table>' if rows else ""
 
 
+def _column(column: Column, highest: int, width: int) -> str:
+    # The edges are rounded and not the heights, so that the errors do not add up.
+    edges = [round(level / highest * _CHART_HEIGHT) for level in accumulate(size for _, size in column.sizes)]
+    pieces = [(part, top - foot) for (part, _), foot, top in zip(column.sizes, [0, *edges], edges, strict=False)]
+    stack = "".join(
+        f'<div style="height:{height}px;background-color:{PART_COLOURS[part]}"></div>'
+        for part, height in reversed(pieces)
+        if height
+    )
+    title = escape(f"{column.label}: {format_size(column.total_bytes)}")
+    return f'<div title="{title}" style="width:{width}px">{stack}</div>'
+
+
+def _ticks(columns: Sequence[Column], width: int) -> str:
+    """Writes the labels of the horizontal axis, leaving out any that would run into the one before."""
+    starts: list[int] = []
+    for index, column in enumerate(columns):
+        if column.tick and (not starts or (index - starts[-1]) * width >= _TICK_WIDTH):
+            starts.append(index)
+    if not starts:
+        return ""
+    ticks = f'<div style="width:{starts[0] * width}px"></div>'
+    for start, end in pairwise([*starts, len(columns)]):
+        style = f"width:{(end - start) * width - 3}px;padding-left:2px;border-left:1px solid #8c8c8c;white-space:nowrap"
+        ticks += f'<div style="{style}">{escape(columns[start].tick)}</div>'
+    return f'<div style="display:flex">{ticks}</div>'
+
+
 def _chart(columns: Sequence[Column]) -> str:
-    highest = max((column.total_bytes for column in columns), default=0)
+    totals = [column.total_bytes for column in columns]
+    highest = max(totals, default=0)
     if not highest:
         return ""
-    bars = ""
-    width = min(18, 600 // len(columns))
-    parts: dict[str, None] = {}  # those that are high enough to be seen
-    for column in columns:
-        # The edges are rounded and not the heights, so that the errors do not add up.
-        edges = [round(level / highest * _CHART_HEIGHT) for level in accumulate(size for _, size in column.sizes)]
-        pieces = [(part, top - foot) for (part, _), foot, top in zip(column.sizes, [0, *edges], edges, strict=False)]
-        stack = "".join(
-            f'<div style="height:{height}px;background-color:{PART_COLOURS[part]}"></div>'
-            for part, height in reversed(pieces)
-            if height
-        )
-        title = escape(f"{column.label}: {format_size(column.total_bytes)}")
-        bars += f'<div title="{title}" style="width:{width}px;margin-right:{int(width > 12)}px">{stack}</div>'
-        parts |= dict.fromkeys(part for part, size in column.sizes if size * _CHART_HEIGHT >= highest)
-    keys = " &nbsp; ".join(f'<span style="white-space:nowrap">{_swatch(part)}{part}</span>' for part in parts)
-    return (
-        f'<div style="display:flex;align-items:flex-end;height:{_CHART_HEIGHT}px;margin:6px 0 2px">{bars}</div>'
-        f'<div style="font-size:85%;margin-bottom:4px">{keys} &nbsp; highest {format_size(highest)}</div>'
-    )
+    width = min(18, _CHART_WIDTH // len(columns))
+    offset = totals.index(highest) * width + width // 2
+    mark = f'<div style="padding-left:{max(0, offset - 5)}px;white-space:nowrap">▼ {format_size(highest)}</div>'
+    bars = "".join(_column(column, highest, width) for column in columns)
+    frame = f"height:{_CHART_HEIGHT}px;width:{width * len(columns)}px;border-bottom:1px solid #8c8c8c"
+    plot = f'{mark}<div style="display:flex;align-items:flex-end;{frame}">{bars}</div>{_ticks(columns, width)}'
+    # Only the parts that are high enough to be seen.
+    parts = (part for column in columns for part, size in column.sizes if size * _CHART_HEIGHT >= highest)
+    keys = [f'<span style="white-space:nowrap">{_swatch(part)}{part}</span>' for part in dict.fromkeys(parts)]
+    return f'<div style="font-size:85%;margin:4px 0">{plot}{" &nbsp; ".join(keys)}</div>'
 
 
 def _grid(grid: Grid) -> str:
@@ -135,6 +172,8 @@ def _grid(grid: Grid) -> str:
         shown = ""
         for cell, style, css in zip(cells, grid.styles, styles, strict=True):
             content = _with_code(cell) if style == "<" else escape(cell)
+            if style == "~":
+                css += ";overflow-wrap:anywhere;min-width:12em" if cell else ""
             shown += f'<{tag} style="{_CELL};{css}">{content}</{tag}>'
         return f'<tr style="background:none">{shown}</tr>'
 

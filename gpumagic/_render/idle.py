@@ -15,6 +15,10 @@ def _condition(percent: int) -> str:
     return f" if the GPU is over {percent}% full" if percent else ""
 
 
+def _way_to_stop_for_good(settings: IdleSettings) -> str:
+    return f'To stop it for good, add `c.GpuMagics.idle_park = "off"` to {settings.own_file}.'
+
+
 def plan(settings: IdleSettings) -> str:
     condition = _condition(settings.above_percent)
     if settings.park_seconds:
@@ -24,6 +28,8 @@ def plan(settings: IdleSettings) -> str:
             "The next cell resumes it. `%gpupark --idle off` ends that."
         )
     text = "This kernel does not park when idle."
+    if settings.own_file:
+        text = f"This kernel does not park when idle, until it is restarted. {_way_to_stop_for_good(settings)}"
     if settings.reclaim_seconds:
         text += f" It still empties its caches after {format_duration(settings.reclaim_seconds)}{condition}."
     return text
@@ -47,25 +53,38 @@ def _moment(timestamp: float) -> str:
 
 def _what_was_done(report: IdleReport) -> str:
     size = format_size(report.freed_bytes)
-    steps = []
-    if report.offloaded:
-        steps.append("offloaded its arrays")
     if report.parked:
-        steps.append("parked")
-    if steps:
-        return f"{' and '.join(steps)}, which freed {size}"
+        return f"parked this kernel: it moved {size} of GPU memory to host RAM, so that others could use the GPU."
+    if report.offloaded:
+        return f"moved this kernel's arrays to host RAM, which freed {size} of GPU memory."
     if report.freed_bytes:
-        return f"emptied its caches, which freed {size}"
-    return "stayed on the GPU"
+        return f"emptied this kernel's caches, which freed {size} of GPU memory."
+    return "left this kernel on the GPU."
 
 
-def news(report: IdleReport, resumed: ParkReport | None) -> list[Section]:
-    deed = _what_was_done(report)
-    sentences = [f"{_moment(report.at)}, after {naturaldelta(report.idle_seconds)} idle, this kernel {deed}."]
+def _way_to_stop(settings: IdleSettings) -> str:
+    if not settings.source:
+        return "`%gpupark --idle off` stops that."
+    origin = f"That is set in {settings.source}."
+    return f"{origin} `%gpupark --idle off` stops it for this kernel. {_way_to_stop_for_good(settings)}"
+
+
+def news(report: IdleReport, resumed: ParkReport | None, settings: IdleSettings) -> list[Section]:
+    """Tells what was done while the kernel was idle, to someone who may never have heard of gpumagic."""
+    when = f"{_moment(report.at)}, after {naturaldelta(report.idle_seconds)} idle"
+    sentences = [f"{when}, gpumagic {_what_was_done(report)}"]
+    has_moved = report.parked or report.offloaded
+    if has_moved or report.freed_bytes:
+        sentences.append("All variables are intact.")
+    if report.parked and report.offloaded:
+        sentences.append("The arrays have new raw addresses.")
     if report.refusal:
         sentences.append(" ".join(report.refusal.split()))
     if resumed is not None:
         sentences.append(f"Resumed in {resumed.seconds:.1f} s.")
         for section in view(resumed):
             sentences += section.notes
-    return [Section(notes=[" ".join(sentences)])]
+    notes = [" ".join(sentences)]
+    if has_moved and settings.park_seconds:
+        notes.append(_way_to_stop(settings))
+    return [Section(notes=notes)]

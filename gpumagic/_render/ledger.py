@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from gpumagic._core.units import format_delta, format_list, format_size, total_size
-from gpumagic._records.devices import Gpu, Host
+from gpumagic._records.devices import Gpu, Host, OtherProcess
 from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, Snapshot, size_of_rows
 from gpumagic._records.report import Change
 from gpumagic._render.view import Line, Section, view
@@ -74,12 +74,16 @@ def free_fact(ledger: Ledger) -> list[str]:
     return [f"{format_size(ledger.memory.free_bytes)} free"] if ledger.memory else []
 
 
+def _name_of(process: OtherProcess) -> str:
+    return process.notebook or f"{process.name or 'PID'} {process.pid}"
+
+
 def notes_of(ledger: Ledger) -> list[str]:
     others = ledger.other_processes
     if not others:
         return list(ledger.notes)
     total = total_size(process.size_bytes for process in others)
-    names = format_list([f"{other.name or 'PID'} {other.pid} ({format_size(other.size_bytes)})" for other in others])
+    names = format_list([f"{_name_of(other)} ({format_size(other.size_bytes)})" for other in others])
     return [*ledger.notes, f"Other processes hold {format_size(total)}: {names}"]
 
 

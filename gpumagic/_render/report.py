@@ -44,7 +44,7 @@ def _name(share: Share, shares: Sequence[Share]) -> str:
     if share.count > 1:
         name += f" ×{share.count}"
     if is_parent:
-        name += " itself"
+        name = f"the rest of {name}"
     return name
 
 
@@ -60,7 +60,8 @@ def _part(part: PeakPart) -> Line:
 
 def _row(line: PeakLine, indent: str = "") -> tuple[str, str, str]:
     source = line.source if len(line.source) <= _LONGEST_SOURCE else line.source[: _LONGEST_SOURCE - 1] + "…"
-    return format_size(line.size_bytes), indent + line.place, source
+    place = f"{line.place}, from {line.called_from}" if line.called_from else line.place
+    return format_size(line.size_bytes), indent + place, source
 
 
 def _rows(breakdown: Breakdown, top: int) -> Iterator[tuple[str, str, str]]:
@@ -90,15 +91,21 @@ def _roughly(count: int) -> str:
     return f"{round(count, 2 - len(str(count))):,}"
 
 
-def _timeline(breakdown: Breakdown) -> Sequence[Column]:
+def _timeline(breakdown: Breakdown) -> Iterator[Column]:
     roles = [series.role for series in breakdown.timeline]
     moments = zip(*(series.sizes_bytes for series in breakdown.timeline), strict=True)
-    return [Column("in use", list(zip(roles, sizes, strict=True))) for sizes in moments]
+    steps = breakdown.timeline_steps
+    for index, sizes in enumerate(moments):
+        step = f"step {steps[index]:,}" if steps and steps[index] else ""
+        tick = "start" if index == 0 else ""
+        if step and (index == 0 or steps[index] != steps[index - 1]):
+            tick = step
+        yield Column(step or "in use", list(zip(roles, sizes, strict=True)), tick)
 
 
 def breakdown_sections(breakdown: Breakdown, gpu: Gpu, top: int) -> Iterator[Section]:
     title = f"Peak {format_size(breakdown.size_bytes)} on {gpu.label}"
-    timeline = _timeline(breakdown)
+    timeline = list(_timeline(breakdown))
     when = _when(breakdown)
     facts = [when] if when else []
     chart = timeline if len(timeline) > 1 else ()

@@ -35,6 +35,7 @@ class Column:
 
     label: str
     sizes: Sequence[tuple[str, int]]  # bytes by part, from the bottom up
+    tick: str = ""  # what the axis says where this bar begins
 
     @property
     def total_bytes(self) -> int:

@@ -147,6 +147,7 @@ def _others(gpu_counters: GpuCounters, quick: bool) -> tuple[OtherProcess, ...] 
     if gpu_counters.processes is None or os.getpid() not in gpu_counters.processes:
         return None
     sizes = sorted(gpu_counters.processes.items(), key=lambda entry: -(entry[1] or 0))
-    return tuple(
-        OtherProcess(pid, None if quick else processes.name_of(pid), size) for pid, size in sizes if pid != os.getpid()
-    )
+    others = [(pid, size) for pid, size in sizes if pid != os.getpid()]
+    if quick:
+        return tuple(OtherProcess(pid, None, size) for pid, size in others)
+    return tuple(OtherProcess(pid, processes.name_of(pid), size, processes.notebook_of(pid)) for pid, size in others)

@@ -15,7 +15,7 @@ from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import readable_libraries
 from gpumagic._records.explanations import Chain, Condition, Explanation
 from gpumagic._records.kinds import Kind, Role
-from gpumagic._records.ledger import size_of_rows
+from gpumagic._records.ledger import HOLDER_PARTS, size_of_rows
 from gpumagic._snapshot.allocations import AllocationId, id_of, ids_of
 from gpumagic._snapshot.holder_rows import advice_for, path_along
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
@@ -135,6 +135,17 @@ def explain_row(ownership: Ownership, name: str) -> Explanation | frozenset[Allo
     return None
 
 
+def likely_holders(ownership: Ownership, name: str) -> Explanation:
+    """Lists what may still hold the memory of a variable that was deleted before any report saw it."""
+    rows = [row for ledger in raw_snapshot_of(ownership).ledgers for row in ledger.rows]
+    holders = [row for row in rows if row.part in HOLDER_PARTS]
+    # A holder that the user does not know of is the likelier.
+    holders.sort(key=lambda row: (row.part == "variable", -(row.size_bytes or 0)))
+    chains = (Chain(row.name, row.kind, row.name, row.size_bytes or 0, row.detail, row.advice) for row in holders)
+    cached = size_of_rows(row for row in rows if row.kind == Kind.CACHE)
+    return Explanation(name, 0, tuple(chains), notes=(report_notes.deleted_unseen(cached=cached),))
+
+
 def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subject: Subject) -> Explanation:
     """Finds every root that keeps the subject's memory, and the chains from each.
 
@@ -207,9 +218,10 @@ def _search_users_roots(ownership: Ownership, subject: Subject) -> tuple[_FoundC
             for key, link in walked.links.items():
                 findings.linked[id(link.parent)].add(key)
     for holding in ownership.holdings:
-        if holding.root.kind not in (GARBAGE.kind, NATIVE.kind):
-            continue
         held_here = holding.owned & target
+        if holding.root.kind not in (GARBAGE.kind, NATIVE.kind):
+            # The search for owners goes further than these walks where it has to.
+            held_here = held_here.difference(findings.roots) if walker.ran_out else frozenset()
         if held_here:
             array = holding.first_spans[next(iter(held_here))].array
             (chain,) = all_chains(holding.walked, [array], 1)

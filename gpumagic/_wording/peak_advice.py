@@ -10,7 +10,8 @@ CHECKPOINT_ACTIVATIONS = Message(
 
 def fit_the_batch(size: int) -> Message:
     fact = f"{format_size(size)} of this is made anew in each pass."
-    return Message(f"{fact} `%%gpumem --fit NAME` finds the batch size that fits.", in_a_program=fact)
+    advice = "`%%gpumem --fit batch_size`, with the name of your own variable, finds the size that fits."
+    return Message(f"{fact} {advice}", in_a_program=fact)
 
 
 def clear_gradients_first(size: int) -> Message:

@@ -133,3 +133,11 @@ def not_traced(libraries: Sequence[str]) -> Message:
         "It follows CuPy's ordinary pools on the cell's thread, and PyTorch's own allocator while you are not "
         "recording its memory history."
     )
+
+
+def deleted_unseen(cached: int) -> Message:
+    fact = "It was deleted before a report saw it, so which memory it had is not known."
+    if not cached:
+        return Message(fact)
+    fact += f" It may be in the {format_size(cached)} of cache"
+    return Message(f"{fact}, which `%gpureset` gives back.", in_a_program=f"{fact}.")

@@ -5,7 +5,7 @@ export function formatSize(bytes: number | null): string {
   if (bytes === null) {
     return 'unknown';
   }
-  const { value, symbol, exponent } = filesize(bytes, { standard: 'iec', round: 4, output: 'object' });
+  const { value, symbol, exponent } = filesize(bytes, { standard: 'iec', round: 10, output: 'object' });
   return `${exponent >= 3 ? Number(value).toFixed(2) : Number(Number(value).toPrecision(4))} ${symbol}`;
 }
 

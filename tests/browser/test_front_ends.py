@@ -43,7 +43,8 @@ def test_the_demo_opens_the_panel_and_fits_its_width(start_lab, simulated, folde
     config.write_text('{"gpumagicDemo": "first"}')
     lab = start_lab(simulated)
     name = name_of_copy(simulated=True)
-    lab.write(name, f"{SETUP}\nx = mib(128)", f"%%gpumem --lines\ny = mib(300); del y  #{' and so on' * 20}")
+    long_line = f"%%gpumem --lines\ny = mib(300); del y  #{' and so on' * 20}"
+    lab.write(name, f"{SETUP}\nx = mib(128)", long_line, f"{'long_' * 20} = mib(1)\n%gpumem")
     lab.visit(f"lab/tree/{name}")
     expect(lab.panel.get_by_text("Tracking is on")).to_be_visible()
     lab.wait_for_kernel(name)
@@ -57,6 +58,9 @@ def test_the_demo_opens_the_panel_and_fits_its_width(start_lab, simulated, folde
     report = lab.cells.nth(1).locator(".jp-OutputArea-output")
     expect(report).to_contain_text("300 MiB")
     assert report.evaluate("node => node.scrollWidth <= node.clientWidth")
+    lab.run(2)
+    description = lab.cells.nth(2).get_by_text("CUDA context, loaded")
+    assert description.bounding_box()["height"] < 5 * 19, "a long name has squeezed the descriptions"
     # Only a space of the ordinary kind lets a line end.
     assert not re.search(r"\d [KMG]iB", report.locator("div:has(> b)").first.text_content())
 

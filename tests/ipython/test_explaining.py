@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 import sys
 import types
 import weakref
@@ -244,3 +245,20 @@ def test_a_search_of_the_heap_keeps_nothing_alive(shell, command):
     shell.run(command)
     gone = weakref.ref(shell.user_ns.pop("box"))
     assert gone() is None
+
+
+def test_why_of_a_deleted_variable_lists_the_likely_holders(shell):
+    shell.run("big = mib(64); part = big[:10]; other = mib(8)")
+    shell.run("mib(2)")
+    shell.run("del big")
+    lines = shell.run("%gpumem why big").splitlines()
+    assert lines[0] == "big · deleted; its memory may be kept by"
+    assert [line.split()[2] for line in lines[1:4]] == ["Out[3]", "part", "other"]
+    assert "NameError" in shell.run("%gpumem why bgi")
+
+
+def test_why_finds_the_path_wherever_the_ledger_finds_the_array(shell):
+    shell.run("%config GpuMagics.walk_limit = 20_000")
+    shell.run("table = {key: [key] for key in range(20_000)}; table[9_000].append(mib(64))")
+    assert re.search("64 MiB  table ", shell.run("%gpumem"))
+    assert "64 MiB  table[9000][1]" in shell.run("%gpumem why table")

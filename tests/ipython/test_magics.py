@@ -112,6 +112,17 @@ def test_tracking_does_not_charge_a_cell_with_a_silent_request(shell):
     assert shell.run("pass") == ""
 
 
+def test_tracking_does_not_charge_a_cell_with_what_a_thread_did_before_it(shell, mib):
+    shell.run("kept = [mib(1)]\n%gpumem on")
+    shell.run("pass")
+    thread = threading.Thread(target=lambda: shell.user_ns["kept"].append(mib(64)))
+    thread.start()
+    thread.join()
+    shown = shell.run("small = mib(2)")
+    assert "small +2 MiB" in shown
+    assert "kept" not in shown
+
+
 def test_tracking_keeps_nothing_alive(shell):
     shell.run("%gpumem on")
     shell.run("class Box(list): pass\nbox = Box(mib(1) for _ in range(2))")

@@ -15,7 +15,7 @@ from gpumagic._core.units import parse_duration
 from gpumagic._device.parked_registry import idle_processes, machine_lock, parked_processes
 from gpumagic._ipython.panel import PROTOCOL
 from tests.conftest import newest_only
-from tests.support.kernels import MIB, TIMEOUT, kernel_environment
+from tests.support.kernels import MIB, ROOT, TIMEOUT, kernel_environment
 from tests.support.servers import eventually
 
 TIMER = "get_ipython().magics_manager.registry['GpuMagics'].hooks.session.idle_timer"
@@ -114,8 +114,9 @@ def test_it_parks_each_time_in_silence_and_the_next_cell_says_so(moving_kernel, 
         wait_until_parked(kernel)
         assert messages_waiting(kernel) == []
         outcome = kernel.run("assert digest(a) == before and len(Out) == 1 and __import__('sys').last_value")
-        deed = "offloaded its arrays and parked" if flags else "parked"
-        line = rf"^At \d\d:\d\d \S+, after .* idle, this kernel {deed}, which freed .* Resumed in [\d.]+ s\.$"
+        addresses = "The arrays have new raw addresses. " if flags else ""
+        deed = f"gpumagic parked this kernel: .* intact. {addresses}"
+        line = rf"^At \d\d:\d\d \S+, after .* idle, {deed}Resumed in [\d.]+ s\.$"
         assert (bool(re.search(line, outcome.text, re.MULTILINE)), len(outcome.html)) == (True, 1), outcome.text
     assert "does not park" in kernel.run("%gpupark --idle off").text
     assert "idle" not in kernel.run("pass").text
@@ -133,12 +134,46 @@ def test_a_profile_arms_a_kernel_that_never_loads_the_extension(start_kernel, tm
     kernel.run("[cp.empty(2**23, 'u1'), cp.empty(2**28, 'u1')][0]")
     status = wait_for_status(kernel, lambda status: status.has_freed)
     assert 3600 < status.parks_in_seconds < 7200
-    assert "emptied its caches" in kernel.run("pass").text
+    assert "emptied this kernel's caches" in kernel.run("pass").text
     rows = kernel.rows()
     assert (rows["last traceback"]["size_bytes"], rows["Out[2]"]["size_bytes"]) == (16 * MIB, 8 * MIB)
     assert "still empties its caches" in kernel.run("%gpupark --idle off").text
     for cell in ("%config GpuMagics.top = 5", "%reload_ext gpumagic"):
         assert kernel.run(f"{cell}\n%config GpuMagics.idle_park").result == "0.0"
+
+
+def test_the_way_to_stop_it_for_good_works(start_kernel, tmp_path):
+    shared = tmp_path / "ipython_kernel_config.py"
+    shared.write_text("c.InteractiveShellApp.extra_extensions.append('gpumagic')\nc.GpuMagics.idle_park = 1\n")
+    # IPython reads the system's folders from this module.
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import IPython.core.application as module\nmodule.SYSTEM_CONFIG_DIRS[:] = [{str(tmp_path)!r}]"
+    )
+    environment = {"IPYTHONDIR": str(tmp_path / "home"), "PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    kernel = start_kernel("simulated", environment, load=False)
+    kernel.run(f"{kernel.import_cp}\nx = cp.empty(2**20, 'u1')")
+    eventually(lambda: is_parked(kernel))
+    text = kernel.run("%gpupark --idle off\npass").text
+    assert f"That is set in {shared}." in text
+    line, file = re.search(r"for good, add (.+) to (\S+)\.$", text, re.MULTILINE).groups()
+    Path(file).write_text(line)
+    assert start_kernel("simulated", environment, load=False).run("%config GpuMagics.idle_park").result == "0.0"
+
+
+def test_a_bad_setting_costs_only_itself(shell):
+    shell.extension_manager.unload_extension("gpumagic")
+    shell.config.GpuMagics.update(idle_park="60", top=3)
+    with pytest.warns(RuntimeWarning, match="idle_park: '60' could mean 60s, 60m or 60h"):
+        shell.extension_manager.load_extension("gpumagic")
+    magics = shell.magics_manager.registry["GpuMagics"]
+    assert (magics.idle_park, magics.top) == (0, 3)
+
+
+def test_the_flag_leaves_a_configured_offload_on(kernel):
+    kernel.run("%gpupark --idle 1h --offload")
+    assert "kernel parks" in kernel.run("%gpupark --idle 2h").text
+    kernel.run("%config GpuMagics.idle_offload = True")
+    assert "kernel offloads and parks" in kernel.run("%gpupark --idle 1h").text
 
 
 def test_bad_input_changes_nothing_and_unloading_ends_the_timer(kernel):
@@ -253,7 +288,7 @@ def test_a_cell_or_an_interrupt_during_the_parking_does_no_harm(kernel, tmp_path
         assert kernel.client.get_iopub_msg(timeout=TIMEOUT)["content"] == {"execution_state": "busy"}
     (tmp_path / "gate").touch()
     assert kernel.client.get_shell_msg(timeout=TIMEOUT)["content"]["status"] == "ok"
-    assert "this kernel parked" in str(messages_waiting(kernel))
+    assert "parked this kernel" in str(messages_waiting(kernel))
     assert kernel.mib("b") == 8
 
 
@@ -365,7 +400,7 @@ def test_after_a_refusal_it_empties_the_caches_and_waits_for_a_cell(start_kernel
     assert kernel.value(f"{TIMER}._timeout is None")
     assert "could not park" in ps(nvidia)
     (nvidia.folder / "fail/cuCheckpointProcessGetState").unlink()
-    assert re.search("emptied its caches, which freed 256 MiB. Cannot park .*profiler", kernel.run("pass").text)
+    assert re.search("caches, which freed 256 MiB .* Cannot park .*profiler", kernel.run("pass").text)
     wait_until_parked(kernel)
 
 
@@ -378,7 +413,7 @@ def test_where_the_driver_cannot_park_it_still_offloads(start_kernel, nvidia):
     kernel.run("%gpupark --idle 1s --offload")
     eventually(lambda: getattr(idle_processes().get(kernel.pid), "has_freed", False))
     text = kernel.run("%gpupark --idle off\n%gpumem").text
-    assert re.search("offloaded its arrays, which freed 64 MiB. The CUDA context stays, since .*profiler", text), text
+    assert re.search("arrays to host RAM, which freed 64 MiB .* The CUDA context stays, since .*profiler", text), text
     assert re.search(r"Still on GPU 0 · 500 MiB\n.*\nOffloaded to host RAM · 64 MiB\n +64 MiB +a ", text), text
     assert (kernel.mib("a"), kernel.process_bytes()) == (64, before)
 
@@ -398,7 +433,7 @@ def test_it_does_not_park_without_host_ram_to_spare(kernel, patch):
     kernel.run("%gpupark --idle 1s")
     eventually(lambda: is_parked(kernel) or getattr(idle_processes().get(kernel.pid), "refusal", ""))
     assert not is_parked(kernel)
-    assert re.search("stayed on the GPU. Cannot park .*(host RAM|safety copy)", kernel.run("pass").text)
+    assert re.search("left this kernel on the GPU. Cannot park .*(host RAM|safety copy)", kernel.run("pass").text)
 
 
 @pytest.mark.newest_only
@@ -456,7 +491,7 @@ def test_three_idle_kernels_give_way_to_a_fourth_and_go_on(start_kernel):
         eventually(lambda idler=kernel: is_parked(idler) or getattr(idle_processes().get(idler.pid), "refusal", ""))
         assert is_parked(kernel), idle_processes()[kernel.pid].refusal
     fourth.run("held = [cp.cuda.Memory(size)]; held.append(cp.cuda.Memory(cp.cuda.runtime.memGetInfo()[0] - 2**29))")
-    assert "this kernel parked" in idlers[0].run("!nvidia-smi -L\n%gpumem").text
+    assert "parked this kernel" in idlers[0].run("!nvidia-smi -L\n%gpumem").text
     assert idlers[0].attempt(check).error == "Refused"
     fourth.run("del held")
     for kernel in idlers:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gpumagic._ipython.parked_requests import runs_while_parked
+from gpumagic._ipython.parked_cells import runs_while_parked
 from gpumagic._setup.runtime import this_runtime
 
 LOOKS = [

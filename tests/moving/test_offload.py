@@ -61,6 +61,7 @@ def test_the_function_takes_objects_and_not_names(shell):
     shell.run("a = mib(8); report = gpumagic.offload(a, [mib(2)])")
     (gpu,) = shell.user_ns["report"].to_dict()["gpus"]
     assert [(item["path"], item["size_bytes"] // MIB) for item in gpu["moved"]] == [("a", 8), ("list (argument 2)", 2)]
+    assert "did you mean --all?" in shell.run("%gpuoffload all")
     assert "not their names" in shell.run("gpumagic.offload('a')")
 
 

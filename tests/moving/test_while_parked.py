@@ -198,3 +198,67 @@ def test_it_parks_and_resumes_with_the_debugger_on(any_kernel):
     any_kernel.run("%gpupark")
     assert any_kernel.process_bytes() == 0
     assert "Resumed" in any_kernel.run("pass").text
+
+
+@pytest.mark.all_packages
+@pytest.mark.newest_only
+def test_the_debuggers_button_resumes_and_its_variables_say_that_they_are_not_read(any_kernel):
+    def ask(command, **arguments):
+        reply = ask_control(any_kernel, "debug_request", type="request", seq=1, command=command, arguments=arguments)
+        assert reply["success"], reply
+        return reply.get("body")
+
+    any_kernel.run("a = cp.empty(MIB, 'u1')\n%gpupark")
+    ask("initialize", adapterID="python3")
+    ask("attach")
+    assert any_kernel.process_bytes() > 0
+    any_kernel.run("%gpupark")
+    variables = {variable["name"]: variable for variable in ask("inspectVariables")["variables"]}
+    assert (variables["a"]["type"], variables["a"]["value"]) == ("ndarray", "not read while parked")
+    assert "this kernel is parked" in ask("richInspectVariables", variableName="a")["data"]["text/plain"]
+    any_kernel.run("n = 42")
+    assert ask("richInspectVariables", variableName="n")["data"]["text/plain"] == "42"
+
+
+def test_completion_and_help_work_without_running_the_users_code(start_kernel):
+    kernel = start_kernel("simulated")
+    kernel.run(f"""
+        {kernel.import_cp}
+        import json, os
+        calls = []
+        class Model:
+            "A model."
+            def __init__(self, width=8): self.weights = cp.empty(width)
+            def __getattr__(self, name): calls.append(name)
+            def __dir__(self): calls.append("dir")
+            def __repr__(self): calls.append("repr"); return "model"
+            loss = property(lambda self: calls.append("loss"))
+        model = Model()
+        def train(batch, target=model, rate=0.1): "Takes a step."
+        open("results.csv", "w").close()
+        %gpupark
+    """)
+    for typed, expected in {
+        "x = mod": ["model"],
+        "print(model.wei": ["weights"],
+        "model.lo": ["loss"],
+        "model.loss.": [],
+        "os.path.isf": ["isfile"],
+        "whil": ["while"],
+        "%gpures": ["%gpureset", "%gpuresume"],
+        "f('a', 'resu": ["results.csv"],
+    }.items():
+        content = kernel.client.complete(typed, reply=True, timeout=20)["content"]
+        assert content["matches"] == expected, typed
+        assert all(match.startswith(typed[content["cursor_start"] :]) for match in expected), typed
+    for name, expected in {
+        "train": "train(batch, target=..., rate=0.1)\n\nTakes a step.",
+        "Model": "Model(self, width=8)\n\nA model.",
+        "model": "model: Model\n\nValues are not read while this kernel is parked",
+        "model.loss": "Values are not read",
+        "json.dumps": "json.dumps(obj, *, skipkeys=False",
+    }.items():
+        text = kernel.client.inspect(name, reply=True, timeout=20)["content"]["data"]["text/plain"]
+        assert text.startswith(expected), text
+    assert kernel.process_bytes() == 0
+    assert kernel.run("calls").result == "[]"

@@ -1,6 +1,7 @@
 """--peak with a library that knows nothing of training."""
 
 import random
+import re
 import sys
 import time
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import gpumagic
 from gpumagic._libraries.tracing import Purpose
+from gpumagic._process.sites import Source
 from gpumagic._profile.breakdown.origins import Line, Origins
 from gpumagic._profile.breakdown.replay import Held, Replay
 from gpumagic._profile.breakdown.summary import summarise
@@ -37,7 +39,7 @@ def test_lines_functions_and_variables(any_kernel):
     assert (breakdown["size_bytes"], report["peak_live_method"]) == (report["peak_live_bytes"], "exact")
     assert roles(breakdown) == {"temporaries": 96, "other variables": 14}
     assert "points (8 MiB), old (4 MiB), d (2 MiB)" in any_kernel.shown
-    assert "64 MiB  line 3 in distances()  gaps = cp.empty(64 * MIB, 'u1')" in any_kernel.shown
+    assert "64 MiB  line 3 in distances(), from line 2  gaps = cp.empty(64 * MIB, 'u1')" in any_kernel.shown
     assert breakdown["place"] == "line 5 in distances()"
     assert max(map(sum, zip(*(series["sizes_bytes"] for series in breakdown["timeline"]), strict=True))) == 110 * MIB
     assert "96 MiB of this is temporary" in any_kernel.shown
@@ -143,3 +145,23 @@ def test_a_replay_agrees_with_keeping_every_moment(seed, count):
 def test_a_cluster_refuses_it(cp):
     with pytest.raises(ValueError, match="--peak does not work on a Dask cluster"):
         gpumagic.measure(peak=True, client=sys)
+
+
+def test_what_outlives_the_cell_has_the_size_that_the_ledger_gives_it():
+    origins = Origins(Source("cell", "<module>", []))
+    origin = origins.with_meaning(Purpose(), None, None, ())
+    replay = Replay(origins, 0, {})
+    replay.feed([(0, 4096, 3 * MIB, origin), (1, 8192, MIB, origin), (2, 8192, -MIB, origin)])
+    replay.close({id_of(4096): Held(4 * MIB, PeakRole.OPTIMISER_STATE, "opt")})
+    breakdown = summarise(replay, lambda origin: None, ())
+    assert [(part.role, part.size_bytes / MIB) for part in breakdown.parts] == [
+        ("optimiser state", 4),
+        ("temporaries", 1),
+    ]
+    assert breakdown.size_bytes == 5 * MIB
+
+
+def test_a_helpers_allocation_names_the_line_that_called_it(shell):
+    shell.run("def load(size): return cp.empty(size * 2**20, 'u1')")
+    shown = shell.run("%%gpumem --peak\nsmall = load(8)\nlarge = load(32)")
+    assert re.search(r"32 MiB +line 1 in load\(\), from line 3 .*\n +8 MiB +line 1 in load\(\), from line 2 ", shown)

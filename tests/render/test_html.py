@@ -11,18 +11,18 @@ from gpumagic._records.devices import Level, Levels, OtherProcess
 from gpumagic._records.explanations import Chain, Condition, Explanation, FailedCall, Local, OutOfMemory
 from gpumagic._records.fit import Fit, Trial, Verdict
 from gpumagic._records.history import CellRecord, History
-from gpumagic._records.idle import IdleReport
-from gpumagic._records.kinds import Kind
-from gpumagic._records.ledger import Item
+from gpumagic._records.idle import IdleReport, IdleSettings
+from gpumagic._records.kinds import Kind, PeakRole
+from gpumagic._records.ledger import PARTS, Item
 from gpumagic._records.messages import Message
 from gpumagic._records.moving import GpuOffload, GpuParking, OffloadReport, ParkReport
-from gpumagic._records.report import NativeSite, PeakLine, Share, SourceLine
+from gpumagic._records.report import NativeSite, PeakLine, Series, Share, SourceLine
 from gpumagic._records.status import Check, Diagnosis, KernelStatus
 from gpumagic._render import html, idle, live, moving
 from gpumagic._render.report import one_line
 from gpumagic._render.view import view
 from tests.support import records
-from tests.support.records import GPU, MIB, cache, outside, snapshot, variable
+from tests.support.records import GPU, MIB, breakdown, cache, gpu_report, outside, report, snapshot, variable
 
 MARKUP = "<script>\"&lt;'"
 ESCAPED = "&lt;script&gt;&quot;&amp;lt;&#x27;"
@@ -62,7 +62,9 @@ def pages_with(name):
         "tracking": html.write(one_line(report)),
         "parked": html.write(moving.waiting([ledger], 5, has_left=True)),
         "parked why": html.write(moving.holder(name, [row], 5)),
-        "idle": html.write(idle.news(IdleReport(86400 * 365, 60, 0, refusal=name), None)),
+        "idle": html.write(
+            idle.news(IdleReport(86400 * 365, 60, 0, refusal=name), None, IdleSettings(0, 60, False, 0))
+        ),
         "gauge": live.gauges_html(Levels((Level(replace(GPU, name=name), None, MIB, MIB, 0),))),
         "holders": html.write(live.holders_view([ledger], 5)),
         "reclaim": live.notice_html(live.reclaim_view(reset), is_question=False),
@@ -97,3 +99,15 @@ def test_the_bar_gives_each_parts_share_as_text():
 @pytest.mark.parametrize(("path", "opens"), [("a", False), ("a['w']", True)])
 def test_a_row_opens_only_if_its_items_say_more_than_its_name(path, opens):
     assert ("<details>" in snapshot(variable("a", 1, items=(Item(path, MIB),))).to_html()) is opens
+
+
+def test_a_peaks_chart_has_its_steps_and_a_mark_at_the_peak():
+    series = Series(PeakRole.ACTIVATIONS, (MIB,) * 10 + (3 * MIB,) + (MIB,) * 9)
+    peak = breakdown(Share("net", 3 * MIB), timeline=(series,), timeline_steps=(1,) * 10 + (2,) * 10)
+    page = report(gpu_report(breakdown=peak)).to_html()
+    assert re.findall(r">(step \d|▼ [^<]+)<", page) == ["▼ 3 MiB", "step 1", "step 2"]
+
+
+def test_a_peaks_roles_share_no_colour_with_another_part_of_the_ledger():
+    shared = {(part, role) for part in PARTS for role in PeakRole if html.PART_COLOURS[part] == html.PART_COLOURS[role]}
+    assert shared == {("variable", PeakRole.VARIABLES), ("unnamed", PeakRole.UNNAMED)}

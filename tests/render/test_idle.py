@@ -39,20 +39,27 @@ def test_the_countdown_says_when_a_kernel_parks_or_why_not(status, words):
 @pytest.mark.parametrize(
     ("fields", "deed"),
     [
-        ({"freed_bytes": MIB}, "emptied its caches, which freed 1 MiB."),
         (
-            {"freed_bytes": MIB, "parked": True, "offloaded": True},
-            "offloaded its arrays and parked, which freed 1 MiB.",
+            {"freed_bytes": MIB},
+            "emptied this kernel's caches, which freed 1 MiB of GPU memory. All variables are intact.",
         ),
-        ({"freed_bytes": 0, "refusal": "A thread\n is busy."}, "stayed on the GPU. A thread is busy."),
+        ({"freed_bytes": 0, "refusal": "A thread\n is busy."}, "left this kernel on the GPU. A thread is busy."),
     ],
 )
 def test_the_news_says_what_was_done_and_when(fields, deed):
-    (line,) = shown(news(IdleReport(LONG_AGO, 1800, **fields), None))
-    assert re.fullmatch(rf"On 5 Mar at 14:30 .+, after 30 minutes idle, this kernel {re.escape(deed)}", line)
+    (line,) = shown(news(IdleReport(LONG_AGO, 1800, **fields), None, IdleSettings(60, 1800, False, 0)))
+    assert re.fullmatch(rf"On 5 Mar at 14:30 .+, after 30 minutes idle, gpumagic {re.escape(deed)}", line)
 
 
-def test_the_news_ends_with_how_long_resuming_took():
+def test_a_newcomer_is_told_what_parking_is_who_set_it_and_how_to_stop_it():
     resumed = ParkReport(False, (GpuParking(GPU, 0, MIB),), 0, seconds=2.0)
-    (line,) = shown(news(IdleReport(LONG_AGO, 60, MIB, parked=True), resumed))
-    assert line.endswith("this kernel parked, which freed 1 MiB. Resumed in 2.0 s.")
+    settings = IdleSettings(0, 60, False, 0, source="/etc/all.py", own_file="/home/own.py")
+    deed, remedy = shown(news(IdleReport(LONG_AGO, 60, MIB, parked=True), resumed, settings))
+    assert deed.endswith(
+        "gpumagic parked this kernel: it moved 1 MiB of GPU memory to host RAM, so that others could use the GPU. "
+        "All variables are intact. Resumed in 2.0 s."
+    )
+    assert remedy == (
+        "That is set in /etc/all.py. %gpupark --idle off stops it for this kernel. "
+        'To stop it for good, add c.GpuMagics.idle_park = "off" to /home/own.py.'
+    )

@@ -54,3 +54,9 @@ def test_pinned_memory_is_shown_from_a_mebibyte_or_if_unknown():
 def test_an_unused_gpu_is_told_from_a_missing_one():
     assert shown(Snapshot((), HOST))[0] == "This process is not using a GPU. gpumagic ps shows who is."
     assert shown(Snapshot((), HOST, "there is no driver")) == ["No GPU figures: there is no driver.", "Host RAM 50 MiB"]
+
+
+def test_another_notebook_is_named_in_place_of_its_pid():
+    others = (OtherProcess(7, "python", 2 * MIB, "train.ipynb"), OtherProcess(8, "python", MIB))
+    lines = shown(snapshot(outside(1), other_processes=others))
+    assert "Other processes hold 3 MiB: train.ipynb (2 MiB), python 8 (1 MiB)" in lines

@@ -93,7 +93,7 @@ def test_the_peak_says_when_it_came_what_made_it_and_what_piles_up():
     peak = breakdown(*shares, phase=Phase.BACKWARD, step=2, steps=5, place="line 4", lines=made_by, growth=growth)
     assert shown(report(gpu_report(breakdown=peak)))[1:-1] == [
         "Peak 64 MiB on GPU 0 · in the backward pass of step 2 of 5, at line 4",
-        "64 MiB activations net.* ×4 (48 MiB), net itself (16 MiB)",
+        "64 MiB activations net.* ×4 (48 MiB), the rest of net (16 MiB)",
         "at the peak made by",
         "64 MiB line 3 net(x)",
         "40 MiB linear.py:9 x @ w",

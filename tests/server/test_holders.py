@@ -6,10 +6,12 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
+from gpumagic._device.processes import notebook_of
 from tests.server.conftest import HOLDER
 from tests.support.kernels import MIB
 from tests.support.servers import TOKEN, eventually, kill_tree, processes_of, server_command
@@ -27,6 +29,15 @@ def has_ended(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_another_notebook_is_called_by_its_name_while_that_is_true(server, nvidia):
+    folder = Path(server.info["root_dir"])
+    (folder / "other.ipynb").touch()
+    pid = int(server.run(server.open("other.ipynb"), JOIN_GPU))
+    assert (notebook_of(pid), notebook_of(server.process.pid)) == ("other.ipynb", None)
+    (folder / "other.ipynb").rename(folder / "renamed.ipynb")
+    assert notebook_of(pid) is None
 
 
 def test_a_kernel_is_followed_through_a_rename_and_a_restart(server, nvidia):

@@ -32,7 +32,7 @@ _OTHER_LIBRARIES = {
     "cuquantum": "cuQuantum",
     "nvmath": "nvmath",
 }
-_DELETE = "Delete these, as with `%gpureset --context NAME`, and make them again afterwards."
+_DELETE = "Delete these, or add their names to `%gpureset --context`, and make them again afterwards."
 
 
 class Permission(NamedTuple):

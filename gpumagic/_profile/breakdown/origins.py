@@ -16,6 +16,7 @@ from gpumagic._process.sites import Source, is_users_file
 class Line(NamedTuple):
     place: str
     source: str
+    called_from: str = ""  # the line of the cell, where this one is in a function
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +58,8 @@ class Origins:
         user_index = next((index for index, frame in enumerate(stack) if is_users_file(frame[0])), len(stack))
         inner = next((frame for frame in stack[:user_index] if _is_other_library(frame[0], library.packages)), None)
         line = self._line(stack[user_index]) if user_index < len(stack) else None
+        if line:
+            line = line._replace(called_from=self._calling_line(stack[user_index:]))
         library_line = _line_of_file(inner) if inner else None
         can_show_module = any(function == "forward" for *_, function in stack)
         origin = self.with_meaning(purpose, line, library_line, stack if can_show_module else ())
@@ -69,6 +72,13 @@ class Origins:
         if origin is None:
             origin = self._by_meaning.setdefault(meaning, Origin(*meaning))
         return origin
+
+    def _calling_line(self, stack: Stack) -> str:
+        """Names the line of the cell that the innermost frame was called from, unless it is itself one."""
+        for depth, (filename, number, function) in enumerate(stack):
+            if filename == self._source.filename and self._source.is_top_level(function):
+                return f"line {number}" if depth else ""
+        return ""
 
     def _line(self, frame: Frame) -> Line:
         filename, number, function = frame

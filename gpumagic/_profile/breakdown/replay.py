@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -257,12 +257,21 @@ class Replay:
             older[Label(before.role, None, before.holder)] += before.size
         self._add((0, self.count, size, label) for label, size in older.items())
         alike: dict[tuple[Origin, Held | None], list[Block]] = defaultdict(list)
+        numbers = [sample.number for sample in self.samples]
+        extra_by_sample = [0] * (len(numbers) + 1)
         for address, rest in self._alive.items():
             block = Block(id_of(address), *rest)
             after = held.get(block.allocation)
             if after:
+                # A block can be larger than its event says. The ledger has its true size, and one report shows both.
+                size = max(block.size, after.size)
+                extra_by_sample[bisect_left(numbers, block.number)] += size - block.size
+                block = block._replace(size=size)
                 after = after._replace(size=0)
             alike[block.origin, after].append(block)
+        for sample, extra in zip(self.samples, accumulate(extra_by_sample), strict=False):
+            sample.level += extra
+        self.level += sum(extra_by_sample)
         for (origin, after), blocks in alike.items():
             label = _label_of_survivors(origin, after, len(blocks))
             self._add((block.number, self.count, block.size, label) for block in blocks)

@@ -46,6 +46,7 @@ def summarise(replay: Replay, module_of: ModuleOf, growth: Sequence[Accumulation
         _timeline(replay.samples),
         tuple(growth),
         tuple(_advice(sizes, phase, replay, piled)),
+        tuple(_step_of(sample, replay.steps) for sample in replay.samples),
     )
 
 
@@ -96,6 +97,13 @@ def _piled_up(peak: Sample, module_of: ModuleOf) -> int:
             counts[label.origin] += peak.counts[label]
     is_much = sizes.total() >= max(_WORTH_ADVICE, peak.level // 4)
     return sizes.total() if is_much and repeats(sizes, counts, module_of) >= _SEVERAL else 0
+
+
+def _step_of(sample: Sample, steps: int) -> int:
+    """Gives the step that a sample lies in, or 0. A step is counted when its backward pass begins."""
+    if sample.phase is Phase.FORWARD:
+        return sample.steps + 1 if sample.steps < steps else 0
+    return sample.steps
 
 
 def _moment(peak: Sample, steps: int) -> tuple[Phase, int | None]:
@@ -150,8 +158,9 @@ def _lines(sizes: Mapping[Label, int]) -> tuple[PeakLine, ...]:
                 inside[origin.line][origin.library_line] += size
     lines = []
     for line, size in totals.most_common(_MOST_SHARES):
-        inner_lines = tuple(PeakLine(*inner, part) for inner, part in inside[line].most_common(_MOST_SHARES))
-        lines.append(PeakLine(*line, size, inner_lines))
+        largest = inside[line].most_common(_MOST_SHARES)
+        inner_lines = tuple(PeakLine(inner.place, inner.source, part) for inner, part in largest)
+        lines.append(PeakLine(line.place, line.source, size, inner_lines, line.called_from))
     return tuple(lines)
 
 

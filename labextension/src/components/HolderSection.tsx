@@ -1,4 +1,4 @@
-import React, { useRef, useState } from 'react';
+import React, { useState } from 'react';
 
 import type { Models } from '../models';
 import { type Holder, holdersOf } from '../server/holders';
@@ -13,7 +13,7 @@ function inOrderOf(keys: string[], holders: Holder[]): Holder[] {
 export function HolderSection(models: Models) {
   const { monitor, reclaims, parkings } = models;
   const { status, isStale } = monitor;
-  const order = useRef<string[]>([]);
+  const [order, setOrder] = useState<string[]>([]);
   const [hasPointer, setHasPointer] = useState(false);
   if (!status?.gpus.length) {
     return <p className="gm-Hint">Notebooks and processes are listed here once a GPU can be read.</p>;
@@ -21,8 +21,11 @@ export function HolderSection(models: Models) {
   const bySize = holdersOf(status);
   const hasBox = bySize.some(({ key }) => reclaims.of(key, 'holders') ?? parkings.of(key, 'holders'));
   // A row must not slide away while it is being read or aimed at.
-  const holders = hasBox || hasPointer ? inOrderOf(order.current, bySize) : bySize;
-  order.current = holders.map(holder => holder.key);
+  const holders = hasBox || hasPointer ? inOrderOf(order, bySize) : bySize;
+  const keys = holders.map(holder => holder.key);
+  if (keys.join() !== order.join()) {
+    setOrder(keys);
+  }
   const unlisted = status.gpus.filter(gpu => gpu.processes === null).map(gpu => gpu.label);
   return (
     <div

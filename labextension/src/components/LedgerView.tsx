@@ -8,7 +8,7 @@ import { StackedBar } from './StackedBar';
 
 const PARTS: [Part, string][] = [
   ['variable', 'Variables'],
-  ['hidden', 'Hidden'],
+  ['hidden', 'Held by no variable'],
   ['unnamed', 'Unnamed'],
   ['cache', 'Cache'],
   ['outside', 'Outside the pools'],

@@ -5,6 +5,7 @@ import { asSentence } from '../format';
 import type { Tracking } from '../kernel/tracking';
 import type { Models } from '../models';
 import { idleStatusOf, isParked, shortPath } from '../server/holders';
+import { IdleSwitch } from './IdleSwitch';
 import { LedgerView } from './LedgerView';
 import { Notice } from './Notice';
 import { OffloadBox } from './OffloadBox';
@@ -13,7 +14,8 @@ import { Prose } from './Prose';
 import { RecentCells } from './RecentCells';
 import { ReclaimBox } from './ReclaimBox';
 
-const PARKED = 'This notebook is parked, with its GPU data in host RAM. Running a cell resumes it.';
+const PARKED =
+  'This notebook is parked, with its GPU data in host RAM and all variables intact. Running a cell resumes it.';
 const FREED = 'This notebook freed memory while it was idle. These figures update after the next cell.';
 
 function button(text: string, onClick: () => unknown) {
@@ -112,6 +114,14 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, offloa
           <LedgerView key={ledger.uuid} ledger={ledger} moves={moves} />
         ))}
       </div>
+      {kernel && (
+        <IdleSwitch
+          key={`idle ${kernel.id}`}
+          parkings={parkings}
+          kernelId={kernel.id}
+          parkSeconds={idle?.park_seconds ?? 0}
+        />
+      )}
       <RecentCells markers={tracking.markers} onReveal={cellId => actions.revealCell(cellId)} />
     </>
   );

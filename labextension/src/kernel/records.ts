@@ -1,6 +1,6 @@
 /** What gpumagic/_ipython/panel.py sends. */
 
-export const PROTOCOL = 2;
+export const PROTOCOL = 3;
 export const CHANNEL = 'gpumagic-panel';
 
 export type Part = 'variable' | 'hidden' | 'unnamed' | 'cache' | 'outside';
@@ -77,8 +77,8 @@ export interface ParkReport {
   no_gpu_reason: string;
 }
 
-/** What was offloaded or brought back, and what was skipped, in sentences. */
-export interface Moved {
+/** What was done, such as what was offloaded and what was skipped. */
+export interface Sentences {
   lines: string[];
 }
 
@@ -90,6 +90,7 @@ export interface Answers {
   reclaim: Reset;
   park: ParkReport;
   resume: ParkReport;
-  offload: Moved;
-  bring_back: Moved;
+  park_when_idle: Sentences;
+  offload: Sentences;
+  bring_back: Sentences;
 }

@@ -24,7 +24,7 @@ export class Steps<Step extends { stage: 'confirming' | 'done' }> {
 
   private readonly entries = new Map<string, Entry<Step>>();
 
-  constructor(private readonly connector: Connector) {}
+  constructor(protected readonly connector: Connector) {}
 
   of(kernelId: string, place: Place): Step | CommonStep | null {
     const entry = this.entries.get(kernelId);

@@ -52,6 +52,7 @@ export interface IdleStatus {
   has_freed: boolean;
   refusal: string;
   busy_with: string;
+  park_seconds: number;
 }
 
 export interface KernelStatus {
