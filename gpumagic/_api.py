@@ -30,6 +30,7 @@ from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
 from gpumagic._reset.run import run_reset, select_gpus
 from gpumagic._setup.runtime import this_runtime
+from gpumagic._snapshot.children import children_now
 from gpumagic._snapshot.paths import type_name
 from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
 
@@ -156,7 +157,8 @@ def snapshot(*, top: int | None = None, client: "Client | None" = None) -> Snaps
     top = runtime.settings.top_or_default(top)
     if client is not None:
         return _cluster_of(client, sys._getframe(1)).snapshot(top)
-    return snapshot_of(runtime, take_raw_snapshot(runtime, _namespace_of(sys._getframe(1))), top)
+    namespace = _namespace_of(sys._getframe(1))
+    return snapshot_of(runtime, take_raw_snapshot(runtime, namespace), top, children_now(runtime, namespace))
 
 
 @overload

@@ -194,7 +194,8 @@ class Program:
 
     def _deliver(self, report: Report) -> None:
         if report.budget and self._unmeasured:
-            report = replace(report, budget=check_budget(report.budget.budget_bytes, report.gpus, self._unmeasured))
+            check = check_budget(report.budget.budget_bytes, report.gpus, self._unmeasured, report.children_peak_bytes)
+            report = replace(report, budget=check)
         note = self._note()
         self._report = report
         records: list[Result] = [report, note] if note else [report]

@@ -123,6 +123,18 @@ def has_loaded_cuda(pid: int) -> bool | None:
     return b"/libcuda.so" in mappings if mappings else None
 
 
+def has_children() -> bool:
+    """Says whether this process has a child, without scanning the process table where the system can tell."""
+    if sys.platform != "linux":
+        return bool(descendants())
+    try:
+        # This leaves a child that has ended for its owner to collect.
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def descendants() -> list[int]:
     """Lists the PIDs of the running processes that this one has started, and theirs. This alone scans the table."""
     children = _ask(lambda: psutil.Process().children(recursive=True)) or []

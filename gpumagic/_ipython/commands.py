@@ -25,6 +25,7 @@ from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.moving import holder, waiting
 from gpumagic._render.view import Section, view
 from gpumagic._reset.run import run_reset, select_gpus
+from gpumagic._snapshot.children import children_now
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.take import snapshot_of, take_raw_snapshot
 
@@ -70,7 +71,8 @@ class Commands:
     def _snapshot(self, flags: Namespace, top: int) -> None:
         raw_snapshot = take_raw_snapshot(self._runtime, self._namespace)
         self._session.remember(raw_snapshot)
-        deliver(self._shell, flags, snapshot_of(self._runtime, raw_snapshot, top))
+        children = children_now(self._runtime, self._namespace)
+        deliver(self._shell, flags, snapshot_of(self._runtime, raw_snapshot, top, children))
         if not (raw_snapshot.ledgers or flags.quiet):
             hint_at_cluster()
 
@@ -79,7 +81,8 @@ class Commands:
             LINE.error("say what to explain, as in '%gpumem why model'")
         with plain_errors():
             explanation = explain(self._shell, self._runtime, self._namespace, subject, self._session.last_rows)
-        deliver(self._shell, flags, replace(explanation, top=top))
+        owned = tuple(child for child in children_now(self._runtime, self._namespace) if child.owner == subject)
+        deliver(self._shell, flags, replace(explanation, top=top, children=owned))
         if not (explanation.size_bytes or flags.quiet):
             hint_at_cluster()
 

@@ -20,7 +20,9 @@ def why_not_within(gpu: GpuReport, most_bytes: int) -> str:
     return ""
 
 
-def check_budget(budget_bytes: int, gpus: Iterable[GpuReport], unchecked_reason: str) -> BudgetCheck:
+def check_budget(
+    budget_bytes: int, gpus: Iterable[GpuReport], unchecked_reason: str, children_bytes: int = 0
+) -> BudgetCheck:
     """Decides whether the peaks kept to a budget.
 
     `unchecked_reason` says why these reports may not cover all the work, if there is such a reason.
@@ -28,11 +30,18 @@ def check_budget(budget_bytes: int, gpus: Iterable[GpuReport], unchecked_reason:
     gpus = list(gpus)
     is_exact = not unchecked_reason and all(gpu.peak_live_method == "exact" for gpu in gpus)
     # Over the budget at any moment that was seen is over the budget.
-    if any(gpu.peak_live_bytes > budget_bytes for gpu in gpus):
+    if children_bytes > budget_bytes or any(gpu.peak_live_bytes > budget_bytes for gpu in gpus):
         return BudgetCheck(budget_bytes, exceeded=True, exact=is_exact)
     reasons = [unchecked_reason, *(why_not_within(gpu, budget_bytes) for gpu in gpus)]
     reason = next(filter(None, reasons), "")
     return BudgetCheck(budget_bytes, False, is_exact and not reason, checked=not reason, unchecked_reason=reason)
+
+
+def children_over_budget(size: int, budget_bytes: int) -> str:
+    return (
+        f"child processes took {format_size(size)} of GPU memory with their CUDA contexts, "
+        f"{format_size(size - budget_bytes)} above the budget of {format_size(budget_bytes)}"
+    )
 
 
 def unchecked_text(budget_bytes: int | None, check: BudgetCheck | None) -> str:

@@ -86,13 +86,13 @@ class OtherWork:
         starters = {own_pid, *processes.new_orphans(self._group)}
         for pid, lineage in lineages.items():
             if pid != own_pid and not starters.isdisjoint(lineage):
-                return f"the child process {pid} used the GPU, and children are not measured"
+                return f"the child process {pid} used the GPU, and children are only sampled"
         # Some drivers list no processes, or give a container the host's PIDs.
         is_list_local = own_pid in lineages or (all(lineages.values()) and not self._runtime.driver.contexts())
         if None in process_lists or not is_list_local:
             for pid in processes.descendants():
                 if processes.has_loaded_cuda(pid) is not False:
-                    return f"the child process {pid} may have used the GPU, and children are not measured"
+                    return f"the child process {pid} may have used the GPU, and children are only sampled"
         return ""
 
     def stop(self) -> None:

@@ -10,7 +10,7 @@ from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.tracing import in_order, levels_of
 from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._process.runtime import Runtime
-from gpumagic._profile.sampler import Sampler, Samples, draining
+from gpumagic._profile.sampler import ChildSamples, Sampler, Samples, draining
 from gpumagic._records.devices import Gpu
 from gpumagic._snapshot.counters import ProcessCounters
 
@@ -106,6 +106,9 @@ class PeakWatch:
             if locate:
                 self._draining.enter_context(draining(runtime, keep_up))
             self._running = stack.pop_all()
+
+    def sample_children(self, children: ChildSamples) -> None:
+        self._samples.children = children
 
     def resume_sampling(self) -> None:
         self._sampler.samples = self._samples

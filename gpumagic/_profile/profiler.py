@@ -12,14 +12,16 @@ from gpumagic._libraries.watching import Detail
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.sites import Source
 from gpumagic._profile.breakdown.trace import PeakTrace
-from gpumagic._profile.budgets import check_budget
+from gpumagic._profile.budgets import check_budget, children_over_budget
 from gpumagic._profile.life_cycle import Run
 from gpumagic._profile.lines import NativeTrace, by_line
 from gpumagic._profile.measurement import Measurement
 from gpumagic._profile.other_work import OtherWork
 from gpumagic._profile.repetition import Runs
+from gpumagic._profile.sampler import ChildSamples
 from gpumagic._records.messages import Message
 from gpumagic._records.report import GpuReport, Report
+from gpumagic._snapshot.children import with_owners
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._wording import report_notes
 
@@ -51,6 +53,9 @@ class Profiler(Run[Report]):
     """A `Measurement` with what the flags add. It starts when it is made."""
 
     def __init__(self, runtime: Runtime, namespace: Namespace, options: Options, source: Source) -> None:
+        self._runtime = runtime
+        self._namespace = namespace
+        self._children = ChildSamples(runtime)
         self._options = options
         self._source = source
         self._runs = Runs(runtime, namespace, options.repeat) if options.repeat else None
@@ -76,6 +81,9 @@ class Profiler(Run[Report]):
                 runtime, namespace, options.detail, locate, reader=reader, is_kept=options.is_kept
             )
             self._hooks.callback(self.measurement.abandon)
+            self._children.take()
+            self.children_bytes_before = self._children.peak_bytes
+            self.measurement.peaks.sample_children(self._children)
             if options.is_a_test or options.budget is not None:
                 self._other_work = OtherWork(runtime)
                 self._hooks.callback(self._other_work.stop)
@@ -112,6 +120,7 @@ class Profiler(Run[Report]):
         if self._trace:
             report = replace(report, gpus=tuple(map(self._trace.with_breakdown, report.gpus)))
             self._notes += self._trace.notes
+        report = self._with_children(report)
         caught = sum(gpu.failed_allocations for gpu in report.gpus)
         if not succeeded:
             # A cell that fails may have failed of the last one.
@@ -124,7 +133,8 @@ class Profiler(Run[Report]):
             report = self._with_native(report, self._native)
         self.unchecked_reason = self._why_uncounted(report) or self.unchecked_reason
         if options.budget is not None:
-            report = replace(report, budget=check_budget(options.budget, report.gpus, self.unchecked_reason))
+            check = check_budget(options.budget, report.gpus, self.unchecked_reason, report.children_peak_bytes)
+            report = replace(report, budget=check)
         repetition = self._runs.verdict(report) if self._runs else None
         self._report = replace(report, repetition=repetition, notes=tuple(dict.fromkeys(self._notes)))
         return self._report
@@ -133,14 +143,21 @@ class Profiler(Run[Report]):
         report = self._report
         if report is None or report.budget is None or not report.budget.exceeded:
             return None
-        gpu = max(report.gpus, key=lambda gpu: gpu.peak_live_bytes)
         budget = report.budget.budget_bytes
+        if report.children_peak_bytes > budget:
+            return BudgetExceeded(children_over_budget(report.children_peak_bytes, budget))
+        gpu = max(report.gpus, key=lambda gpu: gpu.peak_live_bytes)
         before_bytes = gpu.before.live_bytes
         before = f"; {format_size(before_bytes)} was in use before" if before_bytes else ""
         return BudgetExceeded(
             f"memory in use on {gpu.gpu.label} peaked at {format_size(gpu.peak_live_bytes)}, "
             f"{format_size(gpu.peak_live_bytes - budget)} above the budget of {format_size(budget)}{before}"
         )
+
+    def _with_children(self, report: Report) -> Report:
+        self._children.take()
+        children = with_owners(self._runtime, self._namespace, self._children.children())
+        return replace(report, children=children, children_peak_bytes=self._children.peak_bytes)
 
     def _why_uncounted(self, report: Report) -> str:
         reasons = []

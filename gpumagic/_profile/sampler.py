@@ -7,15 +7,57 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from gpumagic._device.protocols import CudaError
+from gpumagic._device.processes import has_children
+from gpumagic._device.protocols import CudaError, Unavailable
 from gpumagic._process.runtime import Runtime
+from gpumagic._records.devices import Child
+from gpumagic._snapshot.children import read_children
 from gpumagic._snapshot.counters import ProcessCounters, read_counters_in_background
 
 _FULL_READING_EVERY = 25  # samples, in case the cell has begun to use another allocator
 _SECONDS_BETWEEN_CHECKS = 0.02
+
+
+class ChildSamples:
+    """The descendants that were seen on a GPU during one measurement."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._used_bytes: list[int | None] | None = None
+        self._seen: dict[tuple[str, int], Child] = {}
+        self.peak_bytes = 0  # of all together, on any one GPU
+
+    def take(self) -> None:
+        is_any_on_gpu = any(child.size_bytes != 0 for child in self._seen.values())
+        if not (is_any_on_gpu or has_children()):
+            return
+        with self._runtime.exclusive, suppress(Unavailable):
+            monitor = self._runtime.gpu_monitor
+            used_bytes = [memory.used_bytes if memory else None for memory in map(monitor.memory, monitor.gpus())]
+            # Listing the processes holds back CUDA calls.
+            if used_bytes != self._used_bytes or None in used_bytes:
+                self._used_bytes = used_bytes
+                self._note(read_children(monitor))
+
+    def _note(self, children: list[Child]) -> None:
+        seen = {key: replace(child, size_bytes=0) for key, child in self._seen.items()}
+        totals = Counter[str]()
+        for child in children:
+            key = child.gpu.uuid, child.pid
+            earlier = seen.get(key, child)
+            peak = None if child.size_bytes is None else max(child.size_bytes, earlier.peak_bytes or 0)
+            # A process that is ending has no command any more.
+            seen[key] = replace(earlier, size_bytes=child.size_bytes, peak_bytes=peak)
+            totals[child.gpu.uuid] += child.size_bytes or 0
+        self._seen = seen
+        self.peak_bytes = max([self.peak_bytes, *totals.values()])
+
+    def children(self) -> list[Child]:
+        return sorted(self._seen.values(), key=lambda child: -(child.peak_bytes or 0))
 
 
 class Samples:
@@ -27,6 +69,7 @@ class Samples:
         self._last = counters
         self._free_bytes = free_bytes
         self._count = 0
+        self.children: ChildSamples | None = None  # sampled too, once it is set
         self.process_bytes: Counter[str] = Counter()
         self.live_bytes: Counter[str] = Counter()
 
@@ -38,6 +81,8 @@ class Samples:
         runtime = self._runtime
         free_bytes = []
         self._count += 1
+        if self.children:
+            self.children.take()
         with runtime.exclusive:
             with suppress(CudaError):
                 free_bytes = list(map(runtime.driver.free_bytes, runtime.driver.contexts()))

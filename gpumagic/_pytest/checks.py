@@ -16,13 +16,14 @@ from gpumagic._core.errors import BadArgument, warn_on_fault
 from gpumagic._core.units import checked_size, format_size
 from gpumagic._heap.roots import Root, Roots, ScriptNamespace
 from gpumagic._process.sites import Source
-from gpumagic._profile.budgets import NOT_MEASURED, why_not_within
+from gpumagic._profile.budgets import NOT_MEASURED, children_over_budget, why_not_within
 from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._pytest import AWAITS_TEARDOWN
 from gpumagic._pytest.leaks import Holdings, leaks, read_holdings
 from gpumagic._records.report import Report
 from gpumagic._render import text
+from gpumagic._render.ledger import children_sections
 from gpumagic._render.report import breakdown_sections
 from gpumagic._render.view import Section, outside_ipython
 from gpumagic._setup.runtime import this_runtime
@@ -141,6 +142,10 @@ class _CheckedTest:
             reasons += [why_not_within(gpu, gpu.before.live_bytes + self._budget) for gpu in report.gpus]
         reason = next(filter(None, reasons), "")
         excesses = list(_excesses(report, self._budget))
+        by_children = report.children_peak_bytes - profiler().children_bytes_before
+        if self._budget is not None and by_children > self._budget:
+            excesses.append(Section(notes=[children_over_budget(by_children, self._budget)]))
+            excesses += children_sections(report.children, top)
         left = leaks(before, after, after, self._namespace.own_holders(), top)
         if left:
             self._namespace.note_log_records()

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gpumagic._records.messages import NOTHING, Message
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -49,6 +51,20 @@ class OtherProcess:
     name: str | None
     size_bytes: int | None
     notebook: str | None = None  # the file name, for a Jupyter kernel of this user's
+    is_child: bool = False  # it descends from this process
+
+
+@dataclass(frozen=True)
+class Child:
+    """A descendant of this process, on one GPU. Its sizes are the driver's, so they include its CUDA context."""
+
+    pid: int
+    gpu: Gpu
+    command: str
+    size_bytes: int | None  # 0 once it has left the GPU
+    peak_bytes: int | None = None  # sampled, in a report
+    owner: str = ""  # the variable that has its `Popen` or `Process`
+    advice: Message = NOTHING  # how to end it
 
 
 @dataclass(frozen=True)

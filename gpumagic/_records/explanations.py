@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gpumagic._records.base import Result
+from gpumagic._records.devices import Child
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import Ledger
 from gpumagic._records.messages import NOTHING, Message
@@ -46,6 +47,7 @@ class Explanation(Result):
     notes: tuple[Message, ...] = ()
     parts: tuple[HolderPart, ...] = ()  # they add up to its size; empty for a single array or a row
     top: int = 10  # how many parts and chains the text and HTML forms list
+    children: tuple[Child, ...] = ()  # those that the subject owns
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpumagic._records.base import Result
-from gpumagic._records.devices import DeviceMemory, Gpu, Host, OtherProcess
+from gpumagic._records.devices import Child, DeviceMemory, Gpu, Host, OtherProcess
 from gpumagic._records.kinds import Kind, Part, Role
 from gpumagic._records.messages import NOTHING, Message
 
@@ -81,3 +81,4 @@ class Snapshot(Result):
     host: Host
     no_gpu_reason: str = ""
     top: int = 10  # how many holders the text and HTML forms list
+    children: tuple[Child, ...] = ()

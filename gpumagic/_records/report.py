@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpumagic._records.base import Result
-from gpumagic._records.devices import Gpu, Host
+from gpumagic._records.devices import Child, Gpu, Host
 from gpumagic._records.kinds import Kind, Method, Part, PeakRole, Phase
 from gpumagic._records.ledger import Item, Ledger
 from gpumagic._records.messages import NOTHING, Message
@@ -174,3 +174,5 @@ class Report(Result):
     repetition: Repetition | None = None
     budget: BudgetCheck | None = None
     notes: tuple[Message, ...] = ()
+    children: tuple[Child, ...] = ()
+    children_peak_bytes: int = 0  # the most that they were seen to hold together, on any one GPU

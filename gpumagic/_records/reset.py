@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpumagic._records.base import Result
-from gpumagic._records.devices import Gpu
+from gpumagic._records.devices import Child, Gpu
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Item, Ledger, Row
 from gpumagic._records.messages import NOTHING, Message
@@ -70,3 +70,4 @@ class ResetReport(Result):
     no_gpu_reason: str = ""
     suggests_parking: bool = False
     offloaded_freed_bytes: int = 0  # of host RAM
+    children: tuple[Child, ...] = ()  # which a reset leaves alone

@@ -7,7 +7,7 @@ from gpumagic._records.explanations import Chain, Condition, Explanation, Failed
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import LIVE_PARTS
 from gpumagic._records.messages import Code
-from gpumagic._render.ledger import free_fact, line_of
+from gpumagic._render.ledger import children_sections, free_fact, line_of
 from gpumagic._render.view import Line, Section, view
 from gpumagic._wording import oom_causes
 
@@ -83,6 +83,13 @@ def _chain_lines(chains: Sequence[Chain], top: int) -> Iterator[Line]:
 
 @view.register
 def _(explanation: Explanation) -> list[Section]:
+    children = children_sections(explanation.children, explanation.top)
+    if children and not explanation.size_bytes:
+        return [Section(explanation.subject, ["holds GPU memory only through its child processes"]), *children]
+    return [*_holder_sections(explanation), *children]
+
+
+def _holder_sections(explanation: Explanation) -> list[Section]:
     subject = explanation.subject
     size = format_size(explanation.size_bytes)
     top = explanation.top

@@ -1,11 +1,12 @@
 """The view of a snapshot, and the pieces that other views share with it."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from gpumagic._core.units import format_delta, format_list, format_size, total_size
-from gpumagic._records.devices import Gpu, Host, OtherProcess
+from gpumagic._records.devices import Child, Gpu, Host, OtherProcess
 from gpumagic._records.ledger import HOLDER_PARTS, PARTS, Ledger, Row, Snapshot, size_of_rows
 from gpumagic._records.report import Change
 from gpumagic._render.view import Line, Section, view
@@ -13,6 +14,8 @@ from gpumagic._wording import report_notes
 
 Entry = TypeVar("Entry", Row, Change)
 _WORTH_SHOWING = 2**20
+_LONGEST_COMMAND = 48
+_SCRIPT = re.compile(r"^python\S* (-\w )*(\S+\.py\b|-m (?!gpumagic|ipykernel|joblib))")
 
 
 def title_of(gpu: Gpu) -> str:
@@ -79,7 +82,7 @@ def _name_of(process: OtherProcess) -> str:
 
 
 def notes_of(ledger: Ledger) -> list[str]:
-    others = ledger.other_processes
+    others = [other for other in ledger.other_processes or () if not other.is_child]
     if not others:
         return list(ledger.notes)
     total = total_size(process.size_bytes for process in others)
@@ -90,6 +93,37 @@ def notes_of(ledger: Ledger) -> list[str]:
 def no_gpu_section(reason: str) -> Section:
     unused = "This process is not using a GPU. `gpumagic ps` shows who is."
     return Section(notes=[f"No GPU figures: {reason}." if reason else unused])
+
+
+def _child_line(child: Child, names_gpu: bool) -> Line:
+    command = child.command if len(child.command) <= _LONGEST_COMMAND else f"{child.command[: _LONGEST_COMMAND - 1]}…"
+    facts = [f"PID {child.pid}"]
+    if names_gpu:
+        facts.append(f"on {child.gpu.label}")
+    if child.owner:
+        facts.append(f"started by {child.owner}")
+    if child.peak_bytes is None:
+        return Line(format_size(child.size_bytes), command, ", ".join(facts), child.advice)
+    facts.append("has left the GPU" if child.size_bytes == 0 else f"now {format_size(child.size_bytes)}")
+    return Line(format_size(child.peak_bytes), command, ", ".join(facts), child.advice)
+
+
+def children_sections(children: Sequence[Child], top: int) -> list[Section]:
+    """Shows the descendants that hold GPU memory: with their peaks in a report, and otherwise with their sizes."""
+    if not children:
+        return []
+    names_gpu = len({child.gpu.uuid for child in children}) > 1
+    lines = [_child_line(child, names_gpu) for child in children[:top]]
+    if children[top:]:
+        lines.append(Line("", f"{len(children) - top:,} more", advice="`gpumagic ps` lists all"))
+    facts = ["sampled peaks"]
+    if all(child.peak_bytes is None for child in children):
+        facts = [format_size(total_size(child.size_bytes for child in children))]
+    if not names_gpu:
+        facts.append(f"on {children[0].gpu.label}")
+    has_script = any(_SCRIPT.search(child.command) for child in children)
+    notes = ["`gpumagic run`, in place of `python`, shows what holds a script's memory."] if has_script else []
+    return [Section("Child processes", facts, lines=lines, notes=notes)]
 
 
 def host_section(host: Host, before: Host | None = None) -> Section:
@@ -124,6 +158,7 @@ def _(snapshot: Snapshot) -> list[Section]:
     for ledger in snapshot.gpus:
         sections.append(_section(ledger, snapshot.top))
         sections += _offloaded_sections(ledger, snapshot.top)
+    sections += children_sections(snapshot.children, snapshot.top)
     if not sections:
         sections.append(no_gpu_section(snapshot.no_gpu_reason))
     return [*sections, host_section(snapshot.host)]

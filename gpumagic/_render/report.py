@@ -20,7 +20,16 @@ from gpumagic._records.report import (
     Share,
     SourceLine,
 )
-from gpumagic._render.ledger import bar_of, change_lines, free_fact, host_section, no_gpu_section, notes_of, title_of
+from gpumagic._render.ledger import (
+    bar_of,
+    change_lines,
+    children_sections,
+    free_fact,
+    host_section,
+    no_gpu_section,
+    notes_of,
+    title_of,
+)
 from gpumagic._render.view import Column, Grid, Line, Section, view
 
 _PHASES = {Phase.FORWARD: "the forward pass", Phase.BACKWARD: "the backward pass", Phase.OPTIMISER: "the optimiser"}
@@ -241,7 +250,7 @@ def _section(report: GpuReport, top: int) -> Section:
 
 @view.register
 def _(report: Report) -> list[Section]:
-    if not report.gpus:
+    if not (report.gpus or report.children):
         return [no_gpu_section(report.no_gpu_reason), *host_only(report)]
     sections = []
     for gpu in report.gpus:
@@ -250,7 +259,7 @@ def _(report: Report) -> list[Section]:
             sections += breakdown_sections(gpu.breakdown, gpu.gpu, report.top)
         if gpu.lines:
             sections.append(lines_section(gpu.lines))
-    return [*sections, *host_only(report)]
+    return [*sections, *children_sections(report.children, report.top), *host_only(report)]
 
 
 def host_only(report: Report) -> list[Section]:

@@ -9,7 +9,7 @@ from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Row
 from gpumagic._records.messages import Code
 from gpumagic._records.reset import GpuReset, ResetReport, Step
-from gpumagic._render.ledger import no_gpu_section
+from gpumagic._render.ledger import children_sections, no_gpu_section
 from gpumagic._render.view import Line, Section, view
 
 _PARTS = {Kind.VARIABLE: "variable", Kind.CACHE: "cache"}
@@ -117,6 +117,8 @@ def _(report: ResetReport) -> list[Section]:
         notes.append(f"{'Would delete' if report.dry_run else 'Deleted'} {format_list(gone, most=10)}.")
     if report.offloaded_freed_bytes:
         notes.append(f"That freed {format_size(report.offloaded_freed_bytes)} of offloaded arrays in host RAM.")
+    for section in children_sections(report.children, _STILL_HELD):
+        sections.append(replace(section, facts=[*section.facts, "a reset never ends them"]))
     if not sections:
         sections.append(no_gpu_section(report.no_gpu_reason))
     if (report.pinned_freed_bytes or 0) >= 2**20:

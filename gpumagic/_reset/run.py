@@ -33,6 +33,7 @@ from gpumagic._reset.dry_run import forecast, gpu_reset
 from gpumagic._reset.meter import Meter
 from gpumagic._reset.moves import CompactStep, ContextResetStep
 from gpumagic._reset.survey import Survey, take_survey
+from gpumagic._snapshot.children import children_now
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.search import Depth, may_have_hidden_holders, search_for_owners
 from gpumagic._snapshot.take import RawSnapshot, Reader, raw_snapshot_of, read_host, take_raw_snapshot
@@ -92,6 +93,7 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
         no_gpu_reason=read_counters(runtime).no_gpu_reason,
         suggests_parking=_suggests_parking(runtime, gpus),
         offloaded_freed_bytes=max(0, offloaded_before - runtime.offloaded_bytes()),
+        children=children_now(runtime, namespace),
     )
 
 

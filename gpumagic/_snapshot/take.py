@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from gpumagic._device import processes
 from gpumagic._heap.roots import Namespace
 from gpumagic._process.runtime import Runtime
-from gpumagic._records.devices import Host, OtherProcess
+from gpumagic._records.devices import Child, Host, OtherProcess
 from gpumagic._records.ledger import LIVE_PARTS, Ledger, Row, Snapshot, place_in_ledger, size_of_rows
 from gpumagic._records.messages import Message
 from gpumagic._snapshot.allocations import AllocationId, PoolKey
+from gpumagic._snapshot.children import is_child
 from gpumagic._snapshot.counters import GpuCounters, ProcessCounters
 from gpumagic._snapshot.holder_rows import RowKey, WantsPaths, all_paths, holder_rows, no_paths
 from gpumagic._snapshot.ownership import HOST_RAM, Ownership, host_side
@@ -93,8 +94,9 @@ def read_host(runtime: Runtime) -> Host:
     return Host(processes.resident_bytes(), pinned_bytes)
 
 
-def snapshot_of(runtime: Runtime, raw_snapshot: RawSnapshot, top: int) -> Snapshot:
-    return Snapshot(tuple(raw_snapshot.ledgers), read_host(runtime), raw_snapshot.counters.no_gpu_reason, top)
+def snapshot_of(runtime: Runtime, raw_snapshot: RawSnapshot, top: int, children: tuple[Child, ...] = ()) -> Snapshot:
+    no_gpu_reason = raw_snapshot.counters.no_gpu_reason
+    return Snapshot(tuple(raw_snapshot.ledgers), read_host(runtime), no_gpu_reason, top, children)
 
 
 def _all_rows(
@@ -111,7 +113,7 @@ def _ledger_of(ownership: Ownership, gpu_counters: GpuCounters, rows: Sequence[R
     memory = ownership.runtime.gpu_monitor.memory(gpu_counters.gpu)
     notes = tuple(_notes(ownership, gpu_counters, rows, memory is not None, quick))
     live = size_of_rows(row for row in rows if row.part in LIVE_PARTS)
-    others = _others(gpu_counters, quick)
+    others = _others(ownership.runtime, gpu_counters, quick)
     return Ledger(gpu_counters.gpu, gpu_counters.process_bytes, live, tuple(rows), memory, others, notes)
 
 
@@ -142,12 +144,18 @@ def _notes(
         yield report_notes.search_limit(limit=limit)
 
 
-def _others(gpu_counters: GpuCounters, quick: bool) -> tuple[OtherProcess, ...] | None:
+def _others(runtime: Runtime, gpu_counters: GpuCounters, quick: bool) -> tuple[OtherProcess, ...] | None:
     # Where our PID is not listed, the list has the host's PIDs, and one of the "others" is this process.
     if gpu_counters.processes is None or os.getpid() not in gpu_counters.processes:
         return None
     sizes = sorted(gpu_counters.processes.items(), key=lambda entry: -(entry[1] or 0))
-    others = [(pid, size) for pid, size in sizes if pid != os.getpid()]
-    if quick:
-        return tuple(OtherProcess(pid, None, size) for pid, size in others)
-    return tuple(OtherProcess(pid, processes.name_of(pid), size, processes.notebook_of(pid)) for pid, size in others)
+    others = []
+    for pid, size in sizes:
+        if pid == os.getpid():
+            continue
+        other = OtherProcess(pid, None, size)
+        if not quick:
+            other = replace(other, name=processes.name_of(pid), notebook=processes.notebook_of(pid))
+            other = replace(other, is_child=is_child(runtime.gpu_monitor, pid))
+        others.append(other)
+    return tuple(others)

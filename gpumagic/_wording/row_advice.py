@@ -104,3 +104,15 @@ def clear_global(path: str) -> Message:
 
 def delete_output(number: str) -> Message:
     return Message(f"`%xdel _{number}` lets them go", in_a_program=f"deleting `Out[{number}]` lets them go")
+
+
+def end_by_method(name: str, method: str) -> Message:
+    return Message(f"`{name}.{method}()` ends it")
+
+
+def end_by_deleting(name: str) -> Message:
+    return Message(f"`del {name}` ends it, unless an iterator is kept")
+
+
+def end_by_command(command: str) -> Message:
+    return Message(f"`!{command}` ends it", in_a_program=f"`{command}` ends it")

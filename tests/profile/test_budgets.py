@@ -99,7 +99,9 @@ def test_a_child_counts_only_if_it_uses_the_gpu(mib, tmp_path):
         child("pass")
     assert measured.report.budget.checked
     on_gpu = "import time; from gpumagic._simulator import arrays; arrays.empty(1); time.sleep(0.5)"
-    assert "used the GPU, and children are not measured" in why_unchecked(lambda: child(on_gpu))
+    assert "used the GPU, and children are only sampled" in why_unchecked(lambda: child(on_gpu), "1GiB")
+    with pytest.raises(gpumagic.BudgetExceeded, match="child processes took 200 MiB"), gpumagic.measure(budget="10MiB"):
+        child(on_gpu)
 
 
 def test_a_thread_counts_if_it_can_have_work_from_the_code(cp):

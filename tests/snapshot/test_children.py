@@ -1,0 +1,80 @@
+"""The GPU memory of a kernel's child processes."""
+
+import re
+
+import psutil
+import pytest
+
+from tests.conftest import REAL
+from tests.support.kernels import MIB
+from tests.support.servers import eventually
+
+
+@pytest.fixture(params=["simulated", REAL])
+def kernel(request, start_kernel):
+    """Gives a kernel with no CUDA context, and a module `work` whose functions take 256 MiB in a child."""
+    kernel = start_kernel(request.param)
+    source = f"""
+import sys, time
+def hold(_=None):
+    global kept
+    {kernel.import_cp}
+    kept = cp.empty(256 * 2**20, "u1")
+if __name__ == "__main__":
+    hold(); print(flush=True); time.sleep(float(sys.argv[1]))
+"""
+    kernel.run(f"open('work.py', 'w').write({source!r})\nimport gpumagic, multiprocessing, subprocess, sys, work")
+    return kernel
+
+
+def test_a_shell_commands_peak_is_shown_and_can_fail_a_budget(kernel):
+    shown = kernel.run("%%gpumem -o report\n!{sys.executable} work.py 1").text
+    (child,) = kernel.value("report.to_dict()")["children"]
+    assert child["peak_bytes"] > 256 * MIB
+    assert (child["size_bytes"], child["advice"]) == (0, "")
+    assert re.search(r"MiB  python\S* work.py 1 +PID \d+, has left the GPU\ngpumagic run", shown), shown
+    assert "not using a GPU" not in shown
+    assert kernel.attempt("%%gpumem --budget 200MiB\n!{sys.executable} work.py 1").error == "BudgetExceeded"
+
+
+@pytest.mark.parametrize(
+    ("start", "has_owner"),
+    [
+        ("job = subprocess.Popen([sys.executable, 'work.py', '99'], stdout=-1); job.stdout.readline();", True),
+        ("job = multiprocessing.get_context('spawn').Pool(1); job.map(work.hold, [1]);", True),
+        (
+            "from concurrent.futures import ProcessPoolExecutor\n"
+            "job = ProcessPoolExecutor(1, multiprocessing.get_context('spawn')); job.submit(work.hold).result()",
+            True,
+        ),
+        (
+            "import torch\n"
+            "options = dict(num_workers=1, persistent_workers=True, multiprocessing_context='spawn')\n"
+            "job = torch.utils.data.DataLoader(range(2), worker_init_fn=work.hold, **options); list(job);",
+            True,
+        ),
+        ("subprocess.Popen([sys.executable, 'work.py', '99'], stdout=-1).stdout.readline();", False),
+    ],
+    ids=["Popen", "pool", "executor", "DataLoader", "no variable"],
+)
+def test_a_child_is_listed_with_its_owner_and_ends_as_advised(kernel, start, has_owner):
+    if "torch" in start and not kernel.value("bool(__import__('importlib.util').util.find_spec('torch'))"):
+        pytest.skip("no PyTorch")
+    kernel.run(f"{kernel.import_cp}\nown = cp.empty(8)\n{start}")
+    shown = kernel.run("%gpumem -o snapshot").text
+    (child,) = kernel.value("snapshot.to_dict()")["children"]
+    assert (child["size_bytes"], child["owner"]) == (kernel.outside(child["pid"]), "job" if has_owner else "")
+    assert shown.count(str(child["pid"])) == 1 + (not has_owner), "it is not one of the other processes too"
+    if has_owner:
+        assert f"PID {child['pid']}" in kernel.run("%gpumem why job").text
+    assert "a reset never ends them" in kernel.run("%gpureset").text
+    assert psutil.Process(child["pid"]).status() != psutil.STATUS_ZOMBIE
+
+    kernel.run(child["advice"].split("`")[1])
+    eventually(lambda: not kernel.value("len(gpumagic.snapshot().children)"))
+
+
+def test_looking_leaves_a_childs_exit_status_to_its_owner(shell):
+    shell.run("import subprocess, time\njob = subprocess.Popen(['sh', '-c', 'exit 7'])")
+    shell.run("%%gpumem\ntime.sleep(0.2)")
+    assert shell.user_ns["job"].wait() == 7
