@@ -150,7 +150,7 @@ def template_for(request, templates):
 def start_kernel(request, template_for):
     """Starts a kernel on the "real" GPU, the "standin" driver or the "simulated" GPU.
 
-    `preload` names modules that the test imports anyway, and that may be there before gpumagic is.
+    `preload` names modules that the test imports anyway, and that may be there before the kernel starts.
     """
 
     def start(kind, environment=None, load=True, preload=()):
@@ -196,7 +196,8 @@ def newest_only(case):
 
 
 def _with_cp(start_kernel, kind):
-    kernel = start_kernel(kind, preload=["tests.support.standin.preload"] if kind == "standin" else [])
+    preload = ["tests.support.standin.preload"] if kind == "standin" else []
+    kernel = start_kernel(kind, preload=[*preload, "gpumagic._ipython.extension", "gpumagic._ipython.commands"])
     kernel.run(f"{kernel.import_cp}\nMIB = 2**20")
     return kernel
 

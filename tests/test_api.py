@@ -137,7 +137,7 @@ def test_records_are_frozen_plain_data(results):
 def test_html_survives_an_untrusted_notebook_and_any_theme(results):
     for result in results:
         page = Page(result._repr_html_())
-        assert page.tags <= {"div", "span", "b", "em", "code", "table", "tr", "th", "td", "details", "summary"}
+        assert page.tags <= {"div", "span", "b", "em", "code", "table", "tr", "th", "td", "details", "summary", "wbr"}
         assert ";color" not in page.styles
         assert "var(" not in page.styles
         assert "\x1b" not in result.to_text()

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from gpumagic._core.errors import BadArgument, GpuMagicError, Refused, without_frames
@@ -16,8 +17,9 @@ from gpumagic._freeing.checks import (
     require_working_cuda,
 )
 from gpumagic._freeing.plan import Request
+from gpumagic._heap.objects import all_instances, tracked_instances
 from gpumagic._heap.roots import Namespace, Root
-from gpumagic._libraries.moving import Block, Mover
+from gpumagic._libraries.moving import Block, Inventory, Mover
 from gpumagic._libraries.protocol import Library
 from gpumagic._moving.blockers import FixedAddresses, find_holders, inventory_for, owner_name
 from gpumagic._moving.transfer import failing_as, move_to_gpu, move_to_host
@@ -162,7 +164,6 @@ def _run(runtime: Runtime, namespace: Namespace, request: OffloadRequest, progre
 
 def _plan(runtime: Runtime, namespace: Namespace, request: OffloadRequest, task: str) -> dict[int, _Plan]:
     unplanned = _chosen(runtime, namespace, request)
-    has_graphs = bool(unplanned and libraries_with_graphs(runtime))
     plans: dict[int, _Plan] = defaultdict(_Plan)
     for mover in movers_of(runtime):
         if not any(chosen.library in ("", mover.name) for chosen in unplanned.values()):
@@ -170,7 +171,7 @@ def _plan(runtime: Runtime, namespace: Namespace, request: OffloadRequest, task:
         with inventory_for(task, runtime, namespace, mover) as inventory:
             keeping = Request(keep_traceback=True, keep_outputs=True)
             obstacles, _ = find_holders(runtime, namespace.roots(), keeping, inventory.address_blockers(), ())
-            reasons_for_all = [skip_reasons.GRAPH_MAY_USE] if has_graphs else []
+            reasons_for_all = [skip_reasons.GRAPH_MAY_USE] if _has_graphs(runtime, inventory) else []
             reasons_for_all += [skip_reasons.may_hold_any_address(obstacle=str(obstacle)) for obstacle in obstacles]
             fixed = FixedAddresses(runtime, mover, inventory)
             for ordinal in runtime.driver.contexts():
@@ -192,6 +193,13 @@ def _plan(runtime: Runtime, namespace: Namespace, request: OffloadRequest, task:
     for ordinal, name, size, _ in unplanned.values():
         plans[ordinal].stayed[name, skip_reasons.NOT_MOVABLE] += size
     return plans
+
+
+def _has_graphs(runtime: Runtime, inventory: Inventory) -> bool:
+    """Says whether any CUDA graph is alive. The inventory has found those of CUDA's bindings, which is slow."""
+    found = [value for blocker in inventory.address_blockers() for value in blocker.objects]
+    found += all_instances([cls for library in runtime.libraries() for cls in library.cuda_objects.graph_types()])
+    return bool(libraries_with_graphs(runtime, find=partial(tracked_instances, objects=found)))
 
 
 def _chosen(runtime: Runtime, namespace: Namespace, request: OffloadRequest) -> dict[AllocationId, _Chosen]:

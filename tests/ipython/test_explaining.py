@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import os
-import re
 import sys
 import types
 import weakref
@@ -145,6 +144,7 @@ def test_why_takes_flags_after_the_expression_and_limits_its_rows(shell):
 
 
 @pytest.mark.slow
+@pytest.mark.newest_only
 def test_why_in_deep_and_in_long_containers(shell):
     shell.run("deep = mib(8)\nfor _ in range(20_000): deep = [deep]\na = mib(2); long = [None] * 10**6 + [a]")
     assert "deep · 8 MiB" in shell.run("%gpumem why deep")
@@ -257,8 +257,11 @@ def test_why_of_a_deleted_variable_lists_the_likely_holders(shell):
     assert "NameError" in shell.run("%gpumem why bgi")
 
 
-def test_why_finds_the_path_wherever_the_ledger_finds_the_array(shell):
-    shell.run("%config GpuMagics.walk_limit = 20_000")
-    shell.run("table = {key: [key] for key in range(20_000)}; table[9_000].append(mib(64))")
-    assert re.search("64 MiB  table ", shell.run("%gpumem"))
-    assert "64 MiB  table[9000][1]" in shell.run("%gpumem why table")
+def test_why_finds_the_path_wherever_the_ledger_finds_the_array(start_kernel):
+    kernel = start_kernel("simulated")
+    kernel.run(f"{kernel.import_cp}\n%config GpuMagics.walk_limit = 50_000")
+    kernel.run("table = {key: [key] for key in range(50_000)}; table[900].append(cp.empty(2**26, 'u1'))")
+    assert kernel.mib("table") == 64
+    shown = kernel.run("%gpumem why table").text
+    assert "64 MiB  table[900][1]" in shown
+    assert "The search stopped at its limit" in shown

@@ -35,6 +35,7 @@ def unseen(array):
         return [Scan([Array]).unseen.get(id(array), 0) for _ in range(2)]
 
 
+@pytest.mark.newest_only
 def test_the_export_of_a_local_or_an_argument_is_counted_once(export):
     def in_a_generator():
         local = Array()

@@ -160,6 +160,7 @@ def test_an_obstacle_that_goes_with_the_reset_is_none(moving_kernel):
     assert "Restarted" in kernel.run("%gpureset --context named").text
 
 
+@pytest.mark.newest_only
 def test_a_kept_refusal_holds_nothing(moving_kernel):
     moving_kernel.run("""
         import gpumagic, weakref
@@ -242,6 +243,7 @@ def test_managed_memory_is_refused(standin_kernel):
     check_refusal(standin_kernel, make, "m is managed memory", "del m")
 
 
+@pytest.mark.newest_only
 def test_two_gpus(standin_kernel, nvidia):
     kernel = standin_kernel
     kernel.run("""

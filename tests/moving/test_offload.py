@@ -190,3 +190,9 @@ def test_cuda_kernels_use_it_and_it_keeps_its_stream(gpu_kernel):
         pool.free_all_blocks(stream)
         assert pool.total_bytes() == 0
     """)
+
+
+def test_nothing_moves_beside_a_graph_of_cudas_bindings(moving_kernel):
+    moving_kernel.run("from cuda.bindings import driver; a, graphs = filled(4 * MIB), {1: driver.CUgraph()}")
+    assert "a live CUDA graph may use" in moving_kernel.run("%gpuoffload a").text
+    assert "Offloaded 4 MiB" in moving_kernel.run("del graphs\n%gpuoffload a").text

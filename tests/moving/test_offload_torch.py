@@ -129,3 +129,9 @@ def test_counts_that_mean_something_else_are_refused(kernel, patch):
     kernel.run(f"from unittest import mock; x = torch.ones(2**20, device=DEVICE); mock.patch.object({patch}).start();")
     outcome = kernel.attempt("%gpuoffload x")
     assert (outcome.error, "does not count the users of a tensor" in outcome.text) == ("Refused", True), outcome.text
+
+
+def test_nothing_moves_beside_a_graph_of_cudas_bindings(kernel):
+    kernel.run("from cuda.bindings import driver; a, graphs = torch.ones(2**20, device=DEVICE), {1: driver.CUgraph()}")
+    assert "a live CUDA graph may use" in kernel.run("%gpuoffload a").text
+    assert "Offloaded 4 MiB" in kernel.run("del graphs\n%gpuoffload a").text

@@ -137,6 +137,7 @@ def test_a_helper_that_is_ended_leaves_no_zombie_for_the_shutdown_to_wait_for(mo
 
 
 @pytest.mark.parametrize("step", ["take", "restore"])
+@pytest.mark.newest_only
 def test_a_fault_or_an_interrupt_loses_nothing(moving_kernel, step):
     kernel = moving_kernel
     kernel.run("a = filled(MIB)")
@@ -234,6 +235,7 @@ def test_the_drivers_failures(kernel, nvidia):
     assert kernel.mib("a") == 1024
 
 
+@pytest.mark.newest_only
 def test_without_host_ram_for_a_safety_copy_it_parks_only_by_force(kernel, nvidia):
     kernel.run("from unittest import mock; mock.patch('gpumagic._device.host.available_bytes', lambda: 2**31).start();")
     outcome = kernel.attempt("%gpupark")
@@ -267,6 +269,7 @@ def test_the_values_survive_a_restore_that_fails(start_kernel, nvidia, flag, err
     assert "cannot use the GPU again" in kernel.attempt("cp.empty(2**24)").text
 
 
+@pytest.mark.newest_only
 def test_parking_with_offload_needs_only_the_contexts_room(kernel, nvidia):
     kernel.run("small, mine = cp.empty(2**26, 'u1'), cp.empty(2**22, 'u1')\n%gpuoffload mine")
     assert "only 500 MiB of it needs room" in kernel.run("%gpupark --offload").text
@@ -280,6 +283,7 @@ def test_parking_with_offload_needs_only_the_contexts_room(kernel, nvidia):
     assert (kernel.mib("a"), [row["name"] for row in kernel.ledger()["offloaded"]]) == (1024, ["mine"])
 
 
+@pytest.mark.newest_only
 def test_without_a_checkpoint_it_still_offloads(kernel, nvidia):
     nvidia.fail("cuCheckpointProcessGetState", 801)
     assert "%gpupark --offload" in kernel.attempt("%gpupark").text
@@ -370,6 +374,7 @@ def test_refusals(kernel, nvidia):
     assert "Parked" in kernel.run("del m\n%gpupark").text
 
 
+@pytest.mark.newest_only
 def test_it_is_suggested_only_where_it_may_work(kernel):
     def is_suggested(magic):
         return "%gpupark frees all" in kernel.attempt(magic).text

@@ -15,6 +15,7 @@ ADAPTER = "gpumagic._libraries.cupy.Adapter"
         ("'gpumagic._libraries.cupy.rescue.CupyRescuer.arrays', side_effect=TypeError", "cannot be listed"),
     ],
 )
+@pytest.mark.newest_only
 def test_arrays_that_cannot_be_read_have_no_copy(moving_kernel, patch, words):
     kernel = moving_kernel
     kernel.run(f"""

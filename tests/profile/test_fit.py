@@ -51,6 +51,7 @@ def test_a_cell_that_replaces_its_own_variables(shell, first, cell):
     assert "OutOfMemoryError" in shell.run(f"n = int(fit.value / 0.85)\nfor _ in range(5): {cell}"), shown
 
 
+@pytest.mark.newest_only
 def test_a_replaced_array_counts_only_until_it_is_freed(any_kernel):
     any_kernel.run("n = 64; weights = cp.empty(128 * MIB, 'u1')")
     cell = "batch = cp.empty(4 * n * MIB, 'u1'); cp.empty(4 * n * MIB, 'u1');"
@@ -61,6 +62,7 @@ def test_a_replaced_array_counts_only_until_it_is_freed(any_kernel):
 
 
 @pytest.mark.parametrize(("step", "largest"), [("x = mib(n)", 500), ("x = None; x = mib(n)", 1000)])
+@pytest.mark.newest_only
 def test_where_allocations_cannot_be_recorded_a_repeat_shows_what_counts(cupy_kernel, step, largest):
     cupy_kernel.run(f"""
         from concurrent.futures import ThreadPoolExecutor
@@ -161,6 +163,7 @@ def test_an_exported_notebook(shell):
     assert f"n = {shell.user_ns['seen'][-1]} fits in the budget" in shown
 
 
+@pytest.mark.newest_only
 def test_the_cache_of_one_value_is_not_left_for_the_next(cupy_kernel):
     cupy_kernel.run("n = 5; pool = cp.get_default_memory_pool(); pool.set_limit(500 * MIB); cached = []")
     cupy_kernel.run("%%gpumem --fit n\ncached.append(pool.total_bytes()); cp.empty(n * MIB, 'u1');")
