@@ -143,7 +143,7 @@ SHELL = shlex.join([sys.executable, "-c", CHILD])
         ("os.execv('/bin/sh', ['sh', '-c', 'kill $$'])", 143, "replaced itself"),
         ("subprocess.Popen(['sleep', '2'])", 3, "is still running"),
         ("os.system('sleep 2 &')", 3, "is still running"),
-        (f"import multiprocessing; multiprocessing.Process(target=os.system, args=[{SHELL!r}]).start()", 3, "child"),
+        (f"import multiprocessing; multiprocessing.Process(target=os.system, args=[{SHELL!r}]).start()", 1, "child"),
         ("import multiprocessing as mp; manager, pool = mp.Manager(), mp.Pool(1); pool.map(abs, [1])", 0, "Within"),
         ("os.execvp('echo', ['echo', 'ran'])", 3, "not checked: the program replaced itself"),
         (f"subprocess.run([sys.executable, '-c', {CHILD!r}])", 1, "child processes took"),
