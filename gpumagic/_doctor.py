@@ -269,7 +269,14 @@ def check_settings() -> Check:
     application = Application(raise_config_file_errors=True)
     folders = [str(Path(get_ipython_dir(), "profile_default")), *ENV_CONFIG_DIRS, *SYSTEM_CONFIG_DIRS]
     for name in ("ipython_config", "ipython_kernel_config"):
-        application.load_config_file(name, folders)
+        try:
+            application.load_config_file(name, folders)
+        except Exception as error:
+            finding = f"{name} cannot be loaded ({type(error).__name__}: {error})"
+            return Check("settings", "fault", finding, "correct that file, since IPython ignores all of it")
+    for name in application.config:
+        if name != SECTION and name.lower() in ("gpumagic", "gpumagics"):
+            return Check("settings", "fault", f"c.{name} has no effect", f"write c.{SECTION}")
     section = application.config[SECTION]
     problems = problems_in(section)
     if problems:

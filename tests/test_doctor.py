@@ -160,3 +160,12 @@ def test_it_says_whether_this_machine_can_park(version, verdict):
     (check,) = check_parking(Reading(0, None, version, [card]))
     assert check.verdict == verdict
     assert ("needs driver 570" in check.finding) == (verdict == "note")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [("c.GpuMagics.idle_park = 30m", "line 1)); correct"), ("c.GPUMagics.top = 1", "write c.GpuMagics")],
+)
+def test_a_slip_in_the_configuration_is_named(clinic, line, words):
+    clinic.write("ipythondir/profile_default/ipython_config.py", line)
+    assert words in clinic.rows()["settings"]

@@ -161,6 +161,23 @@ def new_orphans(old_group: set[int]) -> set[int]:
     return orphans
 
 
+def is_new_daemon(pid: int, since: float) -> bool:
+    """Says whether one of this user's processes has started since that time, and has been adopted by the system.
+
+    If it has a session of its own, nothing shows any more who started it.
+    """
+
+    def read() -> bool:
+        process = psutil.Process(pid)
+        parent = process.parent()
+        if not (parent and _is_ours(process) and process.create_time() >= since):
+            return False
+        # Otherwise it may just as well be a sibling of this process.
+        return parent.pid != os.getppid() and (parent.pid == 1 or parent.name() == "systemd")
+
+    return bool(_ask(read))
+
+
 def sees_host_pids() -> bool:
     """Says whether the PIDs here are the host's. They are not in a container that numbers its processes by itself."""
     return sys.platform != "linux" or _ask(lambda: Path("/proc/self/ns/pid").stat().st_ino) == _HOST_NAMESPACE

@@ -55,6 +55,7 @@ class GpuMagics(Magics, Options):
         _drop_bad_settings(shell.config[SECTION])
         super().__init__(shell)
         self._is_offload_from_flag = False
+        self._configured_park = self.idle_park
         self._idle_source = self._source_of_idle_parking() if self.idle_park else ""
         self.observe(self._note_idle_change, _IDLE_SETTINGS)
         if self.idle_reclaim or self.idle_park:
@@ -73,19 +74,18 @@ class GpuMagics(Magics, Options):
         return Commands(self.hooks.session)
 
     def _idle_settings(self) -> IdleSettings:
-        times = (self.idle_reclaim, self.idle_park)
-        settings = IdleSettings(*times, self.idle_offload, self.idle_above_percent, self._idle_source)
-        if not self._idle_source:
+        settings = IdleSettings(self.idle_reclaim, self.idle_park, self.idle_offload, self.idle_above_percent)
+        if not self._idle_source or self.idle_park not in (0, self._configured_park):
             return settings
-        # The profile's file of the same name is read after it.
-        own_file = Path(self.hooks.shell.profile_dir.location, Path(self._idle_source).with_suffix(".py").name)
-        return replace(settings, own_file=str(own_file))
+        source = Path(self._idle_source)
+        profile = Path(self.hooks.shell.profile_dir.location)
+        # The profile's file of the same name is read after the system's.
+        own_file = source if source.parent == profile else profile / source.with_suffix(".py").name
+        return replace(settings, source=str(source), own_file=str(own_file))
 
     def _note_idle_change(self, change: Any) -> None:
         if change["name"] == "idle_offload":
             self._is_offload_from_flag = False
-        elif change["name"] == "idle_park" and change["new"]:
-            self._idle_source = ""
         self._commands().set_idle_timer(self._idle_settings())
 
     def set_idle_parking(self, seconds: float, *, offload: bool = False) -> IdleSettings:

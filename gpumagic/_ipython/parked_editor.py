@@ -4,6 +4,7 @@ Any code of the user's objects might use the GPU, so these answers read only the
 """
 
 import builtins
+import html
 import inspect
 import keyword
 import re
@@ -64,7 +65,7 @@ def _attribute_names(value: object) -> list[str]:
 def _matches(shell: Any, line: str) -> tuple[str, list[str]]:
     """Gives the end of the line that is being completed, and what can take its place."""
     string = _OPEN_STRING.fullmatch(line)
-    if string:
+    if string and "{" not in string[1]:
         paths = iglob(f"{escape(string[1])}*")  # noqa: PTH207  # It keeps the path as it was typed.
         return string[1], sorted(islice(paths, _MOST_FILES))
     typed = _DOTTED_NAME.search(line)
@@ -83,8 +84,13 @@ def _matches(shell: Any, line: str) -> tuple[str, list[str]]:
 
 def _signature(function: Any) -> str:
     """Spells a function's parameters. It leaves out annotations and any default whose text would take code to make."""
+    if type(function) is FunctionType:
+        # A copy has none of the attributes, such as `__signature__`, that `inspect` would look into.
+        keyword_defaults = function.__kwdefaults__
+        function = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
+        function.__kwdefaults__ = keyword_defaults
     with suppress(ValueError):
-        signature = inspect.signature(function, follow_wrapped=False)
+        signature = inspect.signature(function)
         parameters = []
         for parameter in signature.parameters.values():
             is_plain = parameter.default is parameter.empty or type(parameter.default) in _PLAIN_DEFAULTS
@@ -150,7 +156,9 @@ class ParkedEditor:
         return {**dict.fromkeys(expressions, refusal), **method(from_panel)}
 
     def _inspect(self, name: str, *_: Any, **__: Any) -> dict[str, str]:
-        return {"text/plain": _help(self._shell, name)}
+        text = _help(self._shell, name)
+        # Without both forms, ipykernel answers that the name was not found.
+        return {"text/plain": text, "text/html": f"<pre>{html.escape(text)}</pre>"}
 
     def _completions(self, text: str, offset: int) -> list[Any]:
         start, names = _matches(self._shell, text[:offset].rpartition("\n")[2])

@@ -44,7 +44,7 @@ def explain(
 
 def _was_deleted(namespace: Namespace, name: str) -> bool:
     """Says whether some cell has deleted a variable of this name, which tells it from a typing mistake."""
-    deletion = re.compile(rf"(\bdel|%xdel|%gpureset)\s[^\n;]*\b{re.escape(name)}\b")
+    deletion = re.compile(rf"(\bdel|%xdel|%gpureset)[ (]+([\w-]+[ ,]+)*{re.escape(name)}\b(?![.\[])")
     return name.isidentifier() and any(map(deletion.search, namespace.roots().code))
 
 

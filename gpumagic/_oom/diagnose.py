@@ -151,7 +151,8 @@ def _in_other_processes(ledger: Ledger, would_fit: bool) -> Iterator[Message]:
     if would_fit and ledger.process_bytes is None and ledger.memory:
         yield oom_causes.used_outside_our_pools(size=ledger.memory.used_bytes - size_of_rows(ledger.rows))
     elif would_fit:
-        yield oom_causes.other_processes(size=_held_by_others(ledger))
+        children = sum(process.size_bytes or 0 for process in ledger.other_processes or () if process.is_child)
+        yield oom_causes.other_processes(size=_held_by_others(ledger), of_children=children)
 
 
 def _in_this_process(

@@ -39,7 +39,7 @@ def check_budget(
 
 def children_over_budget(size: int, budget_bytes: int) -> str:
     return (
-        f"child processes took {format_size(size)} of GPU memory with their CUDA contexts, "
+        f"child processes held {format_size(size)} of GPU memory with their CUDA contexts, "
         f"{format_size(size - budget_bytes)} above the budget of {format_size(budget_bytes)}"
     )
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.process import BaseProcess
@@ -17,6 +18,7 @@ from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import gpu_tasks, is_called_by_user, waits_by_thread, working_threads
 from gpumagic._profile.sampler import Sampler
 
+_CLOCK_SLACK_SECONDS = 1  # the start of a process is counted from the boot, which is known to the second
 _STARTERS = ((subprocess.Popen, "__init__"), (BaseProcess, "start"), (os, "fork"))
 
 
@@ -43,6 +45,7 @@ class OtherWork:
         self._waits = waits_by_thread()
         self._used_bytes: list[int | None] | None = None
         self._child = ""
+        self._started = time.time() - _CLOCK_SLACK_SECONDS
         self._group = processes.own_group()
         self._users_children: set[int] = set()
         self._hooks = ExitStack()
@@ -87,6 +90,8 @@ class OtherWork:
         for pid, lineage in lineages.items():
             if pid != own_pid and not starters.isdisjoint(lineage):
                 return f"the child process {pid} used the GPU, and children are only sampled"
+            if pid != own_pid and processes.is_new_daemon(pid, self._started):
+                return f"the detached process {pid} used the GPU, and this code may have started it"
         # Some drivers list no processes, or give a container the host's PIDs.
         is_list_local = own_pid in lineages or (all(lineages.values()) and not self._runtime.driver.contexts())
         if None in process_lists or not is_list_local:

@@ -114,7 +114,7 @@ def _table(lines: Sequence[Line]) -> str:
         '<tr style="background:none">'
         f'<td style="{_CELL};{_COLUMN_STYLES[">"]}">{escape(line.size)}</td>'
         f"{_name_cell(line)}"
-        f'<td style="{_CELL};text-align:left">{_remark(line)}</td></tr>'
+        f'<td style="{_CELL};text-align:left;overflow-wrap:anywhere">{_remark(line)}</td></tr>'
         for line in lines
     )
     return f'<table style="{_TABLE}">{rows}</table>' if rows else ""

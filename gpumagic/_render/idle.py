@@ -16,6 +16,8 @@ def _condition(percent: int) -> str:
 
 
 def _way_to_stop_for_good(settings: IdleSettings) -> str:
+    if settings.own_file == settings.source:
+        return f'To stop it for good, set `idle_park` to "off" in {settings.own_file}.'
     return f'To stop it for good, add `c.GpuMagics.idle_park = "off"` to {settings.own_file}.'
 
 

@@ -115,7 +115,7 @@ def children_sections(children: Sequence[Child], top: int) -> list[Section]:
     names_gpu = len({child.gpu.uuid for child in children}) > 1
     lines = [_child_line(child, names_gpu) for child in children[:top]]
     if children[top:]:
-        lines.append(Line("", f"{len(children) - top:,} more", advice="`gpumagic ps` lists all"))
+        lines.append(Line("", f"{len(children) - top:,} more"))
     facts = ["sampled peaks"]
     if all(child.peak_bytes is None for child in children):
         facts = [format_size(total_size(child.size_bytes for child in children))]

@@ -3,22 +3,36 @@
 import os
 import shlex
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import PurePath
+from typing import Any, NamedTuple
 
-from gpumagic._core.introspection import attribute_dict, class_name, dict_of, mro_of
+from gpumagic._core.introspection import attribute_dict, class_name, mro_of, package_of
 from gpumagic._device import processes
 from gpumagic._device.protocols import GpuMonitor, Unavailable
-from gpumagic._heap.roots import Namespace, Root
+from gpumagic._heap.roots import Namespace
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.devices import Child
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import Message
-from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
+from gpumagic._snapshot.paths import Ancestry, format_path
+from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, WalkResult
 from gpumagic._wording import row_advice
+
+_POOLS = (
+    ("multiprocessing.pool", "Pool", row_advice.end_pool),
+    ("concurrent.futures._base", "Executor", row_advice.end_executor),
+    ("torch.utils.data.dataloader", "DataLoader", row_advice.end_loader),
+    ("torch.utils.data.dataloader", "_BaseDataLoaderIter", row_advice.end_loader),
+)
+
+
+class _Owner(NamedTuple):
+    name: str
+    advice: Message
 
 
 def is_child(gpu_monitor: GpuMonitor, pid: int) -> bool:
@@ -54,45 +68,59 @@ def _pid_of(handle: object) -> object:
     return fields.get("pid")
 
 
-def _owners(runtime: Runtime, namespace: Namespace) -> Iterator[tuple[object, Root]]:
-    """Gives the PID of each process that a variable has a handle of, with that variable."""
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Says whether a value is of a class, which need not have been imported."""
+    return any((package_of(cls), class_name(cls)) == (module, name) for cls in mro_of(type(value)))
+
+
+def _way_to_end(root_name: str, chain: list[Any], walked: WalkResult) -> Message:
+    """Says how to end the process whose handle is at the end of a chain. Killing a worker would break its pool."""
+    for length, value in enumerate(chain, 1):
+        for module, name, advice in _POOLS:
+            if _is_instance(value, module, name):
+                return advice(format_path(root_name, chain[:length], walked.links))
+    return row_advice.end_process(format_path(root_name, chain, walked.links))
+
+
+def _owners(runtime: Runtime, namespace: Namespace) -> dict[object, _Owner]:
+    """Finds the first variable that has a handle of each process, by the PID."""
     roots = namespace.roots()
     barriers = [*roots.bookkeeping, *roots.hosts]
     matcher = TypeMatcher((subprocess.Popen, BaseProcess))
     walker = Walker([matcher], Reach.DATA, runtime.settings.walk_limit, barriers, skips_host_data=True)
+    owners: dict[object, _Owner] = {}
     for root in roots.entries:
-        if root.kind == Kind.VARIABLE:
-            for span in walker.walk(root.values).spans:
-                yield _pid_of(span.array), root
+        if root.kind != Kind.VARIABLE:
+            continue
+        walked = walker.walk(root.values)
+        handles = [span.array for span in walked.spans]
+        ancestry = Ancestry(walked, handles)
+        for handle in handles:
+            advice = _way_to_end(root.name, ancestry.chain(handle), walked)
+            owners.setdefault(_pid_of(handle), _Owner(root.name, advice))
+    return owners
 
 
-def _way_to_end(pid: int, owner: Root | None) -> Message:
-    classes = mro_of(type(owner.values[0])) if owner else ()
-    for method in ("terminate", "shutdown"):
-        if owner and any(method in dict_of(cls) for cls in classes):
-            return row_advice.end_by_method(name=owner.name, method=method)
-    if owner and any(class_name(cls) == "DataLoader" for cls in classes):
-        return row_advice.end_by_deleting(name=owner.name)
-    return row_advice.end_by_command(command=processes.end_command(pid, stopped=False))
+def _with_owner(child: Child, owners: Mapping[object, _Owner]) -> Child:
+    facts = None if child.size_bytes == 0 else processes.facts_of(child.pid)
+    if facts is None:
+        return child
+    own = owners.get(child.pid)
+    if own:
+        return replace(child, owner=own.name, advice=own.advice)
+    # Ending a shell, or another process in between, would leave the child running.
+    names = (owners[pid].name for pid in facts.lineage if pid in owners)
+    command = processes.end_command(child.pid, facts.stopped)
+    return replace(child, owner=next(names, ""), advice=row_advice.end_by_command(command))
 
 
 def with_owners(runtime: Runtime, namespace: Namespace, children: Sequence[Child]) -> tuple[Child, ...]:
     """Adds its owner, and the way to end it, to each child that is still on a GPU."""
     if all(child.size_bytes == 0 for child in children):
         return tuple(children)
-    named = []
     with runtime.looking():
-        owners = dict(reversed(list(_owners(runtime, namespace))))
-        for child in children:
-            lineage = () if child.size_bytes == 0 else processes.lineage_of(child.pid)
-            if not lineage:
-                named.append(child)
-                continue
-            owner = next(filter(None, map(owners.get, lineage)), None)
-            # Ending a shell, or another process in between, would leave the child running.
-            advice = _way_to_end(child.pid, owners.get(child.pid))
-            named.append(replace(child, owner=owner.name if owner else "", advice=advice))
-    return tuple(named)
+        owners = _owners(runtime, namespace)
+    return tuple(_with_owner(child, owners) for child in children)
 
 
 def children_now(runtime: Runtime, namespace: Namespace) -> tuple[Child, ...]:

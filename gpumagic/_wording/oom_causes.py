@@ -26,8 +26,15 @@ def pool_limit(library: str, size: int, setting: str) -> Message:
     return Message(f"{library} may use only {format_size(size)}, set by `{setting}`.")
 
 
-def other_processes(size: int) -> Message:
-    return Message(f"It would fit but for other processes, which hold {format_size(size)}; see `gpumagic ps`.")
+def other_processes(size: int, of_children: int) -> Message:
+    fact = f"It would fit but for other processes, which hold {format_size(size)}"
+    if not of_children:
+        return Message(f"{fact}; see `gpumagic ps`.")
+    if of_children == size:
+        fact = f"It would fit but for this process's own children, which hold {format_size(size)}."
+    else:
+        fact += f". Of that, its own children hold {format_size(of_children)}."
+    return Message(f"{fact} `%gpumem` says how to end them.", in_a_program=fact)
 
 
 def used_outside_our_pools(size: int) -> Message:

@@ -106,13 +106,22 @@ def delete_output(number: str) -> Message:
     return Message(f"`%xdel _{number}` lets them go", in_a_program=f"deleting `Out[{number}]` lets them go")
 
 
-def end_by_method(name: str, method: str) -> Message:
-    return Message(f"`{name}.{method}()` ends it")
+def end_process(path: str) -> Message:
+    return Message(f"`{path}.kill()` ends it")
 
 
-def end_by_deleting(name: str) -> Message:
-    return Message(f"`del {name}` ends it, unless an iterator is kept")
+def end_pool(path: str) -> Message:
+    return Message(f"`{path}.terminate()` ends it")
+
+
+def end_executor(path: str) -> Message:
+    return Message(f"`{path}.shutdown()` ends it, once its jobs are done")
+
+
+def end_loader(path: str) -> Message:
+    return Message(f"`del {path}` ends it, unless something else keeps the loader")
 
 
 def end_by_command(command: str) -> Message:
-    return Message(f"`!{command}` ends it", in_a_program=f"`{command}` ends it")
+    effect = "ends it, and breaks any pool that it works for"
+    return Message(f"`!{command}` {effect}", in_a_program=f"`{command}` {effect}")

@@ -146,7 +146,7 @@ SHELL = shlex.join([sys.executable, "-c", CHILD])
         (f"import multiprocessing; multiprocessing.Process(target=os.system, args=[{SHELL!r}]).start()", 1, "child"),
         ("import multiprocessing as mp; manager, pool = mp.Manager(), mp.Pool(1); pool.map(abs, [1])", 0, "Within"),
         ("os.execvp('echo', ['echo', 'ran'])", 3, "not checked: the program replaced itself"),
-        (f"subprocess.run([sys.executable, '-c', {CHILD!r}])", 1, "child processes took"),
+        (f"subprocess.run([sys.executable, '-c', {CHILD!r}])", 1, "child processes held"),
     ],
 )
 def test_a_budget_covers_all_the_work_or_is_not_passed(python, script, status, words):

@@ -254,7 +254,8 @@ def test_why_of_a_deleted_variable_lists_the_likely_holders(shell):
     lines = shell.run("%gpumem why big").splitlines()
     assert lines[0] == "big · deleted; its memory may be kept by"
     assert [line.split()[2] for line in lines[1:4]] == ["Out[3]", "part", "other"]
-    assert "NameError" in shell.run("%gpumem why bgi")
+    shell.run("table = {'key': 1}; del table['key']")
+    assert "NameError" in shell.run("%gpumem why key")
 
 
 def test_why_finds_the_path_wherever_the_ledger_finds_the_array(start_kernel):

@@ -307,4 +307,4 @@ def test_a_budget_beside_children(torch_kernel):
     loading = "for batch in torch.utils.data.DataLoader(torch.ones(8), 2, num_workers=2, pin_memory=True): batch.cuda()"
     assert "Within the budget" in torch_kernel.run(f"%%gpumem --budget 64MiB\n{loading}").text
     child = "subprocess.run([sys.executable, '-c', 'import cupy; cupy.empty(2**26)']);"
-    assert "children are not measured" in torch_kernel.run(f"%%gpumem --budget 64MiB\n{child}").text
+    assert "children are only sampled" in torch_kernel.run(f"%%gpumem --budget 8GiB\n{child}").text

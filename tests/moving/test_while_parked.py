@@ -235,6 +235,7 @@ def test_completion_and_help_work_without_running_the_users_code(start_kernel):
             loss = property(lambda self: calls.append("loss"))
         model = Model()
         def train(batch, target=model, rate=0.1): "Takes a step."
+        train.__signature__ = model
         open("results.csv", "w").close()
         %gpupark
     """)
@@ -244,6 +245,7 @@ def test_completion_and_help_work_without_running_the_users_code(start_kernel):
         "model.lo": ["loss"],
         "model.loss.": [],
         "os.path.isf": ["isfile"],
+        "f'{mod": ["model"],
         "whil": ["while"],
         "%gpures": ["%gpureset", "%gpuresume"],
         "f('a', 'resu": ["results.csv"],
@@ -258,7 +260,8 @@ def test_completion_and_help_work_without_running_the_users_code(start_kernel):
         "model.loss": "Values are not read",
         "json.dumps": "json.dumps(obj, *, skipkeys=False",
     }.items():
-        text = kernel.client.inspect(name, reply=True, timeout=20)["content"]["data"]["text/plain"]
-        assert text.startswith(expected), text
+        content = kernel.client.inspect(name, reply=True, timeout=20)["content"]
+        assert content["found"], name
+        assert content["data"]["text/plain"].startswith(expected), content
     assert kernel.process_bytes() == 0
     assert kernel.run("calls").result == "[]"

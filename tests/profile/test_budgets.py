@@ -100,8 +100,19 @@ def test_a_child_counts_only_if_it_uses_the_gpu(mib, tmp_path):
     assert measured.report.budget.checked
     on_gpu = "import time; from gpumagic._simulator import arrays; arrays.empty(1); time.sleep(0.5)"
     assert "used the GPU, and children are only sampled" in why_unchecked(lambda: child(on_gpu), "1GiB")
-    with pytest.raises(gpumagic.BudgetExceeded, match="child processes took 200 MiB"), gpumagic.measure(budget="10MiB"):
+    with pytest.raises(gpumagic.BudgetExceeded, match="child processes held 200 MiB"), gpumagic.measure(budget="10MiB"):
         child(on_gpu)
+
+
+def test_a_child_that_has_left_the_session_passes_nothing(start_kernel):
+    kernel = start_kernel("simulated")
+    child = "import time; from gpumagic._simulator import arrays; arrays.empty(1); print(flush=True); time.sleep(3)"
+    kernel.run(f"import subprocess, sys\ncommand = ['setsid', '--fork', sys.executable, '-c', {child!r}]")
+    cell = """%%gpumem --budget 1GiB
+starter = subprocess.Popen(command, stdout=subprocess.PIPE)
+starter.wait()
+starter.stdout.readline();"""
+    assert "not checked, since the detached process" in kernel.run(cell).text
 
 
 def test_a_thread_counts_if_it_can_have_work_from_the_code(cp):

@@ -41,7 +41,7 @@ def test_a_shell_commands_peak_is_shown_and_can_fail_a_budget(kernel):
     ("start", "has_owner"),
     [
         ("job = subprocess.Popen([sys.executable, 'work.py', '99'], stdout=-1); job.stdout.readline();", True),
-        ("job = multiprocessing.get_context('spawn').Pool(1); job.map(work.hold, [1]);", True),
+        ("job = {1: multiprocessing.get_context('spawn').Pool(1)}; job[1].map(work.hold, [1]);", True),
         (
             "from concurrent.futures import ProcessPoolExecutor\n"
             "job = ProcessPoolExecutor(1, multiprocessing.get_context('spawn')); job.submit(work.hold).result()",
@@ -68,6 +68,7 @@ def test_a_child_is_listed_with_its_owner_and_ends_as_advised(kernel, start, has
     if has_owner:
         assert f"PID {child['pid']}" in kernel.run("%gpumem why job").text
     assert "a reset never ends them" in kernel.run("%gpureset").text
+    assert (".terminate()" in child["advice"]) == (".Pool(" in start)
     assert psutil.Process(child["pid"]).status() != psutil.STATUS_ZOMBIE
 
     kernel.run(child["advice"].split("`")[1])
@@ -78,3 +79,13 @@ def test_looking_leaves_a_childs_exit_status_to_its_owner(shell):
     shell.run("import subprocess, time\njob = subprocess.Popen(['sh', '-c', 'exit 7'])")
     shell.run("%%gpumem\ntime.sleep(0.2)")
     assert shell.user_ns["job"].wait() == 7
+
+
+def test_the_note_says_that_it_is_a_child_that_has_the_room(start_kernel):
+    kernel = start_kernel("simulated")
+    child = f"{kernel.import_cp}; x = cp.empty(3 * 2**30, 'u1'); print(flush=True); input()"
+    kernel.run(
+        f"import subprocess, sys\njob = subprocess.Popen([sys.executable, '-c', {child!r}], stdin=-1, stdout=-1)"
+    )
+    note = kernel.attempt(f"job.stdout.readline()\n{kernel.import_cp}\ncp.empty(2**30, 'u1')").text
+    assert "but for this process's own children, which hold 3.20 GiB" in note
