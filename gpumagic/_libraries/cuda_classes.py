@@ -40,7 +40,7 @@ _SURVIVING = {
     "cupy._core._fusion_kernel": "FusedKernel",
     "cupy._core._fusion_trace": "TraceImpl _ShapeConstraints _TraceResult _VariableCoordinator",
     "cupy._core._fusion_variable": "_AbstractDim _MemorySpace _TraceArray _TraceScalar _TraceVariable _VariableSet",
-    "cupy._core._kernel": "ElementwiseKernel ParameterInfo _ArgInfo _Op _Ops _TypeMap ufunc",
+    "cupy._core._kernel": "ElementwiseKernel KernelArguments ParameterInfo _ArgInfo _Op _Ops _TypeMap ufunc",
     "cupy._core._optimize_config": "_OptimizationConfig _OptimizationContext",
     "cupy._core._reduction": "ReductionKernel _AbstractReductionKernel _SimpleReductionKernel",
     "cupy._core._routines_manipulation": "broadcast",
