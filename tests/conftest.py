@@ -233,6 +233,19 @@ def torch_kernel(start_kernel):
     return kernel
 
 
+@pytest.fixture(params=["simulated", REAL])
+def training_kernel(request, start_kernel):
+    """Gives a kernel with `torch`, its `DEVICE`, and `cuda`, which may be an imitation of PyTorch's allocator."""
+    kernel = start_kernel(request.param)
+    if request.param == "real":
+        kernel.run("import torch; DEVICE, cuda = 'cuda', torch.cuda")
+    else:
+        kernel.run(
+            "import torch, tests.support.cpu_allocator; DEVICE, cuda = 'cpu', tests.support.cpu_allocator.install()"
+        )
+    return kernel
+
+
 @pytest.fixture
 def cp(tmp_path, monkeypatch):
     """Sets up a fresh simulated GPU in this process. No hook, thread or array may be left on it."""

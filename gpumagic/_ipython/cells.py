@@ -20,6 +20,7 @@ class Cell:
     # Each is called with IPython's result, the latest first.
     at_end: list[Callable[[Any], None]] = field(default_factory=list)
     measured: str | None = None  # the flags of its %%gpumem
+    fit: Any = None  # the search of its --fit
     reported: bool = False  # it has shown GPU figures, so tracking adds no line
     depth: int = 1
     stays_parked: bool = False  # it starts with %%gpupark

@@ -14,6 +14,8 @@ REST_OF_CELL = "# the rest of this cell"
 # In its place, once the call stands at the head of a loop over the body. Under %%prun it never does.
 LOOP_AND_LAST_RUN = "# a loop, then the last run"
 ONLY_A_LOOP = "# only a loop"
+# Within that loop, it asks for the context of a run.
+ONE_RUN = "# one run"
 
 
 def is_header_call(body: object) -> bool:
@@ -80,7 +82,7 @@ def _is_future_import(statement: ast.stmt) -> bool:
 def with_loop(node: ast.AST) -> ast.AST:
     """Puts a copy of the body in a loop over what the header returns. The body itself is the last run.
 
-    Under `--fit` only the loop is left, since no run is known beforehand to be the last.
+    Under `--fit` only the loop is left, and each run is in a context that decides whether its error ends the cell.
     """
     if not (isinstance(node, ast.Module) and node.body):
         return node
@@ -99,6 +101,19 @@ def with_loop(node: ast.AST) -> ast.AST:
     ast.fix_missing_locations(ast.copy_location(loop, header))
     body = [statement for statement in statements if not _is_future_import(statement)]
     if body:
-        loop.body = _copies_of(body)
+        loop.body = _in_one_run(body, header) if is_fit else _copies_of(body)
     node.body = [loop] if is_fit else [loop, *statements]
     return node
+
+
+def _in_one_run(body: list[ast.stmt], header: ast.stmt) -> list[ast.stmt]:
+    run = f"get_ipython().run_cell_magic('gpumem', '', {ONE_RUN!r})"
+    block: Any = ast.parse(f"with {run}: {run}.keep()").body[0]
+    for part in ast.walk(block):
+        ast.copy_location(part, header)
+    (keeping,) = block.body
+    block.body = list(body)
+    if isinstance(body[-1], ast.Expr):
+        keeping.value.args = [body[-1].value]
+        block.body[-1] = keeping
+    return [block]

@@ -14,7 +14,7 @@ from traitlets import observe
 from traitlets.config import Application, Config
 
 from gpumagic._ipython import parsers
-from gpumagic._ipython.header import is_header_call
+from gpumagic._ipython.header import ONE_RUN, is_header_call
 from gpumagic._ipython.hooks import Hooks
 from gpumagic._process.runtime import Settings
 from gpumagic._records.idle import IdleSettings
@@ -105,6 +105,9 @@ class GpuMagics(Magics, Options):
     @cell_magic("gpumem")  # type: ignore[arg-type]
     @_documented_by(parsers.CELL)
     def measure_cell(self, line: str, body: str) -> object:
+        if body == ONE_RUN:
+            cell = self.hooks.running_cell()
+            return cell.fit if cell else None
         flags = parsers.CELL.parse(line)
         commands = self._commands()
         if not is_header_call(body):

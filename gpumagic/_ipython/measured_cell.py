@@ -8,23 +8,22 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from types import CodeType
 from typing import Any
 
-from gpumagic._core.errors import BudgetExceeded, warn_on_fault
-from gpumagic._freeing.checks import release_pools_if_safe
+from gpumagic._core.errors import BudgetExceeded, GpuMagicError, warn_on_fault
+from gpumagic._fit.run import FitRun
+from gpumagic._fit.target import Target
 from gpumagic._ipython.cells import Cell
 from gpumagic._ipython.cluster import cluster_to_measure
 from gpumagic._ipython.errors import fail_cell, plain_errors, without_traceback
 from gpumagic._ipython.header import LOOP_AND_LAST_RUN, ONLY_A_LOOP
 from gpumagic._ipython.output import deliver, hint_at_cluster, show
 from gpumagic._ipython.parsers import CELL, wants_cluster
-from gpumagic._ipython.progress import ProgressLine
+from gpumagic._ipython.progress import ProgressLine, progress_in
 from gpumagic._ipython.session import Session
 from gpumagic._process.sites import Source
 from gpumagic._profile.budgets import warn_if_unchecked
-from gpumagic._profile.fit.runs import FitRuns
 from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
 from gpumagic._records.cluster import ClusterReport
@@ -34,40 +33,23 @@ from gpumagic._render.report import host_only
 from gpumagic._render.view import view
 
 _OTHER_FLAGS = ("peak", "lines", "native", "repeat", "dask", "client")
-_OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.comprehension)
+_FLAGS_OF_FIT = ("min", "max", "step")
 EarlierRuns = Iterator[tuple[()]]
 _BELOW_A_MAGIC = re.compile(r"\s*(%%.*\n\s*)+%%gpumem\b")
 
 
-def _assigns(module: ast.Module, name: str) -> bool:
-    # Without recursion, which a sum of a few hundred terms would exhaust.
-    pending: list[ast.AST] = [module]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
-            return True
-        if not isinstance(node, _OWN_SCOPES):
-            pending += ast.iter_child_nodes(node)
-    return False
-
-
-def checked_fit(session: Session, flags: Namespace, code: str) -> FitRuns:
+def _prepared_fit(session: Session, flags: Namespace, code: str) -> FitRun:
     for flag in _OTHER_FLAGS:
         if getattr(flags, flag):
             CELL.error(f"--fit does not go with --{flag}")
-    # Every run would have the cell's own value, which may be the one that does not fit.
+    cell = ast.Module([], [])
     with suppress(SyntaxError):
-        if _assigns(ast.parse(session.shell.transform_cell(code)), flags.fit):
-            CELL.error(f"--fit cannot vary {flags.fit}, since this cell sets it; set it in an earlier cell")
-    with plain_errors():
-        return FitRuns(
-            session.runtime,
-            session.namespace,
-            session.shell.user_ns,
-            flags.fit,
-            flags.budget,
-            partial(release_pools_if_safe, session.runtime),
-        )
+        cell = ast.parse(session.shell.transform_cell(code))
+    variables = session.shell.user_ns
+    with plain_errors(), progress_in(session.shell) as progress:
+        target = Target(flags.fit, variables, cell)
+        values = target.values(flags.min, flags.max, flags.step or 1)
+        return FitRun(session.runtime, session.namespace, variables, target, values, flags.budget, progress)
 
 
 class _MeasuredCell:
@@ -80,7 +62,7 @@ class _MeasuredCell:
         self._code = code
         self._progress = ProgressLine(session.shell)
         self._profiler: Profiler | None = None
-        self._fit: FitRuns | None = None
+        self.fit: FitRun | None = None
         self.report: Report | ClusterReport | Fit | None = None
         self.result: Any = None  # IPython's, once the cell has ended
         top = session.runtime.settings.top_or_default(flags.top)
@@ -88,10 +70,12 @@ class _MeasuredCell:
             top, flags.lines, flags.native, flags.budget, flags.repeat, flags.peak, bool(flags.store)
         )
         self.life_cycle: LifeCycle[Any] = LifeCycle(self._start, self._deliver)
-        if flags.fit:
-            fit = checked_fit(session, flags, code)
-            self._fit = fit
-            self.life_cycle = LifeCycle(lambda: fit, self._deliver_as_it_is)
+        for flag in _FLAGS_OF_FIT:
+            if getattr(flags, flag) and not flags.fit:
+                CELL.error(f"--{flag} goes only with --fit")
+        if flags.fit is not None:
+            self.fit = _prepared_fit(session, flags, code)
+            self.life_cycle = LifeCycle(self.fit.start, self._deliver_fit)
         elif wants_cluster(flags):
             cluster = cluster_to_measure(session, flags)
             self.life_cycle = LifeCycle(
@@ -104,8 +88,8 @@ class _MeasuredCell:
 
     def earlier_runs(self) -> EarlierRuns:
         """Yields once for each run of the body: with --repeat for all but the last, and with --fit for all."""
-        if self._fit:
-            for value in self._fit.values():
+        if self.fit and self.fit.measurement:
+            for value in self.fit.values():
                 self._progress.show(f"Trying {self._flags.fit} = {value:,}. Interrupt to stop early.")
                 yield ()
         for number in range(1, self._flags.repeat or 1):
@@ -133,6 +117,12 @@ class _MeasuredCell:
                 hint_at_cluster()
             if report.no_gpu_reason:
                 session.has_said_why_no_gpu = True
+
+    def _deliver_fit(self, fit: Fit) -> None:
+        assert self.fit
+        if self.fit.report and self.fit.measurement:
+            self._session.record(self.fit.report, self.fit.measurement, self._code, self.result)
+        self._deliver_as_it_is(fit)
 
     def _deliver_as_it_is(self, report: ClusterReport | Fit) -> None:
         self._progress.clear()
@@ -193,6 +183,8 @@ def measure_running_cell(
 
     def finish(result: Any) -> None:
         measured.result = result
+        cell.fit = None
+        error: GpuMagicError | None
         try:
             error = measured.life_cycle.finish(result is not None and result.success)
         finally:
@@ -202,11 +194,14 @@ def measure_running_cell(
         else:
             # The panel has not been told what the cell did to this kernel.
             session.announce_reclaim()
+        if measured.fit:
+            error = measured.fit.loss
         if error:
             _fail(session, result, error)
 
     cell.at_end.append(finish)
     cell.measured = line
+    cell.fit = measured.fit
     # %%prun takes the cell as text, so no loop could be put around the body.
     body = _compiled_body(session.shell, source) if lacks_loop else None
     measured.life_cycle.start()
@@ -217,7 +212,7 @@ def measure_running_cell(
     return measured.earlier_runs() if flags.repeat or flags.fit else None
 
 
-def _fail(session: Session, result: Any, error: BudgetExceeded) -> None:
+def _fail(session: Session, result: Any, error: GpuMagicError) -> None:
     fail_cell(session.shell, result, error)
 
     def fail_outer(outer_result: Any) -> None:
@@ -236,23 +231,29 @@ def measure_code(session: Session, flags: argparse.Namespace, body: str) -> obje
     code = shell.transform_cell(body)
     name = shell.compile.cache(code)
     statements = shell.transform_ast(shell.compile.ast_parse(code, name)).body
-    whole = shell.compile(ast.Module(list(statements), []), name, "exec")
-    last_expression = None
+    last_expression = ast.parse("None", mode="eval").body
     if statements and isinstance(statements[-1], ast.Expr):
         last_expression = statements.pop().value
+    leading = shell.compile(ast.Module(statements, []), name, "exec")
+    last = shell.compile(ast.Expression(last_expression), name, "eval")
     namespaces = (shell.user_global_ns, shell.user_ns)
     measured = _MeasuredCell(session, flags, Source(name, "<module>", code.splitlines()), body)
     try:
         with measured.life_cycle.around():
+            if measured.fit:
+                for () in measured.earlier_runs():
+                    with measured.fit:
+                        exec(leading, *namespaces)
+                        measured.fit.keep(eval(last, *namespaces))
+                return None
             for () in measured.earlier_runs():
-                exec(whole, *namespaces)
-            if flags.fit:
-                return None
-            exec(shell.compile(ast.Module(statements, []), name, "exec"), *namespaces)
-            if last_expression is None:
-                return None
-            return eval(shell.compile(ast.Expression(last_expression), name, "eval"), *namespaces)
+                exec(leading, *namespaces)
+                eval(last, *namespaces)
+            exec(leading, *namespaces)
+            return eval(last, *namespaces)
     except BudgetExceeded as error:
         raise without_traceback(error) from None
     finally:
         measured.close()
+        if measured.fit and measured.fit.loss:
+            raise without_traceback(measured.fit.loss)

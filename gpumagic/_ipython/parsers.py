@@ -15,6 +15,7 @@ from gpumagic._core.errors import BadArgument
 from gpumagic._core.units import parse_duration, parse_size
 
 _SPACED_SIZE = re.compile(r"(--budget[ =]+[\d.]+) +([a-z]+)\b", re.IGNORECASE)
+_ITEM_TO_FIT = re.compile(r"""(--fit[ =]+)([\w.]+(?:\[(?:'[^']*'|"[^"]*"|[^\]])*\][\w.]*)+)""", re.IGNORECASE)
 _PIECES = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|.""", re.DOTALL)
 _MOST_RUNS = 100_000
 ACTIONS = ("on", "off", "why", "history", "watch", "doctor")
@@ -60,6 +61,8 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. {self.prog}? lists what it takes.")
 
     def parse(self, line: str) -> argparse.Namespace:
+        # The quotes in `cfg["batch"]` are Python's, and must outlive the splitting.
+        line = _ITEM_TO_FIT.sub(lambda flag: flag[1] + shlex.quote(flag[2]), line)
         try:
             words = shlex.split(_SPACED_SIZE.sub(r"\1\2", line), comments=True)
         except ValueError as error:
@@ -89,6 +92,14 @@ def _count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 999999999")
     return int(text)
+
+
+def _positive(text: str) -> int:
+    # As Python writes large numbers, and as the reports do.
+    digits = re.sub(r"[_,](?=\d{3}\b|\d{3}_)", "", text)
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 10 and int(digits)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999999")
+    return int(digits)
 
 
 def _runs(text: str) -> int:
@@ -152,9 +163,10 @@ CELL.add_argument("--peak", action="store_true", help="show what was alive at th
 CELL.add_argument("--lines", action="store_true", help="show kept and peak bytes beside each source line")
 CELL.add_argument("--native", action="store_true", help="also trace allocations outside any pool; rules out %%gpupark")
 CELL.add_argument("--repeat", type=_runs, metavar="N", help="run the cell N times, and say whether it leaks")
-CELL.add_argument(
-    "--fit", type=_variable, metavar="NAME", help="run the cell up to 8 times, to find the largest NAME that fits"
-)
+CELL.add_argument("--fit", metavar="NAME", help="find the largest NAME that fits, and put back what the trials change")
+CELL.add_argument("--min", type=_positive, metavar="A", help="with --fit, try no value below A")
+CELL.add_argument("--max", type=_positive, metavar="B", help="with --fit, try no value above B")
+CELL.add_argument("--step", type=_positive, metavar="C", help="with --fit, try only multiples of C")
 CELL.add_argument("--budget", type=_size, metavar="SIZE", help="fail the cell if memory in use peaks above SIZE")
 _add_cluster_flags(CELL)
 

@@ -19,7 +19,7 @@ _NO_ANSWERS: dict[str, object] = {
     "why_uncounted": "",
 }
 _NO_ANSWERS_BY_PART: dict[str, dict[str, object]] = {
-    "allocator": {"find_pools": None, "limit_bytes": None, "pool_rules": None, "trace": None},
+    "allocator": {"find_pools": None, "limit_bytes": None, "trace": None},
     "caches": {"on_device": (), "pinned_bytes": None},
     "naming": {"holder_role": None},
     "references": {"are_all_users": False, "native_counts": (), "native_cycles": ()},

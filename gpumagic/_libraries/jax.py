@@ -4,12 +4,13 @@ import gc
 import math
 import os
 import sys
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
 
+from gpumagic._libraries.fitting import Fitting, Saved
 from gpumagic._libraries.protocol import Allocator, Caches, Library, PollingThreads
 from gpumagic._libraries.readings import (
     FailedAllocation,
@@ -97,6 +98,65 @@ class _WholePool(Caches):
         return True
 
 
+class _SavedArrays(Saved):
+    """The values of JAX's arrays. They never change, but a function that is donated one deletes it."""
+
+    def __init__(self, jax: Any, arrays: list[Any]) -> None:
+        self._jax = jax
+        self._arrays = arrays
+        self._copies: list[tuple[Any, Any]] = []
+        self.size_bytes = sum(array.nbytes for array in arrays)
+
+    def take(self, count: Callable[[int], None]) -> None:
+        numpy = sys.modules["numpy"]
+        for array in self._arrays:
+            # One whose computation failed has no values.
+            with suppress(RuntimeError):
+                # Through a new array, since each keeps the values that it has given, for good.
+                whole = self._jax.make_array_from_single_device_arrays(
+                    array.shape, array.sharding, [shard.data for shard in array.addressable_shards]
+                )
+                self._copies.append((array, numpy.array(whole)))
+            count(array.nbytes)
+
+    def put_back(self, *, has_gpu: bool = True) -> None:
+        for array, values in self._copies:
+            if has_gpu and array.is_deleted():
+                # It also says whether the type is weak, as that of a Python number is.
+                kind = array.aval
+                array._replace_with(self._jax.device_put(values, array.sharding if array.committed else None))
+                array.aval = kind
+
+
+class _Fitting(Fitting):
+    copies_own_arrays = True
+
+    def __init__(self, jax: Any, backends: _Backends) -> None:
+        self._jax = jax
+        self._backends = backends
+        self._older: dict[int, Any] = {}
+
+    def _arrays(self) -> list[Any]:
+        return [array for client in self._backends.clients() for array in client.live_arrays()]
+
+    def save(self, objects: Sequence[Any]) -> Saved:
+        return _SavedArrays(self._jax, self._arrays())
+
+    @contextmanager
+    def guard(self, stepped: Callable[[int], None]) -> Iterator[None]:
+        # An error that one of these holds is not the trial's.
+        self._older = {id(array): array for array in self._arrays()}
+        try:
+            yield
+        finally:
+            self._older = {}
+
+    def wait(self) -> None:
+        for array in self._arrays():
+            if id(array) not in self._older:
+                array.block_until_ready()
+
+
 class Adapter(Library):
     """The `Library` for JAX."""
 
@@ -114,6 +174,7 @@ class Adapter(Library):
         self._backends = _Backends(platform)
         self.allocator = self._backends
         self.caches = _WholePool(jax, array_type, self._backends)
+        self.fitting = _Fitting(jax, self._backends)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         spans = []

@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
+from gpumagic._libraries.fitting import Fitting
 from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
-from gpumagic._libraries.readings import Cache, FailedAllocation, Findings, Pool, PoolRules
+from gpumagic._libraries.readings import Cache, FailedAllocation, Findings, Pool
 from gpumagic._libraries.tracing import Tracer, Training
 from gpumagic._libraries.watching import Detail, Locator, Watch
 from gpumagic._records.kinds import Role
@@ -44,9 +45,9 @@ class Allocator:
         """Gives the most that the user lets its pool take of a device, which is current."""
         return None
 
-    def pool_rules(self) -> PoolRules | None:
-        """Gives the rules of its pool, or None unless that pool can give back only whole segments."""
-        return None
+    def limited(self, ordinal: int, size: int, total_bytes: int) -> AbstractContextManager[None]:
+        """Lets its pool take at most `size` of a device, if it can be limited. Enter and leave with that current."""
+        return nullcontext()
 
     def trace(self) -> Tracer | None:
         """Records each allocation with its call stack, until stopped."""
@@ -195,6 +196,7 @@ class Library(Protocol):
     references: References = References()
     cuda_objects: CudaObjects = CudaObjects()
     threads: Threads = Threads()
+    fitting: Fitting = Fitting()
     training: Training | None = None
 
     def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover | None:

@@ -103,13 +103,6 @@ class Pool:
     note: Message = NOTHING
 
 
-class PoolRules(NamedTuple):
-    """How a pool that splits its segments chooses their sizes."""
-
-    segment_bytes: Callable[[int], int] = int  # what it takes from the driver for a request that no free block fits
-    small_bytes: int = 0  # requests up to this size go to other segments, and no smaller rest is split off
-
-
 class Cache(NamedTuple):
     """Live memory that a library keeps for itself, and makes again when it needs to."""
 

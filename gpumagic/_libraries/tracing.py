@@ -5,7 +5,6 @@ import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from itertools import accumulate
 from operator import itemgetter
 from types import CodeType, FrameType
@@ -153,6 +152,3 @@ class Training(Protocol):
 
     def path_to(self, model: Any, module: Any) -> str | None:
         """Gives a module's path, such as ".layers.3.mlp", or None if it is not in the model."""
-
-    def checking_indices(self) -> AbstractContextManager[None]:
-        """Makes a sequence that is too long for a model raise an error within the block, and not make CUDA fail."""

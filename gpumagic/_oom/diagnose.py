@@ -38,7 +38,10 @@ def find_failed_allocation(runtime: Runtime, error: BaseException | None) -> Fai
     return None
 
 
-def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, failed: FailedAllocation) -> OutOfMemory:
+def diagnose(
+    runtime: Runtime, namespace: Namespace, error: BaseException, failed: FailedAllocation, *, is_trial: bool = False
+) -> OutOfMemory:
+    """Explains an error. One that `is_trial`, of `--fit`, has had the smallest batch, and keeps no traceback."""
     calls: dict[int | None, FailedCall] = {}
     movable: dict[int | None, list[tuple[str, int]]] = {}
 
@@ -60,8 +63,9 @@ def diagnose(runtime: Runtime, namespace: Namespace, error: BaseException, faile
     call = calls.get(ledger.gpu.cuda_index, FailedCall())
     replaced = list(replaced_values(runtime, error, ledger, namespace.roots().users_modules))
     to_offload = [] if plan.graphs or plan.threads else movable.get(ledger.gpu.cuda_index, [])
-    causes = tuple(_causes(failed, ledger, call, replaced, to_offload))
-    return OutOfMemory(failed.library, failed.size, ledger, forecast.freed_bytes, causes, call)
+    causes = tuple(_causes(failed, ledger, call, replaced, to_offload, is_trial))
+    reclaimable = max(0, forecast.freed_bytes - call.size_bytes) if is_trial else forecast.freed_bytes
+    return OutOfMemory(failed.library, failed.size, ledger, reclaimable, causes, call)
 
 
 def _free_bytes(ledger: Ledger) -> int:
@@ -82,6 +86,7 @@ def _causes(
     call: FailedCall,
     replaced: Sequence[Replaced],
     to_offload: Sequence[tuple[str, int]],
+    is_trial: bool,
 ) -> Iterator[Message]:
     asked = failed.size
     memory = ledger.memory
@@ -96,7 +101,9 @@ def _causes(
     cached = size_of_rows(stuck) if failed.cached_bytes is None else failed.cached_bytes
     free = _free_bytes(ledger)
     others = _held_by_others(ledger)
-    if limit and asked:
+    # Once its fraction has been set, some releases of PyTorch name a limit even if that is the whole GPU.
+    is_whole_gpu = memory and limit and limit >= (memory.used_bytes + memory.free_bytes) * 0.99
+    if limit and asked and not is_whole_gpu:
         room = max(0, limit - (failed.live_bytes or ledger.live_bytes) - cached)
         if room < asked:
             yield oom_causes.pool_limit(library=failed.library, size=limit, setting=failed.limit_name)
@@ -128,12 +135,17 @@ def _causes(
     if causes:
         yield from causes
         return
-    yield oom_causes.PASS_DOES_NOT_FIT if is_pass else oom_causes.DOES_NOT_FIT
+    if is_trial:
+        yield oom_causes.NO_VALUE_FITS
+    else:
+        yield oom_causes.PASS_DOES_NOT_FIT if is_pass else oom_causes.DOES_NOT_FIT
     large_enough = [(name, size) for name, size in to_offload if size >= to_free]
     if large_enough:
         name, size = large_enough[0]
         if not lack_of_host_ram(size):
-            yield oom_causes.offloading_is_enough(name=name, size=size, needs_reset=call.size_bytes >= 2**20)
+            yield oom_causes.offloading_is_enough(
+                name=name, size=size, needs_reset=call.size_bytes >= 2**20 and not is_trial
+            )
     tenth_of_call = call.size_bytes // 10
     if tenth_of_call > 0 and max(others, cached) >= max(missing, tenth_of_call):
         others = others if others >= missing else 0

@@ -35,7 +35,7 @@ _NOT_FOLLOWED = (*_RUNNERS, "_contextvars", "logging", "zmq")
 _TOO_MANY = "more objects than can be checked"
 _CLOSE_AT_HAND = 10_000
 _READS_ANY_GLOBAL = {"eval", "exec", "get_ipython", "globals"}
-_NAMING_INSTRUCTIONS = {"IMPORT_NAME", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+_NAMING_INSTRUCTIONS = {"IMPORT_NAME", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL"}
 
 
 class GpuThread(NamedTuple):
@@ -45,6 +45,13 @@ class GpuThread(NamedTuple):
     name: str
     reaches: str  # the first module or object that showed it
     is_blocked: bool  # it waits with no timeout, and no other thread can wake it
+
+
+class Shared(NamedTuple):
+    """What the threads that cannot use the GPU can reach."""
+
+    ids: set[int]
+    names: set[str]  # of the notebook's variables
 
 
 class Readable(NamedTuple):
@@ -91,7 +98,7 @@ def is_called_by_user() -> bool:
 
 
 def _names_in(code: CodeType) -> Iterator[tuple[str, str]]:
-    """Gives the globals that the code reads and the modules that it imports, each after its instruction's name."""
+    """Gives the globals that the code uses and the modules that it imports, each after its instruction's name."""
     for instruction in dis.get_instructions(code):
         if instruction.opname in _NAMING_INSTRUCTIONS:
             yield instruction.opname, instruction.argval
@@ -108,6 +115,7 @@ class _Search:
         self._limit = limit
         self._found = ""
         self.seen: set[int] = set()
+        self.variables: set[str] = set()  # the globals of `__main__` that it has met by name
 
     def find_library(self, frames: Iterable[FrameType] = (), values: Iterable[object] = ()) -> str:
         """Names the sign of a library that it met, if any. Passing the limit counts too, since the rest is unknown."""
@@ -135,6 +143,8 @@ class _Search:
         imports = [name for instruction, name in found if instruction == "IMPORT_NAME"]
         self._meet(*imports)
         words = {name for instruction, name in found if instruction != "IMPORT_NAME"}
+        if names.get("__name__") == "__main__":
+            self.variables |= words
         reads_any = is_users(names) and not words.isdisjoint(_READS_ANY_GLOBAL)
         modules = list(map(sys.modules.get, imports))
         if reads_any:
@@ -271,6 +281,17 @@ def gpu_threads(libraries: Sequence[Library], limit: int) -> list[GpuThread]:
     return [
         GpuThread(thread.ident, thread.name, thread.reaches, thread in blocked) for thread in examined if thread.reaches
     ]
+
+
+def shared_with_threads(libraries: Sequence[Library], limit: int) -> Shared:
+    shared = Shared(set(), set())
+    with collector_paused():
+        for _, _, frames in other_stacks():
+            search = _Search(libraries, limit)
+            if not search.find_library(_own_frames(frames, libraries)):
+                shared.ids.update(search.seen)
+                shared.names.update(search.variables)
+    return shared
 
 
 def reaches_library(libraries: Sequence[Library], frame: FrameType) -> bool:

@@ -16,11 +16,11 @@ def stuck_bytes(ledger: Ledger) -> int:
 
 
 def capacity(
-    runtime: Runtime, before: GpuCounters | None, after: GpuCounters, ledger: Ledger, stuck: int
+    runtime: Runtime, before: GpuCounters | None, after: GpuCounters, ledger: Ledger, stuck: int, left_free: int = 0
 ) -> int | None:
     """Gives the most that the code between two readings could have had in use, or None if the driver does not say.
 
-    `ledger` goes with the second reading.
+    `ledger` goes with the second reading. `left_free` is what it must not take of the GPU's free memory.
     """
     memory = ledger.memory
     ordinal = ledger.gpu.cuda_index
@@ -33,7 +33,7 @@ def capacity(
         for pool in after.pools
         if pool.allocation_count is None or pool.allocation_count != counts.get(pool.name, 0)
     ]
-    room = memory.free_bytes + sum(pool.reserved_bytes - pool.live_bytes for pool in used_pools)
+    room = memory.free_bytes - left_free + sum(pool.reserved_bytes - pool.live_bytes for pool in used_pools)
     with suppress(CudaError), runtime.driver.use_device(ordinal):
         for library in runtime.libraries():
             own_pools = [pool for pool in used_pools if pool.library == library.name]

@@ -5,18 +5,18 @@ from enum import StrEnum, auto
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import Gpu
-from gpumagic._records.ledger import Item
+from gpumagic._records.explanations import OutOfMemory
+from gpumagic._records.messages import Message
 
 
 class Verdict(StrEnum):
     """How a search ended."""
 
-    FOUND = auto()
-    AT_LEAST = auto()  # the runs were used up or broken off, and a larger value may fit
+    FOUND = auto()  # a value that is a little larger was tried, and did not fit
+    AT_LEAST = auto()  # the search ended before that, and a larger value may fit
     INDEPENDENT = auto()  # the peak did not grow with the values that were tried
     FALLS = auto()  # the peak fell as the value rose
-    PEAKS_MISSED = auto()  # the same, but it was sampled, so the samples may have missed it
-    PILES_UP = auto()  # each run added to what the variables hold
+    PILES_UP = auto()  # each run added to what the one before had kept
     NOTHING_FITS = auto()
     NO_GPU = auto()  # there is none, or the cell used none
     UNKNOWN = auto()
@@ -26,34 +26,21 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Trial:
-    """One run of the cell."""
+    """Three runs of the cell with one value, or one run that was ended after three of an optimiser's steps."""
 
     value: int
+    fits: bool
     start_bytes: int  # what was in use before it
-    peak_bytes: int
-    kept_bytes: int  # how much more was in use after it
-    seconds: float
+    peak_bytes: int | None = None  # after the first run or step; None if it did not finish
+    kept_bytes: int = 0  # how much more was in use after it
+    seconds: float | None = None  # of the last run or step; None if it did not finish
     is_exact: bool = True
-    ran_out: bool = False  # of memory, and caught the error
-    repeat_adds_bytes: int = 0  # to the peak, if the cell runs again with this value and what this run has kept
-    fragmentation_bytes: int = 0  # what the pool needs for such repeats beyond their peak; an estimate
-    is_repeat_estimated: bool = False  # the run has changed much of what is kept, and has no events
-
-    @property
-    def needed_bytes(self) -> int:
-        return self.peak_bytes + self.repeat_adds_bytes
-
-    @property
-    def end_bytes(self) -> int:
-        return self.start_bytes + self.kept_bytes
-
-    @property
-    def rise_bytes(self) -> int:
-        return self.peak_bytes - self.start_bytes
-
-    @property
-    def changes_what_is_held(self) -> bool:
-        return abs(self.kept_bytes) * 100 > self.rise_bytes
+    peak_bound_bytes: int | None = None  # what the peak is proven not to exceed
+    growth_bytes: int = 0  # the least that a run added to what the one before had kept
+    was_cut_short: bool = False  # after three steps
+    ran_out: bool = False  # of memory, even if the cell caught the error
+    error: str = ""  # any other error, with its class
+    is_out_of_range: bool = False  # that error was an index's
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,16 +48,17 @@ class Fit(Result):
     name: str
     original_value: int
     verdict: Verdict
-    runs: int  # with one that failed or was interrupted
+    runs: int  # how many trials began
     trials: tuple[Trial, ...] = ()
     gpu: Gpu | None = None
-    value: int | None = None  # the largest that a run has shown to fit
-    needed_bytes: int | None = None  # by that value, or by the smallest if nothing fits
-    fragmentation_bytes: int = 0  # what the pool needs beyond that
+    value: int | None = None  # the largest that a trial has shown to fit
+    needed_bytes: int | None = None  # the peak of that trial, or of the smallest value's if nothing fits
     limit_bytes: int | None = None
     is_budget: bool = False  # False where the limit is what this process can have
-    # In bytes: the constant, and the factors of the value and of its square. Empty if no such curve fits the runs.
+    margin_bytes: int = 0  # what a trial had to leave of that limit
+    # In bytes: the constant, and the factors of the value and of its square. Empty if no such curve fits the trials.
     formula: tuple[float, ...] = ()
     no_gpu_reason: str = ""
-    unfinished_value: int | None = None  # that of a run which failed or was interrupted
-    left: tuple[Item, ...] = ()  # the large variables that the last whole run has changed
+    unfinished_value: int | None = None  # that of a trial whose error or interrupt ended the search
+    notes: tuple[Message, ...] = ()
+    diagnosis: OutOfMemory | None = None  # of the smallest value that ran out of memory, if nothing fits

@@ -2,16 +2,17 @@
 
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 from gpumagic._heap.objects import all_instances
+from gpumagic._libraries.fitting import Fitting, Saved
 from gpumagic._libraries.moving import Block, HostBlock, Inventory, Mover, Reader, Rescuer
 from gpumagic._libraries.protocol import Allocator, Libraries, Library
-from gpumagic._libraries.readings import FailedAllocation, Findings, Pool, PoolRules, Span
+from gpumagic._libraries.readings import FailedAllocation, Findings, Pool, Span
 from gpumagic._libraries.tracing import MAX_EVENTS, QueueTracer, Tracer, stack_from
 from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._simulator.arrays import ndarray
@@ -106,11 +107,31 @@ class _Tracer(QueueTracer):
 
 
 class SimulatedAllocator(Allocator):
-    def pool_rules(self) -> PoolRules:
-        return PoolRules()
-
     def trace(self) -> Tracer:
         return _Tracer()
+
+
+class _SavedValues(Saved):
+    def __init__(self) -> None:
+        self._values = [array._values for array in all_instances([ndarray]) if array._values.flags.writeable]
+        self._copies: list[Any] = []
+        self.size_bytes = sum(values.nbytes for values in self._values)
+
+    def take(self, count: Callable[[int], None]) -> None:
+        for values in self._values:
+            self._copies.append(values.copy())
+            count(values.nbytes)
+
+    def put_back(self, *, has_gpu: bool = True) -> None:
+        for values, copy in zip(self._values, self._copies, strict=True):
+            values[...] = copy
+
+
+class SimulatedFitting(Fitting):
+    copies_own_arrays = True
+
+    def save(self, objects: Sequence[Any]) -> Saved:
+        return _SavedValues()
 
 
 class SimulatedLibrary(Library):
@@ -120,6 +141,7 @@ class SimulatedLibrary(Library):
 
     def __init__(self) -> None:
         self.allocator = SimulatedAllocator()
+        self.fitting = SimulatedFitting()
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         spans = []

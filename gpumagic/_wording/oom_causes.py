@@ -7,9 +7,10 @@ from gpumagic._records.messages import Message
 
 WORK_IN_PLACE = Message("it is also an input, so work in place")
 DOES_NOT_FIT = Message("The live data does not fit: delete a holder, or use smaller batches or narrower types.")
+NO_VALUE_FITS = Message("The live data does not fit even so: delete a holder, or use narrower types.")
 PASS_DOES_NOT_FIT = Message(
-    "The model's activations do not fit. After `%gpureset`, `%%gpumem --fit batch_size`, with the name of your own "
-    "variable, finds the size that does. `%%gpumem --peak` shows what a smaller one needs, by module and line.",
+    "The model's activations do not fit. `%%gpumem --fit batch_size`, with the name of your own variable, finds the "
+    "size that does. `%%gpumem --peak` shows what a smaller one needs, by module and line.",
     in_a_program="The model's activations do not fit, so use smaller batches.",
 )
 

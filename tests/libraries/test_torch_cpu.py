@@ -286,3 +286,62 @@ def test_fake_tensors_hold_nothing_and_do_not_warn():
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert sizes({"both": [fake, torch.ones(FLOATS_PER_MIB)]}) == {"both": 1}
     assert caught == []
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+F = torch.nn.functional
+# Each takes a matrix of 4 by 4 and two indices. Some also take negative ones.
+INDEXING = [
+    (lambda x, i: x[i], True),
+    (lambda x, i: x[i.tolist()], True),
+    (lambda x, i: x[None, :, i.int()], True),
+    (lambda x, i: x.expand(2, 3, 4, 4)[x[:2, :3] > -1, i[1:]], True),
+    (lambda x, i: x.clone().index_put_((i,), x[0]), True),
+    (lambda x, i: x.index_fill(-1, i, 0), True),
+    (lambda x, i: x[0].take(i), True),
+    (lambda x, i: x.index_select(1, i), False),
+    (lambda x, i: x.gather(0, i[:, None].expand(2, 4)), False),
+    (lambda x, i: x.scatter(0, i[:, None], 1.0), False),
+    (lambda x, i: x.clone().scatter_add_(0, i[:, None], x[:2, :1]), False),
+    (lambda x, i: x.index_add(0, i, x[:2], alpha=2), False),
+    (lambda x, i: x.index_copy(0, i, x[:2]), False),
+    (lambda x, i: F.embedding(i, x), False),
+    (lambda x, i: F.embedding_bag(i[None], x), False),
+    (lambda x, i: F.cross_entropy(x[:3], F.pad(i, (0, 1), value=-100)), False),
+    (lambda x, i: F.cross_entropy(x[:2, :, None, None], i[:, None, None]), False),
+    (lambda x, i: torch.vmap(lambda row: row[i])(x), True),
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("operation", "counts_from_end"), INDEXING)
+def test_a_trial_refuses_only_the_indices_that_are_out_of_range(operation, counts_from_end, device):
+    x = torch.arange(16.0, device=device).reshape(4, 4).requires_grad_()
+
+    def run(index):
+        result = operation(x, torch.tensor([1, index], device=device))
+        return result.tolist(), torch.autograd.grad(result.sum(), x)[0].tolist()
+
+    good = [0, 3, -4] if counts_from_end else [0, 3]
+    expected = list(map(run, good))
+    with Adapter(torch).fitting.guard(print):
+        assert list(map(run, good)) == expected
+        for index in (4, -5 if counts_from_end else -1):
+            with pytest.raises(IndexError, match=f"index {index} is out of range for a dimension of size 4"):
+                run(index)
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::gather", "BackendSelect")
+
+
+@pytest.mark.newest_only
+def test_a_trial_leaves_compiled_code_and_other_kinds_of_tensor_alone():
+    graphs = []
+    compiled = torch.compile(
+        lambda x, i: x[i] + 1, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True
+    )
+    index = torch.tensor([1, 2])
+    with Adapter(torch).fitting.guard(print), warnings.catch_warnings(action="ignore"):
+        assert (compiled(torch.arange(3), index).tolist(), len(graphs)) == ([2, 3], 1)
+        assert torch.empty(3, device="meta")[index.to("meta")].shape == (2,)
+        assert torch.eye(3).to_sparse().index_select(0, index).to_dense().sum() == 2
+        assert F.embedding(torch.nested.nested_tensor([index, index[:1]]), torch.eye(3)).is_nested
+        assert torch.ones(3)[index[:0]].numel() == 0

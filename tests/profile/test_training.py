@@ -5,7 +5,6 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.conftest import REAL
 from tests.profile.test_peak import roles
 from tests.support.kernels import MIB
 
@@ -42,16 +41,9 @@ MODEL = """
 """
 
 
-@pytest.fixture(params=["simulated", REAL])
-def kernel(request, start_kernel):
-    kernel = start_kernel(request.param)
-    if request.param == "real":
-        kernel.run("import torch; DEVICE, cuda = 'cuda', torch.cuda")
-    else:
-        kernel.run(
-            "import torch, tests.support.cpu_allocator; DEVICE, cuda = 'cpu', tests.support.cpu_allocator.install()"
-        )
-    return kernel
+@pytest.fixture
+def kernel(training_kernel):
+    return training_kernel
 
 
 def peak(kernel, code):
@@ -197,41 +189,6 @@ def test_beside_threads_that_train_and_load(kernel):
         kernel.run("%%gpumem --peak -o report\nstep(512)")
         assert roles(kernel.value("report.to_dict()")["gpus"][0]["breakdown"])["activations"] > 10
     assert kernel.value("[other.stop(), other.steps > 3]") == [[], True]
-
-
-def test_fit_on_a_training_step(kernel):
-    kernel.run(MODEL + "    bs = 4")
-    assert "sampled" not in kernel.run("%%gpumem --fit bs --budget 250MiB -o fit\nstep(bs)").text
-    assert kernel.measure("step(fit.value)")["peak_live_bytes"] <= 250 * MIB
-    assert kernel.measure("step(int(fit.value * 1.15))")["peak_live_bytes"] > 250 * MIB
-
-
-def test_fit_where_the_optimisers_step_hides_the_activations(kernel):
-    kernel.run("""
-        from torch import nn
-        layers = [layer for _ in range(8) for layer in (nn.Linear(512, 512), *(nn.Tanh() for _ in range(12)))]
-        net, bs = nn.Sequential(*layers).to(DEVICE), 4
-        opt = torch.optim.AdamW(net.parameters(), foreach=True)
-        def step(bs):
-            out = net(torch.ones(bs, 512, device=DEVICE))
-            out.mean().backward()
-            opt.step()
-            opt.zero_grad()
-            return out.detach()
-        step(4);
-    """)
-    budget = kernel.measure("step(4)")["peak_live_bytes"] + 2 * MIB
-    shown = kernel.run(f"%%gpumem --fit bs --budget {budget}B -o fit\nout = step(bs)").text
-    assert kernel.measure("out = step(fit.value); out = step(fit.value)")["peak_live_bytes"] <= budget, shown
-    assert kernel.measure("out = step(int(fit.value * 1.15))")["peak_live_bytes"] > budget, shown
-
-
-@pytest.mark.gpu
-def test_fit_stops_before_a_sequence_is_too_long_for_the_model(torch_kernel):
-    torch_kernel.run("positions, length, plain = torch.nn.Embedding(1024, 64).cuda(), 8, torch.embedding")
-    outcome = torch_kernel.attempt("%%gpumem --fit length\npositions(torch.arange(length, device='cuda')).sum().item()")
-    assert (outcome.error, "beyond an embedding of 1,024 rows" in outcome.text) == ("IndexError", True), outcome.text
-    assert torch_kernel.value("[torch.ones(3, device='cuda').sum().item(), torch.embedding is plain]") == [3, True]
 
 
 def test_the_note_splits_the_failed_call(kernel):

@@ -47,7 +47,7 @@ def pages_with(name):
         "reset": reset,
         "why": Explanation(name, MIB, (Chain(name, Kind.VARIABLE, name, MIB),), (Condition(MIB, (name,)),)),
         "out of memory": OutOfMemory("CuPy", 1, ledger, 0, (), FailedCall(1, 0, (Local(name, 1, name, 1),), name)),
-        "fit": Fit(name, 1, Verdict.FALLS, 1, (Trial(2, 0, MIB, 0, 0.1),)),
+        "fit": Fit(name, 1, Verdict.FALLS, 1, (Trial(2, False, 0, error=name),)),
         "history": History((CellRecord(1, name, 0.1, 0, "GPU 0", live_bytes=MIB, peak_live_bytes=MIB),)),
         "offload": OffloadReport(False, False, (GpuOffload(GPU, MIB, 0, items, ()),), 0.1),
         "park": ParkReport(True, (GpuParking(GPU, MIB, 0),), MIB, 0.1, why_context_stays=name),

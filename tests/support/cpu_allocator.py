@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from gpumagic._libraries.torch import Adapter
 from gpumagic._libraries.tracing import stack_from
 from gpumagic._setup.runtime import this_runtime
+from gpumagic._simulator.gpu_monitor import TOTAL_BYTES
 from gpumagic._simulator.library import SimulatedLibraries
 from gpumagic._snapshot import allocations
 
@@ -41,6 +42,7 @@ class Allocator(TorchDispatchMode):
         self.history = None
         self.context = None
         self.snapshots = 0
+        self.fraction = 1.0
         self.sizes = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
         self.counts = dict.fromkeys(("allocated", "freed"), 0)
 
@@ -55,9 +57,17 @@ class Allocator(TorchDispatchMode):
                 storage = tensor.untyped_storage()
                 address = storage.data_ptr()
                 if address and address not in self.blocks:
+                    self.require_room(storage.nbytes())
                     self.note("alloc", address, storage.nbytes())
                     weakref.finalize(storage, self.note, "free_requested", address, storage.nbytes()).atexit = False
         return result
+
+    def require_room(self, size):
+        if self.sizes["current"] + size > self.fraction * TOTAL_BYTES:
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+
+    def set_fraction(self, fraction, ordinal=0):
+        self.fraction = fraction
 
     def note(self, action, address, size):
         block = size + -size % 512
@@ -135,7 +145,10 @@ def as_torch(allocator):
         is_initialized=lambda: True,
         device_count=lambda: 1,
         get_allocator_backend=lambda: "native",
-        get_per_process_memory_fraction=lambda ordinal: 1.0,
+        get_per_process_memory_fraction=lambda ordinal=0: allocator.fraction,
+        set_per_process_memory_fraction=allocator.set_fraction,
+        is_current_stream_capturing=lambda: False,
+        default_generators=(),
         memory_stats_as_nested_dict=lambda ordinal: core._cuda_memoryStats(ordinal),
         memory_snapshot=allocator.segments,
         empty_cache=lambda: None,

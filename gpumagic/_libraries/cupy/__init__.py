@@ -8,7 +8,14 @@ from typing import Any
 from gpumagic._core.introspection import dict_of, mro_of
 from gpumagic._libraries.cuda_classes import PACKAGES
 from gpumagic._libraries.cupy.mover import CupyMover
-from gpumagic._libraries.cupy.parts import CupyAllocator, CupyCaches, CupyNaming, CupyObjects, CupyReferences
+from gpumagic._libraries.cupy.parts import (
+    CupyAllocator,
+    CupyCaches,
+    CupyFitting,
+    CupyNaming,
+    CupyObjects,
+    CupyReferences,
+)
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.rescue import CupyRescuer
 from gpumagic._libraries.cupy.watch import AllocatorWatch
@@ -51,6 +58,7 @@ class Adapter(Library):
         self.caches = CupyCaches(cupy, self._pools)
         self.references = CupyReferences(cupy)
         self.cuda_objects = CupyObjects(cupy)
+        self.fitting = CupyFitting(cupy)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         ndarray = self._cupy.ndarray

@@ -3,15 +3,17 @@
 import gc
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from gpumagic._heap.objects import all_instances
 from gpumagic._libraries.cuda_classes import core_classes, graph_classes
 from gpumagic._libraries.cupy.pools import Pools
 from gpumagic._libraries.cupy.watch import HookTracer
+from gpumagic._libraries.fitting import Fitting
 from gpumagic._libraries.protocol import Allocator, Caches, CudaObjects, Finder, Naming, References
-from gpumagic._libraries.readings import Cache, PoolRules
+from gpumagic._libraries.readings import Cache
 from gpumagic._libraries.tracing import Tracer
 from gpumagic._records.kinds import Kind
 
@@ -34,8 +36,15 @@ class CupyAllocator(Allocator):
             return None
         return pool.get_limit() or None
 
-    def pool_rules(self) -> PoolRules | None:
-        return PoolRules() if type(self._pools.allocator_pool()) is self._cupy.cuda.MemoryPool else None
+    @contextmanager
+    def limited(self, ordinal: int, size: int, total_bytes: int) -> Iterator[None]:
+        pool = self._pools.allocator_pool()
+        with ExitStack() as stack:
+            if type(pool) is self._cupy.cuda.MemoryPool:
+                stack.callback(pool.set_limit, pool.get_limit())
+                # A limit of 0 would mean none.
+                pool.set_limit(max(1, size))
+            yield
 
     def trace(self) -> Tracer:
         return HookTracer(self._cupy)
@@ -135,3 +144,29 @@ class CupyObjects(CudaObjects):
         if is_cupys and fields.get("ptr") != _PER_THREAD_STREAM:
             return True
         return fields.get("_graph_host_funcargs") is not None
+
+
+def _swap_generators(first: Any, second: Any) -> None:
+    first._generator, second._generator = second._generator, first._generator
+    first._rk_seed, second._rk_seed = second._rk_seed, first._rk_seed
+
+
+class CupyFitting(Fitting):
+    def __init__(self, cupy: Any) -> None:
+        self._random = cupy.random
+
+    @contextmanager
+    def guard(self, stepped: Callable[[int], None]) -> Iterator[None]:
+        """Gives each `RandomState` a spare generator meanwhile, since cuRAND's state cannot be read.
+
+        A `Generator` has its state in an array, which is saved as any other.
+        """
+        defaults = self._random._generator._random_states
+        with ExitStack() as stack:
+            stack.callback(defaults.update, dict(defaults))
+            stack.callback(defaults.clear)
+            for state in all_instances([self._random.RandomState]):
+                spare = self._random.RandomState(0, state.method)
+                _swap_generators(state, spare)
+                stack.callback(_swap_generators, state, spare)
+            yield

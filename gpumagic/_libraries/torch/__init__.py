@@ -9,7 +9,8 @@ from gpumagic._core.units import parse_size
 from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation, Pool, failed_allocation_in, message_of
-from gpumagic._libraries.torch.allocator import NAME, has_counters, read_pool, why_uncounted
+from gpumagic._libraries.torch.allocator import NAME, can_expand, has_counters, read_pool, why_uncounted
+from gpumagic._libraries.torch.fitting import TorchFitting
 from gpumagic._libraries.torch.history import AllocatorHistory
 from gpumagic._libraries.torch.mover import TorchMover
 from gpumagic._libraries.torch.parts import TorchAllocator, TorchCaches, TorchNaming, TorchObjects
@@ -48,6 +49,7 @@ class Adapter(TensorReader, Library):
         self.references = TorchReferences(torch, self)
         self.cuda_objects = TorchObjects(torch, self)
         self.threads = TorchThreads(torch)
+        self.fitting = TorchFitting(torch, self)
         self.training = TorchTraining(torch)
 
     def beside_threads(self) -> Library:
@@ -71,7 +73,7 @@ class Adapter(TensorReader, Library):
         found = {field: re.search(_SIZE + words, message) for field, words in _FIGURES.items()}
         figures: dict[str, Any] = {field: parse_size(size[1]) for field, size in found.items() if size}
         return failed_allocation_in(NAME, message)._replace(
-            limit_name="set_per_process_memory_fraction", can_expand=self.allocator.pool_rules() is not None, **figures
+            limit_name="set_per_process_memory_fraction", can_expand=can_expand(self._torch), **figures
         )
 
     def pools(self, ordinal: int) -> Sequence[Pool]:

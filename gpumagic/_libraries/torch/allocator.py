@@ -5,13 +5,14 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import repeat
 from operator import contains
 from pathlib import Path
 from typing import Any
 
-from gpumagic._libraries.readings import Layout, Pool, PoolRules, Remainder, Segment
+from gpumagic._libraries.readings import Layout, Pool, Remainder, Segment
 from gpumagic._records.kinds import Kind
 from gpumagic._wording import row_advice, row_details
 
@@ -19,13 +20,6 @@ NAME = "PyTorch"
 _KIB, _MIB = 2**10, 2**20
 LIVE = "active_allocated"
 _LARGE_PAGE, _SMALL_PAGE = 20 * _MIB, 2 * _MIB
-
-
-def _segment_bytes(size: int) -> int:
-    return _LARGE_PAGE if size < _LARGE_PAGE // 2 else size + -size % _SMALL_PAGE
-
-
-POOL_RULES = PoolRules(_segment_bytes, small_bytes=_MIB)
 
 
 def has_started(torch: Any) -> bool:
@@ -76,6 +70,16 @@ def limit_bytes(torch: Any, ordinal: int, total_bytes: int) -> int | None:
         return None
     fraction = torch.cuda.get_per_process_memory_fraction(ordinal)
     return int(fraction * total_bytes) if fraction < 1 else None
+
+
+@contextmanager
+def limited(torch: Any, ordinal: int, fraction: float) -> Iterator[None]:
+    original = torch.cuda.get_per_process_memory_fraction(ordinal)
+    torch.cuda.set_per_process_memory_fraction(min(original, fraction), ordinal)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(original, ordinal)
 
 
 def read_pool(torch: Any, ordinal: int) -> Pool:
@@ -163,8 +167,11 @@ def segments_of(torch: Any) -> Any:
     return torch.cuda.memory_snapshot()
 
 
-def has_expandable_segments(torch: Any) -> bool:
-    return any(segment["is_expandable"] for segment in segments_of(torch))
+def can_expand(torch: Any) -> bool:
+    """Says whether expandable segments would apply, and are off."""
+    if not (has_started(torch) and is_native(torch)):
+        return False
+    return not any(segment["is_expandable"] for segment in segments_of(torch))
 
 
 def _pages(segment: Any) -> Iterator[Segment]:

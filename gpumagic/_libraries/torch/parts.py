@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from gpumagic._libraries.protocol import Allocator, Caches, CudaObjects, Finder, Naming
-from gpumagic._libraries.readings import Cache, PoolRules
-from gpumagic._libraries.torch.allocator import POOL_RULES, has_expandable_segments, has_started, is_native, limit_bytes
+from gpumagic._libraries.readings import Cache
+from gpumagic._libraries.torch.allocator import has_started, limit_bytes, limited
 from gpumagic._libraries.torch.history import AllocatorHistory, HistoryTracer
 from gpumagic._libraries.torch.streams import is_external
 from gpumagic._libraries.torch.tensors import GraphReader, TensorReader
@@ -52,13 +52,11 @@ class TorchAllocator(Allocator):
     def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
         return limit_bytes(self._torch, ordinal, total_bytes)
 
+    def limited(self, ordinal: int, size: int, total_bytes: int) -> AbstractContextManager[None]:
+        return limited(self._torch, ordinal, size / total_bytes)
+
     def trace(self) -> Tracer:
         return HistoryTracer(self._torch, self._history)
-
-    def pool_rules(self) -> PoolRules | None:
-        if not (has_started(self._torch) and is_native(self._torch)):
-            return None
-        return None if has_expandable_segments(self._torch) else POOL_RULES
 
 
 class TorchCaches(Caches):

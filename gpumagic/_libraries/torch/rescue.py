@@ -25,12 +25,12 @@ class TorchRescuer(Rescuer):
         self.freeable_types = (torch.Tensor,)
 
     def arrays(self) -> list[Any]:
-        tensors = [*self._weights_of_torchscript(), *all_instances([self._torch.Tensor])]
+        tensors = [*self.weights_of_torchscript(), *all_instances([self._torch.Tensor])]
         links = self._reader.inspect(tensors, False).links
         gradients = [link.child for link in links if link.role == Role.GRADIENTS]
         return list({id(tensor): tensor for tensor in (*tensors, *gradients)}.values())
 
-    def _weights_of_torchscript(self) -> list[Any]:
+    def weights_of_torchscript(self) -> list[Any]:
         """Lists the weights and buffers of TorchScript modules. They have no Python object until they are asked for."""
         core = self._torch._C
         modules = (attributes_of(module).get("_c") for module in all_instances([self._torch.jit.ScriptModule]))

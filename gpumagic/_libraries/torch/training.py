@@ -6,14 +6,12 @@ No hook is installed, since `torch.compile` would trace it. The stack says which
 import linecache
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
 from gpumagic._core.introspection import attribute_dict, dict_of, mro_of
-from gpumagic._core.patching import around_calls
 from gpumagic._heap.objects import tracked_instances
 from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack, Training
 from gpumagic._records.kinds import Phase, Role
@@ -249,33 +247,3 @@ class TorchTraining(Training):
             if candidate is module:
                 return "".join(f".{step}" for step in path)
         return None
-
-    def checking_indices(self) -> AbstractContextManager[None]:
-        return _checking_embeddings(self._torch)
-
-
-def _checking_embeddings(torch: Any) -> AbstractContextManager[None]:
-    """Raises `IndexError` meanwhile for an index beyond an embedding's last row.
-
-    On a GPU, such an index ends in an assertion, which no CUDA context survives.
-    """
-
-    def check(weight: Any = None, indices: Any = None, *_: object, **__: object) -> AbstractContextManager[None]:
-        # The values of the compiler's tensors, of those under `vmap` and of those in a capture cannot be read.
-        is_plain = type(indices) is torch.Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(indices)
-        is_readable = is_plain and indices.is_cuda and indices.numel() and not _is_being_recorded(torch)
-        if not is_readable:
-            return nullcontext()
-        highest = int(indices.max())
-        if highest >= len(weight):
-            raise IndexError(
-                f"index {highest:,} is beyond an embedding of {len(weight):,} rows, so --fit has stopped this run. "
-                "The value may be longer than the model's longest sequence"
-            )
-        return nullcontext()
-
-    return around_calls(torch, "embedding", check)
-
-
-def _is_being_recorded(torch: Any) -> bool:
-    return bool(torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing())

@@ -14,6 +14,7 @@ from gpumagic._heap.objects import all_instances, keep_for_good, tracked_instanc
 from gpumagic._libraries.moving import Rescuer
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import Pool, Span
+from gpumagic._moving.ranges import Ranges, merged
 from gpumagic._moving.transfer import copies_in_host_ram, counting
 from gpumagic._process.runtime import Progress, Runtime
 from gpumagic._snapshot.counters import read_pools
@@ -22,36 +23,6 @@ from gpumagic._snapshot.walk import inspect
 # A library keeps a little for itself that no array shows, such as cuDNN's state for dropout.
 _MOST_UNEXPLAINED = 16 * 2**20
 _COMPARED_AT_ONCE = 2**26
-
-
-def _merged(extents: Iterable[Extent]) -> list[Extent]:
-    """Joins the extents that overlap. Those that only touch may be two allocations, which one copy cannot span."""
-    merged: list[Extent] = []
-    for address, size in sorted(extents):
-        if merged and address < merged[-1].address + merged[-1].size:
-            start, length = merged.pop()
-            size = max(length, address + size - start)
-            address = start
-        merged.append(Extent(address, size))
-    return merged
-
-
-class _Ranges:
-    """Some ranges of memory, which can be asked for the one around an address."""
-
-    def __init__(self, extents: Iterable[Extent]) -> None:
-        self._extents = _merged(extents)
-
-    def around(self, address: int) -> Extent | None:
-        index = bisect_right(self._extents, address, key=lambda extent: extent.address) - 1
-        if index < 0:
-            return None
-        nearest = self._extents[index]
-        return nearest if address < nearest.address + nearest.size else None
-
-    def contain(self, extent: Extent) -> bool:
-        found = self.around(extent.address)
-        return found is not None and extent.address + extent.size <= found.address + found.size
 
 
 def _spans_behind(library: Library, arrays: Sequence[Any]) -> list[Span]:
@@ -113,7 +84,7 @@ class SafetyCopy:
             self.rescuers.append(rescuer)
             lacking = self._add_values(rescuer, library, arrays)
         else:
-            copied = _Ranges(chain.from_iterable(self._extents.values()))
+            copied = Ranges(chain.from_iterable(self._extents.values()))
             lacking = sum(not copied.around(span.address) for span in spans)
         if lacking:
             counted = format_count(lacking, f"{library.name} array")
@@ -143,17 +114,17 @@ class SafetyCopy:
             )
         return lacking
 
-    def _allocated_around(self, ordinal: int, extents: Iterable[Extent]) -> _Ranges:
+    def _allocated_around(self, ordinal: int, extents: Iterable[Extent]) -> Ranges:
         """Gives the memory that a pool or the driver vouches for. Reading any other would crash the process."""
         layouts = filter(None, (pool.layout() for pool in self._pools if pool.layout and pool.ordinal == ordinal))
         blocks = [Extent(*block) for layout in layouts for block in zip(layout.addresses, layout.sizes, strict=True)]
-        in_pools = _Ranges(blocks)
+        in_pools = Ranges(blocks)
         outside_pools = (extent.address for extent in extents if not in_pools.contain(extent))
-        return _Ranges([*blocks, *self._driver.extents(ordinal, outside_pools)])
+        return Ranges([*blocks, *self._driver.extents(ordinal, outside_pools)])
 
     def take(self, other_bytes: int, progress: Progress) -> None:
         """Makes the copy, or adds a gap. `other_bytes` is what the checkpoint itself needs of host RAM."""
-        self._extents = {ordinal: _merged(extents) for ordinal, extents in self._extents.items()}
+        self._extents = {ordinal: merged(extents) for ordinal, extents in self._extents.items()}
         size = sum(extent.size for extents in self._extents.values() for extent in extents)
         lack = lack_of_host_ram(other_bytes + size) if size else ""
         if lack:

@@ -1,0 +1,230 @@
+"""Saves PyTorch's tensors, gradients and random states before the trials of `--fit`, and puts them back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Any
+
+from gpumagic._heap.objects import tracked_instances
+from gpumagic._libraries.fitting import Fitting, Saved
+from gpumagic._libraries.torch.allocator import has_started
+from gpumagic._libraries.torch.indices import checking_indices
+from gpumagic._libraries.torch.rescue import TorchRescuer
+from gpumagic._libraries.torch.tensors import TensorReader
+
+
+def _storage_of(torch: Any, tensor: Any) -> Any:
+    """Gives a tensor's storage, or None for one that has no memory of its own, such as a sparse one or a DTensor."""
+    with suppress(RuntimeError):
+        storage = torch.Tensor.__base__.untyped_storage(tensor)
+        if storage.device.type in ("cpu", "cuda") and (storage.data_ptr() or not storage.nbytes()):
+            return storage
+    return None
+
+
+class _Values:
+    """The bytes of one storage."""
+
+    def __init__(self, torch: Any, storage: Any) -> None:
+        self._torch = torch
+        self.storage = storage
+        self.address: int = storage.data_ptr()
+        self.size: int = storage.nbytes()
+        self.contents = bytearray()
+
+    def _own_bytes(self) -> Any:
+        empty = self._torch.empty(0, dtype=self._torch.uint8, device=self.storage.device)
+        return empty.set_(self.storage)[: self.size]
+
+    def _copied_bytes(self) -> Any:
+        return self._torch.frombuffer(self.contents, dtype=self._torch.uint8)
+
+    def take(self) -> None:
+        self.contents = bytearray(self.size)
+        self._copied_bytes().copy_(self._own_bytes())
+
+    def put_back(self) -> None:
+        if self.storage.nbytes() < self.size:
+            self.storage.resize_(self.size)
+        # A CPU tensor may lie in a file that is mapped only for reading.
+        if self.storage.is_cuda or not self._own_bytes().equal(self._copied_bytes()):
+            self._own_bytes().copy_(self._copied_bytes())
+
+
+class _Tensor:
+    """Which memory a tensor shows, and its gradient. It goes through the base class, so no override runs.
+
+    Keeping the gradient on the GPU would take room that the cell frees. So it is kept only if it `shares_gradient`
+    with something else, and is otherwise made again from a copy.
+    """
+
+    def __init__(self, torch: Any, tensor: Any, gradient: Any, shares_gradient: bool) -> None:
+        base = torch.Tensor.__base__
+        self._base = base
+        self._tensor = tensor
+        self._class = type(tensor)
+        self._data = base.data.__get__(tensor)
+        self._requires_grad = base.requires_grad.__get__(tensor)
+        self._is_leaf = base.is_leaf.__get__(tensor)
+        self._gradient = gradient
+        self._is_gradient_copied = gradient is not None and not shares_gradient
+        is_dense = self._is_gradient_copied and gradient.layout == torch.strided
+        self.size: int = gradient.nbytes if is_dense else 0
+
+    def take(self) -> None:
+        if self._is_gradient_copied:
+            self._gradient = self._gradient.detach().to("cpu", copy=True)
+
+    def _place_of(self, tensor: Any) -> tuple[object, ...]:
+        base = self._base
+        layout = base.storage_offset(tensor), base.size(tensor), base.stride(tensor), base.dtype.__get__(tensor)
+        return base.untyped_storage(tensor)._cdata, layout
+
+    def put_back_data(self) -> None:
+        tensor = self._tensor
+        base = self._base
+        if self._place_of(tensor) != self._place_of(self._data):
+            base.data.__set__(tensor, self._data)
+        # A lazy module's weights change their class at the first pass.
+        if type(tensor) is not self._class:
+            tensor.__class__ = self._class
+        if not self._is_leaf:
+            return
+        if not base.is_leaf.__get__(tensor):
+            # A running sum such as `total += loss` has become part of a graph.
+            base.detach_(tensor)
+        if base.requires_grad.__get__(tensor) != self._requires_grad:
+            base.requires_grad.__set__(tensor, self._requires_grad)
+        if not (self._is_gradient_copied and self._has_room_for_gradient()):
+            base.grad.__set__(tensor, None)
+
+    def _has_room_for_gradient(self) -> bool:
+        current = self._base.grad.__get__(self._tensor)
+        kind = (self._data.device, self._gradient.layout, self._gradient.dtype, self._gradient.shape)
+        return current is not None and (current.device, current.layout, current.dtype, current.shape) == kind
+
+    def put_back_gradient(self) -> None:
+        if not (self._is_leaf and self._gradient is not None):
+            return
+        gradient = self._base.grad
+        if not self._is_gradient_copied:
+            gradient.__set__(self._tensor, self._gradient)
+        elif self._has_room_for_gradient():
+            # In place, since a CUDA graph may know its address.
+            gradient.__get__(self._tensor).detach().copy_(self._gradient)
+        else:
+            gradient.__set__(self._tensor, self._gradient.to(self._data.device, copy=True))
+
+
+class _RandomStates:
+    """The states of PyTorch's own generators, and of the user's."""
+
+    def __init__(self, torch: Any, generators: Sequence[Any]) -> None:
+        self._torch = torch
+        everything = [torch.default_generator, *torch.cuda.default_generators, *generators]
+        self._states = [(generator, generator.get_state()) for generator in everything]
+        # Until CUDA starts, its generators do not exist, and the calls that would seed them wait in this list.
+        waiting = () if has_started(torch) else torch.cuda._lazy_seed_tracker.get_calls()
+        self._seedings = [call for call, _ in filter(None, waiting)]
+
+    def put_back(self, has_gpu: bool) -> None:
+        for generator, state in self._states:
+            if has_gpu or generator.device.type == "cpu":
+                generator.set_state(state)
+        if has_gpu and has_started(self._torch):
+            for seed in self._seedings:
+                seed()
+
+
+class _SavedTorch(Saved):
+    """The tensors that the variables lead to, all tensors on a GPU, and the random states."""
+
+    def __init__(self, torch: Any, reader: TensorReader, objects: Sequence[Any]) -> None:
+        self._torch = torch
+        self._reader = reader
+        self._random_states = _RandomStates(torch, tracked_instances([torch.Generator], objects))
+        with self._plainly():
+            tensors, gradients = self._tensors_and_gradients(tracked_instances([torch.Tensor], objects))
+            storages = {id(tensor): _storage_of(torch, tensor) for tensor in tensors}
+            distinct = {storage._cdata: storage for storage in storages.values() if storage is not None}
+            self._values = [_Values(torch, storage) for storage in distinct.values() if storage.nbytes()]
+            self._tensors = []
+            for tensor in tensors:
+                if storages[id(tensor)] is None or tensor.is_nested or tensor.is_quantized:
+                    continue
+                gradient = gradients.get(id(tensor))
+                storage = None if gradient is None else _storage_of(torch, gradient)
+                is_shared = storage is not None and storage._cdata in distinct
+                self._tensors.append(_Tensor(torch, tensor, gradient, is_shared))
+        self.size_bytes = sum(values.size for values in self._values) + sum(tensor.size for tensor in self._tensors)
+
+    @contextmanager
+    def _plainly(self) -> Iterator[None]:
+        with self._reader.plainly(), self._torch.no_grad():
+            yield
+
+    def _tensors_and_gradients(self, reached: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+        """Lists the tensors, without those that are only gradients. Also gives the gradients, by their tensors' ids."""
+        rescuer = TorchRescuer(self._torch, self._reader)
+        everything = rescuer.arrays()
+        ordinals = self._reader.devices_of(everything)
+        on_gpu = [tensor for tensor, ordinal in zip(everything, ordinals, strict=True) if ordinal >= 0]
+        named = {id(tensor): tensor for tensor in (*reached, *rescuer.weights_of_torchscript())}
+        links = self._reader.gradients([*named.values(), *on_gpu])
+        gradients = {id(link.parent): link.child for link in links}
+        gradient_ids = set(map(id, gradients.values()))
+        others = {id(tensor): tensor for tensor in on_gpu if id(tensor) not in gradient_ids}
+        return list((named | others).values()), gradients
+
+    def take(self, count: Callable[[int], None]) -> None:
+        parts: list[_Values | _Tensor] = [*self._values, *self._tensors]
+        with self._plainly():
+            for part in parts:
+                part.take()
+                count(part.size)
+
+    def put_back(self, *, has_gpu: bool = True) -> None:
+        self._random_states.put_back(has_gpu)
+        with self._plainly():
+            for values in self._values:
+                if has_gpu or not values.storage.is_cuda:
+                    values.put_back()
+            for tensor in self._tensors:
+                tensor.put_back_data()
+            # Last, since only this allocates, and so can fail.
+            for tensor in self._tensors:
+                tensor.put_back_gradient()
+
+    def copies(self) -> Iterator[tuple[int, memoryview]]:
+        for values in self._values:
+            if values.storage.is_cuda:
+                yield values.address, memoryview(values.contents)
+
+
+class TorchFitting(Fitting):
+    """The `Fitting` for PyTorch."""
+
+    copies_own_arrays = True
+
+    def __init__(self, torch: Any, reader: TensorReader) -> None:
+        self._torch = torch
+        self._reader = reader
+        schedulers = torch.optim.lr_scheduler
+        self.stateful_types = (torch.nn.Module, torch.optim.Optimizer, schedulers.LRScheduler, torch.amp.GradScaler)
+
+    def save(self, objects: Sequence[Any]) -> Saved:
+        return _SavedTorch(self._torch, self._reader, objects)
+
+    @contextmanager
+    def guard(self, stepped: Callable[[int], None]) -> Iterator[None]:
+        torch = self._torch
+
+        def after_step(optimiser: Any, *_: object) -> None:
+            if torch.compiler.is_compiling():
+                return
+            if not (has_started(torch) and torch.cuda.is_current_stream_capturing()):
+                stepped(id(optimiser))
+
+        optimisers = import_module("torch.optim.optimizer")
+        with checking_indices(torch), optimisers.register_optimizer_step_post_hook(after_step):
+            yield

@@ -1,1 +1,0 @@
-"""`--fit`: finds the largest value of a variable with which a cell fits."""
