@@ -1,6 +1,7 @@
 """How close `--fit` comes to the largest value that really fits under a limit on the pool.
 
-Needs a GPU with 70 GiB free, CuPy, PyTorch and transformers. Run it as `python -m benchmarks.fit [CELL ...]`.
+Needs a GPU with 70 GiB free, CuPy, PyTorch, transformers and Lightning.
+Run it as `python -m benchmarks.fit [CELL ...]`.
 Cells that are named run one after another with no limit, and fill the GPU.
 """
 
@@ -101,6 +102,22 @@ CASES = {
     "CuPy, FFT": Case(_CUPY, "float(cp.abs(cp.fft.fft(cp.ones((n, 4096), 'complex64'))).sum())"),
     "CuPy, sorting": Case(_CUPY, "float(cp.sort(cp.random.rand(n, 1000).astype('f').cumsum(1) * 2, axis=1).sum())"),
     "CuPy, distances": Case(_CUPY, "x = cp.random.rand(n, 16); out = ((x[:, None] - x[None]) ** 2).sum(-1)"),
+    "CuPy, a cube": Case(_CUPY, "x = cp.ones((n, n, n), 'f'); out = cp.diff(x, axis=0) ** 2"),
+}
+_LIGHTNING = """
+import lightning as L
+from lightning.pytorch.tuner import Tuner
+class Task(L.LightningModule):
+    def __init__(self): super().__init__(); self.model, self.batch_size = model, 8
+    def training_step(self, tokens): return loss_on(tokens)
+    def train_dataloader(self): return torch.utils.data.DataLoader(ids(20000, 32).cpu(), self.batch_size)
+    def configure_optimizers(self): return torch.optim.AdamW(self.parameters())
+def trainer(): return L.Trainer(barebones=True, max_epochs=1, default_root_dir=folder)
+task = Task()
+"""
+_FINDERS = {
+    "`--fit`": "%%gpumem --fit task.batch_size -o fit\ntrainer().fit(task)",
+    "Lightning's finder": "Tuner(trainer()).scale_batch_size(task, mode='binsearch', init_val=8)",
 }
 
 
@@ -119,12 +136,24 @@ def _row(name: str, is_limited: bool) -> str:
     return f"| {name} | {runs} | {answer:,} | {closeness} |"
 
 
+def _finders_row(name: str) -> str:
+    with TemporaryDirectory() as folder:
+        first = f"%load_ext gpumagic\nis_limited, folder, fit = True, {folder!r}, None"
+        with kernel(first, _GPT2, _LIGHTNING, sockets=folder) as client:
+            duration = seconds(client, _FINDERS[name])
+            answer = value(client, "fit.value if fit else task.batch_size")
+    return f"| {name} | {answer:,} | {duration:.1f} s |"
+
+
 def main(*names: str) -> None:
     print(describe_machine())
-    print("| cell | runs | answer | largest | share |\n| --- | --- | --- | --- | --- |")
+    print("| cell | trials | answer | largest | share |\n| --- | --- | --- | --- | --- |")
     with ProcessPoolExecutor(1 if names else 14) as pool:
         for row in pool.map(partial(_row, is_limited=not names), names or CASES):
             print(row, flush=True)
+    if not names:
+        print("\n| finder | answer | time |\n| --- | --- | --- |")
+        print(*map(_finders_row, _FINDERS), sep="\n")
 
 
 if __name__ == "__main__":

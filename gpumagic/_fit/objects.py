@@ -1,4 +1,4 @@
-"""Saves the variables and the Python objects that hold a training's state, and puts them back.
+"""Saves the Python objects that hold a training's state, and puts them back.
 
 Only classes that are known to be plain state are touched. Anything else may be in step with a file, a process or a
 front end, which cannot go back with it.
@@ -7,26 +7,26 @@ front end, which cannot go back with it.
 import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from operator import is_
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
+from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
 
 from gpumagic._core.introspection import attribute_dict, class_name, dict_of, globals_of, is_within, mro_of, package_of
-from gpumagic._heap.roots import Namespace
-from gpumagic._libraries.fitting import Saved
-from gpumagic._process.threads import Shared, is_users
-from gpumagic._records.kinds import Kind
+from gpumagic._fit.values import host_types
+from gpumagic._fit.variables import SavedVariables
+from gpumagic._libraries.fitting import Saved, do_all
+from gpumagic._process.threads import is_users
 
 _ATOMS = {bool, bytes, complex, float, int, NoneType, str}
 _CONTAINERS = (OrderedDict, dict, list, set, deque)  # each is read and written through the first that it derives from
 _PLAIN_CLASSES = {*_CONTAINERS, Counter, defaultdict}
 # The classes of these packages, and those that derive from them.
-_TRAINING_PACKAGES = (
+_PLAIN_PACKAGES = (
     *("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers"),
-    *("torch.amp", "torch.nn", "torch.optim", "torch.utils.data"),
+    *("scipy.sparse", "scipy.stats", "torch.amp", "torch.nn", "torch.optim", "torch.utils.data"),
 )
 _PLAIN_NAMES = {("argparse", "Namespace"), ("types", "SimpleNamespace")}
 _SIGNS_OF_PLAIN_STATE = ("state_dict", "__dataclass_fields__")
@@ -45,7 +45,7 @@ def _is_users_class(cls: type) -> bool:
 
 
 def _is_plain_state(cls: type) -> bool:
-    if _defines(cls, "__next__") or issubclass(cls, threading.Thread | type) or is_within(package_of(cls), _COMPILERS):
+    if _defines(cls, "__next__") or issubclass(cls, threading.Thread) or is_within(package_of(cls), _COMPILERS):
         return False
     if cls in _PLAIN_CLASSES or any(_defines(cls, name) for name in _SIGNS_OF_PLAIN_STATE):
         return True
@@ -58,7 +58,7 @@ def _is_plain_state(cls: type) -> bool:
 
 
 def _is_plain_base(cls: type) -> bool:
-    return is_within(package_of(cls), _TRAINING_PACKAGES) or (package_of(cls), class_name(cls)) in _PLAIN_NAMES
+    return is_within(package_of(cls), _PLAIN_PACKAGES) or (package_of(cls), class_name(cls)) in _PLAIN_NAMES
 
 
 def _container_base(cls: type) -> Any:
@@ -122,55 +122,99 @@ def _slots_of(cls: type) -> list[Any]:
     return [field for table in tables for field in table.values() if type(field) is MemberDescriptorType]
 
 
-class _Variables:
-    """What each of the user's names is bound to."""
+class _Attributes:
+    """The attributes of one of the user's classes or modules. New ones stay, since importing adds some."""
 
-    def __init__(self, namespace: Namespace, variables: MutableMapping[str, Any], spared: Collection[str]) -> None:
-        self._namespace = namespace
-        self._variables = variables
-        self._spared = spared
-        self.before = self._now()
-
-    def _now(self) -> dict[str, object]:
-        roots = (root for root in self._namespace.roots().entries if root.kind == Kind.VARIABLE)
-        return {root.name: root.values[0] for root in roots if root.name not in self._spared}
-
-    def replaced(self) -> dict[str, object]:
-        """Gives the old value of each name that has another, or none."""
-        return {name: value for name, value in self.before.items() if self._variables.get(name, _ABSENT) is not value}
+    def __init__(self, owner: object, attributes: Mapping[str, object]) -> None:
+        self._owner = owner
+        self._attributes = attributes
+        self._saved = {name: value for name, value in list(attributes.items()) if not name.startswith("__")}
+        self.values = list(self._saved.values())
 
     def put_back(self) -> None:
-        self._namespace.drop(Kind.VARIABLE, self._now().keys() - self.before.keys())
-        self._variables.update(self.replaced())
+        for name, value in self._saved.items():
+            if self._attributes.get(name, _ABSENT) is not value:
+                setattr(self._owner, name, value)
+
+
+class _Table:
+    """The rows and columns of a pandas `DataFrame` or `Series`. Its arrays are saved as any others."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+        self._copy = table.copy(deep=False)
+        self.values = [block.values for block in table._mgr.blocks]
+
+    def put_back(self) -> None:
+        self._table._update_inplace(self._copy.copy(deep=False))
+
+
+_Part = _Attributes | _Items | _Slot | _Table
+
+
+def _is_table(cls: type) -> bool:
+    return any((package_of(base), class_name(base)) == ("pandas.core.generic", "NDFrame") for base in mro_of(cls))
+
+
+def _is_definition(value: object) -> bool:
+    return issubclass(type(value), type | ModuleType | FunctionType | BuiltinFunctionType)
+
+
+def _passed_on_by(value: Any) -> Iterable[object] | None:
+    """Gives what an object leads to if it cannot change itself, and None otherwise."""
+    cls = type(value)
+    if issubclass(cls, tuple):
+        return tuple.__iter__(value)
+    if cls is MethodType:
+        return value.__self__, value.__func__
+    if cls is BuiltinFunctionType:
+        return (value.__self__,)
+    if cls is partial:
+        return value.func, value.args, value.keywords
+    if cls is FunctionType and is_users(value.__globals__):
+        return value.__closure__, value.__defaults__, value.__kwdefaults__
+    return None
 
 
 class SavedObjects(Saved):
     """The variables, and the plain state that they and `others` lead to.
 
-    It leaves alone what is `shared` with other threads, and large containers once it has met `limit` items.
+    Instances of `saved_elsewhere` are only listed. It leaves alone the objects whose ids are `shared` with other
+    threads, and large containers once it has met `limit` items.
     """
 
     def __init__(
         self,
-        namespace: Namespace,
-        variables: MutableMapping[str, Any],
+        variables: SavedVariables,
         others: Iterable[object],
-        shared: Shared,
+        saved_elsewhere: Iterable[type],
+        shared: Collection[int],
         limit: int,
     ) -> None:
-        self.variables = _Variables(namespace, variables, shared.names)
+        self.variables = variables
         self.reached: list[Any] = []
-        self.too_large: dict[str, None] = {}  # the variables with contents that were not saved
-        self.used_by_threads = {name: None for name in variables if name in shared.names}
-        self._parts: list[_Items | _Slot] = []
-        self._shared = shared.ids
+        # Each has the names of variables, in order.
+        self.too_large: dict[str, None] = {}
+        self.unsaved: dict[str, None] = {}  # those that are another package's objects, or lead to an iterator
+        self.used_by_threads = {name: None for name, value in variables.spared.items() if not _is_definition(value)}
+        self._parts: list[_Part] = []
+        self._saved_elsewhere = (*saved_elsewhere, *host_types())
+        # One that was built from source lies outside site-packages, and would pass for the user's code.
+        self._libraries = tuple(package_of(cls).partition(".")[0] for cls in self._saved_elsewhere)
+        self._shared = shared
         self._is_plain: Callable[[type], bool] = cache(_is_plain_state)
         self._slots_of: Callable[[type], list[Any]] = cache(_slots_of)
         self._room = limit
         modules = (module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType))
-        bookkeeping = [*namespace.roots().bookkeeping, sys.modules, sys.path, *map(globals_of, modules)]
+        bookkeeping = [
+            *variables.bookkeeping,
+            sys.modules,
+            sys.modules["__main__"],
+            sys.path,
+            *map(globals_of, modules),
+        ]
         self._seen = set(map(id, bookkeeping))
-        self._walk([*self.variables.before.items(), *(("", other) for other in others)])
+        self._walk([*variables.before.items(), *(("", other) for other in others)])
 
     def _walk(self, starts: list[tuple[str, object]]) -> None:
         pending = deque(starts)
@@ -181,7 +225,7 @@ class SavedObjects(Saved):
             if type(value) in _ATOMS or id(value) in self._seen:
                 continue
             length = self._length_of(value)
-            if id(value) in self._shared:
+            if id(value) in self._shared and not _is_definition(value):
                 self.used_by_threads[name] = None
             elif length > _LARGE and not is_its_turn:
                 large.append((name, value))
@@ -191,37 +235,51 @@ class SavedObjects(Saved):
                 self._room -= length
                 self._seen.add(id(value))
                 self.reached.append(value)
-                pending += ((name, child) for child in self._save(value) if type(child) not in _ATOMS)
+                pending += ((name, child) for child in self._save(name, value) if type(child) not in _ATOMS)
 
     def _length_of(self, value: object) -> int:
         base: Any = tuple if issubclass(type(value), tuple) else _container_base(type(value))
         return base.__len__(value) if base else 0
 
-    def _save(self, value: Any) -> Iterator[object]:
+    def _save(self, name: str, value: Any) -> Iterable[object]:
         """Saves an object's own state, if it is plain, and gives what that leads to."""
+        children = _passed_on_by(value)
+        if children is not None:
+            return children
         cls = type(value)
-        parts: list[_Items | _Slot] = []
-        if issubclass(cls, tuple):
-            yield from tuple.__iter__(value)
-        elif cls is MethodType:
-            yield from (value.__self__, value.__func__)
-        elif cls is FunctionType:
-            yield from (value.__closure__ or ()) if is_users(value.__globals__) else ()
-        elif cls is CellType:
-            parts.append(_Slot(value, vars(CellType)["cell_contents"]))
-        elif issubclass(cls, ModuleType):
-            yield from list(globals_of(value).values()) if is_users(globals_of(value)) else ()
-        elif cls is not object and self._is_plain(cls):
-            if _container_base(cls):
-                parts.append(_Items(value))
-            if cls not in _PLAIN_CLASSES:
-                parts += (_Slot(value, slot) for slot in (vars(object)["__class__"], *self._slots_of(cls)))
-                yield attribute_dict(value)
+        if issubclass(cls, self._saved_elsewhere):
+            return ()
+        parts = [] if id(value) in self._shared else self._parts_of(value)
         self._parts += parts
-        for part in parts:
-            yield from part.values
+        children = [child for part in parts for child in part.values]
+        if _is_definition(value):
+            return children
+        if parts and cls not in _PLAIN_CLASSES and not _is_table(cls):
+            return [*children, attribute_dict(value)]
+        is_foreign = not parts and value is self.variables.before.get(name) and attribute_dict(value) is not None
+        if is_foreign or _defines(cls, "__next__"):
+            self.unsaved[name] = None
+        return children
+
+    def _parts_of(self, value: Any) -> list[_Part]:
+        cls = type(value)
+        if cls in _PLAIN_CLASSES:
+            return [_Items(value)]
+        if cls is CellType:
+            return [_Slot(value, vars(CellType)["cell_contents"])]
+        if issubclass(cls, ModuleType):
+            names = globals_of(value)
+            is_own = is_users(names) and not is_within(str(names.get("__name__")), self._libraries)
+            return [_Attributes(value, names)] if is_own else []
+        if issubclass(cls, type):
+            is_own = _is_users_class(value) and not is_within(package_of(value), self._libraries)
+            return [_Attributes(value, dict_of(value))] if is_own else []
+        if _is_table(cls):
+            return [_Table(value)]
+        if cls is object or not self._is_plain(cls):
+            return []
+        slots = [_Slot(value, slot) for slot in (vars(object)["__class__"], *self._slots_of(cls))]
+        return [*slots, _Items(value)] if _container_base(cls) else [*slots]
 
     def put_back(self, *, has_gpu: bool = True) -> None:
-        self.variables.put_back()
-        for part in self._parts:
-            part.put_back()
+        do_all([self.variables.put_back, *(part.put_back for part in self._parts)])

@@ -1,13 +1,10 @@
 """How much GPU memory a trial may take, and the freeing of what would take its room."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
 from gpumagic._freeing.checks import release_pools
-from gpumagic._heap.roots import Namespace
-from gpumagic._oom.diagnose import find_failed_allocation
 from gpumagic._process.runtime import Runtime
 from gpumagic._profile.capacity import capacity
 from gpumagic._records.kinds import Kind
@@ -30,22 +27,6 @@ class Room(NamedTuple):
     @property
     def goal(self) -> int | None:
         return None if self.limit_bytes is None else self.limit_bytes - self.margin_bytes
-
-
-def drop_out_of_memory_traceback(runtime: Runtime, namespace: Namespace) -> bool:
-    """Drops the last traceback if it is that of an out-of-memory error, and says whether it was."""
-    tracebacks = [root for root in namespace.roots().entries if root.kind == Kind.TRACEBACK]
-    errors = (value for root in tracebacks for value in root.values if isinstance(value, BaseException))
-    if not any(find_failed_allocation(runtime, error) for error in errors):
-        return False
-    namespace.drop(Kind.TRACEBACK, [root.name for root in tracebacks])
-    return True
-
-
-def collect_garbage(runtime: Runtime) -> None:
-    for library in runtime.libraries():
-        library.references.release_stray_frames()
-    gc.collect()
 
 
 def empty_caches(runtime: Runtime) -> None:

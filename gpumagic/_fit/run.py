@@ -8,7 +8,7 @@ from typing import Any
 
 from gpumagic._core.errors import GpuMagicError, Refused, warn_on_fault, without_frames
 from gpumagic._core.interrupts import holds_interrupts, interrupts_held, uninterrupted
-from gpumagic._fit.room import MARGIN, Room, collect_garbage, drop_out_of_memory_traceback, empty_caches
+from gpumagic._fit.room import MARGIN, Room, empty_caches
 from gpumagic._fit.search import Search
 from gpumagic._fit.state import SavedState
 from gpumagic._fit.target import Target
@@ -19,6 +19,7 @@ from gpumagic._libraries.watching import Detail
 from gpumagic._moving.transfer import failing_as
 from gpumagic._oom.diagnose import find_failed_allocation
 from gpumagic._oom.failed_call import with_causes
+from gpumagic._oom.tracebacks import collect_garbage, drop_out_of_memory_traceback
 from gpumagic._process.runtime import Progress, Runtime
 from gpumagic._process.threads import working_threads
 from gpumagic._profile.life_cycle import Run
@@ -50,45 +51,42 @@ class FitRun(Run[Fit]):
     """The search for one cell. For each of `values()`, the caller runs the cell inside `with` this object."""
 
     def __init__(
-        self,
-        runtime: Runtime,
-        namespace: Namespace,
-        variables: MutableMapping[str, Any],
-        target: Target,
-        values: range,
-        budget: int | None,
-        progress: Progress,
+        self, runtime: Runtime, namespace: Namespace, target: Target, values: range, budget: int | None
     ) -> None:
-        """Makes room, and saves the state. Raises `Refused` if it could not be put back."""
         self._runtime = runtime
         self._namespace = namespace
         self._target = target
         self._values = values
         self._budget = budget
+        self._fit = Fit(target.name, target.original_value, Verdict.UNKNOWN, runs=0)
+        self._search = Search((), values, target.original_value, None)
+        self._state: SavedState | None = None
+        self._has_graphs = False
+        self._has_changed_state = False
+        self._running: RunningTrial | None = None
+        self._result: object = None
+        self._error: BaseException | None = None
+        self._room_notes: tuple[Message, ...] = ()
+        self.measurement: Measurement | None = None  # of the whole cell
+        self.report: Report | None = None
+        self.loss: GpuMagicError | None = None  # why not all is as it was
+
+    @holds_interrupts
+    def prepare(self, variables: MutableMapping[str, Any], cell: str, progress: Progress) -> None:
+        """Makes room, and saves the state. Raises `Refused` if that could not be put back."""
+        runtime = self._runtime
         refuse_beside(working_threads(runtime), "put the arrays back after each trial")
         require_working_cuda(runtime, wait=True)
-        self._notes = [fit_notes.traceback_dropped()] if drop_out_of_memory_traceback(runtime, namespace) else []
+        with warn_on_fault("start measuring"):
+            self.measurement = Measurement(runtime, self._namespace, Detail.EXACT, is_kept=False)
+        if drop_out_of_memory_traceback(runtime, self._namespace):
+            self._fit = replace(self._fit, notes=(fit_notes.TRACEBACK_DROPPED,))
         collect_garbage(runtime)
         # A graph that a trial makes goes with that trial's variables.
         self._has_graphs = bool(libraries_with_graphs(runtime))
         if not self._has_graphs:
             empty_caches(runtime)
-        self._state: SavedState | None = SavedState(runtime, namespace, variables, progress)
-        self._gaps = tuple(self._state.gaps())
-        self._fit = Fit(target.name, target.original_value, Verdict.UNKNOWN, runs=0)
-        self._search = Search((), values, target.original_value, None)
-        self._room_notes: tuple[Message, ...] = ()
-        self._running: RunningTrial | None = None
-        self._has_changed_state = False
-        self._result: object = None
-        self._error: BaseException | None = None
-        self.measurement: Measurement | None = None  # of the whole cell
-        self.report: Report | None = None
-        self.loss: GpuMagicError | None = None  # why not all is as it was
-
-    def start(self) -> "FitRun":
-        self.measurement = Measurement(self._runtime, self._namespace, Detail.EXACT, is_kept=False)
-        return self
+        self._state = SavedState(runtime, self._namespace, variables, cell, progress)
 
     def values(self) -> Iterator[int]:
         """Sets the variable, and yields its value before each run of the cell."""
@@ -101,14 +99,16 @@ class FitRun(Run[Fit]):
     @holds_interrupts
     def _begin_trial(self, value: int) -> bool:
         with warn_on_fault("start a trial"):
-            assert self._state
             # Nothing is left to try below the smallest value, so that may take all.
             margin = MARGIN if value > self._values[0] else 0
-            self._running = RunningTrial(self._runtime, self._namespace, self._state, value, margin)
+            self._running = RunningTrial(self._runtime, self._namespace, self._old_values, value, margin)
             self._fit = replace(self._fit, runs=self._fit.runs + 1, unfinished_value=value)
             self._has_changed_state = True
             return True
         return False
+
+    def _old_values(self) -> dict[str, object]:
+        return self._state.replaced_values() if self._state else {}
 
     def __enter__(self) -> None:
         assert self._running
@@ -227,9 +227,8 @@ class FitRun(Run[Fit]):
 
     def _restore(self, state: SavedState, fault: str) -> None:
         if fault:
-            outcome = fit_notes.CUDA_FAILED_AND_VALUES_ARE_SAFE if state.rescue() else fit_notes.CUDA_FAILED
             value = self._fit.unfinished_value or self._fit.trials[-1].value
-            self.loss = GpuMagicError(f"CUDA failed for good with {self._fit.name} = {value:,} ({fault}). {outcome}")
+            self.loss = GpuMagicError(fit_notes.cuda_failed(self._fit.name, value, fault, is_rescued=state.rescue()))
             self._target.put_back()
             return
         self._release_error()
@@ -245,19 +244,23 @@ class FitRun(Run[Fit]):
         if not self._has_graphs:
             empty_caches(self._runtime)
 
-    def finish(self, succeeded: bool) -> Fit:
+    def finish(self, succeeded: bool) -> Fit | None:
         self._put_back()
+        if self._state is None:
+            return None
+        fit = self._fit
+        notes = [*fit.notes, *self._room_notes]
+        if not self.loss:
+            notes += [fit_notes.state_is_back(fit.name, fit.original_value), *self._state.gaps()]
         self._state = None
         if self.measurement:
             with warn_on_fault("finish measuring"):
                 self.report = self.measurement.finish(top=0)
-        fit = self._fit
         if fit.verdict is Verdict.PILES_UP:
             fit = replace(fit, value=None, needed_bytes=None, formula=())
         if fit.verdict is not Verdict.NOTHING_FITS:
             fit = replace(fit, diagnosis=None)
-        outcome = () if self.loss else (fit_notes.state_is_back(fit.name, fit.original_value), *self._gaps)
-        return replace(fit, notes=(*self._notes, *self._room_notes, *outcome))
+        return replace(fit, notes=tuple(notes))
 
     @holds_interrupts
     def abandon(self) -> None:

@@ -211,7 +211,9 @@ class Search:
             return Verdict.AT_LEAST
         if self._too_large is not None:
             return Verdict.FOUND
-        return Verdict.INDEPENDENT if self.flat_since() == self._under[0].value else Verdict.AT_LEAST
+        first = self._under[0].value
+        has_gone_far = self.best.value >= first * _FACTOR_WHILE_FLAT
+        return Verdict.INDEPENDENT if has_gone_far and self.flat_since() == first else Verdict.AT_LEAST
 
     def formula(self) -> tuple[float, ...]:
         """Gives the factors of the simplest curve that the three largest values lie on, or four for a parabola."""

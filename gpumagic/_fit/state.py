@@ -1,17 +1,18 @@
 """All that is saved before the trials, and put back after each."""
 
 from collections.abc import Iterator, MutableMapping
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from gpumagic._core.errors import Refused, warn_on_fault
 from gpumagic._core.interrupts import allow_interrupt
 from gpumagic._fit.objects import SavedObjects
 from gpumagic._fit.values import Copies, SavedGpuMemory, SavedHostValues
+from gpumagic._fit.variables import SavedVariables
 from gpumagic._freeing.checks import lack_of_host_ram
 from gpumagic._heap.objects import all_instances, collector_paused, keep_for_good
 from gpumagic._heap.roots import Namespace
-from gpumagic._libraries.fitting import Saved
+from gpumagic._libraries.fitting import Saved, do_all
 from gpumagic._moving.transfer import counting
 from gpumagic._process.runtime import Progress, Runtime
 from gpumagic._process.threads import shared_with_threads
@@ -23,7 +24,7 @@ class SavedState:
     """The variables, the objects that hold a training's state, the arrays' values and the random states."""
 
     def __init__(
-        self, runtime: Runtime, namespace: Namespace, variables: MutableMapping[str, Any], progress: Progress
+        self, runtime: Runtime, namespace: Namespace, variables: MutableMapping[str, Any], cell: str, progress: Progress
     ) -> None:
         """Makes the copy, and changes nothing. Raises `Refused` without the host RAM for it."""
         self._runtime = runtime
@@ -31,7 +32,10 @@ class SavedState:
         limit = runtime.settings.walk_limit
         with collector_paused():
             models = all_instances([cls for library in libraries for cls in library.fitting.stateful_types])
-            self._objects = SavedObjects(namespace, variables, models, shared_with_threads(libraries, limit), limit)
+            shared = shared_with_threads(libraries, limit)
+            names = SavedVariables(namespace, variables, cell, shared.names)
+            arrays = [cls for library in libraries for cls in (*library.array_types, *library.fitting.random_types)]
+            self._objects = SavedObjects(names, models, arrays, shared.ids, limit)
             allow_interrupt()
             reached = self._objects.reached
             self._memories = [
@@ -57,9 +61,7 @@ class SavedState:
 
     def put_back(self, *, has_gpu: bool = True) -> None:
         """Puts back all that it can, even where one part raises."""
-        with ExitStack() as stack:
-            for part in reversed(self._parts):
-                stack.callback(part.put_back, has_gpu=has_gpu)
+        do_all(partial(part.put_back, has_gpu=has_gpu) for part in self._parts)
 
     def rescue(self) -> bool:
         """Makes the arrays readable from the copy, after CUDA has failed for good. Says whether all went well."""
@@ -75,8 +77,7 @@ class SavedState:
     def gaps(self) -> Iterator[Message]:
         """Says what is known not to be put back."""
         objects = self._objects
-        iterators = [name for name, value in objects.variables.before.items() if _is_iterator(value)]
-        yield fit_notes.outside_effects_stay(iterators)
+        yield fit_notes.not_put_back(list(filter(None, objects.unsaved)))
         shared = list(filter(None, objects.used_by_threads))
         if shared:
             yield fit_notes.used_by_threads(shared)
@@ -85,7 +86,3 @@ class SavedState:
         unsaved_count = sum(memory.unsaved_count for memory in self._memories)
         if unsaved_count:
             yield fit_notes.borrowed_memory(unsaved_count)
-
-
-def _is_iterator(value: object) -> bool:
-    return issubclass(type(value), Iterator)

@@ -49,6 +49,7 @@ class Target:
         self.name = text
         steps = _steps_to(text)
         name = ast.unparse(steps[0])
+        self.variable = name
         for step in set(map(ast.unparse, steps)).intersection(_assigned_in(cell)):
             raise BadArgument(f"--fit cannot vary {text}, since this cell sets {step}; set that in an earlier cell")
         if name not in variables:

@@ -2,15 +2,16 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from gpumagic._core.errors import warn_on_fault
 from gpumagic._core.interrupts import interrupts_held
 from gpumagic._fit.room import Limits, Room
-from gpumagic._fit.state import SavedState
+from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Namespace, Root, Roots
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation, message_of
@@ -25,8 +26,10 @@ from gpumagic._records.report import GpuReport
 from gpumagic._snapshot.counters import read_counters
 
 REPEATS = 3
+_MOST_STEPS = 12  # while another optimiser may still come
 OLD = "the old "
 _LONGEST_ERROR = 200
+OldValues = Callable[[], Mapping[str, object]]  # gives those of the variables that the trial has replaced
 
 
 class EnoughSteps(BaseException):
@@ -36,14 +39,14 @@ class EnoughSteps(BaseException):
 class _TrialNamespace:
     """The user's variables, with the old values that are kept to be put back, and the trial's error."""
 
-    def __init__(self, namespace: Namespace, state: SavedState) -> None:
+    def __init__(self, namespace: Namespace, old_values: OldValues) -> None:
         self._namespace = namespace
-        self._state = state
+        self._old_values = old_values
         self.error: BaseException | None = None
 
     def roots(self) -> Roots:
         roots = self._namespace.roots()
-        added = [Root(OLD + name, (value,)) for name, value in self._state.replaced_values().items()]
+        added = [Root(OLD + name, (value,)) for name, value in self._old_values().items()]
         if self.error:
             added.append(Root("the trial's traceback", (self.error,), Kind.TRACEBACK))
         return replace(roots, entries=[*roots.entries, *added])
@@ -63,9 +66,11 @@ def describe_error(error: BaseException) -> str:
 class RunningTrial:
     """The guards, the limits and the measurement of one trial. It starts when it is made."""
 
-    def __init__(self, runtime: Runtime, namespace: Namespace, state: SavedState, value: int, margin: float) -> None:
+    def __init__(
+        self, runtime: Runtime, namespace: Namespace, old_values: OldValues, value: int, margin: float
+    ) -> None:
         self._runtime = runtime
-        self._namespace = _TrialNamespace(namespace, state)
+        self._namespace = _TrialNamespace(namespace, old_values)
         self._trial = Trial(value, fits=False, start_bytes=0)
         self.is_over = False
         self._steps = Counter[int]()  # of this run, by optimiser
@@ -88,7 +93,7 @@ class RunningTrial:
         return Measurement(self._runtime, self._namespace, Detail.EXACT, is_kept=False)
 
     def _guard(self, library: Library) -> None:
-        self._guards.enter_context(library.fitting.guard(self._stepped))
+        self._guards.enter_context(library.fitting.guard(partial(self._stepped, library)))
 
     def begin_run(self) -> None:
         self._steps.clear()
@@ -108,17 +113,31 @@ class RunningTrial:
                 self._measurement.abandon()
                 self._measurement = self._measure()
 
-    def _stepped(self, optimiser: int) -> None:
-        self._steps[optimiser] += 1
-        if self._steps[optimiser] < max(self._steps.values()):
+    def _stepped(self, library: Library, optimiser: object) -> None:
+        self._steps[id(optimiser)] += 1
+        steps = self._steps[id(optimiser)]
+        if steps < max(self._steps.values()):
             return
         self._wait()
-        if self._steps[optimiser] >= REPEATS:
+        seconds = time.perf_counter() - self._step_started
+        if steps >= _MOST_STEPS or (steps >= REPEATS and not self._waits_for_others(library, optimiser)):
             if not self.is_over:
-                self._end(seconds=time.perf_counter() - self._step_started, was_cut_short=True)
+                self._end(seconds=seconds, was_cut_short=True)
             raise EnoughSteps
         self._warm_up()
         self._step_started = time.perf_counter()
+
+    def _waits_for_others(self, library: Library, optimiser: object) -> bool:
+        """Says whether an optimiser of other weights has yet to step twice, as a GAN's generator may."""
+        training = library.training
+        if training is None:
+            return False
+        own = set(map(id, training.weights_in([optimiser])))
+        for other in all_instances([training.optimiser_type]):
+            weights = training.weights_in([other])
+            if weights and own.isdisjoint(map(id, weights)) and self._steps[id(other)] < REPEATS - 1:
+                return True
+        return False
 
     def end_run(self) -> None:
         """Waits for the run's work. That raises any error which the work has had meanwhile."""

@@ -20,6 +20,13 @@ from gpumagic._snapshot.counters import read_pools
 from gpumagic._snapshot.walk import inspect
 
 
+def host_types() -> list[type]:
+    """Lists the classes that `SavedHostValues` saves."""
+    numpys = sys.modules.get("numpy.random")
+    generators = [numpys.BitGenerator, numpys.Generator, numpys.RandomState] if numpys else []
+    return [random.Random, *generators, *filter(None, [numpys_array_type()])]
+
+
 def _random_states(objects: list[Any]) -> Iterator[Callable[[], None]]:
     """Gives a function for each generator, which puts its present state back."""
     generators: list[Any] = [random, *tracked_instances([random.Random], objects)]

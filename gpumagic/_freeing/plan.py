@@ -10,7 +10,7 @@ from gpumagic._heap.objects import program_roots
 from gpumagic._heap.roots import Root, least_worth_dropping
 from gpumagic._libraries.readings import Pool
 from gpumagic._process.threads import working_threads
-from gpumagic._records.kinds import Kind
+from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.messages import NOTHING, Message
 from gpumagic._records.reset import Skipped
 from gpumagic._snapshot.allocations import AllocationId
@@ -152,7 +152,10 @@ def _choose_drops(
     for root in ownership.roots.entries:
         is_own_reference = root.kind == Kind.OUTPUT and not request.keep_outputs and id(root.values[0]) in named
         size = ownership.allocations.size_of(wanted.intersection(reach.get((root.kind, root.name), ())))
-        if root.kind != Kind.VARIABLE and (is_own_reference or size >= least_worth_dropping(root.kind)):
+        is_worth_it = size >= least_worth_dropping(root.kind)
+        if root.kind == Kind.TRACEBACK and not is_worth_it:
+            is_worth_it = _has_gradients(ownership, reach.get((root.kind, root.name), ()))
+        if root.kind != Kind.VARIABLE and (is_own_reference or is_worth_it):
             chosen[root.kind].append(root.name)
     # What an output that stays shares with something that goes is not freed after all.
     kept = {(kind, name) for kind, name in going if name not in chosen[kind]}
@@ -173,6 +176,12 @@ def _choose_drops(
             drops.insert(0, Drop(kind, tuple(chosen[kind]), frees, detail, size, cycles))
             later |= held
     return drops
+
+
+def _has_gradients(ownership: Ownership, allocations: Collection[AllocationId]) -> bool:
+    """Says whether any of these is a gradient. A second holder frees nothing now, but would outlive `zero_grad()`."""
+    owners = ((ownership.owners.get(allocation), allocation) for allocation in allocations)
+    return any(owner and owner.first_spans[allocation].role == Role.GRADIENTS for owner, allocation in owners)
 
 
 def _reach_of(ownership: Ownership, going: set[RowKey]) -> dict[RowKey, set[AllocationId]]:

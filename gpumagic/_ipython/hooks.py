@@ -115,6 +115,8 @@ class Hooks:
             is_from_tool = hasattr(self.shell, "kernel") and not info.store_history
             if cell.outermost and is_from_tool and not is_cell_of_a_file():
                 return
+            if session and cell.outermost and not self.runtime.suspension:
+                session.release_own_traceback(cell)
             if session and session.is_tracking and cell.outermost:
                 session.tracker.track(cell)
             elif self.runtime.libraries():
@@ -163,10 +165,10 @@ class Hooks:
         if self.active_session:
             self.session.auto_resume.after_request()
         error = getattr(result, "error_in_exec", None)
-        if error is not None and self.runtime.settings.explain_oom:
+        if error is not None:
             with warn_on_fault("explain the error"):
                 if self.runtime.libraries():
-                    self.session.explain_failure(error)
+                    self.session.explain_failure(result.info, error)
         if self.active_session:
             self.session.stop_if_unused()
 

@@ -38,18 +38,19 @@ EarlierRuns = Iterator[tuple[()]]
 _BELOW_A_MAGIC = re.compile(r"\s*(%%.*\n\s*)+%%gpumem\b")
 
 
-def _prepared_fit(session: Session, flags: Namespace, code: str) -> FitRun:
+def _checked_fit(session: Session, flags: Namespace, code: str) -> FitRun:
     for flag in _OTHER_FLAGS:
         if getattr(flags, flag):
             CELL.error(f"--fit does not go with --{flag}")
     cell = ast.Module([], [])
     with suppress(SyntaxError):
         cell = ast.parse(session.shell.transform_cell(code))
-    variables = session.shell.user_ns
-    with plain_errors(), progress_in(session.shell) as progress:
-        target = Target(flags.fit, variables, cell)
+    with plain_errors():
+        target = Target(flags.fit, session.shell.user_ns, cell)
         values = target.values(flags.min, flags.max, flags.step or 1)
-        return FitRun(session.runtime, session.namespace, variables, target, values, flags.budget, progress)
+    if flags.store == target.variable:
+        CELL.error(f"-o would replace {flags.store}, which --fit varies; choose another name")
+    return FitRun(session.runtime, session.namespace, target, values, flags.budget)
 
 
 class _MeasuredCell:
@@ -74,8 +75,9 @@ class _MeasuredCell:
             if getattr(flags, flag) and not flags.fit:
                 CELL.error(f"--{flag} goes only with --fit")
         if flags.fit is not None:
-            self.fit = _prepared_fit(session, flags, code)
-            self.life_cycle = LifeCycle(self.fit.start, self._deliver_fit)
+            fit = _checked_fit(session, flags, code)
+            self.fit = fit
+            self.life_cycle = LifeCycle(lambda: fit, self._deliver_fit)
         elif wants_cluster(flags):
             cluster = cluster_to_measure(session, flags)
             self.life_cycle = LifeCycle(
@@ -88,7 +90,10 @@ class _MeasuredCell:
 
     def earlier_runs(self) -> EarlierRuns:
         """Yields once for each run of the body: with --repeat for all but the last, and with --fit for all."""
-        if self.fit and self.fit.measurement:
+        if self.fit:
+            shell = self._session.shell
+            with plain_errors(), progress_in(shell) as progress:
+                self.fit.prepare(shell.user_ns, self._code, progress)
             for value in self.fit.values():
                 self._progress.show(f"Trying {self._flags.fit} = {value:,}. Interrupt to stop early.")
                 yield ()
@@ -133,7 +138,9 @@ class _MeasuredCell:
         """Drops the life cycle, and warns of a budget that went unchecked."""
         # It refers back to this object, which would leave the report to the garbage collector.
         del self.life_cycle
-        if not isinstance(self.report, Fit) and (self._flags.quiet or self.report is None):
+        if self.fit or isinstance(self.report, Fit):
+            return
+        if self._flags.quiet or self.report is None:
             budget = self.report.budget if self.report else None
             warn_if_unchecked(self._flags.budget, budget, "%%gpumem", 1)
 

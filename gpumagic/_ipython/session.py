@@ -1,5 +1,7 @@
 """What the extension keeps for one shell, once it has been used."""
 
+import re
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Protocol
@@ -11,11 +13,12 @@ from gpumagic._ipython.errors import plain_errors
 from gpumagic._ipython.hooks import hooks_of
 from gpumagic._ipython.internals import has_message_handlers
 from gpumagic._ipython.namespace import ShellNamespace
-from gpumagic._ipython.output import show
+from gpumagic._ipython.output import say, show
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.tracking import Tracker
 from gpumagic._libraries.protocol import Libraries
 from gpumagic._oom.diagnose import diagnose, find_failed_allocation
+from gpumagic._oom.tracebacks import drop_out_of_memory_traceback
 from gpumagic._profile.measurement import Measurement, report_of_now
 from gpumagic._records.idle import IdleSettings
 from gpumagic._records.report import Report
@@ -26,6 +29,7 @@ from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.take import RawSnapshot
 
 _MOST_FORMER_ROWS = 50
+_LOOKS_AT_THE_ERROR = re.compile(r"^\s*%(debug|tb|gpumem|gpureset)\b", re.MULTILINE)
 
 
 class Timer(Protocol):
@@ -68,6 +72,8 @@ class Session:
         # The timer runs on ipykernel's event loop.
         self.can_idle = has_message_handlers(shell)
         self.has_said_why_no_gpu = False
+        # The cell that last ran out of memory, by its id or else its text, and the id of its error.
+        self._out_of_memory: tuple[str, int] | None = None
         self.patches = ExitStack()  # of the shell, undone by unloading
         # For `%gpumem why`: the allocations that each row had when it was last in a report.
         self.last_rows: dict[str, frozenset[AllocationId]] = {}
@@ -96,11 +102,24 @@ class Session:
     def is_tracking(self) -> bool:
         return self.prints_lines or bool(self.listeners)
 
-    def explain_failure(self, error: BaseException) -> None:
+    def explain_failure(self, info: Any, error: BaseException) -> None:
         """Shows the note, if this is an out-of-memory error."""
         failed = find_failed_allocation(self.runtime, error)
         if failed:
-            show(view(diagnose(self.runtime, self.namespace, error, failed)))
+            self._out_of_memory = getattr(info, "cell_id", None) or info.raw_cell, id(error)
+            if self.runtime.settings.explain_oom:
+                show(view(diagnose(self.runtime, self.namespace, error, failed)))
+
+    def release_own_traceback(self, cell: Cell) -> None:
+        """Drops the traceback of the out-of-memory error that this same cell had. It would take this run's room."""
+        if self._out_of_memory != (cell.id or cell.source, id(getattr(sys, "last_value", None))):
+            return
+        # It has been rewritten in order to look at the error.
+        if _LOOKS_AT_THE_ERROR.search(cell.source):
+            return
+        self._out_of_memory = None
+        if drop_out_of_memory_traceback(self.runtime, self.namespace):
+            say("The traceback of this cell's out-of-memory error was dropped, to free its memory.")
 
     def remember(self, *raw_snapshots: RawSnapshot) -> None:
         latest = {}

@@ -4,6 +4,20 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from gpumagic._core.errors import without_frames
+
+
+def do_all(steps: Iterable[Callable[[], object]]) -> None:
+    """Does each step, even after one has failed. Then it raises the first error."""
+    errors = []
+    for step in steps:
+        try:
+            step()
+        except Exception as error:
+            errors.append(without_frames(error))
+    if errors:
+        raise errors[0]
+
 
 class Saved:
     """A copy in host RAM of what a trial can change. Making it copies nothing yet."""
@@ -27,15 +41,16 @@ class Fitting:
     copies_own_arrays = False  # `save` does that instead
     # The classes whose instances are saved wherever they are, even where no variable leads to them.
     stateful_types: tuple[type, ...] = ()
+    random_types: tuple[type, ...] = ()  # the generators that it puts back
 
     def save(self, objects: Sequence[Any]) -> Saved:
         """Prepares a copy of its state. `objects` are all that the variables are known to lead to."""
         return Saved()
 
-    def guard(self, stepped: Callable[[int], None]) -> AbstractContextManager[None]:
+    def guard(self, stepped: Callable[[Any], None]) -> AbstractContextManager[None]:
         """Keeps a trial from doing what cannot be undone, for the length of a block.
 
-        It calls `stepped` with an optimiser's id after each of its steps.
+        It calls `stepped` with an optimiser after each of its steps.
         """
         return nullcontext()
 

@@ -143,7 +143,7 @@ class _Fitting(Fitting):
         return _SavedArrays(self._jax, self._arrays())
 
     @contextmanager
-    def guard(self, stepped: Callable[[int], None]) -> Iterator[None]:
+    def guard(self, stepped: Callable[[Any], None]) -> Iterator[None]:
         # An error that one of these holds is not the trial's.
         self._older = {id(array): array for array in self._arrays()}
         try:

@@ -95,7 +95,7 @@ def _doubts(fit: Fit) -> Iterator[str]:
     if any(lower > upper * 1.1 for (_, lower), (_, upper) in pairwise(exact)):
         yield f"A larger {fit.name} once needed less. If the cell's input varies, try it with the largest input."
     capped = [value for value, peak in exact if peak == fit.needed_bytes]
-    if fit.verdict is Verdict.AT_LEAST and len(capped) > 1 and not fit.unfinished_value:
+    if fit.verdict is Verdict.AT_LEAST and 1 < len(capped) < len(exact) and not fit.unfinished_value:
         yield f"The peak did not grow beyond {fit.name} = {capped[0]:,}, so the cell may be capping it."
     if any(trial.error and not trial.is_out_of_range for trial in fit.trials):
         yield "If the cell takes only some values, say which with `--min`, `--max` and `--step`."
@@ -103,9 +103,12 @@ def _doubts(fit: Fit) -> Iterator[str]:
 
 def _notes(fit: Fit) -> Iterator[str]:
     if any(trial.was_cut_short for trial in fit.trials):
-        yield "Each trial ended after three optimiser steps. What comes later, such as an evaluation, has not run."
+        yield (
+            "Each trial ended after three optimiser steps, and its peak leaves out the first. "
+            "What comes later, such as an evaluation, has not run."
+        )
     elif any(trial.seconds is not None for trial in fit.trials):
-        yield "Each trial ran the cell three times."
+        yield "Each trial ran the cell three times, and its peak leaves out the first."
     factors = zip(fit.formula, ("", f" × {fit.name}", f" × {fit.name}²"), strict=False)
     terms = [format_size(round(factor)) + power for factor, power in factors if factor >= 1]
     if terms:
@@ -123,6 +126,9 @@ def _row(fit: Fit, trial: Trial) -> tuple[str, ...]:
         seconds = f"{trial.seconds:,.3f}"
         per_second = trial.value / trial.seconds
         rate = f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
+    if fit.verdict is Verdict.INDEPENDENT:
+        # The value may have had no effect at all.
+        rate = ""
     return f"{trial.value:,}", _peak(trial), seconds, rate, _outcome(fit, trial)
 
 

@@ -5,27 +5,33 @@ from collections.abc import Sequence
 from gpumagic._core.units import format_count, format_list, format_size
 from gpumagic._records.messages import Message
 
-CUDA_FAILED_AND_VALUES_ARE_SAFE = (
+_SAVE_THE_VALUES = (
     "This kernel cannot use CUDA again, but the arrays have the values that they had before this cell, in host RAM: "
     "`torch.save` and CuPy's `.get()` work. Save them, then restart the kernel. `--max` keeps --fit below that value."
 )
-CUDA_FAILED = "This kernel cannot use CUDA again. Save what you can, then restart it."
+_SAVE_THE_REST = "This kernel cannot use CUDA again. Save what you can, then restart it."
+TRACEBACK_DROPPED = Message("The traceback of the last out-of-memory error was dropped, to free its memory.")
 
 
-def no_room_for_a_copy(lack: str) -> str:
-    return (
+def cuda_failed(name: str, value: int, error: str, is_rescued: bool) -> Message:
+    outcome = _SAVE_THE_VALUES if is_rescued else _SAVE_THE_REST
+    return Message(f"CUDA failed for good with {name} = {value:,} ({error}). {outcome}")
+
+
+def no_room_for_a_copy(lack: str) -> Message:
+    return Message(
         f"--fit copies the arrays in order to put them back afterwards, but {lack}. The cell has not run. "
         "Delete what it does not need; a NumPy array with `flags.writeable = False` needs no copy."
     )
 
 
-def outside_effects_stay(iterators: Sequence[str]) -> Message:
-    examples = f", such as {format_list(iterators)}" if iterators else ""
-    return Message(f"What cannot be put back is files that were written, and iterators that were read{examples}.")
+def not_put_back(names: Sequence[str]) -> Message:
+    examples = f", such as {format_list(names, most=6)}" if names else ""
+    return Message(f"Not put back: files, iterators and other packages' objects{examples}.")
 
 
 def used_by_threads(names: Sequence[str]) -> Message:
-    return Message(f"Not put back, since another thread uses them: {format_list(names)}.")
+    return Message(f"Not put back, since another thread uses them: {format_list(names, most=10)}.")
 
 
 def too_large_to_save(names: Sequence[str]) -> Message:
@@ -36,12 +42,9 @@ def borrowed_memory(count: int) -> Message:
     return Message(f"Not put back: {format_count(count, 'array')} with borrowed memory that may have been freed.")
 
 
-def traceback_dropped() -> Message:
-    return Message("The traceback of the last out-of-memory error was dropped, to free its memory.")
-
-
 def leftovers_take_room(names: Sequence[str], size: int) -> Message:
-    return Message(f"{format_size(size)} of the room went to {format_list(names)}. `%gpureset` gives that back.")
+    fact = f"{format_size(size)} of the room went to {format_list(names)}."
+    return Message(f"{fact} `%gpureset` gives that back.", in_a_program=fact)
 
 
 def old_values_take_room(names: Sequence[str], size: int) -> Message:

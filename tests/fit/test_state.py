@@ -8,14 +8,16 @@ import pytest
 FIT = "%%gpumem --fit n --max 2\nmib(n)\n"
 ENDINGS = ["pass", "raise KeyboardInterrupt", "1 / 0", "mib(9000)"]
 STATE = """
-    import argparse, collections, dataclasses, random, numpy
+    import argparse, collections, dataclasses, functools, random, numpy
     @dataclasses.dataclass(slots=True)
     class Progress:
         step: int = 0
         best: list = dataclasses.field(default_factory=list)
     class Meter:
         def __init__(self): self.total, self.recent = 0, collections.deque([1], maxlen=2)
-    class Subclass(Meter): pass
+    class Subclass(Meter): made = 0
+    def remember(item=None, items=[]): items += filter(None, [item]); return items
+    noise = functools.partial(random.Random(2).random)
     def make_counter():
         count = 0
         def counter(change):
@@ -32,14 +34,14 @@ STATE = """
     own, generator, legacy = random.Random(1), numpy.random.default_rng(1), numpy.random.RandomState(1)
     def state():
         (meter,) = meters['loss']
-        randoms = random.getstate(), own.getstate(), generator.bit_generator.state
+        randoms = random.getstate(), own.getstate(), generator.bit_generator.state, noise.func.__self__.getstate()
         legacies = [source.get_state()[1:] for source in (numpy.random, legacy)]
-        objects = progress, type(meter), vars(meter), counter(0), args, order, seen
+        objects = progress, type(meter), vars(meter), counter(0), args, order, seen, Subclass.made, remember()
         return repr([epoch, gone, objects, host, part.base, device, randoms, legacies, 'new' in globals()])
 """
 CHANGES = """
     epoch += 1; new = 1; globals().pop('gone', None)
-    progress.step += 1; progress.best.append(n); counter(1)
+    progress.step += 1; progress.best.append(n); counter(1); Subclass.made += 1; remember(1); noise()
     (meter,) = meters['loss']
     meter.total += 1; meter.recent.append(n); meter.extra = 1; meter.__class__ = Subclass
     args.rate /= 2; order.move_to_end('a'); seen.add(epoch + 5)
@@ -59,6 +61,22 @@ def test_all_is_as_it_was(shell, ending):
     assert shell.user_ns["state"]() != before
 
 
+@pytest.mark.all_packages
+@pytest.mark.newest_only
+@pytest.mark.skipif(not find_spec("pandas"), reason="no pandas")
+def test_tables_and_the_users_modules(start_kernel, tmp_path):
+    (tmp_path / "helpers.py").write_text("steps = 0\ndef step():\n    global steps\n    steps += 1")
+    kernel = start_kernel("simulated")
+    kernel.run(f"""
+        {kernel.import_cp}; import sys; sys.path.append({str(tmp_path)!r}); import helpers, pandas
+        n, table, log = 1, pandas.DataFrame(dict(x=[1.0, 2.0], y=['a', 'b'], z=[3, 4])), pandas.Series([1])
+        before = repr([table, log])
+    """)
+    cell = "cp.ones(n); helpers.step(); table.iloc[0, 0] += 1; log.loc[len(log)] = 2; taken = table.pop('z')"
+    assert kernel.attempt(f"%%gpumem --fit n\n{cell}").error == "KeyError"
+    assert kernel.value("[repr([table, log]) == before, helpers.steps]") == [True, 0]
+
+
 def test_each_trial_starts_from_the_same_state(shell):
     shell.run("n, steps, total = 1, 0, cp.zeros(1)")
     shown = shell.run(f"{FIT}steps += 1; total += 1; print(n, steps, int(total[0]))")
@@ -67,7 +85,7 @@ def test_each_trial_starts_from_the_same_state(shell):
 
 def test_what_is_tied_to_the_outside_is_left_alone_and_said(shell):
     shell.run("import queue; n, batches, jobs = 1, iter(range(100)), queue.Queue()")
-    assert "and iterators that were read, such as batches." in shell.run(f"{FIT}jobs.put(next(batches))")
+    assert "iterators and other packages' objects, such as batches, jobs." in shell.run(f"{FIT}jobs.put(next(batches))")
     assert shell.run("print(next(batches), jobs.qsize(), jobs.unfinished_tasks)") == "6 6 6\n"
 
 

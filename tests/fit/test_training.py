@@ -84,6 +84,49 @@ def test_gradients_that_the_cell_frees_take_no_room(kernel):
     assert kernel.value(state) == [2, [3] * 4, 16]
 
 
+def test_hooks_views_sparse_state_and_a_waiting_graph(kernel):
+    kernel.run("""
+        table, bs = torch.nn.Embedding(50, 4, sparse=True).to(DEVICE), 2
+        opt = torch.optim.SGD(table.parameters(), 0.1, momentum=0.9)
+        def step(bs):
+            opt.zero_grad(); loss = table(torch.arange(bs, device=DEVICE)).square().sum(); loss.backward(); opt.step()
+            return loss
+        step(bs)
+        scale = torch.ones(3, device=DEVICE, requires_grad=True); waiting = (scale * scale).sum()
+        row = torch.zeros(2, 3, device=DEVICE)[0]
+        def state():
+            sparse = [opt.state[table.weight]['momentum_buffer'], table.weight.grad]
+            return [row.tolist(), row.requires_grad, *(tensor.to_dense().tolist() for tensor in sparse)]
+        before = state()
+    """)
+    cell = "scale.register_hook(lambda gradient: 0 * gradient); row[0] = step(bs)\nwith torch.no_grad(): scale += 1"
+    kernel.run(f"%%gpumem --fit bs --max 4\n{cell}")
+    kernel.run("waiting.backward()")
+    assert kernel.value("[state() == before, scale.grad.tolist()]") == [True, [2, 2, 2]]
+
+
+def test_compiled_code_works_in_every_trial_and_afterwards(kernel):
+    kernel.run("""
+        double, bs = torch.compile(lambda x: x * 2, backend='eager'), 2
+        def step(bs): return double(torch.ones(bs, device=DEVICE)).sum().item()
+        step(bs)
+    """)
+    kernel.run("%%gpumem --fit bs --max 64 -o fit\nstep(bs)")
+    assert kernel.value("[fit.value, step(2), step(33)]") == [64, 4, 66]
+
+
+def test_an_optimiser_that_seldom_steps_gets_its_turn(kernel):
+    kernel.run("""
+        critic, generator = (torch.optim.SGD([torch.ones(1, device=DEVICE, requires_grad=True)]) for _ in 'ab')
+        bs = 1
+    """)
+    cell = "for number in range(1, 10**6):\n    critic.step()\n    if number % 4 == 0: generator.step(); print(number)"
+    assert [line for line in kernel.run(f"%%gpumem --fit bs --max 1\n{cell}").text.split("\n") if line.isdigit()] == [
+        "4",
+        "8",
+    ]
+
+
 def test_a_loop_ends_after_three_steps(kernel):
     kernel.run(MODEL + "    bs = 4")
     cell = "for number in range(10**6):\n    try: print('step', number); step(bs)\n    except Exception: pass"
@@ -179,7 +222,7 @@ def test_lightning_goes_on_as_if_it_had_never_run(kernel):
         def training_step(self, x): return self.net(x).log_softmax(1).square().mean()
         def train_dataloader(self): return torch.utils.data.DataLoader(data, self.batch_size, shuffle=True)
         def configure_optimizers(self): return torch.optim.AdamW(self.parameters())
-    data = torch.randn(2**14, 128)
+    data = torch.randn(2**14, 128); del opt
     def begin():
         torch.manual_seed(0)
         return lightning.Trainer(max_steps=6, barebones=True, accelerator=DEVICE), Task()

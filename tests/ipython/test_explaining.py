@@ -266,3 +266,26 @@ def test_why_finds_the_path_wherever_the_ledger_finds_the_array(start_kernel):
     shown = kernel.run("%gpumem why table").text
     assert "64 MiB  table[900][1]" in shown
     assert "The search stopped at its limit" in shown
+
+
+def test_a_cell_that_is_run_again_first_drops_its_own_traceback(shell):
+    shell.run("n = 2000\ndef step(): first = mib(n); second = mib(n)")
+    assert "OutOfMemoryError" in shell.run("step()")
+    assert "dropped" not in shell.run("n = 1500")
+    assert shell.run("step()") == "The traceback of this cell's out-of-memory error was dropped, to free its memory.\n"
+    assert shell.run("step()") == ""
+    shell.run("n = 2000")
+    shell.run("step()")
+    shell.run("n = 1; 1 / 0")
+    assert (shell.run("step()"), type(sys.last_value)) == ("", ZeroDivisionError)
+
+
+@pytest.mark.newest_only
+def test_an_edited_cell_is_known_by_its_id(shell):
+    shell.run("def step(n): first = mib(n); second = mib(n)")
+    assert not shell.run_cell("step(2000)", cell_id="one").success
+    shell.run_cell("%gpumem -o now", cell_id="one")
+    assert shell.user_ns["now"].gpus[0].live_bytes == 2000 * 2**20
+    assert shell.run_cell("step(1500)", cell_id="one").success
+    assert not shell.run_cell("step(2000)", cell_id="one").success
+    assert not shell.run_cell("step(1500)", cell_id="another").success

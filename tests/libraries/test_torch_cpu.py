@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import gpumagic
 from gpumagic._libraries.torch import Adapter
 from gpumagic._setup.runtime import this_runtime
 from tests.support.ledgers import holders, paths, sizes
@@ -288,6 +289,15 @@ def test_fake_tensors_hold_nothing_and_do_not_warn():
     assert caught == []
 
 
+def test_a_reset_drops_a_traceback_that_would_keep_gradients_alive(shell):
+    shell.push({"model": trained()[0]})
+    shell.run("def step(held): 1 / 0")
+    shell.run("step([model.scale])")
+    assert not gpumagic.reset().dropped_traceback
+    shell.run("step([model[0].weight.grad])")
+    assert gpumagic.reset().dropped_traceback
+
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 F = torch.nn.functional
 # Each takes a matrix of 4 by 4 and two indices. Some also take negative ones.
@@ -306,6 +316,7 @@ INDEXING = [
     (lambda x, i: x.index_add(0, i, x[:2], alpha=2), False),
     (lambda x, i: x.index_copy(0, i, x[:2]), False),
     (lambda x, i: F.embedding(i, x), False),
+    (lambda x, i: F.embedding(i, x.clone(), max_norm=1), False),
     (lambda x, i: F.embedding_bag(i[None], x), False),
     (lambda x, i: F.cross_entropy(x[:3], F.pad(i, (0, 1), value=-100)), False),
     (lambda x, i: F.cross_entropy(x[:2, :, None, None], i[:, None, None]), False),

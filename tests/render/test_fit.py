@@ -21,7 +21,7 @@ def test_a_fit_gives_the_value_the_trials_and_the_formula():
         "     40  90 MiB          0.250             160  fits",
         "     44  98 MiB          0.275             160  too close to the limit",
         "     64                                         out of memory",
-        "Each trial ran the cell three times.",
+        "Each trial ran the cell three times, and its peak leaves out the first.",
         "Estimated from the trials, the peak is about 10 MiB + 2 MiB × bs.",
     ]
 
@@ -61,4 +61,4 @@ def test_a_training_that_was_cut_short_and_an_error_are_pointed_out():
     assert lines[0].endswith("it is an error, and not the memory, that stops a larger value")
     assert "seconds a step" in lines[1]
     assert lines[3] == "41 ValueError: not a 'multiple'"
-    assert lines[4].startswith("Each trial ended after three optimiser steps.")
+    assert lines[4].startswith("Each trial ended after three optimiser steps,")

@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from contextlib import nullcontext
 from functools import cache
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -115,7 +115,11 @@ class Allocator(TorchDispatchMode):
         ]
 
 
-class _Overlay(SimpleNamespace):
+class _Overlay(ModuleType):
+    def __init__(self, **attributes):
+        super().__init__(attributes["real"].__name__)
+        vars(self).update(attributes)
+
     def __getattr__(self, name):
         return getattr(self.real, name)
 

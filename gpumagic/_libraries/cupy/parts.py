@@ -154,9 +154,10 @@ def _swap_generators(first: Any, second: Any) -> None:
 class CupyFitting(Fitting):
     def __init__(self, cupy: Any) -> None:
         self._random = cupy.random
+        self.random_types = (cupy.random.RandomState,)
 
     @contextmanager
-    def guard(self, stepped: Callable[[int], None]) -> Iterator[None]:
+    def guard(self, stepped: Callable[[Any], None]) -> Iterator[None]:
         """Gives each `RandomState` a spare generator meanwhile, since cuRAND's state cannot be read.
 
         A `Generator` has its state in an array, which is saved as any other.

@@ -2,23 +2,32 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from gpumagic._heap.objects import tracked_instances
-from gpumagic._libraries.fitting import Fitting, Saved
+from gpumagic._libraries.fitting import Fitting, Saved, do_all
 from gpumagic._libraries.torch.allocator import has_started
 from gpumagic._libraries.torch.indices import checking_indices
 from gpumagic._libraries.torch.rescue import TorchRescuer
 from gpumagic._libraries.torch.tensors import TensorReader
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def _has_memory(storage: Any) -> bool:
+    """Says whether a storage has memory of its own. A compiled CUDA graph takes its outputs' away at its next call."""
+    with suppress(RuntimeError):
+        return storage.device.type in ("cpu", "cuda") and bool(storage.data_ptr() or not storage.nbytes())
+    return False
 
 
 def _storage_of(torch: Any, tensor: Any) -> Any:
     """Gives a tensor's storage, or None for one that has no memory of its own, such as a sparse one or a DTensor."""
     with suppress(RuntimeError):
         storage = torch.Tensor.__base__.untyped_storage(tensor)
-        if storage.device.type in ("cpu", "cuda") and (storage.data_ptr() or not storage.nbytes()):
-            return storage
+        return storage if _has_memory(storage) else None
     return None
 
 
@@ -44,6 +53,8 @@ class _Values:
         self._copied_bytes().copy_(self._own_bytes())
 
     def put_back(self) -> None:
+        if not _has_memory(self.storage):
+            return
         if self.storage.nbytes() < self.size:
             self.storage.resize_(self.size)
         # A CPU tensor may lie in a file that is mapped only for reading.
@@ -51,8 +62,24 @@ class _Values:
             self._own_bytes().copy_(self._copied_bytes())
 
 
+class _SparseValues:
+    """The contents of a sparse tensor, whose storages change with its number of elements."""
+
+    def __init__(self, tensor: Any, components: Sequence[Any]) -> None:
+        self._tensor = tensor
+        self._copy: Any = None
+        self.size: int = sum(component.nbytes for component in components)
+
+    def take(self) -> None:
+        self._copy = self._tensor.detach().to("cpu", copy=True)
+
+    def put_back(self, has_gpu: bool) -> None:
+        if has_gpu or self._tensor.is_cpu:
+            self._tensor.copy_(self._copy)
+
+
 class _Tensor:
-    """Which memory a tensor shows, and its gradient. It goes through the base class, so no override runs.
+    """A tensor's memory, gradient and hooks. It goes through the base class, so no override runs.
 
     Keeping the gradient on the GPU would take room that the cell frees. So it is kept only if it `shares_gradient`
     with something else, and is otherwise made again from a copy.
@@ -60,12 +87,16 @@ class _Tensor:
 
     def __init__(self, torch: Any, tensor: Any, gradient: Any, shares_gradient: bool) -> None:
         base = torch.Tensor.__base__
+        self._torch = torch
         self._base = base
         self._tensor = tensor
         self._class = type(tensor)
         self._data = base.data.__get__(tensor)
         self._requires_grad = base.requires_grad.__get__(tensor)
         self._is_leaf = base.is_leaf.__get__(tensor)
+        self._hooks = {name: dict(getattr(base, name).__get__(tensor) or {}) for name in _HOOKS}
+        # By this count, a graph that was built before the trials would notice them, and refuse its backward pass.
+        self._version = None if base.is_inference(tensor) else torch.autograd._unsafe_preserve_version_counter(tensor)
         self._gradient = gradient
         self._is_gradient_copied = gradient is not None and not shares_gradient
         is_dense = self._is_gradient_copied and gradient.layout == torch.strided
@@ -83,16 +114,32 @@ class _Tensor:
     def put_back_data(self) -> None:
         tensor = self._tensor
         base = self._base
+        if _storage_of(self._torch, self._data) is None or _storage_of(self._torch, tensor) is None:
+            return
         if self._place_of(tensor) != self._place_of(self._data):
             base.data.__set__(tensor, self._data)
         # A lazy module's weights change their class at the first pass.
         if type(tensor) is not self._class:
             tensor.__class__ = self._class
-        if not self._is_leaf:
-            return
+        for name, hooks in self._hooks.items():
+            now = getattr(base, name).__get__(tensor)
+            if now:
+                now.clear()
+                now.update(hooks)
+        if self._version:
+            self._version.__exit__()
+        if self._is_leaf:
+            self._put_back_leaf()
+
+    def _put_back_leaf(self) -> None:
+        tensor = self._tensor
+        base = self._base
+        # A running sum such as `total += loss` has become part of a graph.
         if not base.is_leaf.__get__(tensor):
-            # A running sum such as `total += loss` has become part of a graph.
-            base.detach_(tensor)
+            if base._is_view(tensor):
+                self._torch._C._swap_tensor_impl(tensor, self._data.detach())
+            else:
+                base.detach_(tensor)
         if base.requires_grad.__get__(tensor) != self._requires_grad:
             base.requires_grad.__set__(tensor, self._requires_grad)
         if not (self._is_gradient_copied and self._has_room_for_gradient()):
@@ -111,7 +158,7 @@ class _Tensor:
             gradient.__set__(self._tensor, self._gradient)
         elif self._has_room_for_gradient():
             # In place, since a CUDA graph may know its address.
-            gradient.__get__(self._tensor).detach().copy_(self._gradient)
+            gradient.__get__(self._tensor).copy_(self._gradient)
         else:
             gradient.__set__(self._tensor, self._gradient.to(self._data.device, copy=True))
 
@@ -148,6 +195,11 @@ class _SavedTorch(Saved):
             storages = {id(tensor): _storage_of(torch, tensor) for tensor in tensors}
             distinct = {storage._cdata: storage for storage in storages.values() if storage is not None}
             self._values = [_Values(torch, storage) for storage in distinct.values() if storage.nbytes()]
+            self._sparse = []
+            for tensor in tensors:
+                components = [link.child for link in reader.components(tensor)]
+                if components:
+                    self._sparse.append(_SparseValues(tensor, components))
             self._tensors = []
             for tensor in tensors:
                 if storages[id(tensor)] is None or tensor.is_nested or tensor.is_quantized:
@@ -156,7 +208,8 @@ class _SavedTorch(Saved):
                 storage = None if gradient is None else _storage_of(torch, gradient)
                 is_shared = storage is not None and storage._cdata in distinct
                 self._tensors.append(_Tensor(torch, tensor, gradient, is_shared))
-        self.size_bytes = sum(values.size for values in self._values) + sum(tensor.size for tensor in self._tensors)
+        self._parts: list[_Values | _SparseValues | _Tensor] = [*self._values, *self._sparse, *self._tensors]
+        self.size_bytes = sum(part.size for part in self._parts)
 
     @contextmanager
     def _plainly(self) -> Iterator[None]:
@@ -177,23 +230,20 @@ class _SavedTorch(Saved):
         return list((named | others).values()), gradients
 
     def take(self, count: Callable[[int], None]) -> None:
-        parts: list[_Values | _Tensor] = [*self._values, *self._tensors]
         with self._plainly():
-            for part in parts:
+            for part in self._parts:
                 part.take()
                 count(part.size)
 
     def put_back(self, *, has_gpu: bool = True) -> None:
-        self._random_states.put_back(has_gpu)
+        steps: list[Callable[[], None]] = [partial(self._random_states.put_back, has_gpu)]
+        steps += (values.put_back for values in self._values if has_gpu or not values.storage.is_cuda)
+        steps += (tensor.put_back_data for tensor in self._tensors)
+        # Last, since these allocate, and the others free.
+        steps += (partial(values.put_back, has_gpu) for values in self._sparse)
+        steps += (tensor.put_back_gradient for tensor in self._tensors)
         with self._plainly():
-            for values in self._values:
-                if has_gpu or not values.storage.is_cuda:
-                    values.put_back()
-            for tensor in self._tensors:
-                tensor.put_back_data()
-            # Last, since only this allocates, and so can fail.
-            for tensor in self._tensors:
-                tensor.put_back_gradient()
+            do_all(steps)
 
     def copies(self) -> Iterator[tuple[int, memoryview]]:
         for values in self._values:
@@ -209,6 +259,7 @@ class TorchFitting(Fitting):
     def __init__(self, torch: Any, reader: TensorReader) -> None:
         self._torch = torch
         self._reader = reader
+        self.random_types = (torch.Generator,)
         schedulers = torch.optim.lr_scheduler
         self.stateful_types = (torch.nn.Module, torch.optim.Optimizer, schedulers.LRScheduler, torch.amp.GradScaler)
 
@@ -216,14 +267,14 @@ class TorchFitting(Fitting):
         return _SavedTorch(self._torch, self._reader, objects)
 
     @contextmanager
-    def guard(self, stepped: Callable[[int], None]) -> Iterator[None]:
+    def guard(self, stepped: Callable[[Any], None]) -> Iterator[None]:
         torch = self._torch
 
         def after_step(optimiser: Any, *_: object) -> None:
             if torch.compiler.is_compiling():
                 return
             if not (has_started(torch) and torch.cuda.is_current_stream_capturing()):
-                stepped(id(optimiser))
+                stepped(optimiser)
 
         optimisers = import_module("torch.optim.optimizer")
         with checking_indices(torch), optimisers.register_optimizer_step_post_hook(after_step):

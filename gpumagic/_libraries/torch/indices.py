@@ -47,7 +47,8 @@ def _in_all_elements(arguments: Arguments) -> Iterator[_Lookup]:
 
 
 def _in_rows(arguments: Arguments) -> Iterator[_Lookup]:
-    for size in arguments["weight"].shape[:1]:
+    table, *_ = arguments.values()
+    for size in table.shape[:1]:
         yield _Lookup(arguments["indices"], size)
 
 
@@ -65,7 +66,7 @@ _OPERATIONS: dict[Callable[[Arguments], Iterator[_Lookup]], tuple[str, ...]] = {
     ),
     partial(_in_one_dimension, counts_from_end=True): ("index_fill_",),
     _in_all_elements: ("take", "put_"),
-    _in_rows: ("embedding", "_embedding_bag", "_embedding_bag_forward_only"),
+    _in_rows: ("embedding", "embedding_renorm_", "_embedding_bag", "_embedding_bag_forward_only"),
     _in_classes: ("nll_loss_forward", "nll_loss2d_forward"),
 }
 

@@ -168,7 +168,7 @@ class TensorReader:
             # A view that reads its base as other numbers, such as `.conj()` or `.real`, refers to it twice.
             views = (link for link in links if link.role == Role.BASE)
             references.update(id(base) for view, _, base, _ in views if self._reading(view) != self._reading(base))
-            parts = [link.child for tensor in tensors for link in self._components(tensor)]
+            parts = [link.child for tensor in tensors for link in self.components(tensor)]
             components.update(map(id, parts))
             arrays = [*(link.child for link in links), *parts]
             fresh = {id(array): array for array in arrays if id(array) not in found}
@@ -201,7 +201,7 @@ class TensorReader:
                     try:
                         spans += self._spans([tensor], [ordinal])
                     except RuntimeError:
-                        links += self._components(tensor)
+                        links += self.components(tensor)
             if self.reads_autograd:
                 links += self.gradients(tensors)
         return Findings(spans, links)
@@ -235,7 +235,7 @@ class TensorReader:
             Link(tensor, ".grad", gradient, Role.GRADIENTS) for tensor, gradient in gradients if gradient is not None
         ]
 
-    def _components(self, tensor: Any) -> Iterator[Link]:
+    def components(self, tensor: Any) -> Iterator[Link]:
         for name in _COMPONENTS.get(str(self._tensor.layout.__get__(tensor)), ()):
             with self._torch.no_grad():
                 component = getattr(self._tensor, name)(tensor)
