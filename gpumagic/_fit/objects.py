@@ -186,7 +186,7 @@ class SavedObjects(Saved):
     def __init__(
         self,
         variables: SavedVariables,
-        others: Iterable[object],
+        others: Collection[object],
         saved_elsewhere: Iterable[type],
         shared: Collection[int],
         limit: int,
@@ -202,6 +202,7 @@ class SavedObjects(Saved):
         # One that was built from source lies outside site-packages, and would pass for the user's code.
         self._libraries = tuple(package_of(cls).partition(".")[0] for cls in self._saved_elsewhere)
         self._shared = shared
+        self._others = set(map(id, others))
         self._is_plain: Callable[[type], bool] = cache(_is_plain_state)
         self._slots_of: Callable[[type], list[Any]] = cache(_slots_of)
         self._room = limit
@@ -257,7 +258,8 @@ class SavedObjects(Saved):
         if parts and cls not in _PLAIN_CLASSES and not _is_table(cls):
             return [*children, attribute_dict(value)]
         is_foreign = not parts and value is self.variables.before.get(name) and attribute_dict(value) is not None
-        if is_foreign or _defines(cls, "__next__"):
+        # A compiled model is only a wrapper, and what it wraps is among the others.
+        if (is_foreign and id(value) not in self._others) or _defines(cls, "__next__"):
             self.unsaved[name] = None
         return children
 

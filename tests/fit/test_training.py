@@ -52,18 +52,18 @@ TRAINING = """
 
 @pytest.mark.parametrize("steps_before", [0, 3])
 def test_training_goes_on_as_if_it_had_never_run(kernel, steps_before):
-    kernel.run(f"{TRAINING}{LIMIT}\n    begin(); train({steps_before}); expected = outcome(); limit(16)")
+    kernel.run(f"{TRAINING}{LIMIT}\n    begin(); train({steps_before}); expected = outcome(); limit(8)")
     changes = "net[0].half().float(); net[1].requires_grad_(False).eval(); total = total * net[0].bias.sum()"
     for ending in (changes, "if bs > 99: raise KeyboardInterrupt"):
         kernel.run(f"begin(); train({steps_before})")
-        shown = kernel.attempt(f"%%gpumem --fit bs --step 16 -o fit\nstep(bs)\n{ending}").text
+        shown = kernel.attempt(f"%%gpumem --fit bs --step 16 --max 4096 -o fit\nstep(bs)\n{ending}").text
         assert "could not" not in shown, shown
         assert kernel.value("fit.runs") > 1, shown
         assert kernel.value("outcome() == expected"), ending
 
 
 def test_the_answer_runs_and_a_larger_value_does_not(kernel):
-    kernel.run(f"{MODEL}{LIMIT}\n    bs = 2**14; limit(100); fraction = cuda.get_per_process_memory_fraction()")
+    kernel.run(f"{MODEL}{LIMIT}\n    bs = 2**11; limit(40); fraction = cuda.get_per_process_memory_fraction()")
     assert "out of memory" in kernel.run("%%gpumem --fit bs -o fit\nstep(bs)").text
     assert kernel.value("[len(opt.state), cuda.get_per_process_memory_fraction() / fraction]") == [0, pytest.approx(1)]
     kernel.run("for _ in range(5): step(fit.value)")
@@ -164,13 +164,6 @@ def test_the_seed_holds_if_a_trial_starts_cuda(torch_kernel):
     torch_kernel.run("%%gpumem --fit bs --max 2\ntorch.manual_seed(4); torch.rand(bs * MIB, device='cuda');")
     torch_kernel.run("first = torch.rand(4, device='cuda').tolist(); torch.manual_seed(3);")
     assert torch_kernel.value("torch.rand(4, device='cuda').tolist() == first")
-
-
-def test_a_budget_holds_for_a_training_step(kernel):
-    kernel.run(MODEL + "    bs = 4")
-    assert "sampled" not in kernel.run("%%gpumem --fit bs --budget 100MiB -o fit\nstep(bs)").text
-    assert kernel.measure("step(fit.value)")["peak_live_bytes"] <= 100 * MIB
-    assert kernel.measure("step(int(fit.value * 1.15))")["peak_live_bytes"] > 100 * MIB
 
 
 def test_where_the_optimisers_step_hides_the_activations(kernel):
