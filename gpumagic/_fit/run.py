@@ -15,7 +15,6 @@ from gpumagic._fit.target import Target
 from gpumagic._fit.trial import OLD, EnoughSteps, RunningTrial
 from gpumagic._freeing.checks import failed_gpus, libraries_with_graphs, refuse_beside, require_working_cuda
 from gpumagic._heap.roots import Namespace
-from gpumagic._libraries.watching import Detail
 from gpumagic._moving.transfer import failing_as
 from gpumagic._oom.diagnose import find_failed_allocation
 from gpumagic._oom.failed_call import with_causes
@@ -23,7 +22,7 @@ from gpumagic._oom.tracebacks import collect_garbage, drop_out_of_memory_traceba
 from gpumagic._process.runtime import Progress, Runtime
 from gpumagic._process.threads import working_threads
 from gpumagic._profile.life_cycle import Run
-from gpumagic._profile.measurement import Measurement
+from gpumagic._profile.measurement import Measurement, QuickMeasurement
 from gpumagic._records.fit import Fit, Trial, Verdict
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, size_of_rows
@@ -78,7 +77,7 @@ class FitRun(Run[Fit]):
         refuse_beside(working_threads(runtime), "put the arrays back after each trial")
         require_working_cuda(runtime, wait=True)
         with warn_on_fault("start measuring"):
-            self.measurement = Measurement(runtime, self._namespace, Detail.EXACT, is_kept=False)
+            self.measurement = QuickMeasurement(runtime, self._namespace)
         if drop_out_of_memory_traceback(runtime, self._namespace):
             self._fit = replace(self._fit, notes=(fit_notes.TRACEBACK_DROPPED,))
         collect_garbage(runtime)
@@ -89,7 +88,7 @@ class FitRun(Run[Fit]):
         self._state = SavedState(runtime, self._namespace, variables, cell, progress)
 
     def values(self) -> Iterator[int]:
-        """Sets the variable, and yields its value before each run of the cell."""
+        """Yields the value of each run of the cell."""
         value = self._search.next_value()
         while value is not None and self._begin_trial(value):
             while self._running and not self._running.is_over:

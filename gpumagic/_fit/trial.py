@@ -15,10 +15,9 @@ from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Namespace, Root, Roots
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation, message_of
-from gpumagic._libraries.watching import Detail
 from gpumagic._oom.diagnose import diagnose
 from gpumagic._process.runtime import Runtime
-from gpumagic._profile.measurement import Measurement
+from gpumagic._profile.measurement import QuickMeasurement
 from gpumagic._records.explanations import OutOfMemory
 from gpumagic._records.fit import Trial
 from gpumagic._records.kinds import Kind
@@ -78,7 +77,7 @@ class RunningTrial:
         self._is_warm = False
         self._run_started = self._step_started = 0.0
         with ExitStack() as self._hooks:
-            self._measurement = self._measure()
+            self._measurement = QuickMeasurement(self._runtime, self._namespace)
             self._hooks.callback(lambda: self._measurement.abandon())
             self._before = self._measurement.before
             self._limits = Limits(runtime, self._before, margin)
@@ -88,9 +87,6 @@ class RunningTrial:
                 self._guard(library)
             self._guards.enter_context(runtime.libraries.on_import(self._guard))
             self._hooks = self._hooks.pop_all()
-
-    def _measure(self) -> Measurement:
-        return Measurement(self._runtime, self._namespace, Detail.EXACT, is_kept=False)
 
     def _guard(self, library: Library) -> None:
         self._guards.enter_context(library.fitting.guard(partial(self._stepped, library)))
@@ -111,7 +107,7 @@ class RunningTrial:
             self._is_warm = True
             with interrupts_held(), warn_on_fault("measure a trial"):
                 self._measurement.abandon()
-                self._measurement = self._measure()
+                self._measurement = QuickMeasurement(self._runtime, self._namespace)
 
     def _stepped(self, library: Library, optimiser: object) -> None:
         self._steps[id(optimiser)] += 1

@@ -62,7 +62,8 @@ def diagnose(
     ledger, forecast = min(named or gpus, key=lambda pair: _free_bytes(pair[0]))
     call = calls.get(ledger.gpu.cuda_index, FailedCall())
     replaced = list(replaced_values(runtime, error, ledger, namespace.roots().users_modules))
-    to_offload = [] if plan.graphs or plan.threads else movable.get(ledger.gpu.cuda_index, [])
+    # What a trial has made is gone afterwards, and so cannot be offloaded.
+    to_offload = [] if plan.graphs or plan.threads or is_trial else movable.get(ledger.gpu.cuda_index, [])
     causes = tuple(_causes(failed, ledger, call, replaced, to_offload, is_trial))
     reclaimable = max(0, forecast.freed_bytes - call.size_bytes) if is_trial else forecast.freed_bytes
     return OutOfMemory(failed.library, failed.size, ledger, reclaimable, causes, call)
@@ -143,9 +144,7 @@ def _causes(
     if large_enough:
         name, size = large_enough[0]
         if not lack_of_host_ram(size):
-            yield oom_causes.offloading_is_enough(
-                name=name, size=size, needs_reset=call.size_bytes >= 2**20 and not is_trial
-            )
+            yield oom_causes.offloading_is_enough(name=name, size=size, needs_reset=call.size_bytes >= 2**20)
     tenth_of_call = call.size_bytes // 10
     if tenth_of_call > 0 and max(others, cached) >= max(missing, tenth_of_call):
         others = others if others >= missing else 0

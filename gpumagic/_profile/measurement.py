@@ -190,6 +190,16 @@ class Measurement:
         )
 
 
+class QuickMeasurement(Measurement):
+    """A measurement with an exact peak, whose snapshots do not search the whole heap for holders."""
+
+    def __init__(self, runtime: Runtime, namespace: Namespace) -> None:
+        super().__init__(runtime, namespace, Detail.EXACT, is_kept=False)
+
+    def _is_quick(self) -> bool:
+        return True
+
+
 def _with_offloading(change: Change, before: Ledger, after: Ledger) -> Change:
     was = size_of_rows(row for row in before.offloaded if row.name == change.name)
     now = size_of_rows(row for row in after.offloaded if row.name == change.name)

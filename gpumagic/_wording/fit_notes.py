@@ -13,6 +13,10 @@ _SAVE_THE_REST = "This kernel cannot use CUDA again. Save what you can, then res
 TRACEBACK_DROPPED = Message("The traceback of the last out-of-memory error was dropped, to free its memory.")
 
 
+def _listed(names: Sequence[str]) -> str:
+    return format_list([f"`{name}`" for name in names], most=8)
+
+
 def cuda_failed(name: str, value: int, error: str, is_rescued: bool) -> Message:
     outcome = _SAVE_THE_VALUES if is_rescued else _SAVE_THE_REST
     return Message(f"CUDA failed for good with {name} = {value:,} ({error}). {outcome}")
@@ -26,12 +30,12 @@ def no_room_for_a_copy(lack: str) -> Message:
 
 
 def not_put_back(names: Sequence[str]) -> Message:
-    examples = f", such as {format_list(names, most=6)}" if names else ""
+    examples = f", such as {_listed(names)}" if names else ""
     return Message(f"Not put back: files, iterators and other packages' objects{examples}.")
 
 
 def used_by_threads(names: Sequence[str]) -> Message:
-    return Message(f"Not put back, since another thread uses them: {format_list(names, most=10)}.")
+    return Message(f"Not put back, since another thread uses them: {_listed(names)}.")
 
 
 def too_large_to_save(names: Sequence[str]) -> Message:

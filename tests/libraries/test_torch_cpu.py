@@ -300,6 +300,14 @@ def test_a_reset_drops_a_traceback_that_would_keep_gradients_alive(shell):
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 F = torch.nn.functional
+
+
+def with_rows_set(x, indices):
+    copy = x.clone()
+    copy[indices] = 1.5
+    return copy
+
+
 # Each takes a matrix of 4 by 4 and two indices. Some also take negative ones.
 INDEXING = [
     (lambda x, i: x[i], True),
@@ -307,6 +315,7 @@ INDEXING = [
     (lambda x, i: x[None, :, i.int()], True),
     (lambda x, i: x.expand(2, 3, 4, 4)[x[:2, :3] > -1, i[1:]], True),
     (lambda x, i: x.clone().index_put_((i,), x[0]), True),
+    (with_rows_set, True),
     (lambda x, i: x.index_fill(-1, i, 0), True),
     (lambda x, i: x[0].take(i), True),
     (lambda x, i: x.index_select(1, i), False),
