@@ -38,6 +38,11 @@ def package_of(cls: type) -> str:
     return name if type(name) is str else ""
 
 
+def derives_from(cls: type, module: str, name: str) -> bool:
+    """Says whether a class is or extends the named one, which need not have been imported."""
+    return any((package_of(base), class_name(base)) == (module, name) for base in mro_of(cls))
+
+
 def attribute_dict(value: object) -> Any:
     """Gives the dict of an instance or a class, or None."""
     if issubclass(type(value), type):

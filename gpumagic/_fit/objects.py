@@ -14,7 +14,16 @@ from operator import is_
 from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
 
-from gpumagic._core.introspection import attribute_dict, class_name, dict_of, globals_of, is_within, mro_of, package_of
+from gpumagic._core.introspection import (
+    attribute_dict,
+    class_name,
+    derives_from,
+    dict_of,
+    globals_of,
+    is_within,
+    mro_of,
+    package_of,
+)
 from gpumagic._fit.values import host_types
 from gpumagic._fit.variables import SavedVariables
 from gpumagic._libraries.fitting import Saved, do_all
@@ -153,7 +162,7 @@ _Part = _Attributes | _Items | _Slot | _Table
 
 
 def _is_table(cls: type) -> bool:
-    return any((package_of(base), class_name(base)) == ("pandas.core.generic", "NDFrame") for base in mro_of(cls))
+    return derives_from(cls, "pandas.core.generic", "NDFrame")
 
 
 def _is_definition(value: object) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
-from gpumagic._freeing.checks import release_pools
+from gpumagic._freeing.checks import clear_caches, release_pools
 from gpumagic._process.runtime import Runtime
 from gpumagic._profile.capacity import capacity
 from gpumagic._records.kinds import Kind
@@ -32,17 +32,12 @@ class Room(NamedTuple):
 def empty_caches(runtime: Runtime) -> None:
     """Frees plans and cached blocks, so that no trial loses room to an earlier one. No CUDA graph may be alive."""
     for ordinal in runtime.driver.contexts():
-        with runtime.driver.use_device(ordinal):
-            caches = [cache for library in runtime.libraries() for cache in library.caches.on_device(ordinal)]
-            for cache in caches:
-                if cache.kind == Kind.FFT_PLANS:
-                    cache.clear()
+        clear_caches(runtime, ordinal, Kind.FFT_PLANS)
         release_pools(runtime, ordinal)
 
 
 def _share_of_others(ledger: Ledger) -> int:
-    is_shared = any(not process.is_child for process in ledger.other_processes or ())
-    return int(ledger.memory.free_bytes * _SHARE_OF_OTHERS) if ledger.memory and is_shared else 0
+    return int(ledger.memory.free_bytes * _SHARE_OF_OTHERS) if ledger.memory and ledger.other_processes else 0
 
 
 class Limits:

@@ -80,7 +80,8 @@ class FitRun(Run[Fit]):
             self.measurement = QuickMeasurement(runtime, self._namespace)
         if drop_out_of_memory_traceback(runtime, self._namespace):
             self._fit = replace(self._fit, notes=(fit_notes.TRACEBACK_DROPPED,))
-        collect_garbage(runtime)
+        else:
+            collect_garbage(runtime)
         # A graph that a trial makes goes with that trial's variables.
         self._has_graphs = bool(libraries_with_graphs(runtime))
         if not self._has_graphs:

@@ -13,6 +13,7 @@ from gpumagic._core.interrupts import interrupts_held
 from gpumagic._fit.room import Limits, Room
 from gpumagic._heap.objects import all_instances
 from gpumagic._heap.roots import Namespace, Root, Roots
+from gpumagic._libraries.fitting import OUT_OF_RANGE
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation, message_of
 from gpumagic._oom.diagnose import diagnose
@@ -57,7 +58,7 @@ class _TrialNamespace:
         self._namespace.drop(kind, names)
 
 
-def describe_error(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     message = message_of(error).strip().partition("\n")[0][:_LONGEST_ERROR]
     return f"{type(error).__name__}: {message}".removesuffix(": ")
 
@@ -150,9 +151,9 @@ class RunningTrial:
         self._end(ran_out=True)
 
     def fail(self, error: Exception) -> None:
-        description = describe_error(error)
+        description = _describe_error(error)
         # TorchScript and a DataLoader's workers pass an error on inside their own.
-        is_index = isinstance(error, IndexError) or "is out of range for a dimension" in message_of(error)
+        is_index = isinstance(error, IndexError) or OUT_OF_RANGE in message_of(error)
         self._end(error=description, is_out_of_range=is_index)
 
     def _end(self, **fields: object) -> None:

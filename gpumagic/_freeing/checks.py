@@ -1,7 +1,6 @@
 """The checks that come before anything is freed."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
@@ -15,7 +14,7 @@ from gpumagic._libraries.moving import Mover
 from gpumagic._libraries.protocol import Finder
 from gpumagic._libraries.readings import Pool
 from gpumagic._process.runtime import Runtime
-from gpumagic._process.threads import GpuThread, gpu_tasks, gpu_threads, working_threads
+from gpumagic._process.threads import GpuThread, gpu_tasks, gpu_threads
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger
 from gpumagic._snapshot.counters import GpuCounters, read_counters, read_pools
@@ -167,10 +166,9 @@ def release_pools(runtime: Runtime, ordinal: int, allowed: Callable[[Pool], bool
                 pool.release()
 
 
-def release_pools_if_safe(runtime: Runtime) -> None:
-    """Releases the pools' caches and nothing else, and only where no CUDA graph or thread can be using them."""
-    with suppress(Refused):
-        require_working_cuda(runtime, wait=False)
-        if not (working_threads(runtime) or libraries_with_graphs(runtime)):
-            for ordinal in runtime.driver.contexts():
-                release_pools(runtime, ordinal)
+def clear_caches(runtime: Runtime, ordinal: int, kind: Kind) -> None:
+    with runtime.driver.use_device(ordinal):
+        caches = [cache for library in runtime.libraries() for cache in library.caches.on_device(ordinal)]
+        for cache in caches:
+            if cache.kind == kind:
+                cache.clear()

@@ -6,6 +6,9 @@ from typing import Any
 
 from gpumagic._core.errors import without_frames
 
+# In the error of a guard, by which it is known even where another error has only its text.
+OUT_OF_RANGE = "is out of range for a dimension"
+
 
 def do_all(steps: Iterable[Callable[[], object]]) -> None:
     """Does each step, even after one has failed. Then it raises the first error."""

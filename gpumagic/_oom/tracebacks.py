@@ -24,7 +24,10 @@ def _names_of_tracebacks(runtime: Runtime, namespace: Namespace) -> list[str]:
 
 
 def drop_out_of_memory_traceback(runtime: Runtime, namespace: Namespace) -> bool:
-    """Drops the last traceback if it is that of an out-of-memory error, and says whether it was."""
+    """Drops the last traceback if it is that of an out-of-memory error, and says whether it was.
+
+    If it was, garbage has been collected too.
+    """
     names = _names_of_tracebacks(runtime, namespace)
     if names:
         namespace.drop(Kind.TRACEBACK, names)

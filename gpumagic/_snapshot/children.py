@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from gpumagic._core.introspection import attribute_dict, class_name, mro_of, package_of
+from gpumagic._core.introspection import attribute_dict, derives_from
 from gpumagic._device import processes
 from gpumagic._device.protocols import GpuMonitor, Unavailable
 from gpumagic._heap.roots import Namespace
@@ -68,16 +68,11 @@ def _pid_of(handle: object) -> object:
     return fields.get("pid")
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """Says whether a value is of a class, which need not have been imported."""
-    return any((package_of(cls), class_name(cls)) == (module, name) for cls in mro_of(type(value)))
-
-
 def _way_to_end(root_name: str, chain: list[Any], walked: WalkResult) -> Message:
     """Says how to end the process whose handle is at the end of a chain. Killing a worker would break its pool."""
     for length, value in enumerate(chain, 1):
         for module, name, advice in _POOLS:
-            if _is_instance(value, module, name):
+            if derives_from(type(value), module, name):
                 return advice(format_path(root_name, chain[:length], walked.links))
     return row_advice.end_process(format_path(root_name, chain, walked.links))
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from gpumagic._libraries.fitting import OUT_OF_RANGE
+
 
 class _Lookup(NamedTuple):
     """A tensor of indices into something of a certain size."""
@@ -112,7 +114,7 @@ class _Checker:
         lowest = -lookup.size if lookup.counts_from_end else 0
         for index in map(int, indices.aminmax()):
             if not lowest <= index < lookup.size:
-                raise IndexError(f"index {index:,} is out of range for a dimension of size {lookup.size:,}")
+                raise IndexError(f"index {index:,} {OUT_OF_RANGE} of size {lookup.size:,}")
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from dataclasses import replace
 from gpumagic._core.errors import GpuMagicError, Refused
 from gpumagic._freeing.checks import (
     checkpoint_obstacle,
+    clear_caches,
     lack_of_host_ram,
     libraries_with_graphs,
     movers_of,
@@ -86,11 +87,8 @@ def _release_caches(runtime: Runtime) -> None:
     """Releases the caches, which would take host RAM now, and room on the way back."""
     plan = Plan(libraries_with_graphs(runtime))
     for ordinal in runtime.driver.contexts():
-        with runtime.driver.use_device(ordinal):
-            caches = [cache for library in runtime.libraries() for cache in library.caches.on_device(ordinal)]
-            for cache in caches:
-                if cache.kind == Kind.WORKSPACES and not plan.graphs:
-                    cache.clear()
+        if not plan.graphs:
+            clear_caches(runtime, ordinal, Kind.WORKSPACES)
         release_pools(runtime, ordinal, plan.may_release)
 
 
