@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from gpumagic._api import history, measure, offload, park, reset, resume, snapshot
+    from gpumagic._api import history, measure, offload, park, reset, resume, snapshot, spill
     from gpumagic._core.errors import BudgetExceeded, GpuMagicError, Refused
     from gpumagic._ipython.widget import Monitor
 
@@ -26,6 +26,7 @@ __all__ = [
     "reset",
     "resume",
     "snapshot",
+    "spill",
 ]
 
 # Imported on first use, so that the Jupyter server and pytest load none of the measuring code.
@@ -41,6 +42,7 @@ _HOMES = {
     "reset": "_api",
     "resume": "_api",
     "snapshot": "_api",
+    "spill": "_api",
 }
 
 if not _TYPE_CHECKING:

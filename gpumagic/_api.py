@@ -11,13 +11,15 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from gpumagic._core.errors import BadArgument
-from gpumagic._core.units import checked_size
+from gpumagic._core.units import checked_reserve, checked_size
 from gpumagic._dask.clients import check_measure, check_reset, checked_client
 from gpumagic._freeing.plan import Request
 from gpumagic._heap.roots import FunctionNamespace, Namespace, ScriptNamespace
 from gpumagic._ipython.progress import progress_in
+from gpumagic._ipython.spill_line import SpillLine
 from gpumagic._moving.offload import checked_request, run_offload
 from gpumagic._moving.parking.park import run_park, run_resume
+from gpumagic._moving.spilling.block import spilling_within
 from gpumagic._process.sites import Source
 from gpumagic._profile.budgets import warn_if_unchecked
 from gpumagic._profile.life_cycle import LifeCycle
@@ -28,6 +30,7 @@ from gpumagic._records.ledger import Snapshot
 from gpumagic._records.moving import OffloadReport, ParkReport
 from gpumagic._records.report import Report
 from gpumagic._records.reset import ResetReport
+from gpumagic._records.spill import SpillReport
 from gpumagic._reset.run import run_reset, select_gpus
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.children import children_now
@@ -39,7 +42,7 @@ if TYPE_CHECKING:
 
     from gpumagic._dask.cluster import Cluster
 
-AnyReport = TypeVar("AnyReport", Report, ClusterReport)
+AnyReport = TypeVar("AnyReport", Report, ClusterReport, SpillReport)
 
 
 def _shell() -> Any:
@@ -63,7 +66,7 @@ def _cluster_of(client: object, caller: FrameType) -> "Cluster":
 
 
 class Measured(Generic[AnyReport]):
-    """What `measure` yields. `report` is None until the block has ended."""
+    """What `measure` and `spill` yield. `report` is None until the block has ended."""
 
     report: AnyReport | None = None
 
@@ -225,6 +228,33 @@ def offload(*objects: object, all: bool = False, undo: bool = False, dry_run: bo
     del objects
     with progress_in(_shell()) as progress:
         return run_offload(this_runtime(), namespace, checked_request(targets, all, undo, dry_run), progress)
+
+
+def spill(size: int | str | None = None) -> AbstractContextManager[Measured[SpillReport]]:
+    """Within a block, allocate in a reserve of host RAM when the GPU is full, instead of failing.
+
+    >>> with gpumagic.spill("8GiB") as spilled:
+    ...     train()
+
+    Without a `size`, it takes a quarter of the free host RAM, and at most 16 GiB. One that does not fit raises
+    `Refused`. It says when something spills, and `spilled.report` stays None if nothing did.
+    """
+    return _spilling(_namespace_of(sys._getframe(1)), checked_reserve(size))
+
+
+@contextmanager
+def _spilling(namespace: Namespace, size: int | None) -> Iterator[Measured[SpillReport]]:
+    measured = Measured[SpillReport]()
+    line = SpillLine(_shell())
+
+    def tell(report: SpillReport) -> None:
+        line.show(report)
+        if report.is_over:
+            measured.report = report
+
+    with spilling_within(this_runtime(), namespace, size, tell) as state:
+        line.show_obstacles(state)
+        yield measured
 
 
 def park(*, offload: bool = False, force: bool = False) -> ParkReport:

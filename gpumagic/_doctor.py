@@ -15,8 +15,9 @@ from typing import Any, Literal
 from packaging.version import InvalidVersion, Version
 from traitlets.config import Application
 
-from gpumagic._core.units import format_list
+from gpumagic._core.units import LEAST_RESERVE, format_list, format_size
 from gpumagic._device.checkpoint import has_checkpoints
+from gpumagic._device.host import available_bytes
 from gpumagic._device.processes import sees_host_pids
 from gpumagic._libraries.imported import ADAPTERS, adapter_class
 from gpumagic._records.status import Check, Diagnosis
@@ -27,6 +28,7 @@ from gpumagic._status import GpuReading, Reading, read_once
 _FIRST_GOOD_IN_CONTAINERS = (565, 57)
 _FIRST_TO_PARK = 570
 # The first driver that runs each major version of CUDA.
+_FIRST_TORCH_TO_SPILL = (2, 11)
 FIRST_DRIVERS = {12: 525, 13: 580}
 
 INSTALL_LAB = "run `pip install 'jupyterlab>=4' numpy`, which is what the lab extra brings"
@@ -43,6 +45,7 @@ def diagnose() -> Diagnosis:
         *_guarded("bindings", lambda: [check_nvml_bindings(), check_cuda_bindings(reading.driver_version)]),
         *_guarded("array libraries", lambda: check_libraries(reading.driver_version)),
         *_guarded("parking", lambda: check_parking(reading)),
+        *_guarded("spilling", lambda: check_spilling(reading)),
         *_guarded("settings", lambda: [check_settings()]),
         *_guarded("server extension", lambda: [check_server_extension()]),
         *_guarded("side panel", lambda: [check_panel()]),
@@ -259,6 +262,24 @@ def check_parking(reading: Reading) -> Iterator[Check]:
         yield Check("parking", "ok", "possible on this machine")
         return
     yield Check("parking", "note", f"not possible, since {obstacle}", "`%gpupark --offload` still moves the arrays")
+
+
+def check_spilling(reading: Reading) -> Iterator[Check]:
+    """Says which of the installed libraries can spill to host RAM on this machine."""
+    if not reading.gpus:
+        return
+    available = available_bytes()
+    torch = installed("torch")
+    if available < 4 * LEAST_RESERVE:
+        yield Check("spilling", "note", f"not possible, since only {format_size(available)} of host RAM is free")
+    elif torch and sys.platform != "linux":
+        yield Check("spilling", "note", "possible for CuPy, but for PyTorch only on Linux")
+    elif torch and is_older(torch, _FIRST_TORCH_TO_SPILL):
+        yield Check(
+            "spilling", "note", f"possible for CuPy, but not for PyTorch {torch}", "install PyTorch 2.11 or later"
+        )
+    else:
+        yield Check("spilling", "ok", f"possible, with a reserve of up to {format_size(available // 2)} of host RAM")
 
 
 def check_settings() -> Check:

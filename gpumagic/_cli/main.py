@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="exit with 1 if memory in use peaks above SIZE, such as 2GiB, and with 3 if that is unknown",
     )
+    run.add_argument("--spill", metavar="SIZE", help="when the GPU is full, allocate in host RAM: on, or a size")
     run.add_argument("--top", type=int, metavar="N", help="list the N largest holders")
     run.add_argument("--html", metavar="FILE", help="also write the report as a web page")
     run.add_argument("--json", metavar="FILE", help="also write the report as data")

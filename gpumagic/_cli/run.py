@@ -6,7 +6,7 @@ import os
 import runpy
 import sys
 from argparse import Namespace
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.machinery import SourceFileLoader
@@ -17,9 +17,12 @@ from typing import Any
 
 from gpumagic._cli.ending import Ending, is_success
 from gpumagic._core.errors import BadArgument, warn_on_fault
-from gpumagic._core.units import parse_size
+from gpumagic._core.units import checked_reserve, parse_size
 from gpumagic._heap.roots import Root, Roots, ScriptNamespace
+from gpumagic._ipython.spill_line import SpillLine
 from gpumagic._moving.parking.exiting import finalisers_on_gpu
+from gpumagic._moving.spilling.block import watching
+from gpumagic._moving.spilling.switch import turn_on
 from gpumagic._oom.diagnose import diagnose, find_failed_allocation
 from gpumagic._process.sites import Source
 from gpumagic._profile.budgets import NOT_MEASURED, check_budget, unchecked_text
@@ -29,6 +32,7 @@ from gpumagic._records.base import Result
 from gpumagic._records.explanations import OutOfMemory
 from gpumagic._records.kinds import Kind
 from gpumagic._records.report import Report
+from gpumagic._records.spill import SpillReport
 from gpumagic._render import html, text
 from gpumagic._render.view import Section, outside_ipython, view
 from gpumagic._setup.runtime import this_runtime
@@ -127,6 +131,15 @@ class Program:
         )
         self._report: Report | None = None
         self._unmeasured = ""
+        self._spilling = ExitStack()
+        self._spill_line = SpillLine(None)
+        self._spilled: SpillReport | None = None
+        if flags.spill is not None and flags.spill.lower() != "off":
+            self._spill_line.show_obstacles(turn_on(self._runtime, checked_reserve(flags.spill)))
+
+    def _tell_spilled(self, report: SpillReport) -> None:
+        self._spilled = report
+        self._spill_line.show(report)
 
     def run(self) -> int:
         """Runs the program, and gives the exit status. The program's own exit, or its error, is raised again."""
@@ -140,6 +153,7 @@ class Program:
         ending = Ending(partial(self._finish, life_cycle), has_budget=self._options.budget is not None)
         with ending.watching():
             life_cycle.start()
+            self._spilling.enter_context(watching(self._runtime, self._tell_spilled))
             error = self._run_main_code()
             has_succeeded = error is None or (isinstance(error, SystemExit) and is_success(error.code))
             status = ending.wait(has_succeeded)
@@ -173,6 +187,7 @@ class Program:
         return NOT_MEASURED
 
     def _finish(self, life_cycle: LifeCycle[Report], has_succeeded: bool, unmeasured: str) -> int:
+        self._spilling.close()
         if self._options.budget is not None:
             self._unmeasured = unmeasured or self._why_unfinished()
         excess = life_cycle.finish(has_succeeded)
@@ -209,5 +224,6 @@ class Program:
         if self._json:
             fields: dict[str, Any] = report.to_dict()
             fields["out_of_memory"] = note.to_dict() if note else None
+            fields["spilled"] = self._spilled.to_dict() if self._spilled else None
             fields["rank"] = int(rank) if rank else None
             self._json.write_text(json.dumps(fields, indent=2), "utf-8")

@@ -7,6 +7,7 @@ from decimal import Decimal
 
 from gpumagic._core.errors import BadArgument
 
+LEAST_RESERVE = 64 * 2**20
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) *([kmgtpe]?)(i?)(b|bytes?)?", re.ASCII)
 _PREFIXES = ["", *"kmgtpe"]
 _SPAN = re.compile(r"(\d{1,6}(?:\.\d{0,6})?|\.\d{1,6}) *([a-z]*)[ ,]*", re.ASCII)
@@ -64,6 +65,16 @@ def checked_size(size: object, name: str) -> int:
     return int(size)
 
 
+def checked_reserve(size: object) -> int | None:
+    """Gives the bytes for the size of a reserve to spill to, and None for "on" or no size."""
+    if size is None or (isinstance(size, str) and size.strip().lower() == "on"):
+        return None
+    checked = checked_size(size, "size")
+    if checked < LEAST_RESERVE:
+        raise BadArgument(f"a reserve must be at least {format_size(LEAST_RESERVE)}, not {format_size(checked)}")
+    return checked
+
+
 def format_size(size: int | None) -> str:
     # Imported late, to keep %load_ext quick.
     from humanize import naturalsize
@@ -71,6 +82,13 @@ def format_size(size: int | None) -> str:
     if size is None:
         return "unknown"
     return naturalsize(size, binary=True, format="%.2f" if abs(size) >= 2**30 else "%.4g")
+
+
+def format_size_to_type(size: int, *, up: bool) -> str:
+    """Gives a round size as one word, such as 12GiB, rounded up or down."""
+    unit = 2**30 if size >= 4 * 2**30 else 2**26
+    rounded = size + -size % unit if up else size - size % unit
+    return f"{rounded >> 20}MiB" if rounded % 2**30 else f"{rounded >> 30}GiB"
 
 
 def format_delta(delta: int) -> str:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from threading import Event
 from typing import Any
 from uuid import UUID
@@ -25,6 +26,20 @@ def device_of_address(address: int) -> int | None:
         return None
     status, ordinal = cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
     return None if status else int(ordinal)
+
+
+def hold_memory(ordinal: int, size: int) -> Callable[[], None] | None:
+    """Takes GPU memory, and gives the function that frees it, or None without room.
+
+    It is never mapped, so freeing it does not wait for the GPU.
+    """
+    cuda = bindings()
+    properties = cuda.CUmemAllocationProp()
+    properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = ordinal
+    status, handle = cuda.cuMemCreate(size, properties, 0)
+    return None if status else partial(cuda.cuMemRelease, handle)
 
 
 class _SparingCaptures:

@@ -79,28 +79,26 @@ def _room_in_cgroups() -> Iterator[int]:
 class RegisteredPages(HostPages):
     """Anonymous memory that is registered with the driver. Unlike the driver's own, it outlives the context."""
 
-    def __init__(self, driver: Driver, ordinal: int, size: int) -> None:
+    def __init__(self, driver: Driver, ordinal: int, memory: mmap.mmap, offset: int, size: int) -> None:
         self._driver = driver
         self._ordinal = ordinal
         self._pid = os.getpid()
-        self.address = self.host_address = 0
-        self._memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        if sys.platform == "linux":
-            # A forked child, such as a DataLoader's worker, would get its own copy of every pinned page.
-            self._memory.madvise(mmap.MADV_DONTFORK)
-            with suppress(OSError):
-                self._memory.madvise(mmap.MADV_HUGEPAGE)
-        self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._memory = memory
+        self._offset = offset
+        self._size = size
+        self._is_registered = False
+        self.address = 0
+        self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + offset
 
     def contents(self) -> memoryview:
-        return memoryview(self._memory)
+        return memoryview(self._memory)[self._offset : self._offset + self._size]
 
     def touches(self) -> Iterable[Callable[[], object]]:
         """Gives tasks that each fault in a piece of the pages.
 
         The driver would do that on one thread, which takes most of the time.
         """
-        size = len(self._memory)
+        size = self._size
         return (
             partial(ctypes.memset, self.host_address + offset, 0, min(_PIECE, size - offset))
             for offset in range(0, size, _PIECE)
@@ -110,23 +108,60 @@ class RegisteredPages(HostPages):
         cuda = bindings()
         with self._driver.use_device(self._ordinal):
             flags = cuda.CU_MEMHOSTREGISTER_PORTABLE | cuda.CU_MEMHOSTREGISTER_DEVICEMAP
-            checked(cuda.cuMemHostRegister(self.host_address, len(self._memory), flags))
+            checked(cuda.cuMemHostRegister(self.host_address, self._size, flags))
+            self._is_registered = True
             _registered[self.host_address] = self._memory
             self.address = int(checked(cuda.cuMemHostGetDevicePointer(self.host_address, 0)))
 
+    def keep_only(self, extents: Sequence[Extent]) -> list[HostPages]:
+        start = self.address - self._offset
+        parts = [
+            RegisteredPages(self._driver, self._ordinal, self._memory, address - start, size)
+            for address, size in extents
+        ]
+        with interrupts_held():
+            self._unregister()
+            for part in parts:
+                part.register()
+        gap_starts = [self._offset, *(part._offset + part._size for part in parts)]
+        gap_ends = [*(part._offset for part in parts), self._offset + self._size]
+        for gap_start, gap_end in zip(gap_starts, gap_ends, strict=True):
+            self._discard(gap_start, gap_end - gap_start)
+        return [*parts]
+
+    def _unregister(self) -> None:
+        # This waits for queued work, which may still use the pages, and spoils no graph capture.
+        if self._ordinal in self._driver.contexts():
+            with suppress(CudaError), self._driver.use_device(self._ordinal):
+                bindings().cuMemHostUnregister(self.host_address)
+        self._is_registered = False
+        del _registered[self.host_address]
+
+    def _discard(self, offset: int, size: int) -> None:
+        """Returns a part of the mapping to the system."""
+        if 0 < size < len(self._memory):
+            self._memory.madvise(mmap.MADV_DONTNEED, offset, size)
+
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing() or self.host_address not in _registered or os.getpid() != self._pid:
+        if is_finalizing() or not self._is_registered or os.getpid() != self._pid:
             return
         with interrupts_held():
-            # This waits for queued work, which may still use the pages, and spoils no graph capture.
-            if self._ordinal in self._driver.contexts():
-                with suppress(CudaError), self._driver.use_device(self._ordinal):
-                    bindings().cuMemHostUnregister(self.host_address)
-            del _registered[self.host_address]
+            self._unregister()
+            self._discard(self._offset, self._size)
+
+
+def _anonymous_memory(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        # A forked child, such as a DataLoader's worker, would get its own copy of every pinned page.
+        memory.madvise(mmap.MADV_DONTFORK)
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def map_host(driver: Driver, ordinal: int, sizes: Sequence[int], meanwhile: Callable[[], None]) -> list[HostPages]:
-    regions = [RegisteredPages(driver, ordinal, size) for size in sizes]
+    regions = [RegisteredPages(driver, ordinal, _anonymous_memory(size), 0, size) for size in sizes]
     _run_all([touch for region in regions for touch in region.touches()], meanwhile)
     _run_all([region.register for region in regions], meanwhile)
     return [*regions]

@@ -87,6 +87,13 @@ class HostPages(Protocol):
 
     def contents(self) -> memoryview: ...
 
+    def keep_only(self, extents: Sequence[Extent]) -> list["HostPages"]:
+        """Returns all but some whole pages to the system, and gives what now stands for each of those ranges.
+
+        They keep their addresses, but for a moment the GPU cannot use them.
+        """
+        return [self] * len(extents)
+
 
 class Stack(NamedTuple):
     """The driver reserves the limit once for every thread that can be resident."""

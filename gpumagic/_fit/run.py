@@ -1,6 +1,7 @@
 """The trials of a cell under `--fit`, from saving the state to putting it back for the last time."""
 
 from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack
 from dataclasses import replace
 from operator import attrgetter
 from traceback import clear_frames
@@ -15,6 +16,7 @@ from gpumagic._fit.target import Target
 from gpumagic._fit.trial import OLD, EnoughSteps, RunningTrial
 from gpumagic._freeing.checks import failed_gpus, libraries_with_graphs, refuse_beside, require_working_cuda
 from gpumagic._heap.roots import Namespace
+from gpumagic._moving.spilling.switch import paused
 from gpumagic._moving.transfer import failing_as
 from gpumagic._oom.diagnose import find_failed_allocation
 from gpumagic._oom.failed_call import with_causes
@@ -60,6 +62,7 @@ class FitRun(Run[Fit]):
         self._fit = Fit(target.name, target.original_value, Verdict.UNKNOWN, runs=0)
         self._search = Search((), values, target.original_value, None)
         self._state: SavedState | None = None
+        self._pause = ExitStack()  # of spilling, under which every value would fit
         self._has_graphs = False
         self._has_changed_state = False
         self._running: RunningTrial | None = None
@@ -76,6 +79,7 @@ class FitRun(Run[Fit]):
         runtime = self._runtime
         refuse_beside(working_threads(runtime), "put the arrays back after each trial")
         require_working_cuda(runtime, wait=True)
+        self._pause.enter_context(paused(runtime))
         with warn_on_fault("start measuring"):
             self.measurement = QuickMeasurement(runtime, self._namespace)
         if drop_out_of_memory_traceback(runtime, self._namespace):
@@ -264,7 +268,8 @@ class FitRun(Run[Fit]):
 
     @holds_interrupts
     def abandon(self) -> None:
-        self._put_back()
-        self._state = None
-        if self.measurement:
-            self.measurement.abandon()
+        with self._pause:
+            self._put_back()
+            self._state = None
+            if self.measurement:
+                self.measurement.abandon()

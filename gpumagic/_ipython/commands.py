@@ -3,7 +3,8 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from gpumagic._core.errors import BadArgument, Refused
+from gpumagic._core.errors import BadArgument, Refused, warn_on_fault
+from gpumagic._core.units import checked_reserve
 from gpumagic._doctor import diagnose
 from gpumagic._freeing.plan import Request
 from gpumagic._ipython import cluster, measured_cell
@@ -18,11 +19,13 @@ from gpumagic._ipython.why import explain
 from gpumagic._moving.offload import checked_request, run_offload
 from gpumagic._moving.parking.park import check_parking
 from gpumagic._moving.parking.parked import Parked
+from gpumagic._moving.spilling.switch import state_of
 from gpumagic._process.runtime import Suspension
 from gpumagic._records.idle import IdleSettings
 from gpumagic._render.idle import plan
 from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.moving import holder, waiting
+from gpumagic._render.spill import return_notes
 from gpumagic._render.view import Section, view
 from gpumagic._reset.run import run_reset, select_gpus
 from gpumagic._snapshot.children import children_now
@@ -151,6 +154,27 @@ class Commands:
         if cell:
             cell.reported = not flags.dry_run
         show(view(report))
+
+    def spill(self, words: str) -> None:
+        """Carries out `%gpuspill`."""
+        spilling = self._session.spilling
+        with plain_errors(if_interrupted="every array is whole and usable"):
+            if not words:
+                show(view(state_of(self._runtime)))
+            elif words.lower() == "off":
+                state, moved = spilling.turn_off()
+                notes = list(return_notes(moved, 0))
+                show([*view(state), Section(notes=notes)] if notes else view(state))
+            else:
+                show(view(spilling.turn_on(checked_reserve(words))))
+
+    def configure_spilling(self, setting: str) -> None:
+        """Applies the setting `spill`. The magics must load even if its reserve does not fit."""
+        with warn_on_fault("apply the setting GpuMagics.spill"):
+            if setting == "off":
+                self._session.spilling.turn_off()
+            else:
+                self._session.spilling.turn_on(checked_reserve(setting))
 
     def park_after_cell(self, flags: Namespace) -> None:
         with plain_errors():

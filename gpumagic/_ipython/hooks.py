@@ -104,7 +104,7 @@ class Hooks:
     @property
     def active_session(self) -> "Session | None":
         """Gives the session, or None as long as it would have nothing to do."""
-        return self.session if self.runtime.suspension else self._session
+        return self.session if self.runtime.suspension or self.runtime.spilling else self._session
 
     @_before_cell
     def pre_run_cell(self, info: Any) -> None:
@@ -117,6 +117,8 @@ class Hooks:
                 return
             if session and cell.outermost and not self.runtime.suspension:
                 session.release_own_traceback(cell)
+            if session and cell.outermost and self.runtime.spilling:
+                session.spilling.begin_cell()
             if session and session.is_tracking and cell.outermost:
                 session.tracker.track(cell)
             elif self.runtime.libraries():
@@ -169,6 +171,9 @@ class Hooks:
             with warn_on_fault("explain the error"):
                 if self.runtime.libraries():
                     self.session.explain_failure(result.info, error)
+        if self.active_session and not (self.cells.current or self.cells.is_any_running):
+            with warn_on_fault("bring back what has spilled"):
+                self.session.spilling.end_cell(has_succeeded=error is None)
         if self.active_session:
             self.session.stop_if_unused()
 

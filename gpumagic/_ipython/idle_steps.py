@@ -15,6 +15,7 @@ from gpumagic._device.protocols import Unavailable
 from gpumagic._freeing.plan import Request
 from gpumagic._ipython.session import Session
 from gpumagic._moving.parking.exiting import exit_code_on_gpu
+from gpumagic._moving.spilling import switch
 from gpumagic._process.runtime import Runtime, no_progress
 from gpumagic._process.threads import gpu_tasks, working_threads
 from gpumagic._records.idle import IdleReport
@@ -53,6 +54,7 @@ def is_fuller_than(runtime: Runtime, percent: int) -> bool:
 
 
 def reclaim(session: Session, idle_seconds: float) -> IdleReport:
+    switch.stop(session.runtime)
     report = run_reset(session.runtime, session.namespace, Request(keep_traceback=True, keep_outputs=True))
     freed = sum(max(0, gpu.freed_bytes) for gpu in report.gpus)
     return IdleReport(time.time(), idle_seconds, freed)

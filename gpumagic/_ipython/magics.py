@@ -48,7 +48,7 @@ def _documented_by(parser: parsers.Parser) -> Callable[[Function], Function]:
 
 @magics_class
 class GpuMagics(Magics, Options):
-    """%%gpumem, %gpumem, %gpureset, %gpuoffload, %gpupark and %gpuresume."""
+    """%%gpumem, %gpumem, %gpureset, %gpuoffload, %gpuspill, %gpupark and %gpuresume."""
 
     def __init__(self, shell: Any, hooks: Hooks) -> None:
         self.hooks = hooks
@@ -60,6 +60,12 @@ class GpuMagics(Magics, Options):
         self.observe(self._note_idle_change, _IDLE_SETTINGS)
         if self.idle_reclaim or self.idle_park:
             self._commands().set_idle_timer(self._idle_settings())
+        self.observe(self._note_spill_change, "spill")
+        if self.spill != "off":
+            self._commands().configure_spilling(self.spill)
+
+    def _note_spill_change(self, change: Any) -> None:
+        self._commands().configure_spilling(change["new"])
 
     def _source_of_idle_parking(self) -> str:
         files = Application.instance().loaded_config_files if Application.initialized() else []
@@ -148,6 +154,12 @@ class GpuMagics(Magics, Options):
         flags = parsers.OFFLOAD.parse(" ".join(word for word in words if word.startswith("-")))
         expressions = [word for word in words if not word.startswith("-")]
         self._commands().offload(flags, expressions)
+
+    @line_magic
+    @_documented_by(parsers.SPILL)
+    def gpuspill(self, line: str) -> None:
+        flags = parsers.SPILL.parse(line)
+        self._commands().spill(" ".join(flags.size))
 
     @line_magic
     @_documented_by(parsers.PARK)

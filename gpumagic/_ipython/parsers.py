@@ -228,6 +228,19 @@ OFFLOAD.add_argument("--all", action="store_true", help="move every array that c
 OFFLOAD.add_argument("--undo", action="store_true", help="bring these back, or else all, as far as there is room")
 OFFLOAD.add_argument("--dry-run", action="store_true", help="only say what would move")
 
+SPILL = Parser(
+    "%gpuspill",
+    """When the GPU is full, allocate in a reserve of host RAM instead of failing. It is for PyTorch and CuPy.
+
+  %gpuspill on       with a quarter of the free host RAM, and at most 16 GiB
+  %gpuspill 8GiB     with a reserve of this size
+  %gpuspill off      what cannot come back to the GPU stays usable in host RAM
+  %gpuspill          show the state
+
+The results are the same. It saves a run from a rare peak, but a steady excess is 10 to 40 times as slow.""",
+)
+SPILL.add_argument("size", nargs="*", metavar="on | SIZE | off", help=argparse.SUPPRESS)
+
 PARK = Parser(
     "%gpupark",
     """Leave the GPU entirely at the end of this cell, keeping all state in host RAM. The next cell resumes.

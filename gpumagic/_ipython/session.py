@@ -15,6 +15,7 @@ from gpumagic._ipython.internals import has_message_handlers
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._ipython.output import say, show
 from gpumagic._ipython.progress import progress_in
+from gpumagic._ipython.spilling import CellSpilling
 from gpumagic._ipython.tracking import Tracker
 from gpumagic._libraries.protocol import Libraries
 from gpumagic._oom.diagnose import diagnose, find_failed_allocation
@@ -68,6 +69,7 @@ class Session:
         self.listeners: list[Callable[[Cell, Any, Report], None]] = []
         self.tracker = Tracker(self.runtime, self.namespace, self._tracked)
         self.auto_resume = AutoResume(shell, self.runtime, self.namespace, cells, libraries, self._data_moved)
+        self.spilling = CellSpilling(shell, self.runtime, self.namespace, cells, self._data_moved)
         self.idle_timer: Timer | None = None
         # The timer runs on ipykernel's event loop.
         self.can_idle = has_message_handlers(shell)
@@ -89,6 +91,9 @@ class Session:
 
     def close(self) -> None:
         self.tracker.stop()
+        if self.runtime.spilling:
+            with warn_on_fault("turn spilling off"):
+                self.spilling.turn_off()
         self.patches.close()
         self.auto_resume.close()
 

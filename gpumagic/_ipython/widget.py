@@ -118,7 +118,8 @@ class Outputs:
 
     def update(self, snapshot: Snapshot) -> None:
         """Updates the tables, but only if a holder has changed, since each update makes the notebook unsaved."""
-        has_changed = [ledger.rows for ledger in snapshot.gpus] != [ledger.rows for ledger in self.snapshot.gpus]
+        old, new = ([(ledger.rows, ledger.offloaded) for ledger in shown.gpus] for shown in (self.snapshot, snapshot))
+        has_changed = old != new
         self.snapshot = snapshot
         self._time = datetime.now().astimezone()
         if has_changed:

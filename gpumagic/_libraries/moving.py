@@ -14,6 +14,10 @@ from gpumagic._device.protocols import Driver, Extent, HostPages
 from gpumagic._libraries.readings import Span
 from gpumagic._records.messages import Message
 
+# Smaller blocks share pages in host RAM, since each registration takes time and is rounded up to a whole page.
+LEAST_ALONE = 2**20
+MOST_SHARED = 2**22
+ALIGNMENT = 512  # as in the pools, so that the libraries choose the same CUDA kernels
 Reader = Callable[[Extent], memoryview | None]  # gives what was there on the GPU, or None if it has no copy
 
 
@@ -28,6 +32,7 @@ class HostBlock:
     home: Any = None
     owner_id: int = 0  # of the library's object that has it; another may borrow the same address
     is_for_parking: bool = False
+    is_spilled: bool = False  # it was allocated there, and comes back when there is room
 
     @property
     def address(self) -> int:
@@ -148,6 +153,10 @@ class Mover:
         Entering it, or any use of the inventory within it, can raise `UnknownVersion`.
         """
         return nullcontext(Inventory())
+
+    def block_of_new(self, array: Any) -> Block | None:
+        """Gives the block of an array that has just been made, or None unless nothing else uses its memory."""
+        return None
 
     def is_frozen(self) -> bool:
         """Says whether `gc.freeze()` hides some of its objects from an inventory."""

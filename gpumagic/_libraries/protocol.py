@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from gpumagic._libraries.fitting import Fitting
 from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
 from gpumagic._libraries.readings import Cache, FailedAllocation, Findings, Pool
+from gpumagic._libraries.spilling import Spiller
 from gpumagic._libraries.tracing import Tracer, Training
 from gpumagic._libraries.watching import Detail, Locator, Watch
 from gpumagic._records.kinds import Role
@@ -197,6 +198,7 @@ class Library(Protocol):
     cuda_objects: CudaObjects = CudaObjects()
     threads: Threads = Threads()
     fitting: Fitting = Fitting()
+    spiller: Spiller = Spiller()
     training: Training | None = None
 
     def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover | None:

@@ -94,6 +94,8 @@ class Pool:
     # Moves if anything is allocated while it is watched. None where the library does not count allocations.
     allocation_count: int | None = field(default=None, compare=False)
     failure_count: int = field(default=0, compare=False)  # its out-of-memory errors, at least while it is watched
+    spilled_bytes: int = 0  # live in host RAM, and in neither of the figures above
+    headroom_bytes: int = 0  # held outside the pool, so that it leaves room on a full GPU
     splits: bool = False  # it cuts the driver's allocations up, so a live piece pins its neighbours
     packing_bytes: int | None = None  # the most that compacting leaves unused; None if it cannot be compacted
     managed: bool = False
@@ -101,6 +103,10 @@ class Pool:
     advice: Message = NOTHING  # for a pool that cannot be released
     remainder: Remainder | None = None
     note: Message = NOTHING
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.live_bytes + self.spilled_bytes
 
 
 class Cache(NamedTuple):

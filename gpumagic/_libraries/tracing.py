@@ -135,6 +135,12 @@ class Training(Protocol):
     def state_of(self, optimiser: Any) -> list[Any]:
         """Lists an optimiser's arrays, without the weights."""
 
+    def on_new_state(self, optimiser: Any, made: Callable[[Any], None]) -> Callable[[], None] | None:
+        """Has `made` called with each array of the state that an optimiser's next step makes.
+
+        It gives the function that calls this off, or None if the optimiser has all its state.
+        """
+
     def weights_in(self, objects: list[Any]) -> list[Any]:
         """Lists what the optimisers among these objects update."""
 

@@ -22,6 +22,7 @@ from gpumagic._heap.roots import Namespace, Root
 from gpumagic._libraries.moving import Block, Inventory, Mover
 from gpumagic._libraries.protocol import Library
 from gpumagic._moving.blockers import FixedAddresses, find_holders, inventory_for, owner_name
+from gpumagic._moving.new_state import call_off, offload_when_made
 from gpumagic._moving.transfer import failing_as, move_to_gpu, move_to_host
 from gpumagic._process.runtime import Progress, Runtime, no_progress
 from gpumagic._process.threads import working_threads
@@ -33,6 +34,7 @@ from gpumagic._snapshot.allocations import AllocationId, id_of
 from gpumagic._snapshot.counters import GpuCounters, read_counters
 from gpumagic._snapshot.ownership import Ownership, Stage, host_side
 from gpumagic._snapshot.search import Depth, search_for_owners
+from gpumagic._snapshot.training import trainers
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, inspect
 from gpumagic._wording import skip_reasons
 
@@ -59,6 +61,16 @@ def allocations_of(ownership: Ownership, value: object) -> set[AllocationId]:
             state -= _with_gradients(ownership, library, training.weights_in(optimisers))
         chosen |= state
     return chosen & ownership.allocations.sizes.keys()
+
+
+def _optimisers_in(ownership: Ownership, value: object) -> list[tuple[Library, Any]]:
+    """Lists the optimisers that an object is or holds, with those inside a wrapper."""
+    found = []
+    for library, training in trainers(ownership):
+        _, outer = _reached(ownership, [value], Reach.DATA, TypeMatcher((training.optimiser_type,)))
+        _, objects = _reached(ownership, outer, Reach.DATA, None)
+        found += [(library, optimiser) for optimiser in tracked_instances([training.optimiser_type], objects)]
+    return found
 
 
 def _reached(
@@ -95,6 +107,7 @@ class OffloadRequest:
     undo: bool = False
     dry_run: bool = False
     for_parking: bool = False  # resuming brings these back, and no others
+    only_spilled: bool = False  # for an undo
 
 
 class _Chosen(NamedTuple):
@@ -158,8 +171,30 @@ def _run(runtime: Runtime, namespace: Namespace, request: OffloadRequest, progre
         plan = plans.pop(ordinal, None)
         if plan:
             gpus.append(_perform(runtime, request, counters, ordinal, plan, progress))
+    awaited = _await_states(runtime, namespace, request)
     seconds = time.perf_counter() - started
-    return OffloadReport(request.undo, request.dry_run, tuple(gpus), seconds, before.no_gpu_reason)
+    return OffloadReport(request.undo, request.dry_run, tuple(gpus), seconds, before.no_gpu_reason, awaited)
+
+
+def _await_states(runtime: Runtime, namespace: Namespace, request: OffloadRequest) -> tuple[str, ...]:
+    """Has the state that optimisers have yet to make offloaded, or calls that off. Gives the names concerned."""
+    if request.targets is None:
+        if request.undo and not (request.dry_run or request.for_parking or request.only_spilled):
+            for optimiser in list(runtime.awaited_states):
+                call_off(runtime, optimiser)
+        return ()
+    if not any(library.training for library in runtime.libraries()):
+        return ()
+    with runtime.looking():
+        ownership = Ownership(runtime, replace(namespace.roots(), entries=[]), may_list_heap=False)
+        found = [(name, *pair) for name, value in request.targets.items() for pair in _optimisers_in(ownership, value)]
+    names = []
+    for name, library, optimiser in found:
+        if request.undo and not request.dry_run:
+            call_off(runtime, optimiser)
+        elif not request.undo and offload_when_made(runtime, library, optimiser, dry_run=request.dry_run):
+            names.append(name)
+    return tuple(dict.fromkeys(names))
 
 
 def _plan(runtime: Runtime, namespace: Namespace, request: OffloadRequest, task: str) -> dict[int, _Plan]:
@@ -219,6 +254,8 @@ def _chosen(runtime: Runtime, namespace: Namespace, request: OffloadRequest) -> 
                     here -= ownership.workspaces(pool)
             if request.undo and request.for_parking:
                 here &= {id_of(host.address) for host in runtime.offloaded.values() if host.is_for_parking}
+            if request.only_spilled:
+                here &= {id_of(host.address) for host in runtime.hosts().values() if host.is_spilled}
             wanted = here if names is None else here & names.keys()
             for allocation in wanted:
                 name = owner_name(ownership, allocation) if names is None else names[allocation]
@@ -233,13 +270,8 @@ def _names_in(ownership: Ownership, targets: Mapping[str, object]) -> dict[Alloc
     names: dict[AllocationId, str] = {}
     for name, value in targets.items():
         allocations = allocations_of(ownership, value)
-        if not allocations and not ownership.counters.no_gpu_reason:
-            is_optimiser = any(
-                library.training and issubclass(type(value), library.training.optimiser_type)
-                for library in ownership.libraries
-            )
-            problem = "has no state on the GPU before its first step" if is_optimiser else "holds no GPU memory"
-            raise BadArgument(f"{name} {problem}, so nothing was moved")
+        if not (allocations or ownership.counters.no_gpu_reason or _optimisers_in(ownership, value)):
+            raise BadArgument(f"{name} holds no GPU memory, so nothing was moved")
         names = dict.fromkeys(allocations, name) | names
     return names
 
@@ -248,7 +280,7 @@ def _perform(
     runtime: Runtime, request: OffloadRequest, before: GpuCounters, ordinal: int, plan: _Plan, progress: Progress
 ) -> GpuOffload:
     if request.undo:
-        _keep_what_fits(runtime, ordinal, plan, before)
+        _keep_what_fits(runtime, plan, before)
     moved = {block for blocks in plan.blocks.values() for block in blocks}
     if not request.dry_run:
         outcome = "It stopped halfway ({}). Every array is whole and usable; `%gpumem` shows where each is."
@@ -283,19 +315,38 @@ def _cached(counters: GpuCounters) -> int:
     return sum(pool.reserved_bytes - pool.live_bytes for pool in counters.pools if pool.release)
 
 
-def _keep_what_fits(runtime: Runtime, ordinal: int, plan: _Plan, counters: GpuCounters) -> None:
-    room = runtime.driver.free_bytes(ordinal) + _cached(counters)
+def _room_by_library(runtime: Runtime, counters: GpuCounters) -> tuple[int, dict[str, int]]:
+    """Gives the room on a GPU, and what each library that has a limit is allowed of it."""
+    ordinal = counters.gpu.cuda_index or 0
     memory = runtime.gpu_monitor.memory(counters.gpu)
-    if sum(block.size for block in plan.names) > room:
-        room -= _ROOM_TO_WORK
-    libraries = {library.name: library for library in runtime.libraries()}
-    for mover, blocks in plan.blocks.items():
+    allowed = {}
+    for library in runtime.libraries():
         with runtime.driver.use_device(ordinal):
-            limit = libraries[mover.name].allocator.limit_bytes(ordinal, memory.total_bytes) if memory else None
+            limit = library.allocator.limit_bytes(ordinal, memory.total_bytes) if memory else None
         if limit:
-            allowed = limit - sum(pool.live_bytes for pool in counters.pools if pool.library == mover.name)
-        else:
-            allowed = room
+            allowed[library.name] = limit - sum(
+                pool.live_bytes for pool in counters.pools if pool.library == library.name
+            )
+    return runtime.driver.free_bytes(ordinal) + _cached(counters), allowed
+
+
+def room_to_return(runtime: Runtime) -> int:
+    """Gives the most that could come back of what any one library has spilled."""
+    sizes = [0]
+    for counters in read_counters(runtime).gpus:
+        for pool in counters.pools:
+            if pool.spilled_bytes:
+                room, allowed = _room_by_library(runtime, counters)
+                sizes.append(min(room - _ROOM_TO_WORK, allowed.get(pool.library, room)))
+    return max(sizes)
+
+
+def _keep_what_fits(runtime: Runtime, plan: _Plan, counters: GpuCounters) -> None:
+    room, allowed_by_library = _room_by_library(runtime, counters)
+    if runtime.spilling or sum(block.size for block in plan.names) > room:
+        room -= _ROOM_TO_WORK
+    for mover, blocks in plan.blocks.items():
+        allowed = allowed_by_library.get(mover.name, room)
         fitting = []
         for block in sorted(blocks, key=lambda block: -block.size):
             if block.size <= min(room, allowed):

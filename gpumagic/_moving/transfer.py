@@ -9,15 +9,11 @@ from gpumagic._core.interrupts import allow_interrupt, interrupts_held, uninterr
 from gpumagic._core.units import format_size
 from gpumagic._device.protocols import Driver, Extent
 from gpumagic._freeing.checks import release_pools
-from gpumagic._libraries.moving import Block, HostBlock, Mover
+from gpumagic._libraries.moving import ALIGNMENT, LEAST_ALONE, MOST_SHARED, Block, HostBlock, Mover
 from gpumagic._process.runtime import Progress, Runtime
 
 _BATCH = 2**30
 _PIECE = 2**28  # between two looks for an interrupt
-# Smaller blocks share pages, since each registration takes time and is rounded up to a whole page.
-_LEAST_ALONE = 2**20
-_MOST_SHARED = 2**22
-_ALIGNMENT = 512  # as in the pools, so that the libraries choose the same CUDA kernels
 
 
 def cause_of(error: BaseException) -> str:
@@ -68,16 +64,16 @@ def copies_in_host_ram(
     places: list[tuple[int, int]] = []  # the number of the pages, and the offset in them
     shared: int | None = None
     for _, size in extents:
-        if size >= _LEAST_ALONE:
+        if size >= LEAST_ALONE:
             number = len(sizes)
-        elif shared is None or sizes[shared] + size > _MOST_SHARED:
+        elif shared is None or sizes[shared] + size > MOST_SHARED:
             number = shared = len(sizes)
         else:
             number = shared
         if number == len(sizes):
             sizes.append(0)
         places.append((number, sizes[number]))
-        sizes[number] += size + -size % _ALIGNMENT
+        sizes[number] += size + -size % ALIGNMENT
     pages = driver.map_host(ordinal, sizes, lambda: count(0))
     hosts = [
         HostBlock(ordinal, pages[number], offset, extent.size)
@@ -109,12 +105,19 @@ def move_to_host(runtime: Runtime, mover: Mover, ordinal: int, blocks: Sequence[
         # The driver takes a little GPU memory to map the pages, so the pools give theirs back as it becomes free.
         release_pools(runtime, ordinal)
         for batch in _batches(blocks):
-            extents = [Extent(block.address, block.size) for block in batch]
-            hosts = copies_in_host_ram(runtime.driver, ordinal, extents, count)
-            with uninterrupted():
-                runtime.offloaded.update((host.address, host) for host in hosts)
-                mover.attach_hosts(batch, hosts)
-                release_pools(runtime, ordinal)
+            move_batch_to_host(runtime, mover, ordinal, batch, count)
+            release_pools(runtime, ordinal)
+
+
+def move_batch_to_host(
+    runtime: Runtime, mover: Mover, ordinal: int, batch: Sequence[Block], count: Callable[[int], None]
+) -> None:
+    with interrupts_held(), runtime.driver.use_device(ordinal):
+        extents = [Extent(block.address, block.size) for block in batch]
+        hosts = copies_in_host_ram(runtime.driver, ordinal, extents, count)
+        with uninterrupted():
+            runtime.offloaded.update((host.address, host) for host in hosts)
+            mover.attach_hosts(batch, hosts)
 
 
 def copy_to_gpu(
@@ -171,7 +174,7 @@ def move_to_gpu(
     """Moves offloaded blocks back to the GPU. Those that still have a `host` afterwards found no room."""
 
     def note_return(block: Block, address: int) -> None:
-        del runtime.offloaded[block.address]
+        runtime.offloaded.pop(block.address, None)
         block.address = address
         block.host = None
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol, cast
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from gpumagic._core.errors import BadArgument
 from gpumagic._device.protocols import Driver, GpuMonitor, Unavailable
 from gpumagic._heap.objects import collector_paused
 from gpumagic._libraries.moving import HostBlock
 from gpumagic._libraries.protocol import Libraries, Library
+from gpumagic._libraries.spilling import Spilling
 from gpumagic._process.history import Log
 from gpumagic._records.devices import Gpu
 
@@ -80,6 +81,9 @@ class Runtime:
     # The handles of the loaded modules whose device globals a refusal has named.
     refused_modules: set[int] = field(default_factory=set)
     offloaded: WeakValueDictionary[int, HostBlock] = field(default_factory=WeakValueDictionary)  # by address
+    # The optimisers whose state is to be offloaded when it is made, each with the function that calls that off.
+    awaited_states: WeakKeyDictionary[object, Callable[[], None]] = field(default_factory=WeakKeyDictionary)
+    spilling: Spilling | None = None  # while it is on
     log: Log = field(default_factory=Log)
     # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding
     # the GIL, would freeze the process, so meanwhile no other thread may read the pools.
@@ -104,13 +108,23 @@ class Runtime:
         with self.sparing_captures(), collector_paused():
             yield
 
+    def hosts(self) -> dict[int, HostBlock]:
+        """Gives the blocks that are in host RAM, offloaded or spilled, by address."""
+        offloaded = (reference() for reference in self.offloaded.valuerefs()) if self.offloaded else ()
+        hosts = {host.address: host for host in offloaded if host}
+        for library in self.libraries():
+            hosts.update(library.spiller.hosts())
+        return hosts
+
     def offloaded_from(self, ordinal: int) -> dict[int, int]:
-        """Gives the sizes of the blocks that are offloaded from a device, by address."""
-        hosts = (reference() for reference in self.offloaded.valuerefs()) if self.offloaded else ()
-        return {host.address: host.size for host in hosts if host and host.ordinal == ordinal}
+        """Gives the sizes of a device's blocks in host RAM, by address."""
+        return {address: host.size for address, host in self.hosts().items() if host.ordinal == ordinal}
 
     def offloaded_bytes(self) -> int:
-        return sum(host.size for host in self.offloaded.values())
+        return sum(host.size for host in self.hosts().values())
+
+    def spilled_bytes(self) -> int:
+        return sum(host.size for host in self.hosts().values() if host.is_spilled)
 
     def note_stack_limit(self, ordinal: int, limit: int) -> None:
         lower = [seen for seen in self.stack_limits.get(ordinal, ()) if seen < limit]

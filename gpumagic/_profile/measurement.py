@@ -159,7 +159,7 @@ class Measurement:
         unpooled_before = before.live_bytes - _live_bytes_in_pools(self.before, gpu)
         unpooled_after = after.live_bytes - _live_bytes_in_pools(self.after, gpu)
         is_unpooled_steady = unpooled_before == unpooled_after
-        live = max(peak.live_bytes + min(unpooled_before, unpooled_after), before.live_bytes, after.live_bytes)
+        live = max(peak.live_bytes + min(unpooled_before, unpooled_after), before.needed_bytes, after.needed_bytes)
         delta = process = None
         if before.process_bytes is not None and after.process_bytes is not None:
             delta = after.process_bytes - before.process_bytes
@@ -248,11 +248,11 @@ def _no_changes(raw_snapshot: RawSnapshot) -> tuple[GpuReport, ...]:
                 after=ledger,
                 delta_bytes=None if ledger.process_bytes is None else 0,
                 changes=(),
-                peak_live_bytes=ledger.live_bytes,
+                peak_live_bytes=ledger.needed_bytes,
                 peak_live_method=method,
                 peak_process_bytes=ledger.process_bytes,
                 peak_process_method="sampled",
-                peak_bound_bytes=ledger.live_bytes if is_exact else None,
+                peak_bound_bytes=ledger.needed_bytes if is_exact else None,
             )
         )
     return tuple(reports)

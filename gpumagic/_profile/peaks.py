@@ -127,7 +127,7 @@ class PeakWatch:
 
     def peak(self, gpu: Gpu) -> Peak:
         before = self._before.of(gpu)
-        start = before.live_bytes if before else 0
+        start = before.needed_bytes if before else 0
         pools = before.pools if before else ()
         ordinal = -1 if gpu.cuda_index is None else gpu.cuda_index
         moved = {name: devices[ordinal] for name, devices in self._activities.items() if ordinal in devices}
@@ -143,7 +143,7 @@ class PeakWatch:
         else:
             exact = False
             peak = max(
-                activity.rise + sum(pool.live_bytes for pool in pools if pool.library == name)
+                activity.rise + sum(pool.needed_bytes for pool in pools if pool.library == name)
                 for name, activity in moved.items()
             )
         allocated = not all_watched or any(activity.allocated for activity in moved.values())

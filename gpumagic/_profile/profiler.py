@@ -147,7 +147,7 @@ class Profiler(Run[Report]):
         if report.children_peak_bytes > budget:
             return BudgetExceeded(children_over_budget(report.children_peak_bytes, budget))
         gpu = max(report.gpus, key=lambda gpu: gpu.peak_live_bytes)
-        before_bytes = gpu.before.live_bytes
+        before_bytes = gpu.before.needed_bytes
         before = f"; {format_size(before_bytes)} was in use before" if before_bytes else ""
         return BudgetExceeded(
             f"memory in use on {gpu.gpu.label} peaked at {format_size(gpu.peak_live_bytes)}, "
@@ -172,7 +172,7 @@ class Profiler(Run[Report]):
             self._notes.append(report_notes.lines_incomplete(limit=MAX_EVENTS // 2))
             if not peak.events:
                 return report
-        return replace(report, lines=by_line(self._source, peak.events, report.before.live_bytes))
+        return replace(report, lines=by_line(self._source, peak.events, report.before.needed_bytes))
 
     def _with_native(self, report: Report, trace: NativeTrace) -> Report:
         peaks = [self.measurement.peaks.peak(gpu.gpu) for gpu in report.gpus]

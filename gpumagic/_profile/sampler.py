@@ -95,7 +95,7 @@ class Samples:
         for gpu_counters in self._last.gpus:
             uuid = gpu_counters.gpu.uuid
             self.process_bytes[uuid] = max(self.process_bytes[uuid], gpu_counters.process_bytes or 0)
-            self.live_bytes[uuid] = max(self.live_bytes[uuid], gpu_counters.live_bytes)
+            self.live_bytes[uuid] = max(self.live_bytes[uuid], gpu_counters.needed_bytes)
 
 
 class Sampled(Protocol):

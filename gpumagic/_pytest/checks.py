@@ -139,7 +139,7 @@ class _CheckedTest:
         (report,) = reports
         reasons = [profiler().unchecked_reason]
         if self._budget is not None:
-            reasons += [why_not_within(gpu, gpu.before.live_bytes + self._budget) for gpu in report.gpus]
+            reasons += [why_not_within(gpu, gpu.before.needed_bytes + self._budget) for gpu in report.gpus]
         reason = next(filter(None, reasons), "")
         excesses = list(_excesses(report, self._budget))
         by_children = report.children_peak_bytes - profiler().children_bytes_before
@@ -199,7 +199,7 @@ def _excesses(report: Report, budget: int | None) -> Iterator[Section]:
     if budget is None:
         return
     for gpu in report.gpus:
-        before_bytes = gpu.before.live_bytes
+        before_bytes = gpu.before.needed_bytes
         taken = gpu.peak_live_bytes - before_bytes
         if taken <= budget:
             continue

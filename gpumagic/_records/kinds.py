@@ -35,6 +35,7 @@ class Kind(StrEnum):
     GRAPH_POOL = auto()
     OUTSIDE = auto()
     STACK = auto()
+    HEADROOM = auto()
     MANAGED = auto()
     REST = auto()  # the panel's sum of the rows that it leaves out
     # Only in a reset.

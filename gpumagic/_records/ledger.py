@@ -71,6 +71,12 @@ class Ledger:
     other_processes: tuple[OtherProcess, ...] | None = None
     notes: tuple[Message, ...] = ()
     offloaded: tuple[Row, ...] = ()  # what is in host RAM, and so in none of the figures above
+    spilled_bytes: int = 0  # of that, what went there because the GPU was full
+
+    @property
+    def needed_bytes(self) -> int:
+        """Gives what counts for a peak."""
+        return self.live_bytes + self.spilled_bytes
 
 
 @dataclass(frozen=True, repr=False)

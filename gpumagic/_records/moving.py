@@ -38,6 +38,7 @@ class OffloadReport(Result):
     gpus: tuple[GpuOffload, ...]  # empty where all was already in place
     seconds: float
     no_gpu_reason: str = ""
+    awaited: tuple[str, ...] = ()  # the optimisers whose state is offloaded when their next step makes it
 
 
 @dataclass(frozen=True)

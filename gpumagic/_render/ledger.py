@@ -144,12 +144,19 @@ def _section(ledger: Ledger, top: int) -> Section:
     return Section(title_of(ledger.gpu), facts, bar_of(ledger.rows), row_lines(ledger.rows, top), notes_of(ledger))
 
 
+def host_title(ledger: Ledger) -> str:
+    if not ledger.spilled_bytes:
+        return "Offloaded to host RAM"
+    is_all = ledger.spilled_bytes >= size_of_rows(ledger.offloaded)
+    return "Spilled to host RAM" if is_all else "Offloaded or spilled to host RAM"
+
+
 def _offloaded_sections(ledger: Ledger, top: int) -> list[Section]:
     if not ledger.offloaded:
         return []
     facts = [format_size(size_of_rows(ledger.offloaded)), "not counted above"]
     note = report_notes.STILL_WORKS
-    return [Section("Offloaded to host RAM", facts, lines=row_lines(ledger.offloaded, top), notes=[note])]
+    return [Section(host_title(ledger), facts, lines=row_lines(ledger.offloaded, top), notes=[note])]
 
 
 @view.register

@@ -9,7 +9,7 @@ from gpumagic._records.devices import Level, Levels
 from gpumagic._records.ledger import Ledger, Snapshot
 from gpumagic._records.reset import ResetReport
 from gpumagic._render import html
-from gpumagic._render.ledger import no_gpu_section, row_lines, title_of
+from gpumagic._render.ledger import host_title, no_gpu_section, row_lines, title_of
 from gpumagic._render.view import Line, Section, view
 
 BUSY_HTML = '<span role="status">A cell is running. A click takes effect when it ends.</span>'
@@ -70,6 +70,9 @@ def holders_view(ledgers: Sequence[Ledger], top: int) -> list[Section]:
         if lines:
             where = f" on {ledger.gpu.label}" if len(ledgers) > 1 else ""
             sections.append(Section(f"Largest holders{where}", ["after the last cell"], lines=lines))
+        if ledger.offloaded:
+            lines = [replace(line, part="") for line in row_lines(ledger.offloaded, top)]
+            sections.append(Section(host_title(ledger), lines=lines))
     return sections
 
 

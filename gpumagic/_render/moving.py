@@ -7,7 +7,7 @@ from gpumagic._core.units import format_list, format_size
 from gpumagic._records.ledger import Ledger, Row, size_of_rows
 from gpumagic._records.messages import Code
 from gpumagic._records.moving import GpuOffload, GpuParking, OffloadReport, ParkReport, Stayed
-from gpumagic._render.ledger import bar_of, line_of, no_gpu_section, row_lines
+from gpumagic._render.ledger import bar_of, host_title, line_of, no_gpu_section, row_lines
 from gpumagic._render.view import Line, Section, view
 
 _WORTH_TELLING = 32 * 2**20
@@ -62,10 +62,13 @@ def _offload_section(gpu: GpuOffload, report: OffloadReport) -> Section:
 def _(report: OffloadReport) -> list[Section]:
     if report.no_gpu_reason:
         return [no_gpu_section(report.no_gpu_reason)]
-    if not report.gpus:
-        note = "Nothing of that is in host RAM." if report.undo else "Nothing of that is left on the GPU."
-        return [Section(notes=[note])]
-    return [_offload_section(gpu, report) for gpu in report.gpus]
+    sections = [_offload_section(gpu, report) for gpu in report.gpus]
+    if report.awaited:
+        verb = "would go" if report.dry_run else "goes"
+        note = f"The state that the next step of {format_list(report.awaited)} makes {verb} to host RAM as it is made."
+        sections.append(Section(notes=[note]))
+    nothing = "Nothing of that is in host RAM." if report.undo else "Nothing of that is left on the GPU."
+    return sections or [Section(notes=[nothing])]
 
 
 def _sizes(gpu: GpuParking) -> str:
@@ -140,7 +143,7 @@ def _waiting_sections(ledger: Ledger, top: int, has_left: bool) -> Iterator[Sect
     yield Section(title, [fact], bar_of(ledger.rows), row_lines(ledger.rows, top))
     rows = ledger.offloaded
     if rows:
-        yield Section("Offloaded to host RAM", [format_size(size_of_rows(rows))], lines=row_lines(rows, top))
+        yield Section(host_title(ledger), [format_size(size_of_rows(rows))], lines=row_lines(rows, top))
 
 
 def waiting(ledgers: Sequence[Ledger], top: int, *, has_left: bool) -> list[Section]:

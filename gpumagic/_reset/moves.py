@@ -15,6 +15,7 @@ from gpumagic._libraries.protocol import Library
 from gpumagic._moving.compact import Compaction, check_compaction, compact, plan_compaction, whole_pool_keepers
 from gpumagic._moving.context.checks import check_restart
 from gpumagic._moving.context.restart import restart_context
+from gpumagic._moving.spilling.switch import paused
 from gpumagic._process.runtime import Progress, Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._records.messages import NOTHING
@@ -79,7 +80,7 @@ class ContextResetStep:
 
     def perform(self, meter: Meter, progress: Progress) -> None:
         for ordinal in self._ordinals:
-            with meter.step(Kind.CONTEXT, "CUDA context and loaded CUDA kernels"):
+            with paused(self._runtime), meter.step(Kind.CONTEXT, "CUDA context and loaded CUDA kernels"):
                 self._results[ordinal] = restart_context(self._runtime, self._mover, ordinal, progress)
 
     def add_to_report(self, gpu: GpuReset) -> GpuReset:

@@ -9,7 +9,7 @@ from typing import Any
 from traitlets import Bool, Float, HasTraits, Int, TraitError, TraitType
 
 from gpumagic._core.errors import BadArgument
-from gpumagic._core.units import parse_duration
+from gpumagic._core.units import checked_reserve, parse_duration
 from gpumagic._process.runtime import Settings
 
 SECTION = "GpuMagics"
@@ -34,6 +34,24 @@ class Duration(TraitType):  # type: ignore[type-arg]  # It is not generic in tra
         return float(value)
 
 
+class Reserve(TraitType):  # type: ignore[type-arg]
+    """Takes "on", "off", a size such as "8GiB", or a bool. Its value is one of the first three."""
+
+    default_value = "off"
+    info_text = "'on', 'off' or a size such as '8GiB'"
+
+    def validate(self, owner: Any, value: object) -> str:
+        if not value or str(value).strip().lower() in ("off", "false"):
+            return "off"
+        if str(value).lower() == "true":
+            return "on"
+        try:
+            size = checked_reserve(str(value))
+        except BadArgument as error:
+            raise TraitError(f"GpuMagics.{self.name}: {error}") from None
+        return "on" if size is None else str(value)
+
+
 class Options(HasTraits):
     """The settings, as traits of the magics."""
 
@@ -46,6 +64,7 @@ class Options(HasTraits):
     ).tag(config=True)
     history_length = Int(Settings.history_length, min=0, help="How many cells the history keeps.").tag(config=True)
     explain_oom = Bool(Settings.explain_oom, help="Whether a note follows an out-of-memory error.").tag(config=True)
+    spill = Reserve(help="Whether a full GPU spills to host RAM: 'on', 'off' or a size.").tag(config=True)
     idle_reclaim = Duration(help="Empty the caches once the kernel has been idle this long, as in '10m'.").tag(
         config=True
     )

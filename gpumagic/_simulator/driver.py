@@ -16,6 +16,7 @@ from threading import Event
 from gpumagic._core.errors import GpuMagicError
 from gpumagic._device.protocols import DEFAULT_STACK_LIMIT, Checkpoint, Extent, HostPages, Stack, Unavailable
 from gpumagic._libraries.moving import HostBlock
+from gpumagic._libraries.spilling import HostPool, PoolSpiller, Spilling
 from gpumagic._records.devices import Gpu
 from gpumagic._simulator import folder
 from gpumagic._simulator.gpu_monitor import GPU, SimulatedMonitor
@@ -169,6 +170,19 @@ class PoolBlock:
             self._pool.take_back(self._segment, self.address)
 
 
+class SimulatedSpiller(PoolSpiller):
+    def __init__(self, gpu_pool: "MemoryPool") -> None:
+        super().__init__(HostPool())
+        self.pool.listeners.append(lambda _, address, delta: gpu_pool.announce(address, delta))
+        self.spilling: Spilling | None = None
+
+    def start(self, spilling: Spilling) -> None:
+        self.spilling = spilling
+
+    def stop(self) -> None:
+        self.spilling = None
+
+
 class MemoryPool:
     def __init__(self, driver: SimulatedDriver) -> None:
         self._driver = driver
@@ -177,6 +191,7 @@ class MemoryPool:
         self._live: dict[int, dict[int, int]] = {}  # for each segment, sizes by address
         self.live_bytes = self.allocation_count = self.failure_count = 0
         self.listeners: list[Callable[[int, int], None]] = []  # each is told an address and a change
+        self.spiller = SimulatedSpiller(self)
 
     @property
     def reserved_bytes(self) -> int:
@@ -192,26 +207,37 @@ class MemoryPool:
     def allocate(self, size: int) -> PoolBlock:
         size = max(_UNIT, size + -size % _UNIT)
         with self._lock:
+            self.spiller.pool.note_frees()
             fit = min((gap for gap in self._gaps() if gap[0] >= size), default=None)
             if fit:
                 _, address, segment = fit
             else:
-                address = segment = self._grow(size)
-            self._live[segment][address] = size
-            self._tell(address, size)
-            return PoolBlock(self, segment, address, size)
+                address = segment = self._grow(size) or 0
+            block = PoolBlock(self, segment, address, size) if address else self._spill(size)
+            if address:
+                self._live[segment][address] = size
+                self._tell(address, size)
+            room_bytes = self.reserved_bytes + self._driver.free_bytes(0) if self.spiller.pool.entries else 0
+            self.spiller.note_allocation(0, self.live_bytes, room_bytes, is_new=not address)
+            return block
 
-    def _grow(self, size: int) -> int:
+    def _grow(self, size: int) -> int | None:
         segment = self._driver.malloc(size)
         if segment is None:
             self.release()
             segment = self._driver.malloc(size)
-        if segment is None:
+        if segment is not None:
+            self._segments[segment] = size
+            self._live[segment] = {}
+        return segment
+
+    def _spill(self, size: int) -> PoolBlock:
+        spilling = self.spiller.spilling
+        host = self.spiller.pool.allocate(spilling, 0, None, size) if spilling else None
+        if host is None:
             self.failure_count += 1
             raise OutOfMemoryError(size)
-        self._segments[segment] = size
-        self._live[segment] = {}
-        return segment
+        return PoolBlock(self, 0, host.address, size, host)
 
     def take_back(self, segment: int, address: int) -> None:
         with self._lock:
@@ -220,6 +246,9 @@ class MemoryPool:
 
     def _tell(self, address: int, delta: int) -> None:
         self.live_bytes += delta
+        self.announce(address, delta)
+
+    def announce(self, address: int, delta: int) -> None:
         self.allocation_count += 1
         for listener in self.listeners:
             listener(address, delta)

@@ -13,7 +13,7 @@ from gpumagic._libraries.fitting import Fitting, Saved
 from gpumagic._libraries.moving import Block, HostBlock, Inventory, Mover, Reader, Rescuer
 from gpumagic._libraries.protocol import Allocator, Libraries, Library
 from gpumagic._libraries.readings import FailedAllocation, Findings, Pool, Span
-from gpumagic._libraries.tracing import MAX_EVENTS, QueueTracer, Tracer, stack_from
+from gpumagic._libraries.tracing import MAX_EVENTS, Event, Meaning, QueueTracer, Stack, Tracer, stack_from
 from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 from gpumagic._simulator.arrays import ndarray
 from gpumagic._simulator.driver import OutOfMemoryError, PoolBlock, this_pool
@@ -53,7 +53,7 @@ class SimulatedMover(Mover):
     def allocate(self, block: Block, past_limit: bool) -> tuple[int, Any] | None:
         with suppress(OutOfMemoryError):
             memory = this_pool().allocate(block.size)
-            return memory.address, memory
+            return None if memory.host else (memory.address, memory)
         return None
 
     def attach(self, block: Block, memory: Any) -> None:
@@ -78,6 +78,7 @@ class _Watch(Watch):
         self._rise = 0
         self._moved = self._allocated = False
         self._events: list[SiteEvent] | None = [] if detail.has_events else None
+        this_pool().spiller.pool.note_frees()
         this_pool().listeners.append(self._note)
 
     def _note(self, address: int, delta: int) -> None:
@@ -92,6 +93,7 @@ class _Watch(Watch):
                 self._events = None
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
+        this_pool().spiller.pool.note_frees()
         this_pool().listeners.remove(self._note)
         return {0: Activity(self._rise, True, self._allocated, self._events)} if self._moved else {}
 
@@ -101,6 +103,10 @@ class _Tracer(QueueTracer):
         super().__init__()
         self._listener = partial(self.note, 0)
         this_pool().listeners.append(self._listener)
+
+    def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
+        this_pool().spiller.pool.note_frees()
+        return super().take(meaning_of)
 
     def stop(self) -> None:
         this_pool().listeners.remove(self._listener)
@@ -142,6 +148,7 @@ class SimulatedLibrary(Library):
     def __init__(self) -> None:
         self.allocator = SimulatedAllocator()
         self.fitting = SimulatedFitting()
+        self.spiller = this_pool().spiller
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         spans = []
@@ -156,6 +163,7 @@ class SimulatedLibrary(Library):
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
         pool = this_pool()
+        spilled_bytes = pool.spiller.pool.live_bytes(0)
         return [
             Pool(
                 _NAME,
@@ -166,6 +174,7 @@ class SimulatedLibrary(Library):
                 pool.release,
                 allocation_count=pool.allocation_count,
                 failure_count=pool.failure_count,
+                spilled_bytes=spilled_bytes,
                 splits=True,
                 packing_bytes=0,
             )

@@ -35,6 +35,15 @@ class GpuCounters:
         return sum(pool.live_bytes for pool in self.pools)
 
     @property
+    def spilled_bytes(self) -> int:
+        return sum(pool.spilled_bytes for pool in self.pools)
+
+    @property
+    def needed_bytes(self) -> int:
+        """Gives what counts for a peak: the live bytes on the GPU, and those that have spilled."""
+        return self.live_bytes + self.spilled_bytes
+
+    @property
     def pooled_bytes(self) -> int:
         """Gives what the pools hold of the driver's figure, which leaves out managed memory."""
         return sum(pool.reserved_bytes for pool in self.pools if not pool.managed)
@@ -84,7 +93,7 @@ def read_counters(runtime: Runtime, *, with_stack: bool = True) -> ProcessCounte
         gpu_counters = _from_outside(runtime, replace(card, cuda_index=ordinal))
         gpu_counters.last_error = gpu_counters.last_error or reason
         if with_stack:
-            gpu_counters.offloaded_count = len(runtime.offloaded_from(ordinal))
+            gpu_counters.offloaded_count = sum(host.ordinal == ordinal for host in runtime.offloaded.values())
             try:
                 gpu_counters.stack = runtime.driver.stack(ordinal)
                 runtime.note_stack_limit(ordinal, gpu_counters.stack.limit)

@@ -17,7 +17,9 @@ _NOWHERE: frozenset[AllocationId] = frozenset()
 
 def unused(ledger: Ledger) -> Ledger:
     """Gives the ledger of the same GPU while this process had no context on it."""
-    return replace(ledger, process_bytes=0, live_bytes=0, rows=(), other_processes=None, notes=(), offloaded=())
+    return replace(
+        ledger, process_bytes=0, live_bytes=0, rows=(), other_processes=None, notes=(), offloaded=(), spilled_bytes=0
+    )
 
 
 def changes(before: Ledger, after: Ledger, old: IdsByRow, new: IdsByRow, allocated: bool) -> Iterator[Change]:

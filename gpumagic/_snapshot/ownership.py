@@ -118,7 +118,7 @@ class Ownership:
         runtime = self.runtime
         layouts = {key: pool.layout() for key, pool in self.pools.items() if pool.layout and pool.reserved_bytes}
         self.layouts: dict[PoolKey, Layout] = {key: layout for key, layout in layouts.items() if layout}
-        if not runtime.offloaded:
+        if not (runtime.offloaded or any(pool.spilled_bytes for pool in self.pools.values())):
             return
         for ordinal in runtime.driver.contexts():
             sizes = runtime.offloaded_from(ordinal)

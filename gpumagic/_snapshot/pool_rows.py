@@ -145,6 +145,10 @@ def outside_rows(ownership: Ownership, gpu_counters: GpuCounters, counted: int) 
     if managed:
         yield Row("outside", Kind.MANAGED, "managed memory", -managed, row_details.NOT_IN_THE_DRIVERS_FIGURE)
     rest = None if gpu_counters.process_bytes is None else gpu_counters.process_bytes - counted + managed
+    headroom = sum(pool.headroom_bytes for pool in gpu_counters.pools)
+    if headroom:
+        rest = None if rest is None else rest - headroom
+        yield Row("outside", Kind.HEADROOM, "headroom for spilling", headroom, row_details.HEADROOM)
     stack = gpu_counters.stack
     stack_bytes = stack.reserved_above() if stack else 0
     if stack and stack_bytes:

@@ -114,7 +114,8 @@ def _ledger_of(ownership: Ownership, gpu_counters: GpuCounters, rows: Sequence[R
     notes = tuple(_notes(ownership, gpu_counters, rows, memory is not None, quick))
     live = size_of_rows(row for row in rows if row.part in LIVE_PARTS)
     others = _others(ownership.runtime, gpu_counters, quick)
-    return Ledger(gpu_counters.gpu, gpu_counters.process_bytes, live, tuple(rows), memory, others, notes)
+    ledger = Ledger(gpu_counters.gpu, gpu_counters.process_bytes, live, tuple(rows), memory, others, notes)
+    return replace(ledger, spilled_bytes=gpu_counters.spilled_bytes)
 
 
 def _notes(

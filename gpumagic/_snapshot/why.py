@@ -152,7 +152,7 @@ def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subjec
     It takes a result of `search_for_owners`, with the collector still paused, and leaves it empty.
     """
     findings, objects = _search_users_roots(ownership, subject)
-    in_host_ram = findings.sizes.keys() & ids_of(ownership.runtime.offloaded)
+    in_host_ram = findings.sizes.keys() & ids_of(ownership.runtime.hosts())
     for reach in (Reach.MODULES, Reach.EVERYTHING):
         ownership.release_objects()
         if not findings.sizes or _nothing_else_refers(ownership, namespace, findings, objects):

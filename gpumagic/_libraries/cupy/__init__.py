@@ -18,6 +18,7 @@ from gpumagic._libraries.cupy.parts import (
 )
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.rescue import CupyRescuer
+from gpumagic._libraries.cupy.spiller import CupySpiller
 from gpumagic._libraries.cupy.watch import AllocatorWatch
 from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
 from gpumagic._libraries.protocol import Library
@@ -59,6 +60,7 @@ class Adapter(Library):
         self.references = CupyReferences(cupy)
         self.cuda_objects = CupyObjects(cupy)
         self.fitting = CupyFitting(cupy)
+        self.spiller = CupySpiller(cupy, self._pools)
 
     def inspect(self, arrays: Sequence[Any], thorough: bool) -> Findings:
         ndarray = self._cupy.ndarray

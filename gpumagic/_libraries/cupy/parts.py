@@ -47,7 +47,7 @@ class CupyAllocator(Allocator):
             yield
 
     def trace(self) -> Tracer:
-        return HookTracer(self._cupy)
+        return HookTracer(self._cupy, self._pools.host)
 
 
 class CupyCaches(Caches):

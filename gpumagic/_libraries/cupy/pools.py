@@ -3,11 +3,13 @@
 import gc
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 from gpumagic._libraries.readings import UNPOOLED, UNPOOLED_MANAGED, Pool
+from gpumagic._libraries.spilling import HostPool
 
 NAME = "CuPy"
 _MANAGED, ASYNC = "CuPy managed", "CuPy async"
@@ -19,6 +21,27 @@ _FROM_THE_DRIVER = {"Memory": NAME, "ManagedMemory": _MANAGED}
 def is_wrapper(allocator: object) -> bool:
     """Says whether an allocator is one of our wrappers."""
     return type(allocator) is FunctionType and "gpumagic_wraps" in vars(allocator)
+
+
+def innermost_wrapper(allocator: Any) -> Any:
+    """Gives the one of our wrappers that calls the allocator itself, or None if there is no wrapper."""
+    wrapper = None
+    while is_wrapper(allocator):
+        wrapper, allocator = allocator, allocator.gpumagic_wraps
+    return wrapper
+
+
+def unlink(cuda: Any, wrapper: Any) -> None:
+    """Takes one of our wrappers out, wherever it stands among the others."""
+    wrapper.gpumagic_has_stopped = True
+    outer = cuda.get_allocator()
+    if outer is wrapper:
+        with suppress(ValueError):  # inside `using_allocator`
+            cuda.memory.set_allocator(wrapper.gpumagic_wraps)
+    while is_wrapper(outer):
+        if outer.gpumagic_wraps is wrapper:
+            outer.gpumagic_wraps = wrapper.gpumagic_wraps
+        outer = outer.gpumagic_wraps
 
 
 def _release(pools: Iterable[weakref.ref[Any]]) -> None:
@@ -42,14 +65,22 @@ class Pools:
         self.memory_type = cupy.cuda.memory.PooledMemory
         self._part_type = cupy.cuda.memory.SingleDeviceMemoryPool
         self._known: dict[weakref.ref[Any], tuple[int, str]] = {}
+        self.host = HostPool()  # what has spilled
         self.uses_async = False
         self.allocation_count = self.failure_count = 0
 
+    def base_allocator(self) -> Any:
+        """Gives the current allocator, without our wrappers."""
+        allocator = self._cuda.get_allocator()
+        wrapper = innermost_wrapper(allocator)
+        return wrapper.gpumagic_wraps if wrapper else allocator
+
+    def is_managed(self, pool: Any) -> bool:
+        return _MANAGED in self.add(pool)
+
     def allocator_pool(self) -> Any:
         """Remembers the pool behind the current allocator, and gives it if it is a pool of CuPy's that is counted."""
-        allocator = self._cuda.get_allocator()
-        while is_wrapper(allocator):
-            allocator = allocator.gpumagic_wraps
+        allocator = self.base_allocator()
         self.uses_async |= allocator is self._cuda.malloc_async
         pool_types = (self._cuda.MemoryPool, self._cuda.MemoryAsyncPool)
         pool = next((owner for owner in gc.get_referents(allocator) if type(owner) in pool_types), None)
@@ -63,16 +94,17 @@ class Pools:
         if issubclass(type(pool), self._cuda.MemoryAsyncPool):
             self.uses_async = True
             return [ASYNC]
-        names = []
+        return [self._remember(weakref.ref(part), ordinal) for ordinal, part in self.parts_of(pool).items()]
+
+    def parts_of(self, pool: Any) -> dict[int, Any]:
+        """Gives a pool's parts by their devices."""
+        found = {}
         for parts in gc.get_referents(pool):
             # CuPy 14 keeps the parts in a tuple, and CuPy 13 in a dict.
-            if not isinstance(parts, tuple | dict):
-                continue
-            numbered = list(parts.items() if isinstance(parts, dict) else enumerate(parts))
-            for ordinal, part in numbered:
-                if type(part) is self._part_type:
-                    names.append(self._remember(weakref.ref(part), ordinal))
-        return names
+            if isinstance(parts, tuple | dict):
+                numbered = list(parts.items() if isinstance(parts, dict) else enumerate(parts))
+                found.update({ordinal: part for ordinal, part in numbered if type(part) is self._part_type})
+        return found
 
     def _name_by_allocator(self, part: Any) -> str:
         sources = [field for field in gc.get_referents(part) if callable(field) and type(field) is not weakref.ref]
@@ -139,10 +171,11 @@ class Pools:
                     release,
                     allocation_count=self.allocation_count,
                     failure_count=self.failure_count,
+                    spilled_bytes=self.host.live_bytes(ordinal) if name == NAME else 0,
                     splits=True,
                     packing_bytes=None if managed else 0,
                     managed=managed,
-                    has_exact_peak=len(parts) == 1 and is_wrapper(self._cuda.get_allocator()),
+                    has_exact_peak=len(parts) == 1 and hasattr(self._cuda.get_allocator(), "gpumagic_watches"),
                 )
             )
         if self.uses_async:
@@ -162,5 +195,5 @@ class Pools:
 
         return Pool(ASYNC, NAME, ordinal, reserved, live, trim, allocation_count=self.allocation_count)
 
-    def live_bytes(self, ordinal: int) -> int:
-        return sum(pool.live_bytes for pool in self.read(ordinal))
+    def needed_bytes(self, ordinal: int) -> int:
+        return sum(pool.needed_bytes for pool in self.read(ordinal))

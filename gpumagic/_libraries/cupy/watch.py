@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +14,9 @@ from packaging.version import Version
 
 from gpumagic._core.interrupts import repeat_dropped_interrupt
 from gpumagic._core.patching import around_calls
-from gpumagic._libraries.cupy.pools import Pools, is_wrapper
-from gpumagic._libraries.tracing import MAX_EVENTS, QueueTracer, levels_of, stack_from
+from gpumagic._libraries.cupy.pools import Pools, is_wrapper, unlink
+from gpumagic._libraries.spilling import HostPool
+from gpumagic._libraries.tracing import MAX_EVENTS, Event, Meaning, QueueTracer, Stack, levels_of, stack_from
 from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
@@ -24,7 +25,7 @@ _MOST_SMALL_ALLOCATIONS = 1_000
 _UNIT = 512
 
 
-def install_hook(cupy: Any, note: Callable[[int, int, int], None]) -> Callable[[], None]:
+def install_hook(cupy: Any, host: HostPool, note: Callable[[int, int, int], None]) -> Callable[[], None]:
     """Installs a hook on CuPy's pools, and returns the function that removes it.
 
     `note` is told the device, the address and the change in bytes.
@@ -35,6 +36,7 @@ def install_hook(cupy: Any, note: Callable[[int, int, int], None]) -> Callable[[
 
         def malloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
             if mem_ptr:
+                host.note_frees()
                 note(device_id, mem_ptr, mem_size)
 
         def free_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
@@ -48,6 +50,10 @@ def install_hook(cupy: Any, note: Callable[[int, int, int], None]) -> Callable[[
     hook.__enter__()
     hooks = ExitStack()
     hooks.callback(remove)
+    host.note_frees()
+    host.listeners.append(note)
+    hooks.callback(host.listeners.remove, note)
+    hooks.callback(host.note_frees)
     # A free runs in a destructor, where Python drops every exception.
     hooks.enter_context(around_calls(sys, "unraisablehook", repeat_dropped_interrupt))
     return hooks.close
@@ -56,20 +62,17 @@ def install_hook(cupy: Any, note: Callable[[int, int, int], None]) -> Callable[[
 class HookTracer(QueueTracer):
     """The `Tracer` for CuPy."""
 
-    def __init__(self, cupy: Any) -> None:
+    def __init__(self, cupy: Any, host: HostPool) -> None:
         super().__init__()
-        self._remove_hook = install_hook(cupy, self.note)
+        self._host = host
+        self._remove_hook = install_hook(cupy, host, self.note)
+
+    def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
+        self._host.note_frees()
+        return super().take(meaning_of)
 
     def stop(self) -> None:
         self._remove_hook()
-
-
-def _step_aside(cuda: Any, allocate: Any) -> None:
-    """Puts the allocator back, unless something else has wrapped the wrapper since."""
-    current = cuda.get_allocator()
-    if is_wrapper(current) and current.gpumagic_wraps is allocate:
-        with suppress(ValueError):  # inside `using_allocator`
-            cuda.memory.set_allocator(allocate)
 
 
 def _without_stopped(allocator: Any) -> Any:
@@ -132,14 +135,14 @@ class AllocatorWatch(Watch):
         self._has_hook = detail.has_events
         allocator = _without_stopped(self._cuda.get_allocator())
         in_a_long_loop: dict[Detail, Callable[[], None]] = {
-            Detail.CHEAP: partial(_step_aside, self._cuda, allocator),
+            Detail.CHEAP: self._step_aside,
             Detail.SUM: self._drop_hook,
         }
         self._wrapper = self._wrap(allocator, pools.allocator_pool(), cupy.__version__, in_a_long_loop.get(detail))
         self._cuda.memory.set_allocator(self._wrapper)
         # A hook sees frees too, but costs ten times as much and works on one thread only.
         record = partial(_record, self._events, self._event_switches, locate)
-        self._remove_hook = install_hook(cupy, record) if self._has_hook else None
+        self._remove_hook = install_hook(cupy, pools.host, record) if self._has_hook else None
         self._was_bypassed = False
         self._switches = ExitStack()
         self._switches.enter_context(around_calls(self._cuda, "set_allocator", self._note_bypass))
@@ -152,6 +155,9 @@ class AllocatorWatch(Watch):
         """Notes that the cell has chosen another allocator, if only for a while."""
         self._was_bypassed = True
         return nullcontext()
+
+    def _step_aside(self) -> None:
+        unlink(self._cuda, self._wrapper)
 
     def _drop_hook(self) -> None:
         # Only the thread that has installed it can remove it, and the same goes for a part of PyTorch's history.
@@ -175,14 +181,15 @@ class AllocatorWatch(Watch):
 
         def note_high(device: int, level: int) -> None:
             if device not in offsets:
-                start = sum(reading.live_bytes for reading in before.get(device, ()))
-                offsets[device] = pools.live_bytes(device) - level - start
+                start = sum(reading.needed_bytes for reading in before.get(device, ()))
+                offsets[device] = pools.needed_bytes(device) - level - start
             pools.allocation_count += 1
             highs[device] = level
             rises[device] = max(0, level + offsets[device])
 
         small_left = _MOST_SMALL_ALLOCATIONS
         requests = self._requests
+        spilled = pools.host.entries
 
         def malloc(size: int) -> Any:
             nonlocal small_left
@@ -193,7 +200,7 @@ class AllocatorWatch(Watch):
                     small_left = _MOST_SMALL_ALLOCATIONS
                     in_a_long_loop()
             try:
-                pointer = allocate(size)
+                pointer = malloc.gpumagic_wraps(size)  # type: ignore[attr-defined]
             except BaseException as error:
                 pools.failure_count += isinstance(error, MemoryError)
                 # Leave this frame out of the user's traceback.
@@ -202,12 +209,14 @@ class AllocatorWatch(Watch):
                 raise
             requests.block_count += size > 0
             level = used()
+            if spilled:
+                level += pools.host.live_bytes(pointer.device_id)
             if level > highs[pointer.device_id]:
                 note_high(pointer.device_id, level)
             return pointer
 
         # Other libraries find the current pool through `__self__`.
-        vars(malloc).update(gpumagic_wraps=allocate, gpumagic_has_stopped=False, __self__=pool)
+        vars(malloc).update(gpumagic_wraps=allocate, gpumagic_has_stopped=False, gpumagic_watches=True, __self__=pool)
         return malloc
 
     def stop(self, ordinals: Collection[int]) -> Mapping[int, Activity]:
@@ -232,7 +241,7 @@ class AllocatorWatch(Watch):
             after = self._pools.read(ordinal)
             if ordinal not in self._rises and not self._events[ordinal] and before == after and intact:
                 continue
-            growth = sum(pool.live_bytes for pool in after) - sum(pool.live_bytes for pool in before)
+            growth = sum(pool.needed_bytes for pool in after) - sum(pool.needed_bytes for pool in before)
             rise = self._rises.get(ordinal, 0)
             events = self._events[ordinal]
             levels = list(levels_of(events))

@@ -10,12 +10,14 @@ from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation, Pool, failed_allocation_in, message_of
 from gpumagic._libraries.torch.allocator import NAME, can_expand, has_counters, read_pool, why_uncounted
+from gpumagic._libraries.torch.failures import FailureObserver
 from gpumagic._libraries.torch.fitting import TorchFitting
 from gpumagic._libraries.torch.history import AllocatorHistory
 from gpumagic._libraries.torch.mover import TorchMover
 from gpumagic._libraries.torch.parts import TorchAllocator, TorchCaches, TorchNaming, TorchObjects
 from gpumagic._libraries.torch.references import TorchReferences
 from gpumagic._libraries.torch.rescue import TorchRescuer
+from gpumagic._libraries.torch.spiller import TorchSpiller
 from gpumagic._libraries.torch.tensors import TensorReader
 from gpumagic._libraries.torch.threads import TorchThreads
 from gpumagic._libraries.torch.training import TorchTraining
@@ -41,6 +43,9 @@ class Adapter(TensorReader, Library):
         super().__init__(torch)
         self._peaks = PeakCounters(torch)
         self._history = AllocatorHistory(torch)
+        self._failures = FailureObserver(torch)
+        self._spiller = TorchSpiller(torch, self._peaks, self._history, self._failures)
+        self.spiller = self._spiller
         if torch.version.hip:
             self.unsupported_reason = "this PyTorch is built for ROCm, and only NVIDIA GPUs are supported"
         self.naming = TorchNaming(torch, self.graphs)
@@ -59,7 +64,7 @@ class Adapter(TensorReader, Library):
         return adapter
 
     def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover | None:
-        return TorchMover(self._torch, self, offloaded) if self.has_used_gpu() else None
+        return TorchMover(self._torch, self, offloaded, self._spiller) if self.has_used_gpu() else None
 
     def rescuer(self) -> Rescuer | None:
         return TorchRescuer(self._torch, self) if self.has_used_gpu() else None
@@ -77,7 +82,9 @@ class Adapter(TensorReader, Library):
         )
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
-        return [read_pool(self._torch, ordinal)] if self.has_used_gpu() and has_counters(self._torch) else ()
+        if not (self.has_used_gpu() and has_counters(self._torch)):
+            return ()
+        return [read_pool(self._torch, ordinal, self._spiller.in_host_ram(ordinal))]
 
     def why_uncounted(self, cells: Sequence[str]) -> str:
         return why_uncounted(self._torch, cells) if self.has_used_gpu() else ""

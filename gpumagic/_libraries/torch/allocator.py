@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from itertools import repeat
 from operator import contains
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpumagic._libraries.readings import Layout, Pool, Remainder, Segment
 from gpumagic._records.kinds import Kind
@@ -20,6 +20,15 @@ NAME = "PyTorch"
 _KIB, _MIB = 2**10, 2**20
 LIVE = "active_allocated"
 _LARGE_PAGE, _SMALL_PAGE = 20 * _MIB, 2 * _MIB
+
+
+class InHostRam(NamedTuple):
+    """What the allocator counts for one device, but has in a reserve in host RAM."""
+
+    reserved_bytes: int = 0
+    live_bytes: int = 0
+    pool_ids: Sequence[tuple[int, int]] = ()
+    headroom_bytes: int = 0  # of the GPU, which is held for as long as there is room
 
 
 def has_started(torch: Any) -> bool:
@@ -82,15 +91,17 @@ def limited(torch: Any, ordinal: int, fraction: float) -> Iterator[None]:
         torch.cuda.set_per_process_memory_fraction(original, ordinal)
 
 
-def read_pool(torch: Any, ordinal: int) -> Pool:
+def read_pool(torch: Any, ordinal: int, in_host_ram: InHostRam) -> Pool:
     counters = statistics(torch, ordinal)
-    reserved = counters["reserved_bytes"]["all"]["current"]
-    live = counters["allocated_bytes"]["all"]["current"]
-    layout = partial(_layout, torch, ordinal) if is_native(torch) else None
+    reserved = counters["reserved_bytes"]["all"]["current"] - in_host_ram.reserved_bytes
+    live = counters["allocated_bytes"]["all"]["current"] - in_host_ram.live_bytes
+    layout = partial(_layout, torch, ordinal, in_host_ram.pool_ids) if is_native(torch) else None
     allocation_count = counters["allocated_bytes"]["all"]["allocated"] if is_native(torch) else None
     release = torch.cuda.empty_cache
     failure_count = counters.get("num_ooms", 0)
     pool = Pool(NAME, NAME, ordinal, reserved, live, release, layout, allocation_count, failure_count)
+    pool.spilled_bytes = in_host_ram.live_bytes
+    pool.headroom_bytes = in_host_ram.headroom_bytes
     if layout:
         pool.has_exact_peak = True
         pool.packing_bytes = _LARGE_PAGE + _SMALL_PAGE
@@ -188,8 +199,9 @@ def _pages(segment: Any) -> Iterator[Segment]:
     return (Segment(segment["address"] + offset, min(page, start - offset), size) for offset, size in live.items())
 
 
-def _layout(torch: Any, ordinal: int) -> Layout:
+def _layout(torch: Any, ordinal: int, reserve_ids: Sequence[tuple[int, int]]) -> Layout:
     found = [segment for segment in segments_of(torch) if segment["device"] == ordinal]
+    found = [segment for segment in found if segment["segment_pool_id"] not in reserve_ids]
     addresses = []
     sizes = []
     workspace_sizes = _workspace_sizes()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from gpumagic._heap.objects import tracked_instances
@@ -12,6 +11,7 @@ from gpumagic._libraries.torch.allocator import has_started
 from gpumagic._libraries.torch.indices import checking_indices
 from gpumagic._libraries.torch.rescue import TorchRescuer
 from gpumagic._libraries.torch.tensors import TensorReader
+from gpumagic._libraries.torch.training import after_each_step
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -268,14 +268,5 @@ class TorchFitting(Fitting):
 
     @contextmanager
     def guard(self, stepped: Callable[[Any], None]) -> Iterator[None]:
-        torch = self._torch
-
-        def after_step(optimiser: Any, *_: object) -> None:
-            if torch.compiler.is_compiling():
-                return
-            if not (has_started(torch) and torch.cuda.is_current_stream_capturing()):
-                stepped(optimiser)
-
-        optimisers = import_module("torch.optim.optimizer")
-        with checking_indices(torch), optimisers.register_optimizer_step_post_hook(after_step):
+        with checking_indices(self._torch), after_each_step(self._torch, [stepped]):
             yield

@@ -21,6 +21,7 @@ from gpumagic._heap.objects import frames_from
 from gpumagic._libraries.torch.allocator import count_of_events, is_native, statistics
 from gpumagic._libraries.tracing import MAX_EVENTS, Event, Meaning, Stack, Tracer
 
+LEFT_OUT = "gpumagic reserve"  # marks the allocations that only make a reserve, and count as empty
 _OVERLAP = 32
 # PyTorch keeps the whole call stack of each entry, which takes about 60 bytes of host RAM a frame by the time it is
 # read. A ring that has this many frames stops growing, and one that comes to have three times as many loses its stacks.
@@ -75,7 +76,7 @@ def events_in(trace: Iterable[Any], meaning_of: Callable[[Stack], Meaning]) -> l
                 stack = known[key]
                 followers.appendleft(stack)
             _, meaning, followers = stack
-        size = (entry["size"] + _BLOCK - 1) & -_BLOCK
+        size = 0 if entry.get("user_metadata") == LEFT_OUT else (entry["size"] + _BLOCK - 1) & -_BLOCK
         events.append((entry.get("time_us", 0) * 1000, entry["addr"], sign * size, meaning))
     # They refer to each other, and would keep the frames until a collection.
     for *_, followers in known.values():

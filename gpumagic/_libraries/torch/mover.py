@@ -18,6 +18,7 @@ from gpumagic._libraries.cuda_classes import ADDRESS, address_classes, binding_o
 from gpumagic._libraries.moving import Block, Blocker, HostBlock, Inventory, Mover, SegmentInUse
 from gpumagic._libraries.torch.allocator import LIVE, NAME, is_native, limit_bytes, segments_of
 from gpumagic._libraries.torch.references import require_known_counts, unknown_users
+from gpumagic._libraries.torch.spiller import TorchSpiller
 from gpumagic._libraries.torch.streams import OwnStreams, is_external, streams_on
 from gpumagic._libraries.torch.tensors import TensorReader
 from gpumagic._records.messages import Message
@@ -100,10 +101,13 @@ class TorchInventory(Inventory):
     An export through DLPack is such a user. Gradients, views and autograd graphs are the known ones.
     """
 
-    def __init__(self, torch: Any, reader: TensorReader, offloaded: Mapping[int, HostBlock]) -> None:
+    def __init__(
+        self, torch: Any, reader: TensorReader, offloaded: Mapping[int, HostBlock], spilled: Mapping[int, HostBlock]
+    ) -> None:
         self._torch = torch
         self._reader = reader
         self._offloaded = offloaded
+        self._spilled = spilled
         segments = segments_of(torch) if is_native(torch) else ()
         self._segments = sorted(segments, key=lambda segment: segment["address"])
         self._starts = [segment["address"] for segment in self._segments]
@@ -142,6 +146,8 @@ class TorchInventory(Inventory):
         return segment if address < segment["address"] + segment["total_size"] else {}
 
     def _host_of(self, storage: Any) -> HostBlock | None:
+        if storage.data_ptr() in self._spilled and self._torch._C._has_Standard_Deleter(storage._cdata):
+            return self._spilled[storage.data_ptr()]
         host = self._offloaded.get(storage.data_ptr())
         return host if host and host.owner_id == storage._cdata else None
 
@@ -175,7 +181,7 @@ class TorchInventory(Inventory):
             address = storage.data_ptr()
             if not self._is_own(storage):
                 yield address, skip_reasons.SHARED_OR_BORROWED
-            elif any(self._segment_of(address).get("segment_pool_id", ())):
+            elif address not in self._spilled and any(self._segment_of(address).get("segment_pool_id", ())):
                 yield address, skip_reasons.IN_A_PRIVATE_POOL
             elif self._unknown_users[key] > 0:
                 yield address, skip_reasons.USED_BY_COMPILED_CODE
@@ -209,8 +215,11 @@ class TorchMover(Mover):
 
     name = NAME
 
-    def __init__(self, torch: Any, reader: TensorReader, offloaded: Mapping[int, HostBlock]) -> None:
+    def __init__(
+        self, torch: Any, reader: TensorReader, offloaded: Mapping[int, HostBlock], spiller: TorchSpiller
+    ) -> None:
         self._torch = torch
+        self._spiller = spiller
         self._reader = reader
         self._offloaded = offloaded
         self._streams: Mapping[int, OwnStreams] = {}  # by device, as of the last inventory
@@ -225,7 +234,7 @@ class TorchMover(Mover):
             with self._reader.plainly():
                 _ = self._swapper
                 require_known_counts(self._torch, self._reader)
-                inventory = TorchInventory(self._torch, self._reader, self._offloaded)
+                inventory = TorchInventory(self._torch, self._reader, self._offloaded, self._spiller.hosts())
             self._streams = inventory.own_streams
             yield inventory
         except (AttributeError, LookupError, RuntimeError, TypeError) as error:
@@ -274,8 +283,29 @@ class TorchMover(Mover):
         """
         cuda = self._torch.cuda
         with suppress(cuda.OutOfMemoryError), cuda.stream(self._streams[block.ordinal].with_handle(block.home)):
-            return self._torch.UntypedStorage(size, device=cast(TorchBlock, block).storage.device)
+            for _ in range(2):
+                storage = self._torch.UntypedStorage(size, device=cast(TorchBlock, block).storage.device)
+                if not self._spiller.is_in_reserve(storage.data_ptr()):
+                    return storage
+                # PyTorch tries the reserve before it empties its cache.
+                del storage
+                cuda.empty_cache()
         return None
+
+    def block_of_new(self, array: Any) -> Block | None:
+        torch = self._torch
+        if type(array) is not torch.Tensor or not array.is_cuda or array.layout != torch.strided:
+            return None
+        storage = array.untyped_storage()
+        # The tensor and the storage's own Python object.
+        is_alone = array._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
+        if (
+            not (is_alone and torch._C._has_Standard_Deleter(storage._cdata))
+            or torch.cuda.is_current_stream_capturing()
+        ):
+            return None
+        stream = torch.cuda.current_stream(array.device).cuda_stream
+        return TorchBlock(array.device.index, storage.data_ptr(), storage.nbytes(), stream, None, storage=storage)
 
     def unused_when_packed(self, blocks: Sequence[Block]) -> int:
         small = sum(block.size for block in blocks if block.size <= _LEAST_MIDDLING)

@@ -1,18 +1,23 @@
 """Reads PyTorch's models, optimisers and call stacks.
 
-No hook is installed, since `torch.compile` would trace it. The stack says which phase and module an allocation is in.
+No module gets a hook, since `torch.compile` would trace it.
+The stack says which phase and module an allocation is in.
 """
 
 import linecache
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
 from gpumagic._core.introspection import attribute_dict, dict_of, mro_of
 from gpumagic._heap.objects import tracked_instances
+from gpumagic._libraries.torch.allocator import has_started
+from gpumagic._libraries.torch.new_state import NewStateHooks
 from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack, Training
 from gpumagic._records.kinds import Phase, Role
 
@@ -165,6 +170,21 @@ def _calls_closure(frame: Frame) -> bool:
     return "closure(" in linecache.getline(*frame[:2])
 
 
+@contextmanager
+def after_each_step(torch: Any, listeners: Sequence[Callable[[Any], None]]) -> Iterator[None]:
+    """Calls each listener with the optimiser, after any optimiser's step that is not compiled or captured."""
+
+    def after_step(optimiser: Any, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if not (has_started(torch) and torch.cuda.is_current_stream_capturing()):
+            for listener in list(listeners):
+                listener(optimiser)
+
+    with import_module("torch.optim.optimizer").register_optimizer_step_post_hook(after_step):
+        yield
+
+
 class TorchTraining(Training):
     """The `Training` for PyTorch."""
 
@@ -206,6 +226,17 @@ class TorchTraining(Training):
         # L-BFGS keeps lists of them.
         lists = [dict(enumerate(value)) for value in values if type(value) is list]
         return self._tensors_in([*values_of(state), *lists])
+
+    def on_new_state(self, optimiser: Any, made: Callable[[Any], None]) -> Callable[[], None] | None:
+        fields = attributes_of(optimiser)
+        # A wrapper, such as accelerate's, has no hooks of its own.
+        if "_optimizer_step_pre_hooks" not in fields:
+            return None
+        with self._without_overrides():
+            weights = [weight for weight in self.weights_in([optimiser]) if weight.requires_grad]
+        if all(fields["state"].get(weight) for weight in weights):
+            return None
+        return NewStateHooks(optimiser, made).cancel
 
     def weights_in(self, objects: list[Any]) -> list[Any]:
         groups = []

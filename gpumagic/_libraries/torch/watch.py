@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
+from inspect import unwrap
 from typing import Any
 
 from gpumagic._core.errors import warn_on_fault
@@ -63,6 +64,15 @@ class PeakCounters:
             for name in filter(partial(hasattr, core), PEAK_RESETS):
                 self._patches.enter_context(around_calls(core, name, self._forget))
         self._earlier[ordinal] = earlier
+
+    @contextmanager
+    def leaving_out(self, ordinal: int) -> Iterator[None]:
+        """Keeps what is allocated and freed within a block out of every peak."""
+        self.restart(ordinal)
+        try:
+            yield
+        finally:
+            unwrap(self._torch._C._cuda_resetPeakMemoryStats)(ordinal)
 
     def _corrected(self, read: Callable[[int], Any]) -> Callable[[int], Any]:
         @wraps(read)

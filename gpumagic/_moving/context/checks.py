@@ -65,7 +65,7 @@ def check_restart(
     if other_libraries:
         raise _refuse(other_libraries, way_to_free_all(runtime, namespace))
     if any(map(runtime.offloaded_from, ordinals)):
-        raise _refuse(["some arrays are offloaded"], "`%gpuoffload --undo` brings them back.")
+        raise _refuse(["some arrays are offloaded or have spilled"], "`%gpuoffload --undo` brings them back.")
     if runtime.tracing_natively:
         raise _refuse(["native allocations are being traced"], "Run it outside the measured cell.")
     found = _examine(runtime, namespace, request, mover, ordinals)

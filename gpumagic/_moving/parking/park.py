@@ -22,6 +22,7 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._moving.offload import OffloadRequest, run_offload
 from gpumagic._moving.parking.parked import OnlyOffloaded, Parked
 from gpumagic._moving.parking.safety_copy import SafetyCopy
+from gpumagic._moving.spilling import switch
 from gpumagic._process.runtime import Progress, Runtime, no_progress
 from gpumagic._process.threads import gpu_tasks, gpu_threads
 from gpumagic._records.kinds import Kind
@@ -109,6 +110,7 @@ def run_park(
         return ParkReport(False, (), 0, 0.0, before.no_gpu_reason or _NOTHING_TO_PARK)
     _release_caches(runtime)
     try:
+        switch.stop(runtime)
         moved = None
         if offload:
             moved = run_offload(runtime, namespace, OffloadRequest(for_parking=True), progress)
@@ -117,6 +119,7 @@ def run_park(
     except (GpuMagicError, KeyboardInterrupt):
         with suppress(GpuMagicError):
             _bring_back(runtime, namespace, progress)
+        switch.start(runtime)
         raise
     sizes_before = _sizes(before)
     gpus = tuple(replace(parking, before_bytes=sizes_before.get(parking.gpu.uuid) or None) for parking in report.gpus)
@@ -195,6 +198,7 @@ def run_resume(runtime: Runtime, namespace: Namespace, progress: Progress, *, wa
     # Beside a working thread the arrays stay in host RAM, where they work.
     with suppress(Refused):
         moved = _bring_back(runtime, namespace, progress)
+    switch.start(runtime)
     if not (suspension or moved):
         return ParkReport(False, (), 0, 0.0)
     left = runtime.offloaded_bytes()

@@ -61,7 +61,7 @@ class SafetyCopy:
         self.rescuers: list[Rescuer] = []
         self.gaps: list[str] = []  # each says why some values would not survive
         self.size = 0
-        self._hosts = dict(runtime.offloaded)  # by the address that the arrays have
+        self._hosts = runtime.hosts()  # by the address that the arrays have
         self._starts = sorted(self._hosts)
         self._pools = [pool for ordinal in runtime.driver.contexts() for pool in read_pools(runtime, ordinal)]
         self._extents: dict[int, list[Extent]] = {ordinal: [] for ordinal in runtime.driver.contexts()}

@@ -41,12 +41,19 @@ class Held(NamedTuple):
     is_leftover: bool = False  # the holder, such as a traceback, says nothing about why it was made
 
 
+def needed_on(ownership: Ownership, ordinal: int) -> set[AllocationId]:
+    """Gives the allocations that count for a device's peak: those on it, and those that have spilled."""
+    hosts = ownership.runtime.hosts().values()
+    spilled = {id_of(host.address) for host in hosts if host.is_spilled and host.ordinal == ordinal}
+    return ownership.allocations.on_device(ordinal) | (spilled & ownership.allocations.sizes.keys())
+
+
 def held_on(ownership: Ownership, ordinal: int) -> dict[AllocationId, Held]:
     state = dict(optimiser_state(ownership))
     pools = [pool for (device, _), pool in ownership.pools.items() if device == ordinal]
     workspaces = {allocation for pool in pools for allocation in ownership.workspaces(pool)}
     found = {}
-    for allocation in ownership.allocations.on_device(ordinal):
+    for allocation in needed_on(ownership, ordinal):
         size = ownership.allocations.sizes[allocation]
         if allocation in state:
             found[allocation] = Held(size, PeakRole.OPTIMISER_STATE, state[allocation])

@@ -45,7 +45,7 @@ class PeakTrace:
         for ledger in snapshot.ledgers:
             ordinal = ledger.gpu.cuda_index
             if ordinal is not None:
-                self._replays[ordinal] = Replay(self._origins, ledger.live_bytes, held_on(ownership, ordinal))
+                self._replays[ordinal] = Replay(self._origins, ledger.needed_bytes, held_on(ownership, ordinal))
 
     def start(self) -> None:
         self._running.push(self._tracing)
@@ -100,7 +100,7 @@ class PeakTrace:
                 room = most - highest(replay).level if most else most
                 growth = list(accumulations(replay, ownership, room, module_of))
                 breakdown = summarise(replay, module_of, growth)
-                drift = abs(replay.level - ledger.live_bytes)
+                drift = abs(replay.level - ledger.needed_bytes)
                 is_whole = not snapshot.uncounted and is_within_rounding(drift, breakdown.size_bytes)
                 self._breakdowns[ledger.gpu.uuid] = breakdown, is_whole
                 if any(label.origin and label.origin.purpose.is_compiled for label in highest(replay).sizes):

@@ -13,9 +13,20 @@ for _name in ("malloc", "mallocManaged", "free", "hostAlloc", "freeHost", "getDe
     _stub = getattr(_standin, f"runtime_{_name}")
     _python.PyCapsule_SetPointer(runtime.__pyx_capi__[_name], ctypes.cast(_stub, ctypes.c_void_p))
 
+_never_capturing = ctypes.PYFUNCTYPE(ctypes.c_int)(int)
+_python.PyCapsule_SetPointer(runtime.__pyx_capi__["streamIsCapturing"], ctypes.cast(_never_capturing, ctypes.c_void_p))
+
+
+def _memory_info():
+    _standin.runtime_setDevice(runtime.getDevice())
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    _standin.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    return free.value, total.value
+
+
 runtime.getDevice = _standin.runtime_getDevice
 runtime.getDeviceCount = _standin.runtime_getDeviceCount
-runtime.memGetInfo = lambda: _standin.runtime_setDevice(runtime.getDevice())
+runtime.memGetInfo = _memory_info
 _standin.runtime_malloc.argtypes = [ctypes.c_uint64]
 _standin.runtime_malloc.restype = ctypes.c_uint64
 runtime.malloc = _standin.runtime_malloc

@@ -1,0 +1,1 @@
+"""Spilling: allocating in host RAM when the GPU is full."""
