@@ -247,12 +247,7 @@ def _spilling(namespace: Namespace, size: int | None) -> Iterator[Measured[Spill
     measured = Measured[SpillReport]()
     line = SpillLine(_shell())
 
-    def tell(report: SpillReport) -> None:
-        line.show(report)
-        if report.is_over:
-            measured.report = report
-
-    with spilling_within(this_runtime(), namespace, size, tell) as state:
+    with spilling_within(this_runtime(), namespace, size, line.show, partial(setattr, measured, "report")) as state:
         line.show_obstacles(state)
         yield measured
 

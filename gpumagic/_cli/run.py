@@ -28,12 +28,12 @@ from gpumagic._process.sites import Source
 from gpumagic._profile.budgets import NOT_MEASURED, check_budget, unchecked_text
 from gpumagic._profile.life_cycle import LifeCycle
 from gpumagic._profile.profiler import Options, Profiler
-from gpumagic._records.base import Result
 from gpumagic._records.explanations import OutOfMemory
 from gpumagic._records.kinds import Kind
 from gpumagic._records.report import Report
 from gpumagic._records.spill import SpillReport
 from gpumagic._render import html, text
+from gpumagic._render.out_of_memory import note_sections
 from gpumagic._render.view import Section, outside_ipython, view
 from gpumagic._setup.runtime import this_runtime
 
@@ -137,9 +137,8 @@ class Program:
         if flags.spill is not None and flags.spill.lower() != "off":
             self._spill_line.show_obstacles(turn_on(self._runtime, checked_reserve(flags.spill)))
 
-    def _tell_spilled(self, report: SpillReport) -> None:
+    def _keep_spilled(self, report: SpillReport) -> None:
         self._spilled = report
-        self._spill_line.show(report)
 
     def run(self) -> int:
         """Runs the program, and gives the exit status. The program's own exit, or its error, is raised again."""
@@ -153,7 +152,7 @@ class Program:
         ending = Ending(partial(self._finish, life_cycle), has_budget=self._options.budget is not None)
         with ending.watching():
             life_cycle.start()
-            self._spilling.enter_context(watching(self._runtime, self._tell_spilled))
+            self._spilling.enter_context(watching(self._runtime, self._spill_line.show, self._keep_spilled))
             error = self._run_main_code()
             has_succeeded = error is None or (isinstance(error, SystemExit) and is_success(error.code))
             status = ending.wait(has_succeeded)
@@ -213,10 +212,9 @@ class Program:
             report = replace(report, budget=check)
         note = self._note()
         self._report = report
-        records: list[Result] = [report, note] if note else [report]
         rank = _rank()
         title = [Section(f"Rank {rank} of {os.environ['WORLD_SIZE']}", [f"PID {os.getpid()}"])] if rank else []
-        sections = [*title, *outside_ipython(section for record in records for section in view(record))]
+        sections = [*title, *outside_ipython(note_sections(note, report) if note else view(report))]
         _write_to_stderr(text.write(sections))
         if self._html:
             page = '<!DOCTYPE html><meta charset="utf-8"><title>gpumagic</title><body style="font-family:sans-serif">'

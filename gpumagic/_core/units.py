@@ -84,10 +84,10 @@ def format_size(size: int | None) -> str:
     return naturalsize(size, binary=True, format="%.2f" if abs(size) >= 2**30 else "%.4g")
 
 
-def format_size_to_type(size: int, *, up: bool) -> str:
-    """Gives a round size as one word, such as 12GiB, rounded up or down."""
+def format_size_to_type(size: int) -> str:
+    """Gives a size as one word, such as 12GiB, rounded down."""
     unit = 2**30 if size >= 4 * 2**30 else 2**26
-    rounded = size + -size % unit if up else size - size % unit
+    rounded = max(unit, size - size % unit)
     return f"{rounded >> 20}MiB" if rounded % 2**30 else f"{rounded >> 30}GiB"
 
 

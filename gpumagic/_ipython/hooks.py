@@ -119,10 +119,10 @@ class Hooks:
                 session.release_own_traceback(cell)
             if session and cell.outermost and self.runtime.spilling:
                 session.spilling.begin_cell()
+            if cell.outermost and self.runtime.libraries():
+                self._note_start()
             if session and session.is_tracking and cell.outermost:
                 session.tracker.track(cell)
-            elif self.runtime.libraries():
-                self._note_stack_limits()
 
     def pre_execute(self) -> None:
         """Begins a cell of `%run x.ipynb` or `ipython x.ipynb`. IPython announces neither its start nor its end."""
@@ -187,8 +187,14 @@ class Hooks:
             self.patches.close()
             self.runtime.gpu_monitor.close()
 
-    def _note_stack_limits(self) -> None:
-        """Notes each context's stack limit. One that the user chose cannot be seen once a kernel raises it further."""
-        for ordinal in self.runtime.driver.contexts():
-            with suppress(CudaError):
-                self.runtime.note_stack_limit(ordinal, self.runtime.driver.stack(ordinal).limit)
+    def _note_start(self) -> None:
+        """Notes what cannot be seen later: the bytes that were live before the cell, and each context's stack limit.
+
+        A CUDA kernel may raise a limit that the user chose.
+        """
+        runtime = self.runtime
+        for ordinal in runtime.driver.contexts():
+            with suppress(CudaError), runtime.driver.use_device(ordinal):
+                runtime.note_stack_limit(ordinal, runtime.driver.stack(ordinal).limit)
+                pools = [pool for library in runtime.libraries() for pool in library.pools(ordinal)]
+                runtime.live_at_start[ordinal] = sum(pool.needed_bytes for pool in pools)

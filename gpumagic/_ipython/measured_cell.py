@@ -8,6 +8,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -70,6 +71,7 @@ class _MeasuredCell:
         self._options = Options(
             top, flags.lines, flags.native, flags.budget, flags.repeat, flags.peak, bool(flags.store)
         )
+        self._options = replace(self._options, explains_budget=flags.budget is not None and not flags.native)
         self.life_cycle: LifeCycle[Any] = LifeCycle(self._start, self._deliver)
         for flag in _FLAGS_OF_FIT:
             if getattr(flags, flag) and not flags.fit:
@@ -113,7 +115,10 @@ class _MeasuredCell:
         session.record(report, self._profiler.measurement, self._code, self.result)
         if self._flags.store:
             session.shell.user_ns[self._flags.store] = report
-        if not self._flags.quiet:
+        if session.will_explain(self.result):
+            # The note takes its place.
+            session.failed_report = None if self._flags.quiet else report
+        elif not self._flags.quiet:
             if report.no_gpu_reason and session.has_said_why_no_gpu:
                 show(host_only(report))
             else:

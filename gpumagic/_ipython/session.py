@@ -23,8 +23,8 @@ from gpumagic._oom.tracebacks import drop_out_of_memory_traceback
 from gpumagic._profile.measurement import Measurement, report_of_now
 from gpumagic._records.idle import IdleSettings
 from gpumagic._records.report import Report
+from gpumagic._render.out_of_memory import note_sections
 from gpumagic._render.report import one_line
-from gpumagic._render.view import view
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.take import RawSnapshot
@@ -73,6 +73,7 @@ class Session:
         self.idle_timer: Timer | None = None
         # The timer runs on ipykernel's event loop.
         self.can_idle = has_message_handlers(shell)
+        self.failed_report: Report | None = None  # of a measured cell that has just run out of memory
         self.has_said_why_no_gpu = False
         # The cell that last ran out of memory, by its id or else its text, and the id of its error.
         self._out_of_memory: tuple[str, int] | None = None
@@ -107,13 +108,19 @@ class Session:
     def is_tracking(self) -> bool:
         return self.prints_lines or bool(self.listeners)
 
+    def will_explain(self, result: Any) -> bool:
+        """Says whether a cell with this result gets the note after an out-of-memory error."""
+        error = getattr(result, "error_in_exec", None)
+        return self.runtime.settings.explain_oom and find_failed_allocation(self.runtime, error) is not None
+
     def explain_failure(self, info: Any, error: BaseException) -> None:
         """Shows the note, if this is an out-of-memory error."""
+        report, self.failed_report = self.failed_report, None
         failed = find_failed_allocation(self.runtime, error)
         if failed:
             self._out_of_memory = getattr(info, "cell_id", None) or info.raw_cell, id(error)
             if self.runtime.settings.explain_oom:
-                show(view(diagnose(self.runtime, self.namespace, error, failed)))
+                show(note_sections(diagnose(self.runtime, self.namespace, error, failed), report))
 
     def release_own_traceback(self, cell: Cell) -> None:
         """Drops the traceback of the out-of-memory error that this same cell had. It would take this run's room."""
@@ -145,7 +152,8 @@ class Session:
 
     def _tracked(self, cell: Cell, result: Any, report: Report, measurement: Measurement) -> None:
         has_changed = measurement.after is not measurement.before
-        if has_changed and self.prints_lines and (not cell.reported or _has_new_variables(report)):
+        is_news = has_changed and (not cell.reported or _has_new_variables(report))
+        if self.prints_lines and is_news and not self.will_explain(result):
             show(one_line(report))
         self.record(report, measurement, cell.source, result)
         self.announce(cell, result, report)

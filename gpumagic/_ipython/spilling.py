@@ -16,6 +16,7 @@ from gpumagic._ipython.spill_line import SpillLine
 from gpumagic._moving.spilling import switch
 from gpumagic._moving.spilling.watch import SpillWatch
 from gpumagic._process.runtime import Runtime
+from gpumagic._process.threads import working_threads
 from gpumagic._records.moving import OffloadReport
 from gpumagic._records.spill import SpillState
 from gpumagic._render.spill import return_notes
@@ -60,7 +61,7 @@ class CellSpilling:
 
     def _start_watch(self) -> None:
         spilling = self._runtime.spilling
-        if spilling and not spilling.is_watched:
+        if spilling and spilling.watch is None:
             self._line = SpillLine(self._shell)
             self._watch = SpillWatch(self._runtime, spilling, self._line.show)
 
@@ -89,5 +90,6 @@ class CellSpilling:
 
     def _give_back_if_idle(self, cell_count: int) -> None:
         with self._cells.start_lock, warn_on_fault("return the reserve"):
-            if cell_count == self._cell_count and not self._cells.is_any_running:
+            is_idle = cell_count == self._cell_count and not self._cells.is_any_running
+            if is_idle and not working_threads(self._runtime):
                 switch.stop(self._runtime)

@@ -12,6 +12,7 @@ from gpumagic._libraries.watching import Watch
 _SIGNS_OF_ANOTHER_VERSION = (AttributeError, ImportError, KeyError, TypeError)
 # What each question gets in place of an answer. Those that make a reset safe have no such thing, and raise.
 _NO_ANSWERS: dict[str, object] = {
+    "array_info": None,
     "describe": "array",
     "failed_allocation": None,
     "pools": (),
@@ -19,7 +20,7 @@ _NO_ANSWERS: dict[str, object] = {
     "why_uncounted": "",
 }
 _NO_ANSWERS_BY_PART: dict[str, dict[str, object]] = {
-    "allocator": {"find_pools": None, "limit_bytes": None, "trace": None},
+    "allocator": {"compiled_function": "", "find_pools": None, "limit_bytes": None, "trace": None},
     "caches": {"on_device": (), "pinned_bytes": None},
     "naming": {"holder_role": None},
     "references": {"are_all_users": False, "native_counts": (), "native_cycles": ()},

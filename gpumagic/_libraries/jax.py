@@ -23,10 +23,12 @@ from gpumagic._libraries.readings import (
     message_of,
 )
 from gpumagic._libraries.watching import CounterPeakWatch, Counters, Detail, Locator, Watch
+from gpumagic._records.facts import ArrayInfo
 from gpumagic._records.messages import Message
 from gpumagic._wording import row_advice
 
 _UNIT = 256
+_NEAR = 0.1
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
@@ -69,6 +71,18 @@ class _Backends(Allocator):
     def limit_bytes(self, ordinal: int, total_bytes: int = 0) -> int | None:
         statistics = self.statistics(ordinal) or {}
         return statistics.get("bytes_limit")
+
+    def compiled_function(self, size: int) -> str:
+        distances = {}
+        for client in self.clients():
+            for executable in client.live_executables() if client.platform == self.platform else ():
+                sizes = executable.get_compiled_memory_stats()
+                # JAX asks for all of a function's temporaries at once. A peak has its results too.
+                totals = sizes.temp_size_in_bytes, sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+                distance = min(abs(total - size) for total in totals)
+                if sizes.temp_size_in_bytes * 2 > size and distance <= size * _NEAR:
+                    distances[executable.hlo_modules()[0].name.removeprefix("jit_")] = distance
+        return min(distances, key=distances.__getitem__, default="")
 
 
 class _WholePool(Caches):
@@ -199,6 +213,17 @@ class Adapter(Library):
 
     def describe(self, array: Any) -> str:
         return f"jax {array.dtype} {array.shape}"
+
+    def array_info(self, array: Any) -> ArrayInfo:
+        return ArrayInfo(str(array.dtype), array.shape, array.dtype.itemsize)
+
+    def holds_failure(self, array: Any) -> bool:
+        try:
+            if not array.is_deleted() and array.is_ready():
+                array.block_until_ready()
+        except (RuntimeError, ValueError) as error:
+            return self.failed_allocation(error) is not None
+        return False
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
         statistics = self._backends.statistics(ordinal)

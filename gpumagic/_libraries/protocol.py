@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
+from gpumagic._libraries.describing import Describer
 from gpumagic._libraries.fitting import Fitting
 from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
 from gpumagic._libraries.readings import Cache, FailedAllocation, Findings, Pool
 from gpumagic._libraries.spilling import Spiller
 from gpumagic._libraries.tracing import Tracer, Training
 from gpumagic._libraries.watching import Detail, Locator, Watch
+from gpumagic._records.facts import ArrayInfo
 from gpumagic._records.kinds import Role
 from gpumagic._records.messages import NOTHING, Message
 
@@ -49,6 +51,10 @@ class Allocator:
     def limited(self, ordinal: int, size: int, total_bytes: int) -> AbstractContextManager[None]:
         """Lets its pool take at most `size` of a device, if it can be limited. Enter and leave with that current."""
         return nullcontext()
+
+    def compiled_function(self, size: int) -> str:
+        """Names the compiled function whose temporaries take about this much, or gives nothing."""
+        return ""
 
     def trace(self) -> Tracer | None:
         """Records each allocation with its call stack, until stopped."""
@@ -167,6 +173,14 @@ class Library(Protocol):
     def pools(self, ordinal: int) -> Sequence[Pool]:
         """Reads the counters, cheaply and from any thread. The device has a context, which is current."""
 
+    def array_info(self, array: Any) -> ArrayInfo | None:
+        """Gives an array's type and shape as figures, for a diagnosis."""
+        return None
+
+    def holds_failure(self, array: Any) -> bool:
+        """Says whether an array is the result of a computation that ran out of memory."""
+        return False
+
     def why_uncounted(self, cells: Sequence[str]) -> str:
         """Says why no pool counts its allocations, or nothing if one does. `cells` is the code that has run."""
         return ""
@@ -200,6 +214,7 @@ class Library(Protocol):
     fitting: Fitting = Fitting()
     spiller: Spiller = Spiller()
     training: Training | None = None
+    describer: Describer | None = None
 
     def mover(self, offloaded: Mapping[int, HostBlock]) -> Mover | None:
         """Makes a new mover for each command, or gives None if its memory cannot be moved."""

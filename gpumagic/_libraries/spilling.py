@@ -24,10 +24,10 @@ class Spilling:
     size: int  # the most host RAM that one library may take
     driver: Driver
     offloaded: MutableMapping[int, HostBlock]
+    is_gpu_shared: Callable[[], bool]  # says whether another thread may be using the GPU
     patches: ExitStack = field(default_factory=ExitStack)  # undone when it is turned off
     step_listeners: list[Callable[[object], None]] = field(default_factory=list)  # each is given the optimiser
-    is_paused: bool = False
-    is_watched: bool = False
+    watch: object = None  # what follows it just now
     # The room on the GPU and the bytes in host RAM when arrays last stayed there, so that no cell repeats that in vain.
     last_return: tuple[int, int] | None = None
 
@@ -107,6 +107,7 @@ class _Region(HostPages):
     key: Hashable  # the device and the stream, since only the same stream may reuse memory without waiting
     end: int = 0
     users: int = 0
+    gaps: dict[int, list[int]] = field(default_factory=dict)  # the offsets of freed blocks, by their size
 
     def __post_init__(self) -> None:
         self.address = self.pages.address
@@ -117,8 +118,23 @@ class _Region(HostPages):
 
     def has_room(self, size: int) -> bool:
         if size < LEAST_ALONE:
-            return self.size == MOST_SHARED and self.end + size <= self.size
+            return self.size == MOST_SHARED and (self.end + size <= self.size or bool(self.gaps.get(size)))
         return not self.users and size <= self.size <= 2 * size
+
+    def take(self, size: int) -> int:
+        """Gives the offset of a new block."""
+        self.users += 1
+        if self.gaps.get(size):
+            return self.gaps[size].pop()
+        self.end += size
+        return self.end - size
+
+    def take_back(self, offset: int, size: int) -> None:
+        self.users -= 1
+        self.gaps.setdefault(size, []).append(offset)
+        if not self.users:
+            self.end = 0
+            self.gaps = {}
 
 
 class _Entry(NamedTuple):
@@ -162,8 +178,7 @@ class HostPool:
                 entry = self.entries.pop(self._freed.popleft())
                 region = entry.region()
                 if region:
-                    region.users -= 1
-                    region.end = region.end if region.users else 0
+                    region.take_back(entry.address - region.address, entry.size)
                 self._tell(entry.ordinal, entry.address, -entry.size)
 
     def _tell(self, ordinal: int, address: int, delta: int) -> None:
@@ -180,9 +195,7 @@ class HostPool:
             region = self._region_for(spilling, ordinal, (ordinal, stream), size)
             if region is None:
                 return None
-            block = HostBlock(ordinal, region, region.end, size, is_spilled=True)
-            region.end += size
-            region.users += 1
+            block = HostBlock(ordinal, region, region.take(size), size, is_spilled=True)
             self.entries[weakref.ref(block, self._freed.append)] = _Entry(
                 ordinal, block.address, size, weakref.ref(region)
             )

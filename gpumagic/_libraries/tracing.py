@@ -5,13 +5,20 @@ import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from operator import itemgetter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from gpumagic._heap.objects import frames_from
+from gpumagic._heap.roots import frame_locals
+from gpumagic._records.facts import ArrayInfo
 from gpumagic._records.kinds import Phase, Role
 
+_BLOCK = 512
+_WORTH_A_LOOK = 2**20
+_MOST_LOOKS = 2_000
+_FRAMES_LOOKED_AT = 12
 MAX_EVENTS = 500_000
 MOST_CACHED_FRAMES = 1_000_000  # of distinct stacks, of which recursion can make any number
 Frame = tuple[str, int, str]  # file, line and function
@@ -45,6 +52,7 @@ class Tracer(Protocol):
     """A running record of one library's allocations and frees. It holds a bounded number of them."""
 
     is_complete: bool  # False once it has missed any
+    arrays: Mapping[tuple[int, int], ArrayInfo] = {}  # those that it has seen, by address and rounded size
 
     def is_filling(self) -> bool:
         """Says whether `take` should be called soon. Both are called from another thread."""
@@ -64,6 +72,21 @@ class QueueTracer(Tracer):
         # The code objects are kept, since their ids are in the keys.
         self._stacks: dict[tuple[int, ...], tuple[Stack, list[CodeType]]] = {}
         self._frame_count = 0
+        self._arrays: dict[tuple[int, int], ArrayInfo] = {}
+        self.arrays = self._arrays
+        self._looked_at: set[tuple[int, int]] = set()  # by the id of the stack, and the size
+
+    def array_of(self, value: object) -> tuple[int, ArrayInfo] | None:
+        """Gives the address of a value's allocation, with its type and shape, if it is an array."""
+        return None
+
+    def _note_arrays(self) -> None:
+        """Notes the arrays in the running functions' variables, since an allocation has no shape itself."""
+        for frame in islice(frames_from(sys._getframe(3)), _FRAMES_LOOKED_AT):
+            for address, array in filter(None, map(self.array_of, frame_locals(frame).values())):
+                self._arrays[address, array.size_bytes + -array.size_bytes % _BLOCK] = array
+            if frame.f_code.co_name == "<module>":
+                return
 
     def note(self, ordinal: int, address: int, delta: int) -> None:
         if len(self._events) >= MAX_EVENTS:
@@ -72,6 +95,9 @@ class QueueTracer(Tracer):
         time_ns = time.time_ns()
         stack = self._stack() if delta > 0 else ()
         self._events.append((time_ns, ordinal, address, delta, stack))
+        if delta >= _WORTH_A_LOOK and len(self._looked_at) < _MOST_LOOKS and (id(stack), delta) not in self._looked_at:
+            self._looked_at.add((id(stack), delta))
+            self._note_arrays()
 
     def _stack(self) -> Stack:
         """Gives the stack of the allocation. Line numbers are slow to read, so it is known by its instructions."""
@@ -114,6 +140,11 @@ class Purpose(NamedTuple):
     is_compiled: bool = False
     is_for_weights: bool = False  # a model is being built or moved
     is_for_all_weights: bool = False  # an optimiser is updating all weights at once
+    is_for_cache: bool = False  # a KV cache is being filled
+    may_be_workspace: bool = False  # it is a convolution's, if it is freed before anything else is allocated
+    is_in_layer: bool = False  # one of the library's own, which takes one input
+    is_attention: bool = False
+    is_softmax: bool = False
 
 
 class ModuleName(NamedTuple):
@@ -136,7 +167,7 @@ class Training(Protocol):
         """Lists an optimiser's arrays, without the weights."""
 
     def on_new_state(self, optimiser: Any, made: Callable[[Any], None]) -> Callable[[], None] | None:
-        """Has `made` called with each array of the state that an optimiser's next step makes.
+        """Has `made` called with each array of the state that an optimiser makes or loads from now on.
 
         It gives the function that calls this off, or None if the optimiser has all its state.
         """

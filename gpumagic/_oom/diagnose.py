@@ -1,28 +1,36 @@
-"""Says why an allocation failed, and what would make room."""
+"""Makes the note after an out-of-memory error: it finds the room, has the facts gathered, and has them judged."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from gpumagic._device.protocols import Unavailable
+from gpumagic._diagnosis.diagnose import conclude
 from gpumagic._freeing.checks import lack_of_host_ram
-from gpumagic._freeing.plan import Request
-from gpumagic._heap.roots import Namespace, least_worth_dropping
+from gpumagic._freeing.plan import Request as ResetRequest
+from gpumagic._heap.roots import Namespace
+from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation
-from gpumagic._oom.failed_call import Replaced, failed_call, replaced_values, with_causes
+from gpumagic._moving.spilling.switch import largest_reserve, usual_reserve
+from gpumagic._oom.facts import Failure, Gathering
+from gpumagic._oom.failed_call import failed_call, failed_results, frames_of, replaced_value, with_causes
+from gpumagic._oom.request import array_asked_for
 from gpumagic._process.runtime import Runtime
+from gpumagic._records.diagnosis import Conclusion
 from gpumagic._records.explanations import FailedCall, OutOfMemory
-from gpumagic._records.kinds import Kind, Role
+from gpumagic._records.facts import Facts, Request, Use
+from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, size_of_rows
-from gpumagic._records.messages import Code, Message
+from gpumagic._records.messages import NOTHING, Code, Message
 from gpumagic._reset.run import run_dry
 from gpumagic._reset.survey import take_survey
+from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.take import RawSnapshot
-from gpumagic._snapshot.training import worth_offloading
-from gpumagic._wording import oom_causes
+from gpumagic._wording import oom_notes
 
 _MOST_CONTEXT_BYTES = 2**30
-_LEFTOVERS = (Kind.OUTPUT, Kind.FFT_PLANS, Kind.GARBAGE)
+_MORE_THAN_MISSING = 1.3  # for the gaps in a reserve, and its part for small requests
 
 
 def find_failed_allocation(runtime: Runtime, error: BaseException | None) -> FailedAllocation | None:
@@ -38,118 +46,19 @@ def find_failed_allocation(runtime: Runtime, error: BaseException | None) -> Fai
     return None
 
 
-def diagnose(
-    runtime: Runtime, namespace: Namespace, error: BaseException, failed: FailedAllocation, *, is_trial: bool = False
-) -> OutOfMemory:
-    """Explains an error. One that `is_trial`, of `--fit`, has had the smallest batch, and keeps no traceback."""
-    calls: dict[int | None, FailedCall] = {}
-    movable: dict[int | None, list[tuple[str, int]]] = {}
+@dataclass
+class _Findings:
+    """What is read while the snapshot has the user's objects."""
 
-    def read_calls(ownership: Ownership, raw_snapshot: RawSnapshot) -> None:
-        for ledger in raw_snapshot.ledgers:
-            ordinal = ledger.gpu.cuda_index
-            if ordinal is not None:
-                calls[ordinal] = failed_call(ownership, error, ordinal)
-                movable[ordinal] = worth_offloading(ownership, ordinal)
-
-    request = Request(dry_run=True)
-    survey = take_survey(runtime, namespace, request)
-    plan, raw_snapshot, forecasts = run_dry(runtime, namespace, request, survey, read_calls)
-    gpus = list(zip(raw_snapshot.ledgers, forecasts, strict=True))
-    named = [(ledger, forecast) for ledger, forecast in gpus if ledger.gpu.cuda_index == failed.ordinal]
-    if not gpus:
-        return OutOfMemory(failed.library, failed.size, None, 0, tuple(_without_a_context(runtime)))
-    ledger, forecast = min(named or gpus, key=lambda pair: _free_bytes(pair[0]))
-    call = calls.get(ledger.gpu.cuda_index, FailedCall())
-    replaced = list(replaced_values(runtime, error, ledger, namespace.roots().users_modules))
-    # What a trial has made is gone afterwards, and so cannot be offloaded.
-    to_offload = [] if plan.graphs or plan.threads or is_trial else movable.get(ledger.gpu.cuda_index, [])
-    causes = tuple(_causes(failed, ledger, call, replaced, to_offload, is_trial))
-    reclaimable = max(0, forecast.freed_bytes - call.size_bytes) if is_trial else forecast.freed_bytes
-    return OutOfMemory(failed.library, failed.size, ledger, reclaimable, causes, call)
+    ledger: Ledger
+    facts: Facts
+    call: FailedCall
+    limit: str
+    failed_results: list[str]
 
 
 def _free_bytes(ledger: Ledger) -> int:
     return ledger.memory.free_bytes if ledger.memory else 0
-
-
-def _without_a_context(runtime: Runtime) -> Iterator[Message]:
-    with suppress(Unavailable):
-        for gpu in runtime.gpu_monitor.gpus():
-            memory = runtime.gpu_monitor.memory(gpu)
-            if memory and memory.used_bytes > memory.free_bytes:
-                yield oom_causes.others_fill_the_gpu(size=memory.used_bytes, gpu=gpu.label)
-
-
-def _causes(
-    failed: FailedAllocation,
-    ledger: Ledger,
-    call: FailedCall,
-    replaced: Sequence[Replaced],
-    to_offload: Sequence[tuple[str, int]],
-    is_trial: bool,
-) -> Iterator[Message]:
-    asked = failed.size
-    memory = ledger.memory
-    limit = failed.limit_bytes
-    context = size_of_rows(row for row in ledger.rows if row.kind == Kind.OUTSIDE)
-    if asked and memory:
-        most = memory.used_bytes + memory.free_bytes - min(context, _MOST_CONTEXT_BYTES)
-        if asked > most:
-            yield oom_causes.larger_than_the_gpu(size=most)
-            return
-    stuck = [row for row in ledger.rows if row.kind == Kind.STUCK and row.name.startswith(failed.library)]
-    cached = size_of_rows(stuck) if failed.cached_bytes is None else failed.cached_bytes
-    free = _free_bytes(ledger)
-    others = _held_by_others(ledger)
-    # Once its fraction has been set, some releases of PyTorch name a limit even if that is the whole GPU.
-    is_whole_gpu = memory and limit and limit >= (memory.used_bytes + memory.free_bytes) * 0.99
-    if limit and asked and not is_whole_gpu:
-        room = max(0, limit - (failed.live_bytes or ledger.live_bytes) - cached)
-        if room < asked:
-            yield oom_causes.pool_limit(library=failed.library, size=limit, setting=failed.limit_name)
-        # What others give back is of use only up to the limit.
-        others = min(others, max(0, room - free))
-        free = min(free, room)
-    if asked:
-        missing = max(1, asked - free)
-    else:
-        total = memory.total_bytes if memory else 0
-        missing = max(1, total // 10)
-    # A call that was building something up was probably not about to finish, so room for one request is no cure.
-    needed = missing + call.size_bytes
-    is_pass = bool(call.module or call.activation_bytes)
-    to_free = needed if is_pass else missing
-    causes = list(_in_other_processes(ledger, others >= needed))
-    causes += _in_this_process(failed, ledger, replaced, to_free)
-    if min(cached, size_of_rows(stuck)) >= needed:
-        pinned = max(stuck, key=lambda row: row.size_bytes or 0).detail
-        can_compact = any(row.advice.code is Code.COMPACTING_HELPS for row in stuck)
-        causes.append(
-            oom_causes.fragmentation(
-                size=size_of_rows(stuck),
-                pinned=pinned,
-                can_compact=can_compact,
-                can_expand=failed.can_expand,
-            )
-        )
-    if causes:
-        yield from causes
-        return
-    if is_trial:
-        yield oom_causes.NO_VALUE_FITS
-    else:
-        yield oom_causes.PASS_DOES_NOT_FIT if is_pass else oom_causes.DOES_NOT_FIT
-    large_enough = [(name, size) for name, size in to_offload if size >= to_free]
-    if large_enough:
-        name, size = large_enough[0]
-        if not lack_of_host_ram(size):
-            yield oom_causes.offloading_is_enough(name=name, size=size, needs_reset=call.size_bytes >= 2**20)
-    tenth_of_call = call.size_bytes // 10
-    if tenth_of_call > 0 and max(others, cached) >= max(missing, tenth_of_call):
-        others = others if others >= missing else 0
-        cached = cached if cached >= missing else 0
-        yield oom_causes.enough_for_the_request(others=others, stuck=cached, taken=call.size_bytes)
 
 
 def _held_by_others(ledger: Ledger) -> int:
@@ -158,34 +67,153 @@ def _held_by_others(ledger: Ledger) -> int:
     return sum(process.size_bytes or 0 for process in ledger.other_processes or ())
 
 
-def _in_other_processes(ledger: Ledger, would_fit: bool) -> Iterator[Message]:
-    if would_fit and ledger.process_bytes is None and ledger.memory:
-        yield oom_causes.used_outside_our_pools(size=ledger.memory.used_bytes - size_of_rows(ledger.rows))
-    elif would_fit:
-        children = sum(process.size_bytes or 0 for process in ledger.other_processes or () if process.is_child)
-        yield oom_causes.other_processes(size=_held_by_others(ledger), of_children=children)
+class _Room:
+    """What a library could have had in use on a GPU, with all else that is live there."""
+
+    def __init__(self, failed: FailedAllocation, counters: GpuCounters, ledger: Ledger) -> None:
+        own = [pool for pool in counters.pools if pool.library == failed.library]
+        self.own_live_bytes = sum(pool.needed_bytes for pool in own)
+        cached = sum(pool.reserved_bytes - pool.live_bytes for pool in own)
+        self.size = ledger.live_bytes + cached + _free_bytes(ledger) if ledger.memory else None
+        self.limit = ""
+        self._under_limit: int | None = None
+        if failed.limit_bytes:
+            limited = failed.limit_bytes + ledger.needed_bytes - self.own_live_bytes
+            self._under_limit = max(0, limited - (self.size or limited))
+            if self.size is None or limited < self.size:
+                self.size = limited
+                self.limit = failed.limit_name
+
+    def usable(self, size: int) -> int:
+        """Says how much of some memory that is given back would be of use."""
+        return size if self._under_limit is None else min(size, self._under_limit)
 
 
-def _in_this_process(
-    failed: FailedAllocation, ledger: Ledger, replaced: Sequence[Replaced], missing: int
-) -> Iterator[Message]:
-    rows = [row for row in ledger.rows if (row.size_bytes or 0) >= least_worth_dropping(row.kind)]
-    leftovers = [row for row in rows if row.kind in _LEFTOVERS]
-    size = size_of_rows(leftovers)
-    for old in replaced:
-        if old.size >= missing:
-            yield oom_causes.old_value_alive(old.name, old.size, old.advice)
-        elif size < missing <= size + old.size:
-            yield oom_causes.two_steps(size, old.name, old.size, old.advice)
-    if size >= missing:
-        names = [row.name for row in leftovers if row.kind != Kind.GARBAGE]
-        yield oom_causes.leftovers(size=size, names=names, has_garbage=len(names) < len(leftovers))
-    for row in rows:
-        graphs = sum(share.size_bytes for share in row.roles if share.role == Role.AUTOGRAD_GRAPH)
-        if graphs >= missing and row.advice.code is Code.KEEPS_A_GRAPH:
-            yield oom_causes.graphs_are_kept(name=row.name, size=graphs, advice=row.advice)
-        row_size = row.size_bytes or 0
-        if row.kind == Kind.CACHE and row_size >= missing and not row.name.startswith(failed.library):
-            yield oom_causes.other_librarys_cache(
-                library=failed.library, cache=row.name, size=row_size, advice=row.advice
-            )
+def _request(failed: FailedAllocation, ledger: Ledger) -> Request:
+    rows = [row for row in ledger.rows if row.kind == Kind.STUCK and row.name.startswith(failed.library)]
+    return Request(
+        failed.size,
+        stuck_bytes=size_of_rows(rows) if failed.cached_bytes is None else failed.cached_bytes,
+        pinned_by=max(rows, key=lambda row: row.size_bytes or 0).detail if rows else NOTHING,
+        can_expand=failed.can_expand,
+        can_compact=any(row.advice.code is Code.COMPACTING_HELPS for row in rows),
+    )
+
+
+def _gone_bytes(failed: FailedAllocation, ledger: Ledger, room: _Room) -> int:
+    """Says how much was alive at the failure, and has been freed since."""
+    if failed.live_bytes is not None:
+        return max(0, failed.live_bytes - room.own_live_bytes)
+    # A pool empties its cache before it gives up, unless the request can never fit.
+    if not failed.size or failed.size > (room.size or 0):
+        return 0
+    rows = [row for row in ledger.rows if row.kind == Kind.CACHE and row.name.startswith(failed.library)]
+    return size_of_rows(row for row in rows if row.advice.code is Code.RESET_HELPS)
+
+
+def _read(
+    ownership: Ownership, snapshot: RawSnapshot, error: BaseException, failed: FailedAllocation, library: Library
+) -> _Findings | None:
+    gpus = list(zip(snapshot.counters.gpus, snapshot.ledgers, strict=True))
+    named = [(counters, ledger) for counters, ledger in gpus if ledger.gpu.cuda_index == failed.ordinal]
+    if not gpus:
+        return None
+    counters, ledger = min(named or gpus, key=lambda pair: _free_bytes(pair[1]))
+    ordinal = ledger.gpu.cuda_index or 0
+    room = _Room(failed, counters, ledger)
+    frames = frames_of(error)
+    array = array_asked_for(library, frames, failed.size)
+    listed_bytes = ownership.allocations.size_of(ownership.allocations.on_device(ordinal))
+    old_value = replaced_value(ownership.runtime, error, ledger, ownership.roots.users_modules)
+    failure = Failure(
+        library,
+        ordinal,
+        frames,
+        # An error that gives no size may have been for any, so it is taken to be a little more than was free.
+        failed.size or _free_bytes(ledger) + 1,
+        array,
+        _gone_bytes(failed, ledger, room),
+        max(0, ledger.live_bytes - listed_bytes),
+        ownership.runtime.live_at_start.get(ordinal, 0),
+        old_value,
+    )
+    request = replace(_request(failed, ledger), array=array)
+    had_bytes = ledger.needed_bytes + failure.gone_bytes
+    request = replace(request, would_fit=had_bytes + failure.size <= (room.size or 0))
+    caches = [row for row in ledger.rows if row.kind == Kind.CACHE and not row.name.startswith(failed.library)]
+    cache = max(caches, key=lambda row: row.size_bytes or 0, default=None)
+    facts = replace(
+        Gathering(ownership, failure).facts(room.size, request),
+        others_bytes=room.usable(_held_by_others(ledger)),
+        children_bytes=sum(process.size_bytes or 0 for process in ledger.other_processes or () if process.is_child),
+        is_others_certain=ledger.process_bytes is not None,
+        other_cache=cache and replace(cache, size_bytes=room.usable(cache.size_bytes or 0)),
+        old_value_advice=old_value.advice if old_value else NOTHING,
+    )
+    return _Findings(
+        ledger, facts, failed_call(ownership, error, ordinal), room.limit, failed_results(ownership, library)
+    )
+
+
+def diagnose(
+    runtime: Runtime, namespace: Namespace, error: BaseException, failed: FailedAllocation, *, is_trial: bool = False
+) -> OutOfMemory:
+    """Explains an error. One that `is_trial`, of `--fit`, has had the smallest batch, and keeps no traceback."""
+    library = next(library for library in runtime.libraries() if library.name == failed.library)
+    found: list[_Findings | None] = []
+
+    def read(ownership: Ownership, snapshot: RawSnapshot) -> None:
+        found.append(_read(ownership, snapshot, error, failed, library))
+
+    request = ResetRequest(dry_run=True)
+    plan, _, forecasts = run_dry(runtime, namespace, request, take_survey(runtime, namespace, request), read)
+    (findings,) = found
+    if findings is None:
+        return OutOfMemory(failed.library, failed.size, None, 0, tuple(_without_a_context(runtime)))
+    ledger = findings.ledger
+    can_offload = not (plan.graphs or plan.threads or lack_of_host_ram(ledger.live_bytes))
+    facts = replace(findings.facts, can_offload=can_offload, has_smallest_batch=is_trial)
+    conclusion = conclude(facts, findings.limit)
+    causes = list(conclusion.causes)
+    if findings.failed_results:
+        causes.append(oom_notes.failed_results(names=findings.failed_results))
+    freed = next(forecast.freed_bytes for forecast in forecasts if forecast.gpu == ledger.gpu)
+    return OutOfMemory(
+        failed.library,
+        failed.size,
+        ledger,
+        max(0, freed - findings.call.size_bytes) if is_trial else freed,
+        tuple(causes),
+        findings.call,
+        conclusion.need,
+        conclusion.remedies,
+        str(facts.request.array) if facts.request and facts.request.array else "",
+        _spilling_note(runtime, library, facts, conclusion),
+    )
+
+
+def _spilling_note(runtime: Runtime, library: Library, facts: Facts, conclusion: Conclusion) -> Message:
+    """Offers spilling where it would work, or says why it has not."""
+    obstacle = library.spiller.obstacle()
+    wanted = int(max(conclusion.missing_bytes, (facts.request and facts.request.size) or 0) * _MORE_THAN_MISSING)
+    largest = largest_reserve(runtime)
+    spilling = runtime.spilling
+    if spilling and not runtime.is_spilling_paused:
+        reason = obstacle or library.spiller.why_failed()
+        if reason:
+            return oom_notes.could_not_spill(library=library.name, reason=reason)
+        larger = min(largest, max(wanted, 2 * spilling.size))
+        return oom_notes.reserve_is_full(size=spilling.size, larger=larger if larger > spilling.size * 1.2 else None)
+    is_unbounded = any(allocation.use in (Use.GROWING, Use.KEPT_GRAPH) for allocation in facts.allocations)
+    least = conclusion.need.size_bytes - (facts.room_bytes or 0)
+    if obstacle or least > largest or (is_unbounded and wanted > largest):
+        return NOTHING
+    return oom_notes.spilling_would_work(size=None if wanted <= usual_reserve(runtime) else min(wanted, largest))
+
+
+def _without_a_context(runtime: Runtime) -> Iterator[Message]:
+    with suppress(Unavailable):
+        for gpu in runtime.gpu_monitor.gpus():
+            memory = runtime.gpu_monitor.memory(gpu)
+            if memory and memory.used_bytes > memory.free_bytes:
+                yield oom_notes.others_fill_the_gpu(size=memory.used_bytes, gpu=gpu.label)

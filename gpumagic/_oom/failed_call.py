@@ -4,14 +4,16 @@ import ast
 import heapq
 import linecache
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from traceback import walk_tb
 from types import TracebackType
 from typing import NamedTuple
 
 from gpumagic._heap.roots import frame_locals
+from gpumagic._libraries.describing import CallFrame
+from gpumagic._libraries.protocol import Library
+from gpumagic._oom.source import parsed, writes_of
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import readable_libraries
 from gpumagic._records.explanations import FailedCall, Local
@@ -22,8 +24,8 @@ from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.holders import local_in
 from gpumagic._snapshot.ownership import Holding, Ownership
 from gpumagic._snapshot.paths import Ancestry, type_name
-from gpumagic._snapshot.walk import Reach, Walker
-from gpumagic._wording import oom_causes
+from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker
+from gpumagic._wording import oom_notes
 
 _MOST_ARRAYS = 2_000
 _MOST_CAUSES = 8
@@ -36,6 +38,47 @@ def with_causes(error: BaseException | None) -> Iterator[BaseException]:
             return
         yield error
         error = error.__cause__ or error.__context__
+
+
+def frames_of(error: BaseException) -> list[CallFrame]:
+    """Lists the frames of an error and of its causes, outermost first, without the shell's and our own."""
+    frames = {frame: line for cause in with_causes(error) for frame, line in walk_tb(cause.__traceback__)}
+    return [
+        CallFrame(frame.f_code, line, frame_locals(frame))
+        for frame, line in frames.items()
+        if not str(frame.f_globals.get("__name__")).startswith(("IPython.", "gpumagic."))
+    ]
+
+
+def names_of_locals(ownership: Ownership) -> dict[AllocationId, str]:
+    """Names the local variable behind each of the largest allocations that only the traceback has."""
+    names: dict[AllocationId, str] = {}
+    for holding in ownership.holdings:
+        if holding.root.kind == Kind.TRACEBACK:
+            names |= _names_in(ownership, holding, holding.owned)
+    return names
+
+
+def _names_in(ownership: Ownership, holding: Holding, owned: frozenset[AllocationId]) -> dict[AllocationId, str]:
+    largest_first = heapq.nlargest(_MOST_ARRAYS, owned, key=ownership.allocations.sizes.__getitem__)
+    arrays = {allocation: holding.first_spans[allocation].array for allocation in largest_first}
+    ancestry = Ancestry(holding.walked, arrays.values())
+    return {allocation: local_in(ancestry.chain(array)) or "" for allocation, array in arrays.items()}
+
+
+def failed_results(ownership: Ownership, library: Library) -> list[str]:
+    """Names the variables that hold a result of the failed computation."""
+    if type(library).holds_failure is Library.holds_failure:
+        return []
+    roots = ownership.roots
+    limit = ownership.runtime.settings.walk_limit
+    walker = Walker([TypeMatcher(library.array_types)], Reach.DATA, limit, [*roots.bookkeeping, *roots.hosts])
+    variables = (root for root in roots.entries if root.kind == Kind.VARIABLE)
+    return [
+        root.name
+        for root in variables
+        if any(library.holds_failure(span.array) for span in walker.walk(root.values).spans)
+    ]
 
 
 def failed_call(ownership: Ownership, error: BaseException, ordinal: int) -> FailedCall:
@@ -57,17 +100,13 @@ def failed_call(ownership: Ownership, error: BaseException, ordinal: int) -> Fai
 
 
 def _locals(ownership: Ownership, holding: Holding, owned: frozenset[AllocationId]) -> Iterator[Local]:
-    sizes = ownership.allocations.sizes
-    largest_first = heapq.nlargest(_MOST_ARRAYS, owned, key=sizes.__getitem__)
-    arrays = {allocation: holding.first_spans[allocation].array for allocation in largest_first}
-    ancestry = Ancestry(holding.walked, arrays.values())
-    by_name: dict[str | None, list[AllocationId]] = defaultdict(list)
-    for allocation, array in arrays.items():
-        by_name[local_in(ancestry.chain(array))].append(allocation)
+    by_name: dict[str, list[AllocationId]] = defaultdict(list)
+    for allocation, name in _names_in(ownership, holding, owned).items():
+        by_name[name].append(allocation)
     for name, allocations in by_name.items():
         if not name:
             continue
-        largest = arrays[allocations[0]]
+        largest = holding.first_spans[allocations[0]].array
         library = ownership.library_of(largest)
         if library:
             yield Local(name, ownership.allocations.size_of(allocations), library.describe(largest), len(allocations))
@@ -90,7 +129,7 @@ def _module(ownership: Ownership, error: BaseException) -> str:
 class Replaced(NamedTuple):
     """A variable whose old value was alive while a failed statement built its new one."""
 
-    name: str
+    holders: Sequence[str]  # it, and the other variables that share its memory
     size: int
     advice: Message
 
@@ -99,14 +138,12 @@ def _failed_assignment(traceback: TracebackType) -> ast.Assign | ast.AnnAssign |
     code = traceback.tb_frame.f_code
     positions = islice(code.co_positions(), traceback.tb_lasti // 2, None)
     line, _, column, _ = next(positions, (None,) * 4)
-    with suppress(SyntaxError, ValueError):
-        source = "".join(linecache.getlines(code.co_filename))
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Assign | ast.AnnAssign) and line is not None and column is not None:
-                start = (node.lineno, node.col_offset)
-                end = (node.end_lineno or 0, node.end_col_offset or 0)
-                if start <= (line, column) < end:
-                    return node
+    for node in ast.walk(parsed("".join(linecache.getlines(code.co_filename)))):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and line is not None and column is not None:
+            start = (node.lineno, node.col_offset)
+            end = (node.end_lineno or 0, node.end_col_offset or 0)
+            if start <= (line, column) < end:
+                return node
     return None
 
 
@@ -131,27 +168,34 @@ def _in_frame(runtime: Runtime, traceback: TracebackType, ledger: Ledger) -> Ite
     names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
     read = {node.id for node in names if isinstance(node.ctx, ast.Load)}
     assigned = dict.fromkeys(node.id for node in names if isinstance(node.ctx, ast.Store))
+    code = traceback.tb_frame.f_code
     for name in assigned:
-        advice = oom_causes.WORK_IN_PLACE if name in read else oom_causes.delete_first(name=name)
-        if not traceback.tb_frame.f_code.co_name.startswith("<"):
-            yield Replaced(name, _local_bytes(runtime, traceback, ledger, name), advice)
+        if not code.co_name.startswith("<"):
+            advice = oom_notes.WORK_IN_PLACE if name in read else oom_notes.delete_first(names=[name])
+            yield Replaced([f"{name} in {code.co_name}"], _local_bytes(runtime, traceback, ledger, name), advice)
             continue
         for row in ledger.rows:
-            # Deleting a name frees nothing while another holds the same memory.
-            only_outputs = all(holder.startswith("Out[") for holder in row.also_held_by)
-            if row.part == "variable" and row.name == name and only_outputs:
-                if row.also_held_by and name not in read:
-                    advice = oom_causes.reset_first(name=name)
-                yield Replaced(name, row.size_bytes or 0, advice)
+            if row.part != "variable" or row.name != name:
+                continue
+            # Deleting a name frees nothing while another holds the same memory, unless the cell replaces that too.
+            others = [holder for holder in row.also_held_by if not holder.startswith("Out[")]
+            if writes_of(code).assigned.issuperset(others):
+                has_outputs = len(others) < len(row.also_held_by)
+                delete = oom_notes.reset_first if has_outputs else oom_notes.delete_first
+                advice = oom_notes.WORK_IN_PLACE if name in read else delete(names=[name, *others])
+                yield Replaced([name, *others], row.size_bytes or 0, advice)
 
 
-def replaced_values(
+def replaced_value(
     runtime: Runtime, error: BaseException, ledger: Ledger, users_modules: Collection[str]
-) -> Iterator[Replaced]:
+) -> Replaced | None:
+    """Gives the largest old value that a failed statement was replacing."""
+    found: list[Replaced] = []
     traceback = error.__traceback__
     for _ in range(_FRAMES_READ):
         if traceback is None:
             break
         if str(traceback.tb_frame.f_globals.get("__name__")) in users_modules:
-            yield from _in_frame(runtime, traceback, ledger)
+            found += _in_frame(runtime, traceback, ledger)
         traceback = traceback.tb_next
+    return max((old for old in found if old.size), key=lambda old: old.size, default=None)

@@ -84,6 +84,8 @@ class Runtime:
     # The optimisers whose state is to be offloaded when it is made, each with the function that calls that off.
     awaited_states: WeakKeyDictionary[object, Callable[[], None]] = field(default_factory=WeakKeyDictionary)
     spilling: Spilling | None = None  # while it is on
+    is_spilling_paused: bool = False
+    live_at_start: dict[int, int] = field(default_factory=dict)  # of the running cell, by device
     log: Log = field(default_factory=Log)
     # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding
     # the GIL, would freeze the process, so meanwhile no other thread may read the pools.

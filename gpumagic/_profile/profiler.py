@@ -39,6 +39,7 @@ class Options:
     is_kept: bool = True  # False if the report is only shown
     is_a_test: bool = False  # its figures decide a verdict, even with no budget
     ends_process: bool = False  # so no thread goes on after it
+    explains_budget: bool = False  # a peak above the budget gets its breakdown and remedies, even without `peak`
 
     @property
     def detail(self) -> Detail:
@@ -70,7 +71,7 @@ class Profiler(Run[Report]):
                 self._native = NativeTrace(runtime, source)
         except Unavailable as error:
             self._notes.append(report_notes.native_unavailable(reason=str(error)))
-        trace = PeakTrace(runtime, source) if options.peak else None
+        trace = PeakTrace(runtime, source, options.budget) if options.peak or options.explains_budget else None
         self._trace = trace
         with ExitStack() as self._hooks:
             if self._native:
@@ -118,8 +119,8 @@ class Profiler(Run[Report]):
             reader = self._trace.read_end if self._trace else None
             report = self.measurement.finish(options.top, reader=reader)
         if self._trace:
-            report = replace(report, gpus=tuple(map(self._trace.with_breakdown, report.gpus)))
-            self._notes += self._trace.notes
+            report = replace(report, gpus=tuple(map(self._with_breakdown, report.gpus)))
+            self._notes += self._trace.notes if options.peak else ()
         report = self._with_children(report)
         caught = sum(gpu.failed_allocations for gpu in report.gpus)
         if not succeeded:
@@ -138,6 +139,11 @@ class Profiler(Run[Report]):
         repetition = self._runs.verdict(report) if self._runs else None
         self._report = replace(report, repetition=repetition, notes=tuple(dict.fromkeys(self._notes)))
         return self._report
+
+    def _with_breakdown(self, report: GpuReport) -> GpuReport:
+        assert self._trace
+        is_wanted = self._options.peak or report.peak_live_bytes > (self._options.budget or 0)
+        return self._trace.with_breakdown(report) if is_wanted else report
 
     def budget_error(self) -> BudgetExceeded | None:
         report = self._report

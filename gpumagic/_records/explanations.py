@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import Child
+from gpumagic._records.diagnosis import Need, Remedy
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import Ledger
 from gpumagic._records.messages import NOTHING, Message
@@ -79,3 +80,7 @@ class OutOfMemory(Result):
     reclaimable_bytes: int
     causes: tuple[Message, ...]
     call: FailedCall = FailedCall()
+    need: Need | None = None
+    remedies: tuple[Remedy, ...] = ()  # all that apply, the best first
+    asked_array: str = ""  # the type and shape that the request was probably for
+    spilling: Message = NOTHING  # that spilling would work, or why it has not

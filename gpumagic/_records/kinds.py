@@ -83,6 +83,7 @@ class PeakRole(StrEnum):
     WORKSPACES = auto()
     UNNAMED = auto()
     VARIABLES = "other variables"
+    KV_CACHE = "KV cache"
     GRADIENTS = auto()
     ACTIVATIONS = auto()
     TEMPORARIES = auto()

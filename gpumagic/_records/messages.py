@@ -11,6 +11,7 @@ class Code(Enum):
     COMPACTING_HELPS = auto()
     KEEPS_A_GRAPH = auto()
     NO_ROOM = auto()
+    RESET_HELPS = auto()
     SEARCH_INCOMPLETE = auto()
 
 

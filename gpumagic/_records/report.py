@@ -5,6 +5,7 @@ from typing import Literal
 
 from gpumagic._records.base import Result
 from gpumagic._records.devices import Child, Gpu, Host
+from gpumagic._records.diagnosis import Need, Remedy
 from gpumagic._records.kinds import Kind, Method, Part, PeakRole, Phase
 from gpumagic._records.ledger import Item, Ledger
 from gpumagic._records.messages import NOTHING, Message
@@ -74,8 +75,11 @@ class Breakdown:
     lines: tuple[PeakLine, ...]
     timeline: tuple[Series, ...]
     growth: tuple[Accumulation, ...]
-    advice: tuple[Message, ...] = ()
+    advice: tuple[Message, ...] = ()  # what is amiss, beside the remedies
     timeline_steps: tuple[int, ...] = ()  # the step of each figure of a series; 0 outside any
+    arrays: tuple[Item, ...] = ()  # the largest things at the peak whose type and shape are known, alike ones together
+    remedies: tuple[Remedy, ...] = ()  # all that apply, the best first
+    need: Need | None = None  # set where the peak is above a budget
 
 
 @dataclass(frozen=True)

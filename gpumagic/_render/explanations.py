@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from gpumagic._core.units import format_count, format_size
-from gpumagic._records.explanations import Chain, Condition, Explanation, FailedCall, HolderPart, OutOfMemory
+from gpumagic._records.explanations import Chain, Condition, Explanation, HolderPart, OutOfMemory
 from gpumagic._records.kinds import Kind, Role
-from gpumagic._records.ledger import LIVE_PARTS
 from gpumagic._records.messages import Code
-from gpumagic._render.ledger import children_sections, free_fact, line_of
+from gpumagic._render.ledger import children_sections
+from gpumagic._render.out_of_memory import note_sections
 from gpumagic._render.view import Line, Section, view
-from gpumagic._wording import oom_causes
 
 _CONDITIONS = 5
 _HOLDERS = 3
@@ -114,39 +113,6 @@ def _holder_sections(explanation: Explanation) -> list[Section]:
     return [inside, Section(facts=facts, lines=lines, notes=notes)]
 
 
-def _call_lines(call: FailedCall) -> Iterator[tuple[int, Line]]:
-    size = call.activation_bytes
-    if size:
-        detail = "saved for backward"
-        if call.graph_holder:
-            detail += f", most through {call.graph_holder}"
-        yield size, Line(format_size(size), "activations", detail, part="hidden")
-    for local in call.locals[:_HOLDERS]:
-        detail = local.largest_array
-        if local.arrays > 1:
-            detail += f" and {local.arrays - 1:,} more"
-        yield local.size_bytes, Line(format_size(local.size_bytes), local.name, detail, part="hidden")
-    rest = call.size_bytes - size - sum(local.size_bytes for local in call.locals[:_HOLDERS])
-    if rest > 0:
-        yield rest, Line(format_size(rest), "other locals", "of the failed call", part="hidden")
-
-
 @view.register
 def _(note: OutOfMemory) -> list[Section]:
-    module = f" in {note.call.module}" if note.call.module else ""
-    facts = [f"{note.library} asked for {format_size(note.asked_bytes)}{module}"] if note.asked_bytes else []
-    ledger = note.ledger
-    if ledger is None:
-        return [Section("Out of GPU memory", facts, notes=note.causes)]
-    if ledger.process_bytes is None and ledger.memory:
-        facts.append(f"the whole GPU holds {format_size(ledger.memory.used_bytes)}")
-    else:
-        facts.append(f"this process holds {format_size(ledger.process_bytes)}")
-    rows = [row for row in ledger.rows if row.part in LIVE_PARTS and row.kind != Kind.TRACEBACK]
-    rows.sort(key=lambda row: -(row.size_bytes or 0))
-    sized = [(row.size_bytes or 0, line_of(row, format_size(row.size_bytes))) for row in rows[:_HOLDERS]]
-    sized += _call_lines(note.call)
-    sized.sort(key=lambda pair: -pair[0])
-    lines = [line for _, line in sized]
-    notes = [*note.causes, oom_causes.reset_would_free(note.reclaimable_bytes)]
-    return [Section(f"Out of memory on {ledger.gpu.label}", facts + free_fact(ledger), lines=lines, notes=notes)]
+    return note_sections(note)

@@ -1,13 +1,13 @@
 """The view of what --fit found."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import pairwise
 from operator import attrgetter
 
 from gpumagic._core.units import format_size
 from gpumagic._records.fit import Fit, Trial, Verdict
 from gpumagic._render.ledger import no_gpu_section
+from gpumagic._render.out_of_memory import note_sections
 from gpumagic._render.view import Grid, Section, view
 
 
@@ -147,6 +147,5 @@ def _(fit: Fit) -> list[Section]:
     sections = [_answer(fit), Section(grid=_grid(fit), notes=list(_notes(fit)))]
     if fit.diagnosis:
         smallest = min(trial.value for trial in fit.trials if trial.ran_out and trial.seconds is None)
-        note, *rest = view(fit.diagnosis)
-        sections += [replace(note, title=f"{note.title} with {fit.name} = {smallest:,}"), *rest]
+        sections += note_sections(fit.diagnosis, condition=f" with {fit.name} = {smallest:,}")
     return sections

@@ -32,6 +32,7 @@ PART_COLOURS = {
     PeakRole.OPTIMISER_STATE: "#9c6b4e",
     PeakRole.ACTIVATIONS: "#e0533d",
     PeakRole.TEMPORARIES: "#d9c93a",
+    PeakRole.KV_CACHE: "#d98fb8",
     PeakRole.WORKSPACES: "#5b7f2b",
 }
 _PART_LABELS = {"variable": "variables", "hidden": "held by no variable", "outside": "outside the pools"}
@@ -177,7 +178,7 @@ def _grid(grid: Grid) -> str:
             shown += f'<{tag} style="{_CELL};{css}">{content}</{tag}>'
         return f'<tr style="background:none">{shown}</tr>'
 
-    head = row("th", grid.headings)
+    head = row("th", grid.headings) if any(grid.headings) else ""
     body = "".join(row("td", cells) for cells in grid.rows)
     return f'<table style="{_TABLE}">{head}{body}</table>'
 
@@ -200,6 +201,8 @@ def _section(section: Section) -> str:
     heading = heading_of(section.title, section.facts)
     notes = "".join(f'<div style="margin-top:2px">{_with_code(note)}</div>' for note in section.notes)
     body = _bar(section.bar) + _chart(section.chart)
+    if section.code:
+        body += f'<pre style="margin:2px 0;padding:4px 8px;overflow:auto;white-space:pre">{escape_markup(section.code)}</pre>'
     if section.grid:
         body += _grid(section.grid)
     if section.folded:

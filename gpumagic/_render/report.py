@@ -30,10 +30,14 @@ from gpumagic._render.ledger import (
     notes_of,
     title_of,
 )
+from gpumagic._render.remedies import code_sections, remedy_sections
 from gpumagic._render.view import Column, Grid, Line, Section, view
 
 _PHASES = {Phase.FORWARD: "the forward pass", Phase.BACKWARD: "the backward pass", Phase.OPTIMISER: "the optimiser"}
 _SHARES = 3
+_ARRAYS = 3
+# Less than one part in so many of the peak is left out.
+_LEAST_ROW, _LEAST_ARRAY = 100, 20
 _LIBRARY_LINES = 5
 _LONGEST_SOURCE = 90
 _FUNCTIONS = 2
@@ -75,7 +79,7 @@ def _row(line: PeakLine, indent: str = "") -> tuple[str, str, str]:
 
 def _rows(breakdown: Breakdown, top: int) -> Iterator[tuple[str, str, str]]:
     def is_large(line: PeakLine) -> bool:
-        return line.size_bytes * 200 >= breakdown.size_bytes
+        return _is_worth_a_row(line.size_bytes, breakdown)
 
     total = sum(line.size_bytes for line in breakdown.lines)
     for line in filter(is_large, breakdown.lines[:top]):
@@ -112,20 +116,41 @@ def _timeline(breakdown: Breakdown) -> Iterator[Column]:
         yield Column(step or "in use", list(zip(roles, sizes, strict=True)), tick)
 
 
-def breakdown_sections(breakdown: Breakdown, gpu: Gpu, top: int) -> Iterator[Section]:
+def peak_sections(breakdown: Breakdown, gpu: Gpu, top: int, diagnosis: Sequence[Section] = ()) -> Iterator[Section]:
+    """Shows what a peak was made of. The `diagnosis` comes before the details."""
     title = f"Peak {format_size(breakdown.size_bytes)} on {gpu.label}"
     timeline = list(_timeline(breakdown))
     when = _when(breakdown)
     facts = [when] if when else []
-    chart = timeline if len(timeline) > 1 else ()
-    yield Section(title, facts, chart=chart, lines=list(map(_part, breakdown.parts)))
+    if breakdown.need:
+        facts.insert(0, f"{format_size(breakdown.size_bytes - (breakdown.need.room_bytes or 0))} above the budget")
+    yield Section(title, facts)
+    yield from diagnosis
+    parts = [part for part in breakdown.parts if _is_worth_a_row(part.size_bytes, breakdown)]
+    yield Section(chart=timeline if len(timeline) > 1 else (), lines=list(map(_part, parts)))
+    arrays = [array for array in breakdown.arrays[:_ARRAYS] if array.size_bytes * _LEAST_ARRAY >= breakdown.size_bytes]
+    if arrays:
+        rows = [(format_size(array.size_bytes), array.detail, array.path) for array in arrays]
+        yield Section(grid=Grid(("at the peak", "largest arrays", ""), ">`<", rows))
     rows = list(_rows(breakdown, top))
     if rows:
         yield Section(grid=Grid(("at the peak", "made by", ""), ">`~", rows))
-    notes = [_growth(growth, breakdown.steps) for growth in breakdown.growth]
-    notes += breakdown.advice
+
+
+def breakdown_sections(breakdown: Breakdown, gpu: Gpu, top: int) -> Iterator[Section]:
+    yield from peak_sections(breakdown, gpu, top, list(_diagnosis(breakdown)))
+    yield from code_sections(breakdown.remedies)
+
+
+def _is_worth_a_row(size: int, breakdown: Breakdown) -> bool:
+    return size * _LEAST_ROW >= breakdown.size_bytes
+
+
+def _diagnosis(breakdown: Breakdown) -> Iterator[Section]:
+    notes = [*(_growth(growth, breakdown.steps) for growth in breakdown.growth), *breakdown.advice]
     if notes:
         yield Section(notes=notes)
+    yield from remedy_sections(breakdown.remedies, is_lower_bound=False)
 
 
 def lines_section(lines: Sequence[SourceLine]) -> Section:
@@ -243,20 +268,30 @@ def _section(report: GpuReport, top: int) -> Section:
     facts = [f"this process {start}{_total(report)}", _peak(report)]
     if (report.peak_process_bytes or 0) > max(before or 0, after or 0):
         facts.append(f"process peak {format_size(report.peak_process_bytes)} (sampled)")
-    lines = change_lines(report.changes, top)
     facts += free_fact(report.after)
-    return Section(title_of(report.gpu), facts, bar_of(report.after.rows), lines, notes_of(report.after))
+    changes = report.changes
+    if report.breakdown:
+        changes = tuple(change for change in changes if _is_worth_a_row(abs(change.delta_bytes), report.breakdown))
+    notes = notes_of(report.after) if _others_matter(report) else report.after.notes
+    bar = () if report.breakdown else bar_of(report.after.rows)
+    return Section(title_of(report.gpu), facts, bar, change_lines(changes, top), notes)
+
+
+def _others_matter(report: GpuReport) -> bool:
+    """Says whether the GPU is so full that the code could not take as much again."""
+    memory = report.after.memory
+    return memory is None or memory.free_bytes < max(report.peak_live_bytes, memory.total_bytes // 10)
 
 
 @view.register
 def _(report: Report) -> list[Section]:
     if not (report.gpus or report.children):
         return [no_gpu_section(report.no_gpu_reason), *host_only(report)]
-    sections = []
+    sections: list[Section] = []
     for gpu in report.gpus:
-        sections.append(_section(gpu, report.top))
         if gpu.breakdown:
             sections += breakdown_sections(gpu.breakdown, gpu.gpu, report.top)
+        sections.append(_section(gpu, report.top))
         if gpu.lines:
             sections.append(lines_section(gpu.lines))
     return [*sections, *children_sections(report.children, report.top), *host_only(report)]

@@ -37,16 +37,18 @@ def _padded(text: str, style: str, width: int) -> str:
 
 
 def _grid(grid: Grid) -> Iterator[str]:
-    rows = [list(map(_cell, row, grid.styles)) for row in (grid.headings, *grid.rows)]
+    shown = (grid.headings, *grid.rows) if any(grid.headings) else grid.rows
+    rows = [list(map(_cell, row, grid.styles)) for row in shown]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(["", *map(_padded, row, grid.styles, widths)]).rstrip()
 
 
 def _section(section: Section) -> Iterator[str]:
-    heading = " · ".join(filter(None, [section.title, *section.facts]))
+    heading = " · ".join(filter(None, [section.title, *(fact.replace("`", "") for fact in section.facts)]))
     if heading:
         yield heading
+    yield from section.code.splitlines()
     if section.chart:
         yield _chart(section.chart)
     if section.grid:

@@ -24,7 +24,7 @@ class Line:
 class Grid:
     """A table within a section."""
 
-    headings: Sequence[str]
+    headings: Sequence[str]  # all empty for a table without any
     styles: str  # for each column: ">" for a figure, "`" for a name, "~" for source code and "<" for a note
     rows: Sequence[Sequence[str]]
 
@@ -54,6 +54,7 @@ class Section:
     chart: Sequence[Column] = ()
     grid: Grid | None = None
     folded: "Section | None" = None  # only HTML has it, and opens it by its title
+    code: str = ""  # to be pasted
     widest_name: int = 28  # in text, a name with more characters juts out of its column
 
 
@@ -78,4 +79,7 @@ def outside_ipython(sections: Iterable[Section]) -> Iterator[Section]:
     for section in sections:
         lines = [replace(line, advice=_for_a_program(line.advice)) for line in section.lines]
         notes = list(filter(None, map(_for_a_program, section.notes)))
-        yield replace(section, lines=lines, notes=notes)
+        grid = section.grid and replace(
+            section.grid, rows=[list(map(_for_a_program, row)) for row in section.grid.rows]
+        )
+        yield replace(section, lines=lines, notes=notes, grid=grid)

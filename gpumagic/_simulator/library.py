@@ -15,6 +15,7 @@ from gpumagic._libraries.protocol import Allocator, Libraries, Library
 from gpumagic._libraries.readings import FailedAllocation, Findings, Pool, Span
 from gpumagic._libraries.tracing import MAX_EVENTS, Event, Meaning, QueueTracer, Stack, Tracer, stack_from
 from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
+from gpumagic._records.facts import ArrayInfo
 from gpumagic._simulator.arrays import ndarray
 from gpumagic._simulator.driver import OutOfMemoryError, PoolBlock, this_pool
 
@@ -98,11 +99,18 @@ class _Watch(Watch):
         return {0: Activity(self._rise, True, self._allocated, self._events)} if self._moved else {}
 
 
+def _array_info(array: Any) -> ArrayInfo:
+    return ArrayInfo(str(array._values.dtype), array._values.shape, array._values.itemsize)
+
+
 class _Tracer(QueueTracer):
     def __init__(self) -> None:
         super().__init__()
         self._listener = partial(self.note, 0)
         this_pool().listeners.append(self._listener)
+
+    def array_of(self, value: object) -> tuple[int, ArrayInfo] | None:
+        return (value._block.address, _array_info(value)) if type(value) is ndarray else None
 
     def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
         this_pool().spiller.pool.note_frees()
@@ -160,6 +168,9 @@ class SimulatedLibrary(Library):
 
     def describe(self, array: Any) -> str:
         return f"{_NAME} {array._values.dtype} {array._values.shape}"
+
+    def array_info(self, array: Any) -> ArrayInfo:
+        return _array_info(array)
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
         pool = this_pool()

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from gpumagic._heap.objects import program_roots, tracked_instances
 from gpumagic._heap.roots import Namespace, Root
+from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import Link, Span
 from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import readable_libraries
 from gpumagic._records.explanations import Chain, Condition, Explanation
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.ledger import HOLDER_PARTS, size_of_rows
+from gpumagic._records.messages import Message
 from gpumagic._snapshot.allocations import AllocationId, id_of, ids_of
 from gpumagic._snapshot.holder_rows import advice_for, path_along
 from gpumagic._snapshot.holders import GARBAGE, NATIVE, name_holder
@@ -94,6 +96,7 @@ class Subject(NamedTuple):
     indirect: Set[AllocationId] = frozenset()
     positions: Mapping[AllocationId, Position] = {}
     ran_out: bool = False
+    notes: Sequence[Message] = ()
 
     def __bool__(self) -> bool:
         return bool(self.own or self.indirect)
@@ -114,7 +117,14 @@ def memory_of(runtime: Runtime, namespace: Namespace, name: str, value: object) 
         if start is not value:
             name = f"{name}.__dict__"
         positions = {} if walker.library_of(value) else positions_in(name, everything, libraries)
-        return Subject(own, indirect, positions, walker.ran_out)
+        return Subject(own, indirect, positions, walker.ran_out, list(_notes_on_model(libraries, name, value)))
+
+
+def _notes_on_model(libraries: Sequence[Library], name: str, value: object) -> Iterator[Message]:
+    for library in libraries:
+        if library.describer and library.training and issubclass(type(value), library.training.module_type):
+            for path in library.describer.buffers_in_graphs(value)[:1]:
+                yield report_notes.buffer_in_a_graph(path=name + path)
 
 
 def explain_row(ownership: Ownership, name: str) -> Explanation | frozenset[AllocationId] | None:
@@ -169,7 +179,7 @@ def explain_memory(ownership: Ownership, namespace: Namespace, name: str, subjec
         names = () if allocation in findings.in_doubt else tuple(findings.roots[allocation])
         sizes[names] += size
     conditions = tuple(Condition(size, roots) for roots, size in sizes.most_common() if roots)
-    notes = []
+    notes = list(subject.notes)
     if findings.ran_out or subject.ran_out:
         notes.append(report_notes.MORE_HOLDERS_POSSIBLE)
     if ownership.threads:

@@ -141,3 +141,14 @@ def deleted_unseen(cached: int) -> Message:
         return Message(fact)
     fact += f" It may be in the {format_size(cached)} of cache"
     return Message(f"{fact}, which `%gpureset` gives back.", in_a_program=f"{fact}.")
+
+
+def one_step_stands_out(step: int, others: int) -> Message:
+    return Message(f"Only step {step:,} goes this high. The others peak at {format_size(others)} at most.")
+
+
+def buffer_in_a_graph(path: str) -> Message:
+    return Message(
+        f"The buffer {path} is part of an autograd graph, which grows with each update of it. "
+        "Update it under `torch.no_grad()`, or from `.detach()`."
+    )

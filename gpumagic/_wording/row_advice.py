@@ -4,6 +4,7 @@ from gpumagic._records.messages import Code, Message
 
 RESET_FREES = Message(
     "`%gpureset` gives this back",
+    Code.RESET_HELPS,
     in_a_program="`gpumagic.reset()` gives this back",
     on_a_cluster="`%gpureset --dask` gives this back",
 )

@@ -76,10 +76,13 @@ def test_fit_does_not_spill(shell):
     shell.run("%%gpumem --fit size -o fit\nmib(size);")
     assert 90 <= shell.user_ns["fit"].value <= 100
     assert "spilled to host RAM" in shell.run("mib(300);")
+    shell.run("%gpuspill off")
+    shell.run("%%gpumem --fit size -o fit\nwith gpumagic.spill(): mib(size)")
+    assert 90 <= shell.user_ns["fit"].value <= 100
 
 
 def test_a_lasting_spill_says_what_to_do(shell, monkeypatch):
-    monkeypatch.setattr("gpumagic._moving.spilling.watch._STEADY_SECONDS", 0.2)
+    monkeypatch.setattr("gpumagic._moving.spilling.tally._STEADY_SECONDS", 0.2)
     shell.run(f"{FILL}\n%gpuspill on\nimport time")
     text = shell.run("for _ in range(30): mib(300); time.sleep(0.05)")
     assert re.search(r"is spilling to host RAM(?s:.*)keeps spilling.*Interrupt.*--peak(?s:.*)It kept spilling", text)
@@ -115,7 +118,8 @@ def test_the_function_puts_the_state_back(shell):
     assert shell.user_ns["spilled"].report.spilled_bytes == 300 * MIB
     assert "Spilling is off" in shell.run("%gpuspill")
     shell.run("%gpuspill 128MiB")
-    assert "spilled to host RAM" in shell.run("with gpumagic.spill('1GiB'): mib(300)")
+    assert "spilled to host RAM" in shell.run("with gpumagic.spill('1GiB') as spilled: mib(400)")
+    assert shell.user_ns["spilled"].report.spilled_bytes == 400 * MIB
     assert "a reserve of 128 MiB" in shell.run("%gpuspill")
 
 
@@ -171,6 +175,12 @@ def test_many_small_cupy_arrays_spill_and_reuse_their_pages(limited):
     kernel.run("for _ in range(8): parts = [filled(2**16, seed) for seed in range(1000)]")
     assert kernel.value("digest(*parts[-3:]) == digest(*(filled(2**16, seed) for seed in (997, 998, 999)))")
     assert in_host_ram(kernel) == {"parts": 62}
+
+
+def test_small_results_do_not_pin_the_pages_of_temporaries(limited):
+    limited.run("full = cp.empty(64 * MIB, 'u1')")
+    limited.run("kept = [(cp.empty(2**18, 'u1'), cp.empty(4, 'u1'))[1] for _ in range(2000)]")
+    assert in_host_ram(limited) == {"kept": 1}
 
 
 def test_an_exported_array_stays_in_host_ram(limited):

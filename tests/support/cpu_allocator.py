@@ -52,19 +52,28 @@ class Allocator(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         result = function(*arguments, **keywords or {})
+        missing_bytes = self.count(result)
+        if not missing_bytes:
+            return result
+        live_bytes = self.sizes["current"]
+        del result
+        raise torch.OutOfMemoryError(
+            f"CUDA out of memory. Tried to allocate {missing_bytes} bytes. {int(self.fraction * TOTAL_BYTES)} bytes"
+            f" allowed; Of the allocated memory {live_bytes} bytes is allocated by PyTorch."
+        )
+
+    def count(self, result):
+        """Counts an operation's new tensors, and gives the size of the first that finds no room."""
         for tensor in tree_leaves(result):
             if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided:
                 storage = tensor.untyped_storage()
                 address = storage.data_ptr()
                 if address and address not in self.blocks:
-                    self.require_room(storage.nbytes())
+                    if self.sizes["current"] + storage.nbytes() > self.fraction * TOTAL_BYTES:
+                        return storage.nbytes()
                     self.note("alloc", address, storage.nbytes())
                     weakref.finalize(storage, self.note, "free_requested", address, storage.nbytes()).atexit = False
-        return result
-
-    def require_room(self, size):
-        if self.sizes["current"] + size > self.fraction * TOTAL_BYTES:
-            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+        return 0
 
     def set_fraction(self, fraction, ordinal=0):
         self.fraction = fraction
@@ -153,6 +162,7 @@ def as_torch(allocator):
         set_per_process_memory_fraction=allocator.set_fraction,
         is_current_stream_capturing=lambda: False,
         default_generators=(),
+        get_device_capability=lambda ordinal: (9, 0),
         memory_stats_as_nested_dict=lambda ordinal: core._cuda_memoryStats(ordinal),
         memory_snapshot=allocator.segments,
         empty_cache=lambda: None,

@@ -19,11 +19,12 @@ from gpumagic._libraries.cupy.parts import (
 from gpumagic._libraries.cupy.pools import NAME, Pools
 from gpumagic._libraries.cupy.rescue import CupyRescuer
 from gpumagic._libraries.cupy.spiller import CupySpiller
-from gpumagic._libraries.cupy.watch import AllocatorWatch
+from gpumagic._libraries.cupy.watch import AllocatorWatch, array_info
 from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation, Findings, Link, Pool, Span, failed_allocation_in, message_of
 from gpumagic._libraries.watching import Detail, Locator, Watch
+from gpumagic._records.facts import ArrayInfo
 from gpumagic._records.kinds import Role
 
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED")
@@ -138,6 +139,9 @@ class Adapter(Library):
         if not issubclass(type(array), ndarray):
             return "cupy memory"
         return f"cupy {ndarray.dtype.__get__(array)} {ndarray.shape.__get__(array)}"
+
+    def array_info(self, array: Any) -> ArrayInfo | None:
+        return array_info(self._cupy, array)
 
     def pools(self, ordinal: int) -> Sequence[Pool]:
         return self._pools.read(ordinal)

@@ -30,6 +30,7 @@ class CupySpiller(PoolSpiller):
         self._hooks = ExitStack()
         self._checked_bytes = 0  # the size of the pool when the GPU last had room
         self._is_full = False
+        self._failed: tuple[tuple[int, ...], int] | None = None  # the pool's state at a failure, and the request
         self._room_bytes = 0
         self._failure = ""
 
@@ -48,6 +49,7 @@ class CupySpiller(PoolSpiller):
             self._hooks.enter_context(around_calls(sys, "unraisablehook", repeat_dropped_interrupt))
         self._spilling = spilling
         self._is_full = False
+        self._failed = None
         self._wrap()
 
     @contextmanager
@@ -120,12 +122,16 @@ class CupySpiller(PoolSpiller):
 
     def _on_gpu(self, allocate: Any, pool: Any, size: int) -> Any:
         """Allocates on the GPU, or gives None if that fails or would take the headroom."""
-        # CuPy collects garbage before it gives up, which takes a fifth of a second.
-        if self._is_full and size > pool.free_bytes() + max(0, self._spare_bytes()):
+        # CuPy collects garbage before it gives up, which takes up to a fifth of a second.
+        state = pool.total_bytes(), pool.free_bytes(), pool.get_limit()
+        if self._is_full and size > pool.free_bytes() + self._growth_bytes(pool):
+            return None
+        if self._failed and self._failed[0] == state and size >= self._failed[1]:
             return None
         try:
             pointer = allocate(size)
         except MemoryError:
+            self._failed = (pool.total_bytes(), pool.free_bytes(), pool.get_limit()), size
             return None
         has_grown = pool.total_bytes() > self._checked_bytes
         if has_grown and self._spare_bytes() < 0 and not self._cuda.get_current_stream().is_capturing():
@@ -136,6 +142,11 @@ class CupySpiller(PoolSpiller):
             pointer = allocate(size)
         self._checked_bytes = pool.total_bytes()
         return pointer
+
+    def _growth_bytes(self, pool: Any) -> int:
+        """Says by how much the pool can grow."""
+        spare = max(0, self._spare_bytes())
+        return min(spare, max(0, pool.get_limit() - pool.total_bytes())) if pool.get_limit() else spare
 
     def _spare_bytes(self) -> int:
         """Says how much of the GPU is free beyond the headroom. It makes the context, if there is none yet."""
@@ -151,11 +162,11 @@ class CupySpiller(PoolSpiller):
             return None
         is_per_thread = stream.ptr == _PER_THREAD_STREAM
         key = (stream.ptr, threading.get_ident()) if is_per_thread else stream.ptr
-        room = pool.total_bytes() + max(0, self._spare_bytes())
+        room = pool.total_bytes() + self._growth_bytes(pool)
         host = self.pool.allocate(self._spilling, ordinal, key, size)
         if host is None:
             return None
-        self._room_bytes = min(room, pool.get_limit() or room)
+        self._room_bytes = room
         memory = self._cuda.UnownedMemory(host.address, host.size, host, ordinal)
         part = self._pools.parts_of(pool)[ordinal]
         host.home = Home(weakref.ref(part), is_async=False, stream_id=None if is_per_thread else stream.ptr)

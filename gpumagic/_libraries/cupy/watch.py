@@ -18,6 +18,7 @@ from gpumagic._libraries.cupy.pools import Pools, is_wrapper, unlink
 from gpumagic._libraries.spilling import HostPool
 from gpumagic._libraries.tracing import MAX_EVENTS, Event, Meaning, QueueTracer, Stack, levels_of, stack_from
 from gpumagic._libraries.watching import Activity, Detail, Locator, SiteEvent, Watch
+from gpumagic._records.facts import ArrayInfo
 
 # The wrapper costs about a microsecond, which shows only in a long loop of small operations.
 _SMALL = 2**20
@@ -59,13 +60,26 @@ def install_hook(cupy: Any, host: HostPool, note: Callable[[int, int, int], None
     return hooks.close
 
 
+def array_info(cupy: Any, array: Any) -> ArrayInfo | None:
+    ndarray = cupy.ndarray
+    if not issubclass(type(array), ndarray) or ndarray.data.__get__(array) is None:
+        return None
+    dtype = ndarray.dtype.__get__(array)
+    return ArrayInfo(str(dtype), ndarray.shape.__get__(array), dtype.itemsize)
+
+
 class HookTracer(QueueTracer):
     """The `Tracer` for CuPy."""
 
     def __init__(self, cupy: Any, host: HostPool) -> None:
         super().__init__()
+        self._cupy = cupy
         self._host = host
         self._remove_hook = install_hook(cupy, host, self.note)
+
+    def array_of(self, value: object) -> tuple[int, ArrayInfo] | None:
+        array = array_info(self._cupy, value)
+        return (self._cupy.ndarray.data.__get__(value).mem.ptr, array) if array else None
 
     def take(self, meaning_of: Callable[[Stack], Meaning]) -> Mapping[int, Sequence[Event[Meaning]]]:
         self._host.note_frees()

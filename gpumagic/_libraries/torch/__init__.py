@@ -10,6 +10,7 @@ from gpumagic._libraries.moving import HostBlock, Mover, Rescuer
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation, Pool, failed_allocation_in, message_of
 from gpumagic._libraries.torch.allocator import NAME, can_expand, has_counters, read_pool, why_uncounted
+from gpumagic._libraries.torch.describer import TorchDescriber
 from gpumagic._libraries.torch.failures import FailureObserver
 from gpumagic._libraries.torch.fitting import TorchFitting
 from gpumagic._libraries.torch.history import AllocatorHistory
@@ -30,6 +31,7 @@ _FIGURES = {
     "limit_bytes": " allowed",
     "live_bytes": " is allocated by PyTorch",
     "cached_bytes": " is reserved by PyTorch",
+    "private_bytes": " allocated in private pools",
 }
 
 
@@ -56,6 +58,7 @@ class Adapter(TensorReader, Library):
         self.threads = TorchThreads(torch)
         self.fitting = TorchFitting(torch, self)
         self.training = TorchTraining(torch)
+        self.describer = TorchDescriber(torch, self)
 
     def beside_threads(self) -> Library:
         adapter = copy.copy(self)
@@ -77,7 +80,14 @@ class Adapter(TensorReader, Library):
             return None
         found = {field: re.search(_SIZE + words, message) for field, words in _FIGURES.items()}
         figures: dict[str, Any] = {field: parse_size(size[1]) for field, size in found.items() if size}
-        return failed_allocation_in(NAME, message)._replace(
+        failed = failed_allocation_in(NAME, message)
+        # The error counts what is free in a private pool as allocated, and a reserve as part of the limit.
+        private_bytes = figures.pop("private_bytes", 0)
+        if "live_bytes" in figures:
+            figures["live_bytes"] -= private_bytes
+        if self._spiller.held_bytes():
+            figures["limit_bytes"] = self._spiller.users_limit(failed.ordinal or 0)
+        return failed._replace(
             limit_name="set_per_process_memory_fraction", can_expand=can_expand(self._torch), **figures
         )
 

@@ -1,4 +1,4 @@
-"""Sees each tensor of an optimiser's state as its first step makes it, before the next one takes more room."""
+"""Sees each tensor of an optimiser's state as a step makes it, before the next one takes more room."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class _ListeningState(dict[str, Any]):
-    """One weight's state during that step."""
+    """One weight's state during the step that makes it."""
 
     made: Callable[[Any], None]
 
@@ -20,28 +20,37 @@ class _ListeningState(dict[str, Any]):
 
 
 class NewStateHooks:
-    """The hooks around an optimiser's next complete step. They do not keep the optimiser alive."""
+    """The hooks on an optimiser. They stay, since a weight may get its state late, and do not keep it alive."""
 
-    def __init__(self, optimiser: Any, made: Callable[[Any], None]) -> None:
-        self._made: Callable[[Any], None] | None = made
-        self._before = optimiser.register_step_pre_hook(self._listen)
-        self._after = optimiser.register_step_post_hook(self._finish)
+    def __init__(self, torch: Any, optimiser: Any, made: Callable[[Any], None]) -> None:
+        self._is_compiling = torch.compiler.is_compiling
+        self._made = made
+        self._is_listening = False
+        self._handles = [
+            optimiser.register_step_pre_hook(self._before_step),
+            optimiser.register_step_post_hook(self._after_step),
+            optimiser.register_load_state_dict_post_hook(self._after_loading),
+        ]
 
     def _note(self, value: Any) -> None:
-        if self._made:
+        if self._handles:
             self._made(value)
 
-    def _listen(self, optimiser: Any, *_: object) -> None:
+    def _before_step(self, optimiser: Any, *_: object) -> None:
+        if self._is_compiling():
+            return
         for group in optimiser.param_groups:
             for weight in group["params"]:
-                if not optimiser.state.get(weight):
+                if weight.requires_grad and not optimiser.state.get(weight):
                     state = _ListeningState()
                     state.made = self._note
                     optimiser.state[weight] = state
+                    self._is_listening = True
 
-    def _finish(self, optimiser: Any, *_: object) -> None:
-        if self._made is None:
+    def _after_step(self, optimiser: Any, *_: object) -> None:
+        if self._is_compiling() or not self._is_listening:
             return
+        self._is_listening = False
         for weight, state in list(optimiser.state.items()):
             if type(state) is not _ListeningState:
                 continue
@@ -51,11 +60,12 @@ class NewStateHooks:
             # `update` and `setdefault` go round `__setitem__`.
             for value in state.values():
                 self._note(value)
-        # PyTorch is going through the hooks that follow a step, so this one has to stay.
-        self._made = None
-        self._before.remove()
+
+    def _after_loading(self, optimiser: Any) -> None:
+        for state in optimiser.state.values():
+            for value in state.values() if isinstance(state, dict) else ():
+                self._note(value)
 
     def cancel(self) -> None:
-        self._made = None
-        self._before.remove()
-        self._after.remove()
+        while self._handles:
+            self._handles.pop().remove()

@@ -8,10 +8,10 @@ from gpumagic._device.protocols import Extent
 from gpumagic._heap.objects import all_instances, keep_for_good
 from gpumagic._libraries.moving import Reader, Rescuer, refuse_the_gpu
 from gpumagic._libraries.readings import Span
+from gpumagic._libraries.torch.modules import attributes_of
 from gpumagic._libraries.torch.parts import TorchObjects
 from gpumagic._libraries.torch.tensors import TensorReader
 from gpumagic._libraries.torch.threads import before_gpu_use
-from gpumagic._libraries.torch.training import attributes_of
 from gpumagic._records.kinds import Role
 
 

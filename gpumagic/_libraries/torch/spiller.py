@@ -46,13 +46,16 @@ def _expandable_segments(torch: Any) -> Iterator[None]:
     """
     settings = torch.cuda.memory._snapshot()["allocator_settings"]
     others = _REPLACED_SETTINGS.sub("", settings["PYTORCH_CUDA_ALLOC_CONF"]).strip(", ")
-    torch._C._accelerator_setAllocatorSettings(f"{others},expandable_segments:True".lstrip(","))
+    ours = f"{others},expandable_segments:True".lstrip(",")
+    torch._C._accelerator_setAllocatorSettings(ours)
     torch.cuda.empty_cache()
     try:
         yield
     finally:
-        users = f"expandable_segments:{settings['expandable_segments']},{settings['PYTORCH_CUDA_ALLOC_CONF']}"
-        torch._C._accelerator_setAllocatorSettings(users.rstrip(","))
+        # The user may have chosen other settings since.
+        if torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"] == ours:
+            users = f"expandable_segments:{settings['expandable_segments']},{settings['PYTORCH_CUDA_ALLOC_CONF']}"
+            torch._C._accelerator_setAllocatorSettings(users.rstrip(","))
 
 
 @dataclass
@@ -195,7 +198,8 @@ class TorchSpiller(Spiller):
         limits = self._limits or self._install(spilling)
         most = {ordinal: self._most_on(limits.on(ordinal), spilling.size) for ordinal, _ in weights}
         plan = (*weights, *most.items())
-        if plan == self._plan and self._open_limits():
+        # Meanwhile there is no reserve, which a thread at work may need.
+        if self._open_limits() and (plan == self._plan or spilling.is_gpu_shared()):
             return
         self._close_reserves()
         self._plan = plan
@@ -295,6 +299,9 @@ class TorchSpiller(Spiller):
 
     def held_bytes(self) -> int:
         return sum(reserve.held_bytes for reserve in self._reserves)
+
+    def users_limit(self, ordinal: int) -> int | None:
+        return self._limits.on(ordinal).users_bytes if self._limits else None
 
     def is_in_reserve(self, address: int) -> bool:
         return any(reserve.has(address) for reserve in self._reserves)

@@ -12,6 +12,7 @@ from typing import Any
 from gpumagic._core.introspection import class_key, class_name
 from gpumagic._libraries.readings import Findings, Link, Span
 from gpumagic._libraries.torch.allocator import has_started
+from gpumagic._records.facts import ArrayInfo
 from gpumagic._records.kinds import Role
 
 _RAW = "_raw_saved_"
@@ -72,6 +73,18 @@ class GraphReader:
                             yield Link(tensor, step, kept, Role.AUTOGRAD_GRAPH)
                 except (RuntimeError, AttributeError):
                     continue
+
+    def inputs_of(self, node: Any) -> list[Any]:
+        following, _ = self._layout_of(type(node))
+        return [earlier for earlier, _ in following(node) if earlier is not None]
+
+    def saved_by(self, node: Any) -> list[Any]:
+        """Lists the tensors that a node keeps."""
+        kept = []
+        for _, read in self._layout_of(type(node))[1]:
+            with suppress(RuntimeError, AttributeError):
+                kept += read(node)
+        return [value for value in kept if issubclass(type(value), self._tensor)]
 
     def _layout_of(self, cls: type) -> _Layout:
         """Says how to read a class of nodes. A graph has thousands of nodes, of few classes."""
@@ -253,6 +266,30 @@ class TensorReader:
                 address = storage.data_ptr()
                 if address:
                     yield Span(storage, storage.device.index, address, size, size)
+
+    def node_of(self, tensor: Any) -> Any:
+        # PyTorch refuses to give the node of a view whose base was changed in place.
+        with suppress(RuntimeError):
+            return self._tensor.grad_fn.__get__(tensor)
+        return None
+
+    def spans_of(self, tensor: Any) -> list[Span]:
+        """Gives the span of a tensor on a GPU. Call it inside `plainly`."""
+        ordinals = self.devices_of([tensor])
+        with suppress(RuntimeError):
+            return self._spans([tensor], ordinals) if ordinals[0] >= 0 else []
+        return []
+
+    def array_info(self, array: Any) -> ArrayInfo | None:
+        if not issubclass(type(array), self._tensor):
+            return None
+        with self._without_overrides():
+            if self._tensor.is_nested.__get__(array):
+                return None
+            dtype = self._tensor.dtype.__get__(array)
+            return ArrayInfo(
+                str(dtype).removeprefix("torch."), tuple(self._tensor.shape.__get__(array)), dtype.itemsize
+            )
 
     def describe(self, array: Any) -> str:
         if not issubclass(type(array), self._tensor):

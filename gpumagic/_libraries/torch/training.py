@@ -11,19 +11,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib import import_module
-from types import FunctionType
 from typing import Any
 
-from gpumagic._core.introspection import attribute_dict, dict_of, mro_of
 from gpumagic._heap.objects import tracked_instances
 from gpumagic._libraries.torch.allocator import has_started
+from gpumagic._libraries.torch.modules import Path, attributes_of, forward_lines, named_modules, values_of
 from gpumagic._libraries.torch.new_state import NewStateHooks
 from gpumagic._libraries.tracing import Frame, ModuleName, Purpose, Stack, Training
 from gpumagic._records.kinds import Phase, Role
 
-Path = tuple[str, ...]
 _WORD = re.compile(r"\w+")
-_MOST_DECORATORS = 10
+_ATTENTION = re.compile(r"att(en|n)", re.IGNORECASE)
+_FRAMES_OF_AN_OPERATION = 4
 _COMPILED = ("_dynamo/eval_frame.py", "compile_wrapper")
 _RUNTIME = "_functorch/_aot_autograd/"
 _PHASES = {
@@ -36,45 +35,6 @@ _PHASES = {
 _MAKING_WEIGHTS = ("__init__", "_apply", "__deepcopy__")
 # One of these is in every stack but those of autograd's own threads, which Python did not start.
 _THREAD_STARTS = {"<module>", "_bootstrap"}
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    attributes = attribute_dict(value)
-    return attributes if type(attributes) is dict else {}
-
-
-def values_of(table: Any) -> list[Any]:
-    return list(dict.values(table)) if issubclass(type(table), dict) else []
-
-
-def named_modules(model: object) -> Iterator[tuple[Path, object]]:
-    """Gives each module once, with its path, after its parent."""
-    found: list[tuple[Path, object]] = [((), model)]
-    seen = {id(model)}
-    for path, module in found:
-        yield path, module
-        children: Any = attributes_of(module).get("_modules")
-        if not issubclass(type(children), dict):
-            continue
-        for name, child in list(dict.items(children)):
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(((*path, name), child))
-
-
-def _forward_lines(cls: type) -> Iterator[tuple[str, int]]:
-    """Gives the lines of a class's `forward` and of those that it overrides."""
-    for base in mro_of(cls):
-        function = dict_of(base).get("forward")
-        if type(function) is not FunctionType:
-            continue
-        for _ in range(_MOST_DECORATORS):
-            wrapped = vars(function).get("__wrapped__")
-            if type(wrapped) is FunctionType:
-                function = wrapped
-        code = function.__code__
-        if code.co_name == "forward":
-            yield from ((code.co_filename, line) for *_, line in code.co_lines() if line)
 
 
 @dataclass(eq=False)
@@ -108,7 +68,7 @@ class ModuleNamer:
             for inner, module in named_modules(model):
                 cls = type(module)
                 if id(cls) not in lines:
-                    lines[id(cls)] = frozenset(_forward_lines(cls))
+                    lines[id(cls)] = frozenset(forward_lines(cls))
                 path = (name, *inner)
                 nodes[path] = _Node(path, lines[id(cls)])
                 nodes[path[:-1]].children.append(nodes[path])
@@ -170,6 +130,18 @@ def _calls_closure(frame: Frame) -> bool:
     return "closure(" in linecache.getline(*frame[:2])
 
 
+def _with_operation(purpose: Purpose, stack: Stack) -> Purpose:
+    """Adds what the innermost frames of a forward pass show."""
+    frames = stack[:_FRAMES_OF_AN_OPERATION]
+    texts = [f"{function} {linecache.getline(filename, line)}" for filename, line, function in frames]
+    forward = next((filename for filename, _, function in stack if function == "forward"), "")
+    return purpose._replace(
+        is_in_layer=_within_torch(forward).startswith("nn/modules/"),
+        is_attention=any(map(_ATTENTION.search, texts)),
+        is_softmax=any("softmax" in text for text in texts[:1]),
+    )
+
+
 @contextmanager
 def after_each_step(torch: Any, listeners: Sequence[Callable[[Any], None]]) -> Iterator[None]:
     """Calls each listener with the optimiser, after any optimiser's step that is not compiled or captured."""
@@ -215,10 +187,20 @@ class TorchTraining(Training):
             is_compiled=bool(compiled),
             is_for_weights=any(path.startswith("nn/") and name in _MAKING_WEIGHTS for path, name in places),
             is_for_all_weights=any(function.startswith("_multi_tensor_") for _, function in places),
+            is_for_cache=any(filename.endswith("cache_utils.py") for filename, _, _ in stack[:_FRAMES_OF_AN_OPERATION]),
+            may_be_workspace=self._may_be_workspace(phase, stack),
         )
+        if phase is Phase.FORWARD:
+            purpose = _with_operation(purpose, stack)
         if compiled:
             return purpose, stack[compiled[-1] :]
         return purpose, stack
+
+    def _may_be_workspace(self, phase: Phase, stack: Stack) -> bool:
+        # Autograd's thread has no frames to go by.
+        if phase is Phase.BACKWARD:
+            return bool(self._torch.backends.cudnn.benchmark)
+        return bool(stack) and _within_torch(stack[0][0]) == "nn/modules/conv.py"
 
     def state_of(self, optimiser: Any) -> list[Any]:
         state = attributes_of(optimiser).get("state")
@@ -236,7 +218,7 @@ class TorchTraining(Training):
             weights = [weight for weight in self.weights_in([optimiser]) if weight.requires_grad]
         if all(fields["state"].get(weight) for weight in weights):
             return None
-        return NewStateHooks(optimiser, made).cancel
+        return NewStateHooks(self._torch, optimiser, made).cancel
 
     def weights_in(self, objects: list[Any]) -> list[Any]:
         groups = []

@@ -7,7 +7,13 @@ from gpumagic._core.errors import Refused, warn_on_fault
 from gpumagic._core.interrupts import holds_interrupts, interrupts_held
 from gpumagic._core.units import LEAST_RESERVE, format_size, format_size_to_type
 from gpumagic._device import host
-from gpumagic._freeing.checks import clear_caches, libraries_with_graphs, release_pools, require_working_cuda
+from gpumagic._freeing.checks import (
+    clear_caches,
+    libraries_with_graphs,
+    refuse_beside,
+    release_pools,
+    require_working_cuda,
+)
 from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.spilling import Spilling
@@ -52,7 +58,7 @@ def usual_reserve(runtime: Runtime) -> int:
 def _require_fit(runtime: Runtime, size: int) -> None:
     most, reason = min(_bounds(runtime, _LARGEST_SHARE))
     if size > most:
-        instead = f"At most {format_size_to_type(most, up=False)} would" if most >= LEAST_RESERVE else "None would"
+        instead = f"At most {format_size_to_type(most)} would" if most >= LEAST_RESERVE else "None would"
         raise Refused(f"A reserve of {format_size(size)} does not fit: {reason}. {instead}.")
 
 
@@ -76,8 +82,10 @@ def turn_on(runtime: Runtime, size: int | None) -> SpillState:
         size = spilling.size if spilling else max(LEAST_RESERVE, usual_reserve(runtime))
     if not (spilling and size <= spilling.size):
         _require_fit(runtime, size)
+    if spilling and size != spilling.size and _held_bytes(runtime):
+        refuse_beside(working_threads(runtime), "change the reserve")
     if spilling is None:
-        spilling = Spilling(size, runtime.driver, runtime.offloaded)
+        spilling = Spilling(size, runtime.driver, runtime.offloaded, lambda: bool(working_threads(runtime)))
         spilling.patches.enter_context(runtime.libraries.on_import(lambda library: _start(runtime, library)))
         runtime.spilling = spilling
     spilling.size = size
@@ -86,7 +94,7 @@ def turn_on(runtime: Runtime, size: int | None) -> SpillState:
 
 
 def _start(runtime: Runtime, library: Library) -> None:
-    if runtime.spilling and not runtime.spilling.is_paused:
+    if runtime.spilling and not runtime.is_spilling_paused:
         with warn_on_fault(f"let {library.name} spill"):
             library.spiller.start(runtime.spilling)
 
@@ -129,16 +137,14 @@ def _is_gpu_idle(runtime: Runtime) -> bool:
 @contextmanager
 def paused(runtime: Runtime) -> Iterator[None]:
     """Keeps anything from spilling, for the length of a block."""
-    spilling = runtime.spilling
-    if spilling is None or spilling.is_paused:
-        yield
-        return
+    was_paused = runtime.is_spilling_paused
     try:
-        spilling.is_paused = True
-        stop(runtime)
+        runtime.is_spilling_paused = True
+        if runtime.spilling:
+            stop(runtime)
         yield
     finally:
-        spilling.is_paused = False
+        runtime.is_spilling_paused = was_paused
         start(runtime)
 
 

@@ -1,5 +1,6 @@
 """Finds memory that piles up from step to step."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -14,6 +15,7 @@ _LEAST_STEPS = 3
 _LEAST_REPEATS = 5
 _WORTH_TELLING = 2**16
 _MOST = 3
+_COMPREHENSION = re.compile(r"^(?!for\b|while\b).*\bfor\b.+\bin\b|^for\b.+\bin\b[^:]*$")
 
 
 def _per_step(blocks: Sequence[Block], steps: int) -> int:
@@ -55,6 +57,11 @@ def _per_repeat(blocks: Sequence[Block], module_of: ModuleOf) -> int:
     return sizes.total() // count if count >= _LEAST_REPEATS else 0
 
 
+def _is_built_at_once(origin: Origin) -> bool:
+    """Says whether a comprehension made it. What that builds has its final size, however many parts it has."""
+    return origin.line is not None and bool(_COMPREHENSION.search(origin.line.source))
+
+
 def _place(blocks: Sequence[Block]) -> str:
     line = max(blocks, key=attrgetter("size")).origin.line
     return line.place if line else ""
@@ -67,6 +74,8 @@ def accumulations(
     has_steps = replay.steps >= _LEAST_STEPS
     groups: dict[tuple[str, str], list[Block]] = defaultdict(list)
     for block, label in sorted(replay.kept, key=lambda kept: kept[0].number):
+        if _is_built_at_once(block.origin) and not has_steps:
+            continue
         if has_steps or (label.holder and label.role in (PeakRole.VARIABLES, PeakRole.ACTIVATIONS)):
             place = "" if label.holder else _place([block])
             groups[label.holder, place].append(block)

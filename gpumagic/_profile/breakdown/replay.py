@@ -5,78 +5,29 @@ pass. So a sample notes only its moment, and each allocation is added to the sam
 """
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import accumulate, takewhile
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gpumagic._libraries.tracing import Event, Purpose, Training
+from gpumagic._libraries.tracing import Event, Purpose
 from gpumagic._profile.breakdown.origins import Line, Origin, Origins
-from gpumagic._records.kinds import Kind, PeakRole, Phase, Role
+from gpumagic._records.facts import ArrayInfo, Use
+from gpumagic._records.kinds import PeakRole, Phase
 from gpumagic._snapshot.allocations import AllocationId, address_of, id_of
 from gpumagic._snapshot.holder_rows import path_in
 from gpumagic._snapshot.ownership import Ownership
-from gpumagic._snapshot.training import instances, optimiser_state, trainers
+from gpumagic._snapshot.roles import Held
 
-_ROLES = {
-    Role.WEIGHTS: PeakRole.WEIGHTS,
-    Role.GRADIENTS: PeakRole.GRADIENTS,
-    Role.AUTOGRAD_GRAPH: PeakRole.ACTIVATIONS,
-}
-_BY_ACCIDENT = (Kind.TRACEBACK, Kind.GARBAGE)
 _MOST_SAMPLES = 96
 _MOST_LABELS = 4096
 _A_COLLECTION = 3
-
-
-class Held(NamedTuple):
-    """One allocation, as a snapshot sees it."""
-
-    size: int
-    role: PeakRole
-    holder: str = ""
-    is_leftover: bool = False  # the holder, such as a traceback, says nothing about why it was made
-
-
-def needed_on(ownership: Ownership, ordinal: int) -> set[AllocationId]:
-    """Gives the allocations that count for a device's peak: those on it, and those that have spilled."""
-    hosts = ownership.runtime.hosts().values()
-    spilled = {id_of(host.address) for host in hosts if host.is_spilled and host.ordinal == ordinal}
-    return ownership.allocations.on_device(ordinal) | (spilled & ownership.allocations.sizes.keys())
-
-
-def held_on(ownership: Ownership, ordinal: int) -> dict[AllocationId, Held]:
-    state = dict(optimiser_state(ownership))
-    pools = [pool for (device, _), pool in ownership.pools.items() if device == ordinal]
-    workspaces = {allocation for pool in pools for allocation in ownership.workspaces(pool)}
-    found = {}
-    for allocation in needed_on(ownership, ordinal):
-        size = ownership.allocations.sizes[allocation]
-        if allocation in state:
-            found[allocation] = Held(size, PeakRole.OPTIMISER_STATE, state[allocation])
-            continue
-        owner = ownership.owners.get(allocation)
-        if owner:
-            role = _ROLES.get(owner.first_spans[allocation].role, PeakRole.VARIABLES)
-            if owner.root.kind == Kind.FFT_PLANS:
-                role = PeakRole.WORKSPACES
-            found[allocation] = Held(size, role, owner.root.name, owner.root.kind in _BY_ACCIDENT)
-        elif allocation in workspaces:
-            found[allocation] = Held(size, PeakRole.WORKSPACES, "cuBLAS")
-        else:
-            found[allocation] = Held(size, PeakRole.UNNAMED, is_leftover=True)
-    return found
-
-
-def models_of(ownership: Ownership) -> Iterator[tuple[Training, dict[str, Any]]]:
-    """Gives the models by their paths, for each library that has them."""
-    for _, training in trainers(ownership):
-        modules = instances(ownership, training.module_type)
-        models = training.models_among(module for module, _ in modules.values())
-        yield training, {path_in(ownership, modules[id(model)][1], model): model for model in models}
+# A diagnosis gets the allocations this near the peak, which cover a step or more of most models.
+_AROUND_THE_PEAK = 4_000
+_MOST_ALIVE = 100_000
 
 
 def container_of(ownership: Ownership, first: AllocationId, last: AllocationId) -> str:
@@ -99,6 +50,19 @@ class Label(NamedTuple):
     holder: str = ""
     is_saved: bool = False  # a variable still keeps it for a backward pass, after the cell
     was_used: bool = False  # a backward pass freed it
+    use: Use = Use.NONE
+    array: ArrayInfo | None = None
+
+
+class Lifetime(NamedTuple):
+    """An allocation, with the numbers of the first and the last allocation that it was alive for."""
+
+    first: int
+    last: int
+    size: int
+    label: Label
+    address: int = 0
+    steps: int = 0
 
 
 class Block(NamedTuple):
@@ -124,12 +88,14 @@ class Sample:
     counts: dict[Label, int] = field(default_factory=partial(defaultdict, int))
 
 
-# The numbers of the first and the last allocation that it was alive for, its size and its label.
-_Lifetime = tuple[int, int, int, Label]
+_Alive = tuple[int, int, Origin, int]  # the rest of a `Block`. Making one takes longer than all else that it needs
+_Freed = tuple[int, _Alive, int, Phase]  # with its address, the last allocation before it was freed, and the phase then
 
 
 def _role_of(made: Origin, freed_in: Phase) -> PeakRole:
     purpose = made.purpose
+    if purpose.is_for_cache:
+        return PeakRole.KV_CACHE
     if purpose.is_recomputed or purpose.phase is Phase.FORWARD:
         return PeakRole.ACTIVATIONS
     if purpose.phase is Phase.NONE:
@@ -141,8 +107,20 @@ def _role_of(made: Origin, freed_in: Phase) -> PeakRole:
     return PeakRole.GRADIENTS if purpose.phase is Phase.BACKWARD else PeakRole.OPTIMISER_STATE
 
 
-def _label_of_freed(origin: Origin, phase: Phase) -> Label:
+def _label_of_freed(origin: Origin, phase: Phase, is_brief: bool) -> Label:
+    """Labels an allocation that was freed in this phase. One that `is_brief` went before any other was made."""
+    if is_brief and origin.purpose.may_be_workspace:
+        return Label(PeakRole.WORKSPACES, origin, "cuDNN", use=Use.CONVOLUTION)
     return Label(_role_of(origin, phase), origin, was_used=phase is Phase.BACKWARD)
+
+
+def _label_of_older(held: Held) -> Label:
+    return Label(held.role, None, held.holder, use=held.use, array=held.array)
+
+
+def _in_training(label: Label) -> Label:
+    """Takes a KV cache for activations. In a training step, the backward pass keeps the same tensors."""
+    return label._replace(role=PeakRole.ACTIVATIONS, was_used=True) if label.role is PeakRole.KV_CACHE else label
 
 
 class Replay:
@@ -153,8 +131,12 @@ class Replay:
         self.level = level
         self._older = {address_of(allocation): older for allocation, older in held.items()}
         self._unlisted = level - sum(older.size for older in held.values())
-        # By address, the rest of each `Block`. Making one takes longer than all else that an allocation needs.
-        self._alive: dict[int, tuple[int, int, Origin, int]] = {}
+        self._alive: dict[int, _Alive] = {}  # by address
+        self._freed: deque[_Freed] = deque(maxlen=3 * _AROUND_THE_PEAK)
+        self._freed_older: list[Lifetime] = []
+        # What had been freed and what was alive a little after a peak, with that peak's number.
+        self._near_peak: tuple[int, list[_Freed], dict[int, _Alive]] | None = None
+        self.lifetimes: list[Lifetime] = []  # of the allocations around the highest sample, after `close`
         self._label_of_freed = lru_cache(_MOST_LABELS)(_label_of_freed)
         self._phase = Phase.NONE
         self._latest = self._latest_with_line = Origin(Purpose())  # what `_follow_phase` last took and gave
@@ -165,8 +147,21 @@ class Replay:
         self.has_recomputed = False
         self.kept: list[tuple[Block, Label]] = []  # what earlier steps made and the last one still had
 
-    def feed(self, events: Iterable[Event[Origin]]) -> None:
-        """Replays more events.
+    @property
+    def highest(self) -> Sample:
+        return max(self.samples, key=attrgetter("level"))
+
+    def feed(self, events: Sequence[Event[Origin]]) -> None:
+        """Replays more events, and keeps the allocations around the peak before they are forgotten."""
+        for start in range(0, len(events), _AROUND_THE_PEAK):
+            self._replay(events[start : start + _AROUND_THE_PEAK])
+            number = self.highest.number
+            is_kept = self._near_peak is not None and self._near_peak[0] == number
+            if self.count - number >= _AROUND_THE_PEAK and not is_kept and len(self._alive) <= _MOST_ALIVE:
+                self._near_peak = number, list(self._freed), dict(self._alive)
+
+    def _replay(self, events: Iterable[Event[Origin]]) -> None:
+        """Replays some events.
 
         This loop runs for every event, so it calls nothing for an allocation that no sample has seen.
         """
@@ -174,13 +169,15 @@ class Replay:
         older = self._older
         latest = self.samples[-1]
         backward = Phase.BACKWARD
-        ended: list[_Lifetime] = []
+        note_freed = self._freed.append
+        ended: list[Lifetime] = []
         for _, address, delta, origin in events:
             if delta < 0:
                 block = alive.get(address)
                 if block and block[0] > latest.number and block[3] >= self.steps - 1:
                     del alive[address]
                     self.level -= block[1]
+                    note_freed((address, block, self.count, origin.purpose.phase))
                 else:
                     ended.append(self._free(address, -delta, origin.purpose.phase))
                 continue
@@ -234,25 +231,27 @@ class Replay:
             return self._origins.with_meaning(purpose, line, origin.library_line or library_line, origin.stack)
         return origin
 
-    def _free(self, address: int, size: int, phase: Phase) -> _Lifetime:
+    def _free(self, address: int, size: int, phase: Phase) -> Lifetime:
         block = self._alive.pop(address, None)
         if block:
             number, size, origin, steps = block
             self.level -= size
-            label = self._label_of_freed(origin, phase)
+            label = self._label_of_freed(origin, phase, number == self.count)
+            self._freed.append((address, block, self.count, phase))
             if steps < self.steps - 1:
                 self.kept.append((Block(id_of(address), *block), label))
-            return number, self.count, size, label
+            return Lifetime(number, self.count, size, label)
         held = self._older.pop(address, None)
         if not held:
             held = Held(min(size, max(0, self._unlisted)), PeakRole.UNNAMED)
             self._unlisted -= held.size
         self.level -= held.size
-        return 0, self.count, held.size, Label(held.role, None, held.holder)
+        self._freed_older.append(Lifetime(0, self.count, held.size, _label_of_older(held)))
+        return self._freed_older[-1]
 
-    def _add(self, lifetimes: Iterable[_Lifetime]) -> None:
+    def _add(self, lifetimes: Iterable[Lifetime]) -> None:
         numbers = [sample.number for sample in self.samples]
-        for first, last, size, label in lifetimes:
+        for first, last, size, label, _, _ in lifetimes:
             for sample in self.samples[bisect_left(numbers, first) : bisect_right(numbers, last)]:
                 sample.sizes[label] += size
                 sample.counts[label] += 1
@@ -261,8 +260,10 @@ class Replay:
         """Adds the allocations that are still alive to the samples. `held` is what the last snapshot knows of them."""
         older: dict[Label, int] = defaultdict(int, {Label(PeakRole.UNNAMED, None): self._unlisted})
         for before in self._older.values():
-            older[Label(before.role, None, before.holder)] += before.size
-        self._add((0, self.count, size, label) for label, size in older.items())
+            older[_label_of_older(before)] += before.size
+        lasting = [Lifetime(0, self.count, size, label) for label, size in older.items()]
+        self._add(lasting)
+        labels: dict[int, Label] = {}  # of those that are still alive, by their numbers
         alike: dict[tuple[Origin, Held | None], list[Block]] = defaultdict(list)
         numbers = [sample.number for sample in self.samples]
         extra_by_sample = [0] * (len(numbers) + 1)
@@ -274,24 +275,57 @@ class Replay:
                 size = max(block.size, after.size)
                 extra_by_sample[bisect_left(numbers, block.number)] += size - block.size
                 block = block._replace(size=size)
-                after = after._replace(size=0)
+                after = after._replace(size=0, array=None)
             alike[block.origin, after].append(block)
         for sample, extra in zip(self.samples, accumulate(extra_by_sample), strict=False):
             sample.level += extra
         self.level += sum(extra_by_sample)
         for (origin, after), blocks in alike.items():
             label = _label_of_survivors(origin, after, len(blocks))
-            self._add((block.number, self.count, block.size, label) for block in blocks)
+            self._add(Lifetime(block.number, self.count, block.size, label) for block in blocks)
             self.kept += ((block, label) for block in blocks)
+            for block in blocks:
+                seen = held.get(block.allocation)
+                labels[block.number] = label._replace(array=seen.array) if seen and seen.array else label
+        self.lifetimes = [*lasting, *self._freed_older, *self._lifetimes_near_peak(labels)]
+        if self.steps:
+            self._take_cache_for_activations()
+
+    def _lifetimes_near_peak(self, labels: Mapping[int, Label]) -> Iterator[Lifetime]:
+        """Gives the allocations that were alive near the peak, cut to that stretch. The smallest are left out."""
+        peak = self.highest
+        freed, alive = list(self._freed), self._alive
+        if self._near_peak and self._near_peak[0] == peak.number:
+            _, freed, alive = self._near_peak
+        start = max(0, peak.number - _AROUND_THE_PEAK)
+        end = peak.number + _AROUND_THE_PEAK
+        least_size = peak.level // _MOST_ALIVE
+        for address, (number, size, origin, steps), last, phase in freed:
+            if number <= end and last >= start and size > least_size:
+                label = self._label_of_freed(origin, phase, number == last)
+                yield Lifetime(number, last, size, label, address, steps)
+        for address, (number, size, origin, steps) in alive.items():
+            if number <= end and size > least_size:
+                label = labels.get(number) or self._label_of_freed(origin, Phase.NONE, False)
+                yield Lifetime(number, self.count, size, label, address, steps)
+
+    def _take_cache_for_activations(self) -> None:
+        self.lifetimes = [lifetime._replace(label=_in_training(lifetime.label)) for lifetime in self.lifetimes]
+        for sample in self.samples:
+            for label in [label for label in sample.sizes if label.role is PeakRole.KV_CACHE]:
+                sample.sizes[_in_training(label)] += sample.sizes.pop(label)
+                sample.counts[_in_training(label)] += sample.counts.pop(label)
 
 
 def _label_of_survivors(origin: Origin, held: Held | None, count: int) -> Label:
-    if held is None or (held.is_leftover and held.role in (PeakRole.VARIABLES, PeakRole.UNNAMED)):
+    if held is None or (held.is_accidental and held.role in (PeakRole.VARIABLES, PeakRole.UNNAMED)):
         # With no sign that it is a gradient or state, it is what an error kept from being freed.
         return Label(_role_of(origin, origin.purpose.phase), origin)
+    if origin.purpose.is_for_cache:
+        return Label(PeakRole.KV_CACHE, origin, "" if held.is_accidental else held.holder)
     # A model's output is an activation, until outputs are collected.
     is_output = held.role is PeakRole.VARIABLES and origin.purpose.phase is Phase.FORWARD and count < _A_COLLECTION
     role = PeakRole.ACTIVATIONS if is_output else held.role
-    if held.is_leftover:
+    if held.is_accidental:
         return Label(role, origin)
     return Label(role, origin, held.holder, is_saved=held.role is PeakRole.ACTIVATIONS)

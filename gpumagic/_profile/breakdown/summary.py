@@ -3,29 +3,28 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
 
+from gpumagic._diagnosis.timeline import at_peak
 from gpumagic._libraries.tracing import ModuleName
 from gpumagic._profile.breakdown.growth import repeats
 from gpumagic._profile.breakdown.origins import Line, ModuleOf, Origin
 from gpumagic._profile.breakdown.replay import Label, Replay, Sample
+from gpumagic._records.facts import Allocation
 from gpumagic._records.kinds import PeakRole, Phase
+from gpumagic._records.ledger import MOST_ITEMS, Item
 from gpumagic._records.messages import Message
 from gpumagic._records.report import Accumulation, Breakdown, PeakLine, PeakPart, Series, Share
-from gpumagic._wording import peak_advice
+from gpumagic._wording import report_notes
 
 _MOST_SHARES = 20
 _PER_PASS = (PeakRole.ACTIVATIONS, PeakRole.TEMPORARIES)
 _WORTH_ADVICE = 2**24
 _SEVERAL = 3
-
-
-def highest(replay: Replay) -> Sample:
-    return max(replay.samples, key=attrgetter("level"))
+_SPIKE = 0.2  # of the peak
 
 
 def summarise(replay: Replay, module_of: ModuleOf, growth: Sequence[Accumulation]) -> Breakdown:
-    peak = highest(replay)
+    peak = replay.highest
     sizes = {label: size for label, size in peak.sizes.items() if size > 0}
     modules: Counter[ModuleName] = Counter()
     for label, size in sizes.items():
@@ -45,33 +44,36 @@ def summarise(replay: Replay, module_of: ModuleOf, growth: Sequence[Accumulation
         _lines(sizes),
         _timeline(replay.samples),
         tuple(growth),
-        tuple(_advice(sizes, phase, replay, piled)),
+        tuple(_spike(replay)),
         tuple(_step_of(sample, replay.steps) for sample in replay.samples),
     )
 
 
-def with_size(breakdown: Breakdown, size: int) -> Breakdown:
+def with_size(breakdown: Breakdown, size: int, compiled: str) -> Breakdown:
     """Raises a breakdown to a peak that the pools' own counters put higher, and counts the rest as unnamed.
 
-    PyTorch's history leaves out how blocks are rounded up.
+    PyTorch's history leaves out how blocks are rounded up. If the rest is the temporaries of a `compiled` function,
+    it is named so.
     """
     rest = size - breakdown.size_bytes
     if rest <= 0:
         return breakdown
     parts = {part.role: part for part in breakdown.parts}
-    unnamed = parts.get(PeakRole.UNNAMED, PeakPart(PeakRole.UNNAMED, 0, ()))
-    parts[PeakRole.UNNAMED] = replace(unnamed, size_bytes=unnamed.size_bytes + rest)
+    role = PeakRole.TEMPORARIES if compiled else PeakRole.UNNAMED
+    part = parts.get(role, PeakPart(role, 0, ()))
+    shares = (Share(f"the compiled function {compiled}", rest), *part.shares) if compiled else part.shares
+    parts[role] = PeakPart(role, part.size_bytes + rest, shares)
     timeline = {series.role: series.sizes_bytes for series in breakdown.timeline}
     totals = list(map(sum, zip(*timeline.values(), strict=True)))
-    sizes = list(timeline.get(PeakRole.UNNAMED, [0] * len(totals)))
+    sizes = list(timeline.get(role, [0] * len(totals)))
     if totals:
         sizes[totals.index(max(totals))] += rest
-        timeline[PeakRole.UNNAMED] = tuple(sizes)
+        timeline[role] = tuple(sizes)
     return replace(
         breakdown,
         size_bytes=size,
         parts=tuple(sorted(parts.values(), key=lambda part: -part.size_bytes)),
-        timeline=tuple(Series(role, timeline[role]) for role in PeakRole if role in timeline),
+        timeline=tuple(Series(known, timeline[known]) for known in PeakRole if known in timeline),
     )
 
 
@@ -164,41 +166,30 @@ def _lines(sizes: Mapping[Label, int]) -> tuple[PeakLine, ...]:
     return tuple(lines)
 
 
-def _advice(sizes: Mapping[Label, int], phase: Phase, replay: Replay, piled: int) -> Iterator[Message]:
-    totals = _by_role(sizes)
-    peak = sum(sizes.values()) - totals[PeakRole.WORKSPACES]
-    made = [(label.role, label.origin.purpose, size) for label, size in sizes.items() if label.origin]
+def _spike(replay: Replay) -> Iterator[Message]:
+    """Says so if one step's peak stands far above those of the others."""
+    peaks = Counter[int]()
+    for sample in replay.samples:
+        step = _step_of(sample, replay.steps)
+        peaks[step] = max(peaks[step], sample.level)
+    del peaks[0]
+    if len(peaks) >= _SEVERAL:
+        (step, highest), (_, second) = peaks.most_common(2)
+        if highest - second >= max(_WORTH_ADVICE, highest * _SPIKE):
+            yield report_notes.one_step_stands_out(step=step, others=second)
 
-    def matters(size: int, share: float) -> bool:
-        return size >= max(_WORTH_ADVICE, peak * share)
 
-    activations = sum(size for role, _, size in made if role is PeakRole.ACTIVATIONS)
-    temporaries = sum(size for role, _, size in made if role is PeakRole.TEMPORARIES)
-    if piled:
-        yield peak_advice.passes_pile_up(size=piled)
-        return
-    if phase is Phase.OPTIMISER:
-        at_once = sum(
-            size for role, purpose, size in made if role is PeakRole.TEMPORARIES and purpose.is_for_all_weights
-        )
-        if matters(at_once, 0.1):
-            yield peak_advice.fuse_the_optimiser(size=at_once)
-    elif activations and matters(activations + temporaries, 0.25):
-        yield peak_advice.fit_the_batch(size=activations + temporaries)
-    elif not (phase or replay.steps) and matters(temporaries, 0.5):
-        yield peak_advice.work_in_pieces(size=temporaries)
-    used = sum(size for label, size in sizes.items() if label.role is PeakRole.ACTIVATIONS and label.was_used)
-    if not replay.has_recomputed and matters(used, 0.35):
-        yield peak_advice.CHECKPOINT_ACTIVATIONS
-    if phase is Phase.FORWARD and replay.steps and matters(totals[PeakRole.GRADIENTS], 0.1):
-        yield peak_advice.clear_gradients_first(size=totals[PeakRole.GRADIENTS])
-    states = Counter[str]()
-    for label, size in sizes.items():
-        if label.role is PeakRole.OPTIMISER_STATE and label.holder.partition(".")[0].isidentifier():
-            states[label.holder] += size
-    for name, size in states.most_common(1):
-        if matters(size, 0.2) and "<" not in name:
-            yield peak_advice.offload_the_state(name=name, size=size)
-    saved = sum(size for label, size in sizes.items() if label.is_saved)
-    if not replay.steps and matters(saved, 0.25):
-        yield peak_advice.use_no_grad(size=saved)
+def arrays_at_peak(allocations: Sequence[Allocation]) -> tuple[Item, ...]:
+    """Lists the largest things at the peak whose type and shape are known."""
+    sizes = Counter[tuple[str, str]]()
+    counts = Counter[tuple[str, str]]()
+    for allocation in at_peak(allocations):
+        if allocation.array and allocation.role is not PeakRole.WEIGHTS:
+            is_named = allocation.role is PeakRole.VARIABLES and allocation.holder
+            key = allocation.holder if is_named else allocation.role, str(allocation.array)
+            sizes[key] += allocation.size
+            counts[key] += 1
+    return tuple(
+        Item(name, size, f"{counts[name, array]:,} × {array}" if counts[name, array] > 1 else array)
+        for (name, array), size in sizes.most_common(MOST_ITEMS)
+    )

@@ -2,6 +2,7 @@
 
 import ctypes
 
+from cuda.bindings import driver
 from cupy_backends.cuda.api import runtime
 
 _python = ctypes.pythonapi
@@ -19,9 +20,8 @@ _python.PyCapsule_SetPointer(runtime.__pyx_capi__["streamIsCapturing"], ctypes.c
 
 def _memory_info():
     _standin.runtime_setDevice(runtime.getDevice())
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    _standin.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    return free.value, total.value
+    _, free, total = driver.cuMemGetInfo()
+    return free, total
 
 
 runtime.getDevice = _standin.runtime_getDevice
