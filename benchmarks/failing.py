@@ -20,8 +20,8 @@ def mlp(layers, width):
 
 def llama(dtype=torch.float32, attention="sdpa", **sizes):
     import transformers
-    sizes = dict(vocab_size=1000, hidden_size=128, intermediate_size=512, num_hidden_layers=8, num_attention_heads=4) | sizes
-    config = transformers.LlamaConfig(**sizes, attn_implementation=attention, max_position_embeddings=8192)
+    usual = dict(vocab_size=1000, hidden_size=128, intermediate_size=512, num_hidden_layers=8, num_attention_heads=4)
+    config = transformers.LlamaConfig(**usual | sizes, attn_implementation=attention, max_position_embeddings=8192)
     return transformers.LlamaForCausalLM(config).to(DEVICE, dtype)
 
 def tokens(*shape):
@@ -63,7 +63,8 @@ settings = dict(per_device_train_batch_size=32, max_steps=2, save_strategy="no",
     "activations of a ResNet": Workload(
         """
 import torchvision
-net = torchvision.models.resnet18().to(DEVICE); opt = torch.optim.SGD(net.parameters(), 0.01); batch = 40; limit(600)""",
+net = torchvision.models.resnet18().to(DEVICE)
+opt = torch.optim.SGD(net.parameters(), 0.01); batch = 40; limit(600)""",
         "train(lambda: net(torch.randn(batch, 3, 224, 224, device=DEVICE)).square().mean())",
     ),
     "inference without no_grad": Workload(
@@ -98,7 +99,9 @@ opt = torch.optim.AdamW(model.parameters()); batch = 32; limit(500)""",
         "train(lambda: net(torch.randn(1, 2048, device=DEVICE)).sum())",
     ),
     "the whole score matrix": Workload(
-        "model = llama(attention='eager', num_hidden_layers=4); opt = torch.optim.SGD(model.parameters(), 0.01); limit(500)",
+        """
+model = llama(attention="eager", num_hidden_layers=4)
+opt = torch.optim.SGD(model.parameters(), 0.01); limit(500)""",
         "train(lambda: model(ids := tokens(1, 3072), labels=ids).loss)",
     ),
     "a large vocabulary": Workload(
@@ -131,9 +134,9 @@ opt = torch.optim.SGD(net.parameters(), 0.01); batch = 8; limit(540)""",
         "train(lambda: net(torch.randn(batch, 2048, device=DEVICE)).sum())",
     ),
     "a model in float64": Workload(
-        "net = mlp(3, 128).double(); dtype = torch.float64; limit(400)",
-        "with torch.no_grad(): net(torch.randn(160000, 128, device=DEVICE, dtype=dtype))",
-        {"narrower_type": "net.float(); dtype = torch.float32"},
+        "net = mlp(3, 128).double(); dtype = torch.float64; batch = 160000; limit(400)",
+        "with torch.no_grad(): net(torch.randn(batch, 128, device=DEVICE, dtype=dtype))",
+        {"narrower_type": "net.float(); dtype = torch.float32", **BATCH},
     ),
     "the old model beside the new": Workload(
         "net = mlp(20, 2048); limit(500)", "net = mlp(20, 2048)", {"delete_first": "del net"}
@@ -253,7 +256,7 @@ def run():
         {"detach": "keep = lambda state: state.detach()"},
     ),
     "CuPy: an FFT in double precision": Workload(
-        CUPY.format(900) + "dtype = 'f8'",
+        CUPY.format(600) + "dtype = 'f8'",
         "image = cp.ones((4096, 4096), dtype); smooth = cp.fft.ifft2(cp.fft.fft2(image) * 0.5).real",
         {"narrower_type": "dtype = 'f4'; del image"},
     ),

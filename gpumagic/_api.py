@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -239,7 +240,29 @@ def spill(size: int | str | None = None) -> AbstractContextManager[Measured[Spil
     Without a `size`, it takes a quarter of the free host RAM, and at most 16 GiB. One that does not fit raises
     `Refused`. It says when something spills, and `spilled.report` stays None if nothing did.
     """
-    return _spilling(_namespace_of(sys._getframe(1)), checked_reserve(size))
+    return _SpillBlock(_spilling(_namespace_of(sys._getframe(1)), checked_reserve(size)))
+
+
+class _SpillBlock(AbstractContextManager[Measured[SpillReport]]):
+    """What `spill` gives. It warns if it is never entered, since the other functions act at once."""
+
+    def __init__(self, block: AbstractContextManager[Measured[SpillReport]]) -> None:
+        self._block = block
+        self._was_entered = False
+
+    def __enter__(self) -> Measured[SpillReport]:
+        self._was_entered = True
+        return self._block.__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._block.__exit__(*error)
+
+    def __repr__(self) -> str:
+        return "gpumagic.spill() acts only in a block: write `with gpumagic.spill():`"
+
+    def __del__(self) -> None:
+        if not self._was_entered:
+            warnings.warn(repr(self), RuntimeWarning, stacklevel=2)
 
 
 @contextmanager

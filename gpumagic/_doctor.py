@@ -15,7 +15,7 @@ from typing import Any, Literal
 from packaging.version import InvalidVersion, Version
 from traitlets.config import Application
 
-from gpumagic._core.units import LEAST_RESERVE, format_list, format_size
+from gpumagic._core.units import LEAST_RESERVE, checked_reserve, format_list, format_size, means_off
 from gpumagic._device.checkpoint import has_checkpoints
 from gpumagic._device.host import available_bytes
 from gpumagic._device.processes import sees_host_pids
@@ -303,6 +303,13 @@ def check_settings() -> Check:
     if problems:
         files = {file_that_sets(name, application.loaded_config_files) for name in problems}
         return Check("settings", "fault", "; ".join(problems.values()), f"correct {format_list(sorted(files))}")
+    spill = section.get("spill") or "off"
+    most = available_bytes() // 2
+    if not means_off(spill) and (checked_reserve(spill) or 0) > most:
+        finding = f"spill = {spill!r} is more than the {format_size(most)} that a reserve can have here"
+        return Check(
+            "settings", "fault", finding, f"correct {file_that_sets('spill', application.loaded_config_files)}"
+        )
     listed = ", ".join(f"{name} = {value!r}" for name, value in section.items())
     return Check("settings", "ok", listed or "the defaults")
 

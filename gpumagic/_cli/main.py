@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from gpumagic._core.errors import GpuMagicError
 
@@ -31,7 +32,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="exit with 1 if memory in use peaks above SIZE, such as 2GiB, and with 3 if that is unknown",
     )
-    run.add_argument("--spill", metavar="SIZE", help="when the GPU is full, allocate in host RAM: on, or a size")
+    run.add_argument(
+        "--spill", metavar="SIZE", nargs="?", const="on", help="when the GPU is full, allocate in host RAM"
+    )
     run.add_argument("--top", type=int, metavar="N", help="list the N largest holders")
     run.add_argument("--html", metavar="FILE", help="also write the report as a web page")
     run.add_argument("--json", metavar="FILE", help="also write the report as data")
@@ -65,7 +68,12 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace, others: lis
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
-    flags, others = parser.parse_known_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    flags, others = parser.parse_known_args(words)
+    if flags.command == "run" and Path(flags.spill or "").is_file() and flags.spill in words:
+        # The size was left out, and the script was taken for it.
+        words.insert(words.index(flags.spill), "on")
+        flags, others = parser.parse_known_args(words)
     if others and flags.command != "demo":
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     if flags.command == "run":

@@ -17,7 +17,7 @@ from typing import Any
 
 from gpumagic._cli.ending import Ending, is_success
 from gpumagic._core.errors import BadArgument, warn_on_fault
-from gpumagic._core.units import checked_reserve, parse_size
+from gpumagic._core.units import checked_reserve, means_off, parse_size
 from gpumagic._heap.roots import Root, Roots, ScriptNamespace
 from gpumagic._ipython.spill_line import SpillLine
 from gpumagic._moving.parking.exiting import finalisers_on_gpu
@@ -134,7 +134,7 @@ class Program:
         self._spilling = ExitStack()
         self._spill_line = SpillLine(None)
         self._spilled: SpillReport | None = None
-        if flags.spill is not None and flags.spill.lower() != "off":
+        if flags.spill is not None and not means_off(flags.spill):
             self._spill_line.show_obstacles(turn_on(self._runtime, checked_reserve(flags.spill)))
 
     def _keep_spilled(self, report: SpillReport) -> None:

@@ -65,14 +65,27 @@ def checked_size(size: object, name: str) -> int:
     return int(size)
 
 
+def means_off(word: object) -> bool:
+    return str(word).strip().lower() in ("off", "false", "no", "0")
+
+
 def checked_reserve(size: object) -> int | None:
     """Gives the bytes for the size of a reserve to spill to, and None for "on" or no size."""
-    if size is None or (isinstance(size, str) and size.strip().lower() == "on"):
+    if isinstance(size, str):
+        size = re.sub(r"^(on|true|yes)\b", "", size.strip(), flags=re.IGNORECASE).strip()
+        if size[:1].isalpha():
+            raise BadArgument(f"spilling takes on, off or a size such as 8GiB, not {size!r}")
+    if size is None or size is True or size == "":
         return None
     checked = checked_size(size, "size")
     if checked < LEAST_RESERVE:
         raise BadArgument(f"a reserve must be at least {format_size(LEAST_RESERVE)}, not {format_size(checked)}")
     return checked
+
+
+def format_estimate(size: int) -> str:
+    """Gives a size without digits that an estimate does not have."""
+    return format_size(round(size / 2**20) * 2**20 if size >= 10 * 2**20 else size)
 
 
 def format_size(size: int | None) -> str:

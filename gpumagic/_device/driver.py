@@ -39,7 +39,8 @@ def hold_memory(ordinal: int, size: int) -> Callable[[], None] | None:
     properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id = ordinal
     status, handle = cuda.cuMemCreate(size, properties, 0)
-    return None if status else partial(cuda.cuMemRelease, handle)
+    # As a number, since nothing is moved while an unknown object of the bindings is alive.
+    return None if status else partial(cuda.cuMemRelease, int(handle))
 
 
 class _SparingCaptures:

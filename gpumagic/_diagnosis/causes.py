@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from gpumagic._core.units import format_size
+from gpumagic._core.units import format_estimate, format_size
 from gpumagic._diagnosis.timeline import at_peak, largest_array, largest_holder, most_of, peak_of, without_guesses
 from gpumagic._records.facts import Allocation, Facts, Use
 from gpumagic._records.kinds import PeakRole, Phase
@@ -51,7 +51,7 @@ def one_request(facts: Facts) -> Message:
     request = facts.request
     if not (request and request.size and facts.room_bytes is not None and request.size > facts.room_bytes):
         return NOTHING
-    return Message("That one request is more than there is for all arrays together, so check the shapes.")
+    return Message(f"One request of {format_size(request.size)} is too large by itself, so check the shapes.")
 
 
 def _progress(facts: Facts) -> str:
@@ -81,13 +81,14 @@ def largest_role(facts: Facts) -> Message:
 
     example = largest_array(alive, has_role)
     if role is PeakRole.ACTIVATIONS:
-        return Message(f"The activations do not fit: {format_size(size)} is kept for backward.{_progress(facts)}")
-    if role is PeakRole.TEMPORARIES:
+        kept = f"{format_estimate(size)} {'is' if facts.is_measured else 'would be'} kept for backward"
+        return Message(f"The activations do not fit: {kept}.{_progress(facts)}")
+    what = f"The {role} that it makes"
+    if role in (PeakRole.TEMPORARIES, PeakRole.VARIABLES):
         compiled = largest_holder(alive, lambda allocation: allocation.use is Use.COMPILED)
-        whose = f"The temporaries of {compiled}" if compiled else "Its temporaries"
-        return Message(f"{whose} do not fit: {format_size(size)} at once{example}.{_progress(facts)}")
-    what = "arrays" if role is PeakRole.VARIABLES else role
-    return Message(f"The {what} that it makes do not fit: {format_size(size)}{example}.{_progress(facts)}")
+        what = f"The temporaries of {compiled}" if compiled else "The arrays and temporaries that it makes"
+        size = made[PeakRole.TEMPORARIES] + made[PeakRole.VARIABLES]
+    return Message(f"{what} do not fit: {format_size(size)} at once{example}.{_progress(facts)}")
 
 
 def of_a_gap(facts: Facts, faults: Sequence[Message]) -> list[Message]:

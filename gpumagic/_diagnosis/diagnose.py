@@ -13,8 +13,9 @@ from gpumagic._records.facts import Facts
 from gpumagic._records.messages import Message
 
 RULES = [*holders.RULES, *optimiser.RULES, *activations.RULES, *precision.RULES, *arrays.RULES]
+_ALSO = ", and also "
 _MOST_ADVISED = 3
-_LEAST_SAVING = 16 * 2**20
+_LEAST_PEAK = 64 * 2**20  # to be worth lowering
 _LEAST_SHARE = 0.1  # of the peak, for a remedy that is not needed, or not enough
 _LEAST_SHARE_IN_A_PAIR = 0.03
 _LEAST_FAULT = 0.15  # of the peak, for a fault to be named as the cause although another remedy comes first
@@ -60,6 +61,10 @@ def _pairs(facts: Facts, singles: Sequence[_Option], before: int) -> Iterator[_O
             yield pair
 
 
+def _is_a_fault(option: _Option) -> bool:
+    return all(advice.cause and advice.cost <= Cost.TIME for advice in option.parts)
+
+
 def _to_close_the_gap(facts: Facts, singles: Sequence[_Option], before: int) -> list[_Option]:
     helpful = [option for option in singles if option.saving > 0]
     enough = [option for option in helpful if option.fits]
@@ -73,13 +78,12 @@ def _to_close_the_gap(facts: Facts, singles: Sequence[_Option], before: int) -> 
     rest.sort(key=lambda option: -option.saving)
     if enough:
         # Beside one that is enough, only a fault is worth mending that may be.
-        rest = [option for option in rest if option.cost == (Cost.NOTHING,) and not option.is_too_little]
+        rest = [option for option in rest if _is_a_fault(option) and not option.is_too_little]
     return [*enough, *rest]
 
 
 def _to_lower_the_peak(singles: Sequence[_Option], before: int) -> list[_Option]:
-    least = max(_LEAST_SHARE, _LEAST_SAVING / max(1, before))
-    return [option for option in singles if option.saving >= least]
+    return [option for option in singles if option.saving >= _LEAST_SHARE] if before >= _LEAST_PEAK else []
 
 
 def _text(option: _Option, is_enough: bool | None) -> Message:
@@ -88,8 +92,8 @@ def _text(option: _Option, is_enough: bool | None) -> Message:
         effects.pop("same results", None)
     effect = ", ".join([*effects, "but not enough"] if is_enough is False else effects)
     actions = [advice.action for advice in option.parts]
-    in_a_program = " and ".join(action.in_a_program for action in actions)
-    return Message(f"{' and '.join(actions)}: {effect}", in_a_program=f"{in_a_program}: {effect}")
+    in_a_program = _ALSO.join(action.in_a_program for action in actions)
+    return Message(f"{_ALSO.join(actions)}: {effect}", in_a_program=f"{in_a_program}: {effect}")
 
 
 def _remedy(facts: Facts, option: _Option, *, is_advised: bool) -> Remedy:
@@ -123,10 +127,11 @@ def conclude(facts: Facts, limit: str = "") -> Conclusion:
     advised = best[:_MOST_ADVISED]
     remedies = [_remedy(facts, option, is_advised=True) for option in advised]
     remedies += [_remedy(facts, option, is_advised=False) for option in singles if option not in advised]
-    faults = _faults(advised[:1]) or _faults([option for option in singles if option.saving >= _LEAST_FAULT])[:1]
+    major = [option for option in singles if option.saving >= _LEAST_FAULT]
+    faults = _faults(advised[:1]) or _faults(major if has_gap or advised else [])[:1]
     found = causes.of_a_gap(facts, faults) if has_gap else faults
     return Conclusion(
-        Need(need, facts.room_bytes, not facts.is_complete, limit),
+        Need(need, facts.room_bytes, not facts.is_complete, limit, facts.request.stuck_bytes if facts.request else 0),
         tuple(filter(None, [*found, optimiser.repair_note(facts)])),
         tuple(remedies),
         max(0, generous_need - (facts.room_bytes or 0)),

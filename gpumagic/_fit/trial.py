@@ -175,13 +175,13 @@ class RunningTrial:
         with self._hooks:
             self._guards.close()
             report = self._measurement.finish(top=0)
-        starts = {ledger.gpu.uuid: ledger.live_bytes for ledger in self._before.ledgers}
+        starts = {ledger.gpu.uuid: ledger.needed_bytes for ledger in self._before.ledgers}
         gpu = max(report.gpus, key=lambda gpu: gpu.peak_live_bytes - starts.get(gpu.gpu.uuid, 0), default=None)
         if gpu is None:
             return self._trial, None, Room()
         room = self._limits.room(self._measurement.after, gpu.after, budget)
         start = starts.get(gpu.gpu.uuid, 0)
-        trial = replace(self._trial, start_bytes=start, kept_bytes=gpu.after.live_bytes - start)
+        trial = replace(self._trial, start_bytes=start, kept_bytes=gpu.after.needed_bytes - start)
         if trial.seconds is None:
             return trial, gpu, room
         ran_out = any(other.failed_allocations for other in report.gpus)

@@ -16,7 +16,7 @@ from gpumagic._records.reset import Skipped
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.counters import GpuCounters
 from gpumagic._snapshot.holder_rows import RowKey, holder_rows, no_paths
-from gpumagic._snapshot.ownership import Ownership
+from gpumagic._snapshot.ownership import Ownership, host_side
 from gpumagic._snapshot.references import Unshared
 from gpumagic._snapshot.walk import Reach
 from gpumagic._wording import row_details, skip_reasons
@@ -147,7 +147,8 @@ def _choose_drops(
     going = {(root.kind, root.name) for root in ownership.roots.entries if may_drop(root)}
     reach = _reach_of(ownership, going)
     freed = _freed_without(ownership, going, set().union(*reach.values()), unshared)
-    wanted = freed & set().union(*map(ownership.allocations.on_device, ordinals))
+    places = [*ordinals, *map(host_side, ordinals)]
+    wanted = freed & set().union(*map(ownership.allocations.on_device, places))
     chosen: dict[Kind, list[str]] = {Kind.VARIABLE: list(request.names), Kind.OUTPUT: [], Kind.TRACEBACK: []}
     for root in ownership.roots.entries:
         is_own_reference = root.kind == Kind.OUTPUT and not request.keep_outputs and id(root.values[0]) in named

@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from gpumagic._core.errors import BadArgument, Refused, warn_on_fault
-from gpumagic._core.units import checked_reserve
+from gpumagic._core.units import checked_reserve, means_off
 from gpumagic._doctor import diagnose
 from gpumagic._freeing.plan import Request
 from gpumagic._ipython import cluster, measured_cell
@@ -161,7 +161,7 @@ class Commands:
         with plain_errors(if_interrupted="every array is whole and usable"):
             if not words:
                 show(view(state_of(self._runtime)))
-            elif words.lower() == "off":
+            elif means_off(words):
                 state, moved = spilling.turn_off()
                 notes = list(return_notes(moved, 0))
                 show([*view(state), Section(notes=notes)] if notes else view(state))
@@ -171,10 +171,13 @@ class Commands:
     def configure_spilling(self, setting: str) -> None:
         """Applies the setting `spill`. The magics must load even if its reserve does not fit."""
         with warn_on_fault("apply the setting GpuMagics.spill"):
-            if setting == "off":
-                self._session.spilling.turn_off()
-            else:
-                self._session.spilling.turn_on(checked_reserve(setting))
+            try:
+                if setting == "off":
+                    self._session.spilling.turn_off()
+                else:
+                    self._session.spilling.turn_on(checked_reserve(setting))
+            except Refused as refusal:
+                say(f"The setting GpuMagics.spill was not applied. {refusal}")
 
     def park_after_cell(self, flags: Namespace) -> None:
         with plain_errors():

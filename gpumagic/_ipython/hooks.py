@@ -4,6 +4,7 @@ To keep `%load_ext` quick, the session is made when it is first needed, and only
 """
 
 import ast
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import wraps
@@ -193,6 +194,7 @@ class Hooks:
         A CUDA kernel may raise a limit that the user chose.
         """
         runtime = self.runtime
+        runtime.had_error_at_start = getattr(sys, "last_value", None) is not None
         for ordinal in runtime.driver.contexts():
             with suppress(CudaError), runtime.driver.use_device(ordinal):
                 runtime.note_stack_limit(ordinal, runtime.driver.stack(ordinal).limit)

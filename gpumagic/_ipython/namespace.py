@@ -7,9 +7,8 @@ from typing import Any
 from gpumagic._heap.roots import Root, Roots, variables_of
 from gpumagic._ipython import internals
 from gpumagic._records.kinds import Kind
+from gpumagic._records.ledger import TRACEBACK_NAME
 from gpumagic._wording import row_advice
-
-_TRACEBACK_NAME = "last traceback"
 
 
 class ShellNamespace:
@@ -26,7 +25,7 @@ class ShellNamespace:
         outputs = internals.outputs(shell)
         entries += [Root(name, (value,), Kind.OUTPUT, advice=advice) for name, value in outputs.items()]
         if errors:
-            entries.append(Root(_TRACEBACK_NAME, errors, Kind.TRACEBACK, advice=advice))
+            entries.append(Root(TRACEBACK_NAME, errors, Kind.TRACEBACK, advice=advice))
         hosts = [shell, getattr(shell, "kernel", None), *internals.first_frames(errors)]
         return Roots(entries, internals.bookkeeping(shell), hosts, internals.cell_sources(shell))
 
@@ -35,7 +34,7 @@ class ShellNamespace:
         return {name: id(self._value_of(name)) for name in names}
 
     def _value_of(self, name: str) -> object:
-        if name == _TRACEBACK_NAME:
+        if name == TRACEBACK_NAME:
             return getattr(sys, "last_value", None)
         if name.startswith("Out["):
             number = name[4:-1]

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any, Protocol
 
 from gpumagic._core.errors import warn_on_fault
+from gpumagic._core.units import format_size
 from gpumagic._ipython.auto_resume import AutoResume
 from gpumagic._ipython.cells import Cell, Cells
 from gpumagic._ipython.errors import plain_errors
@@ -27,6 +28,7 @@ from gpumagic._render.out_of_memory import note_sections
 from gpumagic._render.report import one_line
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.allocations import AllocationId
+from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.take import RawSnapshot
 
 _MOST_FORMER_ROWS = 50
@@ -75,8 +77,8 @@ class Session:
         self.can_idle = has_message_handlers(shell)
         self.failed_report: Report | None = None  # of a measured cell that has just run out of memory
         self.has_said_why_no_gpu = False
-        # The cell that last ran out of memory, by its id or else its text, and the id of its error.
-        self._out_of_memory: tuple[str, int] | None = None
+        # The id and the text of the cell that last ran out of memory, and the id of its error.
+        self._out_of_memory: tuple[str | None, str, int] | None = None
         self.patches = ExitStack()  # of the shell, undone by unloading
         # For `%gpumem why`: the allocations that each row had when it was last in a report.
         self.last_rows: dict[str, frozenset[AllocationId]] = {}
@@ -118,20 +120,30 @@ class Session:
         report, self.failed_report = self.failed_report, None
         failed = find_failed_allocation(self.runtime, error)
         if failed:
-            self._out_of_memory = getattr(info, "cell_id", None) or info.raw_cell, id(error)
+            self._out_of_memory = getattr(info, "cell_id", None), info.raw_cell, id(error)
             if self.runtime.settings.explain_oom:
                 show(note_sections(diagnose(self.runtime, self.namespace, error, failed), report))
 
     def release_own_traceback(self, cell: Cell) -> None:
         """Drops the traceback of the out-of-memory error that this same cell had. It would take this run's room."""
-        if self._out_of_memory != (cell.id or cell.source, id(getattr(sys, "last_value", None))):
+        if self._out_of_memory is None:
+            return
+        cell_id, source, error_id = self._out_of_memory
+        is_same_cell = cell.source == source or (cell_id is not None and cell.id == cell_id)
+        if not is_same_cell or error_id != id(getattr(sys, "last_value", None)):
             return
         # It has been rewritten in order to look at the error.
         if _LOOKS_AT_THE_ERROR.search(cell.source):
             return
         self._out_of_memory = None
-        if drop_out_of_memory_traceback(self.runtime, self.namespace):
-            say("The traceback of this cell's out-of-memory error was dropped, to free its memory.")
+        before = self._needed_bytes()
+        drop_out_of_memory_traceback(self.runtime, self.namespace)
+        freed = before - self._needed_bytes()
+        amount = f", which freed {format_size(freed)}" if freed > 0 else ""
+        say(f"The traceback of this cell's out-of-memory error was dropped{amount}.")
+
+    def _needed_bytes(self) -> int:
+        return sum(pool.needed_bytes for gpu in read_counters(self.runtime).gpus for pool in gpu.pools)
 
     def remember(self, *raw_snapshots: RawSnapshot) -> None:
         latest = {}

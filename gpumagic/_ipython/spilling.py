@@ -19,7 +19,7 @@ from gpumagic._process.runtime import Runtime
 from gpumagic._process.threads import working_threads
 from gpumagic._records.moving import OffloadReport
 from gpumagic._records.spill import SpillState
-from gpumagic._render.spill import return_notes
+from gpumagic._render.spill import is_news, return_notes
 from gpumagic._render.view import Section
 
 _IDLE_SECONDS = 600  # until the unused reserve is returned, whatever the settings for an idle kernel are
@@ -80,7 +80,7 @@ class CellSpilling:
             if report and report.is_worth_telling:
                 left_bytes = self._runtime.spilled_bytes() if has_succeeded else 0
                 self._line.show(replace(report, moved=moved, left_bytes=left_bytes))
-            elif moved and any(gpu.moved for gpu in moved.gpus):
+            elif moved and is_news(moved):
                 show([Section(notes=list(return_notes(moved, self._runtime.spilled_bytes())))])
         if moved:
             self._moved()

@@ -51,6 +51,7 @@ class Position(NamedTuple):
     layer: int | None = None  # of the repeated blocks, counted from 1
     progress: float = 1.0  # from 0 to 1
     layer_inputs: ArrayInfo | None = None
+    batch_size: int | None = None  # as the user gave it
 
 
 class Describer(Protocol):
@@ -62,8 +63,8 @@ class Describer(Protocol):
 
     def weights_of(self, model: Any) -> list[Any]: ...
 
-    def untrained_module(self, models: Mapping[str, Any], ids: frozenset[int]) -> str:
-        """Names the module with the most weights among those with these ids, if it has no others to train."""
+    def untrained_modules(self, models: Mapping[str, Any], ids: frozenset[int]) -> str:
+        """Names the modules that have the weights with these ids and no others to train, with commas between them."""
 
     def buffers_in_graphs(self, model: Any) -> list[str]:
         """Gives the paths of a model's buffers that have become part of an autograd graph."""
@@ -87,6 +88,9 @@ class Describer(Protocol):
 
     def running_model(self, frames: Sequence[CallFrame]) -> Any:
         """Gives the outermost module that was being called, or None."""
+
+    def moving_model(self, frames: Sequence[CallFrame]) -> Any:
+        """Gives the outermost module that was being moved or converted, or None."""
 
     def position(self, frames: Sequence[CallFrame], model: Any) -> Position: ...
 

@@ -12,9 +12,10 @@ from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import Library
 from gpumagic._libraries.readings import FailedAllocation
 from gpumagic._moving.spilling.switch import largest_reserve, usual_reserve
-from gpumagic._oom.facts import Failure, Gathering
+from gpumagic._oom.facts import Gathering
 from gpumagic._oom.failed_call import failed_call, failed_results, frames_of, replaced_value, with_causes
 from gpumagic._oom.request import array_asked_for
+from gpumagic._oom.sorting import Failure
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.diagnosis import Conclusion
 from gpumagic._records.explanations import FailedCall, OutOfMemory
@@ -30,6 +31,7 @@ from gpumagic._snapshot.take import RawSnapshot
 from gpumagic._wording import oom_notes
 
 _MOST_CONTEXT_BYTES = 2**30
+_WORTH_ENLARGING = 1.2
 _MORE_THAN_MISSING = 1.3  # for the gaps in a reserve, and its part for small requests
 
 
@@ -188,24 +190,32 @@ def diagnose(
         conclusion.need,
         conclusion.remedies,
         str(facts.request.array) if facts.request and facts.request.array else "",
-        _spilling_note(runtime, library, facts, conclusion),
+        _spilling_note(runtime, library, error, facts, conclusion),
     )
 
 
-def _spilling_note(runtime: Runtime, library: Library, facts: Facts, conclusion: Conclusion) -> Message:
+def _spilling_note(
+    runtime: Runtime, library: Library, error: BaseException, facts: Facts, conclusion: Conclusion
+) -> Message:
     """Offers spilling where it would work, or says why it has not."""
     obstacle = library.spiller.obstacle()
-    wanted = int(max(conclusion.missing_bytes, (facts.request and facts.request.size) or 0) * _MORE_THAN_MISSING)
+    asked = (facts.request.size or 0) if facts.request else 0
+    least = conclusion.need.size_bytes - (facts.room_bytes or 0)
+    wanted = int(max(conclusion.missing_bytes, asked) * _MORE_THAN_MISSING)
     largest = largest_reserve(runtime)
-    spilling = runtime.spilling
-    if spilling and not runtime.is_spilling_paused:
+    reserve = runtime.spilling.size if runtime.spilling and not runtime.is_spilling_paused else 0
+    failed_id, blocks_reserve = runtime.failed_block or (0, 0)
+    is_in_block = failed_id in map(id, with_causes(error))
+    if is_in_block:
+        reserve = blocks_reserve
+    if reserve:
         reason = obstacle or library.spiller.why_failed()
         if reason:
             return oom_notes.could_not_spill(library=library.name, reason=reason)
-        larger = min(largest, max(wanted, 2 * spilling.size))
-        return oom_notes.reserve_is_full(size=spilling.size, larger=larger if larger > spilling.size * 1.2 else None)
+        larger = min(largest, max(wanted, 2 * reserve))
+        would_help = larger >= max(least, reserve * _WORTH_ENLARGING)
+        return oom_notes.reserve_is_full(size=reserve, larger=larger if would_help else None, is_in_block=is_in_block)
     is_unbounded = any(allocation.use in (Use.GROWING, Use.KEPT_GRAPH) for allocation in facts.allocations)
-    least = conclusion.need.size_bytes - (facts.room_bytes or 0)
     if obstacle or least > largest or (is_unbounded and wanted > largest):
         return NOTHING
     return oom_notes.spilling_would_work(size=None if wanted <= usual_reserve(runtime) else min(wanted, largest))

@@ -114,7 +114,9 @@ def _locals(ownership: Ownership, holding: Holding, owned: frozenset[AllocationI
 
 def _module(ownership: Ownership, error: BaseException) -> str:
     frames = [frame for cause in with_causes(error) for frame, _ in walk_tb(cause.__traceback__)]
-    instances = [frame_locals(frame).get("self") for frame in frames if frame.f_code.co_name == "forward"]
+    while frames and frames[-1].f_code.co_name != "forward":
+        frames.pop()
+    instances = [frame_locals(frame).get("self") for frame in frames]
     names = {id(root.values[0]): root.name for root in reversed(ownership.roots.entries) if root.kind == Kind.VARIABLE}
     for training in filter(None, (library.training for library in ownership.libraries)):
         modules = [instance for instance in instances if issubclass(type(instance), training.module_type)]

@@ -38,6 +38,8 @@ def _candidates(library: Library, frame: CallFrame) -> Iterator[ArrayInfo]:
         yield from library.describer.request_shapes(frame)
     values = [value for value in frame.variables.values() if issubclass(type(value), library.array_types)]
     arrays = list(dict.fromkeys(filter(None, map(library.array_info, values))))[:_MOST_ARRAYS]
+    # Beside numbers, integers are usually indices or masks.
+    arrays = [array for array in arrays if "int" not in array.dtype] or arrays
     for first, second in [*zip(arrays, arrays, strict=True), *permutations(arrays, 2)]:
         yield from _results_of(first, second)
     for array in arrays:

@@ -2,7 +2,8 @@
 
 import ast
 import linecache
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -15,12 +16,17 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 @dataclass
 class Writes:
-    """The names that some code changes."""
+    """The names that some code changes, and what follows one of its lines."""
 
     assigned: set[str] = field(default_factory=set)
-    added_to: set[str] = field(default_factory=set)  # in a loop
-    joined: set[str] = field(default_factory=set)  # in a loop, replaced by a longer array
+    added_to: set[str] = field(default_factory=set)  # in any loop
+    growing: set[str] = field(default_factory=set)  # added to, in a loop around the line
+    joined: set[str] = field(default_factory=set)  # replaced by a longer array, in such a loop
+    carried: set[str] = field(default_factory=set)  # from pass to pass of such a loop, which retains its graph
+    trained_on: set[str] = field(default_factory=set)  # a backward pass starts from them
+    returned: set[str] = field(default_factory=set)
     mentions_backward: bool = False
+    leads_to_backward: bool = False  # one follows the line, in the same pass of its loop
 
 
 @lru_cache(maxsize=8)
@@ -59,30 +65,86 @@ def _names_in(nodes: Iterable[ast.AST]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
-def _note_growth(writes: Writes, node: ast.AST) -> None:
+def _added_to(node: ast.AST) -> set[str]:
     if isinstance(node, ast.AugAssign):
-        writes.added_to.add(_root_name(node.target))
-    elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-        writes.added_to.add(_root_name(node))
-    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        method = node.value.func
-        if isinstance(method, ast.Attribute) and method.attr in _ADDING:
-            writes.added_to.add(_root_name(method))
-    elif isinstance(node, ast.Assign):
-        own = _names_in(node.targets) & _names_in(ast.walk(node.value))
-        if isinstance(node.value, ast.BinOp) and isinstance(node.value.op, ast.Add):
-            writes.added_to |= own
-        elif isinstance(node.value, ast.Call) and getattr(node.value.func, "attr", "") in _JOINING:
-            writes.joined |= own
+        return {_root_name(node.target)}
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        return {_root_name(node)}
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and _method_of(node.value) in _ADDING:
+        return {_root_name(node.value.func)}
+    if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp) and isinstance(node.value.op, ast.Add):
+        # A name that comes twice, as in `x = x + block(x)`, is no sum.
+        counts = Counter(part.id for part in ast.walk(node.value) if isinstance(part, ast.Name))
+        return {name for name in _names_in(node.targets) if counts[name] == 1}
+    return set()
 
 
-def writes_of(code: CodeType) -> Writes:
+def _joined(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.Assign) and _method_of(node.value) in _JOINING:
+        return _names_in(node.targets) & _names_in(ast.walk(node.value))
+    return set()
+
+
+def _method_of(node: ast.AST) -> str:
+    return node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else ""
+
+
+def _backward_calls(nodes: Iterable[ast.AST]) -> list[ast.Call]:
+    return [node for node in nodes if isinstance(node, ast.Call) and _method_of(node) == "backward"]
+
+
+def _trained_on(nodes: Sequence[ast.AST]) -> set[str]:
+    """Gives the names in the calls of `backward`, and those from which these are computed."""
+    names = _names_in(part for call in _backward_calls(nodes) for part in ast.walk(call))
+    sources = (node.value for node in nodes if isinstance(node, ast.Assign) and names & _names_in(node.targets))
+    return names | _names_in(part for source in sources for part in ast.walk(source))
+
+
+def _has_line(node: ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or 0)
+
+
+def _carried(nodes: Sequence[ast.AST]) -> set[str]:
+    """Gives the names that a loop's nodes only ever compute from their last values, if the loop retains its graph."""
+    if not any(isinstance(node, ast.keyword) and node.arg == "retain_graph" for node in nodes):
+        return set()
+    continued: set[str] = set()
+    renewed: set[str] = set()
+    for node in nodes:
+        if isinstance(node, ast.Assign):
+            targets = _names_in(part for target in node.targets for part in ast.walk(target))
+            is_detached = "detach" in ast.unparse(node.value)
+            own = set() if is_detached else targets & _names_in(ast.walk(node.value))
+            continued |= own
+            renewed |= targets - own
+        elif isinstance(node, ast.For):
+            renewed |= _names_in(ast.walk(node.target))
+    return continued - renewed
+
+
+def _read(nodes: Sequence[ast.AST], line: int) -> Writes:
     writes = Writes()
-    with suppress(RecursionError):
-        nodes = list(_own_nodes(_tree_of(code)))
-        writes.assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-        writes.mentions_backward = any(isinstance(node, ast.Attribute) and node.attr == "backward" for node in nodes)
-        for loop in nodes:
-            for node in _own_nodes(loop) if isinstance(loop, ast.For | ast.While) else ():
-                _note_growth(writes, node)
+    writes.assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    writes.trained_on = _trained_on(nodes)
+    writes.returned = _names_in(part for node in nodes if isinstance(node, ast.Return) for part in ast.walk(node))
+    calls = _backward_calls(nodes)
+    writes.mentions_backward = bool(calls)
+    following = {call for call in calls if (call.end_lineno or 0) >= line}
+    for loop in (node for node in nodes if isinstance(node, ast.For | ast.While)):
+        inside = list(_own_nodes(loop))
+        added_to = set[str]().union(*map(_added_to, inside))
+        writes.added_to |= added_to
+        if _has_line(loop, line):
+            writes.growing |= added_to
+            writes.joined.update(*map(_joined, inside))
+            writes.carried |= _carried([loop, *inside])
+        else:
+            following.difference_update(inside)
+    writes.leads_to_backward = bool(following)
     return writes
+
+
+def writes_of(code: CodeType, line: int = 0) -> Writes:
+    with suppress(RecursionError):
+        return _read(list(_own_nodes(_tree_of(code))), line)
+    return Writes()

@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from gpumagic._diagnosis.timeline import peak_of
 from gpumagic._libraries.describing import Position
@@ -25,12 +26,12 @@ class FailedStep:
     loop: Loop
     phase: Phase
     position: Position
-    lasting: list[Allocation]
-    gradients: list[Allocation]
-    saved: list[Allocation]
-    cache: list[Allocation]
-    passing: list[Allocation]  # the temporaries, with the request
-    missing_state_bytes: int = 0
+    missing_state_bytes: int
+    lasting: list[Allocation] = field(default_factory=list)
+    gradients: list[Allocation] = field(default_factory=list)
+    saved: list[Allocation] = field(default_factory=list)
+    cache: list[Allocation] = field(default_factory=list)
+    passing: list[Allocation] = field(default_factory=list)  # the temporaries, with the request
     untrained: str = ""
     is_compiled: bool = False
 
@@ -103,7 +104,7 @@ class WholeStep:
         step = self._step
         kinds = defaultdict(list)
         for allocation in step.saved:
-            if allocation.use is not Use.LOGITS or not self._logit_count():
+            if not self._is_among_logits(allocation):
                 kinds[allocation.use, allocation.is_needless].append(allocation)
         return list(map(_joined, kinds.values()))
 
@@ -153,6 +154,7 @@ class WholeStep:
         if step.loop.is_generating:
             yield cache._replace(is_guess=True)
 
+    @cached_property
     def _logit_count(self) -> int:
         step = self._step
         seen = [allocation.array for allocation in (*step.saved, *step.passing) if allocation.use is Use.LOGITS]
@@ -165,9 +167,18 @@ class WholeStep:
             return math.prod(hidden.shape[:-1]) * step.model.vocabulary
         return math.prod(inputs.shape) * step.model.vocabulary if inputs and step.model.takes_tokens else 0
 
+    def _is_among_logits(self, allocation: Allocation) -> bool:
+        """Says whether `_logits` stands for an allocation."""
+        count = self._logit_count
+        if allocation.use is Use.LOGITS:
+            return bool(count)
+        # A backward pass has no frames that show what it made, so the loss's gradients are known by their size.
+        is_unknown = self._step.phase is Phase.BACKWARD and allocation.role is PeakRole.TEMPORARIES
+        return is_unknown and bool(count) and allocation.size >= count * _FLOAT32_BYTES // 2
+
     def _logits(self) -> Iterator[Allocation]:
         step = self._step
-        count = self._logit_count()
+        count = self._logit_count
         if not count:
             return
         dtypes = {step.model.dtype, *(allocation.array.dtype for allocation in step.saved if allocation.array)}
@@ -187,11 +198,11 @@ class WholeStep:
         times = {Phase.BACKWARD: self._backward, Phase.OPTIMISER: self._update}
         time = times.get(step.phase, self._layers if self._progress < 1 else self._loss)
         for allocation in step.passing:
-            if allocation.use is not Use.LOGITS or not self._logit_count():
+            if not self._is_among_logits(allocation):
                 yield allocation._replace(start=time, end=time)
                 if not (self.is_complete or step.phase is Phase.OPTIMISER):
                     yield allocation._replace(start=time, end=time, size=allocation.size // 2, is_guess=True)
-        in_layers = [allocation for allocation in (*step.saved, *step.passing) if allocation.use is not Use.LOGITS]
+        in_layers = [allocation for allocation in (*step.saved, *step.passing) if not self._is_among_logits(allocation)]
         if self._trains and in_layers and step.phase is not Phase.OPTIMISER:
             # An operation's backward pass has the gradients of its result and of its input.
             largest = max(in_layers, key=lambda allocation: allocation.size if allocation.array else 0)

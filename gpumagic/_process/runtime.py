@@ -85,6 +85,8 @@ class Runtime:
     awaited_states: WeakKeyDictionary[object, Callable[[], None]] = field(default_factory=WeakKeyDictionary)
     spilling: Spilling | None = None  # while it is on
     is_spilling_paused: bool = False
+    failed_block: tuple[int, int] | None = None  # the id of the error that left a block of spilling, and its reserve
+    had_error_at_start: bool = False  # of the running cell
     live_at_start: dict[int, int] = field(default_factory=dict)  # of the running cell, by device
     log: Log = field(default_factory=Log)
     # CUPTI calls Python while PyTorch's allocator is locked. A thread that waited for that lock, holding

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from gpumagic._records.messages import Message
 
+BUDGET = "budget"  # as the limit of a `Need`
+
 
 @dataclass(frozen=True)
 class Remedy:
@@ -25,6 +27,7 @@ class Need:
     room_bytes: int | None
     is_lower_bound: bool = False
     limit: str = ""  # the setting that made the room, if one did
+    gap_bytes: int = 0  # of the room, what was free but in partly used blocks
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,8 @@ class Blocks:
     count: int
     is_uniform: bool  # each keeps about as much as the others
     segments: int = 0  # where they are the plain layers of one `Sequential`: into how many runs to cut it
+    has_repeats: bool = False  # one layer is in it twice
+    changes_input: bool = False  # a block begins with a layer that works in place
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ class Model:
     blocks: Blocks | None = None
     is_in_eval_mode: bool = False
     has_checkpointing: bool = False  # it is switched on, whether or not it takes effect
+    recomputes: bool = False  # it does take effect, or the user's own code does it
+    has_sequence_first: bool = False  # some layer's batch is its second dimension
     has_batch_norm: bool = False
     has_convolutions: bool = False
     cast_bytes: int = 0  # of the weights, what autocast copies
@@ -132,6 +136,7 @@ class Loop:
     is_loading: bool = False  # a checkpoint
     tries_convolutions: bool = False  # `cudnn.benchmark`
     has_bfloat16: bool = True
+    caller: str = ""  # the user's function that runs the model
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from gpumagic._records.kinds import Kind, Part, Role
 from gpumagic._records.messages import NOTHING, Message
 
 HOLDER_PARTS: tuple[Part, ...] = ("variable", "hidden")
+TRACEBACK_NAME = "last traceback"
 LIVE_PARTS: tuple[Part, ...] = (*HOLDER_PARTS, "unnamed")
 PARTS: tuple[Part, ...] = (*LIVE_PARTS, "cache", "outside")
 MOST_ITEMS = 8  # in a row's `items`

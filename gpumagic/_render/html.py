@@ -202,7 +202,8 @@ def _section(section: Section) -> str:
     notes = "".join(f'<div style="margin-top:2px">{_with_code(note)}</div>' for note in section.notes)
     body = _bar(section.bar) + _chart(section.chart)
     if section.code:
-        body += f'<pre style="margin:2px 0;padding:4px 8px;overflow:auto;white-space:pre">{escape_markup(section.code)}</pre>'
+        style = "margin:2px 0;padding:4px 8px;overflow:auto;white-space:pre"
+        body += f'<pre style="{style}">{escape_markup(section.code)}</pre>'
     if section.grid:
         body += _grid(section.grid)
     if section.folded:

@@ -2,25 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpumagic._core.units import format_size
+from gpumagic._core.units import format_estimate, format_size
 from gpumagic._records.diagnosis import Need, Remedy
 from gpumagic._render.view import Grid, Section
 
 
 def need_text(need: Need) -> str:
-    text = f"needs {'at least' if need.is_lower_bound else 'about'} {format_size(need.size_bytes)}"
+    text = f"needs {'at least' if need.is_lower_bound else 'about'} {format_estimate(need.size_bytes)}"
     if need.room_bytes is not None:
         text += f", and has {format_size(need.room_bytes)}"
-    return f"{text} under the limit of `{need.limit}`" if need.limit else text
+    if need.limit:
+        text += f" under the limit from `{need.limit}`"
+    if need.gap_bytes and need.size_bytes <= (need.room_bytes or 0):
+        text += f", less {format_size(need.gap_bytes)} in gaps"
+    return text
+
+
+def _outcome(remedy: Remedy, is_lower_bound: bool) -> str:
+    if remedy.peak_bytes is None:
+        return ""
+    words = "needs at least" if is_lower_bound else "needs about"
+    return f"{'fits in about' if remedy.is_enough else words} {format_estimate(remedy.peak_bytes)}"
 
 
 def remedy_sections(remedies: Sequence[Remedy], *, is_lower_bound: bool) -> Iterator[Section]:
-    about = "at least" if is_lower_bound else "about"
-    rows = [
-        ("" if remedy.peak_bytes is None else f"{about} {format_size(remedy.peak_bytes)}", remedy.text)
-        for remedy in remedies
-        if remedy.is_advised
-    ]
+    rows = [(_outcome(remedy, is_lower_bound), remedy.text) for remedy in remedies if remedy.is_advised]
     if rows:
         yield Section(grid=Grid(("", ""), "><", rows))
 
@@ -29,6 +35,5 @@ def code_sections(remedies: Sequence[Remedy]) -> Iterator[Section]:
     """Gives the code of the advised remedies whose own words are nothing to paste."""
     for remedy in remedies:
         if remedy.is_advised and remedy.shows_code:
-            yield Section(
-                code=remedy.code, facts=[f"To paste, for {remedy.kind.replace('_', ' ').replace('+', ' and ')}:"]
-            )
+            name = remedy.kind.replace("_", " ").replace("+", " and ")
+            yield Section(code=remedy.code, facts=[f"To paste, for {name}:"])

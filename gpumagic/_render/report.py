@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gpumagic._core.units import format_count, format_delta, format_size
 from gpumagic._records.devices import Gpu
+from gpumagic._records.diagnosis import BUDGET
 from gpumagic._records.kinds import Phase
 from gpumagic._records.ledger import OUTSIDE_THE_POOLS
 from gpumagic._records.report import (
@@ -26,8 +27,10 @@ from gpumagic._render.ledger import (
     children_sections,
     free_fact,
     host_section,
+    host_title,
     no_gpu_section,
     notes_of,
+    row_lines,
     title_of,
 )
 from gpumagic._render.remedies import code_sections, remedy_sections
@@ -123,7 +126,9 @@ def peak_sections(breakdown: Breakdown, gpu: Gpu, top: int, diagnosis: Sequence[
     when = _when(breakdown)
     facts = [when] if when else []
     if breakdown.need:
-        facts.insert(0, f"{format_size(breakdown.size_bytes - (breakdown.need.room_bytes or 0))} above the budget")
+        room = breakdown.need.room_bytes or 0
+        bound = "the budget" if breakdown.need.limit == BUDGET else f"the {format_size(room)} that the GPU has for it"
+        facts.insert(0, f"{format_size(breakdown.size_bytes - room)} above {bound}")
     yield Section(title, facts)
     yield from diagnosis
     parts = [part for part in breakdown.parts if _is_worth_a_row(part.size_bytes, breakdown)]
@@ -277,6 +282,18 @@ def _section(report: GpuReport, top: int) -> Section:
     return Section(title_of(report.gpu), facts, bar, change_lines(changes, top), notes)
 
 
+def _spilled_sections(report: GpuReport, top: int) -> list[Section]:
+    """Shows what the code left spilled, or freed there. The GPU's own figures do not."""
+    after = report.after
+    delta = after.spilled_bytes - report.before.spilled_bytes
+    if not delta:
+        return []
+    old = {(row.name, row.size_bytes) for row in report.before.offloaded}
+    rows = [row for row in after.offloaded if (row.name, row.size_bytes) not in old]
+    title = host_title(after if after.spilled_bytes else report.before)
+    return [Section(title, [f"{format_size(after.spilled_bytes)} ({format_delta(delta)})"], lines=row_lines(rows, top))]
+
+
 def _others_matter(report: GpuReport) -> bool:
     """Says whether the GPU is so full that the code could not take as much again."""
     memory = report.after.memory
@@ -292,6 +309,7 @@ def _(report: Report) -> list[Section]:
         if gpu.breakdown:
             sections += breakdown_sections(gpu.breakdown, gpu.gpu, report.top)
         sections.append(_section(gpu, report.top))
+        sections += _spilled_sections(gpu, report.top)
         if gpu.lines:
             sections.append(lines_section(gpu.lines))
     return [*sections, *children_sections(report.children, report.top), *host_only(report)]

@@ -116,7 +116,9 @@ def _(report: ResetReport) -> list[Section]:
     if gone:
         notes.append(f"{'Would delete' if report.dry_run else 'Deleted'} {format_list(gone, most=10)}.")
     if report.offloaded_freed_bytes:
-        notes.append(f"That freed {format_size(report.offloaded_freed_bytes)} of offloaded arrays in host RAM.")
+        notes.append(
+            f"That freed {format_size(report.offloaded_freed_bytes)} of offloaded or spilled arrays in host RAM."
+        )
     for section in children_sections(report.children, _STILL_HELD):
         sections.append(replace(section, facts=[*section.facts, "a reset never ends them"]))
     if not sections:

@@ -10,6 +10,8 @@ from gpumagic._render.ledger import no_gpu_section
 from gpumagic._render.view import Section, view
 from gpumagic._wording import spill_notes
 
+_WORTH_TIMING = 0.5
+
 
 def obstacle_notes(state: SpillState) -> list[str]:
     return [f"{obstacle.library} cannot spill, since {obstacle.reason}." for obstacle in state.obstacles]
@@ -32,7 +34,7 @@ def _when(report: SpillReport) -> str:
         return f" in {report.spilled_steps:,} steps, first in step {report.first_step:,}"
     if report.first_step:
         return f" in step {report.first_step:,}"
-    return f" after {report.first_seconds:.1f} s"
+    return f" after {report.first_seconds:.1f} s" if report.first_seconds >= _WORTH_TIMING else ""
 
 
 def _what_happened(report: SpillReport) -> Message:
@@ -40,10 +42,16 @@ def _what_happened(report: SpillReport) -> Message:
     if not report.is_new:
         return Message(f"{size} that spilled earlier is in host RAM, which makes work on it slower.")
     fact = f"The GPU was full{_when(report)}, and up to {size} spilled to host RAM."
-    need = f"needed {format_size(report.needed_bytes)} of {format_size(report.room_bytes)}"
+    need = f"needed {format_size(report.needed_bytes)}, and had {format_size(report.room_bytes)}"
     if report.needed_bytes <= report.room_bytes:
         need += ", but the free memory was in pieces"
     return Message(f"{fact} The cell {need}.", in_a_program=f"{fact} The code {need}.")
+
+
+def is_news(moved: OffloadReport) -> bool:
+    """Says whether anything came back, or stayed although there is room."""
+    reasons = (arrays.reason for gpu in moved.gpus for arrays in gpu.stayed)
+    return any(gpu.moved for gpu in moved.gpus) or any(reason.code is not Code.NO_ROOM for reason in reasons)
 
 
 def return_notes(moved: OffloadReport | None, left_bytes: int) -> Iterator[str]:

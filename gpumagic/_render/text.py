@@ -48,7 +48,8 @@ def _section(section: Section) -> Iterator[str]:
     heading = " · ".join(filter(None, [section.title, *(fact.replace("`", "") for fact in section.facts)]))
     if heading:
         yield heading
-    yield from section.code.splitlines()
+    if section.code:
+        yield from [*section.code.splitlines(), ""]
     if section.chart:
         yield _chart(section.chart)
     if section.grid:

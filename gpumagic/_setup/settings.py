@@ -9,7 +9,7 @@ from typing import Any
 from traitlets import Bool, Float, HasTraits, Int, TraitError, TraitType
 
 from gpumagic._core.errors import BadArgument
-from gpumagic._core.units import checked_reserve, parse_duration
+from gpumagic._core.units import checked_reserve, means_off, parse_duration
 from gpumagic._process.runtime import Settings
 
 SECTION = "GpuMagics"
@@ -41,15 +41,15 @@ class Reserve(TraitType):  # type: ignore[type-arg]
     info_text = "'on', 'off' or a size such as '8GiB'"
 
     def validate(self, owner: Any, value: object) -> str:
-        if not value or str(value).strip().lower() in ("off", "false"):
+        if not value or means_off(value):
             return "off"
-        if str(value).lower() == "true":
-            return "on"
         try:
-            size = checked_reserve(str(value))
+            size = checked_reserve(value)
         except BadArgument as error:
             raise TraitError(f"GpuMagics.{self.name}: {error}") from None
-        return "on" if size is None else str(value)
+        if size is None:
+            return "on"
+        return value if isinstance(value, str) else f"{size}B"
 
 
 class Options(HasTraits):

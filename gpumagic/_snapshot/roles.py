@@ -79,6 +79,7 @@ def held_on(ownership: Ownership, ordinal: int) -> dict[AllocationId, Held]:
     pools = [pool for (device, _), pool in ownership.pools.items() if device == ordinal]
     workspaces = {allocation for pool in pools for allocation in ownership.workspaces(pool)}
     uses = _uses_of_variables(ownership)
+    on_gpu = ownership.allocations.on_device(ordinal)
     found = {}
     for allocation in _needed_on(ownership, ordinal):
         size = ownership.allocations.sizes[allocation]
@@ -86,7 +87,9 @@ def held_on(ownership: Ownership, ordinal: int) -> dict[AllocationId, Held]:
         if allocation in state:
             found[allocation] = Held(size, PeakRole.OPTIMISER_STATE, state[allocation])
         elif owner:
-            found[allocation] = _held_by(ownership, owner, allocation, uses.get(id(owner), Use.NONE))
+            use = uses.get(id(owner), Use.NONE)
+            has_moved = use is Use.MOVABLE and allocation not in on_gpu
+            found[allocation] = _held_by(ownership, owner, allocation, Use.NONE if has_moved else use)
         elif allocation in workspaces:
             found[allocation] = Held(size, PeakRole.WORKSPACES, "cuBLAS")
         else:

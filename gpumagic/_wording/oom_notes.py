@@ -39,10 +39,12 @@ def spilling_would_work(size: int | None) -> Message:
     return Message(f"{fact} after {magic}.", in_a_program=f"{fact} with {command}.")
 
 
-def reserve_is_full(size: int, larger: int | None) -> Message:
+def reserve_is_full(size: int, larger: int | None, is_in_block: bool) -> Message:
     fact = f"The reserve of {format_size(size)} in host RAM had no room either"
     if not larger:
-        return Message(f"{fact}, and no larger one fits.")
+        return Message(f"{fact}, and this machine has too little for one that is large enough.")
+    if is_in_block:
+        return Message(f'{fact}; `gpumagic.spill("{format_size_to_type(larger)}")` has a larger one.')
     magic, command = _commands(larger)
     return Message(f"{fact}; {magic} makes it larger.", in_a_program=f"{fact}; {command} has a larger one.")
 

@@ -91,7 +91,7 @@ def row_summary(detail: str, advice: str) -> Message:
 
 
 def is_offloaded(size: int) -> Message:
-    fact = f"{format_size(size)} of this is offloaded to host RAM, and takes no GPU memory"
+    fact = f"{format_size(size)} of this is in host RAM, and takes no GPU memory"
     return Message(
         f"{fact}; `%gpuoffload --undo` brings it back.",
         in_a_program=f"{fact}; `gpumagic.offload(undo=True)` brings it back.",

@@ -63,7 +63,10 @@ TRAIN_LM = "train(net(x, labels=x).loss, opt)"
 SCORE = "net.eval()(x)[0].sum().item()"
 TEACHER = "teacher, net = net, nn.Linear(128, 128).to(DEVICE); opt = torch.optim.SGD(net.parameters(), 0.01)"
 BY_HAND = {
-    "smaller_batch": "def step():\n    for half in x.chunk(2): net(half).square().mean().backward()\n    opt.step(); opt.zero_grad()",
+    "smaller_batch": """
+def step():
+    for half in x.chunk(2): net(half).square().mean().backward()
+    opt.step(); opt.zero_grad()""",
     "attention": "Block.attention = staticmethod(F.scaled_dot_product_attention)",
 }
 

@@ -32,9 +32,9 @@ def test_one_long_batch_spills_with_the_same_results(kernel):
         "[torch.cuda.get_per_process_memory_fraction(), torch.cuda.max_memory_allocated()] == [fraction, need]"
     )
     text = kernel.run(f"assert train({ONE_LONG_BATCH}) == want").text
-    assert re.search(r"full in step 6, and up to \d+.* MiB spilled to host RAM. The cell needed .* of 600 MiB", text), (
-        text
-    )
+    assert re.search(
+        r"full in step 6, and up to \d+.* MiB spilled to host RAM. The cell needed .* and had 600 MiB", text
+    ), text
     assert "Every step" not in text
     assert kernel.process_bytes() < (600 + 900) * MIB
     for flags in ("", "--peak"):
@@ -202,6 +202,32 @@ def test_moves_work_beside_it_and_an_idle_kernel_returns_the_reserve(kernel):
         assert time.monotonic() < deadline
         time.sleep(0.2)
     assert "spilled" in kernel.run("assert digest(parts) == want; mib(500);").text
+
+
+def test_moves_work_beside_the_headroom(kernel):
+    kernel.run("%gpuspill 1GiB")
+    kernel.run("parts = [torch.randn(25 * MIB, device='cuda') for _ in range(4)]; want = digest(parts)")
+    assert kernel.mib("headroom for spilling") == 256
+    kernel.run("%gpuoffload parts")
+    assert in_host_ram(kernel) == {"parts": 400}
+    for command in ("%gpuoffload --undo", "%gpureset --compact", "%gpupark"):
+        assert "Cannot" not in kernel.run(command).text
+        kernel.run("assert digest(parts) == want")
+    assert (kernel.mib("parts"), kernel.mib("headroom for spilling")) == (400, 256)
+
+
+def test_a_spill_is_seen_although_the_cell_resets_the_peak(kernel):
+    kernel.run("limit(100)\n%gpuspill 1GiB")
+    for _ in range(3):
+        assert "spilled to host RAM" in kernel.run("mib(200); torch.cuda.reset_peak_memory_stats()").text
+
+
+def test_a_search_leaves_out_what_spilled_earlier(kernel):
+    kernel.run("limit(260); rows = 4\n%gpuspill 1GiB")
+    kernel.run("big = mib(300)")
+    text = kernel.run("%%gpumem --fit rows --step 4 --min 4 -o fit\nmib(8 * rows);").text
+    assert kernel.value("fit.value") in (24, 28), text
+    assert "The GPU was full" not in text
 
 
 def test_cupy_gives_the_same_results(gpu_kernel):

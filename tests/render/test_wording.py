@@ -5,19 +5,17 @@ import pickle
 import pkgutil
 from importlib import import_module
 
-import pytest
-
 import gpumagic._wording
 from gpumagic._records.messages import Code, Message
-from gpumagic._render import text
-from gpumagic._render.view import Section, outside_ipython
-from gpumagic._wording import oom_causes, peak_advice, row_advice, row_details
+from gpumagic._wording import row_advice, row_details
 
 EXAMPLES = {
     "int": 2**20,
     "bool": True,
     "str": "name",
     "str | None": "name",
+    "int | None": 2**30,
+    "float | None": 0.5,
     "Sequence[str]": ["a", "b"],
     "Message": row_advice.RESET_FREES,
 }
@@ -46,21 +44,12 @@ def all_messages():
 
 def test_no_program_is_told_to_use_a_magic():
     messages = all_messages()
-    assert len(messages) > 100
+    assert len(messages) > 80
     assert [name for name, message in messages.items() if "`%" in message.in_a_program] == []
 
 
-def test_only_these_are_left_out_of_a_programs_report():
-    silent = {name for name, message in all_messages().items() if not message.in_a_program}
-    assert silent == {"work_in_pieces", "reset_would_free"}
-
-
-@pytest.mark.parametrize(
-    "advice", [peak_advice.offload_the_state("opt", 2**30), oom_causes.offloading_is_enough("opt", 2**30, False)]
-)
-def test_a_program_is_advised_to_offload(advice):
-    shown = text.write(list(outside_ipython([Section("Peak", notes=[advice])])))
-    assert "gpumagic.offload(opt)" in shown
+def test_none_is_left_out_of_a_programs_report():
+    assert [name for name, message in all_messages().items() if not message.in_a_program] == []
 
 
 def test_a_message_comes_from_a_worker_whole():

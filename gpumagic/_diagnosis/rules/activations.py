@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gpumagic._core.units import format_size
+from gpumagic._core.units import format_list, format_size
 from gpumagic._diagnosis.advice import Advice, Cost, Rule, fits
 from gpumagic._diagnosis.timeline import (
     Change,
     Test,
+    at_peak,
     largest_array,
     largest_holder,
     most_of,
@@ -17,18 +18,25 @@ from gpumagic._diagnosis.timeline import (
 )
 from gpumagic._records.facts import LARGE_VOCABULARY, Allocation, Blocks, Facts, Framework, Model, Use
 from gpumagic._records.kinds import PeakRole
-from gpumagic._records.messages import Message
+from gpumagic._records.messages import NOTHING, Message
 
 _PER_SAMPLE = (PeakRole.ACTIVATIONS, PeakRole.TEMPORARIES, PeakRole.KV_CACHE)
-_NOT_PER_SAMPLE = (Use.WEIGHT_COPY, Use.ALL_WEIGHTS)
+_NOT_PER_SAMPLE = (Use.WEIGHT_COPY, Use.ALL_WEIGHTS, Use.GROWING)
+_NO_GRAD_IN_EVAL_MODE = """\
+import torch
+def forward_without_graph(*args, _model={model}, _forward={model}.forward, **kwargs):
+    with torch.set_grad_enabled(_model.training and torch.is_grad_enabled()):
+        return _forward(*args, **kwargs)
+{model}.forward = forward_without_graph"""
 _CHUNKS = 16
 _CHUNKED_LOSS = """\
-import torch, torch.utils.checkpoint
+import torch
+from torch.utils.checkpoint import checkpoint
 def chunked_loss(logits, labels, num_items_in_batch=None, **_):
     labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=-100).flatten()
     loss_of = lambda x, y: torch.nn.functional.cross_entropy(x.float(), y, reduction="sum")
     chunks = zip(logits.flatten(0, -2).chunk({chunks}), labels.chunk({chunks}))
-    total = sum(torch.utils.checkpoint.checkpoint(loss_of, *chunk, use_reentrant=False) for chunk in chunks)
+    total = sum(checkpoint(loss_of, *chunk, use_reentrant=False) for chunk in chunks)
     return total / (num_items_in_batch or (labels != -100).sum())
 {model}.loss_function = chunked_loss"""
 
@@ -61,13 +69,19 @@ def no_backward_pass(facts: Facts) -> Advice | None:
     size = most_of(facts.allocations, is_kept_in_vain)
     if not size or peak_of(filter(is_kept_in_vain, change(facts.allocations))) * 2 > size:
         return None
-    # In a cell that also trains, only the user can tell the passes apart.
-    code = (
-        "" if facts.loop.has_backward else f"import torch; {model.name}.forward = torch.no_grad()({model.name}.forward)"
-    )
-    action = Message("`with torch.no_grad():` around the forward pass")
+    place = f" in {facts.loop.caller}()" if facts.loop.caller else ""
+    action = Message(f"`with torch.no_grad():` around the forward pass{place}")
     cause = Message(f"{format_size(size)} of activations is kept for a backward pass, and none follows here.")
-    return Advice("no_grad", Cost.NOTHING, action, "same results", change, code_for(model, code), cause=cause)
+    return Advice("no_grad", Cost.NOTHING, action, "same results", change, _no_grad_code(facts, model), cause=cause)
+
+
+def _no_grad_code(facts: Facts, model: Model) -> str:
+    """Gives nothing for a cell that also trains, where only the user can tell the passes apart."""
+    if facts.loop.has_backward:
+        return ""
+    if model.is_in_eval_mode:
+        return code_for(model, _NO_GRAD_IN_EVAL_MODE.format(model=model.name))
+    return code_for(model, f"import torch; {model.name}.forward = torch.no_grad()({model.name}.forward)")
 
 
 def frozen_module(facts: Facts) -> Advice | None:
@@ -82,19 +96,26 @@ def frozen_module(facts: Facts) -> Advice | None:
         saved = [allocation for allocation in filter(is_needless, allocations) if allocation.is_for_backward]
         first = min((allocation.end for allocation in saved), default=0)
         last = max((allocation.end for allocation in saved), default=0)
+        # The gradient that the pass starts from is freed together with the first saved array.
+        begin = max((allocation.start for allocation in allocations if allocation.start <= first), default=0)
 
         def goes(allocation: Allocation) -> bool:
             """Says whether it belongs to the module's backward pass, which no longer runs."""
             if allocation.role is PeakRole.TEMPORARIES and facts.is_measured:
-                return first <= allocation.start <= last
+                return min(begin, first - 1) <= allocation.end <= last
             return allocation.is_needless and allocation.role is PeakRole.GRADIENTS
 
         return _without_graph(is_needless)(removing(goes)(allocations))
 
     size = format_size(most_of(facts.allocations, is_needless))
-    cause = Message(f"No optimiser updates {name}, but autograd keeps {size} for its gradients.")
+    names = name.split(", ")
+    cause = Message(f"No optimiser updates {format_list(names)}, but autograd keeps {size} for a backward pass there.")
     code = f"{name}.requires_grad_(False)"
-    return Advice("no_grad", Cost.NOTHING, Message(f"`{code}`"), "same results", change, code, cause=cause)
+    action = Message(f"`{code}`")
+    if len(names) > 1:
+        code = f"for module in ({name}): module.requires_grad_(False)"
+        action = Message("`requires_grad_(False)` on each of them")
+    return Advice("no_grad", Cost.NOTHING, action, "same results", change, code, cause=cause, needs_code=len(names) > 1)
 
 
 def _checkpointed(allocations: Sequence[Allocation]) -> list[Allocation]:
@@ -126,10 +147,13 @@ def _checkpointing_code(model: Model, blocks: Blocks) -> str:
     containers = [model.name + path for path in blocks.paths]
     imports = "import functools, torch.utils.checkpoint"
     if blocks.segments:
-        function = f"torch.utils.checkpoint.checkpoint_sequential, list({containers[0]}), {blocks.segments}"
+        # Of a `Sequential`, PyTorch would run each layer only once.
+        layers = f"list({containers[0]})" if blocks.has_repeats else containers[0]
+        function = f"torch.utils.checkpoint.checkpoint_sequential, {layers}, {blocks.segments}"
         return f"{imports}\n{containers[0]}.forward = functools.partial({function}, use_reentrant=False)"
     listed = containers[0] if len(containers) == 1 else "[" + ", ".join(f"*{name}" for name in containers) + "]"
-    patch = "block.forward = functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)"
+    forward = "lambda x, forward=block.forward: forward(x.clone())" if blocks.changes_input else "block.forward"
+    patch = f"block.forward = functools.partial(torch.utils.checkpoint.checkpoint, {forward}, use_reentrant=False)"
     return f"{imports}\nfor block in {listed}:\n    {patch}"
 
 
@@ -139,27 +163,28 @@ def checkpointing(facts: Facts) -> Advice | None:
     if not (model and model.blocks and has_layers) or facts.loop.is_recomputing:
         return None
     name = model.name
-    effect = "same results, slower"
-    if model.has_checkpointing and model.is_in_eval_mode:
-        cause = Message(f"Checkpointing is enabled, but does nothing while {name} is in eval mode.")
-        code = f"{name}.train()"
-        action = Message(f"`{code}`")
-        return Advice(
-            "checkpointing", Cost.NOTHING, action, "dropout is on", _checkpointed, code_for(model, code), cause=cause
-        )
-    if model.can_enable_checkpointing:
-        code = f"{name}.gradient_checkpointing_enable()" + (f"; {name}.train()" if model.is_in_eval_mode else "")
-        action = Message("`gradient_checkpointing=True`" if facts.loop.framework is Framework.TRAINER else f"`{code}`")
-    else:
-        code = _checkpointing_code(model, model.blocks)
-        what = f"the layers of {name}" if model.blocks.segments else f"each {model.blocks.class_name} of {name}"
-        action = Message(f"checkpoint {what} with `torch.utils.checkpoint`")
+    advice = Advice("checkpointing", Cost.TIME, NOTHING, "same results, slower", _checkpointed)
     if model.has_batch_norm:
-        effect = "slower, BatchNorm's running statistics are updated twice"
-    advice = Advice(
-        "checkpointing", Cost.TIME, action, effect, _checkpointed, code_for(model, code), model.has_batch_norm
-    )
-    return replace(advice, needs_code=not model.can_enable_checkpointing)
+        advice = replace(advice, effect="slower, BatchNorm's statistics are updated twice", changes_results=True)
+    if not (model.can_enable_checkpointing or model.has_checkpointing):
+        what = f"each {model.blocks.class_name} of {name}"
+        if model.blocks.segments:
+            what = f"the layers of {name}{model.blocks.paths[0]}"
+        action = Message(f"checkpoint {what} with `torch.utils.checkpoint`")
+        return replace(
+            advice, action=action, code=code_for(model, _checkpointing_code(model, model.blocks)), needs_code=True
+        )
+    steps = [] if model.has_checkpointing else [f"{name}.gradient_checkpointing_enable()"]
+    if model.is_in_eval_mode:
+        steps.append(f"{name}.train()")
+        advice = replace(advice, effect="slower, any dropout is on", changes_results=True)
+    if model.has_checkpointing:
+        cause = Message(f"Checkpointing is enabled, but does nothing while {name} is in eval mode.")
+        advice = replace(advice, cost=Cost.NOTHING, cause=cause)
+    code = "; ".join(steps)
+    is_argument = facts.loop.framework is Framework.TRAINER
+    action = Message("`TrainingArguments(gradient_checkpointing=True)`" if is_argument else f"`{code}`")
+    return replace(advice, action=action, code=code_for(model, code))
 
 
 def score_matrix(facts: Facts) -> Advice | None:
@@ -248,8 +273,8 @@ def convolution_workspaces(facts: Facts) -> Advice | None:
     def is_workspace(allocation: Allocation) -> bool:
         return allocation.use is Use.CONVOLUTION
 
-    size = most_of(facts.allocations, is_workspace)
-    if not (size and facts.loop.tries_convolutions):
+    size = most_of(at_peak(facts.allocations), is_workspace)
+    if not facts.loop.tries_convolutions or size * 10 < peak_of(facts.allocations):
         return None
     code = "torch.backends.cudnn.benchmark = False"
     cause = Message(f"`cudnn.benchmark` tries workspaces of up to {format_size(size)}, once for each new shape.")
@@ -260,9 +285,11 @@ def convolution_workspaces(facts: Facts) -> Advice | None:
 
 def _split_batch(facts: Facts, share: float) -> Change:
     def is_per_sample(allocation: Allocation) -> bool:
+        if not allocation.is_new or allocation.use in _NOT_PER_SAMPLE:
+            return False
         if allocation.role is PeakRole.VARIABLES and allocation.array:
-            return allocation.is_new and allocation.array.shape[:1] == (facts.loop.batch_size,)
-        return allocation.is_new and allocation.role in _PER_SAMPLE and allocation.use not in _NOT_PER_SAMPLE
+            return allocation.array.shape[:1] == (facts.loop.batch_size,)
+        return allocation.role in _PER_SAMPLE
 
     def change(allocations: Sequence[Allocation]) -> list[Allocation]:
         changed = scaling(is_per_sample, share)(allocations)
@@ -300,8 +327,9 @@ def smaller_batch(facts: Facts) -> Advice | None:
         action = f"`per_device_train_batch_size={size}, gradient_accumulation_steps={steps}`"
     elif loop.framework is Framework.LIGHTNING and loop.has_backward:
         action += f", with `Trainer(accumulate_grad_batches={steps})`"
-    elif loop.has_backward and facts.optimiser:
-        action += f", with `(loss / {steps}).backward()` {steps} times before each `{facts.optimiser.name}.step()`"
+    elif loop.has_backward:
+        times = "twice" if steps == 2 else f"{steps} times"
+        action += f", with `(loss / {steps}).backward()` on {times} as many before each `step()`"
     effect = "the same effective batch" if loop.has_backward else "same results"
     changes_results = loop.has_backward and facts.model.has_batch_norm
     if changes_results:

@@ -84,7 +84,8 @@ def kept_graphs(facts: Facts) -> Advice | None:
     name, size, is_its = _largest(facts, Use.KEPT_GRAPH)
     if not size:
         return None
-    action = Message(f"keep `.item()` or `.detach()` in {name}, or evaluate under `torch.no_grad()`")
+    variable = name.partition(" in ")[0]
+    action = Message(f"`.item()` or `.detach()` on what goes into {variable}, or `torch.no_grad()` if nothing trains")
     cause = Message(f"{name} keeps {format_size(size)} of autograd graphs.")
     return Advice("detach", Cost.NOTHING, action, "same results", removing(is_its), cause=cause)
 

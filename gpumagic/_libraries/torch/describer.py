@@ -86,7 +86,6 @@ def _accumulation_of(value: object) -> int:
     if "Trainer" not in map(class_name, mro_of(type(value))):
         return 1
     fields = attributes_of(value)
-    count = attributes_of(fields.get("args")).get("gradient_accumulation_steps") or fields.get(
-        "accumulate_grad_batches"
-    )
+    arguments = attributes_of(fields.get("args"))
+    count = arguments.get("gradient_accumulation_steps") or fields.get("accumulate_grad_batches")
     return count if type(count) is int else 1

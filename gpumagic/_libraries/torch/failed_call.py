@@ -5,12 +5,13 @@ from typing import Any
 
 from gpumagic._core.introspection import class_name, mro_of
 from gpumagic._libraries.describing import CallFrame, Position
-from gpumagic._libraries.torch.models import ModelReader
-from gpumagic._libraries.torch.modules import attributes_of, depth_first, values_of
+from gpumagic._libraries.torch.models import ModelReader, is_sequence_first
+from gpumagic._libraries.torch.modules import attributes_of, depth_first, named_modules, values_of
 from gpumagic._libraries.torch.saved import is_square
 from gpumagic._records.facts import LARGE_VOCABULARY, ArrayInfo, Use
 
 _CACHE_NAMES = ("past_key_values", "past_key_value", "kv_cache", "kv_caches", "past_kv")
+_MULTIPLYING = ("baddbmm", "bmm", "einsum", "matmul", "mt", "permute", "t", "transpose")
 _FRAMES_WITH_SCORES = 7
 
 
@@ -33,10 +34,31 @@ class CallReader(ModelReader):
         # A loss is a module too, but has no weights.
         return next((module for module, _ in self._calls(frames) if self.weights_of(module)), None)
 
+    def moving_model(self, frames: Sequence[CallFrame]) -> Any:
+        modules = (frame.variables.get("self") for frame in frames if frame.code.co_name == "_apply")
+        return next((module for module in modules if issubclass(type(module), self._torch.nn.Module)), None)
+
     def position(self, frames: Sequence[CallFrame], model: Any) -> Position:
-        calls = list(self._calls(frames))
         if self.running_model(frames) is None:
             return Position()
+        calls = list(self._calls(frames))
+        position = self._among_layers(calls, model)
+        # `generate` repeats each prompt for its beams.
+        given = (frame.variables.get("batch_size") for frame in frames if frame.code.co_name == "generate")
+        rows = position.inputs.shape[0] if position.inputs else None
+        if any(is_sequence_first(module) for _, module in named_modules(model)):
+            rows = next(self._batches_in_second_place(calls), None)
+        return position._replace(batch_size=next((size for size in given if type(size) is int), rows))
+
+    def _batches_in_second_place(self, calls: Sequence[tuple[Any, list[ArrayInfo]]]) -> Iterator[int]:
+        """Gives the batch size of each call of one of PyTorch's own layers that takes the sequence first."""
+        for module, arrays in calls:
+            is_own = type(module).__module__.startswith("torch.nn.") and type(module) is not self._torch.nn.Sequential
+            is_such = is_own and any(is_sequence_first(inner) for _, inner in named_modules(module))
+            if is_such and arrays and len(arrays[0].shape) == 3:
+                yield arrays[0].shape[1]
+
+    def _among_layers(self, calls: Sequence[tuple[Any, list[ArrayInfo]]], model: Any) -> Position:
         inputs = next((inputs[0] for _, inputs in calls if inputs and len(inputs[0].shape) > 1), None)
         found = self.blocks_of(model)
         layers = found[1] if found else []
@@ -67,9 +89,15 @@ class CallReader(ModelReader):
     def use_of(self, frames: Sequence[CallFrame], array: ArrayInfo) -> Use:
         """Says what an array of the innermost frames is for."""
         names = {name.lower() for frame in frames[-_FRAMES_WITH_SCORES:] for name in frame.code.co_names}
-        if is_square(array) and any("softmax" in name for name in names):
+        has_softmax = any("softmax" in name for name in names)
+        if is_square(array) and has_softmax and not names.isdisjoint(_MULTIPLYING):
             return Use.SCORES
-        return Use.LOGITS if len(array.shape) > 1 and array.shape[-1] >= LARGE_VOCABULARY else Use.NONE
+        if len(array.shape) < 2 or array.shape[-1] < LARGE_VOCABULARY:
+            return Use.NONE
+        names.update(name.lower() for frame in frames[-_FRAMES_WITH_SCORES:] for name in frame.variables)
+        is_output_layer = attributes_of(frames[-1].variables.get("self")).get("out_features") == array.shape[-1]
+        is_named = any(word in name for name in names for word in ("logit", "cross_entropy", "softmax"))
+        return Use.LOGITS if is_output_layer or is_named else Use.NONE
 
     def caches(self, frames: Sequence[CallFrame]) -> list[Any]:
         """Lists the KV caches."""

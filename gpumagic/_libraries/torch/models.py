@@ -3,6 +3,9 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from gpumagic._core.introspection import class_name, dict_of, mro_of
@@ -10,6 +13,8 @@ from gpumagic._libraries.torch.modules import Path, attributes_of, depth_first, 
 from gpumagic._libraries.torch.tensors import TensorReader
 from gpumagic._records.facts import LARGE_VOCABULARY, ArrayInfo, Blocks, Model, Optimiser
 
+_CHECKPOINTING = frozenset({"checkpoint", "checkpoint_sequential"})
+_NEARLY_ALL = 0.9
 _LEAST_BLOCKS = 2
 _LEAST_LAYERS = 4
 _RESIZING = ("Pool", "Upsample", "ConvTranspose", "PixelShuffle", "PatchMerging")
@@ -43,6 +48,31 @@ def _class_attribute(value: object, name: str) -> object:
 
 def children_of(module: object) -> list[Any]:
     return [child for child in values_of(attributes_of(module).get("_modules")) if child is not None]
+
+
+def _has_stride(module: object) -> bool:
+    stride = attributes_of(module).get("stride")
+    steps = stride if type(stride) is tuple else (stride,)
+    return any(type(step) is int and step > 1 for step in steps)
+
+
+def _begins_in_place(block: object) -> bool:
+    first = next(module for module in depth_first(block) if not children_of(module))
+    return attributes_of(first).get("inplace") is True
+
+
+def is_sequence_first(module: object) -> bool:
+    return attributes_of(module).get("batch_first") is False
+
+
+def _calls_checkpoint(module: object) -> bool:
+    """Says whether the user has written checkpointing into a module, or has patched it in."""
+    forward = attributes_of(module).get("forward") or _class_attribute(module, "forward")
+    if type(forward) is partial:
+        return type(forward.func) is FunctionType and forward.func.__name__ in _CHECKPOINTING
+    if type(forward) is not FunctionType or "-packages" in forward.__code__.co_filename:
+        return False
+    return not _CHECKPOINTING.isdisjoint(forward.__code__.co_names)
 
 
 class ModelReader:
@@ -81,7 +111,7 @@ class ModelReader:
         modules = [module for layer in layers for _, module in named_modules(layer)]
         if any(word in class_name(type(module)) for module in modules for word in _RESIZING):
             return False
-        if any(attributes_of(module).get("stride", 1) not in (1, (1,), (1, 1), (1, 1, 1)) for module in modules):
+        if any(map(_has_stride, modules)):
             return False
         arrays = (self._arrays(self.weights_of(layer)) for layer in layers)
         widths = [tuple(array.shape[:1] for array in weights) for weights in arrays if weights]
@@ -103,7 +133,8 @@ class ModelReader:
             if len(blocks) >= _LEAST_BLOCKS and not issubclass(cls, self._torch.nn.ModuleList):
                 paths = tuple(expression_of(path) for path, _ in containers)
                 size = sum(self._size(self.weights_of(block)) for block in blocks)
-                candidates.append((size, Blocks(paths, class_name(cls), len(blocks), self._is_uniform(blocks)), blocks))
+                found = Blocks(paths, class_name(cls), len(blocks), self._is_uniform(blocks))
+                candidates.append((size, replace(found, changes_input=any(map(_begins_in_place, blocks))), blocks))
         if not candidates:
             return self._plain_layers(model)
         _, found, blocks = max(candidates, key=lambda candidate: candidate[0])
@@ -128,7 +159,9 @@ class ModelReader:
         segments = min(counts, key=lambda count: count + len(layers) // count + len(layers) % count, default=0)
         if not segments:
             return None
-        return Blocks((expression_of(path),), "layer", len(layers), self._is_uniform(layers), segments), layers
+        has_repeats = len(set(map(id, layers))) < len(layers)
+        is_uniform = self._is_uniform(layers)
+        return Blocks((expression_of(path),), "layer", len(layers), is_uniform, segments, has_repeats), layers
 
     def describe(self, model: object, name: str) -> Model:
         nn = self._torch.nn
@@ -151,6 +184,8 @@ class ModelReader:
         is_eager = config.get("_attn_implementation_internal") == "eager"
         blocks = self.blocks_of(model)
         first_layer = next((module for module in depth_first(model) if self._own_weights(module)), None)
+        is_in_eval_mode = attributes_of(blocks[1][0] if blocks else model).get("training") is False
+        has_checkpointing = any(attributes_of(module).get("gradient_checkpointing") is True for module in modules)
         return Model(
             name.partition(" in ")[0],
             sizes.most_common(1)[0][0] if sizes else "",
@@ -158,8 +193,10 @@ class ModelReader:
             self._size(self._trainable(weights)),
             is_global=_is_expression(name),
             blocks=blocks[0] if blocks else None,
-            is_in_eval_mode=not attributes_of(blocks[1][0] if blocks else model).get("training", True),
-            has_checkpointing=any(attributes_of(module).get("gradient_checkpointing") for module in modules),
+            is_in_eval_mode=is_in_eval_mode,
+            has_checkpointing=has_checkpointing,
+            recomputes=(has_checkpointing and not is_in_eval_mode) or any(map(_calls_checkpoint, modules)),
+            has_sequence_first=any(map(is_sequence_first, modules)),
             has_batch_norm=any("_BatchNorm" in _names_of(module) for module in modules),
             has_convolutions=any("_ConvNd" in _names_of(module) for module in modules),
             cast_bytes=self._size(matrices),
@@ -184,7 +221,9 @@ class ModelReader:
         is_known = kind in _OPTIMISERS and type(optimiser) is getattr(self._torch.optim, kind)
         states, temporaries = _OPTIMISERS.get(kind, (0, 0))
         weights_bytes = state_bytes = temporary_bytes = 0
+        are_all_real = True
         for group in fields.get("param_groups", ()):
+            are_all_real &= all("float" in array.dtype for array in self._arrays(group["params"]))
             size = self._size(self._trainable(group["params"]))
             weights_bytes += size
             state_bytes += size * (states + sum(bool(group.get(option)) for option in _OPTIONS_WITH_STATE))
@@ -198,7 +237,7 @@ class ModelReader:
             state_bytes if is_known else None,
             temporary_bytes,
             is_global=_is_expression(name),
-            can_fuse=is_known and kind in _FUSED,
+            can_fuse=is_known and kind in _FUSED and are_all_real,
             is_half_made=is_known and _is_half_made(fields["state"], states),
         )
 
@@ -213,17 +252,21 @@ class ModelReader:
             paths += [expression_of((*path, name)) for name in names]
         return paths
 
-    def untrained_module(self, models: Mapping[str, object], ids: frozenset[int]) -> str:
-        """Names the module with the most weights among these, if it has no others that need a gradient."""
-        best = 0, ""
+    def untrained_modules(self, models: Mapping[str, object], ids: frozenset[int]) -> str:
+        sizes: dict[str, int] = {}
+        wanted = 0
         for name, model in models.items():
+            wanted += self._size([weight for weight in self._trainable(self.weights_of(model)) if id(weight) in ids])
+            outer: list[Path] = []
             for path, module in named_modules(model) if _is_expression(name) else ():
                 if len(path) > 2:
                     break
                 weights = self._trainable(self.weights_of(module))
-                if weights and ids.issuperset(map(id, weights)) and self._size(weights) > best[0]:
-                    best = self._size(weights), name + expression_of(path)
-        return best[1]
+                is_inside = any(path[: len(other)] == other for other in outer)
+                if weights and not is_inside and ids.issuperset(map(id, weights)):
+                    outer.append(path)
+                    sizes[name + expression_of(path)] = self._size(weights)
+        return ", ".join(sizes) if sum(sizes.values()) >= wanted * _NEARLY_ALL else ""
 
 
 def _is_expression(name: str) -> bool:

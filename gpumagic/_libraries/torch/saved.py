@@ -28,9 +28,11 @@ def _matrices(array: ArrayInfo) -> tuple[int, ...]:
     return math.prod(array.shape[:-2]), *array.shape[-2:]
 
 
-def _use_of(name: str, array: ArrayInfo) -> Use:
+def _use_of(node: Any, name: str, array: ArrayInfo) -> Use:
     if name.startswith(("Softmax", "SafeSoftmax")) and is_square(array):
-        return Use.SCORES
+        # PyTorch gives a negative dimension as an unsigned number.
+        is_over_last = node._saved_dim in (len(array.shape) - 1, -1, 2**64 - 1)
+        return Use.SCORES if is_over_last else Use.NONE
     if name.startswith("LogSoftmax"):
         return Use.LOGITS
     return Use.NORM if name.startswith("Pow") else Use.NONE
@@ -94,7 +96,7 @@ class _Reading:
         else:
             share = max(share, 0.5 if id(node) in self._narrow else 1.0)
         self.arrays[address] = saved._replace(
-            use=_use_of(name, array) if saved.use is Use.NONE else saved.use,
+            use=_use_of(node, name, array) if saved.use is Use.NONE else saved.use,
             autocast_share=share,
             is_needless=saved.is_needless and id(node) not in self._needed,
         )

@@ -25,7 +25,7 @@ from gpumagic._libraries.torch.limits import Limit, Limits
 from gpumagic._libraries.torch.reserve import LEAST_SHARE, SEGMENT, Reserve, ReservedBlock
 from gpumagic._libraries.torch.streams import OwnStreams
 from gpumagic._libraries.torch.training import after_each_step
-from gpumagic._libraries.torch.watch import PeakCounters
+from gpumagic._libraries.torch.watch import PEAK_RESETS, PeakCounters
 
 _OLDEST = (2, 11)  # before it, PyTorch goes on trying a pool that has been deleted
 _BUSY_STREAM_BYTES = 128 * 2**20  # more than its workspaces
@@ -96,6 +96,7 @@ class TorchSpiller(Spiller):
         self._failed_places: set[Place] = set()
         self._failure = ""
         self._readings: dict[int, _Reading] = {}
+        self._unread: dict[int, Usage] = {}  # what was read before the peak was reset
         self._lock = threading.RLock()
         failures.listeners.append(self._note_failure)
 
@@ -232,13 +233,26 @@ class TorchSpiller(Spiller):
             reserve = Reserve(self._torch, ordinal, pages, shares)
             self._reserves = [*self._reserves, reserve]
             limit.host_bytes += reserve.size
-        self._readings[ordinal] = _Reading(self._large_blocks(ordinal))
+        self._readings[ordinal] = _Reading(self._large_blocks(ordinal), self._excess_bytes(ordinal, limit))
 
     def _install(self, spilling: Spilling) -> Limits:
         self._limits = Limits(self._torch, spilling.driver, self._after_new_limit)
         self._patches.enter_context(self._limits.installed())
         self._patches.enter_context(around_calls(self._torch._C, "_cuda_emptyCache", self._after_emptying))
+        for name in PEAK_RESETS:
+            self._patches.enter_context(around_calls(self._torch._C, name, self._across_reset))
         return self._limits
+
+    @contextmanager
+    def _across_reset(self, *_: object) -> Iterator[None]:
+        """Reads the peak before it is lost, since it may be the only sign of a spill."""
+        with self._lock:
+            with warn_on_fault("follow the spilling"):
+                self._unread |= {usage.ordinal: usage for usage in self._read() if usage.is_new}
+            yield
+            with warn_on_fault("follow the spilling"):
+                for ordinal, limit in self._open_limits():
+                    self._readings[ordinal].excess_bytes = self._excess_bytes(ordinal, limit)
 
     def _after_new_limit(self) -> None:
         with warn_on_fault("fit the reserve to the new limit"):
@@ -323,12 +337,20 @@ class TorchSpiller(Spiller):
         with self._lock:
             for ordinal, _ in self._open_limits():
                 self._peaks.restart(ordinal)
-                self._readings[ordinal].excess_bytes = 0
 
     def usage(self) -> Sequence[Usage]:
         with self._lock:
-            usages = [self._usage_on(ordinal, limit) for ordinal, limit in self._open_limits()]
+            unread, self._unread = self._unread, {}
+            return [*unread.values(), *self._read()]
+
+    def _read(self) -> list[Usage]:
+        usages = [self._usage_on(ordinal, limit) for ordinal, limit in self._open_limits()]
         return list(filter(None, usages))
+
+    def _excess_bytes(self, ordinal: int, limit: Limit) -> int:
+        counters = self._counters(ordinal)
+        most_on_gpu = counters["reserved_bytes"]["all"]["peak"] - limit.host_bytes
+        return max(0, int(counters["allocated_bytes"]["all"]["peak"] - most_on_gpu))
 
     def _usage_on(self, ordinal: int, limit: Limit) -> Usage | None:
         """Reads one device. Python often runs far ahead of the GPU, so a spill may have come and gone unseen."""

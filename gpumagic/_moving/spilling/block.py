@@ -21,20 +21,23 @@ def watching(runtime: Runtime, tell: Listener, keep: Listener) -> Iterator[None]
     if spilling is None:
         yield
         return
+    is_outermost = not isinstance(spilling.watch, SpillWatch)
+
+    def end(report: SpillReport | None) -> None:
+        if report:
+            keep(report)
+        if report and report.is_worth_telling and is_outermost:
+            tell(report)
+
     if isinstance(spilling.watch, SpillWatch):
-        with spilling.watch.part() as tally:
+        with spilling.watch.part(end):
             yield
-        report = tally.last_report()
-    else:
-        watch = SpillWatch(runtime, spilling, tell)
-        try:
-            yield
-        finally:
-            report = watch.finish()
-            if report and report.is_worth_telling:
-                tell(report)
-    if report:
-        keep(report)
+        return
+    watch = SpillWatch(runtime, spilling, tell)
+    try:
+        yield
+    finally:
+        end(watch.finish())
 
 
 @contextmanager
@@ -49,6 +52,9 @@ def spilling_within(
         # The last report waits for what comes back.
         with watching(runtime, lambda report: last.append(report) if report.is_over else tell(report), keep):
             yield state
+    except Exception as error:
+        runtime.failed_block = id(error), state.reserve_bytes
+        raise
     finally:
         moved = None
         if size_before is None:

@@ -58,7 +58,7 @@ def usual_reserve(runtime: Runtime) -> int:
 def _require_fit(runtime: Runtime, size: int) -> None:
     most, reason = min(_bounds(runtime, _LARGEST_SHARE))
     if size > most:
-        instead = f"At most {format_size_to_type(most)} would" if most >= LEAST_RESERVE else "None would"
+        instead = f"At most {format_size_to_type(most)} would fit" if most >= LEAST_RESERVE else "None would fit"
         raise Refused(f"A reserve of {format_size(size)} does not fit: {reason}. {instead}.")
 
 

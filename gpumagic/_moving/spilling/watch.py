@@ -117,17 +117,18 @@ class SpillWatch:
             self._tell(report)
 
     @contextmanager
-    def part(self) -> Iterator[Tally]:
-        """Also adds up what spills within a block."""
+    def part(self, end: Callable[[SpillReport | None], None]) -> Iterator[None]:
+        """Also adds up what spills within a block, and gives that to `end`."""
         self._read_beside_cell()
         self._restart_peaks()
         tally = Tally()
         self._tallies = [*self._tallies, tally]
         try:
-            yield tally
+            yield
         finally:
             self._read_beside_cell()
             self._tallies = [other for other in self._tallies if other is not tally]
+            end(tally.last_report())
 
     @holds_interrupts
     def finish(self) -> SpillReport | None:

@@ -240,14 +240,14 @@ def facts_of_peak(
             timeline.add_layers(model.name, model.blocks, module_of, line_of)
         has_trained = not setup.trained.isdisjoint(traced.graph.weight_ids)
         untrained = traced.graph.weight_ids - setup.trained if has_trained else frozenset()
-        timeline.add_saved(describer.untrained_module(setup.models, untrained))
+        timeline.add_saved(describer.untrained_modules(setup.models, untrained))
         timeline.add_copies()
         if not traced.graph.arrays:
             timeline.add_uses_without_graph(model.vocabulary)
         timeline.add_ends_without_graph()
         loop = replace(
             describer.loop_of(timeline.forward_stack(), variables),
-            batch_size=traced.graph.batch_size,
+            batch_size=None if model.has_sequence_first else traced.graph.batch_size,
             has_backward=traced.steps > 0,
             builds_graph=traced.has_made_nodes,
             is_recomputing=traced.has_recomputed,

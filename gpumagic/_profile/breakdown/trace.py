@@ -21,7 +21,7 @@ from gpumagic._profile.breakdown.summary import arrays_at_peak, summarise, with_
 from gpumagic._profile.capacity import capacity, stuck_bytes
 from gpumagic._profile.peaks import is_within_rounding
 from gpumagic._profile.sampler import draining
-from gpumagic._records.diagnosis import Need
+from gpumagic._records.diagnosis import BUDGET, Need
 from gpumagic._records.facts import Allocation, Facts, Use
 from gpumagic._records.kinds import PeakRole
 from gpumagic._records.messages import Message
@@ -121,6 +121,7 @@ class PeakTrace:
                 replay.close(held_on(ownership, ordinal))
                 most = capacity(self._runtime, self._before.of(ledger.gpu), counters, ledger, stuck_bytes(ledger))
                 room = most - replay.highest.level if most else most
+                has_spilled = self._runtime.spilling is not None and room is not None and room < 0
                 growth = list(accumulations(replay, ownership, room, module_of))
                 breakdown = summarise(replay, module_of, growth)
                 drift = abs(replay.level - ledger.needed_bytes)
@@ -130,7 +131,7 @@ class PeakTrace:
                     self.notes.append(report_notes.COMPILED_CODE)
                 with warn_on_fault("look for remedies"):
                     facts = self._facts_of(ownership, replay, module_of, growth)
-                    self._facts[ledger.gpu.uuid] = facts
+                    self._facts[ledger.gpu.uuid] = replace(facts, room_bytes=most) if has_spilled else facts
 
     def _facts_of(self, ownership: Ownership, replay: Replay, module_of: ModuleOf, growth: list[Accumulation]) -> Facts:
         sizes = Counter[str]()
@@ -139,13 +140,18 @@ class PeakTrace:
             if module:
                 sizes[f"{module.name}."] += lifetime.size
 
-        def has_run(name: str, _: object) -> int:
-            return sum(size for module, size in sizes.items() if module.startswith(f"{name}."))
+        def has_run(library: Library, name: str, model: object) -> int:
+            made = sum(size for module, size in sizes.items() if module.startswith(f"{name}."))
+            if made or not (replay.steps and library.describer):
+                return made
+            # What a small batch makes in the modules may be too little to have been kept.
+            weights = map(id, library.describer.weights_of(model))
+            return len(self._trained.get(library.name, frozenset()).intersection(weights))
 
         setup = None
         has_made_nodes = False
         for library in ownership.libraries:
-            setup = setup or find_setup(ownership, library, has_run)
+            setup = setup or find_setup(ownership, library, partial(has_run, library))
             if library.describer and library.name in self._node_counts:
                 has_made_nodes |= library.describer.node_count() > self._node_counts[library.name]
         arrays = {key: array for _, tracer in self._tracers for key, array in tracer.arrays.items()}
@@ -168,16 +174,17 @@ class PeakTrace:
         more = Allocation(0, end, rest, PeakRole.UNNAMED)
         if compiled:
             more = Allocation(0, end, rest, PeakRole.TEMPORARIES, Use.COMPILED, compiled, is_new=True)
-        facts = replace(facts, allocations=[*facts.allocations, more], room_bytes=self._budget)
+        room = facts.room_bytes if self._budget is None else self._budget
+        facts = replace(facts, allocations=[*facts.allocations, more], room_bytes=room)
         with warn_on_fault("look for remedies"):
             conclusion = conclude(facts)
-            is_over = self._budget is not None and peak > self._budget
+            need = Need(peak, room, limit="" if self._budget is None else BUDGET)
             return replace(
                 breakdown,
                 advice=(*breakdown.advice, *conclusion.causes),
                 arrays=arrays_at_peak(facts.allocations),
                 remedies=conclusion.remedies,
-                need=Need(peak, self._budget) if is_over else None,
+                need=need if room is not None and peak > room else None,
             )
         return breakdown
 
