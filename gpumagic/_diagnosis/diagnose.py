@@ -77,8 +77,10 @@ def _to_close_the_gap(facts: Facts, singles: Sequence[_Option], before: int) -> 
     rest = [option for option in helpful if not option.fits and option.saving >= _LEAST_SHARE]
     rest.sort(key=lambda option: -option.saving)
     if enough:
-        # Beside one that is enough, only a fault is worth mending that may be.
-        rest = [option for option in rest if _is_a_fault(option) and not option.is_too_little]
+        rest = [option for option in rest if not option.is_too_little]
+    if any(option.peak_bytes is not None or _is_a_fault(option) for option in enough):
+        # Beside a remedy that is sure to help, only a fault is worth mending.
+        rest = list(filter(_is_a_fault, rest))
     return [*enough, *rest]
 
 

@@ -139,6 +139,12 @@ class Gathering:
             return False
         return setup.optimiser is not None or any(writes.mentions_backward for writes in callers)
 
+    def _trains_another(self, setup: Setup) -> bool:
+        """Says whether the failed code names a model that an optimiser updates. It may not have run yet."""
+        names = {name for frame, _ in self._sorting.writes for name in (*frame.code.co_names, *frame.variables)}
+        named = [model for name, model in setup.models.items() if name.partition(" in ")[0] in names]
+        return any(not setup.trained.isdisjoint(map(id, setup.describer.weights_of(model))) for model in named)
+
     def _caller(self) -> str:
         """Names the user's innermost function that is outside the model."""
         outside = takewhile(lambda frame: frame.code.co_name != "forward", self._frames)
@@ -154,7 +160,12 @@ class Gathering:
             return None
         model = setup.model
         position = describer.position(self._frames, setup.module)
-        builds_graph = bool(graph.weight_ids)
+        is_compiled = any("_aot_autograd" in filename for filename, _, _ in self._stack)
+        # Compiled code joins the graph only at its end, and its frames do not show how far it has come.
+        is_recorded = is_compiled and any(function == "apply" for _, _, function in self._stack)
+        if is_recorded and phase is Phase.FORWARD:
+            position = position._replace(progress=0.5)
+        builds_graph = bool(graph.weight_ids) or is_recorded
         loop = replace(
             self._loop,
             batch_size=position.batch_size or (None if model.has_sequence_first else graph.batch_size),
@@ -166,8 +177,8 @@ class Gathering:
         step = FailedStep(model, setup.optimiser, loop, phase, position, setup.missing_state_bytes)
         step.lasting += self._unlisted
         step.passing += self._request_and_gone()
-        step.is_compiled = any("_aot_autograd" in filename for filename, _, _ in self._stack)
-        if not setup.trained.isdisjoint(graph.weight_ids) or (phase is Phase.FORWARD and setup.trained):
+        step.is_compiled = is_compiled
+        if not setup.trained.isdisjoint(graph.weight_ids) or (phase is Phase.FORWARD and self._trains_another(setup)):
             step.untrained = describer.untrained_modules(setup.models, _untrained_ids(setup, graph))
         self._divide(step, describer, graph)
         if phase is Phase.OPTIMISER and setup.optimiser and setup.optimiser.state_bytes is not None:
@@ -218,6 +229,8 @@ class Gathering:
                 use = describer.use_of(self._frames, allocation.array) if allocation.array else Use.NONE
                 if use is Use.NONE and allocation.holder.partition(" in ")[2] in outer_functions:
                     step.lasting.append(allocation)
+                elif step.is_compiled and step.loop.builds_graph:
+                    step.saved.append(allocation._replace(holder="", use=use))
                 else:
                     step.passing.append(allocation._replace(role=PeakRole.TEMPORARIES, use=use))
             else:

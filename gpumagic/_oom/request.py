@@ -11,7 +11,6 @@ _FRAMES = 6
 _MOST_ARRAYS = 12
 _ROUNDING = 2 * 2**20  # of PyTorch's segments
 _LEAST_KNOWABLE = 20 * 2**20  # PyTorch reports that much for any smaller request
-_CASTS = {"float32": 4, "float64": 8}
 
 
 def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
@@ -44,7 +43,7 @@ def _candidates(library: Library, frame: CallFrame) -> Iterator[ArrayInfo]:
         yield from _results_of(first, second)
     for array in arrays:
         if "float" in array.dtype:
-            yield from (array._replace(dtype=dtype, item_bytes=size) for dtype, size in _CASTS.items())
+            yield array._replace(dtype="float32", item_bytes=4)
 
 
 def array_asked_for(library: Library, frames: Sequence[CallFrame], size: int | None) -> ArrayInfo | None:

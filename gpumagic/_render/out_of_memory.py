@@ -13,11 +13,14 @@ from gpumagic._render.ledger import line_of
 from gpumagic._render.remedies import code_sections, need_text, remedy_sections
 from gpumagic._render.report import lines_section, peak_sections
 from gpumagic._render.view import Line, Section
+from gpumagic._wording import oom_notes
 
 _HOLDERS = 5
 _PLUMBING = ("args", "kwargs", "self", "unpickler")  # locals whose names say nothing to the user
 _LEFT_OUT = (Kind.TRACEBACK, Kind.WORKSPACES)
-_LEAST_SHARE = 0.02  # of the need, or of the room
+_LEAST_BYTES = 4 * 2**20
+_LEAST_SHARE = 0.02  # of what was alive
+_WORTH_FREEING = 0.1  # of that
 
 
 def _means_something(name: str) -> bool:
@@ -46,7 +49,7 @@ def _without_traceback(row: Row) -> Row:
     return replace(row, also_held_by=tuple(name for name in row.also_held_by if name != TRACEBACK_NAME))
 
 
-def _holder_lines(ledger: Ledger, call: FailedCall, least_bytes: float) -> list[Line]:
+def _holder_lines(ledger: Ledger, call: FailedCall) -> list[Line]:
     rows = [row for row in ledger.rows if row.part in LIVE_PARTS and row.kind not in _LEFT_OUT]
     if ledger.spilled_bytes:
         rows += [replace(row, detail=Message("in host RAM")) for row in ledger.offloaded if row.kind not in _LEFT_OUT]
@@ -55,6 +58,7 @@ def _holder_lines(ledger: Ledger, call: FailedCall, least_bytes: float) -> list[
     sized = [(row.size_bytes or 0, line_of(row, format_size(row.size_bytes))) for row in largest]
     sized += _call_lines(call)
     sized.sort(key=lambda pair: -pair[0])
+    least_bytes = max(_LEAST_BYTES, ledger.needed_bytes * _LEAST_SHARE)
     # The remedies say what to do.
     return [replace(line, advice="") for size, line in sized if size >= least_bytes]
 
@@ -83,9 +87,10 @@ def note_sections(note: OutOfMemory, report: Report | None = None, *, condition:
         sections.append(Section(facts=_request(note)))
         sections += peak_sections(measured.breakdown, ledger.gpu, report.top)
     else:
-        least_bytes = min(note.need.size_bytes, note.need.room_bytes or ledger.live_bytes) * _LEAST_SHARE
-        lines = _holder_lines(ledger, note.call, least_bytes)
+        lines = _holder_lines(ledger, note.call)
         sections.append(Section(facts=[*_request(note), *(["in use then:"] if lines else [])], lines=lines))
     if measured and measured.lines:
         sections.append(lines_section(measured.lines))
+    if min(note.call.size_bytes, note.reclaimable_bytes) >= max(_LEAST_BYTES, ledger.needed_bytes * _WORTH_FREEING):
+        sections.append(Section(notes=[oom_notes.traceback_holds(size=note.call.size_bytes)]))
     return sections

@@ -217,8 +217,9 @@ class MemoryPool:
             if address:
                 self._live[segment][address] = size
                 self._tell(address, size)
-            room_bytes = self.reserved_bytes + self._driver.free_bytes(0) if self.spiller.pool.entries else 0
-            self.spiller.note_allocation(0, self.live_bytes, room_bytes, is_new=not address)
+            if self.spiller.pool.entries:
+                room_bytes = self.reserved_bytes + self._driver.free_bytes(0)
+                self.spiller.note_allocation(0, self.live_bytes, room_bytes, is_new=not address)
             return block
 
     def _grow(self, size: int) -> int | None:

@@ -16,6 +16,8 @@ from gpumagic._records.kinds import Kind, Role
 from gpumagic._snapshot.allocations import AllocationId, id_of
 from gpumagic._snapshot.walk import Reach, Walker, inspect
 
+_SHARE_OF_A_SECOND_WALK = 0.25
+
 
 class Unshared(NamedTuple):
     """The memory that is proven to go with some roots. It keeps none of the user's objects."""
@@ -41,11 +43,14 @@ def in_native_cycles(libraries: Sequence[Library], objects: list[Any]) -> list[A
     return [value for value in objects if id(value) in tied] if tied else []
 
 
-def garbage_of_errors(libraries: Sequence[Library], new_walker: Callable[[], Walker]) -> list[Any]:
+def garbage_of_errors(libraries: Sequence[Library], new_walker: Callable[..., Walker]) -> list[Any]:
     """Lists what tracebacks lead to, and nothing alive refers to."""
     objects, _ = _reached(new_walker(), _around_tracebacks())
     anchors = held_by_others(libraries, objects) + in_native_cycles(libraries, objects)
-    walker = new_walker()
+    # The first walk often stops within the syntax trees from printing a traceback. A way that leaves the objects
+    # can only come back at an anchor, so the second stays among them, and must be able to pass them all.
+    walker = new_walker(share=_SHARE_OF_A_SECOND_WALK)
+    walker.close(set(map(id, gc.get_referents(*objects))).difference(map(id, objects)))
     alive = walker.walk(anchors).seen
     if walker.ran_out:
         return []

@@ -28,6 +28,11 @@ def failed_results(names: Sequence[str]) -> Message:
     return Message(f"The failed call's results are in {format_list(names)}. Each use raises again, so make them anew.")
 
 
+def traceback_holds(size: int) -> Message:
+    fact = f"The traceback holds {format_size(size)}"
+    return Message(f"{fact} until you run the same cell again, or `%gpureset`.", in_a_program=f"{fact}.")
+
+
 def _commands(size: int | None) -> tuple[str, str]:
     word = format_size_to_type(size) if size else "on"
     return f"`%gpuspill {word}`", f"`gpumagic run --spill {word}`"

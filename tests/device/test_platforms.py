@@ -81,7 +81,7 @@ def test_the_note_falls_back_on_the_whole_gpus_figures(nvidia, start):
         .attempt("a = mib(8); raise cp.cuda.memory.OutOfMemoryError(2**32, 0)")
         .text.partition("Out of memory on")[2]
     )
-    assert "the whole GPU holds 14." in note
+    assert "it needs at least 4.01 GiB, and has 948 MiB" in note
     assert "GiB of the GPU is used outside this process's pools, probably by other processes" in note
 
 

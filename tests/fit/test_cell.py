@@ -78,7 +78,7 @@ def test_if_nothing_fits_it_says_why(shell):
     shell.run("n = 8; table = mib(10)\ndef step(): first = mib(3000); second = mib(1000 * n)")
     shown = shell.run("%%gpumem --fit n -o fit\nstep()")
     assert "n = 1 runs out of memory" in shown
-    assert re.search(r"Out of memory on .* with n = 1 .*asked for 1000 MiB", shown), shown
+    assert re.search(r"Out of memory on .* with n = 1 · it needs at least 3.92 GiB(?s:.*)in pieces", shown), shown
     assert re.search(r"2.93 GiB +first in step", shown)
     assert ("--fit" in shown, "would give back nothing" in shown) == (False, True)
     assert json.loads(json.dumps(shell.user_ns["fit"].to_dict()))["diagnosis"]["asked_bytes"] == 1000 * MIB

@@ -181,20 +181,20 @@ def test_why_with_nothing_to_explain(shell, subject, words):
             "mib(2000)",
             "Fragmentation: 2.93 GiB",
         ),
-        ("x = mib(2000)", "x = mib(x.size >> 20)", "it is also an input, so work in place"),
-        ("x = [mib(2000)]; x", "x = mib(2000)", "so %gpureset x first"),
+        ("x = mib(2000)", "x = mib(x.size >> 20)", "work in place, since it is also an input"),
+        ("x = [mib(2000)]; x", "x = mib(2000)", "%gpureset x first"),
         ("mib(2000)", "x = mib(2000)", "Leftovers hold 1.95 GiB: Out[2]"),
         ("def f(): a = mib(2000); 1 / 0\nf()", "f()", "earlier error's traceback"),
-        ("kept = []", "for _ in 'abcd':\n    h = mib(1200)\n    kept.append(h)", "The live data does not fit"),
-        ("def f():\n    k = []\n    while 1:\n        h = mib(1200); k += [h]", "f()", "The live data does not"),
-        ("def f(): a = mib(2000); b = mib(2000)", "f()", "The live data does not fit"),
-        ("x = mib(1000); mib(1000)", "x = mib(3500)", "It takes two steps: %gpureset for 1000 MiB of leftovers, and"),
+        ("kept = []", "for _ in 'abcd':\n    h = mib(1200)\n    kept.append(h)", "kept grows as the loop goes on"),
+        ("def f():\n    k = []\n    while 1:\n        h = mib(1200); k += [h]", "f()", "k in f grows"),
+        ("def f(): a = mib(2000); b = mib(2000)", "f()", "that it makes do not fit: 3.91 GiB at once"),
+        ("x = mib(1000); mib(1000)", "x = mib(3500)", "%gpureset, and also del x first"),
         (
             "def f(): many = [mib(900) for _ in 'abcd']; mib(900)",
             "f()",
             "many in f  simulated uint8 (943718400,) and 3",
         ),
-        ("a = mib(3000)", "b = mib(2000)", "The live data does not fit"),
+        ("a = mib(3000)", "b = mib(2000)", "leaves too little room; a holds 2.93 GiB"),
         ("a = mib(3000)", "try: mib(2000)\nexcept MemoryError as e: raise RuntimeError from e", "2.93 GiB  a"),
     ],
 )
@@ -214,7 +214,7 @@ def test_room_for_one_request_is_no_cure_for_a_call_that_keeps_growing(shell, tm
     (tmp_path / "gpu" / f"{os.getppid()}.bytes").write_text(str(500 * 2**20))
     note = shell.run("gather()").partition("Out of memory on")[2]
     assert "but for other processes" not in note
-    assert "500 MiB is used by other processes. That would cover this request, but the call had already taken" in note
+    assert "parts in gather grows as the loop goes on" in note
 
 
 def test_other_errors_get_no_note(shell):
@@ -272,7 +272,9 @@ def test_a_cell_that_is_run_again_first_drops_its_own_traceback(shell):
     shell.run("n = 2000\ndef step(): first = mib(n); second = mib(n)")
     assert "OutOfMemoryError" in shell.run("step()")
     assert "dropped" not in shell.run("n = 1500")
-    assert shell.run("step()") == "The traceback of this cell's out-of-memory error was dropped, to free its memory.\n"
+    assert (
+        shell.run("step()") == "The traceback of this cell's out-of-memory error was dropped, which freed 1.95 GiB.\n"
+    )
     assert shell.run("step()") == ""
     shell.run("n = 2000")
     shell.run("step()")

@@ -173,7 +173,7 @@ def test_lines_leave_the_users_hook_alone(cupy_kernel):
 def test_the_note_names_a_limit_that_the_user_set(cupy_kernel):
     cupy_kernel.run("cp.get_default_memory_pool().set_limit(100 * MIB); grid = cp.empty(64 * MIB, 'u1')")
     note = cupy_kernel.attempt("grid = cp.empty(64 * MIB, 'u1')").text
-    assert "CuPy may use only 100 MiB, set by set_limit" in note
+    assert "needs at least 128 MiB, and has 100 MiB under the limit from set_limit" in note
     assert "The old grid (64 MiB) was alive" in note
 
 

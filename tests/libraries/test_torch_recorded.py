@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpumagic._libraries.torch.allocator import read_pool
+from gpumagic._libraries.torch.allocator import InHostRam, read_pool
 from gpumagic._libraries.torch.history import events_in
 from tests.support.kernels import MIB, ROOT
 
@@ -32,7 +32,7 @@ def test_the_layout_agrees_with_the_counters_and_with_emptying_the_cache(recorde
         memory_snapshot=lambda: recorded["segments"],
         empty_cache=None,
     )
-    pool = read_pool(SimpleNamespace(cuda=cuda), 0)
+    pool = read_pool(SimpleNamespace(cuda=cuda), 0, InHostRam())
     layout, arrays = pool.layout(), dict(recorded["arrays"].values())
     blocks = dict(zip(layout.addresses, layout.sizes, strict=True))
     assert arrays.items() <= blocks.items()

@@ -24,11 +24,11 @@ def test_a_holder_moves_out_and_back_and_the_ledger_adds_up(any_kernel):
     assert before - kernel.process_bytes() == pytest.approx(96 * MIB, abs=2 * MIB)
     assert (offloaded(kernel), "d" in kernel.rows(), kernel.mib("other")) == ({"d": 96}, False, 8)
     assert "Offloaded to host RAM · 96 MiB" in kernel.shown
-    assert "96 MiB of this is offloaded" in kernel.run("%gpumem why d").text
+    assert "96 MiB of this is in host RAM" in kernel.run("%gpumem why d").text
     assert "Nothing of that is left" in kernel.run("%gpuoffload d").text
     assert "Brought back 32 MiB of d[1]" in kernel.run("%gpuoffload --undo d[1]").text
     assert "Offloaded 40 MiB of d, other" in kernel.run("%gpuoffload --ALL").text
-    assert "freed 8 MiB of offloaded arrays" in kernel.run("%gpureset other").text
+    assert "freed 8 MiB of offloaded or spilled arrays" in kernel.run("%gpureset other").text
     assert offloaded(kernel) == {"d": 96}
     kernel.run("%gpuoffload --undo")
     assert (offloaded(kernel), kernel.mib("d")) == ({}, 96)
@@ -67,7 +67,7 @@ def test_the_function_takes_objects_and_not_names(shell):
 
 def test_it_works_on_a_full_gpu_and_the_note_suggests_it(shell):
     shell.run("old, mid = mib(2000), mib(1000)")
-    assert "%gpuoffload old makes room" in shell.run("new = mib(2500)")
+    assert "needs at least 3.42 GiB  %gpuoffload old" in shell.run("new = mib(2500)")
     shell.run("%gpuoffload old mid\nnew = mib(2500)")
     text = shell.run("%gpuoffload --undo")
     assert ("Brought back 1000 MiB of mid" in text, "1.95 GiB of old stays in host RAM" in text) == (True, True), text
@@ -75,9 +75,9 @@ def test_it_works_on_a_full_gpu_and_the_note_suggests_it(shell):
 
 def test_the_note_gives_both_steps_where_the_failed_call_holds_memory(shell):
     shell.run("data = mib(2000)\ndef step(): first = mib(1200); mib(1200)")
-    assert "Run %gpureset too" in shell.run("step()")
+    assert re.search(r"%gpuoffload data(?s:.*)same cell again, or %gpureset", shell.run("step()"))
     assert "OutOfMemory" not in shell.run("%gpuoffload data\n%gpureset\nstep()")
-    assert "more than the whole GPU has" in shell.run("mib(4000)")
+    assert "too large by itself" in shell.run("mib(4000)")
 
 
 def test_the_simulated_pool_is_compacted(shell):

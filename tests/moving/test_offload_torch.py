@@ -117,9 +117,9 @@ def test_only_work_on_the_gpu_is_noticed_before_it_runs():
             torch.ops.aten.empty([2], device=torch.device("cuda"))
 
 
-def test_a_new_optimiser_has_nothing_to_give(kernel):
+def test_a_new_optimisers_state_is_awaited(kernel):
     kernel.run("opt = torch.optim.AdamW(torch.nn.Linear(8, 8, device=DEVICE).parameters())")
-    assert "no state on the GPU before its first step" in kernel.attempt("%gpuoffload opt").text
+    assert "goes to host RAM as it is made" in kernel.run("%gpuoffload opt").text
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import gpumagic
 from gpumagic._simulator.gpu_monitor import TOTAL_BYTES
 from tests.support.kernels import MIB, kernel_environment
 
@@ -22,8 +23,7 @@ def test_a_cell_that_does_not_fit_finishes_and_says_so(shell):
     assert re.search(r"OutOfMemoryError(?s:.*)%gpuspill", shell.run("work()"))
     assert "a reserve of 512 MiB of host RAM" in shell.run("%gpuspill 512 mib")
     text = shell.run("work()")
-    assert re.search(r"GPU was full after [\d.]+ s, and up to 300 MiB spilled to host RAM", text), text
-    assert re.search(r"The cell needed [\d.]+ GiB of [\d.]+ GiB\.", text)
+    assert "and up to 300 MiB spilled to host RAM. The cell needed 4.00 GiB, and had 3.80 GiB." in text
     assert shell.run("mib(20);") == ""
 
 
@@ -71,6 +71,59 @@ def test_past_the_reserve_the_note_gives_a_larger_one_that_works(shell):
     assert "spilled to host RAM" in shell.run("mib(300);")
 
 
+def test_no_reserve_is_offered_that_cannot_be_enough(shell):
+    shell.run("%gpuspill on")
+    assert "too little for one that is large enough" in shell.run("mib(2**30)")
+
+
+def test_past_a_blocks_reserve_the_note_gives_a_larger_block(shell):
+    shell.run(f"{FILL}\n%gpuspill 2GiB")
+    call = re.search(
+        r"reserve of 128 MiB .*; (gpumagic.spill\S+)", shell.run("with gpumagic.spill('128MiB'): mib(600)")
+    )
+    assert "spilled to host RAM" in shell.run(f"with {call[1]}: mib(600)")
+
+
+def test_what_has_spilled_is_named_and_never_advised_to_move(shell):
+    shell.run("%gpuspill 5GiB\nnear = mib(3400)")
+    assert re.search(
+        r"Spilled to host RAM · 4.39 GiB \(\+4.39 GiB\)\n  4.39 GiB  far", shell.run("%%gpumem\nfar = mib(4500)")
+    )
+    note = shell.run("mib(1000)")
+    assert re.search(r"4.39 GiB  far +in host RAM", note), note
+    assert "%gpuoffload far" not in note
+
+
+def test_a_reset_drops_an_output_that_has_spilled(shell):
+    shell.run(f"{FILL}\n%gpuspill 1GiB")
+    shell.run("mib(500)")
+    assert "freed 500 MiB of offloaded or spilled arrays" in shell.run("%gpureset")
+
+
+def test_the_peak_of_a_cell_that_spills_is_held_against_the_gpu(shell):
+    shell.run(f"{FILL}\n%gpuspill 1GiB")
+    assert re.search(
+        r"200 MiB above the 3.80 GiB.*\n.*\n.*fits in .* %gpuoffload filler", shell.run("%%gpumem --peak\nmib(300);")
+    )
+
+
+@pytest.mark.parametrize(("on", "off"), [("on 2 gib", "OFF"), ("True", "false"), ("yes", "0")])
+def test_other_words_for_on_and_off(shell, on, off):
+    assert "Spilling is on" in shell.run(f"%gpuspill {on}")
+    assert "Spilling is off" in shell.run(f"%gpuspill {off}")
+
+
+def test_the_function_warns_outside_a_block():
+    with pytest.warns(RuntimeWarning, match="write `with gpumagic.spill"):
+        gpumagic.spill()
+
+
+def test_a_block_that_fails_keeps_its_report(shell):
+    shell.run(FILL)
+    shell.run("with gpumagic.spill('1GiB') as spilled: mib(300); 1 / 0")
+    assert shell.user_ns["spilled"].report.spilled_bytes == 300 * MIB
+
+
 def test_fit_does_not_spill(shell):
     shell.run(f"{FILL}\n%gpuspill on\nsize = 8")
     shell.run("%%gpumem --fit size -o fit\nmib(size);")
@@ -94,7 +147,7 @@ def test_a_lasting_spill_says_what_to_do(shell, monkeypatch):
         ("8", "could mean 8B, 8MiB or 8GiB"),
         ("8G", "could mean 8GiB or 8GB"),
         ("1kB", "at least 64 MiB"),
-        ("maybe", "is not a size"),
+        ("maybe", "takes on, off or a size"),
         ("--on", "unrecognized"),
         ("900 PiB", "does not fit: this process can have"),
     ],
@@ -127,20 +180,23 @@ def test_the_setting_turns_it_on_and_off(shell, caplog):
     shell.run("%config GpuMagics.spill = '256MiB'")
     assert "a reserve of 256 MiB" in shell.run("%gpuspill")
     shell.run("%config GpuMagics.spill = 'much'")
-    assert "is not a size" in caplog.text
+    assert "takes on, off or a size" in caplog.text
     shell.run("%config GpuMagics.spill = False")
     assert "Spilling is off" in shell.run("%gpuspill")
 
 
-def test_a_script_spills_under_run(tmp_path):
+@pytest.mark.parametrize("size", [["5GiB"], []])
+def test_a_script_spills_under_run(tmp_path, size):
     script = tmp_path / "large.py"
-    script.write_text(f"from gpumagic._simulator import arrays\narrays.empty({TOTAL_BYTES}, 'u1')")
-    command = [sys.executable, "-m", "gpumagic", "run", "--spill", "5GiB", "--json", tmp_path / "report", script]
+    script.write_text(
+        f"from gpumagic._simulator import arrays\n[arrays.empty({TOTAL_BYTES // 8}, 'u1') for _ in range(8)]"
+    )
+    command = [sys.executable, "-m", "gpumagic", "run", "--json", tmp_path / "report", "--spill", *size, script]
     environment = kernel_environment({"GPUMAGIC_SIMULATE": str(tmp_path / "gpu")})
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert "spilled to host RAM. The code needed" in done.stderr
     report = json.loads((tmp_path / "report").read_text())
-    assert report["spilled"]["spilled_bytes"] == report["gpus"][0]["peak_live_bytes"] == TOTAL_BYTES
+    assert (report["spilled"]["spilled_bytes"], report["gpus"][0]["peak_live_bytes"]) == (TOTAL_BYTES // 8, TOTAL_BYTES)
 
 
 @pytest.fixture
@@ -155,7 +211,7 @@ def limited(moving_kernel):
 def test_cupy_spills_past_its_limit_and_comes_back(limited):
     kernel = limited
     text = kernel.run("a = [filled(48 * MIB, seed) for seed in range(3)]; want = digest(*a)").text
-    assert "up to 96 MiB spilled to host RAM. The cell needed 144 MiB of 64 MiB." in text
+    assert "up to 96 MiB spilled to host RAM. The cell needed 144 MiB, and had 64 MiB." in text
     assert (kernel.mib("a"), in_host_ram(kernel)) == (48, {"a": 96})
     assert kernel.measure("cp.empty(32 * MIB, 'u1');")["peak_live_bytes"] == 176 * MIB
     assert kernel.measure("cp.empty(32 * MIB, 'u1');", "--peak")["breakdown"]["size_bytes"] == 176 * MIB

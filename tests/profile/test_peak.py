@@ -42,7 +42,7 @@ def test_lines_functions_and_variables(any_kernel):
     assert "64 MiB  line 3 in distances(), from line 2  gaps = cp.empty(64 * MIB, 'u1')" in any_kernel.shown
     assert breakdown["place"] == "line 5 in distances()"
     assert max(map(sum, zip(*(series["sizes_bytes"] for series in breakdown["timeline"]), strict=True))) == 110 * MIB
-    assert "96 MiB of this is temporary" in any_kernel.shown
+    assert "work on the data in pieces" in any_kernel.shown
 
 
 def test_it_leaves_no_hook_in_cupy(cupy_kernel):

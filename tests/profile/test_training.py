@@ -66,7 +66,7 @@ def test_the_roles_agree_with_memtracker(kernel):
     assert (breakdown["phase"], breakdown["steps"], breakdown["growth"]) == ("backward", 3, [])
     assert modules(breakdown)["net.layers.*.mlp"] == (pytest.approx(33, abs=1), 4)
     assert "loss.backward()" in [line["source"] for line in breakdown["lines"]]
-    assert "Gradient checkpointing" in kernel.shown
+    assert "checkpoint each" in kernel.shown
     kernel.run("""
         from torch.distributed._tools.mem_tracker import MemTracker
         tracker = MemTracker()
@@ -98,7 +98,7 @@ def test_each_kind_of_peak_gets_its_own_advice(kernel):
     found = roles(breakdown)
     assert (breakdown["phase"], found["gradients"], round(found["temporaries"])) == ("optimiser", 32, 32)
     assert "adam (64 MiB)" in kernel.shown
-    assert "The optimiser takes 32 MiB" in kernel.shown
+    assert "Adam's step takes 32 MiB more" in kernel.shown
 
     kernel.run("del adam, wide")
     peak(kernel, "out = net(torch.ones(4096, 128, device=DEVICE))")
@@ -107,7 +107,7 @@ def test_each_kind_of_peak_gets_its_own_advice(kernel):
 
     kernel.run("del out\ndef evaluate(): return sum(net(torch.ones(512, 128, device=DEVICE)).mean() for _ in range(8))")
     assert peak(kernel, "step(512); evaluate().item(); step(512)")["step"] is None
-    assert "left from forward passes that no backward pass used" in kernel.shown
+    assert "kept for a backward pass, and none follows" in kernel.shown
     assert "checkpointing" not in kernel.shown
 
 
@@ -197,7 +197,7 @@ def test_the_note_splits_the_failed_call(kernel):
         + """
     def fail(*_):
         raise torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 20.00 MiB. GPU 0 has a total capacity of'
-            ' 79 GiB. 100.00 MiB allowed; Of the allocated memory 95.00 MiB is allocated by PyTorch, and 4.00 MiB is'
+            ' 79 GiB. 50.00 MiB allowed; Of the allocated memory 44.00 MiB is allocated by PyTorch, and 4.00 MiB is'
             ' reserved by PyTorch but unallocated.')
     class Failing(nn.Module):
         def forward(self, hidden): fail()
@@ -207,12 +207,12 @@ def test_the_note_splits_the_failed_call(kernel):
     assert "PyTorch asked for 20 MiB in net.layers.3.mlp.1" in note
     assert "MiB  activations " in note
     assert re.search(r"in forward +torch float32 \(2048, 512\)", note), note
-    assert "PyTorch may use only 100 MiB" in note
-    assert "The model's activations do not fit" in note
+    assert "has 50 MiB under the limit" in note
+    assert "The activations do not fit" in note
     kernel.run("%gpureset\nlosses = [net.layers[0](torch.ones(2048, 128, device=DEVICE)).mean() for _ in range(9)]")
     note = kernel.attempt("try: step(8)\nexcept Exception as error: raise ValueError from error").text
     assert "in net.layers.3.mlp.1" in note
-    assert re.search(r"losses keeps [\d.]+ MiB of autograd graphs; keep .item", note), note
+    assert re.search(r"losses keeps [\d.]+ MiB of autograd graphs.\n.*\.item", note), note
 
 
 GPT2 = """

@@ -1,5 +1,8 @@
 """The views of `%gpumem why` and of the note after an out-of-memory error."""
 
+import pytest
+
+from gpumagic._records.diagnosis import Need, Remedy
 from gpumagic._records.explanations import Chain, Condition, Explanation, FailedCall, HolderPart, Local, OutOfMemory
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.messages import Code, Message
@@ -46,26 +49,56 @@ def test_an_incomplete_search_promises_nothing():
     assert shown(Explanation("model", 2 * MIB, (MODEL,), (ALONE,), notes))[-1] == "The search stopped."
 
 
-def test_the_note_ranks_the_largest_holders_with_the_failed_calls_memory():
-    rows = [variable("a", 64), variable("b", 8), variable("c", 2), variable("d", 1), outside(100)]
-    call = FailedCall(52 * MIB, 32 * MIB, (Local("x in f", 16 * MIB, "uint8 (4,)", 3),), "net.fc", "loss in f")
-    note = OutOfMemory("PyTorch", 700 * MIB, ledger(*rows, memory=MEMORY), 52 * MIB, (Message("Too big."),), call)
+def test_the_note_leads_with_the_verdict_and_then_ranks_what_was_alive():
+    rows = [variable("a", 64), variable("b", 8), variable("tiny", 1), outside(100)]
+    locals_ = (Local("x in f", 16 * MIB, "uint8 (4,)", 3), Local("args in call", 4 * MIB, "uint8 (4,)", 1))
+    remedies = (
+        Remedy("no_grad", Message("`no_grad`: same results"), "", 90 * MIB, False, True, is_advised=True),
+        Remedy("chunked_loss", Message("in chunks: slower"), "a = 1", None, False, is_advised=True, shows_code=True),
+        Remedy("offload", Message("not shown"), "", MIB, False),
+    )
+    note = OutOfMemory(
+        "PyTorch",
+        700 * MIB,
+        ledger(*rows, memory=MEMORY),
+        52 * MIB,
+        (Message("Too big."),),
+        FailedCall(52 * MIB, 32 * MIB, locals_, "net.fc", "loss in f"),
+        Need(825 * MIB + 1000, 600 * MIB, limit="set_limit"),
+        remedies,
+    )
     assert shown(note) == [
-        "Out of memory on GPU 0 · PyTorch asked for 700 MiB in net.fc · this process holds 175 MiB · 600 MiB free",
+        "Out of memory on GPU 0 · it needs about 825 MiB, and has 600 MiB under the limit from set_limit",
+        "Too big.",
+        "fits in about 90 MiB no_grad: same results",
+        "in chunks: slower",
+        "To paste, for chunked loss:",
+        "a = 1",
+        "",
+        "PyTorch asked for 700 MiB in net.fc · in use then:",
         "64 MiB a",
         "32 MiB activations saved for backward, most through loss in f",
         "16 MiB x in f uint8 (4,) and 2 more",
         "8 MiB b",
         "4 MiB other locals of the failed call",
-        "2 MiB c",
-        "Too big.",
-        "A plain %gpureset would give back about 52 MiB.",
+        "The traceback holds 52 MiB until you run the same cell again, or %gpureset.",
     ]
 
 
-def test_the_note_leaves_out_figures_that_are_unknown():
-    note = OutOfMemory("CuPy", None, ledger(outside(None), memory=MEMORY), 0, ())
-    assert shown(note)[0] == "Out of memory on GPU 0 · the whole GPU holds 400 MiB · 600 MiB free"
+@pytest.mark.parametrize(
+    ("need", "words"),
+    [
+        (Need(MIB, None, is_lower_bound=True), "at least 1 MiB"),
+        (Need(90 * MIB, 100 * MIB, gap_bytes=30 * MIB), "about 90 MiB, and has 100 MiB, less 30 MiB in gaps"),
+        (Need(190 * MIB, 100 * MIB, gap_bytes=30 * MIB), "about 190 MiB, and has 100 MiB"),
+    ],
+)
+def test_the_verdict_has_only_the_figures_that_are_known_and_matter(need, words):
+    note = OutOfMemory("CuPy", None, ledger(outside(None), memory=MEMORY), 0, (), need=need)
+    assert shown(note) == [f"Out of memory on GPU 0 · it needs {words}"]
+
+
+def test_the_note_without_a_context():
     assert shown(OutOfMemory("CuPy", None, None, 0, (Message("No room."),))) == ["Out of GPU memory", "No room."]
 
 

@@ -91,14 +91,14 @@ def test_the_peak_says_when_it_came_what_made_it_and_what_piles_up():
     made_by = (PeakLine("line 3", "net(x)", 64 * MIB, (PeakLine("linear.py:9", "x @ w", 40 * MIB),)),)
     growth = (Accumulation("losses", "", 2 * MIB, 1266, True), Accumulation("", "line 5", MIB, None, False))
     peak = breakdown(*shares, phase=Phase.BACKWARD, step=2, steps=5, place="line 4", lines=made_by, growth=growth)
-    assert shown(report(gpu_report(breakdown=peak)))[1:-1] == [
+    assert shown(report(gpu_report(breakdown=peak)))[:-2] == [
         "Peak 64 MiB on GPU 0 · in the backward pass of step 2 of 5, at line 4",
+        "Memory grows 2 MiB per step, in losses; full near step 1,300.",
+        "Memory grows 1 MiB at a time, from line 5.",
         "64 MiB activations net.* ×4 (48 MiB), the rest of net (16 MiB)",
         "at the peak made by",
         "64 MiB line 3 net(x)",
         "40 MiB linear.py:9 x @ w",
-        "Memory grows 2 MiB per step, in losses; full near step 1,300.",
-        "Memory grows 1 MiB at a time, from line 5.",
     ]
 
 

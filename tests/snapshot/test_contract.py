@@ -173,7 +173,7 @@ def test_a_note_follows_an_out_of_memory_error(any_kernel):
         "keep = cp.empty(256 * MIB, 'u1')\ndef train():\n    acts = cp.empty(128 * MIB, 'u1'); cp.empty(2**42, 'u1')"
     )
     note = any_kernel.attempt("train()").text.partition("Out of memory on")[2]
-    for words in ("asked for 4.00 TiB", "256 MiB  keep", "more than the whole GPU has", "give back about 128 MiB"):
+    for words in ("asked for 4.00 TiB", "256 MiB  keep", "too large by itself", "traceback holds 128 MiB"):
         assert words in note
     any_kernel.run("%config GpuMagics.explain_oom = False")
     assert "Out of memory on" not in any_kernel.attempt("train()").text

@@ -113,7 +113,7 @@ def frozen_module(facts: Facts) -> Advice | None:
     code = f"{name}.requires_grad_(False)"
     action = Message(f"`{code}`")
     if len(names) > 1:
-        code = f"for module in ({name}): module.requires_grad_(False)"
+        code = f"for _module in ({name}): _module.requires_grad_(False)"
         action = Message("`requires_grad_(False)` on each of them")
     return Advice("no_grad", Cost.NOTHING, action, "same results", change, code, cause=cause, needs_code=len(names) > 1)
 
@@ -152,9 +152,9 @@ def _checkpointing_code(model: Model, blocks: Blocks) -> str:
         function = f"torch.utils.checkpoint.checkpoint_sequential, {layers}, {blocks.segments}"
         return f"{imports}\n{containers[0]}.forward = functools.partial({function}, use_reentrant=False)"
     listed = containers[0] if len(containers) == 1 else "[" + ", ".join(f"*{name}" for name in containers) + "]"
-    forward = "lambda x, forward=block.forward: forward(x.clone())" if blocks.changes_input else "block.forward"
-    patch = f"block.forward = functools.partial(torch.utils.checkpoint.checkpoint, {forward}, use_reentrant=False)"
-    return f"{imports}\nfor block in {listed}:\n    {patch}"
+    forward = "lambda x, forward=_block.forward: forward(x.clone())" if blocks.changes_input else "_block.forward"
+    patch = f"_block.forward = functools.partial(torch.utils.checkpoint.checkpoint, {forward}, use_reentrant=False)"
+    return f"{imports}\nfor _block in {listed}:\n    {patch}"
 
 
 def checkpointing(facts: Facts) -> Advice | None:

@@ -39,12 +39,12 @@ def fused_optimiser(facts: Facts) -> Advice | None:
     if optimiser.can_fuse:
         action = f"`fused=True` when you create {name}"
         # Loading the state moves its step counts to the GPU, where a fused step needs them.
-        code = f"for group in {name}.param_groups: group.update(fused=True, foreach=False)"
+        code = f"for _group in {name}.param_groups: _group.update(fused=True, foreach=False)"
         code += f"\n{name}.load_state_dict({name}.state_dict())"
         change = removing(is_for_all_weights)
     else:
         action = f"`foreach=False` when you create {name}"
-        code = f"for group in {name}.param_groups: group.update(foreach=False)"
+        code = f"for _group in {name}.param_groups: _group.update(foreach=False)"
         change = scaling(is_for_all_weights, _ONE_AT_A_TIME)
     if facts.loop.framework is Framework.TRAINER and optimiser.class_name == "AdamW":
         action = '`optim="adamw_torch_fused"`'

@@ -187,7 +187,7 @@ class ModelReader:
         is_in_eval_mode = attributes_of(blocks[1][0] if blocks else model).get("training") is False
         has_checkpointing = any(attributes_of(module).get("gradient_checkpointing") is True for module in modules)
         return Model(
-            name.partition(" in ")[0],
+            "model" if name.startswith("self in ") else name.partition(" in ")[0],
             sizes.most_common(1)[0][0] if sizes else "",
             sizes.total(),
             self._size(self._trainable(weights)),

@@ -68,7 +68,7 @@ class TorchReferences(References):
         # After `backward(create_graph=True)`, a gradient has a graph, which leads back to its tensor.
         tensors = tracked_instances([self._tensor], arrays) if self._reader.reads_autograd else []
         with self._without_overrides():
-            tied = [link.parent for link in self._reader.gradients(tensors) if self._tensor.grad_fn.__get__(link.child)]
+            tied = [link.parent for link in self._reader.gradients(tensors) if self._reader.node_of(link.child)]
         return [(id(tensor), partial(self._clear_gradient, weakref.ref(tensor))) for tensor in tied]
 
     def _clear_gradient(self, reference: weakref.ref[Any]) -> None:

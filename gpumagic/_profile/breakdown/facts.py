@@ -189,8 +189,12 @@ class _Timeline:
         readers = last_readers([origin.stack for origin in origins], [origin.purpose.is_in_layer for origin in origins])
         ends = {index: self.allocations[index].start for index in made}
         for index, reader in zip(results, readers, strict=True):
-            is_last = reader + 1 == len(results)
-            ends[index] = self.allocations[index].end if is_last else self.allocations[results[reader + 1]].start - 1
+            if index == results[-1]:
+                ends[index] = self.allocations[index].end
+            elif reader + 1 == len(results):
+                ends[index] = self.allocations[results[reader]].start
+            else:
+                ends[index] = self.allocations[results[reader + 1]].start - 1
         for index, end in ends.items():
             if self.allocations[index].role is PeakRole.ACTIVATIONS:
                 self._set(index, end_without_graph=min(end, self.allocations[index].end))
