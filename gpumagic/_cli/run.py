@@ -6,7 +6,7 @@ import os
 import runpy
 import sys
 from argparse import Namespace
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.machinery import SourceFileLoader
@@ -16,9 +16,10 @@ from types import ModuleType
 from typing import Any
 
 from gpumagic._cli.ending import Ending, is_success
+from gpumagic._cli.main_function import MainFunction
 from gpumagic._core.errors import BadArgument, warn_on_fault
 from gpumagic._core.units import checked_reserve, means_off, parse_size
-from gpumagic._heap.roots import Root, Roots, ScriptNamespace
+from gpumagic._heap.roots import Root, Roots, ScriptNamespace, variables_of
 from gpumagic._ipython.spill_line import SpillLine
 from gpumagic._moving.parking.exiting import finalisers_on_gpu
 from gpumagic._moving.spilling.block import watching
@@ -45,14 +46,19 @@ _STDERR = 2
 
 
 class _ProgramNamespace(ScriptNamespace):
-    """A program's globals, and the error that ended it."""
+    """A program's globals, the locals of its main function, and the error that ended it."""
 
-    error: BaseException | None = None
+    def __init__(self, names: dict[str, Any]) -> None:
+        super().__init__(names)
+        self.main_function = MainFunction(names)
+        self.error: BaseException | None = None
 
     def roots(self) -> Roots:
         roots = super().roots()
-        errors = [Root("traceback", (self.error,), Kind.TRACEBACK)] if self.error else []
-        return replace(roots, entries=[*roots.entries, *errors])
+        if self.error:
+            # Its traceback has the main function's frame too.
+            return replace(roots, entries=[*roots.entries, Root("traceback", (self.error,), Kind.TRACEBACK)])
+        return replace(roots, entries=[*roots.entries, *variables_of(self.main_function.variables())])
 
 
 def _execute(main: ModuleType, target: str, is_module: bool) -> None:
@@ -153,7 +159,8 @@ class Program:
         with ending.watching():
             life_cycle.start()
             self._spilling.enter_context(watching(self._runtime, self._spill_line.show, self._keep_spilled))
-            error = self._run_main_code()
+            with self._namespace.main_function.catching() if self._options.peak else nullcontext():
+                error = self._run_main_code()
             has_succeeded = error is None or (isinstance(error, SystemExit) and is_success(error.code))
             status = ending.wait(has_succeeded)
         if error and not status:
@@ -190,6 +197,7 @@ class Program:
         if self._options.budget is not None:
             self._unmeasured = unmeasured or self._why_unfinished()
         excess = life_cycle.finish(has_succeeded)
+        self._namespace.main_function.release()
         unchecked = unchecked_text(self._options.budget, self._report.budget if self._report else None)
         if not (has_succeeded and (excess or unchecked)):
             return 0

@@ -86,6 +86,7 @@ def zeros(shape: Any, dtype: Any = float) -> ndarray:
 
 
 empty = zeros
+get_default_memory_pool = this_pool
 
 
 def ones(shape: Any, dtype: Any = float) -> ndarray:

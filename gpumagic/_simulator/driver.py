@@ -192,6 +192,10 @@ class MemoryPool:
         self.live_bytes = self.allocation_count = self.failure_count = 0
         self.listeners: list[Callable[[int, int], None]] = []  # each is told an address and a change
         self.spiller = SimulatedSpiller(self)
+        self.limit_bytes: int | None = None
+
+    def set_limit(self, size: int) -> None:
+        self.limit_bytes = size or None
 
     @property
     def reserved_bytes(self) -> int:
@@ -218,15 +222,22 @@ class MemoryPool:
                 self._live[segment][address] = size
                 self._tell(address, size)
             if self.spiller.pool.entries:
-                room_bytes = self.reserved_bytes + self._driver.free_bytes(0)
-                self.spiller.note_allocation(0, self.live_bytes, room_bytes, is_new=not address)
+                self.spiller.note_allocation(0, self.live_bytes, self._room_bytes(), is_new=not address)
             return block
 
+    def _room_bytes(self) -> int:
+        most = self.reserved_bytes + self._driver.free_bytes(0)
+        return min(most, self.limit_bytes or most)
+
+    def _malloc(self, size: int) -> int | None:
+        is_allowed = self.limit_bytes is None or self.reserved_bytes + size <= self.limit_bytes
+        return self._driver.malloc(size) if is_allowed else None
+
     def _grow(self, size: int) -> int | None:
-        segment = self._driver.malloc(size)
+        segment = self._malloc(size)
         if segment is None:
             self.release()
-            segment = self._driver.malloc(size)
+            segment = self._malloc(size)
         if segment is not None:
             self._segments[segment] = size
             self._live[segment] = {}

@@ -121,6 +121,9 @@ class _Tracer(QueueTracer):
 
 
 class SimulatedAllocator(Allocator):
+    def limit_bytes(self, ordinal: int, total_bytes: int) -> int | None:
+        return this_pool().limit_bytes
+
     def trace(self) -> Tracer:
         return _Tracer()
 
@@ -201,7 +204,9 @@ class SimulatedLibrary(Library):
         return True
 
     def failed_allocation(self, error: BaseException) -> FailedAllocation | None:
-        return FailedAllocation(_NAME, error.size) if isinstance(error, OutOfMemoryError) else None
+        if not isinstance(error, OutOfMemoryError):
+            return None
+        return FailedAllocation(_NAME, error.size, limit_bytes=this_pool().limit_bytes, limit_name="set_limit")
 
     def watch(self, ordinals: Collection[int], detail: Detail, locate: Locator | None) -> _Watch:
         return _Watch(detail, locate)

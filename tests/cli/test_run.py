@@ -306,3 +306,22 @@ def test_without_a_gpu_marked_tests_skip_and_the_others_import_nothing(python, t
     shown = python("-c", hidden, *PYTEST[2:], GPUMAGIC_SIMULATE="", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
     assert "1 passed, 1 skipped" in shown
     assert "GPU memory cannot be checked" in shown
+
+
+@pytest.mark.parametrize("target", [["train.py"], ["-m", "train"]], ids=" ".join)
+def test_the_locals_of_the_main_function_are_variables_at_the_peak(python, tmp_path, target):
+    script = """
+        import sys
+        def main(mib):
+            data = cp.empty(mib * 2**20, 'u1')
+            cp.empty(2**24, 'u1')
+            print(sys.gettrace() is None)
+        main(32)
+        if __name__ == "__main__":
+            sys.exit(main(64))
+    """
+    result = python(*RUN, "--peak", "--json", "r.json", *target, script=script)
+    (gpu,) = json.loads((tmp_path / "r.json").read_text())["gpus"]
+    parts = {part["role"]: part["size_bytes"] // MIB for part in gpu["breakdown"]["parts"]}
+    assert (parts, result.stdout.split()[-1]) == ({"other variables": 64, "temporaries": 16}, "True"), result.stderr
+    assert re.search(r"64 MiB +other variables +data", result.stderr)

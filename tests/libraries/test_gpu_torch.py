@@ -219,7 +219,7 @@ def test_the_note_after_an_out_of_memory_error_names_fragmentation(torch_kernel)
     note = torch_kernel.attempt("mib(512)").text.partition("Out of memory on")[2]
     assert "PyTorch asked for 512 MiB" in note
     assert "set_per_process_memory_fraction" in note
-    assert "Fragmentation: 752 MiB is free, but in blocks that are pinned by first, last" in note
+    assert "Fragmentation: 752 MiB is free, but in partly used blocks that are pinned by first, last" in note
 
 
 def test_why_skips_the_heap_only_when_the_counts_add_up(torch_kernel):
