@@ -81,9 +81,12 @@ def test_losses_that_are_summed_for_one_backward_pass_are_needed(kernel):
 
 def test_the_traceback_is_named_before_and_after_it_takes_another_cells_room(kernel):
     assert re.search(r"traceback holds \d+.* MiB", note_of(kernel, "loss_of().backward()"))
-    kernel.run("import gpumagic._snapshot.search as search; search._search_unreached = None")
+    kernel.run("import gpumagic._snapshot.search as search")
+    kernel.run("by_the_heap, search._search_unreached = search._search_unreached, None")
     note = note_of(kernel, "loss_of(16384).backward()")
     assert "earlier error's traceback" in note, note
+    kernel.run("search._search_unreached, search._old_errors_explain_all = by_the_heap, lambda _: False")
+    assert "native" not in note_of(kernel, "loss_of(16000).backward()")
     kernel.run("%gpureset")
     kernel.run("loss_of(16384).backward()")
 

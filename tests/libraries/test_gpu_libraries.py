@@ -41,7 +41,7 @@ def test_jax_arrays_inside_its_reservation(jax_kernel):
 def test_jax_out_of_memory(jax_kernel):
     note = jax_kernel.attempt("keep = jnp.ones(2**24); jnp.ones(2**32).block_until_ready()").text
     assert "JAX asked for 16.00 GiB" in note
-    assert "set by XLA_PYTHON_CLIENT_MEM_FRACTION" in note
+    assert "under the limit from XLA_PYTHON_CLIENT_MEM_FRACTION" in note
 
 
 @needs("jax")

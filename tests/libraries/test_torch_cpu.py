@@ -9,6 +9,7 @@ import pytest
 import gpumagic
 from gpumagic._libraries.torch import Adapter
 from gpumagic._setup.runtime import this_runtime
+from gpumagic._snapshot.references import held_by_others
 from tests.support.ledgers import holders, paths, sizes
 
 torch = pytest.importorskip("torch")
@@ -365,3 +366,13 @@ def test_a_trial_leaves_compiled_code_and_other_kinds_of_tensor_alone():
         assert torch.eye(3).to_sparse().index_select(0, index).to_dense().sum() == 2
         assert F.embedding(torch.nested.nested_tensor([index, index[:1]]), torch.eye(3)).is_nested
         assert torch.ones(3)[index[:0]].numel() == 0
+
+
+def test_a_storage_that_was_looked_at_is_held_only_if_an_unknown_tensor_uses_it():
+    adapter = CpuAdapter(torch)
+    objects = [torch.ones(8), torch.ones(8)]
+    objects += [tensor.untyped_storage() for tensor in objects]
+    export = torch._C._to_dlpack(objects[1].detach())
+    assert list(map(id, held_by_others([adapter], objects))) == [id(objects[3])]
+    del export
+    assert held_by_others([adapter], objects) == []

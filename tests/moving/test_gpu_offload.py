@@ -51,7 +51,7 @@ def test_deleting_it_waits_for_queued_work_and_spoils_no_capture(torch_kernel):
 
 def test_it_makes_room_under_a_limit_as_the_note_says(torch_kernel):
     torch_kernel.run("torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1]); old = mib(700)")
-    assert "%gpuoffload old makes room" in torch_kernel.attempt("new = mib(600)").text
+    assert "600 MiB  %gpuoffload old" in torch_kernel.attempt("new = mib(600)").text
     torch_kernel.run("%gpuoffload old\nnew = mib(600)")
     assert "700 MiB of old stays in host RAM" in torch_kernel.run("%gpuoffload --undo").text
 

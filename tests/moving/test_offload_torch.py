@@ -135,3 +135,14 @@ def test_nothing_moves_beside_a_graph_of_cudas_bindings(kernel):
     kernel.run("from cuda.bindings import driver; a, graphs = torch.ones(2**20, device=DEVICE), {1: driver.CUgraph()}")
     assert "a live CUDA graph may use" in kernel.run("%gpuoffload a").text
     assert "Offloaded 4 MiB" in kernel.run("del graphs\n%gpuoffload a").text
+
+
+def test_a_view_whose_node_pytorch_refuses_to_give_breaks_nothing(kernel):
+    kernel.run("""
+        weight, n = torch.ones(2**19, dtype=torch.cfloat, device=DEVICE, requires_grad=True), 1
+        with torch.no_grad(): view = torch.view_as_real(weight).add_(1)
+        [view]
+    """)
+    for command in ("%gpumem why view", "%gpureset", "%gpuoffload --all", "%gpureset --compact", "%gpureset view"):
+        kernel.run(command)
+    assert kernel.value("weight[-1].imag.item()") == 1

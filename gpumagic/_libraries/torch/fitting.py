@@ -10,7 +10,7 @@ from gpumagic._libraries.fitting import Fitting, Saved, do_all
 from gpumagic._libraries.torch.allocator import has_started
 from gpumagic._libraries.torch.indices import checking_indices
 from gpumagic._libraries.torch.rescue import TorchRescuer
-from gpumagic._libraries.torch.tensors import TensorReader
+from gpumagic._libraries.torch.tensors import TensorReader, are_leaves
 from gpumagic._libraries.torch.training import after_each_step
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -93,7 +93,7 @@ class _Tensor:
         self._class = type(tensor)
         self._data = base.data.__get__(tensor)
         self._requires_grad = base.requires_grad.__get__(tensor)
-        self._is_leaf = base.is_leaf.__get__(tensor)
+        self._is_leaf = are_leaves(base, [tensor])
         self._hooks = {name: dict(getattr(base, name).__get__(tensor) or {}) for name in _HOOKS}
         # By this count, a graph that was built before the trials would notice them, and refuse its backward pass.
         self._version = None if base.is_inference(tensor) else torch.autograd._unsafe_preserve_version_counter(tensor)
@@ -135,7 +135,7 @@ class _Tensor:
         tensor = self._tensor
         base = self._base
         # A running sum such as `total += loss` has become part of a graph.
-        if not base.is_leaf.__get__(tensor):
+        if not are_leaves(base, [tensor]):
             if base._is_view(tensor):
                 self._torch._C._swap_tensor_impl(tensor, self._data.detach())
             else:

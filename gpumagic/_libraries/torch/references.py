@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -36,7 +37,35 @@ class TorchReferences(References):
                 users = self._tensor._use_count(array) - 1
                 if users:
                     counts[key] += extra - users
+        counts.update(self._storage_counts(objects, arrays.values()))
         return counts.items()
+
+    def _storage_counts(self, objects: Sequence[Any], arrays: Collection[Any]) -> dict[int, int]:
+        """Counts the same for storages. Once one has been looked at, PyTorch keeps its Python object."""
+        storages = tracked_instances([self._torch.UntypedStorage], objects)
+        if not storages:
+            return {}
+        known = Counter[int]()
+        with self._reader.plainly():
+            for tensor in tracked_instances([self._tensor], list(arrays)):
+                with suppress(RuntimeError):
+                    known[self._tensor.untyped_storage(tensor)._cdata] += 1
+        counts = {}
+        for storage in storages:
+            users = self._torch._C._storage_Use_Count(storage._cdata) - 1
+            if users:
+                counts[id(storage)] = self._references_to_a_storage + known[storage._cdata] - users
+        return counts
+
+    @cached_property
+    def _references_to_a_storage(self) -> int:
+        """Counts the references that a storage's Python object gains while a tensor uses it."""
+        with self._reader.plainly():
+            tensor = self._torch.empty(1, device="cpu")
+            storage = tensor.untyped_storage()
+            while_used = sys.getrefcount(storage)
+            del tensor
+            return while_used - sys.getrefcount(storage)
 
     @cached_property
     def _references_from_cpp(self) -> int:

@@ -29,6 +29,13 @@ _COMPONENTS = {
 _ROLES = (Role.NONE, Role.WEIGHTS)
 
 
+def are_leaves(base: Any, tensors: Sequence[Any]) -> bool:
+    # PyTorch refuses to say for a view that was made without gradients, once its base has changed in place.
+    with suppress(RuntimeError):
+        return all(map(base.is_leaf.__get__, tensors))
+    return False
+
+
 class GraphReader:
     """A reader of the tensors that autograd graphs keep."""
 
@@ -239,10 +246,8 @@ class TensorReader:
     def gradients(self, tensors: Sequence[Any]) -> list[Link]:
         base = self._tensor
         # Asking any other tensor for its gradient makes PyTorch warn.
-        if not all(map(base.is_leaf.__get__, tensors)):
-            tensors = [
-                tensor for tensor in tensors if base.is_leaf.__get__(tensor) or base.retains_grad.__get__(tensor)
-            ]
+        if not are_leaves(base, tensors):
+            tensors = [tensor for tensor in tensors if are_leaves(base, [tensor]) or base.retains_grad.__get__(tensor)]
         gradients = zip(tensors, map(base.grad.__get__, tensors), strict=True)
         return [
             Link(tensor, ".grad", gradient, Role.GRADIENTS) for tensor, gradient in gradients if gradient is not None
