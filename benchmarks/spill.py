@@ -35,8 +35,8 @@ on_cpu = dict(context=lambda: torch.autograd.graph.save_on_cpu(pin_memory=True))
 step(); peak = peak_of(); small = cupy.ones(1000)
 """
 UNUSED = {
-    "PyTorch, training": "for _ in range(20): step()",
-    "PyTorch, the smallest steps": "for _ in range(150): step(8)",
+    "PyTorch, training": "for _ in range(80): step()",
+    "PyTorch, the smallest steps": "for _ in range(600): step(8)",
     "CuPy, the smallest operations": "for _ in range(40_000): small + 1",
 }
 ROUNDS = 3

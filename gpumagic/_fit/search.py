@@ -169,7 +169,11 @@ class Search:
 
     def _falls(self) -> bool:
         are_exact = all(trial.is_exact for trial in self._trials)
-        return are_exact and self._too_large is None and self._under[-1].rise < self._under[0].rise * 0.7 - _NOISE
+        if not are_exact or self._too_large is not None:
+            return False
+        # Not by their rises, since only the first trial makes the libraries' workspaces.
+        first = self._under[0]
+        return first.size - self._under[-1].size > first.rise * 0.3 + _NOISE
 
     def flat_since(self) -> int | None:
         """Gives the smallest value that had the best one's peak, or None if that is the best one itself."""

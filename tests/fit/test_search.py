@@ -142,3 +142,9 @@ def test_without_the_gpus_size_the_errors_decide():
 def test_the_formula(peak, factors):
     found, _ = search(peak, 4 * GIB, 2)
     assert [factor / MIB for factor in found.formula()] == pytest.approx(factors, abs=0.01)
+
+
+def test_workspaces_that_the_first_trial_makes_are_no_fall():
+    mib = 2**20
+    trials = [Trial(8, True, 400 * mib, 434 * mib, seconds=0.01), Trial(82, True, 433 * mib, 438 * mib, seconds=0.01)]
+    assert Search(trials, ALL, 8, 4096 * mib).next_value() > 82

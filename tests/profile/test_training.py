@@ -295,3 +295,15 @@ def test_deep_stacks_make_the_history_shorter(kernel, flag):
     assert report["breakdown"] or report["lines"]
     # There are 10,000 events, and 400,000 frames are those of two thousand.
     assert kernel.value("max(lengths)") < 5000
+
+
+@pytest.mark.gpu
+def test_checkpointing_that_stops_amid_an_operation(torch_kernel):
+    torch_kernel.run("""
+        from torch.utils.checkpoint import checkpoint
+        weight = torch.ones(2**20, device="cuda", requires_grad=True)
+        def block(x): return x + torch.nn.functional.dropout(x * x, 0.1)
+    """)
+    for flags in ("--peak", "--lines", "--budget 1GiB"):
+        torch_kernel.measure("checkpoint(block, weight, use_reentrant=False).sum().backward()", flags)
+    assert torch_kernel.value("torch.utils.checkpoint._enable_checkpoint_early_stop in (None, True)")

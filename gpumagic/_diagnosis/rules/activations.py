@@ -84,6 +84,17 @@ def _no_grad_code(facts: Facts, model: Model) -> str:
     return code_for(model, f"import torch; {model.name}.forward = torch.no_grad()({model.name}.forward)")
 
 
+def _backward_pass_of(allocations: Sequence[Allocation], test: Test) -> tuple[int, int]:
+    """Gives the first and the last moment of the backward pass that frees the saved arrays which pass a test."""
+    ends = [allocation.end for allocation in filter(test, allocations) if allocation.is_for_backward]
+    first = min(ends, default=0)
+    last = max(ends, default=0)
+    # Its first layer still reads the gradient that was made as the last of them went.
+    inside = (allocation for allocation in allocations if first < allocation.start <= last)
+    last = max((allocation.end for allocation in inside if allocation.role is PeakRole.TEMPORARIES), default=last)
+    return first - 1, max(last, *ends, 0)
+
+
 def frozen_module(facts: Facts) -> Advice | None:
     def is_needless(allocation: Allocation) -> bool:
         return allocation.is_needless
@@ -93,16 +104,12 @@ def frozen_module(facts: Facts) -> Advice | None:
         return None
 
     def change(allocations: Sequence[Allocation]) -> list[Allocation]:
-        saved = [allocation for allocation in filter(is_needless, allocations) if allocation.is_for_backward]
-        first = min((allocation.end for allocation in saved), default=0)
-        last = max((allocation.end for allocation in saved), default=0)
-        # The gradient that the pass starts from is freed together with the first saved array.
-        begin = max((allocation.start for allocation in allocations if allocation.start <= first), default=0)
+        first, last = _backward_pass_of(allocations, is_needless)
 
         def goes(allocation: Allocation) -> bool:
             """Says whether it belongs to the module's backward pass, which no longer runs."""
             if allocation.role is PeakRole.TEMPORARIES and facts.is_measured:
-                return min(begin, first - 1) <= allocation.end <= last
+                return first <= allocation.end <= last
             return allocation.is_needless and allocation.role is PeakRole.GRADIENTS
 
         return _without_graph(is_needless)(removing(goes)(allocations))

@@ -7,13 +7,17 @@ import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import cached_property, partial
+from importlib import import_module
 from inspect import signature
 from itertools import islice
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
+
+from packaging.version import Version
 
 from gpumagic._core.errors import warn_on_fault
 from gpumagic._device.host import return_freed_memory
@@ -224,6 +228,17 @@ def _deepest_stack() -> int:
     return max((sum(1 for _ in frames_from(frame)) for frame in tops), default=0)
 
 
+def _without_early_stop(torch: Any) -> AbstractContextManager[object]:
+    """Makes checkpointing recompute each block to its end, in PyTorch 2.11.
+
+    It otherwise stops by raising an exception, which that release loses as it records the stack of a free.
+    """
+    if Version(torch.__version__).release[:2] != (2, 11):
+        return nullcontext()
+    checkpoint: Any = import_module("torch.utils.checkpoint")
+    return cast(AbstractContextManager[object], checkpoint.set_checkpoint_early_stop(False))
+
+
 class HistoryTracer(Tracer):
     """The `Tracer` for PyTorch's caching allocator."""
 
@@ -237,6 +252,9 @@ class HistoryTracer(Tracer):
         self._positions: dict[int, _Position] = defaultdict(_Position)
         self._has_borrowed = False
         self.is_complete = True
+        self._patches = ExitStack()
+        if stacks is Stacks.ALL:
+            self._patches.enter_context(_without_early_stop(torch))
         if torch.cuda.is_initialized():
             self._start()
         else:
@@ -319,6 +337,7 @@ class HistoryTracer(Tracer):
         return fresh
 
     def stop(self) -> None:
+        self._patches.close()
         self._history.cancel_at_start(self._start)
         if self._has_borrowed:
             self._has_borrowed = False

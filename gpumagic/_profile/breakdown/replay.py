@@ -297,8 +297,11 @@ class Replay:
         freed, alive = list(self._freed), self._alive
         if self._near_peak and self._near_peak[0] == peak.number:
             _, freed, alive = self._near_peak
-        start = max(0, peak.number - _AROUND_THE_PEAK)
-        end = peak.number + _AROUND_THE_PEAK
+        # The steps before and after the peak's are enough, and a diagnosis takes time for each allocation.
+        blocks = [*(block for _, block, _, _ in freed), *alive.values()]
+        near = [number for number, _, _, steps in blocks if abs(steps - peak.steps) <= 1]
+        start = max(peak.number - _AROUND_THE_PEAK, min(near, default=0))
+        end = min(peak.number + _AROUND_THE_PEAK, max(near, default=self.count))
         least_size = peak.level // _MOST_ALIVE
         for address, (number, size, origin, steps), last, phase in freed:
             if number <= end and last >= start and size > least_size:

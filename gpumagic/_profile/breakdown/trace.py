@@ -106,7 +106,7 @@ class PeakTrace:
         self._running.close()
 
     def read_end(self, ownership: Ownership, snapshot: RawSnapshot) -> None:
-        with warn_on_fault("say what the peak was made of"):
+        with warn_on_fault("say what the peak was made of"), collector_paused():
             namers = [training.module_namer(models_of(ownership, training)) for _, training in trainers(ownership)]
 
             @cache
@@ -176,7 +176,8 @@ class PeakTrace:
             more = Allocation(0, end, rest, PeakRole.TEMPORARIES, Use.COMPILED, compiled, is_new=True)
         room = facts.room_bytes if self._budget is None else self._budget
         facts = replace(facts, allocations=[*facts.allocations, more], room_bytes=room)
-        with warn_on_fault("look for remedies"):
+        # Each prediction copies the allocations, which would set off a collection of the whole heap.
+        with warn_on_fault("look for remedies"), collector_paused():
             conclusion = conclude(facts)
             need = Need(peak, room, limit="" if self._budget is None else BUDGET)
             return replace(
