@@ -13,7 +13,7 @@ if _TYPE_CHECKING:
     from gpumagic._core.errors import BudgetExceeded, GpuMagicError, Refused
     from gpumagic._ipython.widget import Monitor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BudgetExceeded",
     "GpuMagicError",
