@@ -178,6 +178,7 @@ class Gathering:
         step.lasting += self._unlisted
         step.passing += self._request_and_gone()
         step.is_compiled = is_compiled
+        step.follows_another = not graph.weight_ids.issubset(map(id, describer.weights_of(setup.module)))
         if not setup.trained.isdisjoint(graph.weight_ids) or (phase is Phase.FORWARD and self._trains_another(setup)):
             step.untrained = describer.untrained_modules(setup.models, _untrained_ids(setup, graph))
         self._divide(step, describer, graph)

@@ -34,6 +34,7 @@ class FailedStep:
     passing: list[Allocation] = field(default_factory=list)  # the temporaries, with the request
     untrained: str = ""
     is_compiled: bool = False
+    follows_another: bool = False  # some of what is saved comes from an earlier model
 
 
 def _joined(allocations: Sequence[Allocation]) -> Allocation:
@@ -67,6 +68,8 @@ class WholeStep:
         if step.phase is Phase.BACKWARD:
             # Late in that pass, most of what it began with has gone.
             return peak_of(step.saved) > peak_of(step.gradients)
+        if step.follows_another:
+            return self._progress == 1
         blocks = step.model.blocks
         has_seen_enough = (step.position.layer or 0) >= _FEWEST_LAYERS_SEEN
         return self._progress == 1 or bool(blocks and blocks.is_uniform and has_seen_enough)

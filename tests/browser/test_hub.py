@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hub")]
 def hub(absent):
     with short_folder() as folder:
         path = os.pathsep.join([str(ROOT), str(absent / "everywhere")])
-        hub = Hub(folder, {**simulated_in(folder), "PYTHONPATH": path}, snippets_of("docs/administration.md")[0])
+        hub = Hub(folder, {**simulated_in(folder), "PYTHONPATH": path}, snippets_of("docs/idle.md")[0])
         try:
             hub.wait_until_up()
             with ThreadPoolExecutor() as pool:

@@ -72,6 +72,11 @@ def test_the_first_remedy_makes_it_fit(kernel, before, cell, kind):
     kernel.run(cell)
 
 
+def test_what_an_earlier_model_keeps_is_not_extrapolated(kernel):
+    kernel.run("first = Net().to(DEVICE)")
+    assert "needs at least" in note_of(kernel, "net(first(torch.ones(24000, 16, device=DEVICE)).repeat(1, 16))")
+
+
 def test_losses_that_are_summed_for_one_backward_pass_are_needed(kernel):
     note = note_of(kernel, "loss = 0\nfor _ in range(40): loss += loss_of(4096)\nloss.backward()")
     assert "detach" not in note

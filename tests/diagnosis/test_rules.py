@@ -131,6 +131,11 @@ def test_advice_that_does_not_apply_is_not_given(kind, facts):
     assert kind not in kinds(facts)
 
 
+def test_an_optimisers_state_makes_room_for_other_work():
+    facts = step(passing(0, 700), model=None, optimiser=None, loop=Loop())
+    assert advised(facts)[0].code == "import gpumagic; gpumagic.offload(opt)"
+
+
 def test_only_a_complete_step_is_promised_to_fit():
     assert advised(HEAVY)[0].is_enough is True
     assert advised(replace(HEAVY, is_complete=False))[0].is_enough is None

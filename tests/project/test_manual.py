@@ -44,7 +44,7 @@ def test_the_magics_and_their_actions(shell):
 def test_the_settings_and_their_defaults():
     documented = dict(re.findall(r"^\| `(\w+)` \| (\S+) \|", SECTIONS["Settings"], re.MULTILINE))
     traits = GpuMagics.class_traits(config=True)
-    assert {name: text.replace(",", "").replace("off", "0.0") for name, text in documented.items()} == {
+    assert {name: text.replace(",", "").replace("never", "0.0") for name, text in documented.items()} == {
         name: str(trait.default_value) for name, trait in traits.items()
     }
 

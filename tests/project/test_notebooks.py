@@ -33,7 +33,7 @@ STORIES = {
         r"\(1.0, \(4096, 4096\)\)",
     ],
     "stopped-process": [
-        r"not using a GPU",
+        r"Child processes .*\n.*train\.py .* started by script",
         r"2\.\d+ GiB .* STOPPED, .*train\.py; end it with kill -9",
         r"used(?![\s\S]*train\.py)",
     ],
@@ -76,7 +76,7 @@ STORIES = {
     ],
     "offloading": [
         r"OutOfMemoryError",
-        r"%gpuoffload optimiser: same results",
+        r"1.50 GiB +optimiser",
         r"Offloaded 1.50 GiB of optimiser",
         r"2.00 GiB +embeddings[\s\S]*Offloaded to host RAM · 1.50 GiB",
         r"cuda:0",

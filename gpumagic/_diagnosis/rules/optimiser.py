@@ -3,7 +3,7 @@
 from gpumagic._core.units import format_size
 from gpumagic._diagnosis.advice import Advice, Cost, Rule
 from gpumagic._diagnosis.rules.holders import offloading
-from gpumagic._diagnosis.timeline import at_peak, most_of, removing, scaling
+from gpumagic._diagnosis.timeline import at_peak, largest_holder, most_of, removing, scaling
 from gpumagic._records.facts import Allocation, Facts, Framework, Use
 from gpumagic._records.kinds import PeakRole
 from gpumagic._records.messages import NOTHING, Message
@@ -57,14 +57,14 @@ def offload_the_state(facts: Facts) -> Advice | None:
     def is_state(allocation: Allocation) -> bool:
         return allocation.role is PeakRole.OPTIMISER_STATE and allocation.holder in (name, "")
 
-    optimiser = facts.optimiser
-    if not (optimiser and facts.can_offload):
-        return None
-    name = optimiser.name
-    if not most_of(facts.allocations, is_state):
+    # Work that is no training may also need the room.
+    states = [allocation for allocation in facts.allocations if allocation.role is PeakRole.OPTIMISER_STATE]
+    name = facts.optimiser.name if facts.optimiser else largest_holder(states, bool)
+    is_global = facts.optimiser.is_global if facts.optimiser else name.isidentifier()
+    if not (name and facts.can_offload and most_of(states, is_state)):
         return None
     action, code = offloading(name)
-    if not optimiser.is_global:
+    if not is_global:
         action, code = Message(f"`gpumagic.offload({name})` after you create it"), ""
     return Advice("offload", Cost.HOST_RAM, action, "same results, slower", removing(is_state), code)
 
