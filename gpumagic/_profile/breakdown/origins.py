@@ -58,8 +58,10 @@ class Origins:
         user_index = next((index for index, frame in enumerate(stack) if is_users_file(frame[0])), len(stack))
         inner = next((frame for frame in stack[:user_index] if _is_other_library(frame[0], library.packages)), None)
         line = self._line(stack[user_index]) if user_index < len(stack) else None
-        if line:
-            line = line._replace(called_from=self._calling_line(stack[user_index:]))
+        called_from = self._calling_line(stack[user_index:])
+        # Before Python 3.12, a comprehension is a call from its own line.
+        if line and called_from != line.place:
+            line = line._replace(called_from=called_from)
         library_line = _line_of_file(inner) if inner else None
         can_show_module = any(function == "forward" for *_, function in stack)
         origin = self.with_meaning(purpose, line, library_line, stack if can_show_module else ())
