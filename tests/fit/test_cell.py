@@ -80,7 +80,7 @@ def test_if_nothing_fits_it_says_why(shell):
     assert "n = 1 runs out of memory" in shown
     assert re.search(r"Out of memory on .* with n = 1 · it needs at least 3.92 GiB(?s:.*)in pieces", shown), shown
     assert re.search(r"2.93 GiB +first in step", shown)
-    assert ("--fit" in shown, "would give back nothing" in shown) == (False, True)
+    assert ("--fit" in shown, "The traceback holds" in shown) == (False, False)
     assert json.loads(json.dumps(shell.user_ns["fit"].to_dict()))["diagnosis"]["asked_bytes"] == 1000 * MIB
 
 
