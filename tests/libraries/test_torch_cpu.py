@@ -368,6 +368,7 @@ def test_a_trial_leaves_compiled_code_and_other_kinds_of_tensor_alone():
         assert torch.ones(3)[index[:0]].numel() == 0
 
 
+@pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="this build does not count a storage's users")
 def test_a_storage_that_was_looked_at_is_held_only_if_an_unknown_tensor_uses_it():
     adapter = CpuAdapter(torch)
     objects = [torch.ones(8), torch.ones(8)]

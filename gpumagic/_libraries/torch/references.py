@@ -43,7 +43,8 @@ class TorchReferences(References):
     def _storage_counts(self, objects: Sequence[Any], arrays: Collection[Any]) -> dict[int, int]:
         """Counts the same for storages. Once one has been looked at, PyTorch keeps its Python object."""
         storages = tracked_instances([self._torch.UntypedStorage], objects)
-        if not storages:
+        # In older releases it is kept without a reference, so there is none to explain.
+        if not (storages and self._references_to_a_storage):
             return {}
         known = Counter[int]()
         with self._reader.plainly():
