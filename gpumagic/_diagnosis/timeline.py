@@ -4,10 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
-from gpumagic._records.facts import Allocation
+from gpumagic._records.facts import Allocation, Use
 
 Change = Callable[[Sequence[Allocation]], list[Allocation]]  # what a remedy does to the allocations
 Test = Callable[[Allocation], bool]
+
+
+def used_for(use: Use) -> Test:
+    return lambda allocation: allocation.use is use
 
 
 def _highest(allocations: Iterable[Allocation]) -> tuple[int, int]:

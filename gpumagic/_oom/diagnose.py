@@ -19,7 +19,7 @@ from gpumagic._oom.sorting import Failure
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.diagnosis import Conclusion
 from gpumagic._records.explanations import FailedCall, OutOfMemory
-from gpumagic._records.facts import Facts, Request, Use
+from gpumagic._records.facts import UNBOUNDED, Facts, Request
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.messages import NOTHING, Code, Message
@@ -215,7 +215,7 @@ def _spilling_note(
         larger = min(largest, max(wanted, 2 * reserve))
         would_help = larger >= max(least, reserve * _WORTH_ENLARGING)
         return oom_notes.reserve_is_full(size=reserve, larger=larger if would_help else None, is_in_block=is_in_block)
-    is_unbounded = any(allocation.use in (Use.GROWING, Use.KEPT_GRAPH) for allocation in facts.allocations)
+    is_unbounded = any(allocation.use in UNBOUNDED for allocation in facts.allocations)
     if obstacle or least > largest or (is_unbounded and wanted > largest):
         return NOTHING
     return oom_notes.spilling_would_work(size=None if wanted <= usual_reserve(runtime) else min(wanted, largest))

@@ -10,14 +10,13 @@ from gpumagic._libraries.tracing import Training
 from gpumagic._oom.sorting import Failure, Sorting, holder_name
 from gpumagic._oom.step import FailedStep, WholeStep
 from gpumagic._process.sites import is_users_file
-from gpumagic._records.facts import Allocation, Facts, Loop, Request, Use
+from gpumagic._records.facts import UNBOUNDED, Allocation, Facts, Loop, Request, Use
 from gpumagic._records.kinds import Kind, PeakRole, Phase
 from gpumagic._snapshot.allocations import AllocationId, id_of
 from gpumagic._snapshot.ownership import Ownership
 from gpumagic._snapshot.training import Setup, find_setup, trained_ids
 from gpumagic._snapshot.walk import Reach, inspect
 
-_GROWING = (Use.GROWING, Use.KEPT_GRAPH)
 _OF_A_MODEL = (PeakRole.WEIGHTS, PeakRole.GRADIENTS, PeakRole.OPTIMISER_STATE, PeakRole.ACTIVATIONS)
 _MOST_OUTPUTS = 16  # of a model, in a tuple or a dict
 
@@ -66,7 +65,7 @@ class Gathering:
         """Guesses that it needs as much again as it has made, since it was probably not about to finish."""
         request, gone = self._request_and_gone()
         alive = [*self._alive.values(), gone]
-        made = [allocation for allocation in alive if allocation.use in _GROWING]
+        made = [allocation for allocation in alive if allocation.use in UNBOUNDED]
         made = made or [allocation for allocation in alive if allocation.is_new and not _is_global(allocation)]
         guesses = [allocation._replace(is_guess=True) for allocation in made]
         return [*self._unlisted, *alive, request, *guesses]
@@ -266,7 +265,7 @@ def _with_parts(values: Sequence[Any]) -> Iterator[Any]:
 
 
 def _with_more_growth(allocation: Allocation) -> list[Allocation]:
-    return [allocation, allocation._replace(is_guess=True)] if allocation.use in _GROWING else [allocation]
+    return [allocation, allocation._replace(is_guess=True)] if allocation.use in UNBOUNDED else [allocation]
 
 
 def _is_global(allocation: Allocation) -> bool:

@@ -8,13 +8,12 @@ from functools import cached_property
 
 from gpumagic._diagnosis.timeline import peak_of
 from gpumagic._libraries.describing import Position
-from gpumagic._records.facts import Allocation, Loop, Model, Optimiser, Use
+from gpumagic._records.facts import HALF_TYPES, Allocation, Loop, Model, Optimiser, Use
 from gpumagic._records.kinds import PeakRole, Phase
 
 _FEWEST_LAYERS_SEEN = 3
 _TYPICAL_TENSORS_PER_LAYER = 8
 _FLOAT32_BYTES = 4
-_HALVES = ("float16", "bfloat16")
 
 
 @dataclass
@@ -185,7 +184,7 @@ class WholeStep:
         if not count:
             return
         dtypes = {step.model.dtype, *(allocation.array.dtype for allocation in step.saved if allocation.array)}
-        item_bytes = _FLOAT32_BYTES if dtypes.isdisjoint(_HALVES) else _FLOAT32_BYTES // 2
+        item_bytes = _FLOAT32_BYTES if dtypes.isdisjoint(HALF_TYPES) else _FLOAT32_BYTES // 2
         logits = Allocation(self._loss, self._loss, count * item_bytes, PeakRole.ACTIVATIONS, Use.LOGITS, is_new=True)
         yield logits
         if self._trains:

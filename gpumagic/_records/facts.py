@@ -11,6 +11,8 @@ from gpumagic._records.ledger import Row
 from gpumagic._records.messages import NOTHING, Message
 
 LARGE_VOCABULARY = 8000
+HALF_TYPES = ("float16", "bfloat16")
+OF_A_PASS = (PeakRole.ACTIVATIONS, PeakRole.TEMPORARIES, PeakRole.KV_CACHE)
 
 
 class ArrayInfo(NamedTuple):
@@ -45,6 +47,9 @@ class Use(Enum):
     KEPT_GRAPH = auto()  # an autograd graph that a variable keeps
     GROWING = auto()
     MOVABLE = auto()  # a variable's, which can be offloaded
+
+
+UNBOUNDED = (Use.GROWING, Use.KEPT_GRAPH)  # a loop may go on adding to these
 
 
 class Allocation(NamedTuple):

@@ -15,12 +15,12 @@ from gpumagic._diagnosis.timeline import (
     peak_of,
     removing,
     scaling,
+    used_for,
 )
-from gpumagic._records.facts import LARGE_VOCABULARY, Allocation, Blocks, Facts, Framework, Model, Use
+from gpumagic._records.facts import LARGE_VOCABULARY, OF_A_PASS, Allocation, Blocks, Facts, Framework, Model, Use
 from gpumagic._records.kinds import PeakRole
 from gpumagic._records.messages import NOTHING, Message
 
-_PER_SAMPLE = (PeakRole.ACTIVATIONS, PeakRole.TEMPORARIES, PeakRole.KV_CACHE)
 _NOT_PER_SAMPLE = (Use.WEIGHT_COPY, Use.ALL_WEIGHTS, Use.GROWING)
 _NO_GRAD_IN_EVAL_MODE = """\
 import torch
@@ -195,9 +195,7 @@ def checkpointing(facts: Facts) -> Advice | None:
 
 
 def score_matrix(facts: Facts) -> Advice | None:
-    def is_scores(allocation: Allocation) -> bool:
-        return allocation.use is Use.SCORES
-
+    is_scores = used_for(Use.SCORES)
     size = most_of(facts.allocations, is_scores)
     if not size:
         return None
@@ -212,8 +210,7 @@ def score_matrix(facts: Facts) -> Advice | None:
     return Advice("attention", Cost.NOTHING, Message(action), "same results", removing(is_scores), code, cause=cause)
 
 
-def _is_logits(allocation: Allocation) -> bool:
-    return allocation.use is Use.LOGITS
+_is_logits = used_for(Use.LOGITS)
 
 
 def _with_chunked_loss(allocations: Sequence[Allocation]) -> list[Allocation]:
@@ -277,9 +274,7 @@ def kv_cache(facts: Facts) -> Advice | None:
 
 
 def convolution_workspaces(facts: Facts) -> Advice | None:
-    def is_workspace(allocation: Allocation) -> bool:
-        return allocation.use is Use.CONVOLUTION
-
+    is_workspace = used_for(Use.CONVOLUTION)
     size = most_of(at_peak(facts.allocations), is_workspace)
     if not facts.loop.tries_convolutions or size * 10 < peak_of(facts.allocations):
         return None
@@ -296,7 +291,7 @@ def _split_batch(facts: Facts, share: float) -> Change:
             return False
         if allocation.role is PeakRole.VARIABLES and allocation.array:
             return allocation.array.shape[:1] == (facts.loop.batch_size,)
-        return allocation.role in _PER_SAMPLE
+        return allocation.role in OF_A_PASS
 
     def change(allocations: Sequence[Allocation]) -> list[Allocation]:
         changed = scaling(is_per_sample, share)(allocations)

@@ -1,10 +1,8 @@
 """Rules for memory that something keeps, and the work does not need on the GPU."""
 
-from collections.abc import Callable
-
 from gpumagic._core.units import format_list, format_size
 from gpumagic._diagnosis.advice import Advice, Cost, Rule
-from gpumagic._diagnosis.timeline import largest_array, largest_holder, most_of, removing
+from gpumagic._diagnosis.timeline import Test, largest_array, largest_holder, most_of, removing, used_for
 from gpumagic._records.facts import Allocation, Facts, Framework, Use
 from gpumagic._records.messages import Code, Message
 
@@ -12,13 +10,9 @@ _RESET = Message("`%gpureset`", in_a_program="`gpumagic.reset()`")
 _RESET_CODE = "import gpumagic; gpumagic.reset()"
 
 
-def _used_for(use: Use) -> Callable[[Allocation], bool]:
-    return lambda allocation: allocation.use is use
-
-
-def _largest(facts: Facts, use: Use) -> tuple[str, int, Callable[[Allocation], bool]]:
+def _largest(facts: Facts, use: Use) -> tuple[str, int, Test]:
     """Gives the largest holder of memory with this use, its bytes, and a test for them."""
-    name = largest_holder(facts.allocations, _used_for(use))
+    name = largest_holder(facts.allocations, used_for(use))
 
     def is_its(allocation: Allocation) -> bool:
         return allocation.use is use and allocation.holder == name
@@ -33,7 +27,7 @@ def offloading(name: str) -> tuple[Message, str]:
 
 
 def leftovers(facts: Facts) -> Advice | None:
-    is_leftover = _used_for(Use.LEFTOVER)
+    is_leftover = used_for(Use.LEFTOVER)
     size = most_of(facts.allocations, is_leftover)
     if not size:
         return None
@@ -52,7 +46,7 @@ def other_librarys_cache(facts: Facts) -> Advice | None:
 
 
 def old_value(facts: Facts) -> Advice | None:
-    is_its = _used_for(Use.OLD_VALUE)
+    is_its = used_for(Use.OLD_VALUE)
     name = largest_holder(facts.allocations, is_its).partition(" in ")[0]
     size = most_of(facts.allocations, is_its)
     if not size:

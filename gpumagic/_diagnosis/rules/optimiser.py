@@ -3,7 +3,7 @@
 from gpumagic._core.units import format_size
 from gpumagic._diagnosis.advice import Advice, Cost, Rule
 from gpumagic._diagnosis.rules.holders import offloading
-from gpumagic._diagnosis.timeline import at_peak, largest_holder, most_of, removing, scaling
+from gpumagic._diagnosis.timeline import at_peak, largest_holder, most_of, removing, scaling, used_for
 from gpumagic._records.facts import Allocation, Facts, Framework, Use
 from gpumagic._records.kinds import PeakRole
 from gpumagic._records.messages import NOTHING, Message
@@ -28,9 +28,7 @@ def repair_code(facts: Facts) -> str:
 
 
 def fused_optimiser(facts: Facts) -> Advice | None:
-    def is_for_all_weights(allocation: Allocation) -> bool:
-        return allocation.use is Use.ALL_WEIGHTS
-
+    is_for_all_weights = used_for(Use.ALL_WEIGHTS)
     optimiser = facts.optimiser
     size = most_of(facts.allocations, is_for_all_weights)
     if not (optimiser and size):

@@ -6,21 +6,19 @@ from gpumagic._core.units import format_size
 from gpumagic._diagnosis.advice import Advice, Cost, Rule
 from gpumagic._diagnosis.rules.activations import code_for
 from gpumagic._diagnosis.timeline import Change, largest_array, most_of, peak_of, scaling
-from gpumagic._records.facts import Allocation, Facts, Framework, Model, Use
+from gpumagic._records.facts import HALF_TYPES, OF_A_PASS, Allocation, Facts, Framework, Model, Use
 from gpumagic._records.kinds import PeakRole
 from gpumagic._records.messages import Message
 
 _DOUBLES = ("float64", "complex128")
-_HALVES = ("float16", "bfloat16")
-_OF_A_PASS = (PeakRole.ACTIVATIONS, PeakRole.TEMPORARIES, PeakRole.KV_CACHE)
-_OF_A_MODEL = (*_OF_A_PASS, PeakRole.WEIGHTS, PeakRole.GRADIENTS, PeakRole.OPTIMISER_STATE)
+_OF_A_MODEL = (*OF_A_PASS, PeakRole.WEIGHTS, PeakRole.GRADIENTS, PeakRole.OPTIMISER_STATE)
 _LEAST_SHARE_OF_DOUBLES = 0.15
 _NEARLY_ALL = 0.9
 
 
 def _is_in_mixed_precision(facts: Facts) -> bool:
     made = (allocation for allocation in facts.allocations if allocation.role is PeakRole.ACTIVATIONS)
-    return any(allocation.array and allocation.array.dtype in _HALVES for allocation in made)
+    return any(allocation.array and allocation.array.dtype in HALF_TYPES for allocation in made)
 
 
 def _autocast_code(model: Model) -> str:
@@ -36,7 +34,7 @@ def _under_autocast(model: Model) -> Change:
         mean /= max(1, sum(allocation.size for allocation in saved))
         changed = []
         for allocation in allocations:
-            is_of_pass = allocation.role in _OF_A_PASS and allocation.use is not Use.ALL_WEIGHTS
+            is_of_pass = allocation.role in OF_A_PASS and allocation.use is not Use.ALL_WEIGHTS
             share = mean if is_of_pass and allocation.use is not Use.LOGITS else 1
             share = share if allocation.autocast_share is None else allocation.autocast_share
             changed.append(allocation._replace(size=int(allocation.size * share)))
@@ -78,7 +76,7 @@ def _is_of_the_model(allocation: Allocation) -> bool:
 
 def narrower_weights(facts: Facts) -> Advice | None:
     def is_halved(allocation: Allocation) -> bool:
-        is_half = allocation.array is not None and allocation.array.dtype in _HALVES
+        is_half = allocation.array is not None and allocation.array.dtype in HALF_TYPES
         # A language model computes these in float32 all the same.
         stays_wide = allocation.use in (Use.LOGITS, Use.NORM) and facts.loop.has_backward
         return _is_of_the_model(allocation) and not (is_half or (stays_wide and model and model.takes_tokens))
