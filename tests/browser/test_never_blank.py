@@ -69,7 +69,7 @@ def test_a_lost_connection_looks_stale_and_recovers(start_lab, simulated):
     lab.track()
     lab.run(0)
     expect(lab.share("This notebook")).to_have_text("512 MiB")
-    lab.server.close()
+    lab.stop_server()
     expect(lab.panel.locator(".gm-Notice")).to_contain_text("Connection lost")
     expect(lab.panel.locator(".gm-mod-stale .gm-Card")).to_be_visible()
     expect(lab.status_item).to_contain_text("stale")

@@ -105,6 +105,15 @@ class Lab:
         self.page.context.close()
         self.server.close()
 
+    def stop_server(self):
+        """Stops the server under the open page, and closes JupyterLab's own dialog about that for good."""
+        self.server.close()
+        # Otherwise the dialog would come at JupyterLab's next poll, over whatever the test is doing.
+        self.page.evaluate("jupyterapp.serviceManager.sessions.refreshRunning().catch(() => {})")
+        self.dialog.get_by_text("Do not show this message again").click()
+        self.click("Close", self.dialog)
+        expect(self.dialog).to_have_count(0)
+
     def clear(self, keep_page):
         """Leaves nothing of a test to the next. After a failure, the page may be in any state."""
         for page in self.page.context.pages:
