@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
 
+from gpumagic._cli.c_exit import ExitFromC
 from gpumagic._core.patching import around_calls
 from gpumagic._process.threads import is_called_by_user
 
@@ -24,8 +25,10 @@ def is_success(code: object) -> bool:
 class Ending:
     """Calls `finish` once: after the program's threads and exit handlers, or just before it leaves without them."""
 
-    def __init__(self, finish: Finish, *, has_budget: bool) -> None:
+    def __init__(self, finish: Finish, give_up: Callable[[], int], *, has_budget: bool) -> None:
+        """With a budget, `give_up` gives the exit status of a program that has ended too abruptly for `finish`."""
         self._finish = finish
+        self._exit_from_c = ExitFromC(give_up)
         self._has_budget = has_budget
         self._pid = os.getpid()
         self._exit = os._exit
@@ -36,6 +39,8 @@ class Ending:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as patches:
+            if self._has_budget:
+                patches.enter_context(self._exit_from_c.watching())
             patches.enter_context(around_calls(atexit, "register", self._around_handler))
             patches.enter_context(around_calls(os, "_exit", self._before_exit))
             for name in ("execv", "execve"):
@@ -45,6 +50,7 @@ class Ending:
     def wait(self, has_succeeded: bool) -> int:
         """Does what Python does after the main code, and gives the status that `finish` has chosen."""
         self._has_succeeded = has_succeeded
+        self._exit_from_c.expect_exit_handlers()
         vars(threading)["_shutdown"]()
         self._register()
         atexit._run_exitfuncs()

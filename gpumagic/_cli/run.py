@@ -155,7 +155,7 @@ class Program:
         sys.argv = list(self._command)
         source = Source("", "<module>", ())
         life_cycle = LifeCycle(lambda: Profiler(self._runtime, self._namespace, self._options, source), self._deliver)
-        ending = Ending(partial(self._finish, life_cycle), has_budget=self._options.budget is not None)
+        ending = Ending(partial(self._finish, life_cycle), self._give_up, has_budget=self._options.budget is not None)
         with ending.watching():
             life_cycle.start()
             self._spilling.enter_context(watching(self._runtime, self._spill_line.show, self._keep_spilled))
@@ -203,6 +203,12 @@ class Program:
             return 0
         _write_to_stderr(f"gpumagic: {excess or unchecked}")
         return _OVER_BUDGET if excess else _NOT_CHECKED
+
+    def _give_up(self) -> int:
+        assert self._options.budget is not None
+        check = check_budget(self._options.budget, (), "compiled code ended the program")
+        _write_to_stderr(f"gpumagic: {unchecked_text(self._options.budget, check)}")
+        return _NOT_CHECKED
 
     def _note(self) -> OutOfMemory | None:
         with warn_on_fault("explain the error"):

@@ -157,6 +157,26 @@ def test_a_budget_covers_all_the_work_or_is_not_passed(python, script, status, w
     assert result.stdout == "ran\n" * ("execvp" in script)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("libc.exit(0)", 3),
+        ("libc.exit(5)", 5),
+        ("threading.Timer(0.2, libc.exit, [0]).start()", 3),
+        ("ctypes.pythonapi.Py_Exit(0)", 3),
+        ("atexit.register(id, 0); ctypes.pythonapi.Py_Exit(0)", 3),
+        ("if not os.fork(): libc.exit(0)\nassert os.wait()[1] == 0", 1),
+    ],
+)
+def test_a_budget_does_not_pass_when_compiled_code_ends_the_program(python, ending, status):
+    script = f"{WORK}import ctypes; libc = ctypes.CDLL(None); libc.puts(b'buffered'); work()\n{ending}"
+    result = python(*RUN, "--budget", "16MiB", "train.py", script=script)
+    assert result.returncode == status, result.stderr
+    assert result.stderr.count("not checked: compiled code ended the program") == (status == 3)
+    assert "buffered" in result.stdout
+
+
 @pytest.mark.all_packages
 def test_jax_shuts_down_after_the_report(python):
     script = """
