@@ -7,7 +7,9 @@ import builtins
 import html
 import inspect
 import keyword
+import pkgutil
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -26,6 +28,8 @@ from gpumagic._process.runtime import Runtime
 PARKED = "This kernel is parked, and runs nothing in the background. Run a cell to resume it."
 _NOT_READ = "Values are not read while this kernel is parked, with its GPU memory in host RAM. Run a cell to resume it."
 _DOTTED_NAME = re.compile(r"(?<![\w.)\]])((?:\w+\.)*)(%{0,2}\w*)\Z")
+_IMPORTED_MODULE = re.compile(r"\s*(?:from\s+|import\s+(?:.*,\s*)?)((?:\w+\.)*)(\w*)")
+_IMPORTED_NAME = re.compile(r"\s*from\s+([\w.]+)\s+import\s[\w\s,(]*?(\w*)")
 _OPEN_STRING = re.compile(r"""(?:[^'"]|'[^']*'|"[^"]*")*+['"]([^'"]*)""")
 _ROUTINES = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
 _PLAIN_DEFAULTS = (bool, int, float, str, NoneType)
@@ -62,23 +66,44 @@ def _attribute_names(value: object) -> list[str]:
     return [name for table in tables for name in list(table) if type(name) is str]
 
 
+def _module_names(package: str) -> list[str]:
+    """Lists the top-level modules, or those in a package that has been imported. It imports none."""
+    if not package:
+        return [*sys.builtin_module_names, *(module.name for module in pkgutil.iter_modules())]
+    folders = inspect.getattr_static(sys.modules.get(package), "__path__", None)
+    return [module.name for module in pkgutil.iter_modules(folders)] if type(folders) is list else []
+
+
+def _candidates(shell: Any, line: str) -> tuple[str, list[str]]:
+    """Gives the start of a name that the line ends with, and all names that can stand there."""
+    typed = _IMPORTED_NAME.fullmatch(line)
+    if typed:
+        module, start = typed.groups()
+        return start, [*_module_names(module), *_attribute_names(sys.modules.get(module, _UNKNOWN))]
+    typed = _IMPORTED_MODULE.fullmatch(line)
+    if typed:
+        package, start = typed.groups()
+        return start, _module_names(package.removesuffix("."))
+    typed = _DOTTED_NAME.search(line)
+    if not typed:
+        return "", []
+    owner, start = typed.groups()
+    if owner:
+        return start, _attribute_names(_lookup(shell, owner.removesuffix(".")))
+    magics = shell.magics_manager.magics
+    names = [*shell.user_ns, *vars(builtins), *keyword.kwlist]
+    names += [f"%{magic}" for magic in magics["line"]]
+    names += [f"%%{magic}" for magic in magics["cell"]]
+    return start, names
+
+
 def _matches(shell: Any, line: str) -> tuple[str, list[str]]:
     """Gives the end of the line that is being completed, and what can take its place."""
     string = _OPEN_STRING.fullmatch(line)
     if string and "{" not in string[1]:
         paths = iglob(f"{escape(string[1])}*")  # noqa: PTH207  # It keeps the path as it was typed.
         return string[1], sorted(islice(paths, _MOST_FILES))
-    typed = _DOTTED_NAME.search(line)
-    if not typed:
-        return "", []
-    owner, start = typed.groups()
-    if owner:
-        names = _attribute_names(_lookup(shell, owner.removesuffix(".")))
-    else:
-        magics = shell.magics_manager.magics
-        names = [*shell.user_ns, *vars(builtins), *keyword.kwlist]
-        names += [f"%{magic}" for magic in magics["line"]]
-        names += [f"%%{magic}" for magic in magics["cell"]]
+    start, names = _candidates(shell, line)
     return start, sorted({name for name in names if name.startswith(start) and (start or not name.startswith("_"))})
 
 

@@ -249,6 +249,11 @@ def test_completion_and_help_work_without_running_the_users_code(start_kernel):
         "whil": ["while"],
         "%gpures": ["%gpureset", "%gpuresume"],
         "f('a', 'resu": ["results.csv"],
+        "import os, colorsy": ["colorsys"],
+        "from json.dec": ["decoder"],
+        "from json import load, dum": ["dump", "dumps"],
+        "from json import too": ["tool"],
+        "from colorsys import rgb": [],
     }.items():
         content = kernel.client.complete(typed, reply=True, timeout=20)["content"]
         assert content["matches"] == expected, typed
