@@ -20,6 +20,7 @@ from gpumagic._device.checkpoint import has_checkpoints
 from gpumagic._device.host import available_bytes
 from gpumagic._device.processes import sees_host_pids
 from gpumagic._libraries.imported import ADAPTERS, adapter_class
+from gpumagic._libraries.spilling import FIRST_TORCH_TO_SPILL, LARGEST_SHARE
 from gpumagic._records.status import Check, Diagnosis
 from gpumagic._setup.gpu_monitor import open_monitor
 from gpumagic._setup.settings import SECTION, file_that_sets, problems_in
@@ -28,7 +29,6 @@ from gpumagic._status import GpuReading, Reading, read_once
 _FIRST_GOOD_IN_CONTAINERS = (565, 57)
 _FIRST_TO_PARK = 570
 # The first driver that runs each major version of CUDA.
-_FIRST_TORCH_TO_SPILL = (2, 11)
 FIRST_DRIVERS = {12: 525, 13: 580}
 
 INSTALL_LAB = "run `pip install 'jupyterlab>=4' numpy`, which is what the lab extra brings"
@@ -264,22 +264,27 @@ def check_parking(reading: Reading) -> Iterator[Check]:
     yield Check("parking", "note", f"not possible, since {obstacle}", "`%gpupark --offload` still moves the arrays")
 
 
+def _largest_reserve() -> int:
+    return int(available_bytes() * LARGEST_SHARE)
+
+
 def check_spilling(reading: Reading) -> Iterator[Check]:
     """Says which of the installed libraries can spill to host RAM on this machine."""
     if not reading.gpus:
         return
-    available = available_bytes()
+    most = _largest_reserve()
     torch = installed("torch")
-    if available < 4 * LEAST_RESERVE:
-        yield Check("spilling", "note", f"not possible, since only {format_size(available)} of host RAM is free")
+    if most < LEAST_RESERVE:
+        free = format_size(available_bytes())
+        yield Check("spilling", "note", f"not possible, since only {free} of host RAM is free")
     elif torch and sys.platform != "linux":
         yield Check("spilling", "note", "possible for CuPy, but for PyTorch only on Linux")
-    elif torch and is_older(torch, _FIRST_TORCH_TO_SPILL):
+    elif torch and is_older(torch, FIRST_TORCH_TO_SPILL):
         yield Check(
             "spilling", "note", f"possible for CuPy, but not for PyTorch {torch}", "install PyTorch 2.11 or later"
         )
     else:
-        yield Check("spilling", "ok", f"possible, with a reserve of up to {format_size(available // 2)} of host RAM")
+        yield Check("spilling", "ok", f"possible, with a reserve of up to {format_size(most)} of host RAM")
 
 
 def check_settings() -> Check:
@@ -304,7 +309,7 @@ def check_settings() -> Check:
         files = {file_that_sets(name, application.loaded_config_files) for name in problems}
         return Check("settings", "fault", "; ".join(problems.values()), f"correct {format_list(sorted(files))}")
     spill = section.get("spill") or "off"
-    most = available_bytes() // 2
+    most = _largest_reserve()
     if not means_off(spill) and (checked_reserve(spill) or 0) > most:
         finding = f"spill = {spill!r} is more than the {format_size(most)} that a reserve can have here"
         return Check(

@@ -15,6 +15,9 @@ from gpumagic._libraries.moving import ALIGNMENT, LEAST_ALONE, MOST_SHARED, Host
 
 # Left free on a full GPU. cuBLAS, cuFFT, cuDNN and CUDA kernels that load late allocate outside the pools.
 HEADROOM = 256 * 2**20
+# Of the host RAM that is left, by default and at most. Pinned memory cannot be swapped out or reclaimed.
+USUAL_SHARE, LARGEST_SHARE = 0.25, 0.5
+FIRST_TORCH_TO_SPILL = (2, 11)  # before it, PyTorch goes on trying a pool that has been deleted
 
 
 @dataclass(eq=False)
@@ -33,7 +36,7 @@ class Spilling:
 
     def map_host(self, ordinal: int, size: int) -> HostPages | None:
         """Maps host RAM for the GPU, unless that would take more than half of what the machine has left."""
-        if size > host.available_bytes() // 2:
+        if size > host.available_bytes() * LARGEST_SHARE:
             return None
         try:
             return self.driver.map_host(ordinal, [size], lambda: None)[0]

@@ -17,7 +17,7 @@ from gpumagic._core.errors import warn_on_fault
 from gpumagic._core.interrupts import holds_interrupts
 from gpumagic._core.patching import around_calls
 from gpumagic._libraries.moving import HostBlock
-from gpumagic._libraries.spilling import Spiller, Spilling, Usage
+from gpumagic._libraries.spilling import FIRST_TORCH_TO_SPILL, Spiller, Spilling, Usage
 from gpumagic._libraries.torch.allocator import InHostRam, has_started, is_native, segments_of, why_uncounted
 from gpumagic._libraries.torch.failures import Failure, FailureObserver
 from gpumagic._libraries.torch.history import AllocatorHistory
@@ -27,7 +27,6 @@ from gpumagic._libraries.torch.streams import OwnStreams
 from gpumagic._libraries.torch.training import after_each_step
 from gpumagic._libraries.torch.watch import PEAK_RESETS, PeakCounters
 
-_OLDEST = (2, 11)  # before it, PyTorch goes on trying a pool that has been deleted
 _BUSY_STREAM_BYTES = 128 * 2**20  # more than its workspaces
 _LEAST_WEIGHT = 8  # a stream counts as having one part in so many of the memory, at least
 _SECONDS_BETWEEN_CHECKS = 0.25
@@ -104,7 +103,7 @@ class TorchSpiller(Spiller):
         torch = self._torch
         if not torch.version.cuda:
             return ""
-        if Version(torch.__version__).release < _OLDEST:
+        if Version(torch.__version__).release < FIRST_TORCH_TO_SPILL:
             return f"this is version {torch.__version__}, and spilling needs 2.11 or later"
         if sys.platform != "linux":
             return "it can only on Linux"

@@ -21,23 +21,19 @@ def watching(runtime: Runtime, tell: Listener, keep: Listener) -> Iterator[None]
     if spilling is None:
         yield
         return
-    is_outermost = not isinstance(spilling.watch, SpillWatch)
-
-    def end(report: SpillReport | None) -> None:
-        if report:
-            keep(report)
-        if report and report.is_worth_telling and is_outermost:
-            tell(report)
-
     if isinstance(spilling.watch, SpillWatch):
-        with spilling.watch.part(end):
+        with spilling.watch.part(keep):
             yield
         return
     watch = SpillWatch(runtime, spilling, tell)
     try:
         yield
     finally:
-        end(watch.finish())
+        report = watch.finish()
+        if report:
+            keep(report)
+            if report.is_worth_telling:
+                tell(report)
 
 
 @contextmanager

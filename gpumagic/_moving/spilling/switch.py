@@ -16,7 +16,7 @@ from gpumagic._freeing.checks import (
 )
 from gpumagic._heap.roots import Namespace
 from gpumagic._libraries.protocol import Library
-from gpumagic._libraries.spilling import Spilling
+from gpumagic._libraries.spilling import LARGEST_SHARE, USUAL_SHARE, Spilling
 from gpumagic._moving.offload import OffloadRequest, room_to_return, run_offload
 from gpumagic._process.runtime import Progress, Runtime
 from gpumagic._process.threads import working_threads
@@ -26,8 +26,6 @@ from gpumagic._records.spill import Obstacle, SpillState
 from gpumagic._snapshot.counters import read_counters
 
 _MOST_BY_DEFAULT = 16 * 2**30
-# Of the host RAM that is left, by default and at most. Pinned memory cannot be swapped out or reclaimed.
-_USUAL_SHARE, _LARGEST_SHARE = 0.25, 0.5
 _WORTH_RETRYING = 16 * 2**20
 _BACK = OffloadRequest(undo=True, only_spilled=True)
 
@@ -47,16 +45,16 @@ def _bounds(runtime: Runtime, share: float) -> Iterator[tuple[int, str]]:
 
 
 def largest_reserve(runtime: Runtime) -> int:
-    return min(_bounds(runtime, _LARGEST_SHARE))[0]
+    return min(_bounds(runtime, LARGEST_SHARE))[0]
 
 
 def usual_reserve(runtime: Runtime) -> int:
-    size = min(_MOST_BY_DEFAULT, min(_bounds(runtime, _USUAL_SHARE))[0])
+    size = min(_MOST_BY_DEFAULT, min(_bounds(runtime, USUAL_SHARE))[0])
     return size - size % LEAST_RESERVE
 
 
 def _require_fit(runtime: Runtime, size: int) -> None:
-    most, reason = min(_bounds(runtime, _LARGEST_SHARE))
+    most, reason = min(_bounds(runtime, LARGEST_SHARE))
     if size > most:
         instead = f"At most {format_size_to_type(most)} would fit" if most >= LEAST_RESERVE else "None would fit"
         raise Refused(f"A reserve of {format_size(size)} does not fit: {reason}. {instead}.")

@@ -117,8 +117,8 @@ class SpillWatch:
             self._tell(report)
 
     @contextmanager
-    def part(self, end: Callable[[SpillReport | None], None]) -> Iterator[None]:
-        """Also adds up what spills within a block, and gives that to `end`."""
+    def part(self, keep: Callable[[SpillReport], None]) -> Iterator[None]:
+        """Also adds up what spills within a block, and gives that to `keep` if anything was in host RAM."""
         self._read_beside_cell()
         self._restart_peaks()
         tally = Tally()
@@ -128,7 +128,9 @@ class SpillWatch:
         finally:
             self._read_beside_cell()
             self._tallies = [other for other in self._tallies if other is not tally]
-            end(tally.last_report())
+            report = tally.last_report()
+            if report:
+                keep(report)
 
     @holds_interrupts
     def finish(self) -> SpillReport | None:
