@@ -66,12 +66,16 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace, others: lis
     return 0
 
 
+def _is_program(name: str) -> bool:
+    return Path(name).is_file() or Path(name, "__main__.py").is_file()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     words = list(sys.argv[1:] if arguments is None else arguments)
     flags, others = parser.parse_known_args(words)
-    if flags.command == "run" and Path(flags.spill or "").is_file() and flags.spill in words:
-        # The size was left out, and the script was taken for it.
+    if flags.command == "run" and flags.spill in words and _is_program(flags.spill):
+        # The size was left out, and the program was taken for it.
         words.insert(words.index(flags.spill), "on")
         flags, others = parser.parse_known_args(words)
     if others and flags.command != "demo":

@@ -26,6 +26,7 @@ from gpumagic._records.idle import IdleSettings
 from gpumagic._records.report import Report
 from gpumagic._render.out_of_memory import note_sections
 from gpumagic._render.report import one_line
+from gpumagic._render.spill import view_after_unloading
 from gpumagic._setup.runtime import this_runtime
 from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.counters import read_counters
@@ -96,7 +97,8 @@ class Session:
         self.tracker.stop()
         if self.runtime.spilling:
             with warn_on_fault("turn spilling off"):
-                self.spilling.turn_off()
+                state, moved = self.spilling.turn_off()
+                show(view_after_unloading(state, moved))
         self.patches.close()
         self.auto_resume.close()
 

@@ -68,6 +68,14 @@ def return_notes(moved: OffloadReport | None, left_bytes: int) -> Iterator[str]:
         yield spill_notes.stays(size=left_bytes, reason=reason)
 
 
+def view_after_unloading(state: SpillState, moved: OffloadReport | None) -> list[Section]:
+    notes = ["Unloading gpumagic turned spilling off. Loading it again turns it on only if the setting `spill` does."]
+    notes += return_notes(moved, 0)
+    if state.spilled_bytes:
+        notes.append(f"{format_size(state.spilled_bytes)} stays in host RAM, and works from there.")
+    return [Section(notes=notes)]
+
+
 @view.register
 def _(report: SpillReport) -> list[Section]:
     if report.is_steady and not report.is_over:

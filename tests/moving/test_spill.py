@@ -44,10 +44,12 @@ def test_what_the_user_offloaded_does_not_come_back(shell):
     assert re.search(r"Offloaded to host RAM · 8 MiB", shell.run("%gpumem"))
 
 
-@pytest.mark.parametrize("ending", ["%gpuspill off", "%unload_ext gpumagic\n%load_ext gpumagic"])
+@pytest.mark.parametrize(
+    "ending", ["%gpuspill off", "%unload_ext gpumagic\n%load_ext gpumagic", "%reload_ext gpumagic"]
+)
 def test_ending_it_loses_nothing(shell, ending):
     shell.run(f"{FILL}\n%gpuspill on\nkept = mib(300); kept[7] = 5")
-    shell.run(ending)
+    assert re.search(r"pilling (is )?off(?s:.*)300 MiB (is|stays) in host RAM", shell.run(ending))
     assert "Spilling is off · 300 MiB is in host RAM" in shell.run("%gpuspill")
     assert shell.user_ns["kept"][7] == 5
     assert "OutOfMemoryError" in shell.run("mib(300)")
@@ -185,13 +187,13 @@ def test_the_setting_turns_it_on_and_off(shell, caplog):
     assert "Spilling is off" in shell.run("%gpuspill")
 
 
-@pytest.mark.parametrize("size", [["5GiB"], []])
-def test_a_script_spills_under_run(tmp_path, size):
-    script = tmp_path / "large.py"
-    script.write_text(
+@pytest.mark.parametrize(("size", "program"), [(["5GiB"], "__main__.py"), ([], "__main__.py"), ([], "")])
+def test_a_script_spills_under_run(tmp_path, size, program):
+    (tmp_path / "__main__.py").write_text(
         f"from gpumagic._simulator import arrays\n[arrays.empty({TOTAL_BYTES // 8}, 'u1') for _ in range(8)]"
     )
-    command = [sys.executable, "-m", "gpumagic", "run", "--json", tmp_path / "report", "--spill", *size, script]
+    command = [sys.executable, "-m", "gpumagic", "run", "--json", tmp_path / "report", "--spill", *size]
+    command.append(tmp_path / program)
     environment = kernel_environment({"GPUMAGIC_SIMULATE": str(tmp_path / "gpu")})
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert "spilled to host RAM. The code needed" in done.stderr
