@@ -21,7 +21,7 @@ from gpumagic._snapshot.allocations import AllocationId, Allocations, PoolKey, i
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.holders import is_hidden_holder, name_holder
 from gpumagic._snapshot.paths import Ancestry
-from gpumagic._snapshot.walk import Reach, Walker, WalkResult
+from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, WalkResult
 from gpumagic._wording import row_advice
 
 HOST_RAM = "host RAM"
@@ -143,17 +143,24 @@ class Ownership:
                     yield Root(cache.name, cache.contents, cache.kind, advice=row_advice.RESET_FREES)
 
     def walker(
-        self, reach: Reach, *, stop_at_variables: bool = True, skips_host_data: bool = False, share: float = 1
+        self,
+        reach: Reach,
+        *,
+        stop_at_variables: bool = True,
+        skips_host_data: bool = False,
+        share: float = 1,
+        walls: tuple[type, ...] = (),
     ) -> Walker:
-        """Makes a walker for these roots, which gets one `share`-th of the limit."""
+        """Makes a walker for these roots. It gets one `share`-th of the limit, and enters no instance of `walls`."""
+        libraries = [*self.libraries, TypeMatcher(walls=walls)] if walls else self.libraries
         roots = self.roots
         limit = max(1, int(self.runtime.settings.walk_limit / share))
         if reach in (Reach.MODULES, Reach.EVERYTHING):
             # PyTorch's own code alone is a million references.
-            return Walker(self.libraries, reach, limit * 20, roots.bookkeeping, users_modules=roots.users_modules)
+            return Walker(libraries, reach, limit * 20, roots.bookkeeping, users_modules=roots.users_modules)
         variables = [root.values[0] for root in roots.entries if root.kind == Kind.VARIABLE and stop_at_variables]
         return Walker(
-            self.libraries,
+            libraries,
             reach,
             limit,
             [*roots.bookkeeping, *roots.hosts],

@@ -1,6 +1,8 @@
 """What reference counts prove about the holders of some objects, which spares a walk of the whole heap."""
 
+import ast
 import gc
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from itertools import chain
@@ -45,10 +47,10 @@ def in_native_cycles(libraries: Sequence[Library], objects: list[Any]) -> list[A
 
 def garbage_of_errors(libraries: Sequence[Library], new_walker: Callable[..., Walker]) -> list[Any]:
     """Lists what tracebacks lead to, and nothing alive refers to."""
-    objects, _ = _reached(new_walker(), _around_tracebacks())
+    objects, _ = _reached(new_walker(walls=_parsed_source_types()), _around_tracebacks())
     anchors = held_by_others(libraries, objects) + in_native_cycles(libraries, objects)
-    # The first walk often stops within the syntax trees from printing a traceback. A way that leaves the objects
-    # can only come back at an anchor, so the second stays among them, and must be able to pass them all.
+    # A way that leaves the objects can only come back at an anchor. So the second walk stays among them, and must be
+    # able to pass them all.
     walker = new_walker(share=_SHARE_OF_A_SECOND_WALK)
     walker.close(set(map(id, gc.get_referents(*objects))).difference(map(id, objects)))
     alive = walker.walk(anchors).seen
@@ -57,11 +59,19 @@ def garbage_of_errors(libraries: Sequence[Library], new_walker: Callable[..., Wa
     return [value for value in objects if id(value) not in alive]
 
 
+def _parsed_source_types() -> tuple[type, ...]:
+    """Gives the classes in which IPython keeps each file of a printed traceback. They would be most of a walk."""
+    source = getattr(sys.modules.get("executing"), "Source", None)
+    return (ast.AST, source) if isinstance(source, type) else (ast.AST,)
+
+
 def _around_tracebacks() -> list[Any]:
     """Lists the tracebacks, with all that refers to their frames, as the garbage from printing them does."""
     tracebacks = listed_instances([TracebackType])
+    # Each frame once, since the search compares every reference in the heap with each.
+    frames = list(dict.fromkeys(traceback.tb_frame for traceback in tracebacks))
     # A search's own lists would lead to all that it has found.
-    others = referrers_of([traceback.tb_frame for traceback in tracebacks], but=list)
+    others = referrers_of(frames, but=list)
     return [*tracebacks, *others]
 
 
