@@ -1,13 +1,15 @@
 """The peak of some allocations, and what is alive at it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
+from operator import attrgetter
 
 from gpumagic._records.facts import Allocation, Use
 
 Change = Callable[[Sequence[Allocation]], list[Allocation]]  # what a remedy does to the allocations
 Test = Callable[[Allocation], bool]
+_extent = attrgetter("start", "end", "size")
 
 
 def used_for(use: Use) -> Test:
@@ -16,11 +18,11 @@ def used_for(use: Use) -> Test:
 
 def _highest(allocations: Iterable[Allocation]) -> tuple[int, int]:
     """Gives the peak, and the time at which it is first reached."""
-    steps = Counter[int]()
-    for allocation in allocations:
-        if allocation.start <= allocation.end:
-            steps[allocation.start] += allocation.size
-            steps[allocation.end + 1] -= allocation.size
+    steps: dict[int, int] = defaultdict(int)
+    for start, end, size in map(_extent, allocations):
+        if start <= end:
+            steps[start] += size
+            steps[end + 1] -= size
     times = sorted(steps)
     levels = list(accumulate(map(steps.__getitem__, times)))
     peak = max(levels, default=0)
