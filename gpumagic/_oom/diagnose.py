@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gpumagic._device.protocols import Unavailable
 from gpumagic._diagnosis.diagnose import conclude
@@ -57,6 +58,20 @@ class _Findings:
     call: FailedCall
     limit: str
     failed_results: list[str]
+
+
+class _Reserve(NamedTuple):
+    """The reserve of host RAM that the failed code had."""
+
+    size: int  # 0 if it could not spill
+    is_of_block: bool = False  # a `with gpumagic.spill()`
+
+
+def _reserve_of(runtime: Runtime, error: BaseException) -> _Reserve:
+    failed_id, size = runtime.failed_block or (0, 0)
+    if failed_id in map(id, with_causes(error)):
+        return _Reserve(size, is_of_block=True)
+    return _Reserve(runtime.spilling.size if runtime.spilling and not runtime.is_spilling_paused else 0)
 
 
 def _free_bytes(ledger: Ledger) -> int:
@@ -122,6 +137,9 @@ def _read(
         return None
     counters, ledger = min(named or gpus, key=lambda pair: _free_bytes(pair[1]))
     ordinal = ledger.gpu.cuda_index or 0
+    # Without a reserve, what has spilled earlier competes for no room, just as what is offloaded.
+    counts_spilled = bool(_reserve_of(ownership.runtime, error).size)
+    uncounted_bytes = 0 if counts_spilled else ledger.spilled_bytes
     room = _Room(failed, counters, ledger)
     frames = frames_of(error)
     array = array_asked_for(library, frames, failed.size)
@@ -136,11 +154,12 @@ def _read(
         array,
         _gone_bytes(failed, ledger, room),
         max(0, ledger.live_bytes - listed_bytes),
-        ownership.runtime.live_at_start.get(ordinal, 0),
+        ownership.runtime.live_at_start.get(ordinal, 0) - uncounted_bytes,
         old_value,
+        counts_spilled,
     )
     request = replace(_request(failed, ledger), array=array)
-    had_bytes = ledger.needed_bytes + failure.gone_bytes
+    had_bytes = ledger.needed_bytes - uncounted_bytes + failure.gone_bytes
     request = replace(request, would_fit=had_bytes + failure.size <= (room.size or 0))
     caches = [row for row in ledger.rows if row.kind == Kind.CACHE and not row.name.startswith(failed.library)]
     cache = max(caches, key=lambda row: row.size_bytes or 0, default=None)
@@ -203,11 +222,7 @@ def _spilling_note(
     least = conclusion.need.size_bytes - (facts.room_bytes or 0)
     wanted = int(max(conclusion.missing_bytes, asked) * _MORE_THAN_MISSING)
     largest = largest_reserve(runtime)
-    reserve = runtime.spilling.size if runtime.spilling and not runtime.is_spilling_paused else 0
-    failed_id, blocks_reserve = runtime.failed_block or (0, 0)
-    is_in_block = failed_id in map(id, with_causes(error))
-    if is_in_block:
-        reserve = blocks_reserve
+    reserve, is_in_block = _reserve_of(runtime, error)
     if reserve:
         reason = obstacle or library.spiller.why_failed()
         if reason:

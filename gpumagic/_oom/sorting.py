@@ -37,6 +37,7 @@ class Failure:
     unlisted_bytes: int  # what is alive in no allocation that is known
     live_at_start: int  # of the cell
     old_value: Replaced | None
+    counts_spilled: bool
 
 
 def is_top_level(frame: CallFrame) -> bool:
@@ -92,7 +93,9 @@ class Sorting:
 
     def allocations(self) -> dict[AllocationId, Allocation]:
         held = held_on(self._ownership, self._failure.ordinal)
-        allocations = {key: self._plain(key, held[key]) for key in held}
+        on_gpu = self._ownership.allocations.on_device(self._failure.ordinal)
+        counted = (key for key in held if key in on_gpu or self._failure.counts_spilled)
+        allocations = {key: self._plain(key, held[key]) for key in counted}
         self._mark_holders(allocations)
         self._mark_leftovers(allocations)
         return allocations
