@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from packaging.version import InvalidVersion, Version
-from traitlets.config import Application
+from traitlets.config import Application, Config
+from traitlets.config.loader import LazyConfigValue
 
 from gpumagic._core.units import LEAST_RESERVE, checked_reserve, format_list, format_size, means_off
 from gpumagic._device.checkpoint import has_checkpoints
@@ -316,7 +317,21 @@ def check_settings() -> Check:
             "settings", "fault", finding, f"correct {file_that_sets('spill', application.loaded_config_files)}"
         )
     listed = ", ".join(f"{name} = {value!r}" for name, value in section.items())
+    acts_unasked = any(not means_off(section.get(name) or "off") for name in ("idle_park", "idle_reclaim", "spill"))
+    if acts_unasked and not _loads_gpumagic(application.config):
+        remedy = 'to load it in every kernel, add `c.InteractiveShellApp.extra_extensions.append("gpumagic")`'
+        return Check("settings", "note", f"{listed}, but only after %load_ext gpumagic", remedy)
     return Check("settings", "ok", listed or "the defaults")
+
+
+def _loads_gpumagic(config: Config) -> bool:
+    for application in ("InteractiveShellApp", "IPKernelApp"):
+        for name in ("extensions", "extra_extensions", "exec_lines"):
+            value = config[application].get(name, [])
+            entries = value.get_value([]) if isinstance(value, LazyConfigValue) else value
+            if "gpumagic" in str(entries):
+                return True
+    return False
 
 
 def check_server_extension() -> Check:

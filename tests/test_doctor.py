@@ -154,6 +154,14 @@ def test_the_settings_are_checked(clinic):
     assert finding.endswith(f"(did you mean idle_reclaim?); correct {clinic.folder / file}")
 
 
+def test_it_notes_that_nothing_loads_the_extension_for_idle_parking(clinic):
+    file = "ipythondir/profile_default/ipython_config.py"
+    clinic.write(file, "c.GpuMagics.idle_park = '1h'")
+    assert clinic.rows()["settings"].startswith("note: idle_park = '1h', but only after %load_ext")
+    clinic.write(file, "c.GpuMagics.idle_park = '1h'\nc.InteractiveShellApp.extra_extensions.append('gpumagic')")
+    assert clinic.rows()["settings"] == "ok: idle_park = '1h'"
+
+
 @pytest.mark.parametrize(("version", "verdict"), [("580.00", "ok"), ("565.57", "note")])
 def test_it_says_whether_this_machine_can_park(version, verdict):
     card = GpuReading(Gpu(0, "GPU-0", "T4"), DeviceMemory(MIB, 0, MIB), GpuStats(None, None, None, None), {}, {})

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from traitlets import observe
 from traitlets.config import Application, Config
+from traitlets.log import get_logger
 
 from gpumagic._ipython import parsers
 from gpumagic._ipython.header import ONE_RUN, is_header_call
@@ -31,11 +32,18 @@ _IDLE_SETTINGS = ("idle_reclaim", "idle_park", "idle_offload", "idle_above_perce
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _drop_bad_settings(section: Config) -> None:
+def _drop_bad_settings(shell: Any) -> None:
     """Leaves out each setting that cannot be used, with a warning. The magics must load all the same."""
+    section = shell.config[SECTION]
+    # No one gets what a kernel prints before its first request, but its log reaches Jupyter's.
+    is_starting = hasattr(shell, "kernel") and not getattr(shell, "parent_header", None)
     for name, problem in problems_in(section).items():
         del section[name]
-        warnings.warn(f"{problem}. gpumagic goes on without that setting.", RuntimeWarning, stacklevel=1)
+        warning = f"{problem}. gpumagic goes on without that setting."
+        if is_starting:
+            get_logger().warning(warning)
+        else:
+            warnings.warn(warning, RuntimeWarning, stacklevel=1)
 
 
 def _documented_by(parser: parsers.Parser) -> Callable[[Function], Function]:
@@ -52,7 +60,7 @@ class GpuMagics(Magics, Options):
 
     def __init__(self, shell: Any, hooks: Hooks) -> None:
         self.hooks = hooks
-        _drop_bad_settings(shell.config[SECTION])
+        _drop_bad_settings(shell)
         super().__init__(shell)
         self._is_offload_from_flag = False
         self._configured_park = self.idle_park

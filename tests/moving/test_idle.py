@@ -169,6 +169,17 @@ def test_a_bad_setting_costs_only_itself(shell):
     assert (magics.idle_park, magics.top) == (0, 3)
 
 
+@pytest.mark.all_packages
+def test_a_profiles_bad_setting_is_in_the_kernels_log(start_kernel, tmp_path, capfd):
+    (tmp_path / "profile_default").mkdir()
+    (tmp_path / "profile_default/ipython_config.py").write_text(
+        "c.InteractiveShellApp.extra_extensions.append('gpumagic')\nc.GpuMagics.idle_park = '60'"
+    )
+    kernel = start_kernel("simulated", {"IPYTHONDIR": str(tmp_path)}, load=False)
+    assert kernel.run("%config GpuMagics.idle_park").result == "0.0"
+    assert "WARNING | GpuMagics.idle_park: '60' could mean" in capfd.readouterr().err
+
+
 def test_the_flag_leaves_a_configured_offload_on(kernel):
     kernel.run("%gpupark --idle 1h --offload")
     assert "kernel parks" in kernel.run("%gpupark --idle 2h").text
