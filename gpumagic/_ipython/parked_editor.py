@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from glob import escape, iglob
 from itertools import islice
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, NoneType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
 
 from IPython.core.completer import Completion
@@ -30,6 +30,7 @@ _NOT_READ = "Values are not read while this kernel is parked, with its GPU memor
 _DOTTED_NAME = re.compile(r"(?<![\w.)\]])((?:\w+\.)*)(%{0,2}\w*)\Z")
 _IMPORTED_MODULE = re.compile(r"\s*(?:from\s+|import\s+(?:.*,\s*)?)((?:\w+\.)*)(\w*)")
 _IMPORTED_NAME = re.compile(r"\s*from\s+([\w.]+)\s+import\s[\w\s,(]*?(\w*)")
+_OPEN_KEY = re.compile(r"""(?<![\w.)\]])([\w.]+)\[['"]([^'"]*)\Z""")
 _OPEN_STRING = re.compile(r"""(?:[^'"]|'[^']*'|"[^"]*")*+['"]([^'"]*)""")
 _ROUTINES = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
 _PLAIN_DEFAULTS = (bool, int, float, str, NoneType)
@@ -49,6 +50,10 @@ def _lookup(shell: Any, dotted_name: str) -> object:
     for attribute in attributes:
         if value is _UNKNOWN:
             break
+        # What a module holds is never a property, whatever its class can do.
+        if _is_any(value, ModuleType):
+            value = globals_of(value).get(attribute, _UNKNOWN)
+            continue
         value = inspect.getattr_static(value, attribute, _UNKNOWN)
         if _is_any(value, staticmethod, classmethod):
             value = object.__getattribute__(value, "__func__")
@@ -99,6 +104,10 @@ def _candidates(shell: Any, line: str) -> tuple[str, list[str]]:
 
 def _matches(shell: Any, line: str) -> tuple[str, list[str]]:
     """Gives the end of the line that is being completed, and what can take its place."""
+    key = _OPEN_KEY.search(line)
+    table: Any = _lookup(shell, key[1]) if key else None
+    if key and _is_any(table, dict):
+        return key[2], sorted(name for name in list(dict.keys(table)) if type(name) is str and name.startswith(key[2]))
     string = _OPEN_STRING.fullmatch(line)
     if string and "{" not in string[1]:
         paths = iglob(f"{escape(string[1])}*")  # noqa: PTH207  # It keeps the path as it was typed.
@@ -127,6 +136,9 @@ def _signature(function: Any) -> str:
 
 def _help(shell: Any, name: str) -> str:
     value: Any = _lookup(shell, name)
+    magic = shell.find_line_magic(name.lstrip("%")) or shell.find_cell_magic(name.lstrip("%"))
+    if value is _UNKNOWN and _is_any(magic, FunctionType, MethodType):
+        return f"{name}\n\n{inspect.getdoc(magic) or ''}"
     if value is _UNKNOWN:
         return _NOT_READ
     note = ""
@@ -142,7 +154,8 @@ def _help(shell: Any, name: str) -> str:
         docstring = dict_of(value).get("__doc__")
     else:
         heading = f"{name}: {class_name(type(value))}"
-        docstring = dict_of(type(value)).get("__doc__")
+        # NumPy's functions are objects that each have their own.
+        docstring = (attribute_dict(value) or {}).get("__doc__", dict_of(type(value)).get("__doc__"))
         note = _NOT_READ
     text = inspect.cleandoc(docstring) if type(docstring) is str else ""
     return "\n\n".join(filter(None, [heading, note, text]))

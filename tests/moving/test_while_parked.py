@@ -224,8 +224,8 @@ def test_completion_and_help_work_without_running_the_users_code(start_kernel):
     kernel = start_kernel("simulated")
     kernel.run(f"""
         {kernel.import_cp}
-        import json, os
-        calls = []
+        import json, numpy, os
+        calls, config = [], dict(rate=1, size=2)
         class Model:
             "A model."
             def __init__(self, width=8): self.weights = cp.empty(width)
@@ -254,6 +254,7 @@ def test_completion_and_help_work_without_running_the_users_code(start_kernel):
         "from json import load, dum": ["dump", "dumps"],
         "from json import too": ["tool"],
         "from colorsys import rgb": [],
+        "print(config['r": ["rate"],
     }.items():
         content = kernel.client.complete(typed, reply=True, timeout=20)["content"]
         assert content["matches"] == expected, typed
@@ -264,9 +265,11 @@ def test_completion_and_help_work_without_running_the_users_code(start_kernel):
         "model": "model: Model\n\nValues are not read while this kernel is parked",
         "model.loss": "Values are not read",
         "json.dumps": "json.dumps(obj, *, skipkeys=False",
+        "%timeit": "timeit\n\nTime execution",
     }.items():
         content = kernel.client.inspect(name, reply=True, timeout=20)["content"]
         assert content["found"], name
         assert content["data"]["text/plain"].startswith(expected), content
+    assert "Sum of array" in kernel.client.inspect("numpy.sum", reply=True, timeout=20)["content"]["data"]["text/plain"]
     assert kernel.process_bytes() == 0
     assert kernel.run("calls").result == "[]"
