@@ -110,21 +110,22 @@ export function HolderRow(props: Props) {
           </span>
           {parked !== null && <span className="gm-Flag gm-mod-parked">parked</span>}
         </div>
-        {!only &&
-          processes.map(process => (
-            <div key={`${process.gpuLabel} ${process.pid}`} className="gm-Line gm-Detail">
-              <span className="gm-Name gm-mod-whole" title={process.command ?? undefined}>
-                {joinFacts(
-                  namesGpus && process.gpuLabel,
-                  isFamily && process.name,
-                  isFamily && `PID\u00a0${process.pid}`,
-                )}
-              </span>
-              <span className="gm-Size">{formatSize(process.size_bytes)}</span>
-            </div>
-          ))}
-        {[...troubled.values()].map(process => (
-          <Trouble key={process.pid} process={process} />
+        {processes.map(process => (
+          <React.Fragment key={`${process.gpuLabel} ${process.pid}`}>
+            {!only && (
+              <div className="gm-Line gm-Detail">
+                <span className="gm-Name gm-mod-whole" title={process.command ?? undefined}>
+                  {joinFacts(
+                    namesGpus && process.gpuLabel,
+                    isFamily && process.name,
+                    isFamily && `PID\u00a0${process.pid}`,
+                  )}
+                </span>
+                <span className="gm-Size">{formatSize(process.size_bytes)}</span>
+              </div>
+            )}
+            {troubled.get(process.pid) === process && <Trouble process={process} />}
+          </React.Fragment>
         ))}
         {kernel && <KernelButtons {...props} kernel={kernel} isParked={parked !== null} />}
       </div>
