@@ -102,8 +102,7 @@ class Limits:
         if most is None:
             return Room(budget, is_budget=budget is not None)
         margin = int(max(0, most - (start.live_bytes if start else 0)) * self._margin)
-        # A peak counts what spilled earlier, which takes no room.
-        most += ledger.spilled_bytes
-        if budget is not None and budget <= most - margin:
+        # A budget counts what spilled earlier, which takes no room.
+        if budget is not None and budget - ledger.spilled_bytes <= most - margin:
             return Room(budget, is_budget=True)
         return Room(most, margin_bytes=margin, others_bytes=others)

@@ -188,6 +188,10 @@ class FitRun(Run[Fit]):
         assert self._running
         trial, gpu, room = self._running.finish(self._budget)
         self._fit = replace(self._fit, unfinished_value=None)
+        has_allocated = trial.seconds is None or (trial.peak_bytes or 0) > trial.start_bytes
+        if self._running.has_used_children and not has_allocated:
+            self._fit = replace(self._fit, verdict=Verdict.IN_A_CHILD, trials=(), value=None, formula=())
+            return None
         if gpu is None and not trial.ran_out:
             reason = read_counters(self._runtime).no_gpu_reason
             self._fit = replace(self._fit, verdict=Verdict.NO_GPU, no_gpu_reason=reason)

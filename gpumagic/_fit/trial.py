@@ -19,6 +19,7 @@ from gpumagic._libraries.readings import FailedAllocation, message_of
 from gpumagic._oom.diagnose import diagnose
 from gpumagic._process.runtime import Runtime
 from gpumagic._profile.measurement import QuickMeasurement
+from gpumagic._profile.sampler import ChildSamples, Sampler
 from gpumagic._records.explanations import OutOfMemory
 from gpumagic._records.fit import Trial
 from gpumagic._records.kinds import Kind
@@ -81,6 +82,12 @@ class RunningTrial:
             self._measurement = QuickMeasurement(self._runtime, self._namespace)
             self._hooks.callback(lambda: self._measurement.abandon())
             self._before = self._measurement.before
+            self._children = ChildSamples(runtime)
+            self._children.take()
+            self._children_bytes_before = self._children.peak_bytes
+            sampler = Sampler(runtime)
+            self._hooks.callback(sampler.finish)
+            sampler.samples = self._children
             self._limits = Limits(runtime, self._before, margin)
             self._guards = self._hooks.enter_context(ExitStack())
             self._guards.enter_context(self._limits.applied())
@@ -181,20 +188,27 @@ class RunningTrial:
             return self._trial, None, Room()
         room = self._limits.room(self._measurement.after, gpu.after, budget)
         start = starts.get(gpu.gpu.uuid, 0)
-        trial = replace(self._trial, start_bytes=start, kept_bytes=gpu.after.needed_bytes - start)
+        uncounted = 0 if room.is_budget else gpu.after.spilled_bytes
+        trial = replace(self._trial, start_bytes=start - uncounted, kept_bytes=gpu.after.needed_bytes - start)
         if trial.seconds is None:
             return trial, gpu, room
         ran_out = any(other.failed_allocations for other in report.gpus)
-        is_within_goal = room.goal is None or gpu.peak_live_bytes <= room.goal
+        peak = gpu.peak_live_bytes - uncounted
+        is_within_goal = room.goal is None or peak <= room.goal
         trial = replace(
             trial,
             fits=is_within_goal and not ran_out,
             ran_out=ran_out,
-            peak_bytes=gpu.peak_live_bytes,
+            peak_bytes=peak,
             is_exact=gpu.peak_live_method == "exact",
-            peak_bound_bytes=gpu.peak_bound_bytes,
+            peak_bound_bytes=None if gpu.peak_bound_bytes is None else gpu.peak_bound_bytes - uncounted,
         )
         return trial, gpu, room
+
+    @property
+    def has_used_children(self) -> bool:
+        """Says whether child processes were seen to take more GPU memory."""
+        return self._children.peak_bytes > self._children_bytes_before
 
     def abandon(self) -> None:
         self._hooks.close()

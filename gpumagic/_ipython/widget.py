@@ -1,8 +1,10 @@
 """The live widget: its thread, its outputs in the notebook, and its Reclaim button."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -13,6 +15,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from gpumagic._core.errors import BadArgument, GpuMagicError, Refused, warn_on_fault
+from gpumagic._device.processes import has_children
 from gpumagic._ipython.cells import BetweenCells, Cell
 from gpumagic._ipython.reclaim import Losses, losses_of, reclaim
 from gpumagic._ipython.session import Session, session_of
@@ -33,6 +36,7 @@ from gpumagic._render.live import (
 )
 from gpumagic._render.view import Section, view
 from gpumagic._setup.runtime import this_runtime
+from gpumagic._snapshot.children import read_children
 from gpumagic._snapshot.counters import read_counters_in_background
 from gpumagic._snapshot.take import read_host, take_raw_snapshot
 
@@ -65,7 +69,11 @@ def _read_levels(runtime: Runtime) -> Levels:
     )
     if not levels:
         levels = tuple(Level(gpu, gpu_monitor.memory(gpu), 0, 0, 0) for gpu in gpu_monitor.gpus())
-    return Levels(levels)
+    children = Counter[str]()
+    # Listing the processes holds back CUDA calls.
+    for child in read_children(gpu_monitor) if has_children() else ():
+        children[child.gpu.uuid] += child.size_bytes or 0
+    return Levels(tuple(replace(level, children_bytes=children[level.gpu.uuid]) for level in levels))
 
 
 class Ticker(threading.Thread):

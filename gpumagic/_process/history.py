@@ -37,6 +37,7 @@ class Log:
                 growth_bytes=sum(change.delta_bytes for change in gpu.changes if change.part != "cache"),
                 peak_live_bytes=gpu.peak_live_bytes,
                 peak_live_method=gpu.peak_live_method,
+                spilled_bytes=gpu.after.spilled_bytes,
             )
             for gpu in report.gpus
         ]

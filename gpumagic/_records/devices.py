@@ -65,6 +65,7 @@ class Child:
     peak_bytes: int | None = None  # sampled, in a report
     owner: str = ""  # the variable that has its `Popen` or `Process`
     advice: Message = NOTHING  # how to end it
+    is_worker: bool = False  # a fork of this process, or one of multiprocessing's or joblib's
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Level:
     process_bytes: int | None
     live_bytes: int
     cache_bytes: int
+    children_bytes: int = 0
 
 
 @dataclass(frozen=True)

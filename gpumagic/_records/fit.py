@@ -19,6 +19,7 @@ class Verdict(StrEnum):
     PILES_UP = auto()  # each run added to what the one before had kept
     NOTHING_FITS = auto()
     NO_GPU = auto()  # there is none, or the cell used none
+    IN_A_CHILD = auto()  # only a child process took GPU memory
     UNKNOWN = auto()
 
     __repr__ = str.__repr__

@@ -24,6 +24,7 @@ class CellRecord:
     peak_live_method: Method | None = None
     growing_runs: int = 0  # how many runs of this cell in a row have grown, with this one
     is_latest_run: bool = True
+    spilled_bytes: int = 0  # in host RAM after it, which the peak counts and `live_bytes` does not
 
 
 @dataclass(frozen=True, repr=False)

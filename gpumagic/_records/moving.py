@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpumagic._records.base import Result
-from gpumagic._records.devices import Gpu
+from gpumagic._records.devices import Child, Gpu
 from gpumagic._records.ledger import Item
 from gpumagic._records.messages import Message
 
@@ -60,3 +60,4 @@ class ParkReport(Result):
     offload: OffloadReport | None = None  # what was offloaded first, or brought back afterwards
     offloaded_bytes: int = 0  # what stays in host RAM after resuming
     why_context_stays: str = ""  # where the driver cannot checkpoint
+    children: tuple[Child, ...] = ()  # which stay on the GPU

@@ -70,4 +70,5 @@ class ResetReport(Result):
     no_gpu_reason: str = ""
     suggests_parking: bool = False
     offloaded_freed_bytes: int = 0  # of host RAM
-    children: tuple[Child, ...] = ()  # which a reset leaves alone
+    children: tuple[Child, ...] = ()  # on a GPU afterwards
+    children_of_deleted: tuple[Child, ...] = ()  # as they were before. A pool ends its workers when it goes

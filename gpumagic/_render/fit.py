@@ -1,7 +1,7 @@
 """The view of what --fit found."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import compress, pairwise
 from operator import attrgetter
 
 from gpumagic._core.units import format_size
@@ -70,6 +70,12 @@ def _answer(fit: Fit) -> Section:
                 "Work in a child process is not seen.",
             ],
         )
+    if fit.verdict is Verdict.IN_A_CHILD:
+        return Section(
+            f"No value of {fit.name} was found",
+            ["the GPU work is in a child process, where `--fit` can neither measure nor limit it"],
+            notes=["Import the script's code, and call it in this cell."],
+        )
     if fit.verdict is Verdict.FALLS:
         return Section(
             f"The peak falls as {fit.name} rises", ["`--fit` needs a variable that raises it, such as a size"]
@@ -137,7 +143,14 @@ def _grid(fit: Fit) -> Grid | None:
         return None
     unit = "step" if any(trial.was_cut_short for trial in fit.trials) else "run"
     rows = [_row(fit, trial) for trial in sorted(fit.trials, key=attrgetter("value"))]
-    return Grid(("value", "peak", f"seconds a {unit}", "value / second", ""), ">>>><", rows)
+    grid = Grid(("value", "peak", f"seconds a {unit}", "value / second", ""), ">>>><", rows)
+    return _without_empty_columns(grid)
+
+
+def _without_empty_columns(grid: Grid) -> Grid:
+    is_used = list(map(any, zip(*grid.rows, strict=True)))
+    rows = [tuple(compress(row, is_used)) for row in grid.rows]
+    return Grid(tuple(compress(grid.headings, is_used)), "".join(compress(grid.styles, is_used)), rows)
 
 
 @view.register

@@ -13,6 +13,10 @@ def _number(cell: CellRecord) -> str:
     return "" if cell.execution_count is None else f"[{cell.execution_count}]"
 
 
+def _in_use(cell: CellRecord) -> int:
+    return (cell.live_bytes or 0) + cell.spilled_bytes
+
+
 def _row(cell: CellRecord) -> tuple[str, ...]:
     figures = ["", "", "", ""]
     if cell.gpu:
@@ -20,12 +24,12 @@ def _row(cell: CellRecord) -> tuple[str, ...]:
         peak = format_size(cell.peak_live_bytes)
         if cell.peak_live_method == "sampled":
             peak += "*"
-        figures = [format_size(cell.process_bytes), change, format_size(cell.live_bytes), peak]
+        figures = [format_size(cell.process_bytes), change, format_size(_in_use(cell)), peak]
     return _number(cell), *figures, format_size(cell.host_bytes), f"{cell.seconds:,.2f}", cell.source
 
 
 def _column(cell: CellRecord) -> Column:
-    live = cell.live_bytes or 0
+    live = _in_use(cell)
     peak = cell.peak_live_bytes or 0
     return Column(
         f"{_number(cell)} {cell.source}", [("in use", live), ("more at the peak", peak - live)], _number(cell)
@@ -43,6 +47,9 @@ def _section(gpu: str | None, cells: list[CellRecord], top: int) -> Section:
     if len(listed) < len(cells):
         facts.append(f"the last {len(listed)} listed")
     notes = ["* sampled"] if any(cell.peak_live_method == "sampled" for cell in listed) else []
+    spilled = max((cell.spilled_bytes for cell in cells[-_CHARTED:]), default=0)
+    if spilled:
+        notes.append(f"What is in use includes up to {format_size(spilled)} that had spilled to host RAM.")
     # Below the table, where a narrow window cannot hide them, and also for cells that are too old to be listed.
     leaks = [cell for cell in cells if cell.is_latest_run and cell.growing_runs >= _RUNS_THAT_MAKE_A_LEAK]
     notes += map(_leak, leaks[-_MOST_LEAKS:])

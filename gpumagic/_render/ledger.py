@@ -96,16 +96,22 @@ def no_gpu_section(reason: str) -> Section:
 
 
 def _child_line(child: Child, names_gpu: bool) -> Line:
-    command = child.command if len(child.command) <= _LONGEST_COMMAND else f"{child.command[: _LONGEST_COMMAND - 1]}…"
+    # A worker's command is only that of its parent, or of the library that has started it.
+    name = "worker process" if child.is_worker else child.command
+    whole_command = []
+    if len(name) > _LONGEST_COMMAND:
+        whole_command = [Line("", "", name)]
+        name = f"{name[: _LONGEST_COMMAND - 1]}…"
     facts = [f"PID {child.pid}"]
     if names_gpu:
         facts.append(f"on {child.gpu.label}")
     if child.owner:
         facts.append(f"started by {child.owner}")
-    if child.peak_bytes is None:
-        return Line(format_size(child.size_bytes), command, ", ".join(facts), child.advice)
-    facts.append("has left the GPU" if child.size_bytes == 0 else f"now {format_size(child.size_bytes)}")
-    return Line(format_size(child.peak_bytes), command, ", ".join(facts), child.advice)
+    size = child.size_bytes
+    if child.peak_bytes is not None:
+        size = child.peak_bytes
+        facts.append("has left the GPU" if child.size_bytes == 0 else f"now {format_size(child.size_bytes)}")
+    return Line(format_size(size), name, ", ".join(facts), child.advice, children=whole_command)
 
 
 def children_sections(children: Sequence[Child], top: int) -> list[Section]:
@@ -121,7 +127,7 @@ def children_sections(children: Sequence[Child], top: int) -> list[Section]:
         facts = [format_size(total_size(child.size_bytes for child in children))]
     if not names_gpu:
         facts.append(f"on {children[0].gpu.label}")
-    has_script = any(_SCRIPT.search(child.command) for child in children)
+    has_script = any(_SCRIPT.search(child.command) for child in children if not child.is_worker)
     notes = ["`gpumagic run`, in place of `python`, shows what holds a script's memory."] if has_script else []
     return [Section("Child processes", facts, lines=lines, notes=notes)]
 

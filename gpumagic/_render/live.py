@@ -13,6 +13,7 @@ from gpumagic._render.ledger import host_title, no_gpu_section, row_lines, title
 from gpumagic._render.view import Line, Section, view
 
 BUSY_HTML = '<span role="status">A cell is running. A click takes effect when it ends.</span>'
+_CHILDREN_COLOUR = "#d08a3c"
 _OTHERS_COLOUR = "#8e6bbf"
 _TRACK_COLOUR = "rgba(128,128,128,0.3)"
 
@@ -24,10 +25,11 @@ def _shares(level: Level) -> Iterator[tuple[str, str, int]]:
     yield "cache", colours["cache"], level.cache_bytes
     if level.process_bytes is not None:
         yield "outside the pools", colours["outside"], level.process_bytes - pooled
+    yield "child processes", _CHILDREN_COLOUR, level.children_bytes
     if level.memory:
         # Without the driver's figure, this kernel's context cannot be told from other processes.
         name = "outside the pools, and other processes" if level.process_bytes is None else "other processes"
-        yield name, _OTHERS_COLOUR, level.memory.used_bytes - (level.process_bytes or pooled)
+        yield name, _OTHERS_COLOUR, level.memory.used_bytes - (level.process_bytes or pooled) - level.children_bytes
         yield "free", _TRACK_COLOUR, level.memory.free_bytes
 
 

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gpumagic._core.units import format_list, format_size
 from gpumagic._records.ledger import Ledger, Row, size_of_rows
 from gpumagic._records.messages import Code
 from gpumagic._records.moving import GpuOffload, GpuParking, OffloadReport, ParkReport, Stayed
-from gpumagic._render.ledger import bar_of, host_title, line_of, no_gpu_section, row_lines
+from gpumagic._render.ledger import bar_of, children_sections, host_title, line_of, no_gpu_section, row_lines
 from gpumagic._render.view import Line, Section, view
 
 _WORTH_TELLING = 32 * 2**20
 _SLOWER = "It still works, more slowly, and at new raw addresses. `%gpuoffload --undo` brings it back."
+_MOST_CHILDREN = 5
 _RACE = (
     "Some values have no safety copy. If the driver cannot resume, as when another process takes the room in the "
     "seconds that the restore lasts, that GPU data is lost."
@@ -118,6 +120,8 @@ def _parking_sections(report: ParkReport, way_back: str) -> list[Section]:
             notes.append(_RACE)
     if notes:
         sections.append(Section(notes=notes))
+    for section in children_sections(report.children, _MOST_CHILDREN):
+        sections.append(replace(section, facts=[*section.facts, "they are not parked"]))
     return sections
 
 

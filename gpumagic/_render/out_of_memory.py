@@ -78,14 +78,16 @@ def note_sections(note: OutOfMemory, report: Report | None = None, *, condition:
         return [Section("Out of GPU memory", _request(note), notes=note.causes)]
     title = f"Out of memory on {ledger.gpu.label}{condition}"
     sections = [Section(title, [f"it {need_text(note.need)}"], notes=note.causes)]
-    sections += remedy_sections(note.remedies, is_lower_bound=note.need.is_lower_bound)
+    sections += remedy_sections(note.remedies, note.need)
     if note.spilling:
         sections.append(Section(notes=[note.spilling]))
     sections += code_sections(note.remedies)
     measured = next((gpu for gpu in report.gpus if gpu.gpu.uuid == ledger.gpu.uuid), None) if report else None
     if report and measured and measured.breakdown:
         sections.append(Section(facts=_request(note)))
-        sections += peak_sections(measured.breakdown, ledger.gpu, report.top)
+        sections += peak_sections(
+            measured.breakdown, ledger.gpu, report.top, spilled_bytes=measured.before.spilled_bytes
+        )
     else:
         lines = _holder_lines(ledger, note.call)
         sections.append(Section(facts=[*_request(note), *(["in use then:"] if lines else [])], lines=lines))

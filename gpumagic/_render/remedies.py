@@ -18,15 +18,23 @@ def need_text(need: Need) -> str:
     return text
 
 
-def _outcome(remedy: Remedy, is_lower_bound: bool) -> str:
+def _outcome(remedy: Remedy, need: Need | None) -> str:
     if remedy.peak_bytes is None:
         return ""
-    words = "needs at least" if is_lower_bound else "needs about"
-    return f"{'fits in about' if remedy.is_enough else words} {format_estimate(remedy.peak_bytes)}"
+    if need is None:
+        words = "down to about"
+    elif remedy.is_enough:
+        words = "fits in about"
+    else:
+        words = "needs at least" if need.is_lower_bound else "needs about"
+    return f"{words} {format_estimate(remedy.peak_bytes)}"
 
 
-def remedy_sections(remedies: Sequence[Remedy], *, is_lower_bound: bool) -> Iterator[Section]:
-    rows = [(_outcome(remedy, is_lower_bound), remedy.text) for remedy in remedies if remedy.is_advised]
+def remedy_sections(remedies: Sequence[Remedy], need: Need | None) -> Iterator[Section]:
+    """Lists the advised remedies. `need` is None for work that has fitted."""
+    rows = [(_outcome(remedy, need), remedy.text) for remedy in remedies if remedy.is_advised]
+    if any(outcome for outcome, _ in rows):
+        rows = [(outcome or "no estimate", text) for outcome, text in rows]
     if rows:
         yield Section(grid=Grid(("", ""), "><", rows))
 

@@ -119,9 +119,11 @@ def _timeline(breakdown: Breakdown) -> Iterator[Column]:
         yield Column(step or "in use", list(zip(roles, sizes, strict=True)), tick)
 
 
-def peak_sections(breakdown: Breakdown, gpu: Gpu, top: int, diagnosis: Sequence[Section] = ()) -> Iterator[Section]:
+def peak_sections(
+    breakdown: Breakdown, gpu: Gpu, top: int, diagnosis: Sequence[Section] = (), spilled_bytes: int = 0
+) -> Iterator[Section]:
     """Shows what a peak was made of. The `diagnosis` comes before the details."""
-    title = f"Peak {format_size(breakdown.size_bytes)} on {gpu.label}"
+    title = f"Peak {format_size(breakdown.size_bytes)} on {gpu.label}{_with_spilled(spilled_bytes)}"
     timeline = list(_timeline(breakdown))
     when = _when(breakdown)
     facts = [when] if when else []
@@ -142,8 +144,8 @@ def peak_sections(breakdown: Breakdown, gpu: Gpu, top: int, diagnosis: Sequence[
         yield Section(grid=Grid(("at the peak", "made by", ""), ">`~", rows))
 
 
-def breakdown_sections(breakdown: Breakdown, gpu: Gpu, top: int) -> Iterator[Section]:
-    yield from peak_sections(breakdown, gpu, top, list(_diagnosis(breakdown)))
+def breakdown_sections(breakdown: Breakdown, gpu: Gpu, top: int, spilled_bytes: int = 0) -> Iterator[Section]:
+    yield from peak_sections(breakdown, gpu, top, list(_diagnosis(breakdown)), spilled_bytes)
     yield from code_sections(breakdown.remedies)
 
 
@@ -155,7 +157,7 @@ def _diagnosis(breakdown: Breakdown) -> Iterator[Section]:
     notes = [*(_growth(growth, breakdown.steps) for growth in breakdown.growth), *breakdown.advice]
     if notes:
         yield Section(notes=notes)
-    yield from remedy_sections(breakdown.remedies, is_lower_bound=False)
+    yield from remedy_sections(breakdown.remedies, breakdown.need)
 
 
 def lines_section(lines: Sequence[SourceLine]) -> Section:
@@ -263,7 +265,11 @@ def _total(report: GpuReport) -> str:
 
 def _peak(report: GpuReport) -> str:
     sampled = " (sampled)" if report.peak_live_method == "sampled" else ""
-    return f"peak in use {format_size(report.peak_live_bytes)}{sampled}"
+    return f"peak in use {format_size(report.peak_live_bytes)}{sampled}{_with_spilled(report.before.spilled_bytes)}"
+
+
+def _with_spilled(size: int) -> str:
+    return f", counting {format_size(size)} that had spilled to host RAM" if size else ""
 
 
 def _section(report: GpuReport, top: int) -> Section:
@@ -307,7 +313,7 @@ def _(report: Report) -> list[Section]:
     sections: list[Section] = []
     for gpu in report.gpus:
         if gpu.breakdown:
-            sections += breakdown_sections(gpu.breakdown, gpu.gpu, report.top)
+            sections += breakdown_sections(gpu.breakdown, gpu.gpu, report.top, gpu.before.spilled_bytes)
         sections.append(_section(gpu, report.top))
         sections += _spilled_sections(gpu, report.top)
         if gpu.lines:

@@ -95,6 +95,20 @@ def _section(gpu: GpuReset, report: ResetReport) -> Section:
     return Section(title, facts, lines=lines, notes=notes)
 
 
+def _fate_of_children(report: ResetReport) -> Iterator[str]:
+    """Says what deleting their owners does to child processes. That is in none of the reset's own figures."""
+    running = {child.pid for child in report.children}
+    ended = [child for child in report.children_of_deleted if child.pid not in running]
+    others = [child for child in report.children_of_deleted if child.pid in running]
+    for children in filter(None, [ended, others]):
+        owners = format_list(sorted({child.owner for child in children}))
+        size = format_size(total_size(child.size_bytes for child in children))
+        if children is ended:
+            yield f"Deleting {owners} also ended child processes that held {size}."
+        else:
+            yield f"Deleting {owners} may also end child processes that hold {size}, and any work that they are doing."
+
+
 @view.register
 def _(report: ResetReport) -> list[Section]:
     sections = []
@@ -119,8 +133,10 @@ def _(report: ResetReport) -> list[Section]:
         notes.append(
             f"That freed {format_size(report.offloaded_freed_bytes)} of offloaded or spilled arrays in host RAM."
         )
+    notes += _fate_of_children(report)
     for section in children_sections(report.children, _STILL_HELD):
-        sections.append(replace(section, facts=[*section.facts, "a reset never ends them"]))
+        promise = [] if report.children_of_deleted else ["a reset never ends them"]
+        sections.append(replace(section, facts=[*section.facts, *promise]))
     if not sections:
         sections.append(no_gpu_section(report.no_gpu_reason))
     if (report.pinned_freed_bytes or 0) >= 2**20:

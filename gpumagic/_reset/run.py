@@ -70,6 +70,7 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
     require_working_cuda(runtime, wait=wait, find=find)
     pinned_before = read_host(runtime).pinned_bytes
     offloaded_before = runtime.offloaded_bytes()
+    children = children_now(runtime, namespace) if request.names else ()
     moving = _moving(runtime, namespace, request)
     if request.dry_run:
         plan, _, gpus = run_dry(runtime, namespace, request, survey)
@@ -94,6 +95,7 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
         suggests_parking=_suggests_parking(runtime, gpus),
         offloaded_freed_bytes=max(0, offloaded_before - runtime.offloaded_bytes()),
         children=children_now(runtime, namespace),
+        children_of_deleted=tuple(child for child in children if child.owner in request.names),
     )
 
 

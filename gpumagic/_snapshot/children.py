@@ -1,6 +1,7 @@
 """Finds the descendants of this process that hold GPU memory, and the variables that own them. It never ends one."""
 
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from gpumagic._snapshot.paths import Ancestry, format_path
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, WalkResult
 from gpumagic._wording import row_advice
 
+_WORKER = re.compile(r"from multiprocessing\.\w+ import|loky\.backend")
 _POOLS = (
     ("multiprocessing.pool", "Pool", row_advice.end_pool),
     ("concurrent.futures._base", "Executor", row_advice.end_executor),
@@ -48,6 +50,10 @@ def _command_of(pid: int) -> str:
     return shlex.join([PurePath(program).name, *arguments])
 
 
+def _is_worker(command: str) -> bool:
+    return bool(_WORKER.search(command)) or command == _command_of(os.getpid())
+
+
 def read_children(gpu_monitor: GpuMonitor) -> list[Child]:
     """Lists the descendants that are on a GPU now, the largest first."""
     children = []
@@ -55,7 +61,8 @@ def read_children(gpu_monitor: GpuMonitor) -> list[Child]:
         for gpu in gpu_monitor.gpus():
             for pid, size in (gpu_monitor.processes(gpu) or {}).items():
                 if is_child(gpu_monitor, pid):
-                    children.append(Child(pid, gpu, _command_of(pid), size))
+                    command = _command_of(pid)
+                    children.append(Child(pid, gpu, command, size, is_worker=_is_worker(command)))
     return sorted(children, key=lambda child: -(child.size_bytes or 0))
 
 
@@ -106,7 +113,7 @@ def _with_owner(child: Child, owners: Mapping[object, _Owner]) -> Child:
     # Ending a shell, or another process in between, would leave the child running.
     names = (owners[pid].name for pid in facts.lineage if pid in owners)
     command = processes.end_command(child.pid, facts.stopped)
-    return replace(child, owner=next(names, ""), advice=row_advice.end_by_command(command))
+    return replace(child, owner=next(names, ""), advice=row_advice.end_by_command(command, is_worker=child.is_worker))
 
 
 def with_owners(runtime: Runtime, namespace: Namespace, children: Sequence[Child]) -> tuple[Child, ...]:

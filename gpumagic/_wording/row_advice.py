@@ -123,6 +123,6 @@ def end_loader(path: str) -> Message:
     return Message(f"`del {path}` ends it, unless something else keeps the loader")
 
 
-def end_by_command(command: str) -> Message:
-    effect = "ends it, and breaks any pool that it works for"
+def end_by_command(command: str, is_worker: bool) -> Message:
+    effect = "ends it, and breaks any pool that it works for" if is_worker else "ends it"
     return Message(f"`!{command}` {effect}", in_a_program=f"`{command}` {effect}")

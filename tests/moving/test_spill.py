@@ -126,6 +126,31 @@ def test_a_block_that_fails_keeps_its_report(shell):
     assert shell.user_ns["spilled"].report.spilled_bytes == 300 * MIB
 
 
+def test_once_spilling_is_off_the_note_gives_no_room_to_what_has_spilled(shell):
+    shell.run("weights = mib(1500)\n%gpuspill 3GiB\nbig = mib(2500)\n%gpuspill off")
+    cell = "first = mib(1200); second = mib(1200)"
+    note = shell.run(cell)
+    assert "needs at least 3.81 GiB" in note, note
+    assert "big holds" not in note
+    assert "not enough" not in note
+    shell.run(re.search(r"%gpuoffload weights", note)[0] + "\ndel first")
+    assert "OutOfMemoryError" not in shell.run(cell)
+
+
+def test_figures_beside_what_has_spilled_say_so_or_leave_it_out(shell):
+    shell.run(f"{FILL}\n%gpuspill on\nold = mib(600)\n%gpuspill off\nsize = 8")
+    assert shell.run("%%gpumem --peak\nmib(50);").count("counting 600 MiB that had spilled to host RAM") == 2
+    shell.run("%%gpumem\npass")
+    history = shell.run("%gpumem history")
+    assert re.search(r"4.29 GiB +4.29 GiB .* pass\n.*up to 600 MiB that had spilled", history), history
+    shell.run("%%gpumem --fit size -o fit\nmib(size);")
+    fit = shell.user_ns["fit"]
+    assert 90 <= fit.value <= 100
+    assert fit.needed_bytes <= fit.limit_bytes == TOTAL_BYTES - 200 * MIB
+    shell.run(f"%%gpumem --fit size -o fit --budget {TOTAL_BYTES + 350 * MIB}B\nmib(size);")
+    assert 48 <= shell.user_ns["fit"].value <= 50
+
+
 def test_fit_does_not_spill(shell):
     shell.run(f"{FILL}\n%gpuspill on\nsize = 8")
     shell.run("%%gpumem --fit size -o fit\nmib(size);")

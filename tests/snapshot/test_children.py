@@ -68,11 +68,42 @@ def test_a_child_is_listed_with_its_owner_and_ends_as_advised(kernel, start, has
     if has_owner:
         assert f"PID {child['pid']}" in kernel.run("%gpumem why job").text
     assert "a reset never ends them" in kernel.run("%gpureset").text
+    assert ("worker process" in shown) == ("Popen" not in start)
+    assert "breaks any pool" not in shown
     assert (".terminate()" in child["advice"]) == (".Pool(" in start)
     assert psutil.Process(child["pid"]).status() != psutil.STATUS_ZOMBIE
 
     kernel.run(child["advice"].split("`")[1])
     eventually(lambda: not kernel.value("len(gpumagic.snapshot().children)"))
+
+
+def test_a_reset_says_what_deleting_a_pool_does_to_its_workers(kernel):
+    kernel.run("pool = multiprocessing.get_context('spawn').Pool(1); pool.map(work.hold, [1]);")
+    forecast = kernel.run("%gpureset --dry-run pool").text
+    assert "Deleting pool may also end child processes that hold" in forecast
+    shown = kernel.run("%gpureset pool").text
+    assert re.search(r"Deleting pool (also ended|may also end) child processes", shown), shown
+    assert "never ends" not in forecast + shown
+    eventually(lambda: not kernel.value("len(multiprocessing.active_children())"))
+
+
+def test_parking_and_the_widget_count_the_children_as_this_kernels(kernel):
+    kernel.run("job = subprocess.Popen([sys.executable, 'work.py', '99'], stdout=-1); job.stdout.readline();")
+    kernel.run(f"{kernel.import_cp}\nown = cp.empty(8)")
+    kernel.run("from gpumagic._ipython.widget import read_levels\nfrom gpumagic._setup.runtime import this_runtime")
+    size = kernel.outside(kernel.value("job.pid"))
+    assert kernel.value("read_levels(this_runtime()).gpus[0].children_bytes") == size
+    assert re.search(r"they are not parked\n.*work.py 99", kernel.run("%gpupark").text)
+    kernel.run("job.kill()")
+
+
+@pytest.mark.parametrize("before", ["", "work.hold()"], ids=["no context", "an array"])
+def test_fit_does_not_judge_a_script_in_a_child(kernel, before):
+    kernel.run(f"size = 8\n{before}")
+    shown = kernel.run("%%gpumem --fit size -o fit\n!{sys.executable} work.py 0.5").text
+    assert kernel.value("[fit.verdict, fit.value, fit.runs, fit.trials]") == ["in_a_child", None, 1, []]
+    assert "the GPU work is in a child process" in shown
+    assert "fits" not in shown
 
 
 def test_looking_leaves_a_childs_exit_status_to_its_owner(shell):

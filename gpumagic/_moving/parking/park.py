@@ -28,6 +28,7 @@ from gpumagic._process.threads import gpu_tasks, gpu_threads
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.moving import GpuParking, OffloadReport, ParkReport
+from gpumagic._snapshot.children import children_now
 from gpumagic._snapshot.counters import ProcessCounters, read_counters
 from gpumagic._snapshot.take import take_raw_snapshot
 
@@ -108,6 +109,7 @@ def run_park(
     before = read_counters(runtime)
     if not before.gpus:
         return ParkReport(False, (), 0, 0.0, before.no_gpu_reason or _NOTHING_TO_PARK)
+    children = children_now(runtime, namespace)
     _release_caches(runtime)
     try:
         switch.stop(runtime)
@@ -123,7 +125,7 @@ def run_park(
         raise
     sizes_before = _sizes(before)
     gpus = tuple(replace(parking, before_bytes=sizes_before.get(parking.gpu.uuid) or None) for parking in report.gpus)
-    return replace(report, gpus=gpus, seconds=time.perf_counter() - started)
+    return replace(report, gpus=gpus, seconds=time.perf_counter() - started, children=children)
 
 
 def _leave(
