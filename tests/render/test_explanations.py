@@ -71,7 +71,7 @@ def test_the_note_leads_with_the_verdict_and_then_ranks_what_was_alive():
         "Out of memory on GPU 0 · it needs about 825 MiB, and has 600 MiB under the limit from set_limit",
         "Too big.",
         "fits in about 90 MiB no_grad: same results",
-        "in chunks: slower",
+        "no estimate in chunks: slower",
         "To paste, for chunked loss:",
         "a = 1",
         "",
