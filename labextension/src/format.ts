@@ -1,12 +1,17 @@
 import { filesize } from 'filesize';
 
+// Python rounds a half to the even digit, and the kernel's sentences stand beside these figures.
+const ROUNDING = { roundingMode: 'halfEven', useGrouping: false } as const;
+const LARGE = new Intl.NumberFormat('en', { ...ROUNDING, minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const SMALL = new Intl.NumberFormat('en', { ...ROUNDING, maximumSignificantDigits: 4 });
+
 /** In the style of the magics: 1.50 GiB, 302.5 MiB. */
 export function formatSize(bytes: number | null): string {
   if (bytes === null) {
     return 'unknown';
   }
   const { value, symbol, exponent } = filesize(bytes, { standard: 'iec', round: 10, output: 'object' });
-  return `${exponent >= 3 ? Number(value).toFixed(2) : Number(Number(value).toPrecision(4))} ${symbol}`;
+  return `${(exponent >= 3 ? LARGE : SMALL).format(Number(value))} ${symbol}`;
 }
 
 /** So that no line ends between a size's number and its unit. */
