@@ -6,6 +6,7 @@ from gpumagic._records.diagnosis import Need, Remedy
 from gpumagic._records.explanations import Chain, Condition, Explanation, FailedCall, HolderPart, Local, OutOfMemory
 from gpumagic._records.kinds import Kind, Role
 from gpumagic._records.messages import Code, Message
+from gpumagic._render.remedies import remedy_sections
 from tests.support.records import MEMORY, MIB, ledger, outside, shown, variable
 
 MODEL = Chain("model", Kind.VARIABLE, "model.w", 8 * MIB)
@@ -107,3 +108,9 @@ def test_the_conditions_that_are_not_listed_are_summed():
     assert "The other 3 MiB is kept by other sets of these holders." in shown(
         Explanation("x", 28 * MIB, (), conditions)
     )
+
+
+def test_a_remedy_for_work_that_has_fitted_is_not_called_a_need():
+    remedy = Remedy("offload", Message("offload it"), "", 90 * MIB, changes_results=False, is_advised=True)
+    (section,) = remedy_sections([remedy], None)
+    assert section.grid.rows == [("down to about 90 MiB", "offload it")]
