@@ -136,7 +136,9 @@ def _signature(function: Any) -> str:
 
 def _help(shell: Any, name: str) -> str:
     value: Any = _lookup(shell, name)
-    magic = shell.find_line_magic(name.lstrip("%")) or shell.find_cell_magic(name.lstrip("%"))
+    # Not with `find_magic`, which may load an extension.
+    magics = shell.magics_manager.magics
+    magic = {**magics["cell"], **magics["line"]}.get(name.lstrip("%"))
     if value is _UNKNOWN and _is_any(magic, FunctionType, MethodType):
         return f"{name}\n\n{inspect.getdoc(magic) or ''}"
     if value is _UNKNOWN:

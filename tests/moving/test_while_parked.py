@@ -237,6 +237,7 @@ def test_completion_and_help_work_without_running_the_users_code(start_kernel):
         def train(batch, target=model, rate=0.1): "Takes a step."
         train.__signature__ = model
         open("results.csv", "w").close()
+        get_ipython().magics_manager.register_lazy("lazy", "no_such_extension")
         %gpupark
     """)
     for typed, expected in {
@@ -253,7 +254,7 @@ def test_completion_and_help_work_without_running_the_users_code(start_kernel):
         "from json.dec": ["decoder"],
         "from json import load, dum": ["dump", "dumps"],
         "from json import too": ["tool"],
-        "from colorsys import rgb": [],
+        "from tabnanny import che": [],
         "print(config['r": ["rate"],
     }.items():
         content = kernel.client.complete(typed, reply=True, timeout=20)["content"]
@@ -265,7 +266,8 @@ def test_completion_and_help_work_without_running_the_users_code(start_kernel):
         "model": "model: Model\n\nValues are not read while this kernel is parked",
         "model.loss": "Values are not read",
         "json.dumps": "json.dumps(obj, *, skipkeys=False",
-        "%timeit": "timeit\n\nTime execution",
+        "%gpureset": "gpureset\n\n",
+        "%lazy": "Values are not read",
     }.items():
         content = kernel.client.inspect(name, reply=True, timeout=20)["content"]
         assert content["found"], name
