@@ -19,7 +19,7 @@ from gpumagic._libraries.readings import FailedAllocation, message_of
 from gpumagic._oom.diagnose import diagnose
 from gpumagic._process.runtime import Runtime
 from gpumagic._profile.measurement import QuickMeasurement
-from gpumagic._profile.sampler import ChildSamples, Sampler
+from gpumagic._profile.sampler import ChildSamples
 from gpumagic._records.explanations import OutOfMemory
 from gpumagic._records.fit import Trial
 from gpumagic._records.kinds import Kind
@@ -78,16 +78,13 @@ class RunningTrial:
         self._live_after_runs: list[int] = []
         self._is_warm = False
         self._run_started = self._step_started = 0.0
+        self._children = ChildSamples(runtime)
+        self._children.take()
+        self._children_bytes_before = self._children.peak_bytes
         with ExitStack() as self._hooks:
-            self._measurement = QuickMeasurement(self._runtime, self._namespace)
+            self._measurement = self._new_measurement()
             self._hooks.callback(lambda: self._measurement.abandon())
             self._before = self._measurement.before
-            self._children = ChildSamples(runtime)
-            self._children.take()
-            self._children_bytes_before = self._children.peak_bytes
-            sampler = Sampler(runtime)
-            self._hooks.callback(sampler.finish)
-            sampler.samples = self._children
             self._limits = Limits(runtime, self._before, margin)
             self._guards = self._hooks.enter_context(ExitStack())
             self._guards.enter_context(self._limits.applied())
@@ -95,6 +92,11 @@ class RunningTrial:
                 self._guard(library)
             self._guards.enter_context(runtime.libraries.on_import(self._guard))
             self._hooks = self._hooks.pop_all()
+
+    def _new_measurement(self) -> QuickMeasurement:
+        measurement = QuickMeasurement(self._runtime, self._namespace)
+        measurement.peaks.sample_children(self._children)
+        return measurement
 
     def _guard(self, library: Library) -> None:
         self._guards.enter_context(library.fitting.guard(partial(self._stepped, library)))
@@ -115,7 +117,7 @@ class RunningTrial:
             self._is_warm = True
             with interrupts_held(), warn_on_fault("measure a trial"):
                 self._measurement.abandon()
-                self._measurement = QuickMeasurement(self._runtime, self._namespace)
+                self._measurement = self._new_measurement()
 
     def _stepped(self, library: Library, optimiser: object) -> None:
         self._steps[id(optimiser)] += 1

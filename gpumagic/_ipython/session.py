@@ -145,7 +145,7 @@ class Session:
         say(f"The traceback of this cell's out-of-memory error was dropped{amount}.")
 
     def _needed_bytes(self) -> int:
-        return sum(pool.needed_bytes for gpu in read_counters(self.runtime).gpus for pool in gpu.pools)
+        return sum(gpu.needed_bytes for gpu in read_counters(self.runtime).gpus)
 
     def remember(self, *raw_snapshots: RawSnapshot) -> None:
         latest = {}

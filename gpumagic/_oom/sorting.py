@@ -92,10 +92,8 @@ class Sorting:
         return owner is not None and owner.root.kind == Kind.TRACEBACK
 
     def allocations(self) -> dict[AllocationId, Allocation]:
-        held = held_on(self._ownership, self._failure.ordinal)
-        on_gpu = self._ownership.allocations.on_device(self._failure.ordinal)
-        counted = (key for key in held if key in on_gpu or self._failure.counts_spilled)
-        allocations = {key: self._plain(key, held[key]) for key in counted}
+        held = held_on(self._ownership, self._failure.ordinal, counts_spilled=self._failure.counts_spilled)
+        allocations = {key: self._plain(key, held[key]) for key in held}
         self._mark_holders(allocations)
         self._mark_leftovers(allocations)
         return allocations

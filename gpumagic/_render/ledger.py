@@ -114,7 +114,7 @@ def _child_line(child: Child, names_gpu: bool) -> Line:
     return Line(format_size(size), name, ", ".join(facts), child.advice, children=whole_command)
 
 
-def children_sections(children: Sequence[Child], top: int) -> list[Section]:
+def children_sections(children: Sequence[Child], top: int, remark: str = "") -> list[Section]:
     """Shows the descendants that hold GPU memory: with their peaks in a report, and otherwise with their sizes."""
     if not children:
         return []
@@ -127,6 +127,8 @@ def children_sections(children: Sequence[Child], top: int) -> list[Section]:
         facts = [format_size(total_size(child.size_bytes for child in children))]
     if not names_gpu:
         facts.append(f"on {children[0].gpu.label}")
+    if remark:
+        facts.append(remark)
     has_script = any(_SCRIPT.search(child.command) for child in children if not child.is_worker)
     notes = ["`gpumagic run`, in place of `python`, shows what holds a script's memory."] if has_script else []
     return [Section("Child processes", facts, lines=lines, notes=notes)]

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from gpumagic._core.units import format_list, format_size
 from gpumagic._records.ledger import Ledger, Row, size_of_rows
@@ -120,9 +119,7 @@ def _parking_sections(report: ParkReport, way_back: str) -> list[Section]:
             notes.append(_RACE)
     if notes:
         sections.append(Section(notes=notes))
-    for section in children_sections(report.children, _MOST_CHILDREN):
-        sections.append(replace(section, facts=[*section.facts, "they are not parked"]))
-    return sections
+    return [*sections, *children_sections(report.children, _MOST_CHILDREN, "they are not parked")]
 
 
 def _parking_title(gpu: GpuParking, report: ParkReport) -> str:

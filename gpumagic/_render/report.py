@@ -109,12 +109,12 @@ def _roughly(count: int) -> str:
 
 def _timeline(breakdown: Breakdown) -> Iterator[Column]:
     roles = [series.role for series in breakdown.timeline]
-    moments = zip(*(series.sizes_bytes for series in breakdown.timeline), strict=True)
+    moments = list(zip(*(series.sizes_bytes for series in breakdown.timeline), strict=True))
     steps = breakdown.timeline_steps
-    last = max((len(series.sizes_bytes) for series in breakdown.timeline), default=0) - 1
+    ticks = {len(moments) - 1: "end", 0: "start"}
     for index, sizes in enumerate(moments):
         step = f"step {steps[index]:,}" if steps and steps[index] else ""
-        tick = {last: "end", 0: "start"}.get(index, "")
+        tick = ticks.get(index, "")
         if step and (index == 0 or steps[index] != steps[index - 1]):
             tick = step
         yield Column(step or "in use", list(zip(roles, sizes, strict=True)), tick)

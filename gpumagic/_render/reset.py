@@ -134,9 +134,8 @@ def _(report: ResetReport) -> list[Section]:
             f"That freed {format_size(report.offloaded_freed_bytes)} of offloaded or spilled arrays in host RAM."
         )
     notes += _fate_of_children(report)
-    for section in children_sections(report.children, _STILL_HELD):
-        promise = [] if report.children_of_deleted else ["a reset never ends them"]
-        sections.append(replace(section, facts=[*section.facts, *promise]))
+    promise = "" if report.children_of_deleted else "a reset never ends them"
+    sections += children_sections(report.children, _STILL_HELD, promise)
     if not sections:
         sections.append(no_gpu_section(report.no_gpu_reason))
     if (report.pinned_freed_bytes or 0) >= 2**20:

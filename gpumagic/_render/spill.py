@@ -72,7 +72,8 @@ def view_after_unloading(state: SpillState, moved: OffloadReport | None) -> list
     notes = ["Unloading gpumagic turned spilling off. Loading it again turns it on only if the setting `spill` does."]
     notes += return_notes(moved, 0)
     if state.spilled_bytes:
-        notes.append(f"{format_size(state.spilled_bytes)} stays in host RAM, and works from there.")
+        # The magics have gone.
+        notes.append(spill_notes.stays(size=state.spilled_bytes, reason="").in_a_program)
     return [Section(notes=notes)]
 
 

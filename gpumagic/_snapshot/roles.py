@@ -34,11 +34,10 @@ class Held(NamedTuple):
     array: ArrayInfo | None = None
 
 
-def _needed_on(ownership: Ownership, ordinal: int) -> set[AllocationId]:
-    """Gives the allocations that count for a device's peak: those on it, and those that have spilled."""
+def _spilled_from(ownership: Ownership, ordinal: int) -> set[AllocationId]:
     hosts = ownership.runtime.hosts().values()
     spilled = {id_of(host.address) for host in hosts if host.is_spilled and host.ordinal == ordinal}
-    return ownership.allocations.on_device(ordinal) | (spilled & ownership.allocations.sizes.keys())
+    return spilled & ownership.allocations.sizes.keys()
 
 
 def _array_of(ownership: Ownership, span: Span) -> ArrayInfo | None:
@@ -74,14 +73,16 @@ def _use_of_variable(ownership: Ownership, holding: Holding, weights: list[Count
     return Use.MOVABLE if library and library.name in movers else Use.NONE
 
 
-def held_on(ownership: Ownership, ordinal: int) -> dict[AllocationId, Held]:
+def held_on(ownership: Ownership, ordinal: int, *, counts_spilled: bool = True) -> dict[AllocationId, Held]:
+    """Describes the allocations on a device, and those that have spilled from it unless they do not count."""
     state = dict(optimiser_state(ownership))
     pools = [pool for (device, _), pool in ownership.pools.items() if device == ordinal]
     workspaces = {allocation for pool in pools for allocation in ownership.workspaces(pool)}
     uses = _uses_of_variables(ownership)
     on_gpu = ownership.allocations.on_device(ordinal)
+    spilled = _spilled_from(ownership, ordinal) if counts_spilled else set()
     found = {}
-    for allocation in _needed_on(ownership, ordinal):
+    for allocation in on_gpu | spilled:
         size = ownership.allocations.sizes[allocation]
         owner = ownership.owners.get(allocation)
         if allocation in state:
