@@ -161,6 +161,8 @@ class Program:
             self._spilling.enter_context(watching(self._runtime, self._spill_line.show, self._keep_spilled))
             with self._namespace.main_function.catching() if self._options.peak else nullcontext():
                 error = self._run_main_code()
+            with warn_on_fault("keep the arrays of the main function"):
+                self._namespace.main_function.keep_only_arrays(self._runtime)
             has_succeeded = error is None or (isinstance(error, SystemExit) and is_success(error.code))
             status = ending.wait(has_succeeded)
         if error and not status:

@@ -345,3 +345,49 @@ def test_the_locals_of_the_main_function_are_variables_at_the_peak(python, tmp_p
     parts = {part["role"]: part["size_bytes"] // MIB for part in gpu["breakdown"]["parts"]}
     assert (parts, result.stdout.split()[-1]) == ({"other variables": 64, "temporaries": 16}, "True"), result.stderr
     assert re.search(r"64 MiB +other variables +data", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("call", "is_kept"),
+    [
+        ("status = main()\nprint('done')\nsys.exit(status)", True),
+        ("try: main()\nexcept KeyboardInterrupt: pass", True),
+        ("try: main()\nfinally: cp.empty(8)", False),
+        ("main()\ncp.empty(8)", False),
+    ],
+)
+def test_the_main_functions_arrays_are_kept_only_if_no_work_follows(python, call, is_kept):
+    script = f"import sys\ndef main():\n    data = cp.empty(2**26, 'u1')\n{call}"
+    shown = python(*RUN, "--peak", "train.py", script=script).stderr
+    assert re.search(r"64 MiB +other variables +data" if is_kept else r"64 MiB +temporaries", shown), shown
+
+
+def test_the_main_functions_files_close_when_it_returns(python):
+    script = """
+        import atexit
+        atexit.register(lambda: print(open("log").read()))
+        def main():
+            data = cp.empty(2**26, 'u1')
+            log = open("log", "w")
+            log.write("whole")
+        main()
+    """
+    result = python(*RUN, "--peak", "train.py", script=script)
+    assert result.stdout == "whole\n"
+    assert re.search(r"64 MiB +other variables +data", result.stderr)
+
+
+def test_a_child_does_not_wait_for_a_pipe_that_the_main_function_kept_with_its_arrays(python):
+    script = """
+        import multiprocessing
+        def wait(pipe):
+            print("closed" if pipe.poll(30) else "left open")
+        def main():
+            spawn = multiprocessing.get_context("spawn")
+            theirs, ours = spawn.Pipe(duplex=False)
+            spawn.Process(target=wait, args=[theirs]).start()
+            state = [ours, cp.empty(2**26, 'u1')]
+        if __name__ == "__main__":
+            main()
+    """
+    assert python(*RUN, "--peak", "train.py", script=script).stdout == "closed\n"
