@@ -4,11 +4,15 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.process import BaseProcess
+from queue import SimpleQueue
+from typing import Any
 
+from gpumagic._core.introspection import attribute_dict
 from gpumagic._core.patching import around_calls
 from gpumagic._core.units import format_threads
 from gpumagic._device import processes
@@ -37,12 +41,29 @@ def _serves_multiprocessing(pid: int) -> bool:
     return is_direct and any(f"multiprocessing.{name} import" in command for name in ("resource_tracker", "forkserver"))
 
 
+def _jobs_of(thread: threading.Thread) -> Any:
+    """Gives the unfinished jobs by their numbers, if this thread collects the results of a pool of processes."""
+    fields = attribute_dict(thread) or {}
+    pools = sys.modules.get("multiprocessing.pool")
+    if pools and fields.get("_target") is pools.Pool._handle_results:
+        results, _, jobs = fields.get("_args") or (None, None, ())
+        # That is a `ThreadPool`'s, whose work is judged as that of threads.
+        return () if type(results) is SimpleQueue else jobs
+    # An executor's, of the standard library or of joblib.
+    return fields.get("pending_work_items", ())
+
+
+def _unfinished_jobs() -> set[tuple[threading.Thread, int]]:
+    return {(thread, job) for thread in threading.enumerate() for job in list(_jobs_of(thread))}
+
+
 class OtherWork:
     """A watch for such work. It starts when it is made."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._waits = waits_by_thread()
+        self._earlier_jobs = _unfinished_jobs()
         self._used_bytes: list[int | None] | None = None
         self._child = ""
         self._started = time.time() - _CLOCK_SLACK_SECONDS
@@ -116,6 +137,8 @@ class OtherWork:
             yield f"the child process {pid} is still running, and may go on to use the GPU"
         if ends_process:
             return
+        if _unfinished_jobs() - self._earlier_jobs:
+            yield "a pool of processes is still at work on a job, and may go on to use the GPU"
         waits = waits_by_thread()
         for thread in working_threads(self._runtime):
             # One that has been in the same wait throughout, such as a time-out's, got no work from the code.

@@ -104,6 +104,24 @@ def test_a_child_counts_only_if_it_uses_the_gpu(mib, tmp_path):
         child(on_gpu)
 
 
+@pytest.mark.parametrize(
+    ("pool", "submit", "is_checked"),
+    [
+        ("spawn.Pool(1)", "pool.apply_async(time.sleep, [{}]).get", False),
+        ("concurrent.futures.ProcessPoolExecutor(1, spawn)", "pool.submit(time.sleep, {}).result", False),
+        ("multiprocessing.pool.ThreadPool(1)", "pool.apply_async(time.sleep, [{}]).get", True),
+    ],
+)
+def test_an_older_pool_counts_while_it_has_a_job_from_the_code(start_kernel, pool, submit, is_checked):
+    kernel = start_kernel("simulated")
+    kernel.run(f"{kernel.import_cp}\nimport concurrent.futures, multiprocessing.pool, time\nkept = cp.empty(8)")
+    kernel.run(f"spawn = multiprocessing.get_context('spawn')\npool = {pool}\n{submit.format(0)}()")
+    assert "Within" in kernel.run(f"%%gpumem --budget 1GiB\n{submit.format(0)}()").text
+    shown = kernel.run(f"%%gpumem --budget 1GiB\nwait = {submit.format(20)}").text
+    assert ("Within" if is_checked else "not checked, since a pool of processes is still at work") in shown
+    assert "Within" in kernel.run("%%gpumem --budget 1GiB\npass").text
+
+
 def test_a_child_that_has_left_the_session_passes_nothing(start_kernel):
     kernel = start_kernel("simulated")
     child = "import time; from gpumagic._simulator import arrays; arrays.empty(1); print(flush=True); time.sleep(3)"
