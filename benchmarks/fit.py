@@ -24,7 +24,7 @@ def update(loss): loss.backward(); optimiser.step(); optimiser.zero_grad()
 def ids(*shape): return torch.randint(1, 16000, shape, device="cuda")
 def noise(*shape): return torch.randn(shape, device="cuda")
 def loss_on(tokens): return model(tokens, labels=tokens).loss
-def empty(): optimiser.zero_grad(); torch.cuda.empty_cache()
+def empty(): optimiser.zero_grad(); optimiser.state.clear(); torch.cuda.empty_cache()
 """
 _CUPY = """
 import cupy as cp
@@ -43,7 +43,8 @@ _LLAMA = _TORCH.format(
     " num_attention_heads=8))"
 )
 _MLP = _TORCH.format("nn.Sequential(*[layer for _ in range(6) for layer in (nn.Linear(4096, 4096), nn.GELU())])")
-# Each value starts from an empty cache, and without what the cell has kept.
+# Each value starts as a trial does, and the user's run after it: with an empty cache, and without what the cell has
+# kept. An optimiser's state that was made beforehand would leave the cache in fewer pieces.
 _LARGEST = """
 import gc
 def fits(n, cell):
