@@ -248,7 +248,8 @@ def facts_of_peak(
         timeline.add_copies()
         if not traced.graph.arrays:
             timeline.add_uses_without_graph(model.vocabulary)
-        timeline.add_ends_without_graph()
+        if traced.has_made_nodes or traced.steps:
+            timeline.add_ends_without_graph()
         loop = replace(
             describer.loop_of(timeline.forward_stack(), variables),
             batch_size=None if model.has_sequence_first else traced.graph.batch_size,
