@@ -169,6 +169,11 @@ def _is_definition(value: object) -> bool:
     return issubclass(type(value), type | ModuleType | FunctionType | BuiltinFunctionType)
 
 
+def _can_change(value: object) -> bool:
+    """Says whether an object is more than a definition or a tuple, which threads share with all that has an equal."""
+    return not (_is_definition(value) or type(value) is tuple)
+
+
 def _passed_on_by(value: Any) -> Iterable[object] | None:
     """Gives what an object leads to if it cannot change itself, and None otherwise."""
     cls = type(value)
@@ -235,7 +240,7 @@ class SavedObjects(Saved):
             if type(value) in _ATOMS or id(value) in self._seen:
                 continue
             length = self._length_of(value)
-            if id(value) in self._shared and not _is_definition(value):
+            if id(value) in self._shared and _can_change(value):
                 self.used_by_threads[name] = None
             elif length > _LARGE and not is_its_turn:
                 large.append((name, value))

@@ -78,9 +78,7 @@ class RunningTrial:
         self._live_after_runs: list[int] = []
         self._is_warm = False
         self._run_started = self._step_started = 0.0
-        self._children = ChildSamples(runtime)
-        self._children.take()
-        self._children_bytes_before = self._children.peak_bytes
+        self._children: list[ChildSamples] = []  # of each measurement
         with ExitStack() as self._hooks:
             self._measurement = self._new_measurement()
             self._hooks.callback(lambda: self._measurement.abandon())
@@ -95,7 +93,9 @@ class RunningTrial:
 
     def _new_measurement(self) -> QuickMeasurement:
         measurement = QuickMeasurement(self._runtime, self._namespace)
-        measurement.peaks.sample_children(self._children)
+        children = ChildSamples(self._runtime)
+        measurement.peaks.sample_children(children)
+        self._children.append(children)
         return measurement
 
     def _guard(self, library: Library) -> None:
@@ -197,9 +197,12 @@ class RunningTrial:
         ran_out = any(other.failed_allocations for other in report.gpus)
         peak = gpu.peak_live_bytes - uncounted
         is_within_goal = room.goal is None or peak <= room.goal
+        children_bytes = self._children[-1].peak_bytes
+        are_children_within = budget is None or children_bytes <= budget
         trial = replace(
             trial,
-            fits=is_within_goal and not ran_out,
+            fits=is_within_goal and are_children_within and not ran_out,
+            children_peak_bytes=children_bytes,
             ran_out=ran_out,
             peak_bytes=peak,
             is_exact=gpu.peak_live_method == "exact",
@@ -209,8 +212,8 @@ class RunningTrial:
 
     @property
     def has_used_children(self) -> bool:
-        """Says whether child processes were seen to take more GPU memory."""
-        return self._children.peak_bytes > self._children_bytes_before
+        """Says whether child processes were seen to take or to free GPU memory."""
+        return any(children.has_changed for children in self._children)
 
     def abandon(self) -> None:
         self._hooks.close()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpumagic._core.errors import BadArgument, Refused, warn_on_fault
 from gpumagic._core.units import checked_reserve, means_off
+from gpumagic._device.processes import facts_of
 from gpumagic._doctor import diagnose
 from gpumagic._freeing.plan import Request
 from gpumagic._ipython import cluster, measured_cell
@@ -84,8 +85,7 @@ class Commands:
             LINE.error("say what to explain, as in '%gpumem why model'")
         with plain_errors():
             explanation = explain(self._shell, self._runtime, self._namespace, subject, self._session.last_rows)
-        owned = tuple(child for child in children_now(self._runtime, self._namespace) if child.owner == subject)
-        deliver(self._shell, flags, replace(explanation, top=top, children=owned))
+        deliver(self._shell, flags, replace(explanation, top=top))
         if not (explanation.size_bytes or flags.quiet):
             hint_at_cluster()
 
@@ -216,7 +216,8 @@ def _watch(flags: Namespace) -> None:
 def _parked_answer(suspension: Suspension, subject: str | None, top: int) -> list[Section]:
     """Answers from the ledgers of before parking. The subject is never evaluated, since it may use the GPU."""
     if subject is None:
-        return waiting(suspension.ledgers, top, has_left=isinstance(suspension, Parked))
+        children = [child for child in suspension.children if facts_of(child.pid)]
+        return waiting(suspension.ledgers, children, top, has_left=isinstance(suspension, Parked))
     name = subject.strip("'\"")
     rows = []
     for ledger in suspension.ledgers:

@@ -12,12 +12,13 @@ from gpumagic._ipython.auto_resume import AutoResume
 from gpumagic._ipython.cells import Cell, Cells
 from gpumagic._ipython.errors import plain_errors
 from gpumagic._ipython.hooks import hooks_of
-from gpumagic._ipython.internals import has_message_handlers
+from gpumagic._ipython.internals import cell_sources, has_message_handlers
 from gpumagic._ipython.namespace import ShellNamespace
 from gpumagic._ipython.output import say, show
 from gpumagic._ipython.progress import progress_in
 from gpumagic._ipython.spilling import CellSpilling
 from gpumagic._ipython.tracking import Tracker
+from gpumagic._ipython.why import FormerRow
 from gpumagic._libraries.protocol import Libraries
 from gpumagic._oom.diagnose import diagnose, find_failed_allocation
 from gpumagic._oom.tracebacks import drop_out_of_memory_traceback
@@ -28,7 +29,6 @@ from gpumagic._render.out_of_memory import note_sections
 from gpumagic._render.report import one_line
 from gpumagic._render.spill import view_after_unloading
 from gpumagic._setup.runtime import this_runtime
-from gpumagic._snapshot.allocations import AllocationId
 from gpumagic._snapshot.counters import read_counters
 from gpumagic._snapshot.take import RawSnapshot
 
@@ -81,8 +81,7 @@ class Session:
         # The id and the text of the cell that last ran out of memory, and the id of its error.
         self._out_of_memory: tuple[str | None, str, int] | None = None
         self.patches = ExitStack()  # of the shell, undone by unloading
-        # For `%gpumem why`: the allocations that each row had when it was last in a report.
-        self.last_rows: dict[str, frozenset[AllocationId]] = {}
+        self.last_rows: dict[str, FormerRow] = {}  # for `%gpumem why`
 
     def stop_if_unused(self) -> None:
         """Stops measuring between cells, if no one wants it any more."""
@@ -149,10 +148,11 @@ class Session:
 
     def remember(self, *raw_snapshots: RawSnapshot) -> None:
         latest = {}
+        cell_count = len(cell_sources(self.shell))
         for raw_snapshot in raw_snapshots:
             for rows in raw_snapshot.ids_by_row.values():
                 for (_, name), ids in rows.items():
-                    latest[name] = ids
+                    latest[name] = FormerRow(ids, cell_count)
         # A variable that was deleted before the last report can still be asked about.
         gone = [entry for entry in self.last_rows.items() if entry[0] not in latest]
         self.last_rows = dict(gone[-_MOST_FORMER_ROWS:]) | latest

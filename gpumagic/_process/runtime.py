@@ -14,7 +14,7 @@ from gpumagic._libraries.moving import HostBlock
 from gpumagic._libraries.protocol import Libraries, Library
 from gpumagic._libraries.spilling import Spilling
 from gpumagic._process.history import Log
-from gpumagic._records.devices import Gpu
+from gpumagic._records.devices import Child, Gpu
 
 if TYPE_CHECKING:
     from gpumagic._records.ledger import Ledger
@@ -48,6 +48,7 @@ class Suspension(Protocol):
 
     note: str  # says how things stand
     ledgers: Sequence["Ledger"] = ()  # from just before parking
+    children: Sequence[Child] = ()  # likewise
     is_data_lost: bool = False  # the GPU cannot be used again
     has_rescued_values: bool = False  # from the safety copy, so host code can read them
 

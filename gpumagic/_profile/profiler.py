@@ -56,7 +56,6 @@ class Profiler(Run[Report]):
     def __init__(self, runtime: Runtime, namespace: Namespace, options: Options, source: Source) -> None:
         self._runtime = runtime
         self._namespace = namespace
-        self._children = ChildSamples(runtime)
         self._options = options
         self._source = source
         self._runs = Runs(runtime, namespace, options.repeat) if options.repeat else None
@@ -82,7 +81,7 @@ class Profiler(Run[Report]):
                 runtime, namespace, options.detail, locate, reader=reader, is_kept=options.is_kept
             )
             self._hooks.callback(self.measurement.abandon)
-            self._children.take()
+            self._children = ChildSamples(runtime)
             self.children_bytes_before = self._children.peak_bytes
             self.measurement.peaks.sample_children(self._children)
             if options.is_a_test or options.budget is not None:

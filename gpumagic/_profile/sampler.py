@@ -23,13 +23,21 @@ _SECONDS_BETWEEN_CHECKS = 0.02
 
 
 class ChildSamples:
-    """The descendants that were seen on a GPU during one measurement."""
+    """The descendants that were seen on a GPU during one measurement. Making it takes the first sample."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._used_bytes: list[int | None] | None = None
         self._seen: dict[tuple[str, int], Child] = {}
         self.peak_bytes = 0  # of all together, on any one GPU
+        self._change_count = 0
+        self.take()
+        self._count_at_start = self._change_count
+
+    @property
+    def has_changed(self) -> bool:
+        """Says whether any child's size has changed since the first sample."""
+        return self._change_count > self._count_at_start
 
     def take(self) -> None:
         is_any_on_gpu = any(child.size_bytes != 0 for child in self._seen.values())
@@ -53,6 +61,7 @@ class ChildSamples:
             # A process that is ending has no command any more.
             seen[key] = replace(earlier, size_bytes=child.size_bytes, peak_bytes=peak)
             totals[child.gpu.uuid] += child.size_bytes or 0
+        self._change_count += seen != self._seen
         self._seen = seen
         self.peak_bytes = max([self.peak_bytes, *totals.values()])
 

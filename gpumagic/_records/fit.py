@@ -42,6 +42,7 @@ class Trial:
     ran_out: bool = False  # of memory, even if the cell caught the error
     error: str = ""  # any other error, with its class
     is_out_of_range: bool = False  # that error was an index's
+    children_peak_bytes: int = 0  # the most that child processes were seen to hold together
 
 
 @dataclass(frozen=True, repr=False)

@@ -31,6 +31,18 @@ def _is_proven(fit: Fit, trial: Trial) -> bool:
     return trial.peak_bound_bytes is not None and trial.peak_bound_bytes <= (fit.limit_bytes or 0)
 
 
+def _has_children_over_budget(fit: Fit, trial: Trial) -> bool:
+    return fit.is_budget and trial.children_peak_bytes > (fit.limit_bytes or 0)
+
+
+def _why_not(fit: Fit, trial: Trial) -> str:
+    if _has_children_over_budget(fit, trial):
+        return f"has {format_size(trial.children_peak_bytes)} in child processes"
+    if _peak(trial):
+        return f"needs {_peak(trial)}"
+    return "fails" if trial.error else "runs out of memory"
+
+
 def _outcome(fit: Fit, trial: Trial) -> str:
     if trial.fits:
         return "fits" if _is_proven(fit, trial) else "not checked"
@@ -39,6 +51,8 @@ def _outcome(fit: Fit, trial: Trial) -> str:
     if trial.error:
         # Backticks would make part of it a command.
         return trial.error.replace("`", "'")
+    if _has_children_over_budget(fit, trial):
+        return f"child processes held {format_size(trial.children_peak_bytes)}"
     return "above the budget" if fit.is_budget else "too close to the limit"
 
 
@@ -88,8 +102,8 @@ def _answer(fit: Fit) -> Section:
         )
     if fit.verdict is Verdict.NOTHING_FITS:
         smallest = min(fit.trials, key=attrgetter("value"))
-        fact = f"needs {_peak(smallest)}" if _peak(smallest) else "fails" if smallest.error else "runs out of memory"
-        return Section(f"No value of {fit.name} fits {_limit(fit)}", [f"{fit.name} = {smallest.value:,} {fact}"])
+        fact = f"{fit.name} = {smallest.value:,} {_why_not(fit, smallest)}"
+        return Section(f"No value of {fit.name} fits {_limit(fit)}", [fact])
     for trial in fit.trials:
         if trial.value == fit.value:
             return _value_that_fits(fit, trial)
@@ -121,6 +135,9 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield f"Estimated from the trials, the peak is about {' + '.join(terms)}."
     if fit.verdict in (Verdict.FOUND, Verdict.AT_LEAST):
         yield from _doubts(fit)
+    by_children = max((trial.children_peak_bytes for trial in fit.trials), default=0)
+    if by_children:
+        yield f"Child processes held up to {format_size(by_children)} meanwhile, which is not in these peaks."
     if fit.unfinished_value:
         yield f"The trial with {fit.name} = {fit.unfinished_value:,} did not finish."
     yield from fit.notes

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpumagic._core.units import format_list, format_size
+from gpumagic._records.devices import Child
 from gpumagic._records.ledger import Ledger, Row, size_of_rows
 from gpumagic._records.messages import Code
 from gpumagic._records.moving import GpuOffload, GpuParking, OffloadReport, ParkReport, Stayed
@@ -13,6 +14,7 @@ from gpumagic._render.view import Line, Section, view
 _WORTH_TELLING = 32 * 2**20
 _SLOWER = "It still works, more slowly, and at new raw addresses. `%gpuoffload --undo` brings it back."
 _MOST_CHILDREN = 5
+_NOT_PARKED = "they are not parked"
 _RACE = (
     "Some values have no safety copy. If the driver cannot resume, as when another process takes the room in the "
     "seconds that the restore lasts, that GPU data is lost."
@@ -119,7 +121,7 @@ def _parking_sections(report: ParkReport, way_back: str) -> list[Section]:
             notes.append(_RACE)
     if notes:
         sections.append(Section(notes=notes))
-    return [*sections, *children_sections(report.children, _MOST_CHILDREN, "they are not parked")]
+    return [*sections, *children_sections(report.children, _MOST_CHILDREN, _NOT_PARKED)]
 
 
 def _parking_title(gpu: GpuParking, report: ParkReport) -> str:
@@ -147,7 +149,7 @@ def _waiting_sections(ledger: Ledger, top: int, has_left: bool) -> Iterator[Sect
         yield Section(host_title(ledger), [format_size(size_of_rows(rows))], lines=row_lines(rows, top))
 
 
-def waiting(ledgers: Sequence[Ledger], top: int, *, has_left: bool) -> list[Section]:
+def waiting(ledgers: Sequence[Ledger], children: Sequence[Child], top: int, *, has_left: bool) -> list[Section]:
     """Shows what waits while the kernel is parked.
 
     `has_left` is false where the driver could not take the CUDA context off the GPU.
@@ -155,6 +157,7 @@ def waiting(ledgers: Sequence[Ledger], top: int, *, has_left: bool) -> list[Sect
     sections: list[Section] = []
     for ledger in ledgers:
         sections += _waiting_sections(ledger, top, has_left)
+    sections += children_sections(children, top, _NOT_PARKED)
     return [*sections, Section(notes=["These figures stay as they are while this kernel is parked."])]
 
 

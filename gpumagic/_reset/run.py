@@ -95,7 +95,7 @@ def _run(runtime: Runtime, namespace: Namespace, request: Request, progress: Pro
         suggests_parking=_suggests_parking(runtime, gpus),
         offloaded_freed_bytes=max(0, offloaded_before - runtime.offloaded_bytes()),
         children=children_now(runtime, namespace),
-        children_of_deleted=tuple(child for child in children if child.owner in request.names),
+        children_of_deleted=tuple(child for child in children if child.is_worker and child.owner in request.names),
     )
 
 

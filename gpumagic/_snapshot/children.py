@@ -14,16 +14,17 @@ from typing import Any, NamedTuple
 from gpumagic._core.introspection import attribute_dict, derives_from
 from gpumagic._device import processes
 from gpumagic._device.protocols import GpuMonitor, Unavailable
-from gpumagic._heap.roots import Namespace
+from gpumagic._heap.roots import Namespace, Roots
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.devices import Child
 from gpumagic._records.kinds import Kind
-from gpumagic._records.messages import Message
+from gpumagic._records.messages import NOTHING, Message
 from gpumagic._snapshot.paths import Ancestry, format_path
 from gpumagic._snapshot.walk import Reach, TypeMatcher, Walker, WalkResult
 from gpumagic._wording import row_advice
 
 _WORKER = re.compile(r"from multiprocessing\.\w+ import|loky\.backend")
+_UNTYPABLE = re.compile(r"[.\[]<|…|\.\.\.")  # a step with no spelling, or a shortened one
 _POOLS = (
     ("multiprocessing.pool", "Pool", row_advice.end_pool),
     ("concurrent.futures._base", "Executor", row_advice.end_executor),
@@ -34,7 +35,7 @@ _POOLS = (
 
 class _Owner(NamedTuple):
     name: str
-    advice: Message
+    advice: Message  # empty where the path to its handle cannot be typed
 
 
 def is_child(gpu_monitor: GpuMonitor, pid: int) -> bool:
@@ -80,16 +81,29 @@ def _way_to_end(root_name: str, chain: list[Any], walked: WalkResult) -> Message
     for length, value in enumerate(chain, 1):
         for module, name, advice in _POOLS:
             if derives_from(type(value), module, name):
-                return advice(format_path(root_name, chain[:length], walked.links))
-    return row_advice.end_process(format_path(root_name, chain, walked.links))
+                way = _as_far_as_deletable(chain[:length]) if advice is row_advice.end_loader else chain[:length]
+                path = format_path(root_name, way, walked.links)
+                return NOTHING if _UNTYPABLE.search(path) else advice(path)
+    path = format_path(root_name, chain, walked.links)
+    return NOTHING if _UNTYPABLE.search(path) or "._" in path else row_advice.end_process(path)
+
+
+def _as_far_as_deletable(chain: list[Any]) -> list[Any]:
+    while len(chain) > 1 and issubclass(type(chain[-2]), tuple):
+        chain = chain[:-1]
+    return chain
+
+
+def _walker_to_handles(runtime: Runtime, roots: Roots) -> Walker:
+    barriers = [*roots.bookkeeping, *roots.hosts]
+    matcher = TypeMatcher((subprocess.Popen, BaseProcess))
+    return Walker([matcher], Reach.DATA, runtime.settings.walk_limit, barriers, skips_host_data=True)
 
 
 def _owners(runtime: Runtime, namespace: Namespace) -> dict[object, _Owner]:
     """Finds the first variable that has a handle of each process, by the PID."""
     roots = namespace.roots()
-    barriers = [*roots.bookkeeping, *roots.hosts]
-    matcher = TypeMatcher((subprocess.Popen, BaseProcess))
-    walker = Walker([matcher], Reach.DATA, runtime.settings.walk_limit, barriers, skips_host_data=True)
+    walker = _walker_to_handles(runtime, roots)
     owners: dict[object, _Owner] = {}
     for root in roots.entries:
         if root.kind != Kind.VARIABLE:
@@ -108,7 +122,7 @@ def _with_owner(child: Child, owners: Mapping[object, _Owner]) -> Child:
     if facts is None:
         return child
     own = owners.get(child.pid)
-    if own:
+    if own and own.advice:
         return replace(child, owner=own.name, advice=own.advice)
     # Ending a shell, or another process in between, would leave the child running.
     names = (owners[pid].name for pid in facts.lineage if pid in owners)
@@ -127,3 +141,14 @@ def with_owners(runtime: Runtime, namespace: Namespace, children: Sequence[Child
 
 def children_now(runtime: Runtime, namespace: Namespace) -> tuple[Child, ...]:
     return with_owners(runtime, namespace, read_children(runtime.gpu_monitor))
+
+
+def children_of(runtime: Runtime, namespace: Namespace, value: object) -> tuple[Child, ...]:
+    """Gives the children on a GPU that a value has a handle of, or that descend from a process which it has one of."""
+    children = children_now(runtime, namespace)
+    if not children:
+        return ()
+    with runtime.looking():
+        walked = _walker_to_handles(runtime, namespace.roots()).walk([value])
+        pids = [_pid_of(span.array) for span in walked.spans]
+    return tuple(child for child in children if any(pid in pids for pid in processes.lineage_of(child.pid)))

@@ -258,6 +258,17 @@ def test_why_of_a_deleted_variable_lists_the_likely_holders(shell):
     assert "NameError" in shell.run("%gpumem why key")
 
 
+@pytest.mark.parametrize("deletion", ["del big", "del table['key'], big", "%reset_selective -f ^big$"])
+@pytest.mark.parametrize("earlier", ["", "big = mib(8)\n%gpumem -q"], ids=["unseen", "seen with other memory"])
+def test_why_never_calls_a_deleted_variable_freed_without_knowing(shell, earlier, deletion):
+    shell.run(earlier)
+    shell.run("big = mib(64); part = big[:10]; table = {'key': 1}")
+    shell.run(deletion)
+    shown = shell.run("%gpumem why big")
+    assert "64 MiB  part" in shown
+    assert "has been freed" not in shown
+
+
 def test_why_finds_the_path_wherever_the_ledger_finds_the_array(start_kernel):
     kernel = start_kernel("simulated")
     kernel.run(f"{kernel.import_cp}\n%config GpuMagics.walk_limit = 50_000")

@@ -20,6 +20,11 @@ def hold(_=None):
     global kept
     {kernel.import_cp}
     kept = cp.empty(256 * 2**20, "u1")
+def add(count):
+    global more
+    {kernel.import_cp}
+    import gpumagic
+    more = None; gpumagic.reset(); more = cp.empty(count * 256 * 2**20, "u1")
 if __name__ == "__main__":
     hold(); print(flush=True); time.sleep(float(sys.argv[1]))
 """
@@ -53,9 +58,15 @@ def test_a_shell_commands_peak_is_shown_and_can_fail_a_budget(kernel):
             "job = torch.utils.data.DataLoader(range(2), worker_init_fn=work.hold, **options); list(job);",
             True,
         ),
+        (
+            "import torch\n"
+            "options = dict(num_workers=1, persistent_workers=True, multiprocessing_context='spawn')\n"
+            "job = [(torch.utils.data.DataLoader(range(2), worker_init_fn=work.hold, **options),)]; list(job[0][0]);",
+            True,
+        ),
         ("subprocess.Popen([sys.executable, 'work.py', '99'], stdout=-1).stdout.readline();", False),
     ],
-    ids=["Popen", "pool", "executor", "DataLoader", "no variable"],
+    ids=["Popen", "pool", "executor", "DataLoader", "DataLoader in a tuple", "no variable"],
 )
 def test_a_child_is_listed_with_its_owner_and_ends_as_advised(kernel, start, has_owner):
     if "torch" in start and not kernel.value("bool(__import__('importlib.util').util.find_spec('torch'))"):
@@ -77,6 +88,18 @@ def test_a_child_is_listed_with_its_owner_and_ends_as_advised(kernel, start, has
     eventually(lambda: not kernel.value("len(gpumagic.snapshot().children)"))
 
 
+def test_why_finds_a_child_by_any_way_to_its_handle(kernel):
+    kernel.run("jobs = {subprocess.Popen([sys.executable, 'work.py', '99'], stdout=-1)}; (same,) = jobs")
+    kernel.run("same.stdout.readline(); unrelated = [subprocess.Popen(['true'])]")
+    for subject in ("jobs", "same", "list(jobs)[0]"):
+        assert "work.py 99" in kernel.run(f"%gpumem why {subject}").text
+    assert "work.py 99" not in kernel.run("%gpumem why unrelated").text
+    assert "a reset never ends them" in kernel.run("%gpureset --dry-run jobs same").text
+    # No expression leads into a set.
+    kernel.run(kernel.value("gpumagic.snapshot().children[0].advice").split("`")[1])
+    assert kernel.value("same.wait(30)") < 0
+
+
 def test_a_reset_says_what_deleting_a_pool_does_to_its_workers(kernel):
     kernel.run("pool = multiprocessing.get_context('spawn').Pool(1); pool.map(work.hold, [1]);")
     forecast = kernel.run("%gpureset --dry-run pool").text
@@ -94,6 +117,7 @@ def test_parking_and_the_widget_count_the_children_as_this_kernels(kernel):
     size = kernel.outside(kernel.value("job.pid"))
     assert kernel.value("read_levels(this_runtime()).gpus[0].children_bytes") == size
     assert re.search(r"they are not parked\n.*work.py 99", kernel.run("%gpupark").text)
+    assert "work.py 99" in kernel.run("%gpumem").text
     kernel.run("job.kill()")
 
 
@@ -104,6 +128,18 @@ def test_fit_does_not_judge_a_script_in_a_child(kernel, before):
     assert kernel.value("[fit.verdict, fit.value, fit.runs, fit.trials]") == ["in_a_child", None, 1, []]
     assert "the GPU work is in a child process" in shown
     assert "fits" not in shown
+
+
+def test_fit_holds_a_worker_to_its_budget(kernel):
+    kernel.run(f"{kernel.import_cp}\nimport time\nsize = 1; own = cp.empty(8)")
+    kernel.run("pool = multiprocessing.get_context('spawn').Pool(1); pool.map(work.hold, [1]);")
+    budget = kernel.value("gpumagic.snapshot().children[0].size_bytes") + 600 * MIB
+    work = "pool.apply(work.add, [size]); time.sleep(0.1)"
+    shown = kernel.run(f"%%gpumem --fit size --max 4 --budget {budget}B -o fit\ncp.empty(size * 2**20)\n{work}").text
+    assert kernel.value("fit.value") == 2, shown
+    assert re.search(r"child processes held .*Child processes held up to", shown, re.DOTALL), shown
+    kernel.run(f"pool.apply(work.add, [4])\nget_ipython().run_cell_magic('gpumem', '--fit size -o fit', {work!r})")
+    assert kernel.value("fit.verdict") == "in_a_child"
 
 
 def test_looking_leaves_a_childs_exit_status_to_its_owner(shell):

@@ -123,6 +123,8 @@ def run_park(
             _bring_back(runtime, namespace, progress)
         switch.start(runtime)
         raise
+    assert runtime.suspension
+    runtime.suspension.children = children
     sizes_before = _sizes(before)
     gpus = tuple(replace(parking, before_bytes=sizes_before.get(parking.gpu.uuid) or None) for parking in report.gpus)
     return replace(report, gpus=gpus, seconds=time.perf_counter() - started, children=children)
