@@ -110,8 +110,8 @@ def _names_in(code: CodeType) -> Iterator[tuple[str, str]]:
 class _Search:
     """One search from a stack, which ends at the first sign of a library."""
 
-    def __init__(self, libraries: Sequence[Library], limit: int) -> None:
-        self._packages = tuple(package for library in libraries for package in library.packages)
+    def __init__(self, libraries: Sequence[Library], limit: int, more_packages: tuple[str, ...] = ()) -> None:
+        self._packages = tuple(package for library in libraries for package in library.packages) + more_packages
         self._limit = limit
         self._found = ""
         self.seen: set[int] = set()
@@ -294,12 +294,17 @@ def shared_with_threads(libraries: Sequence[Library], limit: int) -> Shared:
     return shared
 
 
-def reaches_library(libraries: Sequence[Library], frame: FrameType) -> bool:
-    """Says whether this frame is an array library's, or has one of its objects close at hand."""
-    if _is_standard(_module_of(frame)):
+def may_call_driver(libraries: Sequence[Library], frame: FrameType) -> bool:
+    """Says whether this frame is NVML's or an array library's, or has such a library or CUDA's bindings at hand."""
+    module = _module_of(frame)
+    if _is_standard(module):
         return False
+    # Monitoring tools have their own copies of the module.
+    if "nvml" in module.rpartition(".")[2]:
+        return True
     with collector_paused():
-        return _Search(libraries, _CLOSE_AT_HAND).find_library([frame]) not in ("", _TOO_MANY)
+        search = _Search(libraries, _CLOSE_AT_HAND, more_packages=("cuda",))
+        return search.find_library([frame]) not in ("", _TOO_MANY)
 
 
 def library_reached_by(libraries: Sequence[Library], limit: int, *values: object) -> str:

@@ -99,17 +99,34 @@ def test_nothing_in_the_background_freezes_or_resumes_it(moving_kernel):
 
 def test_an_interrupt_frees_gpu_code_that_was_run_while_parked(moving_kernel):
     kernel = moving_kernel
-    kernel.run("from cuda.bindings import driver; a = filled(MIB)\n%gpupark")
+    # Through ctypes, so that only the interrupt shows that the call is stuck.
+    kernel.run("import ctypes; create = ctypes.CDLL('libcuda.so.1').cuStreamCreate; a = filled(MIB)\n%gpupark")
     assert kernel.attempt("%%gpupark\nimport time; print('go', flush=True); time.sleep(60)", "go").status == "error"
     assert kernel.process_bytes() == 0
     timer = threading.Timer(2, kernel.interrupt)
     timer.start()
-    outcome = kernel.attempt("%%gpupark\ndriver.cuStreamCreate(0)\ntime.sleep(1)")
+    outcome = kernel.attempt("%%gpupark\ncreate(ctypes.byref(ctypes.c_void_p()), 0)\ntime.sleep(1)")
     assert (outcome.error, "Resumed, because" in outcome.text) == ("KeyboardInterrupt", True)
     assert kernel.mib("a") == 1
 
 
 @pytest.mark.newest_only
+@pytest.mark.parametrize(
+    ("imports", "call"),
+    [
+        ("import pynvml", "pynvml.nvmlInit(); pynvml.nvmlDeviceGetCount()"),
+        ("from cuda.bindings import driver", "driver.cuStreamCreate(0)"),
+    ],
+    ids=["NVML", "bindings"],
+)
+def test_a_call_of_the_driver_itself_resumes_a_parked_cell(moving_kernel, imports, call):
+    kernel = moving_kernel
+    kernel.run(f"{imports}\na = cp.empty(64 * MIB, 'u1')")
+    assert "answered" in kernel.run(f"%%gpupark\n{call}\nprint('answered')").text
+    assert kernel.process_bytes() > 64 * MIB
+    assert kernel.mib("a") == 64
+
+
 def test_an_interrupt_of_long_host_code_leaves_it_parked(kernel):
     # `sum` does not look for signals.
     kernel.run("import itertools, time; started = time.process_time(); sum(itertools.repeat(1, 10**7));")

@@ -21,7 +21,7 @@ from gpumagic._moving.parking.helper import HelperProcess, free_memory_problem
 from gpumagic._moving.parking.safety_copy import SafetyCopy
 from gpumagic._moving.parking.signals import SignalGuard
 from gpumagic._process.runtime import Progress, Runtime, Suspension, begin_suspension, no_progress
-from gpumagic._process.threads import reaches_library
+from gpumagic._process.threads import may_call_driver
 from gpumagic._records.ledger import Ledger
 
 _REASON = "this kernel is parked, and `%gpuresume` or `gpumagic.resume()` brings it back"
@@ -135,7 +135,7 @@ class Parked(Suspension):
             progress(f"Parking: {format_size(copied)} of {format_size(self.size)} is in host RAM")
 
         self._guards.callback(self._copy.drop)
-        self._helper = HelperProcess(self._sizes, partial(reaches_library, self._libraries), may_sync.set)
+        self._helper = HelperProcess(self._sizes, partial(may_call_driver, self._libraries), may_sync.set)
         self._guards.callback(self._helper.close)
         self._guards.callback(parked_registry.unregister)
         parked_registry.register(self._sizes)
