@@ -174,7 +174,7 @@ def _grid(grid: Grid) -> str:
         for cell, style, css in zip(cells, grid.styles, styles, strict=True):
             content = _with_code(cell) if style == "<" else escape(cell)
             if style == "~":
-                css += ";overflow-wrap:anywhere;min-width:12em" if cell else ""
+                css += ";overflow-wrap:anywhere;min-width:8em" if cell else ""
             shown += f'<{tag} style="{_CELL};{css}">{content}</{tag}>'
         return f'<tr style="background:none">{shown}</tr>'
 
