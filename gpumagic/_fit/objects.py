@@ -170,7 +170,7 @@ def _is_definition(value: object) -> bool:
 
 
 def _can_change(value: object) -> bool:
-    """Says whether an object is more than a definition or a tuple, which threads share with all that has an equal."""
+    """Says whether an object has state of its own. A tuple has none, and every thread shares the empty one."""
     return not (_is_definition(value) or type(value) is tuple)
 
 

@@ -136,7 +136,7 @@ def not_traced(libraries: Sequence[str]) -> Message:
 
 
 def deleted_unseen(cached: int) -> Message:
-    fact = "No report saw it as it was when it was deleted, so which memory it had is not known."
+    fact = "No report saw its last value, so which memory it had is not known."
     if not cached:
         return Message(fact)
     fact += f" It may be in the {format_size(cached)} of cache"
