@@ -60,7 +60,7 @@ def pages_with(name):
     pages = {title: record.to_html() for title, record in shown.items()}
     return pages | {
         "tracking": html.write(one_line(report)),
-        "parked": html.write(moving.waiting([ledger], 5, has_left=True)),
+        "parked": html.write(moving.waiting([ledger], (), 5, has_left=True)),
         "parked why": html.write(moving.holder(name, [row], 5)),
         "idle": html.write(
             idle.news(IdleReport(86400 * 365, 60, 0, refusal=name), None, IdleSettings(0, 60, False, 0))
