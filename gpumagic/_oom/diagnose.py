@@ -231,7 +231,7 @@ def _spilling_note(
         would_help = larger >= max(least, reserve * _WORTH_ENLARGING)
         return oom_notes.reserve_is_full(size=reserve, larger=larger if would_help else None, is_in_block=is_in_block)
     is_unbounded = any(allocation.use in UNBOUNDED for allocation in facts.allocations)
-    if obstacle or least > largest or (is_unbounded and wanted > largest):
+    if obstacle or conclusion.missing_bytes > largest or (is_unbounded and wanted > largest):
         return NOTHING
     return oom_notes.spilling_would_work(size=None if wanted <= usual_reserve(runtime) else min(wanted, largest))
 

@@ -4,10 +4,14 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 import gpumagic
+from gpumagic._diagnosis.diagnose import conclude
+from gpumagic._records.facts import Allocation
+from gpumagic._records.kinds import PeakRole
 from gpumagic._simulator.gpu_monitor import TOTAL_BYTES
 from tests.support.kernels import MIB, kernel_environment
 
@@ -76,6 +80,19 @@ def test_past_the_reserve_the_note_gives_a_larger_one_that_works(shell):
 def test_no_reserve_is_offered_that_cannot_be_enough(shell):
     shell.run("%gpuspill on")
     assert "too little for one that is large enough" in shell.run("mib(2**30)")
+
+
+@pytest.mark.parametrize(("guessed_mib", "is_offered"), [(100, True), (2**30, False)])
+def test_spilling_is_offered_only_if_the_rest_of_the_work_should_fit_too(shell, monkeypatch, guessed_mib, is_offered):
+    def with_a_guess(facts, limit):
+        guess = Allocation(0, 9, guessed_mib * MIB, PeakRole.ACTIVATIONS, is_guess=True)
+        return conclude(replace(facts, allocations=[*facts.allocations, guess]), limit)
+
+    monkeypatch.setattr("gpumagic._oom.diagnose.conclude", with_a_guess)
+    shell.run(FILL)
+    note = shell.run("mib(300)")
+    assert "it needs at least 4.00 GiB" in note
+    assert ("%gpuspill" in note) == is_offered
 
 
 def test_past_a_blocks_reserve_the_note_gives_a_larger_block(shell):
