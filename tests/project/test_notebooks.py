@@ -140,9 +140,7 @@ def test_the_demos_copy_of_the_tour(start_kernel, tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_the_stored_outputs(path, request):
-    if path.stem == "offloading":
-        request.applymarker(pytest.mark.xfail(reason="its stored note lacks the remedy; run it again on a GPU"))
+def test_the_stored_outputs(path):
     cells = code_cells(path)
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell.outputs]

@@ -76,5 +76,9 @@ def test_resuming_says_what_stays_offloaded():
 
 def test_a_parked_kernels_table_says_whether_it_has_left_the_gpu():
     ledgers = [ledger(variable("a", 8), variable("b", 4))]
-    assert shown(waiting(ledgers, (), 10, has_left=True))[:2] == ["Parked from GPU 0 · 12 MiB waits in host RAM", "8 MiB a"]
+    lines = shown(waiting(ledgers, (), 10, has_left=True))
+    assert lines[:2] == [
+        "Parked from GPU 0 · 12 MiB waits in host RAM",
+        "8 MiB a",
+    ]
     assert shown(waiting(ledgers, (), 10, has_left=False))[0] == "Still on GPU 0 · 12 MiB"
