@@ -20,6 +20,7 @@ import psutil
 from gpumagic._records.idle import IdleStatus
 
 _SECONDS_BETWEEN_TRIES = 0.1
+_SECONDS_TO_KEEP_NOTES = 24 * 3600
 Sizes = Mapping[str, int]  # bytes by the GPU's UUID
 # What a parked process tells its helper: its main thread runs Python; some thread does; the main one may be stuck.
 ANSWER, ALIVE, STUCK = b".", b"a", b"?"
@@ -84,6 +85,12 @@ def _remove(kind: str) -> None:
         (private_folder() / f"{os.getpid()}.{kind}").unlink()
 
 
+def _remove_if_old(file: Path) -> None:
+    """Removes a note that has no process here. A recent one may be that of a container which shares the folder."""
+    if time.time() - file.stat().st_mtime > _SECONDS_TO_KEEP_NOTES:
+        file.unlink()
+
+
 def _read(kind: str, parse: Callable[[dict[str, Any]], Value]) -> dict[int, Value]:
     """Reads the living processes' notes of one kind, by PID.
 
@@ -95,6 +102,9 @@ def _read(kind: str, parse: Callable[[dict[str, Any]], Value]) -> dict[int, Valu
             return {}
         for file in _folder().glob(f"*.{kind}"):
             with suppress(OSError, ValueError, KeyError, psutil.Error):
+                if not psutil.pid_exists(int(file.stem)):
+                    _remove_if_old(file)
+                    continue
                 note = json.loads(file.read_text())
                 process = psutil.Process(int(file.stem))
                 # The start is counted from the boot, whose time moves when the clock is set.
