@@ -38,6 +38,8 @@ def set_theme(lab, name):
 
 
 def photograph(lab):
+    # A report names another notebook only if its file is there.
+    (lab.server.folder / "work/evaluate.ipynb").touch()
     lab.server.run(lab.server.open("evaluate.ipynb"), f"{SETUP}\nx = mib(500)")
     lab.visit()
     lab.command("application:close")
@@ -66,6 +68,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="gm") as folder, chromium() as browser:
         server = start_jupyter(Path(folder), {"GPUMAGIC_SIMULATE": f"{folder}/gpu"})
         try:
-            photograph(Lab(browser.new_page(viewport={"width": 1120, "height": 860}), server))
+            photograph(Lab(browser.new_page(viewport={"width": 1120, "height": 930}), server))
         finally:
             server.close()
