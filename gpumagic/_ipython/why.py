@@ -68,7 +68,7 @@ def _was_deleted(namespace: Namespace, name: str) -> bool:
 
 def _was_used_since(namespace: Namespace, name: str, row: FormerRow) -> bool:
     """Says whether a later cell may have given a variable other memory than its row had."""
-    cells = list(namespace.roots().code)[row.cell_count :]
+    cells = namespace.roots().code[row.cell_count :]
     lines = (line for cell in cells for line in cell.splitlines() if not _OUR_MAGICS.match(line))
     variable = re.compile(rf"\b{re.escape(name)}\b")
     return any(variable.search(_DELETION.sub("", line)) for line in lines)

@@ -30,14 +30,10 @@ class ChildSamples:
         self._used_bytes: list[int | None] | None = None
         self._seen: dict[tuple[str, int], Child] = {}
         self.peak_bytes = 0  # of all together, on any one GPU
-        self._change_count = 0
+        self.has_changed = False  # in any child's size
         self.take()
-        self._count_at_start = self._change_count
-
-    @property
-    def has_changed(self) -> bool:
-        """Says whether any child's size has changed since the first sample."""
-        return self._change_count > self._count_at_start
+        # What the first sample found was there before.
+        self.has_changed = False
 
     def take(self) -> None:
         is_any_on_gpu = any(child.size_bytes != 0 for child in self._seen.values())
@@ -61,7 +57,7 @@ class ChildSamples:
             # A process that is ending has no command any more.
             seen[key] = replace(earlier, size_bytes=child.size_bytes, peak_bytes=peak)
             totals[child.gpu.uuid] += child.size_bytes or 0
-        self._change_count += seen != self._seen
+        self.has_changed |= seen != self._seen
         self._seen = seen
         self.peak_bytes = max([self.peak_bytes, *totals.values()])
 

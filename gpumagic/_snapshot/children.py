@@ -145,10 +145,11 @@ def children_now(runtime: Runtime, namespace: Namespace) -> tuple[Child, ...]:
 
 def children_of(runtime: Runtime, namespace: Namespace, value: object) -> tuple[Child, ...]:
     """Gives the children on a GPU that a value has a handle of, or that descend from a process which it has one of."""
-    children = children_now(runtime, namespace)
+    children = read_children(runtime.gpu_monitor)
     if not children:
         return ()
     with runtime.looking():
         walked = _walker_to_handles(runtime, namespace.roots()).walk([value])
         pids = [_pid_of(span.array) for span in walked.spans]
-    return tuple(child for child in children if any(pid in pids for pid in processes.lineage_of(child.pid)))
+    own = [child for child in children if any(pid in pids for pid in processes.lineage_of(child.pid))]
+    return with_owners(runtime, namespace, own)

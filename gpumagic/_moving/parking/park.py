@@ -25,6 +25,7 @@ from gpumagic._moving.parking.safety_copy import SafetyCopy
 from gpumagic._moving.spilling import switch
 from gpumagic._process.runtime import Progress, Runtime, no_progress
 from gpumagic._process.threads import gpu_tasks, gpu_threads
+from gpumagic._records.devices import Child
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, size_of_rows
 from gpumagic._records.moving import GpuParking, OffloadReport, ParkReport
@@ -117,27 +118,30 @@ def run_park(
         if offload:
             moved = run_offload(runtime, namespace, OffloadRequest(for_parking=True), progress)
         ledgers = take_raw_snapshot(runtime, namespace).ledgers
-        report = _leave(runtime, ledgers, moved, progress, force)
+        report = _leave(runtime, ledgers, children, moved, progress, force)
     except (GpuMagicError, KeyboardInterrupt):
         with suppress(GpuMagicError):
             _bring_back(runtime, namespace, progress)
         switch.start(runtime)
         raise
-    assert runtime.suspension
-    runtime.suspension.children = children
     sizes_before = _sizes(before)
     gpus = tuple(replace(parking, before_bytes=sizes_before.get(parking.gpu.uuid) or None) for parking in report.gpus)
     return replace(report, gpus=gpus, seconds=time.perf_counter() - started, children=children)
 
 
 def _leave(
-    runtime: Runtime, ledgers: Sequence[Ledger], moved: OffloadReport | None, progress: Progress, force: bool
+    runtime: Runtime,
+    ledgers: Sequence[Ledger],
+    children: Sequence[Child],
+    moved: OffloadReport | None,
+    progress: Progress,
+    force: bool,
 ) -> ParkReport:
     counters = read_counters(runtime)
     offloaded = sum(gpu.moved_bytes for gpu in moved.gpus) if moved else 0
     obstacle = checkpoint_obstacle(runtime, ledgers) if moved else ""
     if obstacle:
-        OnlyOffloaded(runtime, offloaded, ledgers)
+        OnlyOffloaded(runtime, offloaded, ledgers, children)
         gpus = tuple(GpuParking(gpu_counters.gpu, None, gpu_counters.process_bytes) for gpu_counters in counters.gpus)
         return ParkReport(True, gpus, offloaded, 0.0, is_safe=True, offload=moved, why_context_stays=obstacle)
     sizes = _sizes(counters)
@@ -150,7 +154,7 @@ def _leave(
         copy.drop()
         can_offload = moved is None and bool(movers_of(runtime))
         raise Refused(_without_safety_copy(copy.gaps, can_offload=can_offload))
-    parked = Parked(runtime, sizes, ledgers, copy)
+    parked = Parked(runtime, sizes, ledgers, children, copy)
     parked.begin(progress)
     gpus = tuple(GpuParking(gpu_counters.gpu, None, 0) for gpu_counters in counters.gpus)
     return ParkReport(True, gpus, parked.size, 0.0, is_safe=not copy.gaps, copy_bytes=copy.size, offload=moved)

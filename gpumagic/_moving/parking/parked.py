@@ -22,6 +22,7 @@ from gpumagic._moving.parking.safety_copy import SafetyCopy
 from gpumagic._moving.parking.signals import SignalGuard
 from gpumagic._process.runtime import Progress, Runtime, Suspension, begin_suspension, no_progress
 from gpumagic._process.threads import may_call_driver
+from gpumagic._records.devices import Child
 from gpumagic._records.ledger import Ledger
 
 _REASON = "this kernel is parked, and `%gpuresume` or `gpumagic.resume()` brings it back"
@@ -54,9 +55,10 @@ class OnlyOffloaded(Suspension):
 
     note = "Still parked."
 
-    def __init__(self, runtime: Runtime, size: int, ledgers: Sequence[Ledger]) -> None:
+    def __init__(self, runtime: Runtime, size: int, ledgers: Sequence[Ledger], children: Sequence[Child]) -> None:
         self.size = size
         self.ledgers = ledgers
+        self.children = children
         self._end = begin_suspension(runtime, self, _REASON)
 
     def end(self, progress: Progress) -> None:
@@ -83,9 +85,15 @@ class Parked(Suspension):
     """A `Suspension` in which the driver keeps the data."""
 
     def __init__(
-        self, runtime: Runtime, sizes: parked_registry.Sizes, ledgers: Sequence[Ledger], copy: SafetyCopy
+        self,
+        runtime: Runtime,
+        sizes: parked_registry.Sizes,
+        ledgers: Sequence[Ledger],
+        children: Sequence[Child],
+        copy: SafetyCopy,
     ) -> None:
         self.ledgers = ledgers
+        self.children = children
         self._copy = copy
         self._libraries = runtime.libraries()
         self._runtime = runtime
