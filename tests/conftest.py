@@ -254,6 +254,8 @@ def cp(tmp_path, monkeypatch):
     from gpumagic._simulator.driver import this_driver, this_pool
 
     monkeypatch.setenv("GPUMAGIC_SIMULATE", str(tmp_path / "gpu"))
+    # What the simulated GPU spills or offloads takes no real RAM, so the machine's must not decide a test.
+    monkeypatch.setattr("gpumagic._device.host.available_bytes", lambda: 16 * 2**30)
     # An earlier test may have made the real one.
     this_runtime.cache_clear()
     finders = list(sys.meta_path)

@@ -16,6 +16,8 @@ from gpumagic._simulator.gpu_monitor import TOTAL_BYTES
 from tests.support.kernels import MIB, kernel_environment
 
 FILL = f"filler = mib({TOTAL_BYTES // MIB - 200 - 100})"  # leaves 100 MiB beside the context
+# --fit copies the values of every array, which would take 7 GiB of real RAM. A bare block has no values.
+FILL_FOR_FIT = f"filler = cp.get_default_memory_pool().allocate({TOTAL_BYTES - 300 * MIB})"
 
 
 def in_host_ram(kernel):
@@ -155,7 +157,7 @@ def test_once_spilling_is_off_the_note_gives_no_room_to_what_has_spilled(shell):
 
 
 def test_figures_beside_what_has_spilled_say_so_or_leave_it_out(shell):
-    shell.run(f"{FILL}\n%gpuspill on\nold = mib(600)\n%gpuspill off\nsize = 8")
+    shell.run(f"{FILL_FOR_FIT}\n%gpuspill on\nold = mib(600)\n%gpuspill off\nsize = 8")
     assert shell.run("%%gpumem --peak\nmib(50);").count("counting 600 MiB that had spilled to host RAM") == 2
     shell.run("%%gpumem\npass")
     history = shell.run("%gpumem history")
@@ -169,7 +171,7 @@ def test_figures_beside_what_has_spilled_say_so_or_leave_it_out(shell):
 
 
 def test_fit_does_not_spill(shell):
-    shell.run(f"{FILL}\n%gpuspill on\nsize = 8")
+    shell.run(f"{FILL_FOR_FIT}\n%gpuspill on\nsize = 8")
     shell.run("%%gpumem --fit size -o fit\nmib(size);")
     assert 90 <= shell.user_ns["fit"].value <= 100
     assert "spilled to host RAM" in shell.run("mib(300);")
@@ -229,7 +231,7 @@ def test_the_setting_turns_it_on_and_off(shell, caplog):
     assert "Spilling is off" in shell.run("%gpuspill")
 
 
-@pytest.mark.parametrize(("size", "program"), [(["5GiB"], "__main__.py"), ([], "__main__.py"), ([], "")])
+@pytest.mark.parametrize(("size", "program"), [(["512MiB"], "__main__.py"), ([], "__main__.py"), ([], "")])
 def test_a_script_spills_under_run(tmp_path, size, program):
     (tmp_path / "__main__.py").write_text(
         f"from gpumagic._simulator import arrays\n[arrays.empty({TOTAL_BYTES // 8}, 'u1') for _ in range(8)]"
@@ -237,7 +239,8 @@ def test_a_script_spills_under_run(tmp_path, size, program):
     command = [sys.executable, "-m", "gpumagic", "run", "--json", tmp_path / "report", "--spill", *size]
     command.append(tmp_path / program)
     environment = kernel_environment({"GPUMAGIC_SIMULATE": str(tmp_path / "gpu")})
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
     assert "spilled to host RAM. The code needed" in done.stderr
     report = json.loads((tmp_path / "report").read_text())
     assert (report["spilled"]["spilled_bytes"], report["gpus"][0]["peak_live_bytes"]) == (TOTAL_BYTES // 8, TOTAL_BYTES)
