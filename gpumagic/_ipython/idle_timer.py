@@ -37,8 +37,7 @@ def set_timer(session: Session, settings: IdleSettings) -> None:
         timer = IdleTimer(session, settings)
         session.idle_timer = timer
         session.patches.enter_context(timer.installed())
-    session.idle_timer.settings = settings
-    session.idle_timer.restart()
+    session.idle_timer.apply(settings)
 
 
 class IdleTimer:
@@ -51,6 +50,7 @@ class IdleTimer:
         self._runtime = session.runtime
         self._kernel = session.shell.kernel
         self.settings = settings
+        self._last_park_seconds = 0.0
         self.is_acting = False
         # A profile loads the extension before the kernel has started.
         self._loop = getattr(self._kernel, "io_loop", None) or IOLoop.current()
@@ -81,11 +81,16 @@ class IdleTimer:
             undo.enter_context(replaced(self._session.auto_resume, "tell_resumed", self._tell))
             yield
 
+    def apply(self, settings: IdleSettings) -> None:
+        self.settings = settings
+        self._last_park_seconds = settings.park_seconds or self._last_park_seconds
+        self.restart()
+
     def _stop(self) -> None:
         self._publish(None)
-        self.settings = replace(self.settings, reclaim_seconds=0, park_seconds=0)
+        self._last_park_seconds = 0.0
         self._news = None
-        self.restart()
+        self.apply(replace(self.settings, reclaim_seconds=0, park_seconds=0))
 
     def _at_exit(self, pid: int) -> None:
         if pid == os.getpid():
@@ -148,15 +153,21 @@ class IdleTimer:
     def _status(self) -> IdleStatus | None:
         park_seconds = self.settings.park_seconds
         news = self._news if self._done_up_to else None
-        will_park = park_seconds in self._times_ahead()
-        if self._cells.is_any_running or not (news or (will_park and self._runtime.libraries())):
+        if self._cells.is_any_running or not (news or (self._last_park_seconds and self._runtime.libraries())):
             return None
+        will_park = park_seconds in self._times_ahead()
         seconds_left = None
         if will_park and not self._busy_with:
             seconds_left = max(0.0, park_seconds - self._idle_seconds())
-        has_freed = news is not None and news.freed_bytes > 0
-        refusal = news.refusal if news else ""
-        return IdleStatus(seconds_left, self.settings.above_percent, has_freed, refusal, self._busy_with, park_seconds)
+        return IdleStatus(
+            seconds_left,
+            self.settings.above_percent,
+            has_freed=news is not None and news.freed_bytes > 0,
+            refusal=news.refusal if news else "",
+            busy_with=self._busy_with if will_park else "",
+            park_seconds=park_seconds,
+            last_park_seconds=self._last_park_seconds,
+        )
 
     def _publish(self, status: IdleStatus | None) -> None:
         if os.name == "posix" and (status or self._is_published):

@@ -1,5 +1,6 @@
 """What the side panel can ask of a kernel, and the reports that the kernel sends it after each cell."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,7 +26,7 @@ from gpumagic._render.view import view
 from gpumagic._snapshot.take import take_raw_snapshot
 
 CHANNEL = "gpumagic-panel"
-PROTOCOL = 3  # the panel must have the same, so raise both when a request or an answer changes
+PROTOCOL = 4  # the panel must have the same, so raise both when a request or an answer changes
 
 
 class _Flag:
@@ -126,7 +127,7 @@ def _ledgers(ledgers: Sequence[Ledger], no_gpu_reason: str, top: int) -> dict[st
         }
         for ledger in ledgers
     ]
-    return {"ledgers": gpus, "no_gpu_reason": no_gpu_reason}
+    return {"pid": os.getpid(), "ledgers": gpus, "no_gpu_reason": no_gpu_reason}
 
 
 def _publisher_of(session: Session) -> _Publisher | None:

@@ -39,8 +39,9 @@ _LOOKS_AT_THE_ERROR = re.compile(r"^\s*%(debug|tb|gpumem|gpureset)\b", re.MULTIL
 class Timer(Protocol):
     """The idle timer, as a session keeps it."""
 
-    settings: IdleSettings
     is_acting: bool
+
+    def apply(self, settings: IdleSettings) -> None: ...
 
     def restart(self) -> None: ...
 

@@ -35,3 +35,4 @@ class IdleStatus:
     refusal: str
     busy_with: str  # what keeps the count from starting, such as a thread
     park_seconds: float = 0  # the idle time after which it parks; 0 for never
+    last_park_seconds: float = 0  # the same, but it stays when parking is turned off

@@ -264,6 +264,8 @@ def test_an_idle_notebook_shows_its_countdown_and_each_step(lab):
     switch.uncheck()
     expect(lab.panel.get_by_text("This kernel does not park when idle")).to_be_visible()
     expect(row).not_to_contain_text("parks")
+    lab.close_and_reopen("idle.ipynb")
+    expect(switch).not_to_be_checked()
     switch.check()
     expect(row).to_contain_text("parks in")
     lab.run(1)

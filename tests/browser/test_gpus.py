@@ -82,10 +82,15 @@ def test_a_child_counts_with_its_kernel_and_a_stopped_process_is_flagged(lab, re
     request.addfinalizer(script.communicate)
     request.addfinalizer(script.kill)
     start_child = f"import subprocess, sys\nchild = subprocess.Popen([sys.executable, '-c', {hold!r}], stdin=-1)"
-    lab.open("parent.ipynb", f"{SETUP}\nx = mib(100)\n{start_child}")
+    lab.open("parent.ipynb", f"{SETUP}\nx = mib(100)\n{start_child}", "child.kill()")
     lab.run(0)
     expect(lab.holder("parent.ipynb").locator(".gm-Size")).to_have_text(["556 MiB", "300 MiB", "256 MiB"])
     expect(lab.share("Other processes")).to_have_text("256 MiB")
+    lab.track()
+    children = lab.panel.get_by_role("region", name="Child processes")
+    expect(children.locator(".gm-Size")).to_have_text(["256 MiB", "256 MiB"])
+    lab.run(1)
+    expect(children).to_have_count(0)
 
     script.send_signal(signal.SIGSTOP)
     row = lab.panel.locator(".gm-Holder", has_text=f"PID {script.pid}")

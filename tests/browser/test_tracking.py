@@ -143,7 +143,7 @@ def test_two_tabs_agree_on_tracking(lab):
 
     lab.restart_kernel()
     for tab in (lab, other):
-        expect(tab.panel).to_contain_text("This notebook holds no GPU memory yet")
+        expect(tab.panel).to_contain_text("The kernel holds no GPU memory yet")
 
 
 def test_a_reopened_notebook_is_tracked_as_it_was_left(lab):

@@ -332,21 +332,26 @@ def test_gpu_code_in_a_parked_cell_says_what_it_waits_for_and_goes_on(start_kern
         f"{kernel.import_cp}\nfrom tests.support.contents import *\nfrom cuda.bindings import driver; import numpy, os"
     )
     kernel.run("a, b, out = filled(2**20), filled(8), numpy.empty(2**20, 'u1'); before, held = digest(a), b.data")
+    kernel.run("import pynvml; pynvml.nvmlInit()")
     kernel.run("%gpupark --offload")
     text = kernel.run("""
         %%gpupark
         copy = lambda: driver.cuMemcpy(out.ctypes.data, b.data.ptr, 8)
         saver = __import__("threading").Thread(target=copy, name="saver")
+        monitor = __import__("threading").Thread(target=pynvml.nvmlDeviceGetCount, name="monitor")
         saver.start()
+        monitor.start()
         os.system("sleep 5")
     """).text
-    assert ("The thread 'saver' may be waiting" in text, kernel.process_bytes()) == (True, 0), text
+    assert sorted(re.findall(r"The thread '(\w+)' may be waiting", text)) == ["monitor", "saver"], text
+    assert kernel.process_bytes() == 0
     nvidia.add_process(16 * 2**30 - 900 * MIB)
     threading.Timer(7, nvidia.add_process, [0]).start()
     text = kernel.run("""
         %%gpupark
         address = a.data.ptr
         answers = driver.cuMemcpy(out.ctypes.data, a.data.ptr, a.size), driver.cuCtxSynchronize(), a.data.ptr - address
+        monitor.join()
         saver.join()  # beside a working thread, the arrays would stay in host RAM
     """).text
     assert all(words in text for words in ("waits until", "parked kernel resumes", "Resumed, because")), text

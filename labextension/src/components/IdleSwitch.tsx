@@ -3,50 +3,51 @@ import React, { useState } from 'react';
 import { formatDuration } from '../format';
 import type { Parkings } from '../kernel/parkings';
 import { messageOf } from '../kernel/request';
+import type { IdleStatus } from '../server/records';
 import { Prose } from './Prose';
+
+const EXPLANATION = 'Its GPU memory then waits in host RAM, and all variables stay intact.';
 
 interface Props {
   parkings: Parkings;
   kernelId: string;
-  /** The idle time after which the server says that it parks, or 0. */
-  parkSeconds: number;
+  idle: IdleStatus;
 }
 
-/** The user's last click. The server hears of it a moment later, and says nothing of a kernel that does not park. */
-interface Choice {
+/** What the kernel answered to a click. It holds only while the switch is in that position. */
+interface Answer {
   isOn: boolean;
-  seconds: number;
-  /** What the server said at the time. */
-  before: number;
-  note: string;
+  text: string;
 }
 
-export function IdleSwitch({ parkings, kernelId, parkSeconds }: Props) {
-  const [choice, setChoice] = useState<Choice | null>(null);
-  if (choice && parkSeconds !== choice.before) {
-    setChoice(parkSeconds ? null : { ...choice, before: 0 });
+export function IdleSwitch({ parkings, kernelId, idle }: Props) {
+  // The server hears of a click a moment later.
+  const [wanted, setWanted] = useState<boolean | null>(null);
+  const [answer, setAnswer] = useState<Answer | null>(null);
+  const isSet = idle.park_seconds > 0;
+  if (wanted === isSet) {
+    setWanted(null);
   }
-  const seconds = choice?.seconds ?? parkSeconds;
-  if (!seconds) {
-    return null;
-  }
-  const choose = async (isOn: boolean) => {
-    setChoice({ isOn, seconds, before: parkSeconds, note: '' });
+  const isOn = wanted ?? isSet;
+  const choose = async (choice: boolean) => {
+    setWanted(choice);
+    setAnswer(null);
     try {
-      const note = await parkings.parkWhenIdle(kernelId, isOn ? seconds : 0);
-      setChoice(latest => latest && { ...latest, note: isOn ? '' : note });
+      const text = await parkings.parkWhenIdle(kernelId, choice ? idle.last_park_seconds : 0);
+      setAnswer(choice ? null : { isOn: false, text });
     } catch (error) {
-      setChoice(latest => latest && { ...latest, isOn: !isOn, note: messageOf(error) });
+      setWanted(null);
+      setAnswer({ isOn: isSet, text: messageOf(error) });
     }
   };
   return (
     <div className="gm-Ledger">
       <label className="gm-Line">
-        <input type="checkbox" checked={choice?.isOn ?? true} onChange={event => void choose(event.target.checked)} />
-        Park after {formatDuration(seconds)} idle
+        <input type="checkbox" checked={isOn} onChange={event => void choose(event.target.checked)} />
+        Park after {formatDuration(idle.last_park_seconds)} idle
       </label>
       <p className="gm-Detail" role="status">
-        <Prose text={choice?.note || 'Its GPU memory then waits in host RAM, and all variables stay intact.'} />
+        <Prose text={answer?.isOn === isOn ? answer.text : EXPLANATION} />
       </p>
     </div>
   );

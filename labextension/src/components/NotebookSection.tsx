@@ -4,7 +4,8 @@ import React, { useRef } from 'react';
 import { asSentence } from '../format';
 import type { Tracking } from '../kernel/tracking';
 import type { Models } from '../models';
-import { idleStatusOf, isParked, shortPath } from '../server/holders';
+import { childrenOf, idleStatusOf, isParked, shortPath } from '../server/holders';
+import { ChildProcesses } from './ChildProcesses';
 import { IdleSwitch } from './IdleSwitch';
 import { LedgerView } from './LedgerView';
 import { Notice } from './Notice';
@@ -48,7 +49,7 @@ function hintFor({ kernel, isOn, isQueued, events, snapshot }: Tracking, isCutOf
   if (events.isInLongCell) {
     return 'Updates when the cell ends.';
   }
-  return snapshot.ledgers.length === 0 ? 'Tracking is on. This notebook holds no GPU memory yet.' : null;
+  return snapshot.ledgers.length === 0 ? 'Tracking is on. The kernel holds no GPU memory yet.' : null;
 }
 
 export function NotebookSection({ monitor, notebooks, reclaims, parkings, offloads, actions }: Models) {
@@ -61,6 +62,7 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, offloa
   const parked = kernel !== null && isParked(monitor.status, kernel.id);
   const isCutOff = !tracking.isConnected || monitor.fault === 'unreachable';
   const idle = kernel && idleStatusOf(monitor.status, kernel.id);
+  const children = kernel && snapshot ? childrenOf(monitor.status, kernel.id, snapshot.pid) : [];
   // An idle kernel sends no ledger, since Jupyter would count that as activity.
   const hasFreed = snapshot !== null && idle?.has_freed === true;
   const isStale = isCutOff || hasFreed || tracking.events.isInLongCell;
@@ -114,13 +116,9 @@ export function NotebookSection({ monitor, notebooks, reclaims, parkings, offloa
           <LedgerView key={ledger.uuid} ledger={ledger} moves={moves} />
         ))}
       </div>
-      {kernel && (
-        <IdleSwitch
-          key={`idle ${kernel.id}`}
-          parkings={parkings}
-          kernelId={kernel.id}
-          parkSeconds={idle?.park_seconds ?? 0}
-        />
+      {children.length > 0 && <ChildProcesses processes={children} />}
+      {kernel && idle && idle.last_park_seconds > 0 && (
+        <IdleSwitch key={`idle ${kernel.id}`} parkings={parkings} kernelId={kernel.id} idle={idle} />
       )}
       <RecentCells markers={tracking.markers} onReveal={cellId => actions.revealCell(cellId)} />
     </>

@@ -1,6 +1,6 @@
 /** What gpumagic/_ipython/panel.py sends. */
 
-export const PROTOCOL = 3;
+export const PROTOCOL = 4;
 export const CHANNEL = 'gpumagic-panel';
 
 export type Part = 'variable' | 'hidden' | 'unnamed' | 'cache' | 'outside';
@@ -28,6 +28,8 @@ export interface Ledger {
 }
 
 export interface Snapshot {
+  /** The kernel's own. The server may know only that of a launcher. */
+  pid: number;
   ledgers: Ledger[];
   no_gpu_reason: string;
 }

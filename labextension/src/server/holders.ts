@@ -62,6 +62,13 @@ export function idleStatusOf(status: Status | null, kernelId: string): IdleStatu
   return processesOf(status).find(process => process.kernel_id === kernelId && process.idle)?.idle ?? null;
 }
 
+/** The kernel's descendants that hold GPU memory, the largest first. */
+export function childrenOf(status: Status | null, kernelId: string, kernelPid: number): PlacedProcess[] {
+  const holder = status && holdersOf(status).find(({ key }) => key === kernelId);
+  const children = holder?.processes.filter(({ pid }) => pid !== kernelPid) ?? [];
+  return children.sort((a, b) => (b.size_bytes ?? 0) - (a.size_bytes ?? 0));
+}
+
 export function isUsedBy({ processes }: GpuStatus, kernelId: string | null): boolean {
   return kernelId !== null && processes?.some(process => process.kernel_id === kernelId) === true;
 }

@@ -53,6 +53,7 @@ export interface IdleStatus {
   refusal: string;
   busy_with: string;
   park_seconds: number;
+  last_park_seconds: number;
 }
 
 export interface KernelStatus {
