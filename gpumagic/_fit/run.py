@@ -1,6 +1,6 @@
 """The trials of a cell under `--fit`, from saving the state to putting it back for the last time."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Collection, Iterator, MutableMapping
 from contextlib import ExitStack
 from dataclasses import replace
 from operator import attrgetter
@@ -36,7 +36,7 @@ from gpumagic._wording import fit_notes
 _WORTH_NAMING = 0.05  # of the limit
 
 
-def _what_takes_room(ledger: Ledger, room: Room) -> Iterator[Message]:
+def _what_takes_room(trial: Trial, ledger: Ledger, room: Room, made_names: Collection[str]) -> Iterator[Message]:
     least = (room.limit_bytes or 0) * _WORTH_NAMING
     leftovers = [row for row in ledger.rows if row.kind in (Kind.OUTPUT, Kind.TRACEBACK)]
     if size_of_rows(leftovers) > least:
@@ -44,6 +44,11 @@ def _what_takes_room(ledger: Ledger, room: Room) -> Iterator[Message]:
     old = [row for row in ledger.rows if row.name.startswith(OLD)]
     if size_of_rows(old) > least:
         yield fit_notes.old_values_take_room([row.name.removeprefix(OLD) for row in old], size_of_rows(old))
+    results = [row for row in ledger.rows if row.kind == Kind.VARIABLE and row.name in made_names]
+    # With a lower peak, a run has let go of the last one's results before it made its own.
+    may_be_doubled = 2 * size_of_rows(results) <= (trial.peak_bytes or 0) - trial.start_bytes
+    if size_of_rows(results) > least and may_be_doubled and not trial.was_cut_short:
+        yield fit_notes.results_take_room([row.name for row in results], size_of_rows(results))
     if room.others_bytes:
         yield fit_notes.left_for_others(room.others_bytes)
 
@@ -204,7 +209,8 @@ class FitRun(Run[Fit]):
         return self._search.next_value()
 
     def _note_answer(self, trial: Trial, ledger: Ledger, room: Room) -> None:
-        self._room_notes = tuple(_what_takes_room(ledger, room))
+        assert self._state
+        self._room_notes = tuple(_what_takes_room(trial, ledger, room, self._state.made_names()))
         smallest = min(self._fit.trials, key=attrgetter("value"))
         shown = trial if trial.fits else smallest
         self._fit = replace(

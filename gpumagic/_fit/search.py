@@ -229,5 +229,5 @@ class Search:
                 # Beside a large constant, a knee would pass for a parabola.
                 allowed = min(check.size / 20, (others[0].size - check.size) / 4 + _NOISE)
                 if min(curve) > -check.size / 100 and abs(curve.at(check.value) - check.size) <= allowed:
-                    return tuple(max(0.0, factor) for factor in curve[:count])
+                    return tuple(max(0.0, factor) for factor in curve)
         return ()

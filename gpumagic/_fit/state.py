@@ -59,6 +59,9 @@ class SavedState:
         """Gives the old value of each variable that has another now."""
         return self._objects.variables.replaced()
 
+    def made_names(self) -> list[str]:
+        return self._objects.variables.made()
+
     def put_back(self, *, has_gpu: bool = True) -> None:
         """Puts back all that it can, even where one part raises."""
         do_all(partial(part.put_back, has_gpu=has_gpu) for part in self._parts)

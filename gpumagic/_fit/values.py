@@ -1,8 +1,9 @@
-"""Saves the values that no adapter saves itself: NumPy's arrays, random states, and GPU memory."""
+"""Saves the values that no adapter saves itself: arrays on the host, random states, and GPU memory."""
 
 import ctypes
 import random
 import sys
+from array import ArrayType
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -19,12 +20,14 @@ from gpumagic._process.runtime import Runtime
 from gpumagic._snapshot.counters import read_pools
 from gpumagic._snapshot.walk import inspect
 
+_BUFFERS = (bytearray, ArrayType)
+
 
 def host_types() -> list[type]:
     """Lists the classes that `SavedHostValues` saves."""
     numpys = sys.modules.get("numpy.random")
     generators = [numpys.BitGenerator, numpys.Generator, numpys.RandomState] if numpys else []
-    return [random.Random, *generators, *filter(None, [numpys_array_type()])]
+    return [random.Random, *_BUFFERS, *generators, *filter(None, [numpys_array_type()])]
 
 
 def _random_states(objects: list[Any]) -> Iterator[Callable[[], None]]:
@@ -54,7 +57,7 @@ def _whole_of(array: Any) -> Any:
 
 
 class SavedHostValues(Saved):
-    """The NumPy arrays among some objects, and the random states of Python and NumPy."""
+    """The NumPy arrays and Python's own among some objects, and the random states of Python and NumPy."""
 
     def __init__(self, objects: list[Any]) -> None:
         ndarray = numpys_array_type()
@@ -62,17 +65,25 @@ class SavedHostValues(Saved):
         distinct = {id(whole): whole for whole in wholes if whole is not None}
         self._arrays = [ndarray.view(whole, ndarray) for whole in distinct.values()]
         self._copies: list[Any] = []
+        self._buffers = [value for value in objects if type(value) in _BUFFERS]
+        self._buffer_copies: list[Any] = []
         self.size_bytes = sum(array.nbytes for array in self._arrays)
+        self.size_bytes += sum(memoryview(buffer).nbytes for buffer in self._buffers)
         self._restorers = list(_random_states(objects))
 
     def take(self, count: Callable[[int], None]) -> None:
         for array in self._arrays:
             self._copies.append(array.copy("K"))
             count(array.nbytes)
+        for buffer in self._buffers:
+            self._buffer_copies.append(buffer[:])
+            count(memoryview(buffer).nbytes)
 
     def put_back(self, *, has_gpu: bool = True) -> None:
         for array, values in zip(self._arrays, self._copies, strict=True):
             array[...] = values
+        for buffer, values in zip(self._buffers, self._buffer_copies, strict=True):
+            buffer[:] = values
         for restore in self._restorers:
             restore()
 

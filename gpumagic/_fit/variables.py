@@ -38,7 +38,11 @@ class SavedVariables:
         """Says whether the user has written a name. `torch.compile` adds its own, and its code needs them for good."""
         return any(name in source for source in self._code)
 
-    def put_back(self) -> None:
+    def made(self) -> list[str]:
+        """Lists the names that the cell has added."""
         new = self._now().keys() - self.before.keys() - set(self._spared)
-        self._namespace.drop(Kind.VARIABLE, list(filter(self._is_users, new)))
+        return list(filter(self._is_users, new))
+
+    def put_back(self) -> None:
+        self._namespace.drop(Kind.VARIABLE, self.made())
         self._variables.update(self.replaced())

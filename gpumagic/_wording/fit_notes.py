@@ -58,6 +58,13 @@ def old_values_take_room(names: Sequence[str], size: int) -> Message:
     )
 
 
+def results_take_room(names: Sequence[str], size: int) -> Message:
+    return Message(
+        f"As in a loop, each run began with the {format_list(names)} of the run before, "
+        f"which held {format_size(size)}. If the cell ends with `del {', '.join(names)}`, a larger value may fit."
+    )
+
+
 def left_for_others(size: int) -> Message:
     return Message(f"Other processes use this GPU, so {format_size(size)} of its free memory was left for them.")
 

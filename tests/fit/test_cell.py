@@ -180,6 +180,18 @@ def test_old_outputs_and_old_values_that_take_room_are_named(shell):
     assert shell.user_ns["fit"].value >= 96
 
 
+def test_a_result_that_each_run_makes_again_is_named(shell):
+    shell.run("n = 8")
+    cell = "%%gpumem --fit n --budget 100MiB -o fit\nresult = mib(n)"
+    shown = shell.run(cell)
+    assert shell.user_ns["fit"].value == 50
+    assert "each run began with the result of the run before, which held 50 MiB" in shown
+    advice = re.search(r"If the cell ends with (.*), a larger", shown)[1]
+    for mended in (f"{cell}\n{advice}", cell.replace("result =", "result = None; result =")):
+        assert "the run before" not in shell.run(mended)
+        assert shell.user_ns["fit"].value >= 96
+
+
 def test_the_cell_is_in_the_history(shell):
     shell.run("n = 8")
     shell.run("%%gpumem --fit n --max 100\nmib(n);")

@@ -135,7 +135,7 @@ def test_without_the_gpus_size_the_errors_decide():
 @pytest.mark.parametrize(
     ("peak", "factors"),
     [
-        (lambda value: 100 * MIB + 3 * MIB * value, (100, 3)),
+        (lambda value: 100 * MIB + 3 * MIB * value, (100, 3, 0)),
         (lambda value: 100 * MIB + MIB * value**2 / 4, (100, 0, 0.25)),
     ],
 )

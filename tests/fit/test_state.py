@@ -8,7 +8,7 @@ import pytest
 FIT = "%%gpumem --fit n --max 2\nmib(n)\n"
 ENDINGS = ["pass", "raise KeyboardInterrupt", "1 / 0", "mib(9000)"]
 STATE = """
-    import argparse, collections, dataclasses, functools, random, numpy
+    import argparse, array, collections, dataclasses, functools, random, numpy
     @dataclasses.dataclass(slots=True)
     class Progress:
         step: int = 0
@@ -30,6 +30,7 @@ STATE = """
     args, order, seen = argparse.Namespace(rate=1), collections.OrderedDict(a=1, b=2), {1}
     host, device = numpy.arange(6), cp.ones(4)
     part = numpy.zeros(4)[1:]
+    buffers = bytearray(b'ab'), array.array('d', [1])
     random.seed(0); numpy.random.seed(0)
     own, generator, legacy = random.Random(1), numpy.random.default_rng(1), numpy.random.RandomState(1)
     def state():
@@ -37,7 +38,7 @@ STATE = """
         randoms = random.getstate(), own.getstate(), generator.bit_generator.state, noise.func.__self__.getstate()
         legacies = [source.get_state()[1:] for source in (numpy.random, legacy)]
         objects = progress, type(meter), vars(meter), counter(0), args, order, seen, Subclass.made, remember()
-        return repr([epoch, gone, objects, host, part.base, device, randoms, legacies, 'new' in globals()])
+        return repr([epoch, gone, objects, buffers, host, part.base, device, randoms, legacies, 'new' in globals()])
 """
 CHANGES = """
     epoch += 1; new = 1; globals().pop('gone', None)
@@ -45,7 +46,7 @@ CHANGES = """
     (meter,) = meters['loss']
     meter.total += 1; meter.recent.append(n); meter.extra = 1; meter.__class__ = Subclass
     args.rate /= 2; order.move_to_end('a'); seen.add(epoch + 5)
-    host *= 2; part += 1; device += 1
+    host *= 2; part += 1; device += 1; buffers[0][0] += 1; buffers[1].append(n)
     random.random(), own.random(), generator.random(), numpy.random.normal(), legacy.normal()
 """
 
