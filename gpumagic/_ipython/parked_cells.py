@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from IPython.core.autocall import ExitAutocall
@@ -22,6 +23,7 @@ _NEEDS_NO_GPU = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_HOST_TYPES = (bool, float, int, str, type(None), type(Path()))
 _BARE_NAME = re.compile(r"(\w+)(\.resume)?(\(\))?\s*\Z")
 
 
@@ -51,7 +53,7 @@ def _reads_variables(line: str, shell: Any) -> bool:
     expansions = " ".join(_EXPANSION.findall(line))
     names = re.findall(r"\w+", expansions)
     values = (shell.user_ns.get(name, "") for name in names)
-    return not all(value is sys or type(value) in (str, int, float) for value in values)
+    return not all(value is sys or type(value) in _HOST_TYPES for value in values)
 
 
 def _resumes_or_exits(name: str, has_attribute: bool, shell: Any) -> bool:

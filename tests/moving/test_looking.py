@@ -15,13 +15,14 @@ LOOKS = [
     "?%gpumem",
     "!true",
     "!echo $HOME {name} \\\n    $name | awk '{print $1}'\n!{sys.executable} -V",
+    "!echo {folder} {folder.name}",
     "%%bash\na=1; echo $a",
 ]
 WORK = ["!echo {a.size}", "!echo $a", "!true\na.size", "%gpumem -o kept", "%gpumem doctor", "%gpureset", "a?"]
 
 
 def test_only_a_cell_that_may_use_the_gpu_resumes(shell):
-    shell.run("import sys; a, name = mib(8), 'text'\n%gpupark")
+    shell.run("import pathlib, sys; a, name, folder = mib(8), 'text', pathlib.Path('runs')\n%gpupark")
     assert [cell for cell in WORK if runs_while_parked(cell, shell)] == []
     for cell in (*LOOKS, WORK[0]):
         shown = shell.run(cell)
