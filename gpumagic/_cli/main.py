@@ -4,11 +4,14 @@ import argparse
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from gpumagic._core.errors import GpuMagicError
+
+_SIZE_AND_UNIT = re.compile(r"--(budget|spill)[ =][\d.]+ ([kmgtpe]i?b?|b|bytes?)\Z", re.IGNORECASE)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,14 +73,25 @@ def _is_program(name: str) -> bool:
     return Path(name).is_file() or Path(name, "__main__.py").is_file()
 
 
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Parses the words, and again if argparse has misjudged where the program begins."""
+    flags, others = parser.parse_known_args(words)
+    if flags.command != "run":
+        return flags, others
+    if flags.spill in words and flags.spill != "on" and _is_program(flags.spill):
+        # The size was left out, and the program was taken for it.
+        start = words.index(flags.spill)
+        return _parse(parser, [*words[:start], "on", *words[start:]])
+    start = len(words) - len(flags.program)
+    if flags.program and _SIZE_AND_UNIT.search(" ".join(words[: start + 1])) and not _is_program(words[start]):
+        # The unit of a size, as in `2 GiB`, was taken for the program.
+        return _parse(parser, [*words[: start - 1], words[start - 1] + words[start], *words[start + 1 :]])
+    return flags, others
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    flags, others = parser.parse_known_args(words)
-    if flags.command == "run" and flags.spill in words and _is_program(flags.spill):
-        # The size was left out, and the program was taken for it.
-        words.insert(words.index(flags.spill), "on")
-        flags, others = parser.parse_known_args(words)
+    flags, others = _parse(parser, list(sys.argv[1:] if arguments is None else arguments))
     if others and flags.command != "demo":
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     if flags.command == "run":

@@ -88,24 +88,17 @@ def _lower_flag(word: str) -> str:
     return flag.lower() + equals + value if word.startswith("--") else word
 
 
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 999999999")
-    return int(text)
-
-
-def _positive(text: str) -> int:
+def _whole_number(text: str, least: int, most: int = 999_999_999) -> int:
     # As Python writes large numbers, and as the reports do.
     digits = re.sub(r"[_,](?=\d{3}\b|\d{3}_)", "", text)
-    if not (digits.isascii() and digits.isdigit() and len(digits) < 10 and int(digits)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999999")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 10 and least <= int(digits) <= most):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
     return int(digits)
 
 
-def _runs(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and 2 <= int(text) <= _MOST_RUNS):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of runs from 2 to {_MOST_RUNS}")
-    return int(text)
+_count = partial(_whole_number, least=0)
+_positive = partial(_whole_number, least=1)
+_runs = partial(_whole_number, least=2, most=_MOST_RUNS)
 
 
 def _size(text: str) -> int:
@@ -237,7 +230,7 @@ SPILL = Parser(
   %gpuspill off      what cannot come back to the GPU stays usable in host RAM
   %gpuspill          show the state
 
-The results are the same. It saves a run from a rare peak, but a steady excess is 10 to 40 times as slow.""",
+The results are the same. It saves a run from a rare peak, but spilling in every step can be 30 times as slow.""",
 )
 SPILL.add_argument("size", nargs="*", metavar="on | SIZE | off", help=argparse.SUPPRESS)
 

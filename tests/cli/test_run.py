@@ -74,7 +74,7 @@ def test_it_ends_as_under_python(python, ending, status):
 @pytest.mark.parametrize("python", ["simulated", "standin", REAL], indirect=True)
 def test_a_peak_a_budget_and_the_files(python, tmp_path):
     script = "def step():\n    work = cp.empty(2**23)\n    return cp.empty(2**20)\nkept = step()"
-    flags = ["--peak", "--budget", "70 mib", "--html", "r.html", "--json", "r.json"]
+    flags = ["--peak", "--budget", "70", "mib", "--html", "r.html", "--json", "r.json"]
     result = python(*RUN, *flags, "train.py", script=script, RANK="1", WORLD_SIZE="2")
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.startswith("Rank 1 of 2")
@@ -205,6 +205,7 @@ def test_a_forked_child_does_not_report(python):
         ([], "say what to run"),
         (["missing.py"], "there is no file missing.py"),
         (["--budget", "2G", "train.py"], "could mean 2GiB or 2GB"),
+        (["--budget=2", "G", "--spill", "1", "GiB", "train.py"], "could mean 2GiB or 2GB"),
         (["--json", "nowhere/r.json", "train.py"], "cannot be written to nowhere/r.json"),
         (["--html", "train.py", "train.py"], "is the script itself"),
     ],

@@ -61,7 +61,7 @@ def test_help(shell, magic, words):
 
 def test_run_cell_magic_as_an_exported_notebook_calls_it(shell, capsys):
     shell.run("kept = []")
-    assert shell.run_cell_magic("gpumem", "--repeat 3 --lines", "kept.append(mib(4))\nlen(kept)") == 3
+    assert shell.run_cell_magic("gpumem", "--repeat 3 --lines --top 1,000", "kept.append(mib(4))\nlen(kept)") == 3
     assert "grows 4 MiB per run" in capsys.readouterr().out
     with pytest.raises(gpumagic.BudgetExceeded):
         shell.run_cell_magic("gpumem", "--budget 1MiB", "pass")

@@ -231,7 +231,7 @@ def test_the_setting_turns_it_on_and_off(shell, caplog):
     assert "Spilling is off" in shell.run("%gpuspill")
 
 
-@pytest.mark.parametrize(("size", "program"), [(["512MiB"], "__main__.py"), ([], "__main__.py"), ([], "")])
+@pytest.mark.parametrize(("size", "program"), [(["512", "MiB"], "__main__.py"), ([], "__main__.py"), ([], "")])
 def test_a_script_spills_under_run(tmp_path, size, program):
     (tmp_path / "__main__.py").write_text(
         f"from gpumagic._simulator import arrays\n[arrays.empty({TOTAL_BYTES // 8}, 'u1') for _ in range(8)]"
