@@ -131,6 +131,12 @@ def test_advice_that_does_not_apply_is_not_given(kind, facts):
     assert kind not in kinds(facts)
 
 
+@pytest.mark.parametrize(("library", "ending"), [("Numba", "with `.copy_to_host()`"), ("RMM", "to the host")])
+def test_what_grows_goes_to_the_host_by_its_own_librarys_method(library, ending):
+    remedy = advised(replace(FIRST_REMEDIES["growth"], library=library))[0]
+    assert remedy.text.endswith(f"{ending}: same results")
+
+
 def test_an_optimisers_state_makes_room_for_other_work():
     facts = step(passing(0, 700), model=None, optimiser=None, loop=Loop())
     assert advised(facts)[0].code == "import gpumagic; gpumagic.offload(opt)"

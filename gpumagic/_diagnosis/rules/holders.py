@@ -8,6 +8,13 @@ from gpumagic._records.messages import Code, Message
 
 _RESET = Message("`%gpureset`", in_a_program="`gpumagic.reset()`")
 _RESET_CODE = "import gpumagic; gpumagic.reset()"
+_TO_HOST = {
+    "CuPy": ".get()",
+    "JAX": "jax.device_get()",
+    "Numba": ".copy_to_host()",
+    "PyTorch": ".cpu()",
+    "simulated": ".get()",
+}
 
 
 def _largest(facts: Facts, use: Use) -> tuple[str, int, Test]:
@@ -93,8 +100,8 @@ def growth(facts: Facts) -> Advice | None:
         action = Message("`eval_accumulation_steps=1`, or `preprocess_logits_for_metrics` to keep less")
         cause = Message(f"Evaluation gathers all logits on the GPU: {name} has {format_size(size)}{example}.")
         return Advice("evaluation", Cost.NOTHING, action, "same results", removing(is_its), cause=cause)
-    method = {"PyTorch": "`.cpu()`", "JAX": "`jax.device_get()`"}.get(facts.library, "`.get()`")
-    action = Message(f"keep only what you need in {name}, or move each piece to the host with {method}")
+    method = f" with `{_TO_HOST[facts.library]}`" if facts.library in _TO_HOST else ""
+    action = Message(f"keep only what you need in {name}, or move each piece to the host{method}")
     cause = Message(f"{name} grows as the loop goes on, and has reached {format_size(size)}{example}.")
     return Advice("growth", Cost.NOTHING, action, "same results", removing(is_its), cause=cause)
 
