@@ -49,7 +49,7 @@ class PanelHook(BuildHookInterface[Any]):
         try:
             _build_if_stale(Path(self.root))
         except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"Leaving out the side panel, which needs Node.js 20.19 or later: {error}")
+            self.app.display_warning(f"Leaving out the side panel, which needs Node.js 20.19+ or 22.12+: {error}")
             return
         if self.target_name == "sdist":
             build_data["force_include"][BUILT] = BUILT
