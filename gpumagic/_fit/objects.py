@@ -24,7 +24,7 @@ from gpumagic._core.introspection import (
     mro_of,
     package_of,
 )
-from gpumagic._fit.values import host_types
+from gpumagic._fit.host_values import host_types, objects_in
 from gpumagic._fit.variables import SavedVariables
 from gpumagic._libraries.fitting import Saved, do_all
 from gpumagic._process.threads import is_users
@@ -37,7 +37,13 @@ _PLAIN_PACKAGES = (
     *("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers"),
     *("scipy.sparse", "scipy.stats", "torch.amp", "torch.nn", "torch.optim", "torch.utils.data"),
 )
-_PLAIN_NAMES = {("argparse", "Namespace"), ("types", "SimpleNamespace")}
+_PLAIN_NAMES = {
+    ("argparse", "Namespace"),
+    ("collections", "ChainMap"),
+    ("collections", "UserDict"),
+    ("collections", "UserList"),
+    ("types", "SimpleNamespace"),
+}
 _SIGNS_OF_PLAIN_STATE = ("state_dict", "__dataclass_fields__")
 _COMPILERS = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch.fx")
 _LARGE = 10_000  # a container with more items is probably data, and waits for all else
@@ -186,7 +192,13 @@ def _passed_on_by(value: Any) -> Iterable[object] | None:
     if cls is partial:
         return value.func, value.args, value.keywords
     if cls is FunctionType and is_users(value.__globals__):
-        return value.__closure__, value.__defaults__, value.__kwdefaults__
+        return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+    if cls is FunctionType:
+        # A decorator's, such as that of `torch.no_grad`.
+        return (vars(value).get("__wrapped__"),)
+    if cls is memoryview:
+        with suppress(ValueError):  # it has been released
+            return (value.obj,)
     return None
 
 
@@ -263,7 +275,9 @@ class SavedObjects(Saved):
             return children
         cls = type(value)
         if issubclass(cls, self._saved_elsewhere):
-            return ()
+            # In a tuple, which counts against the limit. A column of strings adds nothing.
+            items = tuple(item for item in objects_in(value) if type(item) not in _ATOMS)
+            return [items] if items else []
         parts = [] if id(value) in self._shared else self._parts_of(value)
         self._parts += parts
         children = [child for part in parts for child in part.values]

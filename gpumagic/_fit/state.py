@@ -6,8 +6,9 @@ from typing import Any
 
 from gpumagic._core.errors import Refused, warn_on_fault
 from gpumagic._core.interrupts import allow_interrupt
+from gpumagic._fit.gpu_values import Copies, SavedGpuMemory
+from gpumagic._fit.host_values import SavedHostValues
 from gpumagic._fit.objects import SavedObjects
-from gpumagic._fit.values import Copies, SavedGpuMemory, SavedHostValues
 from gpumagic._fit.variables import SavedVariables
 from gpumagic._freeing.checks import lack_of_host_ram
 from gpumagic._heap.objects import all_instances, collector_paused, keep_for_good

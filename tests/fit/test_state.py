@@ -62,6 +62,40 @@ def test_all_is_as_it_was(shell, ending):
     assert shell.user_ns["state"]() != before
 
 
+@pytest.mark.parametrize(
+    ("setup", "change"),
+    [
+        ("a = numpy.arange(5_000_000)", "a.resize(1000, refcheck=False)"),
+        ("a = numpy.arange(6)", "a.resize(a.size * 100, refcheck=False); a += 1"),
+        ("a = numpy.arange(8)[2:]", "a.resize(2, 3)"),
+        ("a = numpy.array([numpy.ones(2), [1]], object)", "a[0] *= 2; a[1].append(n)"),
+        ("a = numpy.ma.array([1, 2])", "a[0] = numpy.ma.masked"),
+        ("a = numpy.ma.array([1, 2], mask=[0, 1])", "a[0] = numpy.ma.masked"),
+        ("a = numpy.frombuffer(bytearray(2), 'u1')", "a += 1"),
+        ("view = memoryview(bytearray(b'ab')); a = Shown(view.tobytes)", "view[0] += 1"),
+        ("class Bytes(bytearray): pass\na = Bytes(b'ab')", "a.append(1)"),
+        ("empty = array.array('f'); view = numpy.frombuffer(empty, 'f4'); a = numpy.ones(1)", "a += 1"),
+        ("a = {'cfg': collections.UserDict(rate=1)}", "a['cfg']['rate'] /= 2"),
+        ("def count(): count.calls += 1\ncount.calls = 0; a = Shown(lambda: count.calls)", "count()"),
+        ("@numpy.errstate()\ndef log(new=(), items=[]): items += new; return items\na = Shown(log)", "log([1])"),
+    ],
+)
+def test_arrays_and_what_they_lead_to(shell, setup, change):
+    shell.run("""
+        import array, collections, numpy
+        class Shown:
+            def __init__(self, read): self.read = read
+            def __repr__(self): return repr(self.read())
+        n = 1
+    """)
+    assert shell.run(setup) == ""
+    before = repr(shell.user_ns["a"])
+    assert "n = 2 fits" in shell.run(FIT + change)
+    assert repr(shell.user_ns["a"]) == before
+    shell.run(change)
+    assert repr(shell.user_ns["a"]) != before
+
+
 @pytest.mark.all_packages
 @pytest.mark.newest_only
 @pytest.mark.skipif(not find_spec("pandas"), reason="no pandas")

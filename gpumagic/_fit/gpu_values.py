@@ -1,17 +1,11 @@
-"""Saves the values that no adapter saves itself: arrays on the host, random states, and GPU memory."""
+"""Saves the GPU memory of the arrays that no adapter saves itself."""
 
 import ctypes
-import random
-import sys
-from array import ArrayType
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from mmap import mmap
-from typing import Any
 
 from gpumagic._device.protocols import Extent
-from gpumagic._heap.objects import all_instances, numpys_array_type, tracked_instances
+from gpumagic._heap.objects import all_instances
 from gpumagic._libraries.fitting import Saved
 from gpumagic._libraries.protocol import Library
 from gpumagic._moving.ranges import Ranges, merged
@@ -19,73 +13,6 @@ from gpumagic._moving.transfer import copy
 from gpumagic._process.runtime import Runtime
 from gpumagic._snapshot.counters import read_pools
 from gpumagic._snapshot.walk import inspect
-
-_BUFFERS = (bytearray, ArrayType)
-
-
-def host_types() -> list[type]:
-    """Lists the classes that `SavedHostValues` saves."""
-    numpys = sys.modules.get("numpy.random")
-    generators = [numpys.BitGenerator, numpys.Generator, numpys.RandomState] if numpys else []
-    return [random.Random, *_BUFFERS, *generators, *filter(None, [numpys_array_type()])]
-
-
-def _random_states(objects: list[Any]) -> Iterator[Callable[[], None]]:
-    """Gives a function for each generator, which puts its present state back."""
-    generators: list[Any] = [random, *tracked_instances([random.Random], objects)]
-    for generator in generators:
-        if not isinstance(generator, random.SystemRandom):
-            yield partial(generator.setstate, generator.getstate())
-    numpys = sys.modules.get("numpy.random")
-    if numpys is None:
-        return
-    for generator in (numpys, *tracked_instances([numpys.RandomState], objects)):
-        yield partial(generator.set_state, generator.get_state(legacy=False))
-    sources = [generator.bit_generator for generator in tracked_instances([numpys.Generator], objects)]
-    for source in (*sources, *tracked_instances([numpys.BitGenerator], objects)):
-        yield partial(setattr, source, "state", source.state)
-
-
-def _whole_of(array: Any) -> Any:
-    """Gives the NumPy array that owns an array's memory, or None if that is a file's or cannot be written."""
-    ndarray = numpys_array_type()
-    array = ndarray.view(array, ndarray)
-    while issubclass(type(array.base), ndarray) and ndarray.flags.__get__(array.base).writeable:
-        array = array.base
-    is_mapped = issubclass(type(array.base), mmap)
-    return array if array.flags.writeable and not is_mapped else None
-
-
-class SavedHostValues(Saved):
-    """The NumPy arrays and Python's own among some objects, and the random states of Python and NumPy."""
-
-    def __init__(self, objects: list[Any]) -> None:
-        ndarray = numpys_array_type()
-        wholes = (_whole_of(value) for value in objects if issubclass(type(value), ndarray))
-        distinct = {id(whole): whole for whole in wholes if whole is not None}
-        self._arrays = [ndarray.view(whole, ndarray) for whole in distinct.values()]
-        self._copies: list[Any] = []
-        self._buffers = [value for value in objects if type(value) in _BUFFERS]
-        self._buffer_copies: list[Any] = []
-        self.size_bytes = sum(array.nbytes for array in self._arrays)
-        self.size_bytes += sum(memoryview(buffer).nbytes for buffer in self._buffers)
-        self._restorers = list(_random_states(objects))
-
-    def take(self, count: Callable[[int], None]) -> None:
-        for array in self._arrays:
-            self._copies.append(array.copy("K"))
-            count(array.nbytes)
-        for buffer in self._buffers:
-            self._buffer_copies.append(buffer[:])
-            count(memoryview(buffer).nbytes)
-
-    def put_back(self, *, has_gpu: bool = True) -> None:
-        for array, values in zip(self._arrays, self._copies, strict=True):
-            array[...] = values
-        for buffer, values in zip(self._buffers, self._buffer_copies, strict=True):
-            buffer[:] = values
-        for restore in self._restorers:
-            restore()
 
 
 class Copies:
