@@ -21,6 +21,7 @@ class Cell:
     at_end: list[Callable[[Any], None]] = field(default_factory=list)
     measured: str | None = None  # the flags of its %%gpumem
     fit: Any = None  # the search of its --fit
+    is_judged: bool = False  # it has --fit or --budget, whose verdict must cover all of it
     reported: bool = False  # it has shown GPU figures, so tracking adds no line
     depth: int = 1
     stays_parked: bool = False  # it starts with %%gpupark
@@ -99,6 +100,9 @@ class Cells:
 
     def is_parked_on_purpose(self) -> bool:
         return any(cell.stays_parked for cell in self._running)
+
+    def is_judged(self) -> bool:
+        return any(cell.is_judged for cell in self._running)
 
     def end(self, result: Any) -> None:
         # A blank cell has an end but no beginning.

@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from IPython.core.error import UsageError
+
 from gpumagic._core.patching import replaced
 from gpumagic._ipython.header import HeaderRewriter, with_loop
 from gpumagic._ipython.hooks import Hooks, hooks_of
@@ -65,6 +67,8 @@ def unload(shell: Any) -> None:
     hooks = hooks_of(shell)
     if hooks is None:
         return
+    if hooks.cells.is_judged():
+        raise UsageError("gpumagic cannot be unloaded in a cell with --fit or --budget; do that in a cell of its own")
     # Nothing would stop the next cell from blocking.
     if hooks.runtime.suspension:
         hooks.session.resume_for_unloading()

@@ -100,8 +100,8 @@ def with_loop(node: ast.AST) -> ast.AST:
     loop = ast.For(ast.Tuple([], ast.Store()), runs, [ast.Pass()], [])
     ast.fix_missing_locations(ast.copy_location(loop, header))
     body = [statement for statement in statements if not _is_future_import(statement)]
-    if body:
-        loop.body = _in_one_run(body, header) if is_fit else _copies_of(body)
+    body = body or loop.body
+    loop.body = _in_one_run(body, header) if is_fit else _copies_of(body)
     node.body = [loop] if is_fit else [loop, *statements]
     return node
 

@@ -214,6 +214,7 @@ def measure_running_cell(
     cell.at_end.append(finish)
     cell.measured = line
     cell.fit = measured.fit
+    cell.is_judged = flags.budget is not None or measured.fit is not None
     # %%prun takes the cell as text, so no loop could be put around the body.
     body = _compiled_body(session.shell, source) if lacks_loop else None
     measured.life_cycle.start()

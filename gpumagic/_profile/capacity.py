@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from gpumagic._device.protocols import CudaError
+from gpumagic._libraries.readings import Pool
 from gpumagic._process.runtime import Runtime
 from gpumagic._records.kinds import Kind
 from gpumagic._records.ledger import Ledger, size_of_rows
@@ -13,6 +14,11 @@ _MOST_IN_GAPS = 0.08  # of the room
 
 def stuck_bytes(ledger: Ledger) -> int:
     return size_of_rows(row for row in ledger.rows if row.kind == Kind.STUCK)
+
+
+def _attempts(pool: Pool) -> int:
+    """Counts a pool's allocations, with those that failed."""
+    return (pool.allocation_count or 0) + (pool.failure_count or 0)
 
 
 def capacity(
@@ -26,12 +32,10 @@ def capacity(
     ordinal = ledger.gpu.cuda_index
     if memory is None or ordinal is None:
         return None
-    counts = {pool.name: pool.allocation_count for pool in before.pools} if before else {}
+    attempts = {pool.name: _attempts(pool) for pool in before.pools} if before else {}
     # A library can reuse its own cache, but not another's.
     used_pools = [
-        pool
-        for pool in after.pools
-        if pool.allocation_count is None or pool.allocation_count != counts.get(pool.name, 0)
+        pool for pool in after.pools if pool.allocation_count is None or _attempts(pool) != attempts.get(pool.name, 0)
     ]
     room = memory.free_bytes - left_free + sum(pool.reserved_bytes - pool.live_bytes for pool in used_pools)
     with suppress(CudaError), runtime.driver.use_device(ordinal):

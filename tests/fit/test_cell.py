@@ -192,6 +192,27 @@ def test_a_result_that_each_run_makes_again_is_named(shell):
         assert shell.user_ns["fit"].value >= 96
 
 
+def test_a_cell_of_comments_ends(shell):
+    shell.run("n = 8; a = mib(1)")
+    shell.run("%%gpumem --fit n -o fit\n# step()")
+    assert shell.user_ns["fit"].verdict == "independent"
+
+
+def test_a_pools_limit_is_named_even_if_no_allocation_succeeds(shell):
+    shell.run("n = 100; cp.get_default_memory_pool().set_limit(64 * 2**20); a = mib(1)")
+    assert "No value of n fits in the 64 MiB" in shell.run("%%gpumem --fit n --min 100\nmib(n)")
+
+
+@pytest.mark.parametrize("flags", ["--fit n", "--budget 50MiB"])
+@pytest.mark.parametrize("magic", ["%reload_ext", "%unload_ext"])
+def test_a_cell_cannot_end_its_own_trials_or_budget(shell, flags, magic):
+    shell.run("n = 8; runs = []")
+    shown = shell.run(f"%%gpumem {flags}\n{magic} gpumagic\nruns.append(mib(n + 60))")
+    assert "gpumagic cannot be unloaded in a cell with --fit or --budget" in shown
+    assert (shell.last_execution_succeeded, shell.user_ns["runs"], shell.user_ns["n"]) == (False, [], 8)
+    assert "peak in use 1 MiB" in shell.run("%%gpumem\nmib(1);")
+
+
 def test_the_cell_is_in_the_history(shell):
     shell.run("n = 8")
     shell.run("%%gpumem --fit n --max 100\nmib(n);")
