@@ -32,12 +32,16 @@ _MOST_CAUSES = 8
 _FRAMES_READ = 6
 
 
-def with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(_MOST_CAUSES):
-        if error is None:
-            return
-        yield error
-        error = error.__cause__ or error.__context__
+def with_causes(error: BaseException | None) -> list[BaseException]:
+    """Lists an error and those behind it: its causes, and the members of a group, as from a `TaskGroup`."""
+    errors = [] if error is None else [error]
+    for found in islice(errors, _MOST_CAUSES):
+        if isinstance(found, BaseExceptionGroup):
+            errors += found.exceptions
+        cause = found.__cause__ or found.__context__
+        if cause is not None:
+            errors.append(cause)
+    return errors[:_MOST_CAUSES]
 
 
 def frames_of(error: BaseException) -> list[CallFrame]:

@@ -105,3 +105,15 @@ def test_an_optimiser_with_complex_weights_is_not_told_to_fuse(kernel):
     note = note_of(kernel, "sum(weight.sum().real for weight in weights).backward(); opt.step()")
     assert ("foreach=False" in note, "fused" in note) == (True, False), note
     kernel.run("%gpureset")
+
+
+def test_an_error_in_a_group_gets_its_note(shell):
+    shown = shell.run("""
+        import asyncio
+        async def work(): mib(5000)
+        async def main():
+            async with asyncio.TaskGroup() as group: group.create_task(work())
+        asyncio.run(main())
+    """)
+    assert type(shell.last_execution_result.error_in_exec) is ExceptionGroup
+    assert re.search(r"Out of memory on .* it needs at least 4.88 GiB", shown), shown
