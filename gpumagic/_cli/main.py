@@ -70,7 +70,7 @@ def _run(parser: argparse.ArgumentParser, flags: argparse.Namespace, others: lis
 
 
 def _is_program(name: str) -> bool:
-    return Path(name).is_file() or Path(name, "__main__.py").is_file()
+    return name.endswith(".py") or Path(name).is_file() or Path(name, "__main__.py").is_file()
 
 
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> tuple[argparse.Namespace, list[str]]:

@@ -100,6 +100,8 @@ def _output_path(name: str | None, target: str) -> Path | None:
     """Gives the path to write a report to. It is checked now, and not after hours of training."""
     if name is None:
         return None
+    if name == "-":
+        raise BadArgument("the report needs a file, since standard output is the program's")
     path = Path(name).absolute()
     rank = _rank()
     if rank:
@@ -120,7 +122,7 @@ class Program:
     """One run of a program. Making it checks the flags."""
 
     def __init__(self, flags: Namespace) -> None:
-        self._command = flags.program
+        self._command = flags.program[1:] if flags.program[:1] == ["--"] else flags.program
         self._is_module = flags.module
         budget = None if flags.budget is None else parse_size(flags.budget)
         if not self._command:

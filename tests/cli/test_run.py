@@ -206,6 +206,9 @@ def test_a_forked_child_does_not_report(python):
         (["missing.py"], "there is no file missing.py"),
         (["--budget", "2G", "train.py"], "could mean 2GiB or 2GB"),
         (["--budget=2", "G", "--spill", "1", "GiB", "train.py"], "could mean 2GiB or 2GB"),
+        (["--spill", "missing.py"], "there is no file missing.py"),
+        (["--", "missing.py"], "there is no file missing.py"),
+        (["--json", "-", "train.py"], "the report needs a file"),
         (["--json", "nowhere/r.json", "train.py"], "cannot be written to nowhere/r.json"),
         (["--html", "train.py", "train.py"], "is the script itself"),
     ],
@@ -243,6 +246,10 @@ def test_own_failure():
 @pytest.mark.gpu_budget("1MiB")
 class TestOld(unittest.TestCase):
     def test_over(self): cp.empty(2**20)
+@pytest.mark.gpu_budget("100MiB")
+@pytest.mark.parametrize("size", [pytest.param(2**22, marks=pytest.mark.gpu_budget("3MiB"))])
+def test_parameter(size): cp.empty(size)
+def test_late(request): request.applymarker(pytest.mark.gpu_budget("1MiB"))
 """
 PYTEST = ("-m", "pytest", "-q", "-rA", "--strict-markers", "-p", "gpumagic._pytest", "train.py")
 
@@ -250,7 +257,9 @@ PYTEST = ("-m", "pytest", "-q", "-rA", "--strict-markers", "-p", "gpumagic._pyte
 @pytest.mark.parametrize("python", ["simulated", "standin", REAL], indirect=True)
 def test_the_markers(python):
     shown = python(*PYTEST, script=TESTS, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
-    assert "4 failed, 1 passed, 1 error" in shown
+    assert "6 failed, 1 passed, 1 error" in shown
+    assert "over its budget of 3 MiB" in shown
+    assert "added too late to be checked" in shown
     assert "PASSED train.py::test_within" in shown
     assert "The test took 16 MiB of" in shown
     assert "large = cp.empty(2**21)" in shown
