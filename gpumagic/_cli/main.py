@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from gpumagic._core.errors import GpuMagicError
@@ -78,10 +79,10 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> tuple[argparse.
     flags, others = parser.parse_known_args(words)
     if flags.command != "run":
         return flags, others
-    if flags.spill in words and flags.spill != "on" and _is_program(flags.spill):
+    if ("--spill", flags.spill) in pairwise(words) and _is_program(flags.spill):
         # The size was left out, and the program was taken for it.
-        start = words.index(flags.spill)
-        return _parse(parser, [*words[:start], "on", *words[start:]])
+        place = words.index("--spill")
+        return _parse(parser, [*words[:place], "--spill=on", *words[place + 1 :]])
     start = len(words) - len(flags.program)
     if flags.program and _SIZE_AND_UNIT.search(" ".join(words[: start + 1])) and not _is_program(words[start]):
         # The unit of a size, as in `2 GiB`, was taken for the program.

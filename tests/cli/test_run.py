@@ -207,6 +207,7 @@ def test_a_forked_child_does_not_report(python):
         (["--budget", "2G", "train.py"], "could mean 2GiB or 2GB"),
         (["--budget=2", "G", "--spill", "1", "GiB", "train.py"], "could mean 2GiB or 2GB"),
         (["--spill", "missing.py"], "there is no file missing.py"),
+        (["--spill=train.py", "train.py"], "spilling takes on, off or a size"),
         (["--", "missing.py"], "there is no file missing.py"),
         (["--json", "-", "train.py"], "the report needs a file"),
         (["--json", "nowhere/r.json", "train.py"], "cannot be written to nowhere/r.json"),
