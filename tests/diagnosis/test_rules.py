@@ -137,6 +137,24 @@ def test_what_grows_goes_to_the_host_by_its_own_librarys_method(library, ending)
     assert remedy.text.endswith(f"{ending}: same results")
 
 
+@pytest.mark.parametrize(
+    ("other", "start"),
+    [
+        (lasting(1, PeakRole.WORKSPACES, holder="CuPy FFT plans", array=DOUBLES), "make the inputs"),
+        (lasting(1, use=Use.LEFTOVER, holder="Out[3]", array=DOUBLES), "make the inputs"),
+        (lasting(1, holder="a in _fftn", array=DOUBLES, is_new=True), "make the inputs"),
+        (lasting(1, holder="result", array=DOUBLES, is_new=True), "make result and"),
+    ],
+)
+def test_only_a_variable_is_named_as_the_float64_input(other, start):
+    def remedy(*more):
+        facts = arrays(other, *more, passing(0, 512, array=DOUBLES), passing(0, 512, array=DOUBLES))
+        return next(remedy.text for remedy in advised(facts) if remedy.kind == "narrower_type")
+
+    assert remedy().startswith(start)
+    assert remedy(lasting(1, holder="weights", array=DOUBLES)).startswith("make weights and")
+
+
 def test_an_optimisers_state_makes_room_for_other_work():
     facts = step(passing(0, 700), model=None, optimiser=None, loop=Loop())
     assert advised(facts)[0].code == "import gpumagic; gpumagic.offload(opt)"

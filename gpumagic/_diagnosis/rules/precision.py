@@ -99,6 +99,12 @@ def narrower_weights(facts: Facts) -> Advice | None:
     return Advice("narrower_type", cost, Message(action), effect, scaling(is_halved, 0.5), code_for(model, code), True)
 
 
+def _may_be_input(allocation: Allocation) -> bool:
+    """Says whether a global variable holds it. A local may be a library's, or only a step on the way."""
+    is_global = bool(allocation.holder) and " in " not in allocation.holder
+    return is_global and allocation.role is PeakRole.VARIABLES and allocation.use is not Use.LEFTOVER
+
+
 def doubles(facts: Facts) -> Advice | None:
     def is_double(allocation: Allocation) -> bool:
         return allocation.array is not None and allocation.array.dtype in _DOUBLES
@@ -117,9 +123,9 @@ def doubles(facts: Facts) -> Advice | None:
     peak = most_of(facts.allocations, bool)
     if not size or size < peak * _LEAST_SHARE_OF_DOUBLES:
         return None
-    name = next(
-        (allocation.holder for allocation in facts.allocations if is_double(allocation) and allocation.holder), ""
-    )
+    inputs = [allocation for allocation in facts.allocations if is_double(allocation) and _may_be_input(allocation)]
+    # One from before the work is the likelier cause.
+    name = min(inputs, key=lambda allocation: allocation.is_new).holder if inputs else ""
     example = largest_array(facts.allocations, is_double)
     cause = Message(f"{format_size(size)} is in double precision{example}.")
     where = f"make {name} and the other inputs" if name else "make the inputs"
