@@ -79,7 +79,7 @@ class CellSpilling:
         finally:
             if report and report.is_worth_telling:
                 left_bytes = self._runtime.spilled_bytes() if has_succeeded else 0
-                self._line.show(replace(report, moved=moved, left_bytes=left_bytes))
+                self._line.show(replace(report, moved=moved, left_bytes=left_bytes, is_cut_short=not has_succeeded))
             elif moved and is_news(moved):
                 show([Section(notes=list(return_notes(moved, self._runtime.spilled_bytes())))])
         if moved:

@@ -44,6 +44,7 @@ class SpillReport(Result):
     seconds: float = 0.0
     moved: OffloadReport | None = None  # what came back afterwards
     left_bytes: int = 0  # what stays in host RAM
+    is_cut_short: bool = False  # an error or an interrupt ended the code, so it may need more
 
     @property
     def is_worth_telling(self) -> bool:

@@ -42,7 +42,8 @@ def _what_happened(report: SpillReport) -> Message:
     if not report.is_new:
         return Message(f"{size} that spilled earlier is in host RAM, which makes work on it slower.")
     fact = f"The GPU was full{_when(report)}, and up to {size} spilled to host RAM."
-    need = f"needed {format_size(report.needed_bytes)}, and had {format_size(report.room_bytes)}"
+    verb = "needed at least" if report.is_cut_short else "needed"
+    need = f"{verb} {format_size(report.needed_bytes)}, and had {format_size(report.room_bytes)}"
     if report.needed_bytes <= report.room_bytes:
         need += ", but the free memory was in pieces"
     return Message(f"{fact} The cell {need}.", in_a_program=f"{fact} The code {need}.")

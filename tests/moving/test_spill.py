@@ -145,6 +145,14 @@ def test_a_block_that_fails_keeps_its_report(shell):
     assert shell.user_ns["spilled"].report.spilled_bytes == 300 * MIB
 
 
+@pytest.mark.parametrize("is_on", [False, True])
+@pytest.mark.parametrize(("ending", "words"), [("pass", "needed 4.00 GiB"), ("mib(9000)", "needed at least 4.00 GiB")])
+def test_the_need_of_code_that_failed_is_only_a_lower_bound(shell, is_on, ending, words):
+    shell.run(FILL + "\n%gpuspill 512MiB" * is_on)
+    assert words in shell.run(f"with gpumagic.spill('512MiB') as spilled: mib(300); {ending}")
+    assert words in shell.user_ns["spilled"].report.to_text()
+
+
 def test_once_spilling_is_off_the_note_gives_no_room_to_what_has_spilled(shell):
     shell.run("weights = mib(1500)\n%gpuspill 3GiB\nbig = mib(2500)\n%gpuspill off")
     cell = "first = mib(1200); second = mib(1200)"

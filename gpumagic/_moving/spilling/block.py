@@ -18,19 +18,23 @@ Listener = Callable[[SpillReport], None]
 def watching(runtime: Runtime, tell: Listener, keep: Listener) -> Iterator[None]:
     """Follows a block. `tell` hears of spilling meanwhile, unless an outer watch does, and `keep` at its end."""
     spilling = runtime.spilling
+    is_cut_short = True
     if spilling is None:
         yield
         return
     if isinstance(spilling.watch, SpillWatch):
-        with spilling.watch.part(keep):
+        with spilling.watch.part(lambda report: keep(replace(report, is_cut_short=is_cut_short))):
             yield
+            is_cut_short = False
         return
     watch = SpillWatch(runtime, spilling, tell)
     try:
         yield
+        is_cut_short = False
     finally:
         report = watch.finish()
         if report:
+            report = replace(report, is_cut_short=is_cut_short)
             keep(report)
             if report.is_worth_telling:
                 tell(report)
