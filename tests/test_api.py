@@ -92,11 +92,12 @@ def test_sizes_as_people_type_them(text, size):
     [
         ("2G", "2GiB or 2GB"),
         ("2048", "2048MiB"),
-        ("1,5GB", "not a size"),
+        ("1,5GB", "thousands or decimals"),
+        ("1,024 MiB", "thousands or decimals"),
         ("-1GB", "not a size"),
         ("9" * 10**6, "not a size"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_unclear_sizes_say_why(text, words):
     with pytest.raises(gpumagic.GpuMagicError, match=words):

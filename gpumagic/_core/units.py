@@ -21,6 +21,8 @@ _SECONDS = {
 
 def parse_size(text: str) -> int:
     """Reads a size as bytes. GB is a power of 1000 and GiB a power of 1024, in any letter case."""
+    if re.match(r" *\d+,\d", text[:40]):
+        raise BadArgument(f"a comma in {text[:40]!r} could mark thousands or decimals; write it as 1024MiB or 1.5GB")
     size = _SIZE.fullmatch(text.strip().lower())
     # An "i" needs a prefix before it.
     if not size or (size[3] and not size[2]):
