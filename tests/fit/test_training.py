@@ -1,6 +1,7 @@
 """--fit on real training code, on the GPU and on an imitation of PyTorch's allocator."""
 
 from importlib.util import find_spec
+from textwrap import dedent
 
 import pytest
 
@@ -103,6 +104,21 @@ def test_hooks_views_sparse_state_and_a_waiting_graph(kernel):
     kernel.run(f"%%gpumem --fit bs --max 4\n{cell}")
     kernel.run("waiting.backward()")
     assert kernel.value("[state() == before, scale.grad.tolist()]") == [True, [2, 2, 2]]
+
+
+def test_modes_and_the_attributes_of_tensors(kernel):
+    kernel.run("""
+        script, bs = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())).to(DEVICE), 2
+        frozen = torch.jit.freeze(torch.jit.script(torch.nn.Linear(4, 4).eval()))
+        weight = torch.ones(4, device=DEVICE); weight.uses = 0
+    """)
+    cell = """
+        torch.set_grad_enabled(False); script.eval(); weight.uses += 1; weight.new = 1
+        script(torch.ones(bs, 4, device=DEVICE));
+    """
+    assert "bs = 4 fits" in kernel.run(f"%%gpumem --fit bs --max 4{dedent(cell)}").text
+    state = "[torch.is_grad_enabled(), [module.training for module in script.modules()], vars(weight)]"
+    assert kernel.value(state) == [True, [True] * 3, {"uses": 0}]
 
 
 def test_compiled_code_works_in_every_trial_and_afterwards(kernel):

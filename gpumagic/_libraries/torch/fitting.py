@@ -5,11 +5,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from gpumagic._core.introspection import attribute_dict
 from gpumagic._heap.objects import tracked_instances
 from gpumagic._libraries.fitting import Fitting, Saved, do_all
 from gpumagic._libraries.torch.allocator import has_started
 from gpumagic._libraries.torch.indices import checking_indices
-from gpumagic._libraries.torch.rescue import TorchRescuer
+from gpumagic._libraries.torch.rescue import TorchRescuer, torchscript_modules
 from gpumagic._libraries.torch.tensors import TensorReader, are_leaves
 from gpumagic._libraries.torch.training import after_each_step
 
@@ -79,7 +80,7 @@ class _SparseValues:
 
 
 class _Tensor:
-    """A tensor's memory, gradient and hooks. It goes through the base class, so no override runs.
+    """A tensor's memory, gradient, hooks and attributes. It goes through the base class, so no override runs.
 
     Keeping the gradient on the GPU would take room that the cell frees. So it is kept only if it `shares_gradient`
     with something else, and is otherwise made again from a copy.
@@ -95,6 +96,7 @@ class _Tensor:
         self._requires_grad = base.requires_grad.__get__(tensor)
         self._is_leaf = are_leaves(base, [tensor])
         self._hooks = {name: dict(getattr(base, name).__get__(tensor) or {}) for name in _HOOKS}
+        self._attributes = dict(attribute_dict(tensor) or {})
         # By this count, a graph that was built before the trials would notice them, and refuse its backward pass.
         self._version = None if base.is_inference(tensor) else torch.autograd._unsafe_preserve_version_counter(tensor)
         self._gradient = gradient
@@ -121,6 +123,10 @@ class _Tensor:
         # A lazy module's weights change their class at the first pass.
         if type(tensor) is not self._class:
             tensor.__class__ = self._class
+        attributes = attribute_dict(tensor)
+        if attributes is not None:
+            attributes.clear()
+            attributes.update(self._attributes)
         for name, hooks in self._hooks.items():
             now = getattr(base, name).__get__(tensor)
             if now:
@@ -183,12 +189,27 @@ class _RandomStates:
                 seed()
 
 
+class _Modes:
+    """The modes that a cell can switch outside any Python object: autograd's, and each TorchScript module's."""
+
+    def __init__(self, torch: Any, scripts: Sequence[Any]) -> None:
+        self._torch = torch
+        self._is_grad_enabled = torch.is_grad_enabled()
+        self._scripts = [(script, script.getattr("training")) for script in scripts if script.hasattr("training")]
+
+    def put_back(self) -> None:
+        self._torch.set_grad_enabled(self._is_grad_enabled)
+        for script, is_training in self._scripts:
+            script.setattr("training", is_training)
+
+
 class _SavedTorch(Saved):
-    """The tensors that the variables lead to, all tensors on a GPU, and the random states."""
+    """The tensors that the variables lead to, all tensors on a GPU, the modes and the random states."""
 
     def __init__(self, torch: Any, reader: TensorReader, objects: Sequence[Any]) -> None:
         self._torch = torch
         self._reader = reader
+        self._modes = _Modes(torch, torchscript_modules(torch))
         self._random_states = _RandomStates(torch, tracked_instances([torch.Generator], objects))
         with self._plainly():
             tensors, gradients = self._tensors_and_gradients(tracked_instances([torch.Tensor], objects))
@@ -236,6 +257,10 @@ class _SavedTorch(Saved):
                 count(part.size)
 
     def put_back(self, *, has_gpu: bool = True) -> None:
+        # Apart, since the block in which the values go back restores autograd's mode as it found it.
+        do_all([self._modes.put_back, partial(self._put_back_values, has_gpu)])
+
+    def _put_back_values(self, has_gpu: bool) -> None:
         steps: list[Callable[[], None]] = [partial(self._random_states.put_back, has_gpu)]
         steps += (values.put_back for values in self._values if has_gpu or not values.storage.is_cuda)
         steps += (tensor.put_back_data for tensor in self._tensors)

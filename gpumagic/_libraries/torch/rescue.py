@@ -15,6 +15,12 @@ from gpumagic._libraries.torch.threads import before_gpu_use
 from gpumagic._records.kinds import Role
 
 
+def torchscript_modules(torch: Any) -> list[Any]:
+    """Lists the compiled objects behind all TorchScript modules."""
+    modules = (attributes_of(module).get("_c") for module in all_instances([torch.jit.ScriptModule]))
+    return [module for module in modules if type(module) is torch._C.ScriptModule]
+
+
 class TorchRescuer(Rescuer):
     """The `Rescuer` for PyTorch."""
 
@@ -33,8 +39,7 @@ class TorchRescuer(Rescuer):
     def weights_of_torchscript(self) -> list[Any]:
         """Lists the weights and buffers of TorchScript modules. They have no Python object until they are asked for."""
         core = self._torch._C
-        modules = (attributes_of(module).get("_c") for module in all_instances([self._torch.jit.ScriptModule]))
-        compiled = [module for module in modules if type(module) is core.ScriptModule]
+        compiled = torchscript_modules(self._torch)
         tables = [table(module) for module in compiled for table in (core.ParameterDict, core.BufferDict)]
         tensors = [tensor for table in tables for _, tensor in table.items()]
         return [tensor for tensor in tensors if tensor is not None]
